@@ -1,0 +1,5 @@
+import sys
+
+from fluximport.cli.main import main
+
+sys.exit(main())

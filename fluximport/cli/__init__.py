@@ -1,0 +1,1 @@
+"""The `fluximport` command: argument parsing and display."""

@@ -1,0 +1,32 @@
+"""Lazy tensors: views of stored bytes that are rearranged for free and copied once, when read."""
+
+from fluximport.tensors.buffers import aligned_empty
+from fluximport.tensors.casting import is_floating
+from fluximport.tensors.copying import Copier, bytes_requested
+from fluximport.tensors.lazy import (
+    LazyTensor,
+    Strided,
+    computed,
+    concatenate,
+    from_array,
+    stack,
+    unreadable,
+)
+from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
+
+__all__ = [
+    "ComputedStorage",
+    "Copier",
+    "LazyTensor",
+    "MemoryStorage",
+    "Storage",
+    "Strided",
+    "aligned_empty",
+    "bytes_requested",
+    "computed",
+    "concatenate",
+    "from_array",
+    "is_floating",
+    "stack",
+    "unreadable",
+]

@@ -1,0 +1,87 @@
+"""Running copies on a pool of threads."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from fluximport.tensors.storage import Storage
+from fluximport.tensors.tiles import Copy, TileReader
+
+# Long enough to outweigh the hand-over, and to keep two threads off the same pages of a result.
+_TASK_BYTES = 16 << 20
+# Handing less than this to another thread costs more than doing it.
+_INLINE_BYTES = 128 << 10
+
+
+class Pending:
+    """Copies that are under way."""
+
+    def __init__(self, futures: list[Future[None]]) -> None:
+        self._futures = futures
+
+    def done(self) -> bool:
+        return all(future.done() for future in self._futures)
+
+    def wait(self) -> None:
+        for future in self._futures:
+            future.result()
+
+
+class Copier:
+    """A context manager that runs copies in the background. Leaving it cancels those not yet begun."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._local = threading.local()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+
+    def start(self, copies: Iterable[Copy]) -> Pending:
+        """Begin the copies. A computed storage that several of them share is computed once."""
+        resolved: dict[Storage, Storage] = {}
+        futures = []
+        for copy in copies:
+            if copy.storage not in resolved:
+                resolved[copy.storage] = copy.storage.resolve()
+            storage = resolved[copy.storage]
+            ordered = copy._replace(storage=storage).in_file_order()
+            # A storage that reads through wide gaps is slow to answer, and wants its requests side by side.
+            is_distant = storage.gap_bytes > Storage.gap_bytes
+            if not is_distant and ordered.out.nbytes <= _INLINE_BYTES:
+                self._run(list(ordered.tiles()))
+                continue
+            if storage.readers not in self._pools:
+                self._pools[storage.readers] = ThreadPoolExecutor(storage.readers, "fluximport")
+            for task in _batches(ordered.tiles(), 0 if is_distant else _TASK_BYTES):
+                futures.append(self._pools[storage.readers].submit(self._run, task))
+        return Pending(futures)
+
+    def _run(self, tiles: Sequence[Copy]) -> None:
+        if not hasattr(self._local, "reader"):
+            self._local.reader = TileReader()
+        for tile in tiles:
+            self._local.reader.run(tile)
+
+
+def _batches(tiles: Iterable[Copy], batch_bytes: int) -> Iterator[list[Copy]]:
+    batch: list[Copy] = []
+    size = 0
+    for tile in tiles:
+        batch.append(tile)
+        size += tile.out.nbytes
+        if size >= batch_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def bytes_requested(copies: Iterable[Copy]) -> int:
+    """How many bytes the copies ask of their storages, merged gaps included."""
+    return sum(tile.fetched_bytes() for copy in copies for tile in copy.in_file_order().tiles())

@@ -1,0 +1,95 @@
+"""Where a tensor's bytes live."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.errors import CheckpointError
+
+# Past this many threads a copy is bound by memory, and the threads only fight over the interpreter lock.
+_MOST_THREADS = 16
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
+
+
+class Storage(ABC):
+    """Bytes that can be read by range, from several threads at once."""
+
+    name: str
+    size: int
+
+    gap_bytes: int = 4096
+    """Two runs less than this far apart are fetched in one request, along with the gap."""
+    block_bytes: int = 1 << 20
+    """The size of request to aim for."""
+    readers: int = _usable_cores()
+    """How many requests to have under way."""
+    problem: str | None = None
+    """Why the bytes cannot be read, where that is known without trying."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill up to 1,024 buffers, in turn, with the bytes from `offset` on."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        self.read_into(offset, [memoryview(buffer)])
+        return bytes(buffer)
+
+    def resolve(self) -> "Storage":
+        """A storage of the same bytes that is cheap to read many times."""
+        return self
+
+    def locate(self, offset: int) -> tuple[object, int]:
+        """A value that is equal for two offsets exactly when they name the same byte."""
+        return self, offset
+
+    def close(self) -> None:  # noqa: B027 - most storages hold nothing open
+        """Release whatever the storage holds open."""
+
+
+class MemoryStorage(Storage):
+    """Bytes that are in memory already. `data` is any contiguous buffer, and is not copied."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self.name = name
+        self.data: NDArray[np.uint8] = (
+            data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        )
+        self.size = self.data.size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        for buffer in buffers:
+            end = offset + buffer.nbytes
+            if offset < 0 or end > self.size:
+                raise CheckpointError(f"{self.name} is cut short: it has {self.size} bytes and needs {end}")
+            buffer[:] = self.data[offset:end].data
+            offset = end
+
+    def locate(self, offset: int) -> tuple[object, int]:
+        return None, self.data.ctypes.data + offset
+
+
+class ComputedStorage(Storage):
+    """Bytes that exist only whole. `produce` makes them afresh for each read."""
+
+    def __init__(self, name: str, size: int, produce: Callable[[], Any], problem: str | None = None) -> None:
+        self.name = name
+        self.size = size
+        self.problem = problem
+        self._produce = produce
+
+    def resolve(self) -> Storage:
+        if self.problem is not None:
+            raise CheckpointError(self.problem)
+        return MemoryStorage(self.name, self._produce())
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        self.resolve().read_into(offset, buffers)
