@@ -1,0 +1,126 @@
+"""List a checkpoint's tensors and its other contents, without reading any tensor."""
+
+import argparse
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fluximport.cli.options import add_reading_options, reading_options
+from fluximport.formats import Checkpoint, open_checkpoint
+from fluximport.formats.weights import tensors_in
+from fluximport.tensors import LazyTensor
+from fluximport.text import format_bytes, format_shape, listing, printable
+
+_MOST_SECTIONS = 40
+_WIDEST_COLUMN = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, a folder, hf://org/repo or a URL")
+    add_reading_options(parser)
+    parser.add_argument("--verify", action="store_true", help="check a zip's CRCs, which reads all of it")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with open_checkpoint(
+        arguments.source, verify=arguments.verify, **reading_options(arguments)
+    ) as checkpoint:
+        text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _report(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors = {
+        name: _describe(tensor) | {"note": checkpoint.note(name), "problem": tensor.problem}
+        for name, tensor in checkpoint.items()
+    }
+    return {
+        "source": checkpoint.source,
+        "key": checkpoint.key,
+        "tensors": tensors,
+        "totals": {
+            "tensors": len(checkpoint),
+            "elements": sum(tensor.size for tensor in checkpoint.values()),
+            "bytes": sum(tensor.nbytes for tensor in checkpoint.values()),
+        },
+        "ties": checkpoint.ties,
+        "extras": _as_json(checkpoint.extras),
+        "remarks": checkpoint.remarks,
+    }
+
+
+def _describe(tensor: LazyTensor) -> dict[str, Any]:
+    return {"shape": tensor.shape, "dtype": tensor.dtype.name, "bytes": tensor.nbytes}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_as_json(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, LazyTensor):
+        return _describe(value)
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    # JSON has no NaN or infinity.
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number or value is None else str(value)
+
+
+def _lines(checkpoint: Checkpoint) -> Iterator[str]:
+    yield printable(checkpoint.source + (f", key {checkpoint.key}" if checkpoint.key else ""))
+    yield ""
+    if checkpoint:
+        yield from _columns([("name", "shape", "dtype", "size", ""), *_tensor_rows(checkpoint)])
+        yield ""
+    yield _totals(list(checkpoint.values()))
+    sections = [(f"  {key}", _summary(value)) for key, value in checkpoint.extras.items()]
+    if sections:
+        yield from ("", "Also in the file:", *_columns(sections[:_MOST_SECTIONS]))
+    if len(sections) > _MOST_SECTIONS:
+        yield f"  and {len(sections) - _MOST_SECTIONS} more, which --json lists"
+    if checkpoint.remarks:
+        yield from ("", *(printable(f"Note: {remark}.") for remark in checkpoint.remarks))
+
+
+def _tensor_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
+    first_names: dict[object, str] = {}
+    for name, tensor in checkpoint.items():
+        first = first_names.setdefault(tensor.identity, name)
+        notes = [checkpoint.note(name), None if first == name else f"tied to {first}"]
+        if tensor.problem is not None:
+            notes = ["unreadable: " + tensor.problem.removeprefix(f"{checkpoint.source}: ")]
+        size = format_bytes(tensor.nbytes)
+        yield name, format_shape(tensor.shape), tensor.dtype.name, size, "; ".join(filter(None, notes))
+
+
+def _totals(tensors: list[LazyTensor]) -> str:
+    elements, size = sum(tensor.size for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
+    text = f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}, {elements:,} elements, {format_bytes(size)}"
+    kinds = Counter(tensor.dtype for tensor in tensors).most_common()
+    return f"{text} ({', '.join(f'{count:,} {dtype.name}' for dtype, count in kinds)})" if kinds else text
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, LazyTensor):
+        return f"{value.dtype.name}{format_shape(value.shape)}"
+    if tensors := list(tensors_in(value)):
+        return _totals(tensors)
+    if len(text := repr(value)) <= _WIDEST_COLUMN:
+        return text
+    text = f"{{{listing([str(key) for key in value], 6)}}}" if isinstance(value, dict) else text
+    return text if len(text) <= _WIDEST_COLUMN else f"{text[:_WIDEST_COLUMN]}..."
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Plain padded text: no name is ever cut or wrapped, and 100,000 rows take no time to lay out."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

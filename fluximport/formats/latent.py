@@ -1,0 +1,63 @@
+"""The latent file format: one tensor behind a short header."""
+
+import math
+import os
+import struct
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fluximport.errors import CheckpointError
+from fluximport.formats import dtypes, limits
+from fluximport.formats.live import lazy_tensor
+from fluximport.formats.reading import Contents, Reading, Refusal, about, checked_shape, cut_short
+from fluximport.formats.streams import read_exactly
+from fluximport.formats.writing import atomic_output, write_data
+from fluximport.tensors import LazyTensor, Storage, Strided, from_array
+
+_NAMES = (
+    *("float16", "bfloat16", "float32", "float64"),
+    *("uint8", "int8", "int16", "int32", "int64", "bool", "complex64", "complex128"),
+)
+_VERSION = 0
+
+
+def read_latent_file(file: Storage, reading: Reading) -> Contents:
+    version, rank = struct.unpack("<2i", read_exactly(file, 0, 8))
+    if version != _VERSION:
+        raise Refusal(f"it is not a latent file of version {_VERSION}: its version reads as {version}")
+    if not 0 <= rank <= limits.RANK:
+        raise Refusal(f"the latent's rank, {rank}, is not between 0 and {limits.RANK}")
+    *sizes, name_length = struct.unpack(f"<{rank + 1}i", read_exactly(file, 8, 4 * rank + 4))
+    shape = checked_shape(sizes)
+    if not 0 < name_length <= 64:
+        raise Refusal(f"it is not a latent file: the length of its dtype's name reads as {name_length}")
+    name = read_exactly(file, 4 * rank + 12, name_length).decode(errors="replace")
+    if name not in _NAMES:
+        raise Refusal(f"the latent's dtype, {name!r}, is none of {', '.join(_NAMES)}")
+    start = 4 * rank + 12 + name_length
+    end = start + math.prod(shape) * dtypes.TORCH[name].itemsize
+    if end > file.size:
+        raise cut_short(file.size, end)
+    if end < file.size:
+        raise Refusal(f"the file has {file.size} bytes, but its header accounts for only {end}")
+    return Contents(Strided.row_major(file, start, shape, dtypes.TORCH[name]))
+
+
+def write_latent(path: str | os.PathLike[str], array: ArrayLike | LazyTensor) -> None:
+    """Write one array as a latent file, replacing `path` only once the new file is whole.
+
+    >>> fx.write_latent("scan.latent", np.arange(3, dtype=np.int16))
+    >>> fx.read_latent("scan.latent")
+    array([0, 1, 2], dtype=int16)
+    """
+    tensor = lazy_tensor(array) or from_array(np.asarray(array))
+    name = tensor.dtype.name
+    if name not in _NAMES:
+        raise CheckpointError(about(str(path), f"a latent cannot hold {name}, only {', '.join(_NAMES)}"))
+    if tensor.ndim > limits.RANK or any(size >= 1 << 31 for size in tensor.shape):
+        raise CheckpointError(about(str(path), f"a latent has at most {limits.RANK} axes, each under 2**31"))
+    header = struct.pack(f"<{tensor.ndim + 3}i", _VERSION, tensor.ndim, *tensor.shape, len(name))
+    with atomic_output(path) as temporary, temporary.open("wb") as file:
+        file.write(header + name.encode())
+        write_data(file, tensor)

@@ -1,0 +1,17 @@
+"""Bounds on what a file may ask for. Each is far above real checkpoints, and is listed in docs/formats.md."""
+
+HEADER_BYTES = 100_000_000
+"""A safetensors header, a shard index or a zip directory."""
+TEXT_BYTES = 256 << 20
+"""A pickle apart from its arrays' data; and again all the names and text that it unfolds to."""
+PICKLE_STEPS = 1 << 24
+OBJECTS = 4_000_000
+"""In one pickle or JSON document."""
+REPEATS = 1_000_000
+"""Items that are reached again through a container that is referenced more than once."""
+DEPTH = 200
+RANK = 32
+INTEGER_BYTES = 1024
+EXPANSION_BYTES = 1 << 30
+EXPANSION_RATIO = 64
+"""Together, a checkpoint's tensors may take `EXPANSION_BYTES` plus this many times the size of its files."""

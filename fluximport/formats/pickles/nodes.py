@@ -1,0 +1,129 @@
+"""What a pickle holds besides plain values. All of it is inert: a record of names, never the named thing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fluximport.formats import limits
+from fluximport.formats.reading import Refusal, blame
+from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """The name of a class or function."""
+
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+    def is_from(self, package: str) -> bool:
+        return self.module == package or self.module.startswith(package + ".")
+
+
+class Pairs:
+    """A dict as alternating keys and values. Hashing a key from a file could take for ever."""
+
+    __slots__ = ("_named", "flat")
+
+    def __init__(self, flat: list[Any]) -> None:
+        self.flat = flat
+        self._named: dict[str, Any] | None = None
+
+    def items(self) -> "zip[tuple[Any, Any]]":
+        return zip(self.flat[::2], self.flat[1::2], strict=True)
+
+    def named(self) -> dict[str, Any]:
+        """The entries whose keys are text. Only for a pickle that has been read to its end."""
+        if self._named is None:
+            self._named = {key: value for key, value in self.items() if type(key) is str}
+        return self._named
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Call:
+    """An object that the pickle would make by calling `function`, and what it would then put into it."""
+
+    function: Any
+    args: tuple[Any, ...]
+    state: Any = None
+    entries: Pairs | None = None
+    items: list[Any] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Blob:
+    """A long string, left in the file since it is most likely an array's data."""
+
+    data: Storage
+    is_text: bool
+
+    def load(self) -> str | bytes:
+        if self.data.size > limits.TEXT_BYTES:
+            raise Refusal(f"a string of {self.data.size} bytes passes the limit of {limits.TEXT_BYTES}")
+        data = self.data.read(0, self.data.size)
+        return decode(data) if self.is_text else data
+
+
+@dataclass(slots=True, eq=False)
+class TorchStorage:
+    """The bytes behind PyTorch tensors. `kind` is the name of the storage's class."""
+
+    data: Storage
+    kind: str
+    big_endian: bool = False
+
+
+def decode(data: bytes) -> str:
+    """Python 2 wrote text and bytes alike, so keep whatever is not UTF-8 recoverable."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def attribute(state: Any, name: str) -> Any:
+    """An entry of an object's state, which is a dict, or a dict and its slots."""
+    for part in state[:2] if type(state) is tuple else (state,):
+        if isinstance(part, Pairs) and name in part.named():
+            return part.named()[name]
+    return None
+
+
+def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
+    """The bytes that a node spells, in any protocol's way. Given their `size`, long ones are left unread."""
+    match node:
+        case bytes():
+            return MemoryStorage(name, node)
+        case str():
+            return MemoryStorage(name, _encode(node, "utf-8"))
+        case Blob(data, False):
+            return data
+        case Call(Global("_codecs", "encode"), (str(text), "latin1" | "latin-1")):
+            return MemoryStorage(name, _encode(text, "latin-1"))
+        case Call(Global("_codecs", "encode"), (Blob(data, True), "latin1" | "latin-1")):
+            return _latin1(data, size)
+        case Call(Global("builtins", "bytes" | "bytearray"), ()):
+            return MemoryStorage(name, b"")
+        case Call(Global("builtins", "bytearray"), (content,)):
+            return as_bytes(content, name, size)
+    return None
+
+
+def _encode(text: str, encoding: str) -> bytes:
+    try:
+        return text.encode(encoding, "surrogateescape")
+    except UnicodeError:
+        raise Refusal("the pickle holds text where bytes belong") from None
+
+
+def _latin1(text: Storage, size: int | None) -> Storage:
+    def produce() -> bytes:
+        with blame(text.name):
+            data = _encode(decode(text.read(0, text.size)), "latin-1")
+            if size is not None and len(data) != size:
+                raise Refusal(f"an array needs {size} bytes, but the pickle holds {len(data)}")
+            return data
+
+    # UTF-8 takes one or two bytes for each.
+    if size is not None and size <= text.size <= 2 * size:
+        return ComputedStorage(text.name, size, produce)
+    return MemoryStorage(text.name, produce())

@@ -1,0 +1,87 @@
+"""Reading safetensors. The library's own reader maps the file, and has no NumPy form of most small floats."""
+
+import math
+from typing import Any
+
+from fluximport.formats import dtypes, limits
+from fluximport.formats.reading import (
+    Contents,
+    Reading,
+    Refusal,
+    checked_shape,
+    checked_sizes,
+    cut_short,
+    parse_json,
+)
+from fluximport.formats.streams import read_exactly
+from fluximport.tensors import LazyTensor, Storage, Strided, unreadable
+from fluximport.text import format_shape
+
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+
+
+def read_safetensors(file: Storage, reading: Reading) -> Contents:
+    length = int.from_bytes(read_exactly(file, 0, 8), "little")
+    if length > limits.HEADER_BYTES:
+        raise Refusal(
+            f"its safetensors header claims {length} bytes, past the limit of {limits.HEADER_BYTES}; "
+            f"the file has {file.size}"
+        )
+    header = parse_json(read_exactly(file, 8, length), "its safetensors header")
+    if not isinstance(header, dict):
+        raise Refusal("its safetensors header is not a JSON object")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise Refusal("its __metadata__ does not map text to text")
+    start = 8 + length
+    tensors = {}
+    spans = []
+    for name, entry in header.items():
+        try:
+            begin, end = _span(entry)
+            tensor = _tensor(file, start + begin, end - begin, entry["dtype"], checked_shape(entry["shape"]))
+        except Refusal as refusal:
+            raise Refusal(f"{name}: {refusal}") from None
+        if entry["dtype"] == "F4":
+            reading.note(tensor, "4-bit floats, unpacked")
+        tensors[name] = reading.admit(tensor, file.name, name.__str__) if tensor.problem else tensor
+        spans.append((begin, end, name))
+    _check_coverage(spans, start, file.size)
+    return Contents(tensors, metadata)
+
+
+def _span(entry: Any) -> tuple[int, ...]:
+    if not isinstance(entry, dict) or not entry.keys() >= {"dtype", "shape", "data_offsets"}:
+        raise Refusal("its entry needs a dtype, a shape and data_offsets")
+    span = checked_sizes(entry["data_offsets"], "data_offsets")
+    if len(span) != 2 or span[0] > span[1]:
+        raise Refusal("data_offsets is not a beginning and an end")
+    return span
+
+
+def _tensor(file: Storage, offset: int, length: int, code: object, shape: tuple[int, ...]) -> LazyTensor:
+    if not isinstance(code, str):
+        raise Refusal("its dtype is not text")
+    dtype = dtypes.SAFETENSORS.get(code)
+    bits = _PACKED_BITS.get(code) or (None if dtype is None else 8 * dtype.itemsize)
+    if bits and math.prod(shape) * bits != 8 * length:
+        needed = math.prod(shape) * bits / 8
+        raise Refusal(f"{code}{format_shape(shape)} takes {needed:.15g} bytes, but its offsets span {length}")
+    if dtype is None:
+        return unreadable(shape, dtypes.BYTE, f"its dtype, {code}, is not supported")
+    if code == "F4":
+        return dtypes.unpack_float4(Strided.row_major(file, offset, (length,), dtypes.BYTE), shape)
+    return Strided.row_major(file, offset, shape, dtype)
+
+
+def _check_coverage(spans: list[tuple[int, int, str]], start: int, size: int) -> None:
+    covered = 0
+    for begin, end, name in sorted(spans):
+        if begin != covered:
+            fault = "overlaps another tensor" if begin < covered else "follows a gap"
+            raise Refusal(f"the data of {name} {fault}: its offset is {begin}, and should be {covered}")
+        covered = end
+    if start + covered > size:
+        raise cut_short(size, start + covered)
+    if start + covered < size:
+        raise Refusal(f"the file has {size} bytes, but its header accounts for only {start + covered}")

@@ -1,0 +1,45 @@
+"""An index that spreads one state dict over several files."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fluximport.formats import limits
+from fluximport.formats.folder import Folder
+from fluximport.formats.reading import Contents, Reading, Refusal, parse_json
+from fluximport.tensors import Storage
+
+
+def read_shards(
+    index: Storage, folder: Folder, reading: Reading, read_file: Callable[[Storage, Reading], Contents]
+) -> Contents:
+    homes = _weight_map(index)
+    shards: dict[str, dict[Any, Any]] = {}
+    metadata: dict[str, str] = {}
+    for member in dict.fromkeys(homes.values()):
+        contents = read_file(reading.adopt(folder.open_named(member, "shard")), reading)
+        if not isinstance(contents.tree, dict):
+            raise Refusal(f"the shard {member} is not a state dict")
+        shards[member] = contents.tree
+        metadata |= contents.metadata
+    tree = {}
+    for name, member in homes.items():
+        if name not in shards[member]:
+            raise Refusal(f"the index puts {name} in {member}, which does not hold it")
+        tree[name] = shards[member][name]
+    for member, shard in shards.items():
+        for name in (name for name in shard if name not in homes):
+            if name in tree:
+                raise Refusal(f"{name} is in {member} and in another shard, and the index names neither")
+            tree[name] = shard[name]
+    return Contents(tree, metadata)
+
+
+def _weight_map(index: Storage) -> dict[str, str]:
+    if index.size > limits.HEADER_BYTES:
+        raise Refusal(f"a JSON file of {index.size} bytes passes the limit of {limits.HEADER_BYTES}")
+    match parse_json(index.read(0, index.size), "the shard index"):
+        case {"weight_map": dict(homes)} if all(isinstance(member, str) for member in homes.values()):
+            return homes
+        case {"weight_map": _}:
+            raise Refusal("the index's weight_map does not map tensor names to file names")
+    raise Refusal("it is a JSON file with no weight_map, so neither a checkpoint nor a shard index")
