@@ -102,9 +102,13 @@ def _tensor_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
 
 def _totals(tensors: list[LazyTensor]) -> str:
     elements, size = sum(tensor.size for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
-    text = f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}, {elements:,} elements, {format_bytes(size)}"
+    text = f"{_count(len(tensors), 'tensor')}, {_count(elements, 'element')}, {format_bytes(size)}"
     kinds = Counter(tensor.dtype for tensor in tensors).most_common()
     return f"{text} ({', '.join(f'{count:,} {dtype.name}' for dtype, count in kinds)})" if kinds else text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _summary(value: Any) -> str:

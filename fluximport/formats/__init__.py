@@ -1,4 +1,4 @@
-"""Bytes to named lazy tensors and back, one module for each container. Nothing here imports JAX or PyTorch."""
+"""Bytes to named lazy tensors and back, one module per container. Nothing here imports JAX or PyTorch."""
 
 from fluximport.formats.checkpoint import (
     Checkpoint,

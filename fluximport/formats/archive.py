@@ -72,19 +72,15 @@ class Archive:
 
     def verify(self) -> None:
         """Check each member that has a CRC against it."""
-        unchecked = 0
-        for member in self.members.values():
+        for name, member in self.members.items():
             if member.CRC == 0:
-                unchecked += member.file_size > 0
-            elif member.file_size > self._reading.allowance:
-                raise Refusal(f"cannot verify {member.filename}: {self._reading.spend(member.file_size)}")
-            else:
-                self._reading.spend(member.file_size)
-                for _ in self._chunks(member):
-                    pass
-                self._reading.verified += 1
-        if unchecked:
-            self._reading.remarks.append(f"{unchecked} members of {self._file.name} have no CRC to check")
+                self._reading.unchecked += member.file_size > 0
+                continue
+            if (cause := self._reading.spend(member.file_size)) is not None:
+                raise Refusal(f"cannot verify {name}: {cause}")
+            for _ in self._chunks(member):
+                pass
+            self._reading.checked += 1
 
     def _stored(self, member: zipfile.ZipInfo) -> Window:
         name, file, size = member.filename, self._file, member.compress_size

@@ -64,7 +64,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self.original_names = {name: named[name].original for name in self._tensors}
         current = {original: name for name, original in self.original_names.items()}
         self.ties = {name: current[entry.kept] for name, entry in named.items() if entry.kept in current}
-        self.remarks = list(opened.reading.remarks)
+        self.remarks = [
+            *opened.reading.remarks,
+            *([opened.reading.verdict()] if opened.reading.verify else []),
+        ]
         if others := weights.other_weights(opened.contents.tree, path):
             self.remarks.append(f"it also holds weights under {listing(others)}; choose those with key=")
 

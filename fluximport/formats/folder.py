@@ -10,11 +10,11 @@ from fluximport.text import listing
 
 _INDEX = ".index.json"
 # In transformers' and diffusers' order of preference.
-_SAFETENSORS_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_SAFETENSORS_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.safetensors")
 _TORCH_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pkl")
 _NOT_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|(rng|random)_states?(_\d+)?)\.\w+")
-SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5,})(?=\.)")
+_SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5,})(?=\.)")
 
 
 class Folder(ABC):
@@ -44,19 +44,10 @@ class Folder(ABC):
 def open_weights(folder: Folder) -> Storage:
     """The file, or the index of shards, that stands for a model's folder."""
     for name in (*_SAFETENSORS_NAMES, *_TORCH_NAMES):
-        if name == _TORCH_NAMES[0] and (twin := _safetensors_twin(folder)):
-            return folder.open_named(twin, "weights file")
         for member in (name, name + _INDEX):
             with suppress(FileNotFoundError):
                 return folder.open(member)
     return folder.open_named(_only_weights(sorted(folder.members())), "weights file")
-
-
-def _safetensors_twin(folder: Folder) -> str | None:
-    """A conversion that kept the PyTorch file's stem wins over it too."""
-    twins = [f"pytorch_model.safetensors{ending}" for ending in ("", _INDEX)]
-    members = folder.members()
-    return next((twin for twin in twins if twin in members), None)
 
 
 def _only_weights(members: list[str]) -> str:
@@ -65,9 +56,9 @@ def _only_weights(members: list[str]) -> str:
     candidates = [name for name in members if not _NOT_WEIGHTS.fullmatch(name)]
     for suffixes in ((".safetensors",), _TORCH_SUFFIXES):
         files = [name for name in candidates if name.endswith(suffixes)]
-        shards = [name for name in files if (match := SHARD_NUMBER.search(name)) and int(match[1]) > 1]
+        shards = [name for name in files if (match := _SHARD_NUMBER.search(name)) and int(match[1]) > 1]
         indexes = [n for n in candidates if n.endswith(_INDEX) and n.removesuffix(_INDEX).endswith(suffixes)]
-        found = indexes + [name for name in files if not (indexes and SHARD_NUMBER.search(name))]
+        found = indexes + [name for name in files if not (indexes and _SHARD_NUMBER.search(name))]
         if shards and not indexes:
             raise Refusal(
                 f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing"

@@ -13,7 +13,7 @@ from fluximport.formats.live import lazy_tensor
 from fluximport.formats.reading import Contents, Reading, Refusal, about, checked_shape, cut_short
 from fluximport.formats.streams import read_exactly
 from fluximport.formats.writing import atomic_output, write_data
-from fluximport.tensors import LazyTensor, Storage, Strided, from_array
+from fluximport.tensors import LazyTensor, Storage, Strided
 
 _NAMES = (
     *("float16", "bfloat16", "float32", "float64"),
@@ -51,9 +51,10 @@ def write_latent(path: str | os.PathLike[str], array: ArrayLike | LazyTensor) ->
     >>> fx.read_latent("scan.latent")
     array([0, 1, 2], dtype=int16)
     """
-    tensor = lazy_tensor(array) or from_array(np.asarray(array))
-    name = tensor.dtype.name
-    if name not in _NAMES:
+    if (tensor := lazy_tensor(array)) is None:
+        tensor = lazy_tensor(np.asarray(array))
+    name = np.asarray(array).dtype.name if tensor is None else tensor.dtype.name
+    if tensor is None or name not in _NAMES:
         raise CheckpointError(about(str(path), f"a latent cannot hold {name}, only {', '.join(_NAMES)}"))
     if tensor.ndim > limits.RANK or any(size >= 1 << 31 for size in tensor.shape):
         raise CheckpointError(about(str(path), f"a latent has at most {limits.RANK} axes, each under 2**31"))

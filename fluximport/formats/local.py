@@ -10,6 +10,7 @@ from pathlib import Path
 from fluximport.errors import CheckpointError
 from fluximport.formats.folder import Folder
 from fluximport.formats.reading import about
+from fluximport.formats.streams import closed_error
 from fluximport.tensors import Storage
 
 # Shards past this count are reopened for each read, to stay under the limit on open files.
@@ -80,11 +81,6 @@ class LocalFile(Storage):
     def close(self) -> None:
         self._closed = True
         self._held = None
-
-
-def closed_error(name: str) -> CheckpointError:
-    cause = "the checkpoint is closed. Read its tensors inside the `with` block, or use read_state_dict."
-    return CheckpointError(about(name, cause))
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

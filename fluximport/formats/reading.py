@@ -96,12 +96,12 @@ class Reading:
         self.files: list[Storage] = []
         self.notes: dict[Hashable, str] = {}
         self.remarks: list[str] = []
-        self.verified = 0
-        self.allowance = limits.EXPANSION_BYTES
+        self.checked = self.unchecked = 0
+        self._allowance = limits.EXPANSION_BYTES
 
     def adopt(self, file: Storage) -> Storage:
         self.files.append(file)
-        self.allowance += limits.EXPANSION_RATIO * file.size
+        self._allowance += limits.EXPANSION_RATIO * file.size
         return file
 
     def note(self, tensor: LazyTensor, text: str) -> LazyTensor:
@@ -111,12 +111,12 @@ class Reading:
 
     def spend(self, size: int) -> str | None:
         """Count bytes that reading will allocate. The result says why not, if they are too many."""
-        if size > self.allowance:
+        if size > self._allowance:
             return (
                 f"its {format_bytes(size)} would pass the limit on how far a file may expand "
                 f"({format_bytes(limits.EXPANSION_BYTES)} plus {limits.EXPANSION_RATIO} times its size)"
             )
-        self.allowance -= size
+        self._allowance -= size
         return None
 
     def admit(self, tensor: LazyTensor, file: str, name: Callable[[], str]) -> LazyTensor:
@@ -125,6 +125,13 @@ class Reading:
         if cause is None:
             return tensor
         return unreadable(tensor.shape, tensor.dtype, about(file, f"cannot read {name()}: {cause}"))
+
+    def verdict(self) -> str:
+        """What `verify` came to, given that it found no fault."""
+        if not self.checked:
+            return "nothing was verified, as the file has no CRCs"
+        rest = f"; {self.unchecked} more have none" if self.unchecked else ""
+        return f"verified the CRCs of {self.checked} zip members{rest}"
 
     def close(self) -> None:
         for file in self.files:

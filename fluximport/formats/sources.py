@@ -29,15 +29,19 @@ def _is_url(source: str) -> bool:
 
 
 def _locate(source: str) -> tuple[Storage | None, Folder]:
-    # These two import their clients, which a local file should not wait for.
+    # These import their clients, which a local file should not wait for.
     if source.startswith("hf://"):
         from fluximport.formats.hub import locate_on_hub
 
         return locate_on_hub(source)
+    if source.startswith(("http://", "https://")):
+        from fluximport.formats.http import locate_over_http
+
+        return locate_over_http(source, source_name(source))
     if _is_url(source) and not source.startswith("file://"):
         from fluximport.formats.remote import locate_remote
 
-        return locate_remote(source)
+        return locate_remote(source, source_name(source))
     if not source:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
     path = Path(os.path.expanduser(source.removeprefix("file://")))  # noqa: PTH111 - this one never raises

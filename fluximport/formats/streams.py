@@ -4,8 +4,9 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fluximport.errors import CheckpointError
 from fluximport.formats import limits
-from fluximport.formats.reading import Refusal, blame, cut_short
+from fluximport.formats.reading import Refusal, about, blame, cut_short
 from fluximport.tensors import Storage
 
 
@@ -24,12 +25,21 @@ class Window(Storage):
         self._parent = parent
         self._start = start
 
+    def resolve(self) -> Storage:
+        parent = self._parent.resolve()
+        return self if parent is self._parent else Window(parent, self._start, self.size)
+
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         start = self._start
         if not isinstance(start, int):
             with blame(self.name):
                 start = self._start = start()
         self._parent.read_into(start + offset, buffers)
+
+
+def closed_error(name: str) -> CheckpointError:
+    cause = "the checkpoint is closed. Read its tensors inside the `with` block, or use read_state_dict."
+    return CheckpointError(about(name, cause))
 
 
 def read_exactly(storage: Storage, offset: int, length: int) -> bytes:

@@ -30,7 +30,8 @@ def read_torch_zip(file: Storage, reading: Reading) -> Contents:
         if (needed := _least_size(file)) > file.size:
             raise cut_short(file.size, needed) from None
         raise Refusal(
-            f"the file is cut short or damaged: it has {file.size} bytes, and no zip directory ends them ({error})"
+            f"the file is cut short or damaged: it has {file.size} bytes, "
+            f"and no zip directory ends them ({error})"
         ) from None
     if reading.verify:
         archive.verify()

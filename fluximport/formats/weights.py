@@ -15,6 +15,7 @@ _WRAPPERS = (
     *("net", "network", "params", "weights"),
 )
 _AVERAGED = re.compile(r"ema|ema_\w+|\w+_ema")
+_BOOKKEEPING = ("callbacks", "loops", "hyper_parameters", "message_hub", "meta", "args", "cfg")
 _OPTIMIZER = re.compile(r"(last_)?optim(izer)?s?(_states?(_dict)?)?")
 
 
@@ -112,6 +113,8 @@ def other_weights(tree: Any, path: Path) -> list[str]:
     """The keys of the state dicts that lie beside the chosen one, such as an averaged copy."""
     found = []
     for depth, step in enumerate(path):
-        found += [dotted((*path[:depth], key)) for key in state_dicts_in(tree) if key != step]
+        found += [
+            dotted((*path[:depth], key)) for key in state_dicts_in(tree) if key not in (step, *_BOOKKEEPING)
+        ]
         tree = tree[step]
     return found

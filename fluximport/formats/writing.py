@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import stat
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -76,8 +75,7 @@ def _replace(new: Path, target: Path) -> None:
 
 def sync(path: Path) -> None:
     """Flush a file to the disk, or a folder where the system allows it."""
-    is_folder = stat.S_ISDIR(path.stat().st_mode)
-    with suppress(OSError) if is_folder else suppress():
+    with suppress(OSError) if path.is_dir() else nullcontext():
         descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
         try:
             os.fsync(descriptor)

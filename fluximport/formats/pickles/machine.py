@@ -37,7 +37,7 @@ class Machine:
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
-        self._resolve = _no_persistent_ids
+        self._resolve: Callable[[Any], Any] = _no_persistent_ids
         self._steps = self._objects = self._loaded = 0
 
     def load(self, resolve: Callable[[Any], Any] = _no_persistent_ids) -> Any:

@@ -88,6 +88,14 @@ def attribute(state: Any, name: str) -> Any:
     return None
 
 
+def unwrap_size(node: Any) -> Any:
+    """The tuple inside a `torch.Size`, and any other node unchanged."""
+    match node:
+        case Call(Global("torch", "Size"), (sizes,)):
+            return sizes
+    return node
+
+
 def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
     """The bytes that a node spells, in any protocol's way. Given their `size`, long ones are left unread."""
     match node:

@@ -62,7 +62,7 @@ def describe(call: Call) -> Pairs:
 
 
 def module_members(call: Call) -> list[tuple[Any, Any]] | None:
-    """The entries of a pickled `nn.Module` that its `state_dict()` would visit, or None for another object."""
+    """What `state_dict()` would visit in a pickled `nn.Module`, or None for another object."""
     # A torch.fx module passes its attributes to a function.
     for state in (call.state, *call.args[:1]):
         groups = [attribute(state, name) for name in ("_parameters", "_buffers", "_modules")]

@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from fluximport.formats import dtypes
 from fluximport.formats.pickles import quantized, sparse, views
 from fluximport.formats.pickles.arrays import rebuild_array
-from fluximport.formats.pickles.nodes import Call, Global, Pairs, TorchStorage, as_bytes, attribute
+from fluximport.formats.pickles.nodes import (
+    Call,
+    Global,
+    Pairs,
+    TorchStorage,
+    as_bytes,
+    attribute,
+    unwrap_size,
+)
 from fluximport.formats.reading import Reading, Refusal, checked_shape
 from fluximport.tensors import LazyTensor, Storage, computed, from_array, is_floating, unreadable
 
@@ -100,10 +108,10 @@ class Rebuilder:
                 return self._device_copy(self._part(data), dtype)
             case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
                 return views.absent(
-                    _size(shape), dtype, "it is a meta tensor, which was saved without values"
+                    unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values"
                 )
             case "_rebuild_wrapper_subclass", (Global() as cls, dtype, shape, *_):
-                return self._wrapper(cls, dtype, _size(shape), call.state)
+                return self._wrapper(cls, dtype, unwrap_size(shape), call.state)
             case "_rebuild_nested_tensor" | "_rebuild_njt", _:
                 return views.absent((), None, "it is a nested tensor, whose rows differ in length")
             case "UninitializedParameter" | "UninitializedBuffer", _:
@@ -126,7 +134,7 @@ class Rebuilder:
                     (), None, "it is a ShardedTensor, of which the file holds one rank's part"
                 )
             case _, _, (TorchStorage() as storage, offset, shape, strides):
-                return views.view(storage, offset, _size(shape), strides)
+                return views.view(storage, offset, unwrap_size(shape), strides)
             case ("Parameter" | "Variable" | "Tensor", _, (data, _, _, _, _)) | (
                 "Parameter" | "Variable",
                 (data, *_),
@@ -161,7 +169,7 @@ class Rebuilder:
         if layout not in sparse.LAYOUTS or len(data) <= count:
             raise Refusal(f"a sparse tensor has the unknown layout {layout}, or too few parts")
         parts = [self._part(part) for part in data[:count]]
-        shape = checked_shape(_size(data[count]))
+        shape = checked_shape(unwrap_size(data[count]))
         tensor = sparse.densify(layout, parts, shape, f"{self._file}: {self._where()}")
         return self._reading.note(tensor, f"sparse ({layout.upper()}), read as dense")
 
@@ -206,13 +214,6 @@ def _is_final(placement: Any) -> bool:
         case Call(Global(_, "Replicate" | "Shard")):
             return True
     return False
-
-
-def _size(node: Any) -> Any:
-    match node:
-        case Call(Global("torch", "Size"), (sizes,)):
-            return sizes
-    return node
 
 
 def _flagged(tensor: LazyTensor, rest: list[Any]) -> LazyTensor:

@@ -62,7 +62,7 @@ def _expand(dense: Array, layout: str, compressed: Array, plain: Array, values: 
         height, width = values.shape[rank + 1 : rank + 3]
         blocks = dense.reshape(*batch, rows // height, height, columns // width, width, *rest)
         dense = blocks.swapaxes(rank + 1, rank + 2)
-    counts = np.diff(compressed.astype(np.int64)).reshape(math.prod(batch), -1)
+    counts: Array = np.diff(compressed.astype(np.int64)).reshape(math.prod(batch), -1)
     stored = plain.shape[-1]
     if (
         compressed[..., 0].any()
