@@ -7,6 +7,7 @@ The input at fault is saved in the work folder.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 import warnings
@@ -20,6 +21,16 @@ with atheris.instrument_imports(include=["fluximport"]):
     from fluximport.formats import limits
 
 from tests.formats.samples import PARSERS, read_everything, samples_for
+
+# These keep a run on its own parser. The pickle run takes any input, and so covers detection too.
+STARTS = {
+    "latent": rb"\0{4}",
+    "index": rb"\s*\{",
+    "safetensors": rb".{4}\0{4}\s*\{",
+    "tar": rb".{257}ustar",
+    "distributed": rb"\x80.{,32}torch\.distributed",
+    "zip": rb"PK\x03\x04",
+}
 
 
 def main() -> None:
@@ -40,8 +51,11 @@ def main() -> None:
     limits.EXPANSION_BYTES = 16 << 20
     warnings.simplefilter("error")
     path = files / "input"
+    start = re.compile(STARTS.get(arguments.parser, b""), re.DOTALL)
 
     def attempt(data: bytes) -> None:
+        if not start.match(data):
+            return
         path.unlink(missing_ok=True)
         path.write_bytes(data)
         read_everything(path)

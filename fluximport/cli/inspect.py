@@ -26,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with open_checkpoint(
-        arguments.source, verify=arguments.verify, **reading_options(arguments)
-    ) as checkpoint:
+    with open_checkpoint(arguments.source, verify=arguments.verify, **reading_options(arguments)) as checkpoint:
         text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))

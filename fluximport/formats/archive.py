@@ -29,9 +29,7 @@ class Archive:
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error) as error:
             raise NoDirectory(error) from None
         if listed and min(member.header_offset for member in listed) > 0:
-            raise Refusal(
-                "it holds several zip archives end to end. If it is a .distcp file, open its folder instead."
-            )
+            raise Refusal("it holds several zip archives end to end. If it is a .distcp file, open its folder instead.")
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in listed:
             if member.filename.endswith("/"):
@@ -66,8 +64,7 @@ class Archive:
         member = self.members[name]
         if member.file_size > limits.TEXT_BYTES:
             raise Refusal(f"{name} has {member.file_size} bytes, past the limit of {limits.TEXT_BYTES}")
-        if (cause := self._reading.spend(member.file_size)) is not None:
-            raise Refusal(f"cannot read {name}: {cause}")
+        self._reading.require(member.file_size, name)
         return b"".join(self._chunks(member))
 
     def verify(self) -> None:
@@ -76,8 +73,7 @@ class Archive:
             if member.CRC == 0:
                 self._reading.unchecked += member.file_size > 0
                 continue
-            if (cause := self._reading.spend(member.file_size)) is not None:
-                raise Refusal(f"cannot verify {name}: {cause}")
+            self._reading.require(member.file_size, name)
             for _ in self._chunks(member):
                 pass
             self._reading.checked += 1
@@ -87,16 +83,12 @@ class Archive:
         if member.flag_bits & 1:
             raise Refusal(f"the zip member {name} is encrypted")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise Refusal(
-                f"the zip member {name} uses compression method {member.compress_type}, not deflate"
-            )
+            raise Refusal(f"the zip member {name} uses compression method {member.compress_type}, not deflate")
         if member.compress_type == zipfile.ZIP_STORED and size != member.file_size:
             raise Refusal(f"the zip gives two sizes for {name}: {size} and {member.file_size} bytes")
         offset = member.header_offset
         if not 0 <= offset <= file.size - LOCAL_HEADER.size - size:
-            raise Refusal(
-                f"the zip puts the {size} bytes of {name} at {offset}, outside the file's {file.size}"
-            )
+            raise Refusal(f"the zip puts the {size} bytes of {name} at {offset}, outside the file's {file.size}")
 
         def locate() -> int:
             start = data_start(file, offset)
@@ -121,18 +113,14 @@ class Archive:
         except zlib.error as error:
             raise Refusal(f"the zip member {member.filename} is damaged ({error})") from None
         if size != member.file_size:
-            raise Refusal(
-                f"the zip member {member.filename} does not inflate to its {member.file_size} bytes"
-            )
+            raise Refusal(f"the zip member {member.filename} does not inflate to its {member.file_size} bytes")
         if member.CRC not in (0, crc):
             raise Refusal(f"the zip member {member.filename} fails its CRC check, so the file is damaged")
 
 
 def data_start(file: Storage, header_offset: int) -> int | None:
     """Where a member's data begins. Only its local header knows, since PyTorch pads that."""
-    signature, name_length, extra_length = LOCAL_HEADER.unpack(
-        read_exactly(file, header_offset, LOCAL_HEADER.size)
-    )
+    signature, name_length, extra_length = LOCAL_HEADER.unpack(read_exactly(file, header_offset, LOCAL_HEADER.size))
     return header_offset + LOCAL_HEADER.size + name_length + extra_length if signature == SIGNATURE else None
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fluximport.errors import CheckpointError
 from fluximport.formats import live, naming, weights
 from fluximport.formats.detect import read_file
+from fluximport.formats.impostors import HEAD_BYTES, refuse_impostor
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.naming import Entry
 from fluximport.formats.reading import Contents, Reading, about, blame
@@ -166,6 +167,7 @@ def read_latent(path: str | os.PathLike[str]) -> NDArray[Any]:
     with closing(Reading()) as reading:
         file = reading.adopt(open_source(path)[0])
         with blame(file.name):
+            refuse_impostor(file.read(0, min(file.size, HEAD_BYTES)))
             tensor: LazyTensor = read_latent_file(file, reading).tree
         return tensor.read()
 
@@ -196,9 +198,7 @@ def _open(source: Source, verify: bool) -> tuple[_Opened, Callable[[], None]]:
     """A source's contents, and a function that closes what this call opened."""
     if isinstance(source, Checkpoint):
         if verify and not source._opened.reading.verify:
-            raise CheckpointError(
-                about(source.source, "it is open already; pass verify=True when opening it")
-            )
+            raise CheckpointError(about(source.source, "it is open already; pass verify=True when opening it"))
         return source._opened, lambda: None
     reading = Reading(verify=verify)
     if isinstance(source, Mapping):
@@ -218,9 +218,7 @@ def _open(source: Source, verify: bool) -> tuple[_Opened, Callable[[], None]]:
     return _Opened(source_name(source), contents, reading), reading.close
 
 
-def _choose(
-    contents: Contents, key: str | None, raw: bool
-) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
+def _choose(contents: Contents, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
     tree = contents.tree
     path = weights.follow_key(tree, key) if key else () if raw or key == "" else weights.find_weights(tree)
     entries, extras = naming.split(tree, path, raw=raw)

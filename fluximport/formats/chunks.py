@@ -30,9 +30,7 @@ def _fill(chunks: list[Chunk], corner: Shape, shape: Shape, cuts_left: int) -> L
         parts = []
         edges = [corner[axis], *(band[0].corner[axis] for band in bands[1:]), corner[axis] + shape[axis]]
         for band, start, stop in zip(bands, edges, edges[1:], strict=False):
-            part = _fill(
-                band, with_size(corner, axis, start), with_size(shape, axis, stop - start), cuts_left - 1
-            )
+            part = _fill(band, with_size(corner, axis, start), with_size(shape, axis, stop - start), cuts_left - 1)
             if part is None:
                 return None
             parts.append(part)

@@ -58,9 +58,7 @@ def read_distributed(graph: Call, name: str, folder: Folder, reading: Reading) -
                 value = records.value(key, entry)
                 if isinstance(value, LazyTensor):
                     value = reading.admit(value, folder.name, key.__str__)
-                _insert(
-                    tree, paths.named().get(key) if isinstance(paths, Pairs) else None, key, value, branches
-                )
+                _insert(tree, paths.named().get(key) if isinstance(paths, Pairs) else None, key, value, branches)
             except Refusal as refusal:
                 raise Refusal(f"{key}: {refusal}") from None
     return Contents(_with_lists(tree, branches | {id(tree)}))
@@ -92,7 +90,6 @@ class _Records:
     def __init__(self, ranks: Sequence[Any], folder: Folder, reading: Reading) -> None:
         self._folder = folder
         self._reading = reading
-        self._files: dict[str, Storage] = {}
         self._places: dict[tuple[str, Shape | None], Any] = {}
         self._entries: dict[str, list[Any]] = {}
         self._chunks = 0
@@ -112,8 +109,7 @@ class _Records:
         if (record := self._record(key, None)) is None:
             return f"<{_COMPRESSED}>"
         # Parsing costs far more than the bytes do, and many names could point at one record.
-        if (cause := self._reading.spend(limits.EXPANSION_RATIO * record.size)) is not None:
-            raise Refusal(cause)
+        self._reading.require(limits.EXPANSION_RATIO * record.size, "it")
         with blame(record.name):
             return read_torch_zip(record, self._reading).tree
 
@@ -142,8 +138,8 @@ class _Records:
             if not isinstance(chunks := _field(entry, "chunks"), list):
                 raise Refusal("it has no list of chunks")
             self._chunks += len(chunks)
-            if self._chunks > limits.REPEATS:
-                raise Refusal(f"the chunks pass the limit of {limits.REPEATS}")
+            if self._chunks > limits.CHUNKS:
+                raise Refusal(f"the chunks pass the limit of {limits.CHUNKS}")
             for chunk in chunks:
                 corner = checked_sizes(_field(chunk, "offsets"), "a chunk's offset")
                 sizes = checked_shape(_field(chunk, "sizes"))
@@ -157,11 +153,7 @@ class _Records:
             raise Refusal("the metadata does not say where its data is")
         if _field(place, "transform_descriptors"):
             return None
-        member = _field(place, "relative_path")
-        if type(member) is not str or member not in self._files:
-            file = self._reading.adopt(self._folder.open_named(member, "data file"))
-            self._files[member] = file
-        file = self._files[member]
+        file = self._folder.open_named(_field(place, "relative_path"), "data file", self._reading)
         start, length = checked_sizes([_field(place, "offset"), _field(place, "length")], "its byte range")
         if start + length > file.size:
             with blame(file.name):
@@ -210,7 +202,7 @@ def _is_row_major(tensor: Strided) -> bool:
 def _insert(tree: dict[Any, Any], path: Any, key: str, value: Any, branches: set[int]) -> None:
     """Put a value back where it was before the state dict was flattened."""
     path = (key,) if path is None else path
-    is_valid = type(path) is tuple and 0 < len(path) <= limits.DEPTH
+    is_valid = type(path) is tuple and 0 < len(path) <= limits.RANK
     if not is_valid or not all(type(step) in (str, int) for step in path) or ".".join(map(str, path)) != key:
         raise Refusal("its path in planner_data does not spell its name")
     for step in path[:-1]:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from fluximport.formats.reading import Refusal
+from fluximport.formats.reading import Reading, Refusal
 from fluximport.tensors import Storage
 from fluximport.text import listing
 
@@ -28,17 +28,22 @@ class Folder(ABC):
     def members(self) -> list[str]:
         """The names of the files directly inside, as far as they can be listed."""
 
-    def open_named(self, member: object, role: str) -> Storage:
-        """Open a file that another file names. Links are followed, since the Hub's cache is made of them."""
+    def open_named(self, member: object, role: str, reading: Reading) -> Storage:
+        """Open a file that another file names, once however it is spelt.
+
+        Links are followed, since the Hub's cache is made of them.
+        """
         if not isinstance(member, str) or not member:
             raise Refusal(f"the name of a {role} is not text")
-        parts = member.split("/")
+        parts = [part for part in member.split("/") if part != "."]
         if not member.isprintable() or {"", ".."} & set(parts) or re.search(r"[\\:]|%2[eEfF]|%5[cC]", member):
             raise Refusal(f"the {role} name {member!r} points outside its folder")
-        try:
-            return self.open(member)
-        except FileNotFoundError:
-            raise Refusal(f"the {role} {member} is missing from {self.name}") from None
+        if (path := "/".join(parts)) not in reading.named_files:
+            try:
+                reading.named_files[path] = reading.adopt(self.open(path))
+            except FileNotFoundError:
+                raise Refusal(f"the {role} {member} is missing from {self.name}") from None
+        return reading.named_files[path]
 
 
 def open_weights(folder: Folder) -> Storage:
@@ -47,7 +52,7 @@ def open_weights(folder: Folder) -> Storage:
         for member in (name, name + _INDEX):
             with suppress(FileNotFoundError):
                 return folder.open(member)
-    return folder.open_named(_only_weights(sorted(folder.members())), "weights file")
+    return folder.open(_only_weights(sorted(folder.members())))
 
 
 def _only_weights(members: list[str]) -> str:
@@ -60,9 +65,7 @@ def _only_weights(members: list[str]) -> str:
         indexes = [n for n in candidates if n.endswith(_INDEX) and n.removesuffix(_INDEX).endswith(suffixes)]
         found = indexes + [name for name in files if not (indexes and _SHARD_NUMBER.search(name))]
         if shards and not indexes:
-            raise Refusal(
-                f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing"
-            )
+            raise Refusal(f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing")
         if len(found) > 1:
             raise Refusal(f"the folder has several weight files: {listing(found)}. Name the one to read.")
         if found:

@@ -113,11 +113,7 @@ class _Resource:
     def _check_range(self, response: Any, start: int) -> None:
         found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
         # This also covers an empty file, of which no range can be given.
-        if (
-            response.status != 206
-            or not found
-            or response.headers.get("Content-Encoding", "identity") != "identity"
-        ):
+        if response.status != 206 or not found or response.headers.get("Content-Encoding", "identity") != "identity":
             raise _RangeIgnored
         if int(found[1]) != start:
             raise ConnectionError(f"asked for the bytes from {start} and got those from {found[1]}")

@@ -7,8 +7,14 @@ TEXT_BYTES = 256 << 20
 PICKLE_STEPS = 1 << 24
 OBJECTS = 4_000_000
 """In one pickle or JSON document."""
-REPEATS = 1_000_000
-"""Items that are reached again through a container that is referenced more than once."""
+ITEMS = 8_000_000
+"""In the tree that a pickle unfolds to."""
+REPEATS = 100_000
+REPEAT_RATIO = 4
+"""Items reached again, through a container that is referenced more than once, may number `REPEATS` plus this
+many times the others."""
+CHUNKS = 1_000_000
+"""In a distributed checkpoint."""
 DEPTH = 200
 RANK = 32
 INTEGER_BYTES = 1024

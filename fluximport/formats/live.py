@@ -54,11 +54,7 @@ def lazy_tensor(value: Any) -> LazyTensor | None:
     if isinstance(value, np.ndarray | np.generic):
         return from_array(np.asarray(value))
     if not hasattr(value, "__array__"):
-        return (
-            unreadable(value.shape, dtype, "it has a shape but no values")
-            if hasattr(value, "shape")
-            else None
-        )
+        return unreadable(value.shape, dtype, "it has a shape but no values") if hasattr(value, "shape") else None
     # An array on a device is fetched when it is read, not before.
     return computed(lambda: np.asarray(value), [], value.shape, dtype)
 

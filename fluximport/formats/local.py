@@ -71,9 +71,8 @@ class LocalFile(Storage):
             status = os.fstat(descriptor.number)
         except OSError as error:
             raise CheckpointError(about(self.name, f"cannot read it ({error.strerror})")) from error
-        if left:
-            needed = max(self.size, offset + left)
-            cause = f"the file was cut short while it was open: it has {status.st_size} bytes of {needed}"
+        if left or status.st_size < self.size:
+            cause = f"the file was cut short while it was open: it has {status.st_size} bytes of {self.size}"
             raise CheckpointError(about(self.name, cause))
         if _version(status) != self._version:
             raise CheckpointError(about(self.name, "the file changed after it was opened. Open it again."))

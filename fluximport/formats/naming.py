@@ -53,9 +53,7 @@ def _flatten(node: Any, raw: bool) -> tuple[list[Entry], Any]:
         else:
             inner, left = _flatten(child, raw)
             prefix = f"{key}." if raw else _unwrapped(f"{key}.")
-            entries += [
-                Entry(prefix + name, f"{key}.{original}", tensor) for name, original, tensor, _ in inner
-            ]
+            entries += [Entry(prefix + name, f"{key}.{original}", tensor) for name, original, tensor, _ in inner]
             if left is not _NOTHING:
                 rest[key] = left
     if not entries:
@@ -103,7 +101,9 @@ def select_subtree(entries: list[Entry], select: str) -> list[Entry]:
         starts = list(dict.fromkeys(entry.name.partition(".")[0] for entry in entries))
         found = f"The names start with {listing(starts, 12)}." if starts else "It holds no tensors."
         raise Refusal(f"select={select!r} matches no subtree. {found}")
-    return kept
+    # A tied name whose twin is outside the subtree is now the only way to that tensor.
+    originals = {entry.original for entry in kept}
+    return [entry if entry.kept in originals else entry._replace(kept=None) for entry in kept]
 
 
 def without_prefix(entries: list[Entry], prefix: str) -> list[Entry]:
@@ -116,9 +116,7 @@ def _as_named(prefix: str, entries: list[Entry]) -> str:
     """Accept a prefix that is spelt as in the file, with wrapper segments that the names have lost."""
     if not any(entry.name.startswith(prefix) for entry in entries):
         for entry in entries:
-            if entry.original.startswith(prefix) and entry.name.endswith(
-                rest := entry.original[len(prefix) :]
-            ):
+            if entry.original.startswith(prefix) and entry.name.endswith(rest := entry.original[len(prefix) :]):
                 return entry.name.removesuffix(rest)
     return prefix
 

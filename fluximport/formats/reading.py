@@ -94,6 +94,7 @@ class Reading:
     def __init__(self, *, verify: bool = False) -> None:
         self.verify = verify
         self.files: list[Storage] = []
+        self.named_files: dict[str, Storage] = {}
         self.notes: dict[Hashable, str] = {}
         self.remarks: list[str] = []
         self.checked = self.unchecked = 0
@@ -118,6 +119,11 @@ class Reading:
             )
         self._allowance -= size
         return None
+
+    def require(self, size: int, what: str) -> None:
+        """Count bytes without which the file cannot be opened."""
+        if (cause := self.spend(size)) is not None:
+            raise Refusal(f"cannot read {what}: {cause}")
 
     def admit(self, tensor: LazyTensor, file: str, name: Callable[[], str]) -> LazyTensor:
         """The tensor, or a stand-in that names it and says why it cannot be read."""

@@ -57,9 +57,7 @@ def write_safetensors_shards(
     """
     groups = _group(tensors, max_shard_bytes)
     count = len(groups)
-    names = (
-        [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [_SINGLE]
-    )
+    names = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [_SINGLE]
     shards = dict(zip(names, groups, strict=True))
     headers = {name: _header(folder, shard, metadata) for name, shard in shards.items()}
 
@@ -145,9 +143,7 @@ def _header(path: str | os.PathLike[str], tensors: Tensors, metadata: Mapping[st
         if name == "__metadata__":
             raise CheckpointError(about(str(path), "safetensors reserves the name __metadata__"))
         if tensor.dtype not in _CODES:
-            raise CheckpointError(
-                about(str(path), f"{name} is {tensor.dtype}, which safetensors cannot hold")
-            )
+            raise CheckpointError(about(str(path), f"{name} is {tensor.dtype}, which safetensors cannot hold"))
         end = offset + stored_bytes(tensor)
         entries[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (offset, end)}
         offset = end

@@ -14,23 +14,25 @@ def read_shards(
 ) -> Contents:
     homes = _weight_map(index)
     shards: dict[str, dict[Any, Any]] = {}
-    metadata: dict[str, str] = {}
+    read: dict[Storage, Contents] = {}
     for member in dict.fromkeys(homes.values()):
-        contents = read_file(reading.adopt(folder.open_named(member, "shard")), reading)
-        if not isinstance(contents.tree, dict):
+        if (file := folder.open_named(member, "shard", reading)) not in read:
+            read[file] = read_file(file, reading)
+        if not isinstance(read[file].tree, dict):
             raise Refusal(f"the shard {member} is not a state dict")
-        shards[member] = contents.tree
-        metadata |= contents.metadata
+        shards[member] = read[file].tree
     tree = {}
     for name, member in homes.items():
         if name not in shards[member]:
             raise Refusal(f"the index puts {name} in {member}, which does not hold it")
         tree[name] = shards[member][name]
-    for member, shard in shards.items():
-        for name in (name for name in shard if name not in homes):
+    metadata: dict[str, str] = {}
+    for file, contents in read.items():
+        metadata |= contents.metadata
+        for name in (name for name in contents.tree if name not in homes):
             if name in tree:
-                raise Refusal(f"{name} is in {member} and in another shard, and the index names neither")
-            tree[name] = shard[name]
+                raise Refusal(f"{name} is in {file.name} and in another shard, and the index names neither")
+            tree[name] = contents.tree[name]
     return Contents(tree, metadata)
 
 

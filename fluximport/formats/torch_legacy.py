@@ -15,16 +15,19 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
 
 
-def tree_builder(file: str, reading: Reading, members: Members = objects.module_members) -> TreeBuilder:
+def tree_builder(file: Storage, reading: Reading, members: Members = objects.module_members) -> TreeBuilder:
     """A builder that can read the storages of `pickle.dump`, each of which is a whole legacy file."""
+    # Each is in the file once. More than that is the same bytes, parsed again and again.
+    left = 4 * file.size
 
     def unpack(embedded: Storage) -> TorchStorage:
-        storage = None if reading.spend(embedded.size) else load_pickled(embedded)
-        if not isinstance(storage, TorchStorage):
+        nonlocal left
+        left -= embedded.size
+        if left < 0 or not isinstance(storage := load_pickled(embedded), TorchStorage):
             raise Refusal("a storage that is embedded in the pickle is damaged, or repeated too many times")
         return storage
 
-    return TreeBuilder(file, reading, unpack, members)
+    return TreeBuilder(file.name, reading, unpack, members)
 
 
 def load_pickled(file: Storage) -> Any:
@@ -71,7 +74,7 @@ class _Storages:
 
     def place(self, keys: Any, offset: int) -> None:
         is_text = isinstance(keys, list) and all(type(key) is str for key in keys)
-        if not is_text or sorted(keys) != sorted(self._windows):
+        if not is_text or len(keys) != len(self._windows) or set(keys) != self._windows.keys():
             raise Refusal("its list of storages does not match those that its tensors use")
         for key in keys:
             self._starts[key] = offset + 8

@@ -29,7 +29,7 @@ def read_torch_tar(file: Storage, reading: Reading) -> Contents:
                 return cls
         return _look_up(objects, identifier)
 
-    return Contents(tree_builder(file.name, reading).build(Machine(members["pickle"]).load(resolve)))
+    return Contents(tree_builder(file, reading).build(Machine(members["pickle"]).load(resolve)))
 
 
 def _members(file: Storage) -> dict[str, Storage]:

@@ -30,16 +30,15 @@ def read_torch_zip(file: Storage, reading: Reading) -> Contents:
         if (needed := _least_size(file)) > file.size:
             raise cut_short(file.size, needed) from None
         raise Refusal(
-            f"the file is cut short or damaged: it has {file.size} bytes, "
-            f"and no zip directory ends them ({error})"
+            f"the file is cut short or damaged: it has {file.size} bytes, and no zip directory ends them ({error})"
         ) from None
     if reading.verify:
         archive.verify()
     root = _root(archive)
     graph = _load(archive, root, "data")
     if root + "constants.pkl" not in archive.members:
-        return Contents(tree_builder(file.name, reading).build(graph))
-    builder = tree_builder(file.name, reading, ScriptClasses(archive, root).members)
+        return Contents(tree_builder(file, reading).build(graph))
+    builder = tree_builder(file, reading, ScriptClasses(archive, root).members)
     return Contents(builder.build(graph) or _frozen(archive, root, builder, reading))
 
 
@@ -66,9 +65,7 @@ def _root(archive: Archive) -> str:
         raise Refusal(f"the zip holds several checkpoints: {listing(roots)}")
     if names and all(name.endswith(".npy") for name in names):
         raise Refusal("it is a NumPy .npz archive. Pass np.load(path) as the source.")
-    raise Refusal(
-        f"it is a zip archive with no data.pkl, so not a PyTorch checkpoint. It has {listing(names)}."
-    )
+    raise Refusal(f"it is a zip archive with no data.pkl, so not a PyTorch checkpoint. It has {listing(names)}.")
 
 
 def _load(archive: Archive, root: str, record: str) -> Any:

@@ -66,9 +66,7 @@ def find_weights(tree: Any) -> Path:
         found = [key for key in sections if key in _WRAPPERS]
         if len(found) > 1:
             keys = [dotted((*path, key)) for key in found]
-            raise Refusal(
-                f"several of its dicts hold weights: {listing(keys)}. Pick one, as in key={keys[0]!r}."
-            )
+            raise Refusal(f"several of its dicts hold weights: {listing(keys)}. Pick one, as in key={keys[0]!r}.")
         if not found and len(sections) == 1 and _is_lone_average(tree, sections[0]):
             found = sections
         if not found:
@@ -113,8 +111,6 @@ def other_weights(tree: Any, path: Path) -> list[str]:
     """The keys of the state dicts that lie beside the chosen one, such as an averaged copy."""
     found = []
     for depth, step in enumerate(path):
-        found += [
-            dotted((*path[:depth], key)) for key in state_dicts_in(tree) if key not in (step, *_BOOKKEEPING)
-        ]
+        found += [dotted((*path[:depth], key)) for key in state_dicts_in(tree) if key not in (step, *_BOOKKEEPING)]
         tree = tree[step]
     return found

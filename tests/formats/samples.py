@@ -66,8 +66,7 @@ def _zips(folder):
     archives = [members_of(data) for data in (*map(saved, _objects()), script.getvalue())]
     # Hidden records only take up room, and with CRCs nearly every mutation would stop at the check.
     archives = [
-        {name: data for name, data in members.items() if name[0] != "." and "debug" not in name}
-        for members in archives
+        {name: data for name, data in members.items() if name[0] != "." and "debug" not in name} for members in archives
     ]
     archives.append(archives[1] | {"byteorder": b"big"})
     deflated = zipped(archives[0], compression=zipfile.ZIP_DEFLATED)

@@ -2,64 +2,73 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from fluximport.formats import dtypes, limits
+from fluximport.formats import dtypes
 from fluximport.formats.dtypes import DType
 from fluximport.formats.pickles.nodes import Call, Global, as_bytes
-from fluximport.formats.reading import Refusal, checked_shape, checked_sizes
-from fluximport.tensors import LazyTensor, Storage, unreadable
+from fluximport.formats.reading import Reading, Refusal, checked_shape, checked_sizes
+from fluximport.tensors import Storage, unreadable
 from fluximport.tensors.shapes import row_major_strides
 
+_OBJECT_BYTES = 256
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 _TEXT = re.compile(r"[US][1-9]\d{0,5}")
 
 
-def rebuild_array(call: Call, file: str) -> Any:
+def rebuild_array(call: Call, file: str, reading: Reading) -> Any:
     """A lazy tensor for an array of numbers, a list for one of objects or text, and a scalar's value.
 
     The result is `call` itself where that is none of these.
     """
+    axes: Sequence[int]
     match call.function.name, call.args, call.state:
         case "_reconstruct", _, (*_, _, _, _, list(objects)):
             return objects
-        case "_reconstruct", _, (*_, shape, dtype, fortran_order, data):
-            return _array(
-                data, dtype, checked_shape(shape), fortran_order is True or fortran_order == 1, file
-            )
+        case "_reconstruct", _, (*_, shape, dtype, is_fortran, data):
+            axes = range(len(checked_shape(shape)))[:: -1 if is_fortran == 1 else 1]
         case "_frombuffer", (data, dtype, shape, "C" | "F" as order, *_), _:
-            return _array(data, dtype, checked_shape(shape), order == "F", file)
-        case "_frombuffer", (data, dtype, shape, "K", axes), _:
-            array = _array(data, dtype, checked_shape(shape), False, file)
-            if sorted(checked_sizes(axes, "an array's axis order")) != list(range(len(shape))):
+            axes = range(len(checked_shape(shape)))[:: -1 if order == "F" else 1]
+        case "_frombuffer", (data, dtype, shape, "K", order), _:
+            axes = checked_sizes(order, "an array's axis order")
+            if sorted(axes) != list(range(len(checked_shape(shape)))):
                 raise Refusal("an array's axis order is not a permutation")
-            return array.transpose(axes) if isinstance(array, LazyTensor) else array
+            # This form alone gives the shape in the order that it is stored.
+            shape = [shape[axis] for axis in axes]
         case "scalar", (dtype, data), _:
-            value = _array(data, dtype, (), False, file)
-            if isinstance(value, list):
-                return value[0]
-            return call if value.problem else value.read().item()
-    return call
-
-
-def _array(
-    data: Any, pickled_dtype: Any, shape: tuple[int, ...], fortran_order: bool, file: str
-) -> LazyTensor | list[Any]:
-    dtype, big_endian = _dtype(pickled_dtype)
-    if dtype is None:
+            return _scalar(call, data, dtype, file, reading)
+        case _:
+            return call
+    element, big_endian = _dtype(dtype)
+    if element is None:
         return unreadable(shape, dtypes.BYTE, "it is a NumPy array of records, dates or extended floats")
-    size = math.prod(shape) * dtype.itemsize
-    storage = as_bytes(data, file, size)
+    storage = _data(data, math.prod(shape) * element.itemsize, file)
+    if element.kind in "US":
+        return _strings(storage, element, big_endian, reading)
+    stored = row_major_strides(tuple(shape[axes.index(n)] for n in range(len(shape))), element.itemsize)
+    return dtypes.stored_view(storage, 0, shape, [stored[axis] for axis in axes], element, big_endian)
+
+
+def _data(node: Any, size: int, file: str) -> Storage:
+    storage = as_bytes(node, file, size)
     if storage is None or storage.size != size:
         raise Refusal(f"a NumPy array needs {size} bytes, but has {storage.size if storage else 0}")
-    if dtype.kind in "US":
-        return _strings(storage, dtype, big_endian)
-    order = -1 if fortran_order else 1
-    strides = row_major_strides(shape[::order], dtype.itemsize)[::order]
-    return dtypes.stored_view(storage, 0, shape, strides, dtype, big_endian)
+    return storage
+
+
+def _scalar(call: Call, data: Any, dtype: Any, file: str, reading: Reading) -> Any:
+    element, big_endian = _dtype(dtype)
+    if element is None:
+        return call
+    storage = _data(data, element.itemsize, file)
+    if element.kind in "US":
+        return _strings(storage, element, big_endian, reading)[0]
+    value = np.frombuffer(storage.read(0, storage.size), element)
+    return (value.byteswap() if big_endian else value).item()
 
 
 def _dtype(node: Any) -> tuple[DType | None, bool]:
@@ -76,9 +85,8 @@ def _dtype(node: Any) -> tuple[DType | None, bool]:
     return None, False
 
 
-def _strings(storage: Storage, dtype: DType, big_endian: bool) -> list[Any]:
-    if storage.size // dtype.itemsize > limits.REPEATS:
-        raise Refusal(f"a NumPy array of text passes the limit of {limits.REPEATS} items")
+def _strings(storage: Storage, dtype: DType, big_endian: bool, reading: Reading) -> list[Any]:
+    reading.require(storage.size // dtype.itemsize * (_OBJECT_BYTES + 2 * dtype.itemsize), "an array of text")
     data = storage.read(0, storage.size)
     items = [data[start : start + dtype.itemsize] for start in range(0, len(data), dtype.itemsize)]
     if dtype.kind == "S":

@@ -23,9 +23,7 @@ _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
 def _no_persistent_ids(identifier: Any) -> Any:
-    raise Refusal(
-        "the pickle refers to data kept outside it; it may be the data.pkl of an unzipped checkpoint"
-    )
+    raise Refusal("the pickle refers to data kept outside it; it may be the data.pkl of an unzipped checkpoint")
 
 
 class Machine:

@@ -1,5 +1,6 @@
 """What a pickle holds besides plain values. All of it is inert: a record of names, never the named thing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,18 +98,18 @@ def unwrap_size(node: Any) -> Any:
 
 
 def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
-    """The bytes that a node spells, in any protocol's way. Given their `size`, long ones are left unread."""
+    """The bytes that a node spells, in any protocol's way. Given their `size`, none are read or made yet."""
     match node:
         case bytes():
             return MemoryStorage(name, node)
         case str():
-            return MemoryStorage(name, _encode(node, "utf-8"))
+            return _encoded(lambda: node, len(node), "utf-8", name, size)
         case Blob(data, False):
             return data
         case Call(Global("_codecs", "encode"), (str(text), "latin1" | "latin-1")):
-            return MemoryStorage(name, _encode(text, "latin-1"))
+            return _encoded(lambda: text, len(text), "latin-1", name, size)
         case Call(Global("_codecs", "encode"), (Blob(data, True), "latin1" | "latin-1")):
-            return _latin1(data, size)
+            return _encoded(lambda: decode(data.read(0, data.size)), data.size, "latin-1", name, size)
         case Call(Global("builtins", "bytes" | "bytearray"), ()):
             return MemoryStorage(name, b"")
         case Call(Global("builtins", "bytearray"), (content,)):
@@ -116,22 +117,18 @@ def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
     return None
 
 
-def _encode(text: str, encoding: str) -> bytes:
-    try:
-        return text.encode(encoding, "surrogateescape")
-    except UnicodeError:
-        raise Refusal("the pickle holds text where bytes belong") from None
-
-
-def _latin1(text: Storage, size: int | None) -> Storage:
+def _encoded(text: Callable[[], str], length: int, encoding: str, name: str, size: int | None) -> Storage:
     def produce() -> bytes:
-        with blame(text.name):
-            data = _encode(decode(text.read(0, text.size)), "latin-1")
+        with blame(name):
+            try:
+                data = text().encode(encoding, "surrogateescape")
+            except UnicodeError:
+                raise Refusal("the pickle holds text where bytes belong") from None
             if size is not None and len(data) != size:
                 raise Refusal(f"an array needs {size} bytes, but the pickle holds {len(data)}")
             return data
 
-    # UTF-8 takes one or two bytes for each.
-    if size is not None and size <= text.size <= 2 * size:
-        return ComputedStorage(text.name, size, produce)
-    return MemoryStorage(text.name, produce())
+    # A character takes one to four bytes in UTF-8. Outside that ratio, `produce` is sure to refuse.
+    if size is not None and size <= 4 * length and length <= 4 * size:
+        return ComputedStorage(name, size, produce)
+    return MemoryStorage(name, produce())

@@ -38,12 +38,16 @@ def simplify(call: Call, file: str) -> Any:
             return value
         case "collections", "UserDict" | "UserList", ():
             return attribute(call.state, "data")
-    if function.is_from("pathlib") and len(call.args) < 256 and all(type(part) is str for part in call.args):
+    if function.is_from("pathlib") and len(call.args) < 256 and all(map(_is_path_part, call.args)):
         return str((PureWindowsPath if "Windows" in function.name else PurePosixPath)(*call.args))
     if function.is_from("omegaconf") and isinstance(call.state, Pairs):
         fields = call.state.named()
         return fields.get("_content", fields.get("_val", call))
     return call
+
+
+def _is_path_part(node: Any) -> bool:
+    return type(node) is str and len(node) <= 4096
 
 
 def describe(call: Call) -> Pairs:

@@ -21,6 +21,7 @@ from fluximport.formats.pickles.nodes import (
 from fluximport.formats.reading import Reading, Refusal, checked_shape
 from fluximport.tensors import LazyTensor, Storage, computed, from_array, is_floating, unreadable
 
+_MOST_ARGUMENTS = 16
 _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _DEVICE_COPIES = (
     "_rebuild_device_tensor_from_cpu_tensor",
@@ -32,9 +33,7 @@ _DEVICE_COPIES = (
 class Rebuilder:
     """Turns the nodes of one pickle into tensors, each node once, so that ties survive."""
 
-    def __init__(
-        self, file: str, reading: Reading, where: Callable[[], str], unpack: Callable[[Storage], Any]
-    ) -> None:
+    def __init__(self, file: str, reading: Reading, where: Callable[[], str], unpack: Callable[[Storage], Any]) -> None:
         """`where` names the tensor at hand, and `unpack` reads a legacy file that is embedded as bytes."""
         self._file = file
         self._reading = reading
@@ -44,13 +43,13 @@ class Rebuilder:
 
     def rebuild(self, node: Any) -> Any:
         """The tensor or the storage that `node` stands for, a NumPy value, or else `node` itself."""
-        if type(node) is not Call or type(node.function) is not Global:
+        if type(node) is not Call or type(node.function) is not Global or len(node.args) > _MOST_ARGUMENTS:
             return node
         if node not in self._built:
             if node.function.is_from("torch"):
                 self._built[node] = self._torch(node)
             elif node.function.is_from("numpy"):
-                self._built[node] = rebuild_array(node, self._file)
+                self._built[node] = rebuild_array(node, self._file, self._reading)
             else:
                 return node
         return self._built[node]
@@ -74,7 +73,7 @@ class Rebuilder:
                 return self._part([node])
             case list() if all(type(x) is float or (type(x) is int and abs(x) < 1 << 53) for x in node):
                 part = from_array(np.array(node, np.float64))
-                self._reading.spend(64 * part.nbytes)
+                self._reading.require(64 * part.nbytes, "a list of scales")
             case _:
                 raise Refusal("a tensor's parts are not plain tensors")
         cause = self._reading.spend(part.nbytes)
@@ -99,25 +98,19 @@ class Rebuilder:
             ):
                 return self.rebuild(Call(function, args, state))
             case "_rebuild_qtensor", (storage, offset, shape, strides, tuple(scheme), *_):
-                return self._quantized(
-                    quantized.integers(self.rebuild(storage), offset, shape, strides), scheme
-                )
+                return self._quantized(quantized.integers(self.rebuild(storage), offset, shape, strides), scheme)
             case "_rebuild_sparse_tensor", (Call(Global(_, "_get_layout"), (str(layout),)), tuple(data)):
                 return self._sparse(layout.removeprefix("torch.sparse_"), data)
             case _, (data, Global() as dtype, *_) if name in _DEVICE_COPIES:
                 return self._device_copy(self._part(data), dtype)
             case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
-                return views.absent(
-                    unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values"
-                )
+                return views.absent(unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values")
             case "_rebuild_wrapper_subclass", (Global() as cls, dtype, shape, *_):
                 return self._wrapper(cls, dtype, unwrap_size(shape), call.state)
             case "_rebuild_nested_tensor" | "_rebuild_njt", _:
                 return views.absent((), None, "it is a nested tensor, whose rows differ in length")
             case "UninitializedParameter" | "UninitializedBuffer", _:
-                return views.absent(
-                    (), None, "it is uninitialized: its lazy module was saved before any call"
-                )
+                return views.absent((), None, "it is uninitialized: its lazy module was saved before any call")
             case "_load_from_bytes", (data,) if (embedded := as_bytes(data, self._file)) is not None:
                 return self._unpack(embedded)
         if name.startswith("_rebuild_"):
@@ -130,9 +123,7 @@ class Rebuilder:
         """Before PyTorch 0.4, tensors were pickled as ordinary objects."""
         match call.function.name, call.args, call.state:
             case "ShardedTensor", _, _:
-                return views.absent(
-                    (), None, "it is a ShardedTensor, of which the file holds one rank's part"
-                )
+                return views.absent((), None, "it is a ShardedTensor, of which the file holds one rank's part")
             case _, _, (TorchStorage() as storage, offset, shape, strides):
                 return views.view(storage, offset, unwrap_size(shape), strides)
             case ("Parameter" | "Variable" | "Tensor", _, (data, _, _, _, _)) | (
@@ -155,9 +146,7 @@ class Rebuilder:
         match scheme:
             case Global(_, "per_tensor_affine"), scales, zero_points:
                 axis = None
-            case Global(
-                _, "per_channel_affine" | "per_channel_affine_float_qparams"
-            ), scales, zero_points, axis:
+            case Global(_, "per_channel_affine" | "per_channel_affine_float_qparams"), scales, zero_points, axis:
                 pass
             case _:
                 return unreadable(stored.shape, np.float32, "its scheme of quantization is not supported")
@@ -179,9 +168,7 @@ class Rebuilder:
         if target == tensor.dtype:
             return tensor
         if target is None or not (is_floating(target) and is_floating(tensor.dtype)):
-            return views.absent(
-                tensor.shape, dtype, f"it is stored as {tensor.dtype} but declared as {dtype}"
-            )
+            return views.absent(tensor.shape, dtype, f"it is stored as {tensor.dtype} but declared as {dtype}")
 
         def cast(values: NDArray[Any]) -> NDArray[Any]:
             with np.errstate(all="ignore"):
@@ -191,9 +178,7 @@ class Rebuilder:
 
     def _wrapper(self, cls: Global, dtype: Any, shape: Any, state: Any) -> LazyTensor:
         if cls.name != "DTensor":
-            return views.absent(
-                shape, dtype, f"it is a {cls}, whose values only that class's code can work out"
-            )
+            return views.absent(shape, dtype, f"it is a {cls}, whose values only that class's code can work out")
         local = self.rebuild(attribute(state, "_local_tensor"))
         match attribute(state, "_spec"):
             case Call(state=spec) if isinstance(local, LazyTensor) and local.shape == checked_shape(shape):

@@ -64,11 +64,7 @@ def _expand(dense: Array, layout: str, compressed: Array, plain: Array, values: 
         dense = blocks.swapaxes(rank + 1, rank + 2)
     counts: Array = np.diff(compressed.astype(np.int64)).reshape(math.prod(batch), -1)
     stored = plain.shape[-1]
-    if (
-        compressed[..., 0].any()
-        or ((counts < 0) | (counts > stored)).any()
-        or (counts.sum(1) != stored).any()
-    ):
+    if compressed[..., 0].any() or ((counts < 0) | (counts > stored)).any() or (counts.sum(1) != stored).any():
         raise ValueError("the compressed indices do not count the values")
     major = np.repeat(np.tile(np.arange(counts.shape[1]), len(counts)), counts.ravel())
     leading = np.unravel_index(np.arange(plain.size), plain.shape)[:-1]

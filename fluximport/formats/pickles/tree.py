@@ -52,6 +52,8 @@ class TreeBuilder:
     def _convert(self, node: Any) -> Any:
         node = self._tensors.rebuild(node)
         if isinstance(node, LazyTensor | TorchStorage):
+            # Its name is put together one level at a time.
+            self._visit(node, len(self._path))
             self._spend_text(self._path_length)
             tensor = views.whole(node) if isinstance(node, TorchStorage) else node
             return self._reading.admit(tensor, self._file, self._where)
@@ -82,13 +84,12 @@ class TreeBuilder:
         self._items += 1 + size
         if id(node) in self._seen:
             self._repeats += 1 + size
+            if self._repeats > limits.REPEATS + limits.REPEAT_RATIO * (self._items - self._repeats):
+                raise Refusal("its containers are referenced too many times, past the limit on expansion")
+        if self._items > limits.ITEMS:
+            raise Refusal(f"its contents pass the limit of {limits.ITEMS} items")
         # Holding the node keeps its id from being reused.
         self._seen[id(node)] = node
-        if self._repeats > limits.REPEATS or self._items > 2 * limits.OBJECTS:
-            raise Refusal(
-                "its containers are too many, or are referenced too many times: the limits are "
-                f"{2 * limits.OBJECTS} items and {limits.REPEATS} repeats"
-            )
 
     def _spend_text(self, length: int) -> None:
         self._text += length
@@ -98,6 +99,9 @@ class TreeBuilder:
     def _children(self, entries: Iterable[tuple[Any, Any]]) -> list[Any]:
         values = []
         for key, node in entries:
+            if type(node) is float or (type(node) is int and node.bit_length() < 64):
+                values.append(node)
+                continue
             name = str(key)
             self._path.append(name)
             self._path_length += len(name) + 1
@@ -124,7 +128,7 @@ class TreeBuilder:
             is_cheap_to_hash = not isinstance(key, complex) and (type(key) is not int or abs(key) < 1 << 64)
             return key if is_cheap_to_hash else str(key)
         match node:
-            case tuple() if len(node) <= 16 and all(isinstance(part, (str, *_NUMBERS)) for part in node):
+            case tuple() if len(node) <= 16 and all(map(_is_brief, node)):
                 return self._convert(repr(node))
             case Call(Global(_, name), (str() | int() as value,), None):
                 return self._convert(f"{name}({value!r})")
@@ -165,3 +169,7 @@ class TreeBuilder:
                 raise Refusal(f"two names under {name} collide")
             result |= flat
         return result
+
+
+def _is_brief(node: Any) -> bool:
+    return isinstance(node, _NUMBERS) or (isinstance(node, str) and len(node) < 256)
