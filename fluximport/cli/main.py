@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fluximport.cli import inspect
+from fluximport.cli import convert, draft, export, inspect
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
 
-_COMMANDS = {"inspect": inspect}
+_COMMANDS = {"inspect": inspect, "draft": draft, "convert": convert, "export": export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
+    except argparse.ArgumentError as error:
+        commands.choices[arguments.command].error(str(error))
     except BrokenPipeError:
         # The reader, such as `head`, has all it wants. Keep the exit from flushing into the closed pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,17 +1,43 @@
 """Options that several commands share."""
 
 import argparse
+import os
 from typing import Any
+
+from fluximport.cli.user_code import load_object, load_rules
+from fluximport.errors import CheckpointError
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key", help="dotted path of the dict that holds the weights")
     parser.add_argument("--select", help="keep only this subtree, and drop its prefix")
-    parser.add_argument(
-        "--strip-prefix", metavar="PREFIX", help="drop this prefix from the names that have it"
-    )
+    parser.add_argument("--strip-prefix", metavar="PREFIX", help="drop this prefix from the names that have it")
     parser.add_argument("--raw", action="store_true", help="every tensor in the file, under its full path")
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("key", "select", "strip_prefix", "raw")}
+
+
+def add_mapping_options(parser: argparse.ArgumentParser) -> None:
+    """The options of the commands that run rules and write a file."""
+    parser.add_argument("--rules", metavar="FILE.py[:NAME]|MODULE:NAME", help="a list of rules; NAME defaults to RULES")
+    parser.add_argument(
+        "--like",
+        metavar="FILE.py:NAME|MODULE:NAME",
+        help="the Flax model, to infer rules from: an fx.blueprint, or a function that builds an NNX module",
+    )
+    parser.add_argument(
+        "--unused", choices=["error", "warn", "ignore"], default="error", help="what to do about unclaimed tensors"
+    )
+    parser.add_argument("--force", action="store_true", help="replace an existing output")
+
+
+def mapping_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    like = None if arguments.like is None else load_object(arguments.like)
+    return {"rules": load_rules(arguments.rules), "like": like, "unused": arguments.unused}
+
+
+def refuse_to_replace(path: str, arguments: argparse.Namespace) -> None:
+    if os.path.lexists(path) and not arguments.force:
+        raise CheckpointError(f"{path} exists already. Pass --force to replace it.")

@@ -2,10 +2,11 @@
 
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casting import is_floating
-from fluximport.tensors.copying import Copier, bytes_requested
+from fluximport.tensors.copying import Copier, Pending
 from fluximport.tensors.lazy import (
     LazyTensor,
     Strided,
+    bytes_requested,
     computed,
     concatenate,
     from_array,
@@ -19,6 +20,7 @@ __all__ = [
     "Copier",
     "LazyTensor",
     "MemoryStorage",
+    "Pending",
     "Storage",
     "Strided",
     "aligned_empty",

@@ -42,9 +42,9 @@ class Copier:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
 
-    def start(self, copies: Iterable[Copy]) -> Pending:
-        """Begin the copies. A computed storage that several of them share is computed once."""
-        resolved: dict[Storage, Storage] = {}
+    def start(self, copies: Iterable[Copy], resolved: dict[Storage, Storage] | None = None) -> Pending:
+        """Begin the copies. A computed storage is computed once, and once only for calls that share `resolved`."""
+        resolved = {} if resolved is None else resolved
         futures = []
         for copy in copies:
             if copy.storage not in resolved:
@@ -80,8 +80,3 @@ def _batches(tiles: Iterable[Copy], batch_bytes: int) -> Iterator[list[Copy]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def bytes_requested(copies: Iterable[Copy]) -> int:
-    """How many bytes the copies ask of their storages, merged gaps included."""
-    return sum(tile.fetched_bytes() for copy in copies for tile in copy.in_file_order().tiles())

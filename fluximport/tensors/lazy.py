@@ -358,7 +358,12 @@ def from_array(array: NDArray[Any]) -> LazyTensor:
 
 
 def computed(
-    function: Callable[..., Any], inputs: Sequence[LazyTensor], shape: Sequence[int], dtype: DTypeLike
+    function: Callable[..., Any],
+    inputs: Sequence[LazyTensor],
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    *,
+    name: str = "a computed tensor",
 ) -> LazyTensor:
     """The result of `function` on the inputs' whole arrays, worked out each time that it is read."""
     expected, dtype = tuple(shape), np.dtype(dtype)
@@ -366,13 +371,11 @@ def computed(
     def produce() -> NDArray[Any]:
         result = np.asarray(function(*(tensor.read() for tensor in inputs)), dtype, order="C")
         if result.shape != expected:
-            raise RuleError(
-                f"a computed tensor is {format_shape(result.shape)}, not {format_shape(expected)}"
-            )
+            raise RuleError(f"{name} has the shape {format_shape(result.shape)}, not {format_shape(expected)}")
         return result
 
     problem = next((tensor.problem for tensor in inputs if tensor.problem), None)
-    storage = ComputedStorage("a computed tensor", math.prod(expected) * dtype.itemsize, produce, problem)
+    storage = ComputedStorage(name, math.prod(expected) * dtype.itemsize, produce, problem)
     return Strided.row_major(storage, 0, expected, dtype)
 
 
@@ -399,3 +402,10 @@ def stack(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     if len(found := dict.fromkeys(part.shape for part in parts)) > 1:
         raise ValueError(f"cannot stack {' and '.join(map(format_shape, found))}")
     return concatenate([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+
+
+def bytes_requested(tensor: LazyTensor) -> int:
+    """How many bytes a read of `tensor` asks of its storages, the gaps that it reads through included."""
+    nowhere = np.broadcast_to(np.empty((), tensor.dtype), tensor.shape)
+    copies = (copy for copy in tensor.copies(nowhere) if not isinstance(copy.storage, MemoryStorage | ComputedStorage))
+    return sum(copy.in_file_order().fetched_bytes() for copy in copies)

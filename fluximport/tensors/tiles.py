@@ -95,9 +95,7 @@ class TileReader:
     def run(self, tile: Copy) -> None:
         out = tile.out
         if isinstance(tile.storage, MemoryStorage):
-            values: NDArray[Any] = np.ndarray(
-                out.shape, tile.stored, tile.storage.data, tile.offset, tile.strides
-            )
+            values: NDArray[Any] = np.ndarray(out.shape, tile.stored, tile.storage.data, tile.offset, tile.strides)
         elif tile.stored == out.dtype and out.flags.c_contiguous and _is_dense(tile):
             tile.storage.read_into(tile.offset, [out.reshape(-1).view(np.uint8).data])
             return
@@ -124,9 +122,7 @@ class TileReader:
         span = shapes.extent(shape[run:], tile.strides[run:], itemsize)
         pitch = _pitch(span) if span > _CACHE_LINE else span
         scratch = self._reserve(0, math.prod(shape[:run]) * pitch)
-        steps = [
-            [i * stride for i in range(size)] for size, stride in zip(shape[:run], tile.strides, strict=False)
-        ]
+        steps = [[i * stride for i in range(size)] for size, stride in zip(shape[:run], tile.strides, strict=False)]
         memory = scratch.data
         for row, skipped in enumerate(map(sum, itertools.product(*steps))):
             tile.storage.read_into(tile.offset + skipped, [memory[row * pitch : row * pitch + span]])

@@ -40,9 +40,7 @@ def fresh(rng, shape, dtype):
     array = rng.integers(-100, 100, shape).astype(dtype)
     if rng.random() < 0.2:
         return from_array(np.asfortranarray(array[::-1])[::-1]), array
-    return stored(
-        array, gap_bytes=int(rng.choice([1, 16, 4096])), block_bytes=int(rng.choice([8, 200]))
-    ), array
+    return stored(array, gap_bytes=int(rng.choice([1, 16, 4096])), block_bytes=int(rng.choice([8, 200]))), array
 
 
 def random_operation(rng, tensor, array):

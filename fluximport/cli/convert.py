@@ -1,0 +1,47 @@
+"""Convert a checkpoint to Flax parameters, one leaf at a time."""
+
+import argparse
+
+from rich.console import Console
+
+import fluximport as fx
+from fluximport.cli import options
+from fluximport.text import format_bytes, printable
+
+_DTYPE_ALIASES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a file, a folder, hf://org/repo or a URL")
+    parser.add_argument("out", help="a .safetensors file, or else an Orbax folder")
+    options.add_mapping_options(parser)
+    options.add_reading_options(parser)
+    parser.add_argument("--dtype", type=_dtype, help="cast floating leaves, for example to bfloat16")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+
+
+def _dtype(name: str) -> str:
+    name = _DTYPE_ALIASES.get(name, name)
+    if not name.startswith(("float", "bfloat")):
+        raise argparse.ArgumentTypeError("it must be a floating type, such as bfloat16, float16 or float32")
+    return name
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.rules is None and arguments.like is None:
+        raise argparse.ArgumentError(
+            None, "give --rules, --like or both; `fluximport draft` writes rules to start from"
+        )
+    if not arguments.dry_run:
+        options.refuse_to_replace(arguments.out, arguments)
+    settings = options.mapping_options(arguments) | options.reading_options(arguments)
+    with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
+        if arguments.dry_run:
+            console = Console()
+            # A pipe has no width to wrap the table to.
+            (console.print if console.is_terminal else print)(plan)
+            return 0
+        plan.save(arguments.out)
+    size = format_bytes(sum(row.nbytes for row in plan.rows))
+    print(f"Wrote {len(plan.rows)} leaves, {size}, to {printable(arguments.out)}")
+    return 0

@@ -1,0 +1,132 @@
+"""Settling the dtype and the sharding of each leaf of a result."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from fluximport.errors import RuleError
+from fluximport.loading.placing import place
+from fluximport.rules.model import Slot
+from fluximport.rules.values import Misfit
+from fluximport.targets import Target
+from fluximport.targets.arrays import as_lazy
+from fluximport.targets.shardings import Shardings
+from fluximport.targets.trees import is_random_key
+from fluximport.tensors import is_floating
+
+Unused = Literal["error", "warn", "ignore"]
+Missing = Literal["error", "keep"]
+DTypeChoice = DTypeLike | Callable[[str], DTypeLike | None] | None
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    sharding: Sharding | None
+    is_narrowed: bool
+    """Whether JAX, without x64, narrows what would otherwise have 64 bits."""
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
+
+
+def check_choices(unused: Unused, missing: Missing) -> None:
+    for option, value, choices in (
+        ("unused", unused, get_args(Unused)),
+        ("missing", missing, get_args(Missing)),
+    ):
+        if value not in choices:
+            raise RuleError(f"{option}= is one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _floating_dtype(choice: Any) -> np.dtype[Any] | None:
+    if choice is None:
+        return None
+    try:
+        dtype: np.dtype[Any] = np.dtype(choice)
+        if is_floating(dtype):
+            return dtype
+    except TypeError:
+        pass
+    raise RuleError(f"dtype= casts floating leaves, so it must be a floating type such as bfloat16, not {choice!r}")
+
+
+class Outputs:
+    """Applies `dtype=` and `sharding=`, and notes in `problems` the leaves that they do not fit."""
+
+    def __init__(self, target: Target | None, dtype: DTypeChoice, sharding: Any) -> None:
+        self.problems: list[str] = []
+        self._target = target
+        self._shardings = Shardings(sharding)
+        self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
+        self._for_all = None if self._by_path else _floating_dtype(dtype)
+
+    def settle(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        stored: np.dtype[Any],
+        slot: Slot | None,
+        *,
+        is_stacked: bool = False,
+    ) -> Output:
+        wanted = stored if slot is None else slot.dtype
+        if is_floating(wanted):
+            chosen = _floating_dtype(self._by_path(path)) if self._by_path else self._for_all
+            wanted = wanted if chosen is None else chosen
+        if stored.kind == "c" and wanted.kind != "c":
+            self.problems.append(f"{path} is {wanted.name}, and would lose the imaginary part of a {stored.name}.")
+        elif is_floating(stored) and wanted.kind in "biu":
+            self.problems.append(
+                f"{path} is {wanted.name}, and the file holds {stored.name}. Convert it with fx.apply."
+            )
+        dtype, sharding = wanted, None
+        try:
+            dtype = _jax_dtype(wanted)
+            like = self._target.entries[slot] if self._target and slot else None
+            sharding = self._shardings.choose(path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked)
+        except Misfit as misfit:
+            self.problems.append(f"{path}: {misfit}")
+        is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
+        return Output(shape, dtype, sharding, is_narrowed)
+
+    def settle_kept(self, filled: Container[Slot | None]) -> dict[Slot, Output]:
+        """The outputs of the model's leaves that are not `filled`, and so keep their initial values."""
+        kept = {}
+        for slot in self._target.entries if self._target else ():
+            if slot not in filled:
+                kept[slot] = self.settle(slot.path, slot.shape, slot.dtype, slot)
+        return kept
+
+
+def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind not in "biufc" and not jax.dtypes.issubdtype(dtype, np.number):
+        raise Misfit(f"JAX has no {dtype.name} arrays. Skip it, or convert it with fx.apply.")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[str]:
+    return [
+        f"{slot.path} is not imported, and like= has only its shape, so it would be left abstract. "
+        "Pass real arrays, an fx.blueprint, or a function that builds the NNX module."
+        for slot in kept
+        if not slot.has_initial
+    ]
+
+
+def kept_values(target: Target, kept: Mapping[Slot, Output]) -> dict[Slot, Any]:
+    """The model's own values for these leaves, cast and placed like the imported ones."""
+    values = target.initial_values({slot: output.sharding for slot, output in kept.items()})
+    for slot, output in kept.items():
+        value = values[slot]
+        if not isinstance(value, jax.Array) and not slot.required:
+            continue
+        if not is_random_key(value) and np.result_type(getattr(value, "dtype", value)) != output.dtype:
+            value = place([(as_lazy(value).astype(output.dtype, slot.path), output.sharding)])[0]
+        # A copy, so that donating the result to a training step leaves `like` whole.
+        values[slot] = jax.device_put(value, output.sharding, may_alias=value is not target.entries[slot].leaf)
+    return values

@@ -1,0 +1,137 @@
+"""A settled import, ready to be shown or run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+from rich.console import RenderableType
+
+from fluximport.formats import Checkpoint
+from fluximport.loading.outputs import Output, kept_values
+from fluximport.loading.placing import local_bytes, place
+from fluximport.loading.table import Row, plain_text, plan_display
+from fluximport.progress import byte_progress
+from fluximport.rules.agreement import check_agreement
+from fluximport.rules.assembly import Leaf
+from fluximport.rules.explaining import describe_idle_rule
+from fluximport.rules.matching import Matching
+from fluximport.rules.model import Slot
+from fluximport.saving import save_params
+from fluximport.targets import Target
+from fluximport.targets.trees import is_random_key, nest
+from fluximport.tensors import LazyTensor
+from fluximport.text import listing
+
+
+class Plan:
+    """What an import will do, made by `plan_import`. Print it to see a table.
+
+    It keeps the checkpoint open until it is dropped, or until the end of a `with` block.
+
+    Attributes:
+        unused: The names of the tensors that reach no leaf.
+        missing: The paths of the model's weights that no tensor reaches, and that no `fresh` rule names.
+        unmatched_rules: The rules that matched nothing.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        matching: Matching,
+        target: Target | None,
+        imported: Sequence[Output],
+        kept: Mapping[Slot, Output],
+        progress: bool | None,
+        max_host_bytes: int,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._matching = matching
+        self._target = target
+        self._imported = list(zip(matching.leaves, imported, strict=True))
+        self._kept = kept
+        self._progress = progress
+        self._max_host_bytes = max_host_bytes
+        self.unused = list(matching.unused)
+        self.missing = [slot.path for slot in matching.missing]
+        self.unmatched_rules = list(matching.idle_rules)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """One row for each imported leaf, with `sources`, `steps`, `target`, `shape`, `dtype` and `inferred`."""
+        return [_row(leaf, output) for leaf, output in self._imported]
+
+    @cached_property
+    def abstract(self) -> Any:
+        """The result, with a `jax.ShapeDtypeStruct` in place of each array."""
+        kept = {slot: output.abstract() for slot, output in self._kept.items()}
+        for slot, entry in self._target.entries.items() if self._target else ():
+            if is_random_key(entry.leaf):
+                kept[slot] = jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype)
+        return self._result([output.abstract() for _, output in self._imported], kept)
+
+    def load(self) -> Any:
+        """Read the tensors, and give the result of the import."""
+        jobs = [(tensor, output.sharding) for tensor, (_, output) in zip(self._tensors(), self._imported, strict=True)]
+        with byte_progress("Importing", sum(local_bytes(*job) for job in jobs), self._progress) as advance:
+            arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
+        return self._result(arrays, self._kept_values())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
+        save_params(self._tree(self._tensors(), self._kept_values()), path, progress=self._progress)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._checkpoint.close()
+
+    def __rich__(self) -> RenderableType:
+        notes = {
+            "Unused": self.unused,
+            "Kept from the model": [slot.path for slot in self._kept if slot.places],
+        }
+        idle = [describe_idle_rule(self._matching, rule) for rule in self.unmatched_rules]
+        return plan_display(self.rows, notes, idle)
+
+    def __str__(self) -> str:
+        return plain_text(self)
+
+    __repr__ = __str__
+
+    def _tensors(self) -> list[LazyTensor]:
+        check_agreement(self._matching.must_agree)
+        return [_cast(leaf, output) for leaf, output in self._imported]
+
+    def _kept_values(self) -> dict[Slot, Any]:
+        return kept_values(self._target, self._kept) if self._target else {}
+
+    def _tree(self, imported: Sequence[Any], kept: Mapping[Slot, Any]) -> Any:
+        pairs = zip(self._matching.leaves, imported, strict=True)
+        if self._target is None:
+            return {"params": {}} | nest((leaf.keys, value) for leaf, value in pairs)
+        return self._target.tree({**kept, **{leaf.slot: value for leaf, value in pairs if leaf.slot}})
+
+    def _result(self, imported: Sequence[Any], kept: Mapping[Slot, Any]) -> Any:
+        tree = self._tree(imported, kept)
+        return self._target.finish(tree) if self._target else tree
+
+
+def _cast(leaf: Leaf, output: Output) -> LazyTensor:
+    tensor = leaf.value.tensor
+    if tensor.dtype == output.dtype:
+        return tensor
+    return tensor.astype(output.dtype, f"{leaf.path} (from {listing(leaf.value.sources(), 2)})")
+
+
+def _row(leaf: Leaf, output: Output) -> Row:
+    steps = [repr(operation) for operation in leaf.value.operations()]
+    stored = leaf.value.tensor.dtype
+    if output.is_narrowed:
+        steps.append(f"narrowed from {stored.name} (JAX has 64-bit types off)")
+    elif stored != output.dtype:
+        steps.append(f"cast from {stored.name}")
+    sources = tuple(leaf.value.sources())
+    return Row(sources, tuple(steps), leaf.path, output.shape, output.dtype, output.sharding, leaf.inferred)

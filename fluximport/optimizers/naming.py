@@ -1,0 +1,86 @@
+"""Giving a name to each position in `param_groups`, without ever choosing between two readings."""
+
+from collections.abc import Mapping, Sequence
+
+from fluximport.errors import RuleError
+from fluximport.optimizers.torch_state import Parameter
+from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import format_shape, listing, printable
+
+HOW_TO_NAME = (
+    "Pass names=, the parameters' names in param_groups order. In PyTorch: "
+    "name = {p: n for n, p in model.named_parameters()}; "
+    "[name[p] for group in optimizer.param_groups for p in group['params']]"
+)
+_BUFFERS = ("running_mean", "running_var")
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
+
+
+def check_names(
+    parameters: Sequence[Parameter], names: Sequence[str | None], tensors: Mapping[str, LazyTensor], source: str
+) -> None:
+    problems = []
+    for at, (parameter, name) in enumerate(zip(parameters, names, strict=True)):
+        if name is None or parameter.shape is None:
+            continue
+        if name not in tensors:
+            problems.append(f"position {at} is named {name}, and the file has no such tensor")
+        elif tensors[name].shape != parameter.shape:
+            found, wanted = format_shape(tensors[name].shape), format_shape(parameter.shape)
+            problems.append(f"position {at} has the shape {wanted}, and {name} has {found}")
+    if len(known := [name for name in names if name is not None]) != len(set(known)):
+        problems.append("a name stands at two positions")
+    if problems:
+        raise RuleError(f"{source}: the names do not fit its optimizer state: {listing(problems, 4)}. {HOW_TO_NAME}")
+
+
+def names_from_order(
+    parameters: Sequence[Parameter], tensors: Mapping[str, LazyTensor], source: str
+) -> list[str | None]:
+    """Read each group as a subsequence of the state dict, and accept only what every such reading agrees on."""
+    first_names = {tensor.identity: name for name, tensor in reversed(list(tensors.items()))}
+    candidates = [
+        name
+        for name, tensor in tensors.items()
+        if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(_BUFFERS)
+    ]
+    groups: dict[int, list[int]] = {}
+    for at, parameter in enumerate(parameters):
+        groups.setdefault(parameter.group, []).append(at)
+    owners: dict[str, int] = {}
+
+    def fit(positions: Sequence[int], order: Sequence[str]) -> dict[int, str]:
+        """The earliest place for each position."""
+        remaining = iter(order)
+        found = {}
+        for at in positions:
+            fitting = (
+                n for n in remaining if parameters[at].shape in (None, tensors[n].shape) and owners.get(n, at) == at
+            )
+            if (name := next(fitting, None)) is None:
+                raise RuleError(
+                    f"{source}: its optimizer's parameters do not follow the order of its state dict. {HOW_TO_NAME}"
+                )
+            found[at] = name
+        return found
+
+    while True:
+        settled, doubts = len(owners), []
+        for positions in groups.values():
+            earliest, latest = fit(positions, candidates), fit(positions[::-1], candidates[::-1])
+            for at in positions:
+                if earliest[at] == latest[at]:
+                    owners[earliest[at]] = at
+                elif parameters[at].moments:
+                    doubts.append(f"position {at} could be {earliest[at]} or {latest[at]}")
+        if not doubts:
+            names = {at: name for name, at in owners.items()}
+            return [names.get(at) for at in range(len(parameters))]
+        if len(owners) == settled:
+            raise RuleError(
+                f"{source}: PyTorch stores optimizer state by position, and {printable(doubts[0])}. {HOW_TO_NAME}"
+            )

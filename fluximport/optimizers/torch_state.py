@@ -1,0 +1,125 @@
+"""Finding a PyTorch optimizer's state in a file, and telling which optimizer it is."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from fluximport.errors import CheckpointError, RuleError
+from fluximport.formats.weights import children, dotted
+from fluximport.tensors import LazyTensor
+from fluximport.text import listing
+
+Kind = Literal["Adam", "SGD"]
+MOMENTS: dict[Kind, dict[str, str]] = {
+    "Adam": {"mu": "exp_avg", "nu": "exp_avg_sq"},
+    "SGD": {"trace": "momentum_buffer"},
+}
+# A file does not name its optimizer, but each has a state entry or a setting that gives it away.
+_TELLTALES = {
+    "max_exp_avg_sq": "Adam with amsgrad",
+    "mu_product": "NAdam",
+    "momentum_decay": "NAdam",
+    "exp_inf": "Adamax",
+    "acc_delta": "Adadelta",
+    "rho": "Adadelta",
+    "square_avg": "RMSprop",
+    "centered": "RMSprop",
+    "lr_decay": "Adagrad",
+    "lambd": "ASGD",
+    "etas": "Rprop",
+    "beta2_decay": "Adafactor",
+    "clip_threshold": "Adafactor",
+    "history_size": "LBFGS",
+    "ns_steps": "Muon",
+    "trust_clip": "LAMB",
+    "trust_coeff": "LARS",
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One position in `param_groups`."""
+
+    group: int
+    name: str | None
+    moments: Mapping[str, LazyTensor]
+    step: int | None
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return next((moment.shape for moment in self.moments.values()), None)
+
+
+@dataclass(frozen=True)
+class TorchOptimizer:
+    key: str
+    kind: Kind
+    parameters: list[Parameter]
+
+
+def find_optimizer(tree: Any, source: str, key: str | None) -> TorchOptimizer:
+    found = dict(_optimizers(tree, ()))
+    if not found:
+        raise CheckpointError(f"{source}: it holds no optimizer state (a dict of 'state' and 'param_groups')")
+    chosen = [path for path in found if key is None or path == key or path.startswith(f"{key}.")]
+    if len(chosen) != 1:
+        raise CheckpointError(
+            f"{source}: its optimizers are {listing([repr(path) for path in found])}. Pick one with optimizer_key=."
+        )
+    try:
+        return _parse(chosen[0], found[chosen[0]], source)
+    except (AttributeError, KeyError, TypeError, ValueError, IndexError) as error:
+        raise CheckpointError(f"{source}: its optimizer state is not laid out as PyTorch's is ({error!r})") from error
+
+
+def _optimizers(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, dict) and {"state", "param_groups"} <= node.keys():
+        yield dotted(path), node
+        return
+    for key, child in children(node):
+        yield from _optimizers(child, (*path, key))
+
+
+def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
+    groups, state = [group for _, group in children(optimizer["param_groups"])], optimizer["state"]
+    kind = _kind(groups, state, source)
+    parameters = []
+    for number, group in enumerate(groups):
+        names = group.get("param_names") or [each if isinstance(each, str) else None for each in group["params"]]
+        for identifier, name in zip(group["params"], names, strict=True):
+            own = state.get(identifier, {})
+            moments = {field: own[entry] for field, entry in MOMENTS[kind].items() if own.get(entry) is not None}
+            if len({moment.shape for moment in moments.values()}) > 1 or 0 < len(moments) < len(MOMENTS[kind]):
+                raise ValueError(f"the moments of parameter {identifier} do not agree")
+            step = own.get("step", group.get("step")) if moments else None
+            parameters.append(Parameter(number, name, moments, None if step is None else int(np.asarray(step).item())))
+    return TorchOptimizer(key, kind, parameters)
+
+
+def _kind(groups: list[Any], state: Mapping[Any, Any], source: str) -> Kind:
+    entries = {entry for own in state.values() for entry, value in own.items() if value is not None} - {"step"}
+    settings = {setting for group in groups for setting in group}
+    name = next((name for telltale, name in _TELLTALES.items() if telltale in entries | settings), None)
+    if (
+        name is None
+        and entries <= set(MOMENTS["Adam"].values())
+        and len(entries) != 1
+        and (entries or "betas" in settings)
+    ):
+        if any(not group.get("correct_bias", group.get("bias_correction", True)) for group in groups):
+            name = "Adam without bias correction"
+        elif "amsgrad" in settings or not settings & {"foreach", "maximize", "decoupled_weight_decay"}:
+            return "Adam"
+        else:
+            name = "RAdam" if "weight_decay" in settings else "SparseAdam"
+    if name is None and entries <= {"momentum_buffer"}:
+        if not any(group.get("dampening") for group in groups):
+            return "SGD"
+        name = "SGD with dampening"
+    raise RuleError(
+        f"{source}: its optimizer is {name or f'one that keeps {listing(sorted(map(str, entries)))}'}, whose state has "
+        "no equivalent in optax that fluximport can fill. It imports Adam, AdamW and SGD with momentum. "
+        "Start from optimizer.init(params) instead."
+    )

@@ -1,0 +1,53 @@
+"""The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
+
+from fluximport.rules.edits import skip, tie, weight_norm
+from fluximport.rules.fusing import concat, split
+from fluximport.rules.layers import (
+    batch_norm,
+    conv,
+    conv_transpose,
+    embedding,
+    layer,
+    linear,
+    norm,
+    param,
+    patch_embed,
+)
+from fluximport.rules.layouts import rearrange
+from fluximport.rules.moves import fresh, rename, stack
+from fluximport.rules.multihead import attention
+from fluximport.rules.recurrent import gru, lstm
+from fluximport.rules.rule import Rule
+from fluximport.rules.steps import Step, apply, flip, pad, reshape, take, transpose
+
+__all__ = [
+    "Rule",
+    "Step",
+    "apply",
+    "attention",
+    "batch_norm",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "embedding",
+    "flip",
+    "fresh",
+    "gru",
+    "layer",
+    "linear",
+    "lstm",
+    "norm",
+    "pad",
+    "param",
+    "patch_embed",
+    "rearrange",
+    "rename",
+    "reshape",
+    "skip",
+    "split",
+    "stack",
+    "take",
+    "tie",
+    "transpose",
+    "weight_norm",
+]

@@ -1,0 +1,146 @@
+"""Operations that make one tensor from several."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.errors import RuleError
+from fluximport.rules.steps import constant
+from fluximport.rules.values import Misfit, Operation
+from fluximport.tensors import LazyTensor, computed, concatenate, stack
+from fluximport.text import format_shape
+
+
+@dataclass(frozen=True)
+class Concat(Operation):
+    axis: int
+
+    def __repr__(self) -> str:
+        return f"concat(axis={self.axis})"
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        try:
+            return concatenate(inputs, self.axis)
+        except ValueError as error:
+            raise Misfit(f"{error} along axis {self.axis}") from error
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        stops = np.cumsum([tensor.shape[self.axis] for tensor in inputs]).tolist()
+        return [result.narrow(self.axis, range(a, b)) for a, b in zip([0, *stops], stops, strict=False)]
+
+
+@dataclass(frozen=True)
+class Stack(Operation):
+    axis: int
+
+    def __repr__(self) -> str:
+        return f"stack(axis={self.axis})"
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        rank = inputs[0].ndim + 1
+        if not -rank <= self.axis < rank:
+            raise Misfit(f"stacked, it has rank {rank}, and so no axis {self.axis}")
+        try:
+            return stack(inputs, self.axis % rank)
+        except ValueError as error:
+            raise Misfit(str(error)) from error
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        axis = self.axis % result.ndim
+        return [result.narrow(axis, range(i, i + 1)).reshape(tensor.shape) for i, tensor in enumerate(inputs)]
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+class BiasSum(Operation):
+    """PyTorch's recurrent layers have two biases where Flax's have one."""
+
+    def __repr__(self) -> str:
+        return "sum"
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return computed(np.add, inputs, inputs[0].shape, inputs[0].dtype)
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        return [result, constant(0, result.shape, result.dtype)]
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        # Both biases always get the same gradient.
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class AbsentBias(Operation):
+    """Zeros, for a Flax cell that always has a bias. The input is the weight that it goes with."""
+
+    layer: str
+
+    def __repr__(self) -> str:
+        return "zeros"
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return constant(0, inputs[0].shape[:1], inputs[0].dtype)
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        if result.read().any():
+            raise Misfit(
+                f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. "
+                "Use a template built with bias=True."
+            )
+        return inputs
+
+
+class WeightNorm(Operation):
+    """`g * v / norm(v)`, with the norm taken over the axes that `g` does not span."""
+
+    def __repr__(self) -> str:
+        return "weight_norm"
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        direction, length = inputs
+        axes = self._axes(direction, length)
+
+        def combine(v: NDArray[Any], g: NDArray[Any]) -> NDArray[Any]:
+            norm = _norm(v, axes)
+            if not norm.all():
+                raise RuleError("a weight-normed tensor has a direction of length zero, so it has no value")
+            return np.asarray(_widened(v) * (_widened(g) / norm))
+
+        return computed(combine, inputs, direction.shape, direction.dtype)
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        axes, shape = self._axes(*inputs), inputs[1].shape
+        return [
+            # Any direction serves for a length of zero, except zero itself.
+            computed(
+                lambda w: np.where(_norm(w, axes) > 0, w, np.ones_like(w)),
+                [result],
+                result.shape,
+                result.dtype,
+            ),
+            computed(lambda w: _norm(w, axes).reshape(shape), [result], shape, np.float64),
+        ]
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        raise Misfit(
+            "PyTorch trained a length and a direction, and their moments say nothing about the merged weight. "
+            "Import the two as parameters of their own, or mark the layer with fx.fresh."
+        )
+
+    @staticmethod
+    def _axes(direction: LazyTensor, length: LazyTensor) -> tuple[int, ...]:
+        sizes = length.shape or (1,) * direction.ndim
+        if len(sizes) != direction.ndim or any(g not in (1, v) for g, v in zip(sizes, direction.shape, strict=True)):
+            raise Misfit(
+                f"the length {format_shape(length.shape)} does not fit the direction {format_shape(direction.shape)}"
+            )
+        return tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+
+def _norm(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
+    return np.asarray(np.sqrt(np.square(np.abs(_widened(values))).sum(axes, keepdims=True)))

@@ -1,0 +1,144 @@
+"""What a Flax model expects, described without Flax: its leaves, its layers, and how names find them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from fluximport.rules.moves import is_index
+
+Path = tuple[str, ...]
+
+
+class Kind(Enum):
+    LINEAR = auto()
+    EINSUM = auto()
+    CONV = auto()
+    CONV_TRANSPOSE = auto()
+    EMBEDDING = auto()
+    NORM = auto()
+    BATCH_NORM = auto()
+    PRELU = auto()
+    ATTENTION = auto()
+    LSTM = auto()
+    GRU = auto()
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: Kind
+    input_axes: int = 1
+    """How many leading axes of a linear kernel are contracted. 0 if it has batch axes."""
+    equation: str = ""
+    transpose_kernel: bool = False
+    runs_backward: bool = False
+    flattened: tuple[int, ...] = ()
+    """The channels-last feature map that a linear layer's input is known to be flattened from."""
+    may_follow_flatten: bool = False
+    """Set where the data flow is unknown, and the widths suggest such an input."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One leaf of the model."""
+
+    path: str
+    """The full path, joined by slashes."""
+    places: Sequence[Path]
+    """The path without its collection. A shared parameter has several."""
+    collection: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    required: bool = True
+    """False for state that checkpoints need not hold, such as a cache."""
+    has_initial: bool = True
+    """Whether the model can supply a value of its own."""
+
+
+class Node:
+    __slots__ = ("children", "layer", "path", "slots")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.children: dict[str, Node] = {}
+        self.slots: list[Slot] = []
+        self.layer: Layer | None = None
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+
+class Model:
+    """Finds a model's leaves and layers by dotted name, however the model spells its indices."""
+
+    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, Layer]) -> None:
+        self.slots = slots
+        self._root = Node(())
+        self._found: dict[str, list[Node]] = {"": [self._root]}
+        for slot in slots:
+            for place in slot.places:
+                self._grow(place).slots.append(slot)
+        for path, layer in layers.items():
+            self._grow(path).layer = layer
+
+    def find(self, name: str) -> list[Node]:
+        """The nodes that `name` may mean: `x.0` is any of `x_0`, `x/0`, `x/layers_0` and `x/layers/0`."""
+        if name not in self._found:
+            self._found[name] = list(dict.fromkeys(self._search(name)))
+        return self._found[name]
+
+    def layer_at(self, name: str) -> Layer | None:
+        layers = [node.layer for node in self.find(name) if node.layer]
+        return layers[0] if len(layers) == 1 else None
+
+    def slots_at(self, name: str, collection: str = "params") -> list[tuple[Slot, Path]]:
+        """The leaves that `name` may mean, and where. The collection only breaks a tie."""
+        found = {slot: node.path for node in self.find(name) for slot in node.slots}
+        if len(found) > 1:
+            return [item for item in found.items() if item[0].collection == collection] or list(found.items())
+        return list(found.items())
+
+    def _search(self, name: str) -> Iterator[Node]:
+        parent, _, key = name.rpartition(".")
+        while is_index(key.partition("_")[0]) and is_index(name.rpartition(".")[2]):
+            for node in self.find(parent):
+                if key in node.children:
+                    yield node.children[key]
+                if f"layers_{key}" in node.children:
+                    yield node.children[f"layers_{key}"]
+                if "layers" in node.children and key in node.children["layers"].children:
+                    yield node.children["layers"].children[key]
+            if not parent:
+                return
+            parent, _, previous = parent.rpartition(".")
+            key = f"{previous}_{key}"
+        yield from (node.children[key] for node in self.find(parent) if key in node.children)
+
+    def _grow(self, path: Path) -> Node:
+        node = self._root
+        for key in path:
+            for segment in key.split("."):
+                if segment not in node.children:
+                    node.children[segment] = Node((*node.path, segment))
+                node = node.children[segment]
+        return node
+
+
+def linen_path(name: str) -> Path:
+    """Join each index to its parent, as linen names the members of a list."""
+    path: list[str] = []
+    for segment in name.split("."):
+        path.append(f"{path.pop() if path else 'layers'}_{segment}" if is_index(segment) else segment)
+    return tuple(path)
+
+
+def spellings(path: Iterable[str]) -> list[str]:
+    """The dotted names that would find `path`, the literal one first."""
+    literal = ".".join(path)
+    indexed = re.sub(r"_(\d+)(?=(?:_\d+)*(?:\.|$))", r".\1", literal)
+    return list(dict.fromkeys([literal, indexed, re.sub(r"(?<![^.])layers\.(?=\d+(?![^.]))", "", indexed)]))

@@ -1,0 +1,106 @@
+"""Dotted name patterns, and the targets that their captures fill."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from fluximport.errors import RuleError
+
+_WILDCARD = re.compile(r"(\*|\{\w+\})")
+_ANY_SEGMENTS = re.compile(r"\*\*|\{(\w+)\*\*\}")
+_FIELD = re.compile(r"\{(\w+)(?:\*\*)?\}")
+
+Captures = Mapping[str, str]
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child else parent or child
+
+
+def prefixes(name: str) -> Iterator[str]:
+    """The modules that hold `name`, from the nearest to the root, which is the empty name."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def is_plain(name: str) -> bool:
+    """Whether a name from a file can stand in a rule as itself."""
+    return not name or (all(name.split(".")) and not any(char in name for char in "*{}"))
+
+
+class Pattern:
+    """`*` and `{name}` match within a segment; `**` and `{name**}` match zero or more segments."""
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise RuleError(f"a pattern is a dotted name such as 'blocks.{{i}}.fc', not {text!r}")
+        self.text = text
+        self.is_literal = is_plain(text)
+        self.captures: list[str] = []
+        # Names are matched with a dot before every segment, which lets `**` match none.
+        expression = "".join(map(self._translate, text.split("."))) if text else ""
+        self._whole = re.compile(expression, re.DOTALL)
+        self._leading = re.compile(expression + r"(?![^.])", re.DOTALL)
+
+    def match(self, name: str) -> Captures | None:
+        found = self._whole.fullmatch(f".{name}" if name else "")
+        return None if found is None else _captured(found)
+
+    def match_start(self, name: str) -> tuple[Captures, str] | None:
+        """Match the leading segments of `name`, as few as possible, and give the rest too."""
+        found = self._leading.match(f".{name}" if name else "")
+        return None if found is None else (_captured(found), name[found.end() :])
+
+    def select(self, names: Collection[str]) -> list[tuple[str, Captures]]:
+        if self.is_literal:
+            return [(self.text, {})] if self.text in names else []
+        return [(name, captures) for name in names if (captures := self.match(name)) is not None]
+
+    def _translate(self, segment: str) -> str:
+        if spanning := _ANY_SEGMENTS.fullmatch(segment):
+            return self._capture(spanning[1], r"(?:\.[^.]*)*?")
+        parts = _WILDCARD.split(segment)
+        if not segment or "**" in segment or any(brace in "".join(parts[::2]) for brace in "{}"):
+            raise RuleError(
+                f"cannot read the pattern {self.text!r}: between dots stands a name with any `*` or `{{i}}` "
+                "in it, or else `**` or `{path**}` alone"
+            )
+        return r"\." + "".join(
+            re.escape(part) if at % 2 == 0 else "[^.]*" if part == "*" else self._capture(part[1:-1], "[^.]+")
+            for at, part in enumerate(parts)
+        )
+
+    def _capture(self, name: str | None, expression: str) -> str:
+        if name is None:
+            return expression
+        if name in self.captures:
+            return f"(?P=_{name})"
+        self.captures.append(name)
+        return f"(?P<_{name}>{expression})"
+
+
+def _captured(found: re.Match[str]) -> Captures:
+    return {name[1:]: text.removeprefix(".") for name, text in found.groupdict().items()}
+
+
+class Template:
+    """A dotted name with `{name}` fields, which take a pattern's captures."""
+
+    def __init__(self, text: str, pattern: Pattern, extra_fields: Collection[str] = ()) -> None:
+        if not isinstance(text, str):
+            raise RuleError(f"a target is a dotted name such as 'layers.{{i}}.fc', not {text!r}")
+        self.text = text
+        self._parts = _FIELD.split(text)
+        self.fields = self._parts[1::2]
+        if any(char in "".join(self._parts[::2]) for char in "*{}"):
+            raise RuleError(
+                f"the target {text!r} has a wildcard or a stray brace. Capture that part in the pattern, "
+                "as `{i}` or `{path**}`, and write the same in the target."
+            )
+        for field in self.fields:
+            if field not in pattern.captures and field not in extra_fields:
+                raise RuleError(f"the target {text!r} uses {{{field}}}, which {pattern.text!r} does not capture")
+
+    def fill(self, captures: Captures) -> str:
+        text = "".join(captures[part] if at % 2 else part for at, part in enumerate(self._parts))
+        return ".".join(filter(None, text.split(".")))

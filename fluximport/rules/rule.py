@@ -1,0 +1,38 @@
+"""What all rules and steps have in common."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from fluximport.errors import RuleError
+
+Stored = Literal["out_in", "in_out"]
+
+
+class Rule:
+    """One item of a rule list, made by a function such as `linear` or `rename`."""
+
+    mixes_layouts = False
+    """Whether the rule shows that the file stores some linear weights as [in, out]."""
+
+    def __init__(self, call: str, pattern: str) -> None:
+        self._call = call
+        self.pattern_text = pattern
+
+    def __repr__(self) -> str:
+        return self._call
+
+
+def call_text(function: str, *arguments: Any, **options: Any) -> str:
+    """The source text of a call. Options that are None are left out."""
+    shown: Mapping[str, Any] = {name: value for name, value in options.items() if value is not None}
+    return f"{function}({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in shown.items())])})"
+
+
+def is_in_out(stored: Stored) -> bool:
+    if stored not in ("out_in", "in_out"):
+        raise RuleError(f"stored= is 'out_in' (torch.nn.Linear) or 'in_out' (GPT-2's Conv1D), not {stored!r}")
+    return stored == "in_out"
+
+
+def shown_stored(stored: Stored) -> str | None:
+    return stored if is_in_out(stored) else None

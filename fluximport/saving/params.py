@@ -1,0 +1,39 @@
+"""`save_params`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fluximport.errors import CheckpointError
+from fluximport.formats import write_safetensors
+from fluximport.progress import byte_progress
+from fluximport.saving import structure
+from fluximport.targets.arrays import as_lazy
+
+
+def save_params(params: Any, path: str | os.PathLike[str], *, progress: bool | None = None) -> None:
+    """Save a pytree of arrays or an NNX module, one leaf at a time.
+
+    A `path` that ends in `.safetensors` gives one file whose names are paths joined by `/`. Any other gives an
+    Orbax folder. An earlier save at `path` is replaced only once the new one is whole. From several processes,
+    call this in all of them with the same folder.
+
+    >>> fx.save_params({"blocks": {0: {"scale": np.ones(3, np.float32)}}}, "params.safetensors")
+    >>> fx.load_params("params.safetensors")
+    {'blocks': {0: {'scale': Array([1., 1., 1.], dtype=float32)}}}
+    """
+    if "://" in os.fspath(path):
+        raise CheckpointError(f"{path}: parameters are saved to a local path. Save there, and copy the result.")
+    layout, leaves = structure.flatten(params)
+    total = sum(leaf.nbytes if hasattr(leaf, "nbytes") else np.asarray(leaf).nbytes for leaf in leaves.values())
+    with byte_progress("Writing", total, progress) as advance:
+        if Path(path).suffix == ".safetensors":
+            tensors = {name: as_lazy(leaf, name) for name, leaf in leaves.items()}
+            write_safetensors(path, tensors, metadata=structure.to_metadata(layout), advance=advance)
+        else:
+            # Orbax takes a second to import, which a safetensors user should not pay.
+            from fluximport.saving.orbax_folder import write_orbax
+
+            write_orbax(Path(path), layout, leaves, advance)

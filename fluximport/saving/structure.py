@@ -1,0 +1,103 @@
+"""The record of a tree's structure that is saved beside its arrays.
+
+A node is `{"dict" | "frozen_dict": [[key, node], ...]}`, `{"list" | "tuple": [node, ...]}` or `null`. A leaf is
+`"array"`, `"int"`, `"float"`, `"bool"` or `{"random_key": implementation}`, and its array is stored under its path.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.core import FrozenDict
+
+from fluximport.errors import CheckpointError, RuleError
+from fluximport.targets.trees import Keys, is_box, is_random_key, key_of, path_of
+
+FORMAT = "fluximport-params"
+VERSION = 1
+SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
+
+
+def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
+    """The structure of a pytree or NNX module, and its arrays by path."""
+    leaves: dict[str, Any] = {}
+
+    def visit(node: Any, keys: Keys) -> Any:
+        if is_box(node) and len(inside := jax.tree.leaves(node)) <= 1:
+            node = inside[0] if inside else None
+        if node is None:
+            return None
+        children, layout = jax.tree.flatten_with_path(node, lambda child: child is not node)
+        if jax.tree_util.treedef_is_leaf(layout) and children:
+            if (path := path_of(keys)) in leaves or not keys:
+                raise RuleError(
+                    f"two leaves have the path {path!r}" if keys else "parameters are a tree, not one array"
+                )
+            leaves[path] = jax.random.key_data(node) if is_random_key(node) else node
+            if is_random_key(node):
+                return {"random_key": str(jax.random.key_impl(node))}
+            return type(node).__name__ if type(node) in SCALARS.values() else "array"
+        if is_box(node):
+            return visit(children[0][1], keys)
+        items = [(_checked_key(key_of(path[0]), keys), child) for path, child in children]
+        nodes = [[key, visit(child, (*keys, key))] for key, child in items]
+        if type(node) in (list, tuple):
+            return {type(node).__name__: [child for _, child in nodes]}
+        return {"frozen_dict" if isinstance(node, FrozenDict) else "dict": nodes}
+
+    return visit(nnx.state(params) if isinstance(params, nnx.Pytree) else params, ()), leaves
+
+
+def _checked_key(key: Any, parent: Keys) -> str | int:
+    if not isinstance(key, str | int):
+        raise RuleError(f"the key {key!r} under {path_of(parent)!r} cannot be saved: keys are strings or integers")
+    return key
+
+
+def unflatten(structure: Any, leaf: Callable[[str, Any], Any], keys: Keys = (), *, freeze: bool = True) -> Any:
+    """Build the tree, calling `leaf(path, record)` for each leaf."""
+    match structure:
+        case None:
+            return None
+        case {"dict": items} | {"frozen_dict": items}:
+            tree = {key: unflatten(child, leaf, (*keys, key), freeze=freeze) for key, child in items}
+            return FrozenDict(tree) if freeze and "frozen_dict" in structure else tree
+        case {"list": items} | {"tuple": items}:
+            children = [unflatten(child, leaf, (*keys, at), freeze=freeze) for at, child in enumerate(items)]
+            return children if "list" in structure else tuple(children)
+    return leaf(path_of(keys), structure)
+
+
+def is_orbax_folder(path: Path) -> bool:
+    return (path / "_METADATA").is_file()
+
+
+def to_metadata(structure: Any) -> dict[str, str]:
+    return {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "structure": json.dumps(structure, separators=(",", ":")),
+    }
+
+
+def from_metadata(metadata: Mapping[str, Any], source: str, paths: set[str]) -> Any:
+    """The structure that `save_params` recorded, or None for a file that something else wrote."""
+    if metadata.get("format") != FORMAT:
+        return None
+    if metadata.get("format_version") != str(VERSION):
+        raise CheckpointError(
+            f"{source}: its parameter format is version {metadata.get('format_version')!r}, and this fluximport "
+            f"reads version {VERSION}. Upgrade fluximport."
+        )
+    recorded: set[str] = set()
+    try:
+        structure = json.loads(metadata["structure"])
+        unflatten(structure, lambda path, _: recorded.add(path))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{source}: the record of its structure is damaged ({error!r})") from error
+    if recorded != paths:
+        raise CheckpointError(f"{source}: its arrays differ from its recorded structure at {min(recorded ^ paths)!r}")
+    return structure

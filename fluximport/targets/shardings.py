@@ -1,0 +1,124 @@
+"""Working out each leaf's sharding from the `sharding=` argument and the model's annotations."""
+
+import math
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from fluximport.errors import RuleError
+from fluximport.rules.values import Misfit
+from fluximport.targets.trees import Entry, entries_of, is_random_key
+from fluximport.text import format_shape
+
+
+def mesh_of(sharding: Any) -> Mesh | None:
+    """The mesh that was passed, or else the current one."""
+    mesh = sharding if isinstance(sharding, Mesh) else jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+class Shardings:
+    def __init__(self, sharding: Any) -> None:
+        self._given = sharding
+        self._mesh = mesh_of(sharding)
+        self._by_path: dict[str, Any] | None = None
+        if isinstance(sharding, nnx.Pytree):
+            sharding = nnx.state(sharding)
+        if not (sharding is None or isinstance(sharding, Mesh) or callable(sharding)):
+            # A single sharding is the simplest prefix of a tree.
+            entries = entries_of(sharding, lambda node: node is None or isinstance(node, PartitionSpec))
+            self._by_path = {entry.path: entry.leaf for entry in entries}
+
+    def choose(
+        self, path: str, shape: tuple[int, ...], dtype: Any, like: Entry | None, *, is_stacked: bool = False
+    ) -> Sharding | None:
+        """The sharding of one leaf, or None for the default device. Raises `Misfit` if it cannot have it."""
+        if like is not None and (is_random_key(like.leaf) or isinstance(like.box, nnx.RngState)):
+            return None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
+        if self._by_path is not None:
+            chosen = self._from_tree(path)
+        elif callable(self._given) and not isinstance(self._given, Mesh):
+            chosen = self._given(path, jax.ShapeDtypeStruct(shape, dtype))
+        else:
+            chosen = self._from_model(like, len(shape), is_stacked)
+        if isinstance(chosen, PartitionSpec):
+            chosen = self._on_mesh(chosen)
+        if chosen is not None and not isinstance(chosen, Sharding):
+            raise RuleError(
+                f"sharding= gave a {type(chosen).__name__} for {path}. It is a Sharding, a matching pytree of them, "
+                "a function (path, ShapeDtypeStruct) -> Sharding, or a Mesh."
+            )
+        if chosen is not None:
+            _check_fit(chosen, shape)
+        return chosen
+
+    def _from_tree(self, path: str) -> Any:
+        assert self._by_path is not None
+        while path not in self._by_path:
+            if not path:
+                raise Misfit("the pytree given as sharding= has no entry for it")
+            path = path.rpartition("/")[0]
+        return self._by_path[path]
+
+    def _from_model(self, like: Entry | None, rank: int, is_stacked: bool) -> Sharding | PartitionSpec | None:
+        own = getattr(like.leaf, "sharding", None) if like else None
+        is_abstract = isinstance(own, NamedSharding) and not isinstance(own.mesh, Mesh)
+        is_placed = like and own is not None and not is_abstract and getattr(like.leaf, "committed", True)
+        if self._mesh is None:
+            return own if is_placed else None
+        spec = _annotation(like.box, self._mesh) if like else None
+        if spec is None:
+            return own.spec if isinstance(own, NamedSharding) else PartitionSpec()
+        if any(spec) and len(spec) < rank and (is_stacked or len(spec) == rank - 1 > 1):
+            raise Misfit(
+                f"its annotation {spec} is shorter than its rank, {rank}, as happens to stacked layers. "
+                "Give nnx.vmap transform_metadata={nnx.PARTITION_NAME: None}, or write one entry for every axis."
+            )
+        return spec
+
+    def _on_mesh(self, spec: PartitionSpec) -> Sharding:
+        if self._mesh is None:
+            raise Misfit(f"{spec} needs a mesh. Use a NamedSharding, or call this under jax.set_mesh.")
+        if unknown := [name for name in _axis_names(spec) if name not in self._mesh.axis_names]:
+            raise Misfit(
+                f"{spec} names the axis {unknown[0]!r}, and the mesh has {self._mesh.axis_names}. "
+                "For logical names, call this under flax.linen.logical_axis_rules."
+            )
+        return NamedSharding(self._mesh, spec)
+
+
+def _axis_names(entries: Any) -> list[str]:
+    return [name for name in jax.tree.leaves(tuple(entries)) if isinstance(name, str)]
+
+
+def _annotation(box: Any, mesh: Mesh) -> PartitionSpec | None:
+    spec: PartitionSpec | None = None
+    if isinstance(box, nnx.Variable):
+        annotation = box.get_metadata().get("out_sharding")
+        if isinstance(annotation, NamedSharding):
+            return annotation.spec
+        spec = nnx.get_partition_spec(box).get_raw_value() if annotation else None
+    elif isinstance(box, linen.Partitioned):
+        spec = box.get_partition_spec()
+        rules = getattr(box, "rules", None) or linen.get_logical_axis_rules()
+        is_logical = isinstance(box, linen.LogicallyPartitioned) or not set(_axis_names(spec)) <= set(mesh.axis_names)
+        if rules and is_logical:
+            spec = linen.logical_to_mesh_axes(box.names, rules)
+    return spec
+
+
+def _check_fit(sharding: Sharding, shape: tuple[int, ...]) -> None:
+    if isinstance(sharding, NamedSharding):
+        if len(sharding.spec) > len(shape):
+            raise Misfit(
+                f"{sharding.spec} has more axes than the shape {format_shape(shape)}. "
+                "Pass a function of the path and shape as sharding=, to treat leaves differently."
+            )
+        for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
+            if size % (count := math.prod(sharding.mesh.shape[name] for name in _axis_names([names]))):
+                raise Misfit(
+                    f"{sharding.spec} cuts axis {axis} of {format_shape(shape)} into {count} shards, and {size} does "
+                    f"not divide by {count}. Shard another axis, or add the step fx.pad({size + -size % count}, {axis})."
+                )

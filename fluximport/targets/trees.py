@@ -1,0 +1,65 @@
+"""Walking a pytree by path, with Flax's boxes counted as part of the leaf."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from flax.core.meta import AxisMetadata
+from jax.tree_util import GetAttrKey, SequenceKey
+
+Keys = tuple[Hashable, ...]
+
+
+class Entry(NamedTuple):
+    keys: Keys
+    leaf: Any
+    box: Any
+    """The `nnx.Variable` or linen metadata box around the leaf, or None."""
+
+    @property
+    def path(self) -> str:
+        return path_of(self.keys)
+
+
+def path_of(keys: Keys) -> str:
+    return "/".join(map(str, keys))
+
+
+def is_box(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | AxisMetadata)
+
+
+def is_random_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def key_of(entry: Any) -> Any:
+    if isinstance(entry, GetAttrKey):
+        return entry.name
+    return entry.idx if isinstance(entry, SequenceKey) else entry.key
+
+
+def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Entry]:
+    """The tree's leaves, in the order of `jax.tree.leaves`."""
+    entries = []
+    for path, node in jax.tree.leaves_with_path(tree, lambda n: is_box(n) or (is_leaf is not None and is_leaf(n))):
+        keys = tuple(map(key_of, path))
+        if not is_box(node):
+            entries.append(Entry(keys, node, None))
+            continue
+        inside = jax.tree.leaves_with_path(node, is_leaf)
+        for inner_path, leaf in inside:
+            entries.append(Entry(keys + tuple(map(key_of, inner_path[1:] if len(inside) > 1 else ())), leaf, node))
+    return entries
+
+
+def nest(items: Iterable[tuple[Sequence[Hashable], Any]]) -> dict[Any, Any]:
+    """Nested dicts from `(keys, leaf)` pairs."""
+    root: dict[Any, Any] = {}
+    for keys, leaf in items:
+        node = root
+        for key in keys[:-1]:
+            node = node.setdefault(key, {})
+        node[keys[-1]] = leaf
+    return root
