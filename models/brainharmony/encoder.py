@@ -1,0 +1,99 @@
+"""The fMRI encoder."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from brainharmony.block import names_below
+from brainharmony.errors import InputError
+from brainharmony.geometry import Geometry
+from brainharmony.network import Network, as_indices, as_mask, mark_valid
+from brainharmony.patches import PatchEmbed
+from brainharmony.positions import Positions
+
+
+class Encoder(Network, kw_only=True):
+    """Turns fMRI time series into one token per region and time window.
+
+    Attributes:
+        geometry: The regions' position tables, or None for sine-cosine positions.
+        patch_size: The window length, in samples, that the weights are for.
+        class_token: Whether a class token leads the output.
+        predictor_width: The width of the predictor that shares this encoder's positions, if any.
+
+    >>> import jax, brainharmony as bh
+    >>> model = bh.Encoder.preset("small", depth=1)
+    >>> signal = np.zeros((1, 10, 3 * 48), np.float32)
+    >>> jax.eval_shape(model.init_with_output, jax.random.key(0), signal)[0].shape
+    (1, 30, 384)
+    """
+
+    geometry: Geometry | None = None
+    patch_size: int = 48
+    class_token: bool = False
+    predictor_width: int | None = None
+
+    def setup(self) -> None:
+        self.pos_embed = Positions(
+            geometry=self.geometry,
+            encoder_width=self.width,
+            predictor_width=self.predictor_width,
+            precision=self.precision,
+            without_bias=names_below(self.without_bias, "pos_embed"),
+        )
+
+    @nn.compact
+    def __call__(
+        self,
+        signal: ArrayLike,
+        patch_size: int | None = None,
+        valid: ArrayLike | None = None,
+        keep: ArrayLike | None = None,
+        *,
+        train: bool = False,
+    ) -> Array:
+        """Return `[batch, tokens, width]`. Token `r * windows + t` is window t of region r.
+
+        Args:
+            signal: `[batch, regions, samples]`, or with an axis of length 1 after the batch.
+            patch_size: Samples per window, where that differs from the weights'. Static under `jit`.
+            valid: `[batch, tokens]`, False for padding.
+            keep: `[batch, count]`, the indices of the only tokens to encode.
+            train: Apply stochastic depth, which needs a `dropout` key.
+        """
+        windows = self.cut_windows(signal, patch_size)
+        batch, regions, time_patches, samples = windows.shape
+        tokens = regions * time_patches
+        mask = None if valid is None else as_mask(valid, batch, tokens)
+        embed = PatchEmbed(width=self.width, length=self.patch_size, **self.settings_for("patch_embed"))
+        x = embed(windows.reshape(batch, tokens, samples))
+        x += self.pos_embed.for_encoder(jnp.arange(tokens), time_patches)
+        if keep is not None:
+            kept = as_indices("keep", keep, batch)
+            x = jnp.take_along_axis(x, kept[..., None], axis=1)
+            mask = None if mask is None else jnp.take_along_axis(mask, kept, axis=1)
+        if self.class_token:
+            x, mask = self.prepend_class_token(x), mark_valid(mask, before=1)
+        return self.layer_norm("norm")(self.run_blocks(x, mask, train))
+
+    @nn.nowrap
+    def cut_windows(self, signal: ArrayLike, patch_size: int | None) -> Array:
+        """Check the signal, and reshape it to `[batch, regions, windows, samples]`."""
+        array = jnp.asarray(signal)
+        if array.ndim == 4 and array.shape[1] == 1:
+            array = array[:, 0]
+        if array.ndim != 3 or array.size == 0:
+            raise InputError(f"the signal has shape {array.shape}, but must be (batch, regions, samples)")
+        batch, regions, samples = array.shape
+        if self.geometry is not None and regions != self.geometry.regions:
+            raise InputError(f"the signal has {regions} regions, but the geometry has {self.geometry.regions}")
+        length = self.patch_size if patch_size is None else patch_size
+        if isinstance(length, Array):
+            raise InputError("patch_size must be a Python int: name it in jit's static_argnames")
+        if length < 1 or samples % length:
+            raise InputError(
+                f"the signal's {samples} samples do not divide into windows of {length}; "
+                "pad it with zeros, as pad_scan does"
+            )
+        return array.reshape(batch, regions, samples // length, length)

@@ -1,0 +1,66 @@
+"""The two tables that place each brain region."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainharmony.errors import InputError
+from brainharmony.tables.reading import read_table
+from brainharmony.tables.table import Table, in_another_order
+from brainharmony.weights import Source
+
+
+# Compared by identity, so that a module that holds one can be hashed.
+@dataclass(frozen=True, eq=False, repr=False)
+class Geometry:
+    """Each region's functional gradients and geometric eigenmodes, both `[regions, components]`."""
+
+    gradients: NDArray[np.float32]
+    eigenmodes: NDArray[np.float32]
+    region_names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        shapes = np.shape(self.gradients), np.shape(self.eigenmodes)
+        if any(len(shape) != 2 for shape in shapes) or shapes[0][0] != shapes[1][0]:
+            raise InputError(f"gradients and eigenmodes need one row per region, but have shapes {shapes}")
+
+    @property
+    def regions(self) -> int:
+        return len(self.gradients)
+
+    def __repr__(self) -> str:
+        return f"Geometry(gradients={self.gradients.shape}, eigenmodes={self.eigenmodes.shape})"
+
+
+def read_geometry(gradients: Source, eigenmodes: Source) -> Geometry:
+    """Read the two tables, in any form that `read_scan` takes. The regions are the axis that they share.
+
+    >>> import brainharmony as bh
+    >>> random = np.random.default_rng(0)
+    >>> np.savetxt("gradients.csv", random.normal(size=(12, 3)), delimiter=",")
+    >>> np.save("eigenmodes.npy", random.normal(size=(5, 12)))
+    >>> bh.read_geometry("gradients.csv", "eigenmodes.npy")
+    Geometry(gradients=(12, 3), eigenmodes=(12, 5))
+    """
+    first, second = read_table(gradients), read_table(eigenmodes)
+    shared = set(first.values.shape) & set(second.values.shape)
+    if not shared:
+        raise InputError(
+            f"the tables differ in their number of regions: {gradients} has {first.size}, "
+            f"and {eigenmodes} has {second.size}"
+        )
+    first, second = _by_region(gradients, first, max(shared)), _by_region(eigenmodes, second, max(shared))
+    if in_another_order(first.row_names, second.row_names):
+        raise InputError(f"{gradients} and {eigenmodes} name the same regions in different orders")
+    return Geometry(first.values, second.values, second.row_names or first.row_names)
+
+
+def _by_region(path: Source, table: Table, regions: int) -> Table:
+    rows, columns = table.values.shape
+    if rows == columns:
+        raise InputError(
+            f"{path}: the table is square, {table.size}, so the regions could run either way; "
+            "build brainharmony.Geometry from arrays instead"
+        )
+    return table if rows == regions else table.transposed()

@@ -1,0 +1,114 @@
+"""The loaders. Each reads sizes from a checkpoint's shapes, and returns a linen module and its variables."""
+
+from typing import Literal, Unpack
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+import fluximport as fx
+from brainharmony import rules
+from brainharmony.encoder import Encoder
+from brainharmony.errors import InputError
+from brainharmony.geometry import Geometry
+from brainharmony.harmonizer import Classifier, Harmonizer
+from brainharmony.jepa import Jepa
+from brainharmony.network import Options
+from brainharmony.parts import Parts
+from brainharmony.predictor import Predictor
+from brainharmony.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
+from brainharmony.t1 import T1Encoder
+from brainharmony.weights import Source, Variables, Weights
+
+_INDEX = ShapeDtypeStruct((1, 1), np.int32)
+
+
+def load_encoder(
+    path: Source,
+    geometry: Geometry | None = None,
+    part: Literal["target", "online"] = "target",
+    heads: int | None = None,
+    **options: Unpack[Options],
+) -> tuple[Encoder, Variables]:
+    """Load an fMRI encoder, with float32 variables.
+
+    Args:
+        path: A checkpoint in the released, the converted or the training layout.
+        geometry: From `read_geometry`. A checkpoint with sine-cosine positions needs none.
+        part: `"target"`, the averaged encoder that the authors embed with, or `"online"`.
+        heads: The head count, which no shape gives; the width / 64 by default.
+        **options: `dtype` (to compute in), `precision`, `remat`, `drop_path` and `attention`.
+    """
+    if part not in ("target", "online"):
+        raise InputError(f"part is {part!r}, but must be 'target' or 'online'")
+    with fx.open_checkpoint(path) as checkpoint:
+        weights = Parts(path, checkpoint)[part]
+        model = Encoder(**encoder_fields(weights, geometry, heads), **options)
+        return model, weights.load(model, rules.ENCODER_RULES, _signal_for(model))
+
+
+def load_predictor(
+    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
+) -> tuple[Predictor, Variables]:
+    """Load the predictor. The arguments are `load_encoder`'s, and `heads` defaults to the encoder's count."""
+    with fx.open_checkpoint(path) as checkpoint:
+        weights = Parts(path, checkpoint)["predictor"]
+        model = Predictor(**predictor_fields(weights, geometry, heads), **options)
+        example = (_batch_of(1, model.encoder_width), _INDEX, _INDEX)
+        return model, weights.load(model, rules.PREDICTOR_RULES, *example, time_patches=1)
+
+
+def load_jepa(
+    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
+) -> tuple[Jepa, Variables]:
+    """Load both encoders and the predictor as one module. The arguments are `load_encoder`'s."""
+    with fx.open_checkpoint(path) as checkpoint:
+        parts = Parts(path, checkpoint)
+        online, predictor, target = parts["online"], parts["predictor"], parts["target"]
+        parts.require_shared_positions()
+        model = Jepa(
+            encoder=Encoder(**encoder_fields(online, geometry, heads), **options),
+            predictor=Predictor(**predictor_fields(predictor, geometry, heads), **options),
+            target_encoder=Encoder(**encoder_fields(target, geometry, heads), **options),
+        )
+        named = {"encoder": online, "predictor": predictor, "target_encoder": target}
+        tensors = {f"{part}.{name}": value for part in named for name, value in named[part].tensors.items()}
+        example = (_signal_for(model.encoder), _INDEX, _INDEX)
+        return model, Weights(str(path), tensors).load(model, rules.JEPA_RULES, *example)
+
+
+def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[T1Encoder, Variables]:
+    """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
+    with fx.open_checkpoint(path) as checkpoint:
+        weights = Weights(str(path), checkpoint)
+        model = T1Encoder(**t1_fields(weights, heads), **options)
+        x, y, z = model.patch_shape
+        return model, weights.load(model, rules.T1_ENCODER_RULES, _batch_of(1, x * model.tokens, y, z))
+
+
+def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Harmonizer, Variables]:
+    """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
+    with fx.open_checkpoint(path) as checkpoint:
+        weights = Weights(str(path), checkpoint)
+        model = Harmonizer(**fusion_fields(weights, heads), **options)
+        return model, weights.load(model, rules.HARMONIZER_RULES, _tokens_for(model))
+
+
+def load_classifier(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Classifier, Variables]:
+    """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
+    with fx.open_checkpoint(path) as checkpoint:
+        weights = Weights(str(path), checkpoint)
+        model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)
+        unread = [fx.skip("norm")] if model.pooled else []
+        return model, weights.load(model, [*unread, *rules.CLASSIFIER_RULES], _tokens_for(model))
+
+
+def _batch_of(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct((1, *shape), np.float32)
+
+
+def _signal_for(model: Encoder) -> ShapeDtypeStruct:
+    return _batch_of(1 if model.geometry is None else model.geometry.regions, model.patch_size)
+
+
+def _tokens_for(model: Harmonizer | Classifier) -> ShapeDtypeStruct:
+    return _batch_of(model.tokens, model.input_width or model.width)

@@ -1,0 +1,111 @@
+"""What the networks share: a stack of blocks, its options, and the preset sizes."""
+
+from typing import Any, Literal, Self, TypedDict
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax.typing import PrecisionLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from brainharmony.attention import Implementation
+from brainharmony.block import WEIGHT_INIT, Block, Layers
+from brainharmony.errors import InputError
+
+Size = Literal["small", "base", "large"]
+
+_PRESETS = {
+    "small": {"width": 384, "depth": 12, "heads": 6},
+    "base": {"width": 768, "depth": 12, "heads": 12},
+    "large": {"width": 1024, "depth": 24, "heads": 16},
+}
+
+
+class Options(TypedDict, total=False):
+    """How a network computes, whatever its weights."""
+
+    dtype: DTypeLike
+    precision: PrecisionLike
+    remat: bool
+    drop_path: float
+    attention: Implementation | None
+
+
+def preset_sizes(size: Size) -> dict[str, int]:
+    if size not in _PRESETS:
+        raise InputError(f"there is no preset {size!r}; use one of {', '.join(_PRESETS)}")
+    return _PRESETS[size]
+
+
+class Network(Layers, kw_only=True):
+    """A module around a stack of transformer blocks.
+
+    Attributes:
+        width: The number of features in a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        mlp_width: The hidden width of each MLP; four times `width` by default.
+        remat: Recompute each block in the backward pass, to save memory.
+        drop_path: The rate of stochastic depth at the last block, when called with `train=True`.
+        attention: `"chunked"`, `"cudnn"`, or None to choose by backend and dtype.
+    """
+
+    width: int
+    depth: int
+    heads: int
+    mlp_width: int | None = None
+    remat: bool = False
+    drop_path: float = 0.0
+    attention: Implementation | None = None
+
+    @classmethod
+    def preset(cls, size: Size, **fields: Any) -> Self:
+        """Build the `"small"`, `"base"` or `"large"` network. `fields` sets or overrides attributes."""
+        return cls(**{**preset_sizes(size), **fields})
+
+    @nn.nowrap
+    def run_blocks(self, x: Array, valid: Array | None, train: bool, prefix: str = "blocks") -> Array:
+        block = nn.remat(Block) if self.remat else Block
+        # Half-precision sums would lose the small updates of a deep stack.
+        x = x.astype(jnp.promote_types(self.dtype, jnp.float32))
+        for index in range(self.depth):
+            x = block(
+                heads=self.heads,
+                mlp_width=self.mlp_width,
+                drop_path=self.drop_path * index / max(self.depth - 1, 1) if train else 0.0,
+                attention=self.attention,
+                **self.settings_for(f"{prefix}_{index}"),
+            )(x, valid)
+        return x
+
+    @nn.nowrap
+    def table(self, name: str, *rows: int) -> Array:
+        """A learned array of shape `[*rows, width]`, in at least float32."""
+        table = jnp.asarray(self.param(name, WEIGHT_INIT, (*rows, self.width), jnp.float32))
+        return table.astype(jnp.promote_types(table.dtype, jnp.float32))
+
+    @nn.nowrap
+    def prepend_class_token(self, x: Array) -> Array:
+        token = jnp.broadcast_to(self.table("cls_token", 1, 1), (len(x), 1, self.width))
+        return jnp.concatenate([token, x], axis=1)
+
+
+def as_mask(valid: ArrayLike, batch: int, tokens: int | None = None) -> Array:
+    mask = jnp.asarray(valid)
+    if mask.ndim != 2 or len(mask) != batch or tokens not in (None, mask.shape[1]):
+        raise InputError(f"valid has shape {mask.shape}, but must be ({batch}, {tokens or 'tokens'})")
+    return mask.astype(bool)
+
+
+def as_indices(name: str, indices: ArrayLike, batch: int) -> Array:
+    array = jnp.asarray(indices)
+    if array.ndim != 2 or len(array) != batch or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise InputError(
+            f"{name} is {array.dtype} of shape {array.shape}, but must be token indices of shape ({batch}, count)"
+        )
+    return array
+
+
+def mark_valid(valid: Array | None, *, before: int = 0, after: int = 0) -> Array | None:
+    """Extend a mask over extra tokens, which are always valid."""
+    return None if valid is None else jnp.pad(valid, [(0, 0), (before, after)], constant_values=True)

@@ -1,0 +1,92 @@
+"""The predictor, which guesses the tokens that the encoder did not see."""
+
+from typing import Any, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from brainharmony.block import names_below
+from brainharmony.errors import InputError
+from brainharmony.geometry import Geometry
+from brainharmony.network import Network, Size, as_indices, as_mask, mark_valid, preset_sizes
+from brainharmony.positions import Positions
+
+
+class Predictor(Network, kw_only=True):
+    """Predicts the encoder's tokens at `target` from its tokens at `context`.
+
+    Attributes:
+        encoder_width: The width of the tokens that it reads and predicts.
+        geometry: The regions' position tables, or None for sine-cosine positions.
+    """
+
+    encoder_width: int
+    geometry: Geometry | None = None
+
+    @classmethod
+    def preset(cls, size: Size, **fields: Any) -> Self:
+        """Build the predictor for the `"small"`, `"base"` or `"large"` encoder: 384 wide, and half as deep."""
+        encoder = preset_sizes(size)
+        sizes = {"width": 384, "depth": encoder["depth"] // 2, "encoder_width": encoder["width"]}
+        return super().preset(size, **{**sizes, **fields})
+
+    def setup(self) -> None:
+        self.predictor_pos_embed = Positions(
+            geometry=self.geometry,
+            encoder_width=self.encoder_width,
+            predictor_width=self.width,
+            precision=self.precision,
+            without_bias=names_below(self.without_bias, "predictor_pos_embed"),
+        )
+
+    @nn.compact
+    def __call__(
+        self,
+        context_tokens: ArrayLike,
+        context: ArrayLike,
+        target: ArrayLike,
+        time_patches: int,
+        valid: ArrayLike | None = None,
+        *,
+        train: bool = False,
+        positions: Positions | None = None,
+    ) -> Array:
+        """Return `[batch, targets, encoder_width]`.
+
+        Args:
+            context_tokens: The encoder's output for `keep=context`, with its class token if it has one.
+            context: `[batch, count]`, the indices of those tokens.
+            target: `[batch, targets]`, the indices of the tokens to predict.
+            time_patches: The number of windows per region. Static under `jit`.
+            valid: `[batch, tokens]` over the whole signal, False for padding.
+            train: Apply stochastic depth, which needs a `dropout` key.
+            positions: An encoder's position module, to use instead of the predictor's own copy.
+        """
+        tokens = jnp.asarray(context_tokens)
+        batch = len(tokens)
+        seen, wanted = as_indices("context", context, batch), as_indices("target", target, batch)
+        count = seen.shape[1]
+        if tokens.shape[1:] not in [(count, self.encoder_width), (count + 1, self.encoder_width)]:
+            raise InputError(
+                f"context_tokens has shape {tokens.shape}, but context calls for "
+                f"{(batch, count, self.encoder_width)}, or one row more with a class token"
+            )
+        if isinstance(time_patches, Array) or time_patches < 1:
+            raise InputError("time_patches must be a positive Python int: name it in jit's static_argnames")
+        class_tokens = tokens.shape[1] - count
+        indices = jnp.concatenate([seen, wanted], axis=1)
+        mask = None
+        if valid is not None:
+            total = None if self.geometry is None else self.geometry.regions * time_patches
+            gathered = jnp.take_along_axis(as_mask(valid, batch, total), indices, axis=1)
+            mask = mark_valid(gathered, before=class_tokens)
+
+        blanks = jnp.broadcast_to(self.table("mask_token", 1, 1), (*wanted.shape, self.width))
+        x = jnp.concatenate([self.linear("predictor_embed", self.width)(tokens), blanks], axis=1)
+        vectors = (positions or self.predictor_pos_embed).for_predictor(indices, time_patches)
+        x += jnp.pad(vectors, [(0, 0), (class_tokens, 0), (0, 0)])
+        x = self.run_blocks(x, mask, train, prefix="predictor_blocks")
+        x = self.layer_norm("predictor_norm")(x[:, tokens.shape[1] :])
+        return self.linear("predictor_proj", self.encoder_width)(x)

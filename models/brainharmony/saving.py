@@ -1,0 +1,35 @@
+"""Saving a model under the authors' names, so that the loaders and `brainharmony embed` read it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from brainharmony.errors import InputError
+from brainharmony.files import write_safetensors
+from brainharmony.harmonizer import Classifier, Harmonizer
+from brainharmony.jepa import Jepa
+from brainharmony.t1 import T1Encoder
+from brainharmony.weights import Source, Variables
+
+
+def save_checkpoint(model: Jepa | T1Encoder | Harmonizer | Classifier, variables: Variables, path: Source) -> None:
+    """Write a safetensors file with PyTorch's names and layouts, which the model's loader reads back.
+
+    A `Jepa` is written in the converted layout, with the shared positions under both of their names.
+    """
+    if not isinstance(model, Jepa | T1Encoder | Harmonizer | Classifier):
+        raise InputError(f"a {type(model).__name__} has no checkpoint layout of its own; save the whole Jepa")
+    tensors: dict[str, Any] = {}
+    for flax_name, leaf in flatten_dict(variables["params"], sep=".").items():
+        name = re.sub(r"blocks_(\d+)", r"blocks.\1", re.sub(r"\.(kernel|scale)$", ".weight", flax_name))
+        array = np.asarray(leaf).T if flax_name.endswith(".kernel") else np.asarray(leaf)
+        if name.endswith("patch_embed.proj.weight"):
+            patch = model.patch_shape if isinstance(model, T1Encoder) else (1, -1)
+            array = array.reshape(len(array), 1, *patch)
+        tensors[name] = array
+        if name.startswith("encoder.pos_embed."):
+            tensors[name.replace("encoder.pos_embed", "predictor.predictor_pos_embed", 1)] = array
+    write_safetensors(Path(path), tensors, {"format": "pt"})

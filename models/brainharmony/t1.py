@@ -1,0 +1,43 @@
+"""The encoder of T1-weighted volumes."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from einops import rearrange
+from jax import Array
+from jax.typing import ArrayLike
+
+from brainharmony.errors import InputError
+from brainharmony.network import Network
+from brainharmony.patches import PatchEmbed
+
+
+class T1Encoder(Network, kw_only=True):
+    """Turns a volume into one token per cube, last axis fastest.
+
+    Attributes:
+        patch_shape: The size of a cube, in voxels.
+        tokens: The number of cubes in a volume: 1,200 for 160 x 192 x 160.
+    """
+
+    patch_shape: tuple[int, ...] = (16, 16, 16)
+    tokens: int = 1200
+
+    @nn.compact
+    def __call__(self, volume: ArrayLike, *, train: bool = False) -> Array:
+        """Encode `[batch, 1, x, y, z]` as `[batch, tokens, width]`."""
+        array = jnp.asarray(volume)
+        if array.ndim != 5 or array.shape[1] != 1:
+            raise InputError(f"the volume has shape {array.shape}, but must be (batch, 1, x, y, z)")
+        voxels = math.prod(self.patch_shape)
+        ragged = any(side % step for side, step in zip(array.shape[2:], self.patch_shape, strict=True))
+        if ragged or math.prod(array.shape[2:]) != self.tokens * voxels:
+            raise InputError(
+                f"a volume of {array.shape[2:]} does not divide into {self.tokens} cubes of {self.patch_shape}"
+            )
+        sides = dict(zip("ijk", self.patch_shape, strict=True))
+        cubes = rearrange(array, "b 1 (x i) (y j) (z k) -> b (x y z) (i j k)", **sides)
+        x = PatchEmbed(width=self.width, length=voxels, **self.settings_for("patch_embed"))(cubes)
+        x = self.prepend_class_token(x) + self.table("pos_embed", 1, 1 + self.tokens)
+        return self.layer_norm("norm")(self.run_blocks(x, None, train)[:, 1:])

@@ -1,0 +1,1 @@
+"""Reading a table of numbers, however it was saved."""

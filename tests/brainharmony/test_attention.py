@@ -1,0 +1,168 @@
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import brainharmony as bh
+from brainharmony.attention import attend, default_implementation
+from brainharmony.chunked import Tiling, chunked_attention
+from tests.brainharmony.samples import assert_close, encoder, jepa
+
+
+def random_inputs(batch, tokens, masked):
+    random = np.random.default_rng(tokens)
+    query, key, value, cotangent = random.normal(size=(4, batch, tokens, 2, 8)).astype(np.float32)
+    valid = random.random((batch, tokens)) < 0.6 if masked else np.ones((batch, tokens), bool)
+    if masked:
+        valid[0, : tokens // 2] = False  # Whole tiles without a key.
+        valid[:, -1] = True
+    return (query, key, value), cotangent, valid
+
+
+def pytorch_attention(parts, cotangent, valid):
+    tensors = [torch.tensor(part, dtype=torch.float64, requires_grad=True) for part in parts]
+    mask = torch.tensor(valid)
+    heads_first = [tensor.transpose(1, 2) for tensor in tensors]
+    output = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=mask[:, None, None])
+    output = output.transpose(1, 2) * mask[..., None, None]
+    output.backward(torch.tensor(cotangent))
+    return [output.detach(), *(tensor.grad for tensor in tensors)]
+
+
+def output_and_gradients(function, parts, cotangent):
+    @jax.jit
+    def run(parts, cotangent):
+        output, pull_back = jax.vjp(function, *parts)
+        return [output, *pull_back(cotangent)]
+
+    return run(parts, cotangent)
+
+
+def assert_all_close(ours, theirs, tolerance=2e-5):
+    for our_array, their_array in zip(ours, theirs, strict=True):
+        assert_close(np.asarray(our_array, np.float32), their_array, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "masked"),
+    [(1, 1, False), (2, 61, True), (1, 960, False), (3, 1009, True), (1, 2411, False)],
+)
+def test_outputs_and_gradients_match_pytorch(batch, tokens, masked):
+    parts, cotangent, valid = random_inputs(batch, tokens, masked)
+    ours = output_and_gradients(partial(attend, valid=valid if masked else None), parts, cotangent)
+    assert_all_close(ours, pytorch_attention(parts, cotangent, valid))
+
+
+def test_the_accelerator_tiling_matches_pytorch(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    parts, cotangent, valid = random_inputs(2, 1100, masked=True)
+    ours = output_and_gradients(partial(attend, valid=valid), parts, cotangent)
+    assert_all_close(ours, pytorch_attention(parts, cotangent, valid))
+
+
+def test_bfloat16_stays_near_float32():
+    parts, cotangent, valid = random_inputs(1, 700, masked=True)
+    *halves, half_cotangent = (array.astype(jnp.bfloat16) for array in (*parts, cotangent))
+    ours = output_and_gradients(partial(attend, valid=valid), halves, half_cotangent)
+    assert {array.dtype.name for array in ours} == {"bfloat16"}
+    assert_all_close(ours, pytorch_attention(parts, cotangent, valid), 3e-2)
+
+
+@pytest.mark.parametrize("offset", [-1000.0, 1000.0])
+def test_huge_scores_do_not_overflow(offset):
+    value = np.random.default_rng(0).normal(size=(100, 1)).astype(np.float32)
+    key = (offset + np.arange(100, dtype=np.float32) / 8)[:, None]
+    output = chunked_attention(np.ones_like(key), key, value, None, Tiling(32, 32), None)
+    wanted = torch.softmax(torch.tensor(key).double(), 0).T @ torch.tensor(value).double()
+    assert_close(output, wanted.expand(100, 1))
+
+
+def test_padding_may_hold_nan_and_fill_a_whole_sample():
+    parts, cotangent, valid = random_inputs(2, 40, masked=True)
+    wanted = pytorch_attention(parts, cotangent, valid)
+    valid[1] = False
+    spoiled = [np.where(valid[..., None, None], part, np.nan) for part in parts]
+    ours = output_and_gradients(partial(attend, valid=valid), spoiled, cotangent)
+    assert_all_close(ours, [torch.stack([array[0], 0 * array[1]]) for array in wanted])
+
+
+def test_memory_grows_linearly_in_the_backward_pass_too():
+    def scratch_bytes(tokens):
+        part = jax.ShapeDtypeStruct((1, tokens, 2, 64), np.float32)
+        gradient = jax.jit(jax.grad(lambda *parts: attend(*parts).sum(), argnums=(0, 1, 2)))
+        return gradient.lower(part, part, part).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(4 * 7200) < 4 * scratch_bytes(7200) < 7200**2 * 4
+
+
+def test_a_long_block_trains_on_a_sharded_batch_without_gathering_it():
+    block = bh.Block(heads=2)
+    x = np.random.default_rng(0).normal(size=(2, 1000, 16)).astype(np.float32)
+    variables = jax.jit(block.init)(jax.random.key(0), x[:, :1])
+    gradient = jax.jit(jax.grad(lambda variables, x: (block.apply(variables, x) ** 2).mean()))
+    sharded = jax.device_put(x, NamedSharding(Mesh(jax.devices()[:2], "data"), PartitionSpec("data")))
+    compiled = gradient.lower(variables, sharded).compile()
+    assert "all-gather" not in compiled.as_text()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "tpu")  # Its MLP is not cut into tiles.
+        wanted = jax.jit(jax.grad(lambda variables: (block.apply(variables, x) ** 2).mean()))(variables)
+    assert_all_close(jax.tree.leaves(compiled(variables, sharded)), jax.tree.leaves(wanted), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("backend", "capability", "dtype", "features", "wanted"),
+    [
+        ("gpu", "9.0", jnp.bfloat16, 64, "cudnn"),
+        ("gpu", "12.0", jnp.float16, 32, "cudnn"),
+        ("gpu", "9.0", jnp.float32, 64, "chunked"),
+        ("gpu", "9.0", jnp.bfloat16, 12, "chunked"),
+        ("gpu", "7.5", jnp.float16, 64, "chunked"),
+        ("gpu", "gfx90a", jnp.float16, 64, "chunked"),
+        ("tpu", "", jnp.bfloat16, 64, "chunked"),
+        ("cpu", "", jnp.bfloat16, 64, "chunked"),
+    ],
+)
+def test_the_implementation_follows_the_backend(monkeypatch, backend, capability, dtype, features, wanted):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability=capability)])
+    assert default_implementation(dtype, features) == wanted
+
+
+@pytest.mark.parametrize(("tokens", "masked"), [(40, False), (41, False), (41, True)])
+def test_masks_become_lengths_for_cudnn(monkeypatch, tokens, masked):
+    """JAX's XLA kernel, which takes the same arguments, stands in for cuDNN's."""
+    calls, kernel = [], jax.nn.dot_product_attention
+
+    def stand_in(query, *others, implementation, **lengths):
+        calls.append((implementation, query.shape[1] % 2))
+        return kernel(query, *others, implementation="xla", **lengths)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    parts, cotangent, valid = random_inputs(2, tokens, masked)
+    function = partial(attend, valid=valid if masked else None, implementation="cudnn")
+    assert_all_close(output_and_gradients(function, parts, cotangent), pytorch_attention(parts, cotangent, valid))
+    assert calls == [("cudnn", 0)]
+
+
+@pytest.mark.parametrize(("platform", "backend"), [("tpu", "tpu"), ("cuda", "gpu")])
+def test_the_encoder_and_a_training_step_lower_for_accelerators(monkeypatch, platform, backend):
+    (model, variables), (trained, weights) = encoder(), jepa()
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    signal, valid = np.zeros((2, 12, 8 * 100), np.float32), np.ones((2, 1200), bool)
+    indices = np.zeros((2, 600), np.int32)
+    optimizer = optax.adamw(1e-3)
+
+    def step(weights):
+        gradients = jax.grad(lambda w: trained.apply(w, signal, indices, indices, valid=valid).mean())(weights)
+        return optax.apply_updates(weights, optimizer.update(gradients, optimizer.init(weights), weights)[0])
+
+    encode = jax.export.export(jax.jit(model.apply), platforms=[platform])(variables, signal, valid=valid)
+    assert (encode.platforms, encode.out_avals[0].shape) == ((platform,), (2, 1200, 48))
+    train = jax.export.export(jax.jit(step), platforms=[platform])(weights)
+    assert (train.platforms, len(train.out_avals)) == ((platform,), len(jax.tree.leaves(weights)))

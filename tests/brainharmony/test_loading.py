@@ -1,0 +1,139 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import brainharmony as bh
+import fluximport as fx
+from tests.brainharmony.samples import (
+    CONVERTED,
+    GEOMETRY,
+    REFERENCE,
+    RELEASED,
+    SECTIONS,
+    encoder,
+    jepa,
+    saved,
+    state_dict,
+)
+
+
+def assert_same_tree(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    assert jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))
+
+
+def without(prefix):
+    return {name: tensor for name, tensor in state_dict().items() if not name.startswith(prefix)}
+
+
+@pytest.mark.parametrize(
+    ("name", "rules", "select", "load"),
+    [
+        (RELEASED, bh.ENCODER_RULES, "encoder_ema", lambda path, heads: encoder()),
+        (CONVERTED, bh.ENCODER_RULES, "encoder", lambda path, heads: encoder(CONVERTED, "online")),
+        (RELEASED, bh.PREDICTOR_RULES, "decoder", lambda path, heads: bh.load_predictor(path, GEOMETRY, heads)),
+        (RELEASED, bh.JEPA_RULES, None, lambda path, heads: jepa()),
+        (SECTIONS, bh.JEPA_RULES, None, bh.load_jepa),
+        ("harmonix_s.pth", bh.T1_ENCODER_RULES, None, bh.load_t1_encoder),
+        ("harmonizer.pth", bh.HARMONIZER_RULES, None, bh.load_harmonizer),
+        ("classifier_pooled.pth", bh.CLASSIFIER_RULES, None, bh.load_classifier),
+        ("classifier_cls_mlp.pth", bh.CLASSIFIER_RULES, None, bh.load_classifier),
+    ],
+)
+def test_the_public_rules_give_the_loaders_variables(name, rules, select, load):
+    imported = fx.import_torch_ckpt(REFERENCE / name, rules, select=select)
+    assert_same_tree(imported, load(REFERENCE / name, heads=4)[1])
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["projector.weight", "queue"], r"unknown parts \['projector', 'queue'\]"),
+        (["encoder_ema.blocks.0.ls1.gamma", "encoder_ema.reg"], r"blocks.0.ls1.gamma.*reg"),
+        (["decoder.extra"], r"\(decoder\).*extra"),
+        (["target_encoder.norm.weight"], "both encoder_ema and target_encoder"),
+        (["encoder_ema.blocks.1.norm1.bias"], "blocks.1.norm1.bias"),
+    ],
+)
+def test_unknown_and_misshapen_tensors_are_listed(tmp_path, extra, message):
+    path = saved(state_dict() | dict.fromkeys(extra, torch.ones(3)), tmp_path)
+    with pytest.raises(fx.FluxImportError, match=f"(?s)edited.pth.*{message}"):
+        bh.load_encoder(path, GEOMETRY, heads=4)
+
+
+@pytest.mark.parametrize(
+    ("load", "name", "message"),
+    [
+        (bh.load_harmonizer, "classifier_cls_mlp.pth", "head.lin1"),
+        (bh.load_classifier, "harmonizer.pth", "no head.weight"),
+        (bh.load_t1_encoder, "harmonizer.pth", "no patch_embed.proj.weight"),
+        (bh.load_encoder, "harmonix_s.pth", "unknown parts"),
+        (bh.load_encoder, RELEASED, "needs the gradient and eigenmode tables"),
+    ],
+)
+def test_the_wrong_file_is_refused(load, name, message):
+    with pytest.raises(fx.FluxImportError, match=f"(?s){name}.*{message}"):
+        load(REFERENCE / name, heads=4)
+
+
+def test_a_missing_tensor_is_named(tmp_path):
+    with pytest.raises(fx.RuleError, match=r"blocks.1.mlp.fc2"):
+        bh.load_encoder(saved(without("encoder_ema.blocks.1.mlp.fc2"), tmp_path), GEOMETRY, heads=4)
+
+
+def test_an_absent_part_does_not_stop_the_others(tmp_path):
+    path = saved(without("encoder_ema"), tmp_path)
+    assert_same_tree(bh.load_encoder(path, GEOMETRY, "online", 4)[1], encoder(RELEASED, "online")[1])
+    with pytest.raises(fx.CheckpointError, match=r"no target encoder.*part='online'"):
+        bh.load_encoder(path, GEOMETRY, heads=4)
+
+
+@pytest.mark.parametrize("dropped", ["encoder.pos_embed", "decoder.predictor_pos_embed"])
+def test_one_copy_of_the_shared_positions_is_enough(tmp_path, dropped):
+    assert_same_tree(bh.load_jepa(saved(without(dropped), tmp_path), GEOMETRY, heads=4)[1], jepa()[1])
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"decoder.predictor_pos_embed.grad_proj.bias": torch.ones(24)},
+        {"encoder.cls_token": torch.ones(1, 1, 48), "cls_token": torch.zeros(1, 1, 48)},
+    ],
+)
+def test_copies_that_differ_are_refused(tmp_path, edits):
+    with pytest.raises(fx.CheckpointError, match="stored copies differ"):
+        bh.load_jepa(saved(state_dict() | edits, tmp_path), GEOMETRY, heads=4)
+
+
+def test_swapped_tables_are_named():
+    with pytest.raises(bh.InputError, match=r"needs 6 gradients and 10 eigenmodes.*swapped"):
+        bh.load_encoder(REFERENCE / RELEASED, bh.Geometry(GEOMETRY.eigenmodes, GEOMETRY.gradients), heads=4)
+
+
+def test_heads_default_to_the_encoders_width_over_64(tmp_path):
+    with pytest.raises(bh.InputError, match="48, is no multiple of 64; pass heads="):
+        bh.load_encoder(REFERENCE / RELEASED, GEOMETRY)
+    wide = bh.Encoder(width=128, depth=1, heads=2, mlp_width=24)
+    model = bh.Jepa(
+        encoder=wide, predictor=bh.Predictor(width=16, depth=1, heads=2, encoder_width=128), target_encoder=wide
+    )
+    index = np.zeros((1, 1), np.int32)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1, 48)), index, index)
+    bh.save_checkpoint(model, jax.tree.map(lambda leaf: np.ones(leaf.shape, "f4"), shapes), tmp_path / "wide")
+    loaded, _ = bh.load_jepa(tmp_path / "wide")
+    assert (loaded.encoder.heads, loaded.predictor.heads, loaded.encoder.mlp_width) == (2, 2, 24)
+
+
+@pytest.mark.parametrize(
+    ("name", "load"), [("harmonix_s.pth", bh.load_t1_encoder), ("classifier_cls_mlp.pth", bh.load_classifier)]
+)
+def test_saving_gives_back_pytorchs_tensors(tmp_path, name, load):
+    bh.save_checkpoint(*load(REFERENCE / name, heads=4), tmp_path / "saved.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "saved.safetensors"), state_dict(name), rtol=0, atol=0)
+
+
+def test_a_saved_jepa_loads_again(tmp_path):
+    bh.save_checkpoint(*jepa(), tmp_path / "saved.safetensors")
+    assert_same_tree(bh.load_jepa(tmp_path / "saved.safetensors", GEOMETRY, heads=4)[1], jepa()[1])

@@ -1,0 +1,85 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
+
+import brainharmony as bh
+from brainharmony.training import Run, finetune_classifier, random_masks, start_classifier, train_jepa
+from tests.brainharmony.samples import REFERENCE, RELEASED, assert_close, expected, jepa
+
+SUBJECTS = {name: expected("harmonizer.pth")[name] for name in ("tokens", "valid")} | {"labels": np.array([2, 0])}
+
+
+def mesh(devices):
+    return Mesh(jax.devices()[:devices], "data")
+
+
+def classifier(classes=3, drop_path=0.0):
+    return start_classifier(
+        *bh.load_harmonizer(REFERENCE / "harmonizer.pth", heads=4), classes=classes, drop_path=drop_path
+    )
+
+
+def test_the_target_encoder_trails_the_online_one():
+    (model, variables), stored = jepa(), expected(RELEASED)
+    batch = {"signal": stored["signal"], "context": stored["context"], "target": stored["target_a"]}
+    losses = []
+    run = Run(steps=1, mesh=mesh(2), report=lambda step, loss: losses.append(loss))
+    after = train_jepa(model, variables, lambda step: batch, run, learning_rate=0.01, momentum=0.75)["params"]
+    assert_close(losses, [stored["loss_full"].mean()])
+    online, target = flatten_dict(after["encoder"]), flatten_dict(after["target_encoder"])
+    for path, before in flatten_dict(variables["params"]["target_encoder"]).items():
+        assert_close(target[path], 0.75 * np.asarray(before) + 0.25 * np.asarray(online[path]), 1e-6)
+    moved = np.asarray(after["encoder"]["norm"]["bias"]) - np.asarray(variables["params"]["encoder"]["norm"]["bias"])
+    assert_close(moved, -0.01 * np.sign(stored["grad.encoder.norm.bias"]), 1e-4)
+
+
+def test_a_fine_tuning_step_is_pytorchs_adamw_with_layer_wise_rates():
+    model, variables = classifier()
+
+    def loss(variables):
+        logits = model.apply(variables, SUBJECTS["tokens"], SUBJECTS["valid"])
+        return -jax.nn.log_softmax(logits)[np.arange(2), SUBJECTS["labels"]].mean()
+
+    gradients = flatten_dict(jax.jit(jax.grad(loss))(variables)["params"])
+    run = Run(steps=1, mesh=mesh(2))
+    after = flatten_dict(finetune_classifier(model, variables, lambda step: SUBJECTS, run, learning_rate=0.1)["params"])
+    shares = {"head": 1, "fc_norm": 1, "blocks_1": 0.65, "blocks_0": 0.65**2, "pos_embed": 0}
+    for path, before in flatten_dict(variables["params"]).items():
+        weight = torch.tensor(np.array(before))
+        weight.grad = torch.tensor(np.array(gradients[path]))
+        torch.optim.AdamW(
+            [weight], lr=0.1 * shares.get(path[0], 0.65**3), weight_decay=0.05 * (weight.ndim == 2)
+        ).step()
+        # Adam turns rounding noise in a zero gradient, such as the key bias's, into a full step.
+        clear = np.abs(gradients[path]) > 1e-6
+        assert_close(np.asarray(after[path])[clear], weight.numpy()[clear])
+    assert_close(after["pos_embed",], variables["params"]["pos_embed"], 0)
+
+
+def test_a_directory_of_another_run_is_refused(tmp_path):
+    model, variables = classifier(classes=1)
+    subjects = SUBJECTS | {"labels": np.array([1, 0])}
+    finetune_classifier(model, variables, lambda step: subjects, Run(steps=1, directory=tmp_path, mesh=mesh(1)))
+    with pytest.raises(bh.InputError, match="steps was 1 and is now 2"):
+        finetune_classifier(model, variables, lambda step: subjects, Run(steps=2, directory=tmp_path, mesh=mesh(1)))
+
+
+@pytest.mark.parametrize(
+    ("batch", "devices", "message"),
+    [
+        (SUBJECTS, 4, "divides by 4 devices"),
+        (SUBJECTS | {"labels": np.array([3, 0])}, 1, "from 0 to 2"),
+        (SUBJECTS | {"tokens": SUBJECTS["tokens"] * np.nan}, 1, "loss is nan at step 1"),
+    ],
+)
+def test_a_bad_batch_stops_the_run(batch, devices, message):
+    with pytest.raises(bh.InputError, match=message):
+        finetune_classifier(*classifier(), lambda step: batch, Run(steps=1, mesh=mesh(devices)))
+
+
+def test_context_and_target_share_no_token():
+    masks = random_masks(np.random.default_rng(0), 3, 60)
+    assert [len(set(row)) for row in np.hstack([masks["context"], masks["target"]])] == [42] * 3
