@@ -104,7 +104,7 @@ def _state_dict(
         unused=matching.unused if unused == "error" else [],
         missing=[slot for slot in matching.missing if slot in given],
         others=[f"{leaf.path} is in like= and not in params." for leaf in matching.leaves if leaf.slot not in given],
-        for_missing="They would be lost. Map them with a rule, use a template that has them, or take them out of params",
+        for_missing="They would be lost. Add a rule, use a template that has them, or take them out of params",
     )
     report_warnings(matching, template.source, unused)
     slots = [leaf.slot for leaf in matching.leaves if leaf.slot]

@@ -62,12 +62,9 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
         }
         problems = list(_broken_ties(writes, state, leaders, tied))
     _warn_about_stale_copies(template, leaders, state.changed)
-    cast = {
-        (leader, template[name].dtype): tensor.astype(template[name].dtype, leader)
-        for name, leader in leaders.items()
-        if (tensor := state.changed.get(leader)) is not None
-    }
-    return {name: cast.get((leaders[name], old.dtype), old) for name, old in template.items()}, problems
+    # One cast for each tied group, so that the writer sees the same tensor under each name.
+    cast = {name: tensor.astype(template[name].dtype, name) for name, tensor in state.changed.items()}
+    return {name: cast.get(leaders[name], old).astype(old.dtype, name) for name, old in template.items()}, problems
 
 
 def _broken_ties(

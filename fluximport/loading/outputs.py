@@ -73,9 +73,10 @@ class Outputs:
         slot: Slot | None,
         *,
         is_stacked: bool = False,
+        may_cast: bool = True,
     ) -> Output:
         wanted = stored if slot is None else slot.dtype
-        if is_floating(wanted):
+        if may_cast and is_floating(wanted):
             chosen = _floating_dtype(self._by_path(path)) if self._by_path else self._for_all
             wanted = wanted if chosen is None else chosen
         if stored.kind == "c" and wanted.kind != "c":
@@ -99,7 +100,8 @@ class Outputs:
         kept = {}
         for slot in self._target.entries if self._target else ():
             if slot not in filled:
-                kept[slot] = self.settle(slot.path, slot.shape, slot.dtype, slot)
+                # A table of constants, such as rotary frequencies, keeps the precision that the model gave it.
+                kept[slot] = self.settle(slot.path, slot.shape, slot.dtype, slot, may_cast=slot.required)
         return kept
 
 

@@ -17,7 +17,7 @@ from fluximport.loading.placing import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
 from fluximport.rules.combining import Stack
-from fluximport.rules.explaining import explain
+from fluximport.rules.explaining import check
 from fluximport.rules.matching import Matching, checked_rules
 from fluximport.rules.problems import fold, folded_name, summarize
 from fluximport.targets import Target, target_of
@@ -66,15 +66,13 @@ def plan_import(
                 raise CheckpointError(problem)
         kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})
         absent = matching.missing if missing == "error" else []
-        error = explain(
+        check(
             matching,
-            checkpoint.source,
+            f"Cannot import {checkpoint.source}.",
             unused=matching.unused if unused == "error" else [],
             missing=absent,
             others=outputs.problems + ([] if absent or matching.problems.errors else abstract_leaf_problems(kept)),
         )
-        if error is not None:
-            raise error
         report_warnings(matching, checkpoint.source, unused)
     except BaseException:
         checkpoint.close()

@@ -115,7 +115,7 @@ class _Filling:
                 cold.append(path_of(field.below))
         if states and not jobs:
             raise RuleError(
-                f"{self._source}: its optimizer is {self._kind}, and optimizer= has no such state for these parameters. "
+                f"{self._source}: its optimizer is {self._kind}, and optimizer= has no such state for params. "
                 f"Use {_EQUIVALENTS[self._kind]}, and not under optax.flatten."
             )
         if cold and states:

@@ -42,7 +42,6 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
     for module in sorted(modules, key=lambda module: len(module.name)):
         if guess := _guess_layer(module, mixed):
             layers[module.name] = guess
-    in_order = {module.name: layers[module.name] for module in modules if module.name in layers}
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken
     }
@@ -50,7 +49,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
     lines = [
         *_lines(absent, list(tensors)),
         *_lines(merged, []),
-        *_lines(in_order, weighted),
+        *_lines(layers, weighted),
         *_lines(others, list(tensors)),
     ]
     return _HEADER + "".join(f"    {line}\n" for line in lines) + "]\n"
@@ -136,8 +135,8 @@ def _patterns(name: str) -> list[str]:
     """Patterns for `name`, from the widest to the narrowest."""
     # A pattern cannot spell its own special characters, so a wildcard stands for them.
     literal = ".".join(re.sub(r"[*{}]+", "*", segment) or "*" for segment in name.split(".")) if name else ""
-    last = literal.rpartition(".")[2]
-    by_last = [f"**.{last}"] if last and not last.isdigit() and "*" not in last else []
+    last = re.search(r"(?<![^.])[^.*]*[^.*\d][^.*]*(\.\d+)?$", literal)
+    by_last = [f"**.{last[0]}"] if last else []
     return [*by_last, as_pattern(f"{literal}.")[:-1], as_pattern(literal), literal]
 
 
@@ -157,7 +156,7 @@ def _lines(guesses: Mapping[str, _Guess], neighbours: list[str]) -> Iterator[str
         worthwhile = (p for p in patterns if len(found[p]) == 1 and (p[:2] != "**" or len(folded[p]) > 2))
         key = (guess.rule, next(worthwhile, patterns[-1]), guess.options)
         chosen[key] = chosen.get(key) or guess.doubt
-    for (rule, pattern, options), doubt in chosen.items():
+    for (rule, pattern, options), doubt in sorted(chosen.items(), key=lambda item: item[0][1]):
         text = (
             ascii(pattern)
             if '"' in pattern or "'" in pattern or not pattern.isprintable() or "\\" in pattern

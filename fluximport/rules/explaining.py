@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from fluximport.errors import RuleError
 from fluximport.rules.assembly import Leaf
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Slot, spellings
@@ -27,30 +26,29 @@ _FLAX_LEAVES = {
 }
 
 
-def explain(
+def check(
     matching: Matching,
-    source: str,
+    heading: str,
     *,
     unused: Sequence[str],
     missing: Sequence[Slot],
     others: Sequence[str] = (),
-) -> RuleError | None:
-    """The error for a matching, if one is due. `unused` and `missing` are those that count against it."""
+    for_unused: str = "Claim them with a rule, fx.skip them, or pass unused='ignore'",
+    for_missing: str = "Fill them with a rule, or keep the model's initial values with fx.fresh or missing='keep'",
+) -> None:
+    """Raise the error for a matching, if one is due. `unused` and `missing` are those that count against it."""
     misfits = summarize([*matching.problems.errors, *_shape_problems(matching), *others])
     if not (misfits or unused or missing):
-        return None
+        return
     advice = prefix_advice(matching) if unused or missing else None
     sections = {
         "Likely fix:": [advice] if advice else [],
         "These do not fit:": misfits,
-        f"Unused tensors ({len(unused)}). Claim them with a rule, fx.skip them, or pass unused='ignore':": list(
-            _unused_lines(matching, unused)
-        ),
-        f"Missing from the file ({len(missing)}). Fill them with a rule, or keep the model's initial values with "
-        "fx.fresh or missing='keep':": list(_missing_lines(matching, missing)),
+        f"Unused tensors ({len(unused)}). {for_unused}:": list(_unused_lines(matching, unused)),
+        f"Missing from the file ({len(missing)}). {for_missing}:": list(_missing_lines(missing)),
         "Rules that matched nothing:": [describe_idle_rule(matching, rule) for rule in matching.idle_rules],
     }
-    return error_of(f"Cannot import {source}.", sections)
+    raise error_of(heading, sections)
 
 
 def _shape_problems(matching: Matching) -> Iterator[str]:
@@ -143,7 +141,7 @@ def _claiming_advice(matching: Matching, name: str) -> str:
     return ""
 
 
-def _missing_lines(matching: Matching, missing: Sequence[Slot]) -> Iterator[str]:
+def _missing_lines(missing: Sequence[Slot]) -> Iterator[str]:
     for group in fold(missing, lambda slot: f"{slot.path} {slot.shape}"):
         yield f"{group[0].path} {format_shape(group[0].shape)}{_alike([slot.path for slot in group])}"
 

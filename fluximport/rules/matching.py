@@ -1,6 +1,6 @@
 """Running a rule list, stage by stage, to pair a checkpoint's tensors with a model's leaves."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from fluximport.errors import RuleError
 from fluximport.rules.assembly import Assembly, Item
@@ -63,6 +63,20 @@ class Matching:
         self.idle_rules = [rule for rule in rules if rule not in self._matched]
         settled = self._assembly.items.keys() | self.fresh | self._troubled
         self.missing = [slot for slot in (model.slots if model else ()) if slot.required and slot not in settled]
+
+    def tied_groups(self) -> list[list[str]]:
+        """The checkpoint's names in groups that are one tensor: the same view of the file, or declared tied."""
+        groups: dict[Hashable, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            groups.setdefault(tensor.identity, []).append(name)
+        group_of = {name: group for group in groups.values() for name in group}
+        for name, source in self.state.ties:
+            first, second = group_of.get(name), group_of.get(source)
+            if first and second and first is not second and self.tensors[name].shape == self.tensors[source].shape:
+                first += second
+                group_of.update(dict.fromkeys(second, first))
+                second.clear()
+        return [group for group in groups.values() if group]
 
     def destination(self, name: str) -> str:
         """The path that an unused entry was bound for."""

@@ -73,10 +73,6 @@ class Problems:
     def misfit(self, rule: Rule | str, subject: str, misfit: Misfit) -> None:
         self.add(f"{subject or '(top level)'}: under {rule}, {misfit}")
 
-    def raise_if_any(self, heading: str) -> None:
-        if self.errors:
-            raise error_of(heading, {"": summarize(self.errors)})
-
 
 def error_of(heading: str, sections: dict[str, list[str]]) -> RuleError:
     lines = [heading]

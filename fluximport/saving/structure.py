@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 from flax.core import FrozenDict
 
 from fluximport.errors import CheckpointError, RuleError
-from fluximport.targets.trees import Keys, is_box, is_random_key, key_of, path_of
+from fluximport.targets.trees import Keys, as_tree, is_box, is_random_key, key_of, path_of
 
 FORMAT = "fluximport-params"
 VERSION = 1
@@ -48,7 +47,7 @@ def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
             return {type(node).__name__: [child for _, child in nodes]}
         return {"frozen_dict" if isinstance(node, FrozenDict) else "dict": nodes}
 
-    return visit(nnx.state(params) if isinstance(params, nnx.Pytree) else params, ()), leaves
+    return visit(as_tree(params), ()), leaves
 
 
 def _checked_key(key: Any, parent: Keys) -> str | int:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fluximport.errors import RuleError
 from fluximport.rules.values import Misfit
-from fluximport.targets.trees import Entry, entries_of, is_random_key
+from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape
 
 
@@ -24,8 +24,7 @@ class Shardings:
         self._given = sharding
         self._mesh = mesh_of(sharding)
         self._by_path: dict[str, Any] | None = None
-        if isinstance(sharding, nnx.Pytree):
-            sharding = nnx.state(sharding)
+        sharding = as_tree(sharding)
         if not (sharding is None or isinstance(sharding, Mesh) or callable(sharding)):
             # A single sharding is the simplest prefix of a tree.
             entries = entries_of(sharding, lambda node: node is None or isinstance(node, PartitionSpec))
@@ -73,8 +72,8 @@ class Shardings:
             return own.spec if isinstance(own, NamedSharding) else PartitionSpec()
         if any(spec) and len(spec) < rank and (is_stacked or len(spec) == rank - 1 > 1):
             raise Misfit(
-                f"its annotation {spec} is shorter than its rank, {rank}, as happens to stacked layers. "
-                "Give nnx.vmap transform_metadata={nnx.PARTITION_NAME: None}, or write one entry for every axis."
+                f"its annotation {spec} is shorter than its rank, {rank}, as happens to stacked layers. Give nnx.vmap "
+                "transform_metadata={nnx.PARTITION_NAME: None}, or write one entry for every axis."
             )
         return spec
 
@@ -120,5 +119,5 @@ def _check_fit(sharding: Sharding, shape: tuple[int, ...]) -> None:
             if size % (count := math.prod(sharding.mesh.shape[name] for name in _axis_names([names]))):
                 raise Misfit(
                     f"{sharding.spec} cuts axis {axis} of {format_shape(shape)} into {count} shards, and {size} does "
-                    f"not divide by {count}. Shard another axis, or add the step fx.pad({size + -size % count}, {axis})."
+                    f"not divide by {count}. Shard another axis, or pad this one with fx.pad."
                 )

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, Sharding
 from fluximport.errors import RuleError
 from fluximport.rules.model import Layer, Model, Path, Slot
 from fluximport.targets.trees import Entry, entries_of, is_random_key
+from fluximport.text import format_shape, printable
 
 _WEIGHT_COLLECTIONS = ("params", "batch_stats")
 _RUNTIME_STATE = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
@@ -56,6 +57,21 @@ class Target:
 
     def tree(self, leaves: Mapping[Slot, Any]) -> Any:
         return jax.tree.unflatten(self._structure, [leaves[slot] for slot in self.entries])
+
+    def slots_of(self, tree: Any) -> dict[Slot, Entry]:
+        """Pair the leaves of another tree of this model, which may be its bare params, with the slots."""
+        slots = {slot.path: slot for slot in self.entries}
+        found = {}
+        for entry in entries_of(tree):
+            if (slot := slots.get(entry.path) or slots.get(f"params/{entry.path}")) is None:
+                raise RuleError(f"params has the leaf {printable(entry.path)}, and the model in like= does not")
+            if slot.places and np.shape(entry.leaf) != slot.shape:
+                raise RuleError(
+                    f"{slot.path} is {format_shape(np.shape(entry.leaf))} in params, "
+                    f"and {format_shape(slot.shape)} in the model in like="
+                )
+            found[slot] = entry
+        return found
 
     def initial_values(self, wanted: Mapping[Slot, Sharding | None]) -> dict[Slot, Any]:
         """The model's own values for these leaves. No other leaf is ever initialised."""

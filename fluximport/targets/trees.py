@@ -54,6 +54,11 @@ def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[
     return entries
 
 
+def as_tree(params: Any) -> Any:
+    """An NNX module's state, or any other pytree as it is."""
+    return nnx.state(params) if isinstance(params, nnx.Pytree) else params
+
+
 def nest(items: Iterable[tuple[Sequence[Hashable], Any]]) -> dict[Any, Any]:
     """Nested dicts from `(keys, leaf)` pairs."""
     root: dict[Any, Any] = {}
