@@ -10,6 +10,7 @@ from typing import Any
 
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.formats import Checkpoint, open_checkpoint
+from fluximport.formats.dtypes import name_of, names_only
 from fluximport.formats.weights import tensors_in
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_bytes, format_shape, listing, printable
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with open_checkpoint(arguments.source, verify=arguments.verify, **reading_options(arguments)) as checkpoint:
+    options = reading_options(arguments)
+    with names_only(), open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
         text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -54,7 +56,7 @@ def _report(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _describe(tensor: LazyTensor) -> dict[str, Any]:
-    return {"shape": tensor.shape, "dtype": tensor.dtype.name, "bytes": tensor.nbytes}
+    return {"shape": tensor.shape, "dtype": name_of(tensor.dtype), "bytes": tensor.nbytes}
 
 
 def _as_json(value: Any) -> Any:
@@ -95,14 +97,14 @@ def _tensor_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
         if tensor.problem is not None:
             notes = ["unreadable: " + tensor.problem.removeprefix(f"{checkpoint.source}: ")]
         size = format_bytes(tensor.nbytes)
-        yield name, format_shape(tensor.shape), tensor.dtype.name, size, "; ".join(filter(None, notes))
+        yield name, format_shape(tensor.shape), name_of(tensor.dtype), size, "; ".join(filter(None, notes))
 
 
 def _totals(tensors: list[LazyTensor]) -> str:
     elements, size = sum(tensor.size for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
     text = f"{_count(len(tensors), 'tensor')}, {_count(elements, 'element')}, {format_bytes(size)}"
     kinds = Counter(tensor.dtype for tensor in tensors).most_common()
-    return f"{text} ({', '.join(f'{count:,} {dtype.name}' for dtype, count in kinds)})" if kinds else text
+    return f"{text} ({', '.join(f'{count:,} {name_of(dtype)}' for dtype, count in kinds)})" if kinds else text
 
 
 def _count(number: int, noun: str) -> str:
@@ -111,7 +113,7 @@ def _count(number: int, noun: str) -> str:
 
 def _summary(value: Any) -> str:
     if isinstance(value, LazyTensor):
-        return f"{value.dtype.name}{format_shape(value.shape)}"
+        return f"{name_of(value.dtype)}{format_shape(value.shape)}"
     if tensors := list(tensors_in(value)):
         return _totals(tensors)
     if len(text := repr(value)) <= _WIDEST_COLUMN:

@@ -120,7 +120,7 @@ class _Records:
                 pass
             case properties:
                 declared = _field(properties, "dtype")
-        dtype = dtypes.TORCH.get(declared.name) if isinstance(declared, Global) else None
+        dtype = dtypes.from_torch(declared.name) if isinstance(declared, Global) else None
         if dtype is None:
             return views.absent(shape, None, "its dtype is not supported in a distributed checkpoint")
         chunks = {}

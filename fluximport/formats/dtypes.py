@@ -1,9 +1,11 @@
 """How each container spells its dtypes, and the ones that need more than a view."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +14,8 @@ from fluximport.tensors import LazyTensor, Storage, Strided, computed
 DType = np.dtype[Any]
 
 BYTE: DType = np.dtype(np.uint8)
-FLOAT4: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+FLOAT4 = "float4_e2m1fn"
+TORCH_FLOAT4 = "float4_e2m1fn_x2"
 
 # Name in PyTorch and NumPy, PyTorch's typed storage, safetensors' code.
 _TABLE = [
@@ -39,15 +42,54 @@ _TABLE = [
     ("float8_e8m0fnu", None, "F8_E8M0"),
 ]
 
-# Older releases of ml_dtypes lack complex32.
-TORCH: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, name, name))
-    for name, _, _ in _TABLE
-    if hasattr(np, name) or hasattr(ml_dtypes, name)
-}
-TORCH_FLOAT4 = "float4_e2m1fn_x2"
-STORAGES: dict[str, DType] = {storage: TORCH[name] for name, storage, _ in _TABLE if storage}
-SAFETENSORS: dict[str, DType] = {code: TORCH[name] for name, _, code in _TABLE if code} | {"F4": FLOAT4}
+TORCH_NAMES = tuple(name for name, _, _ in _TABLE)
+STORAGES = {storage: name for name, storage, _ in _TABLE if storage}
+SAFETENSORS = {code: name for name, _, code in _TABLE if code} | {"F4": FLOAT4}
+
+_NUMPY = {name: np.dtype(name) for name in TORCH_NAMES if not name.startswith(("bfloat", "float8", "complex32"))}
+_STAND_IN_BYTES = {"bfloat16": 2, "complex32": 4}
+_names_only = ContextVar("names_only", default=False)
+
+
+@contextmanager
+def names_only() -> Iterator[None]:
+    """For listing only: the types of ml_dtypes become stand-ins that have a name and a size.
+
+    Importing ml_dtypes can take longer than everything else that `fluximport inspect` does.
+    """
+    token = _names_only.set(True)
+    try:
+        yield
+    finally:
+        _names_only.reset(token)
+
+
+def named(name: str) -> DType:
+    """The dtype of a name that is known to be in NumPy or ml_dtypes."""
+    if name in _NUMPY:
+        return _NUMPY[name]
+    if _names_only.get():
+        return np.dtype([(name, f"V{_STAND_IN_BYTES.get(name, 1)}")])
+    return from_ml_dtypes()[name]
+
+
+def name_of(dtype: DType) -> str:
+    """`dtype.name`, for stand-ins too."""
+    return dtype.names[0] if dtype.names else dtype.name
+
+
+def from_torch(name: str) -> DType | None:
+    # Older releases of ml_dtypes lack complex32.
+    is_known = name in TORCH_NAMES and (name != "complex32" or name in from_ml_dtypes())
+    return named(name) if is_known else None
+
+
+@cache
+def from_ml_dtypes() -> dict[str, DType]:
+    import ml_dtypes
+
+    kinds = {name: kind for name, kind in vars(ml_dtypes).items() if isinstance(kind, type)}
+    return {name: np.dtype(kind) for name, kind in kinds.items() if issubclass(kind, np.generic)}
 
 
 def stored_view(
@@ -77,4 +119,5 @@ def unpack_float4(pairs: LazyTensor, shape: Sequence[int] | None = None) -> Lazy
     """Bytes of two 4-bit floats as one value each. By default the last axis doubles."""
     if shape is None:
         shape = (*pairs.shape[:-1], 2 * pairs.shape[-1]) if pairs.shape else (2,)
-    return computed(lambda data: unpack_bits(data, 4).reshape(shape).view(FLOAT4), [pairs], shape, FLOAT4)
+    dtype = named(FLOAT4)
+    return computed(lambda data: unpack_bits(data, 4).reshape(shape).view(dtype), [pairs], shape, dtype)

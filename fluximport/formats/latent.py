@@ -36,12 +36,12 @@ def read_latent_file(file: Storage, reading: Reading) -> Contents:
     if name not in _NAMES:
         raise Refusal(f"the latent's dtype, {name!r}, is none of {', '.join(_NAMES)}")
     start = 4 * rank + 12 + name_length
-    end = start + math.prod(shape) * dtypes.TORCH[name].itemsize
+    end = start + math.prod(shape) * dtypes.named(name).itemsize
     if end > file.size:
         raise cut_short(file.size, end)
     if end < file.size:
         raise Refusal(f"the file has {file.size} bytes, but its header accounts for only {end}")
-    return Contents(Strided.row_major(file, start, shape, dtypes.TORCH[name]))
+    return Contents(Strided.row_major(file, start, shape, dtypes.named(name)))
 
 
 def write_latent(path: str | os.PathLike[str], array: ArrayLike | LazyTensor) -> None:

@@ -66,7 +66,7 @@ def _from_torch(torch: Any, tensor: Any) -> LazyTensor:
         return unreadable((), dtypes.BYTE, "it is a nested tensor, whose rows differ in length")
     name = "float32" if tensor.is_quantized else str(tensor.dtype).removeprefix("torch.")
     shape = tuple(tensor.shape)
-    dtype = dtypes.BYTE if name == dtypes.TORCH_FLOAT4 else dtypes.TORCH.get(name)
+    dtype = dtypes.BYTE if name == dtypes.TORCH_FLOAT4 else dtypes.from_torch(name)
     if dtype is None:
         return unreadable(shape, dtypes.BYTE, f"NumPy has no dtype for {tensor.dtype}")
     if tensor.is_meta:

@@ -62,7 +62,7 @@ def _span(entry: Any) -> tuple[int, ...]:
 def _tensor(file: Storage, offset: int, length: int, code: object, shape: tuple[int, ...]) -> LazyTensor:
     if not isinstance(code, str):
         raise Refusal("its dtype is not text")
-    dtype = dtypes.SAFETENSORS.get(code)
+    dtype = dtypes.named(dtypes.SAFETENSORS[code]) if code in dtypes.SAFETENSORS else None
     bits = _PACKED_BITS.get(code) or (None if dtype is None else 8 * dtype.itemsize)
     if bits and math.prod(shape) * bits != 8 * length:
         needed = math.prod(shape) * bits / 8

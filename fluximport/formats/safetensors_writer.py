@@ -24,7 +24,7 @@ from fluximport.tensors import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 
-_CODES = {dtype: code for code, dtype in dtypes.SAFETENSORS.items()}
+_CODES = {name: code for code, name in dtypes.SAFETENSORS.items()}
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
@@ -142,10 +142,10 @@ def _header(path: str | os.PathLike[str], tensors: Tensors, metadata: Mapping[st
         tensor = tensors[name]
         if name == "__metadata__":
             raise CheckpointError(about(str(path), "safetensors reserves the name __metadata__"))
-        if tensor.dtype not in _CODES:
+        if tensor.dtype.name not in _CODES:
             raise CheckpointError(about(str(path), f"{name} is {tensor.dtype}, which safetensors cannot hold"))
         end = offset + stored_bytes(tensor)
-        entries[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (offset, end)}
+        entries[name] = {"dtype": _CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": (offset, end)}
         offset = end
     text = json.dumps(entries, separators=(",", ":"), default=int).encode()
     text += b" " * (-len(text) % 8)

@@ -18,8 +18,8 @@ from fluximport.tensors.shapes import row_major_strides
 _ALIGNMENT = 64
 _ZIP64_FIELD_BYTES = 20
 _ZIP64_FROM = 1 << 30
-_STORAGE_CLASSES = {dtype: name for name, dtype in dtypes.STORAGES.items()}
-_TORCH_NAMES = {dtype: name for name, dtype in dtypes.TORCH.items()} | {dtypes.FLOAT4: dtypes.TORCH_FLOAT4}
+_STORAGE_CLASSES = {name: storage for storage, name in dtypes.STORAGES.items()}
+_TORCH_NAMES = {name: name for name in dtypes.TORCH_NAMES} | {dtypes.FLOAT4: dtypes.TORCH_FLOAT4}
 
 
 def write_torch_zip(
@@ -30,7 +30,7 @@ def write_torch_zip(
     keys: dict[Hashable, str] = {}
     entries = []
     for name, tensor in tensors.items():
-        if tensor.dtype not in _TORCH_NAMES:
+        if tensor.dtype.name not in _TORCH_NAMES:
             raise CheckpointError(about(str(path), f"{name} is {tensor.dtype}, which PyTorch cannot save"))
         entries.append(_text(name) + _tensor(tensor, keys.setdefault(tensor.identity, str(len(keys)))))
     state_dict = _ordered_dict() + pickle.MARK + b"".join(entries) + pickle.SETITEMS
@@ -67,14 +67,14 @@ def _open_aligned(archive: zipfile.ZipFile, offset: int, name: str, size: int) -
 
 def _tensor(tensor: LazyTensor, key: str) -> bytes:
     shape = tensor.shape
-    if tensor.dtype == dtypes.FLOAT4:
+    if tensor.dtype.name == dtypes.FLOAT4:
         shape = (*shape[:-1], shape[-1] // 2)
     # Newer dtypes have no storage class: they count bytes, and name the dtype apart.
-    if typed := _STORAGE_CLASSES.get(tensor.dtype):
+    if typed := _STORAGE_CLASSES.get(tensor.dtype.name):
         function, cls, count, last = "_rebuild_tensor_v2", _global("torch", typed), tensor.size, b""
     else:
         function, cls = "_rebuild_tensor_v3", _global("torch.storage", "UntypedStorage")
-        count, last = stored_bytes(tensor), _global("torch", _TORCH_NAMES[tensor.dtype])
+        count, last = stored_bytes(tensor), _global("torch", _TORCH_NAMES[tensor.dtype.name])
     storage = _tuple([_text("storage"), cls, _text(key), _text("cpu"), _integer(count)]) + pickle.BINPERSID
     strides = row_major_strides(tuple(max(size, 1) for size in shape), 1)
     view = [storage, _integer(0), _tuple(map(_integer, shape)), _tuple(map(_integer, strides))]

@@ -96,7 +96,7 @@ def check_tensors(path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor
     for name, tensor in tensors.items():
         if tensor.problem is not None:
             raise CheckpointError(tensor.problem)
-        if tensor.dtype == dtypes.FLOAT4 and (not tensor.shape or tensor.shape[-1] % 2):
+        if tensor.dtype.name == dtypes.FLOAT4 and (not tensor.shape or tensor.shape[-1] % 2):
             cause = f"{name} holds 4-bit floats, which are stored in pairs, but its last axis is odd"
             raise CheckpointError(about(str(path), cause))
         if any("\ud800" <= char <= "\udfff" for char in ("" if name.isascii() else name)):
@@ -104,7 +104,7 @@ def check_tensors(path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor
 
 
 def stored_bytes(tensor: LazyTensor) -> int:
-    return tensor.size // 2 if tensor.dtype == dtypes.FLOAT4 else tensor.nbytes
+    return tensor.size // 2 if tensor.dtype.name == dtypes.FLOAT4 else tensor.nbytes
 
 
 def write_data(file: IO[bytes], tensor: LazyTensor, advance: Advance = None) -> None:
@@ -113,6 +113,6 @@ def write_data(file: IO[bytes], tensor: LazyTensor, advance: Advance = None) -> 
     is_computed = isinstance(tensor, Strided) and isinstance(tensor.storage, ComputedStorage)
     for slab in (tensor,) if is_computed else tensor.slabs(_SLAB_BYTES):
         data = slab.read().reshape(-1).view(np.uint8)
-        file.write((data[::2] & 15 | data[1::2] << 4 if tensor.dtype == dtypes.FLOAT4 else data).data)
+        file.write((data[::2] & 15 | data[1::2] << 4 if tensor.dtype.name == dtypes.FLOAT4 else data).data)
         if advance is not None:
             advance(slab.nbytes)

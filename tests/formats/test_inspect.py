@@ -5,8 +5,10 @@ import sys
 import pytest
 import torch
 
+import fluximport as fx
 from fluximport.cli.main import main
 from tests.formats.builders import quietly, saved
+from tests.formats.samples import PARSERS, samples_for
 
 
 @pytest.fixture
@@ -48,6 +50,19 @@ def test_json_is_strict_and_follows_the_options(path, capsys):
     assert report["tensors"] == {"w": tensor, "tied": tensor}
     assert report["totals"] == {"tensors": 2, "elements": 12, "bytes": 24}
     assert (report["key"], report["extras"]["epoch"], report["extras"]["best"]) == ("model", 7, "nan")
+
+
+@pytest.mark.parametrize("parser", PARSERS)
+def test_the_listing_agrees_with_open_checkpoint(tmp_path, capsys, parser):
+    for sample in samples_for(parser, tmp_path):
+        (tmp_path / "input").write_bytes(sample)
+        for options in ([], ["--verify"], ["--json"]):
+            capsys.readouterr()
+            assert main(["inspect", str(tmp_path / "input"), *options]) == 0
+        listed = json.loads(capsys.readouterr().out)["tensors"]
+        with fx.open_checkpoint(tmp_path / "input") as checkpoint:
+            expected = {name: (t.dtype.name, t.nbytes, t.problem) for name, t in checkpoint.items()}
+        assert {name: (t["dtype"], t["bytes"], t["problem"]) for name, t in listed.items()} == expected
 
 
 def test_a_bad_file_is_a_message_and_status_1(write, capsys):

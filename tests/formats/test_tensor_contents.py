@@ -12,7 +12,7 @@ import fluximport as fx
 from fluximport.formats import dtypes
 from tests.formats.builders import Reduced, assert_same, quietly, safetensors_file, saved
 
-DTYPES = [getattr(torch, name) for name in dtypes.TORCH]
+DTYPES = [getattr(torch, name) for name in dtypes.TORCH_NAMES if dtypes.from_torch(name) is not None]
 both_containers = pytest.mark.parametrize("legacy", [False, True], ids=["zip", "legacy"])
 
 
@@ -62,7 +62,7 @@ def test_every_dtype(write, legacy):
 
 
 def test_every_safetensors_dtype(write):
-    state = {code: random_bits(6, getattr(torch, d.name)) for code, d in dtypes.SAFETENSORS.items() if code != "F4"}
+    state = {code: random_bits(6, getattr(torch, name)) for code, name in dtypes.SAFETENSORS.items() if code != "F4"}
     found = fx.read_state_dict(write(safetensors.torch.save(state)))
     assert_same(dict(sorted(found.items())), dict(sorted(state.items())))
 

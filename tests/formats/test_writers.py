@@ -49,7 +49,7 @@ def _small_slabs(monkeypatch):
 
 
 def test_the_safetensors_library_reads_what_we_write(tmp_path, pairs):
-    state = sample(dtype.name for code, dtype in dtypes.SAFETENSORS.items() if code != "F4") | pairs
+    state = sample(name for code, name in dtypes.SAFETENSORS.items() if code != "F4") | pairs
     tensors, counts = fx.open_checkpoint(state), []
     write_safetensors(tmp_path / "a", tensors, metadata={"format": "pt"}, advance=counts.append)
     assert_equal_tensors(safetensors.torch.load_file(tmp_path / "a"), state)
@@ -64,7 +64,7 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path, pairs):
 @pytest.mark.parametrize("zip64_from", [0, 1 << 30])
 def test_pytorch_loads_what_we_write(tmp_path, monkeypatch, pairs, mmap, zip64_from):
     monkeypatch.setattr(torch_zip_writer, "_ZIP64_FROM", zip64_from)
-    state = sample(dtypes.TORCH) | pairs
+    state = sample(name for name in dtypes.TORCH_NAMES if dtypes.from_torch(name) is not None) | pairs
     state["tied"] = state["float32"]
     tensors, counts = fx.open_checkpoint(state), []
     write_torch_zip(tmp_path / "a", tensors, advance=counts.append)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fluximport.formats import dtypes
@@ -80,8 +79,8 @@ def _dtype(node: Any) -> tuple[DType | None, bool]:
     match kind:
         case str() if _NUMERIC.fullmatch(kind) or _TEXT.fullmatch(kind):
             return np.dtype(kind), big_endian
-        case Global("ml_dtypes", name) if name in _ML_DTYPES:
-            return _ML_DTYPES[name], big_endian
+        case Global("ml_dtypes", name) if name in dtypes.from_ml_dtypes():
+            return dtypes.from_ml_dtypes()[name], big_endian
     return None, False
 
 
@@ -92,10 +91,3 @@ def _strings(storage: Storage, dtype: DType, big_endian: bool, reading: Reading)
     if dtype.kind == "S":
         return [item.rstrip(b"\0") for item in items]
     return [item.decode("utf-32-be" if big_endian else "utf-32-le", "replace").rstrip("\0") for item in items]
-
-
-_ML_DTYPES: dict[str, DType] = {
-    name: np.dtype(kind)
-    for name, kind in vars(ml_dtypes).items()
-    if isinstance(kind, type) and issubclass(kind, np.generic)
-}

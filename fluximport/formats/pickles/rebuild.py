@@ -19,7 +19,7 @@ from fluximport.formats.pickles.nodes import (
     unwrap_size,
 )
 from fluximport.formats.reading import Reading, Refusal, checked_shape
-from fluximport.tensors import LazyTensor, Storage, computed, from_array, is_floating, unreadable
+from fluximport.tensors import LazyTensor, Storage, computed, from_array, unreadable
 
 _MOST_ARGUMENTS = 16
 _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
@@ -138,9 +138,9 @@ class Rebuilder:
         if dtype.name == dtypes.TORCH_FLOAT4:
             unpacked = dtypes.unpack_float4(views.view(*geometry, dtypes.BYTE))
             return self._reading.note(unpacked, "4-bit floats, unpacked")
-        if dtype.name not in dtypes.TORCH:
+        if (element := dtypes.from_torch(dtype.name)) is None:
             return views.absent(geometry[2], None, f"NumPy has no dtype for {dtype}")
-        return views.view(*geometry, dtypes.TORCH[dtype.name])
+        return views.view(*geometry, element)
 
     def _quantized(self, stored: LazyTensor, scheme: tuple[Any, ...]) -> LazyTensor:
         match scheme:
@@ -164,10 +164,10 @@ class Rebuilder:
 
     def _device_copy(self, tensor: LazyTensor, dtype: Global) -> LazyTensor:
         """Devices without storages save a copy, bfloat16 as float32."""
-        target = dtypes.TORCH.get(dtype.name)
+        target = dtypes.from_torch(dtype.name)
         if target == tensor.dtype:
             return tensor
-        if target is None or not (is_floating(target) and is_floating(tensor.dtype)):
+        if target is None or not all("float" in dtypes.name_of(d) for d in (target, tensor.dtype)):
             return views.absent(tensor.shape, dtype, f"it is stored as {tensor.dtype} but declared as {dtype}")
 
         def cast(values: NDArray[Any]) -> NDArray[Any]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from fluximport.formats import dtypes
 from fluximport.formats.dtypes import DType
 from fluximport.formats.pickles.nodes import Global, TorchStorage
@@ -12,34 +10,38 @@ from fluximport.tensors import LazyTensor, Strided, unreadable
 from fluximport.tensors.shapes import extent
 from fluximport.text import format_shape
 
-QUANTIZED: dict[str, DType] = {
-    "QInt8Storage": np.dtype(np.int8),
-    "QUInt8Storage": dtypes.BYTE,
-    "QInt32Storage": np.dtype(np.int32),
-    "QUInt4x2Storage": dtypes.BYTE,
-    "QUInt2x4Storage": dtypes.BYTE,
+QUANTIZED = {
+    "QInt8Storage": "int8",
+    "QUInt8Storage": "uint8",
+    "QInt32Storage": "int32",
+    "QUInt4x2Storage": "uint8",
+    "QUInt2x4Storage": "uint8",
 }
-ELEMENTS: dict[str, DType] = {**dtypes.STORAGES, **QUANTIZED, "UntypedStorage": dtypes.BYTE}
+_ELEMENTS = {**dtypes.STORAGES, **QUANTIZED, "UntypedStorage": "uint8"}
+
+
+def _element(kind: str) -> DType:
+    return dtypes.named(_ELEMENTS[kind])
 
 
 def storage_kind(cls: Any) -> str:
     """The name of a storage's class, which PyTorch accepts from any module."""
     if not isinstance(cls, Global):
         raise Refusal("a storage has no class")
-    if cls.name not in ELEMENTS:
+    if cls.name not in _ELEMENTS:
         raise Refusal(f"the storage class {cls} is unknown")
     return cls.name
 
 
 def storage_bytes(kind: str, count: Any) -> int:
-    return checked_sizes([count], "a storage's length")[0] * ELEMENTS[kind].itemsize
+    return checked_sizes([count], "a storage's length")[0] * _element(kind).itemsize
 
 
 def view(storage: Any, offset: Any, shape: Any, strides: Any, dtype: DType | None = None) -> LazyTensor:
     """Check a view that counts in elements against its storage, and make it."""
     if not isinstance(storage, TorchStorage):
         raise Refusal("a tensor has no storage")
-    dtype = ELEMENTS[storage.kind] if dtype is None else dtype
+    dtype = _element(storage.kind) if dtype is None else dtype
     shape, strides = checked_shape(shape), checked_sizes(strides, "a tensor's stride")
     if len(shape) != len(strides):
         raise Refusal(f"a tensor has the shape {format_shape(shape)} but the strides {format_shape(strides)}")
@@ -58,10 +60,10 @@ def view(storage: Any, offset: Any, shape: Any, strides: Any, dtype: DType | Non
 
 
 def whole(storage: TorchStorage) -> LazyTensor:
-    return view(storage, 0, [storage.data.size // ELEMENTS[storage.kind].itemsize], [1])
+    return view(storage, 0, [storage.data.size // _element(storage.kind).itemsize], [1])
 
 
 def absent(shape: Any, dtype: Any, cause: str) -> LazyTensor:
     """A tensor that is listed with the shape and the dtype that a pickle declares, but has no values."""
-    known = dtypes.TORCH.get(dtype.name) if isinstance(dtype, Global) else None
+    known = dtypes.from_torch(dtype.name) if isinstance(dtype, Global) else None
     return unreadable(checked_shape(shape), dtypes.BYTE if known is None else known, cause)
