@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from fluximport.formats import Checkpoint, open_checkpoint, read_latent, read_state_dict, write_latent
     from fluximport.loading import Plan, import_torch_ckpt, load_params, plan_import
     from fluximport.optimizers import import_optimizer_state
+    from fluximport.parity.comparing import compare_traces
+    from fluximport.parity.flax_recording import record_flax
+    from fluximport.parity.report import Report
+    from fluximport.parity.torch_recording import record_torch
+    from fluximport.parity.trace import Trace
     from fluximport.rules import (
         Rule,
         Step,
@@ -50,6 +55,11 @@ _EXPORTS = {
     "fluximport.formats": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict", "write_latent"],
     "fluximport.loading": ["Plan", "import_torch_ckpt", "load_params", "plan_import"],
     "fluximport.optimizers": ["import_optimizer_state"],
+    "fluximport.parity.comparing": ["compare_traces"],
+    "fluximport.parity.flax_recording": ["record_flax"],
+    "fluximport.parity.report": ["Report"],
+    "fluximport.parity.torch_recording": ["record_torch"],
+    "fluximport.parity.trace": ["Trace"],
     "fluximport.rules": [
         "Rule",
         "Step",
@@ -91,13 +101,16 @@ __all__ = [
     "CheckpointError",
     "FluxImportError",
     "Plan",
+    "Report",
     "Rule",
     "RuleError",
     "Step",
+    "Trace",
     "apply",
     "attention",
     "batch_norm",
     "blueprint",
+    "compare_traces",
     "concat",
     "conv",
     "conv_transpose",
@@ -121,6 +134,8 @@ __all__ = [
     "read_latent",
     "read_state_dict",
     "rearrange",
+    "record_flax",
+    "record_torch",
     "rename",
     "reshape",
     "save_params",

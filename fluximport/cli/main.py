@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fluximport.cli import convert, draft, export, inspect
+from fluximport.cli import convert, diff, draft, export, inspect
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
 
-_COMMANDS = {"inspect": inspect, "draft": draft, "convert": convert, "export": export}
+_COMMANDS = {"inspect": inspect, "draft": draft, "convert": convert, "export": export, "diff": diff}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

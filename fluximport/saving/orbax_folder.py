@@ -62,12 +62,11 @@ def write_orbax(path: Path, layout: Any, leaves: Mapping[str, Any], advance: Adv
         (LazyTensor, _StreamingHandler(advance)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
     )
     tree = structure.unflatten(layout, lambda name, _: values[name], freeze=False)
-    arguments = ocp.args.PyTreeSave(tree, custom_metadata=structure.to_metadata(layout))
     with _shared_output(path) as temporary, _blamed_on(path, "cannot write it"):
         # Weights hardly compress, and trying takes several times as long as writing them.
         handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=False)
         with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(temporary, args=arguments)
+            checkpointer.save(temporary, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))
     advance(sum(values[name].nbytes for name in spread))
 
 

@@ -1,0 +1,155 @@
+"""The way back to PyTorch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch import nn
+
+import fluximport as fx
+from tests.layer_cases import CASES, PAIRS
+from tests.rule_chains import random_case
+from tests.support import assert_same_trees, normal, randomized
+
+
+def zeros_like(weights):
+    return {name: np.zeros_like(array) for name, array in weights.items()}
+
+
+def test_export_after_import_is_the_original_bit_for_bit(tmp_path):
+    rng = np.random.default_rng(0)
+    for at in range(200):
+        weights, rules, _ = random_case(rng, lossless=True)
+        path = tmp_path / ["m.pt", "m.safetensors"][at % 2]
+        fx.export_torch_ckpt(fx.import_torch_ckpt(weights, rules), path, rules, template=zeros_like(weights))
+        result = fx.read_state_dict(path)
+        assert list(result) == list(weights)
+        assert_same_trees(result, weights)
+
+
+@pytest.mark.parametrize(("name", "api"), PAIRS)
+def test_every_layer_comes_back_as_the_same_function(tmp_path, name, api):
+    case = CASES[name]
+    original, other = case.torch_model(), case.torch_model(seed=1)
+    like = case.flax_model(api)[0]
+    params = fx.import_torch_ckpt(original.state_dict(), case.always, like=like)
+    like = like if api == "linen" else None
+    fx.export_torch_ckpt(params, tmp_path / "m.pt", case.always, template=other.state_dict(), like=like)
+    other.load_state_dict(torch.load(tmp_path / "m.pt", weights_only=True, mmap=True), strict=True)
+    np.testing.assert_allclose(case.expected(other), case.expected(original), atol=1e-5)
+
+
+def exported(tmp_path, params, rules, template, **options):
+    fx.export_torch_ckpt(params, tmp_path / "out.pt", rules, template=template, **options)
+    return torch.load(tmp_path / "out.pt", weights_only=True)
+
+
+def test_what_the_model_does_not_hold_comes_from_the_template(tmp_path):
+    template = {"a": torch.arange(5.0).half(), "b": torch.zeros(2), "ids": torch.arange(3)}
+    rules = [fx.param("a", [fx.take([3, 0])]), fx.param("b", [fx.pad(3)]), fx.skip("ids")]
+    result = exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 3])}, rules, template)
+    expected = {"a": torch.tensor([10.0, 1, 2, 30, 4]).half(), "b": torch.tensor([1.0, 2]), "ids": torch.arange(3)}
+    torch.testing.assert_close(dict(result), expected, rtol=0, atol=0)
+
+
+def test_a_summed_bias_comes_back_in_the_input_bias(tmp_path):
+    weights = randomized(nn.LSTM(3, 3)).state_dict()
+    result = exported(tmp_path, fx.import_torch_ckpt(weights, [fx.lstm("")]), [fx.lstm("")], weights)
+    assert torch.equal(result["bias_ih_l0"], weights["bias_ih_l0"] + weights["bias_hh_l0"])
+    assert not result["bias_hh_l0"].any()
+
+
+@pytest.mark.parametrize(
+    ("params", "rules", "cause"),
+    [
+        ({"w": normal(2)}, [fx.param("w", [fx.apply(np.exp)])], "has no inverse"),
+        ({"w": normal(2)}, [fx.param("w", [fx.take([0, 0])])], "takes index 0 twice"),
+        ({"w": normal(3)}, [fx.param("w")], r"w \[2\] but w is \[3\]"),
+        ({"w": normal(2), "adapter": normal(2)}, [fx.param("w"), fx.fresh("adapter")], "(?s)would be lost.*adapter"),
+        ({"w": np.array([1e9, 0])}, [fx.param("w")], "overflows"),
+    ],
+)
+def test_what_cannot_go_back_is_refused_and_nothing_is_written(tmp_path, params, rules, cause):
+    with pytest.raises(fx.RuleError, match=cause):
+        exported(tmp_path, params, rules, {"w": np.zeros(2, np.float16)})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_trained_bias_that_pytorch_lacks_is_refused(tmp_path):
+    weights = nn.LSTM(3, 3, bias=False).state_dict()
+    params = jax.tree.map(lambda leaf: leaf + 1, fx.import_torch_ckpt(weights, [fx.lstm("")]))
+    with pytest.raises(fx.RuleError, match="bias=True"):
+        exported(tmp_path, params, [fx.lstm("")], weights)
+
+
+def test_a_fresh_head_is_exported_as_trained(tmp_path):
+    model = nnx.Dict(head=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)))
+    result = exported(tmp_path, model, [fx.fresh("head")], {"head.weight": torch.zeros(2, 2)})
+    np.testing.assert_array_equal(result["head.weight"], model.head.kernel[...].T)
+
+
+def tied_model():
+    model = randomized(nn.ModuleDict({"wte": nn.Embedding(3, 3), "head": nn.Linear(3, 3, bias=False)}))
+    model.head.weight = model.wte.weight
+    return model
+
+
+@pytest.mark.parametrize("rule", [fx.skip("head"), fx.tie("head.weight", "wte.weight")], ids=repr)
+def test_tied_weights_stay_tied(tmp_path, rule):
+    result = exported(
+        tmp_path, {"wte": {"embedding": normal(3, 3)}}, [rule, fx.embedding("wte")], tied_model().state_dict()
+    )
+    assert result["head.weight"].data_ptr() == result["wte.weight"].data_ptr()
+    np.testing.assert_array_equal(result["head.weight"], normal(3, 3))
+
+
+def test_a_safetensors_template_keeps_its_one_name_for_a_tie(tmp_path):
+    safetensors.torch.save_model(model := tied_model(), template := tmp_path / "template.safetensors")
+    fx.export_torch_ckpt(
+        {"wte": {"embedding": normal(3, 3)}},
+        out := tmp_path / "out.safetensors",
+        [fx.embedding("wte")],
+        template=template,
+    )
+    assert list(safetensors.torch.load_file(out)) == ["head.weight"]
+    safetensors.torch.load_model(model, out)
+    np.testing.assert_array_equal(model.wte.weight.detach(), normal(3, 3))
+
+
+@pytest.mark.parametrize("template", [tied_model().state_dict(), {"wte.weight": torch.zeros(3, 3)}])
+def test_tied_weights_that_drifted_apart_are_refused(tmp_path, template):
+    rules = [fx.tie("head", "wte"), fx.embedding("wte"), fx.linear("head")]
+    params = {"wte": {"embedding": normal(3, 3)}, "head": {"kernel": normal(3, 3).T}}
+    np.testing.assert_array_equal(exported(tmp_path, params, rules, template)["wte.weight"], normal(3, 3))
+    with pytest.raises(fx.RuleError, match="one tied tensor"):
+        exported(tmp_path, params | {"head": {"kernel": normal(3, 3)}}, rules, template)
+
+
+def test_a_skipped_copy_of_an_exported_weight_draws_a_warning(tmp_path):
+    template = {name: tensor.clone() for name, tensor in tied_model().state_dict().items()}
+    with pytest.warns(UserWarning, match=r"fx\.tie\('head.weight', 'wte.weight'\)"):
+        exported(tmp_path, {"wte": {"embedding": normal(3, 3)}}, [fx.skip("head"), fx.embedding("wte")], template)
+
+
+def test_a_stripped_prefix_is_put_back_and_a_selected_one_is_not(tmp_path):
+    template = {"state_dict": {"module.body.w": torch.zeros(2), "module.v": torch.zeros(2)}}
+    rules, params = [fx.param("*")], {"w": normal(2), "v": normal(2)}
+    assert list(exported(tmp_path, params, rules, template, strip_prefix="body.")) == ["body.w", "v"]
+    assert list(exported(tmp_path, {"w": normal(2)}, rules, template, select="body")) == ["w"]
+
+
+def test_sharded_arrays_go_into_shards_with_an_index(tmp_path):
+    weights = {f"l.{i}.weight": normal(8, 8, seed=i) for i in range(4)}
+    rules = [fx.linear("l.*"), fx.stack("l.{i}", "l")]
+    sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2, 2), ("a", "b", "c")), P("a", None, "b"))
+    params = fx.import_torch_ckpt(weights, rules, sharding=sharding)
+    fx.export_torch_ckpt(params, tmp_path / "out", rules, template=zeros_like(weights), max_shard_bytes=512)
+    shards = [safetensors.torch.load_file(path) for path in (tmp_path / "out").glob("*.safetensors")]
+    assert len(shards) == 2
+    assert_same_trees({name: tensor.numpy() for shard in shards for name, tensor in shard.items()}, weights)
+    assert_same_trees(fx.read_state_dict(tmp_path / "out" / "model.safetensors.index.json"), weights)

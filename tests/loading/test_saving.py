@@ -1,0 +1,167 @@
+"""`save_params` and `load_params`, in both formats."""
+
+import json
+import resource
+import signal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import safetensors
+import safetensors.numpy
+from flax import nnx
+from flax.core import FrozenDict
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fluximport as fx
+from fluximport.targets.arrays import fetched_in_parts
+from tests.support import assert_same_trees, normal
+
+
+@pytest.fixture(params=["params.safetensors", "orbax"])
+def path(request, tmp_path):
+    return tmp_path / "new" / request.param
+
+
+def awkward_tree():
+    return {
+        "blocks": {0: {"w": jnp.asarray(normal(2, 3), jnp.bfloat16)}, 10: {"w": normal(3, 2).T}},
+        "names": {"7": jnp.int8(3), "a/b": jnp.array([True, False])},
+        "frozen": FrozenDict({"w": jnp.ones(2)}),
+        "sequences": [jnp.arange(3), (jnp.float16(1), None, {})],
+        "wide": np.array([2**40]),
+        "step": 12,
+    }
+
+
+class Model(nnx.Module):
+    def __init__(self, classes=2, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)])
+        self.head = nnx.Linear(4, classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.Sequential(*self.layers)(x))
+
+
+def test_a_tree_comes_back_with_its_structure_and_dtypes(path):
+    fx.save_params(awkward_tree(), path)
+    result = fx.load_params(path)
+    assert_same_trees(result, awkward_tree())
+    assert type(result["step"]) is int
+
+
+def test_an_nnx_module_comes_back_with_its_statistics_and_random_state(path):
+    model = Model(seed=3)
+    model(normal(5, 4))
+    fx.save_params(model, path)
+    assert jax.random.key_data(fx.load_params(path)["layers"][2]["rngs"]["key"]).shape == (2,)
+    np.testing.assert_array_equal(fx.load_params(path, like=Model)(normal(5, 4)), model(normal(5, 4)))
+
+
+def test_an_optax_state_comes_back_through_like(path):
+    like = optax.adamw(1e-3).init({"w": jnp.ones(3)})
+    fx.save_params(state := jax.tree.map(lambda leaf: leaf + 2, like), path)
+    assert_same_trees(fx.load_params(path, like=like), state)
+
+
+def test_like_checks_shapes_and_can_update_just_the_shared_names(path):
+    fx.save_params({"a": normal(2), "b": normal(3)}, path)
+    like = {"a": jnp.zeros(2), "c": jnp.ones(4)}
+    with pytest.raises(fx.RuleError, match=r"(?s)a is \[2\] in the file and \[5\].*- b.*- c"):
+        fx.load_params(path, like=like | {"a": jnp.zeros(5)})
+    assert_same_trees(fx.load_params(path, like=like, unused="ignore", missing="keep"), like | {"a": normal(2)})
+
+
+def test_sharded_arrays_are_saved_and_loaded_under_another_sharding(path):
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y"))
+    fx.save_params({"w": jax.device_put(normal(8, 8), NamedSharding(mesh, P("y", "x")))}, path)
+    for dtype in (np.float32, np.float16):
+        w = fx.load_params(path, sharding=NamedSharding(mesh, P(None, "y")), dtype=dtype)["w"]
+        assert w.sharding.spec == P(None, "y")
+        np.testing.assert_array_equal(np.asarray(w), normal(8, 8).astype(dtype), strict=True)
+
+
+def test_a_cast_on_loading_is_checked(path):
+    fx.save_params({"w": jnp.array([1e6])}, path)
+    with pytest.raises(fx.RuleError, match="overflows"):
+        fx.load_params(path, dtype="float16")
+
+
+def test_a_plan_saves_what_it_would_load(path):
+    weights = {"head.weight": normal(2, 4), "head.bias": normal(2)}
+    plan = fx.plan_import(weights, like=Model, missing="keep", dtype=jnp.bfloat16)
+    plan.save(path)
+    loaded = fx.load_params(path, like=plan.load())
+    assert_same_trees(nnx.state(loaded, nnx.Param), nnx.state(plan.load(), nnx.Param))
+
+
+def test_the_plain_libraries_read_what_we_write_and_we_read_theirs(tmp_path):
+    tree = {"fc": {"kernel": normal(2, 3).T}, "list": [normal(2)]}
+    fx.save_params(tree, tmp_path / "a.safetensors")
+    assert_same_trees(
+        safetensors.numpy.load_file(tmp_path / "a.safetensors"), {"fc/kernel": normal(2, 3).T, "list/0": normal(2)}
+    )
+    fx.save_params(tree, tmp_path / "ours")
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same_trees(checkpointer.restore(tmp_path / "ours"), tree)
+        assert_same_trees(checkpointer.restore(tmp_path / "ours", jax.device_put(tree)), tree)
+        checkpointer.save(tmp_path / "theirs", jax.device_put(tree))
+    assert_same_trees(fx.load_params(tmp_path / "theirs"), tree)
+    safetensors.numpy.save_file({"fc/bias": normal(2)}, tmp_path / "b.safetensors")
+    assert_same_trees(fx.load_params(tmp_path / "b.safetensors"), {"fc": {"bias": normal(2)}})
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "cause"),
+    [
+        ("w", {"format": "fluximport-params", "format_version": "2"}, "Upgrade fluximport"),
+        ("w", {"format": "fluximport-params", "format_version": "1", "structure": "{"}, "damaged"),
+        ("w", {"format": "fluximport-params", "format_version": "1", "structure": json.dumps({"dict": []})}, "differ"),
+        ("fc.weight", None, "import_torch_ckpt"),
+    ],
+)
+def test_a_file_that_is_not_our_parameters_is_refused(tmp_path, name, metadata, cause):
+    safetensors.numpy.save_file({name: normal(2)}, tmp_path / "p.safetensors", metadata)
+    with pytest.raises(fx.CheckpointError, match=cause):
+        fx.load_params(tmp_path / "p.safetensors")
+
+
+def test_a_folder_of_other_files_is_never_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("keep me")
+    with pytest.raises(fx.CheckpointError, match="other files"):
+        fx.save_params({"w": normal(2)}, tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "keep me"
+
+
+def test_a_failed_save_leaves_the_old_one_whole(path):
+    def interrupt(values):
+        if values.any():
+            raise KeyboardInterrupt
+        return values
+
+    fx.save_params({"w": normal(2)}, path)
+    with pytest.raises(KeyboardInterrupt):
+        fx.plan_import({"a": normal(2), "w": normal(2)}, [fx.param("a"), fx.param("w", [fx.apply(interrupt)])]).save(
+            path
+        )
+    limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, limit[1]))
+    try:
+        with pytest.raises(fx.CheckpointError, match="cannot write"):
+            fx.save_params({"w": normal(2048, 1024)}, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same_trees(fx.load_params(path), {"w": normal(2)})
+    fx.save_params({"v": normal(3)}, path)
+    assert_same_trees(fx.load_params(path), {"v": normal(3)})
+
+
+def test_an_array_fetched_in_parts_is_whole():
+    np.testing.assert_array_equal(fetched_in_parts(jnp.asarray(normal(7, 3)), 30).transpose([1, 0]), normal(7, 3).T)

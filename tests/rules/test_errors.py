@@ -1,0 +1,119 @@
+"""What a `RuleError` says, and that following its advice works."""
+
+import re
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import fluximport as fx
+from tests.support import normal, shapes
+
+
+def linear(inputs, outputs):
+    return nnx.Linear(inputs, outputs, use_bias=False, rngs=nnx.Rngs(0))
+
+
+def blocks():
+    return nnx.Dict(blocks=nnx.List([nnx.Dict(fc=linear(2, 3), proj=linear(3, 3)) for _ in range(12)]))
+
+
+def weights(prefix="blocks", fc="fc", shape=(3, 2)):
+    return {f"{prefix}.{i}.{n}.weight": normal(*s) for i in range(12) for n, s in ((fc, shape), ("proj", (3, 3)))}
+
+
+def message(source, rules=(), **options):
+    with pytest.raises(fx.RuleError) as caught:
+        fx.plan_import(source, rules, **options)
+    return str(caught.value)
+
+
+def advised_rule(text, name):
+    return eval(re.search(rf"fx\.{name}\(.*\)(?= first| makes|\.)", text)[0])
+
+
+def test_one_error_lists_every_problem_folded_across_blocks():
+    text = message(weights(shape=(5, 7)) | {"extra": normal(4)}, [fx.skip("blocks.3.proj")], like=blocks)
+    assert "blocks.0.fc.weight [5, 7] becomes [7, 5], but blocks/0/fc/kernel is [2, 3]" in text
+    assert "12 alike: blocks.{0..11}.fc.weight" in text
+    assert "extra [4]" in text
+    assert "blocks/3/proj/kernel [3, 3]" in text
+    assert len(text.splitlines()) < 12
+
+
+def test_a_typo_gets_the_nearest_name():
+    assert "Did you mean blocks/0/fc/kernel" in message(weights(fc="fcc"), like=blocks)
+    text = message(weights(), [fx.linear("blocks.{i}.fc"), fx.linear("blocks.{i}.porj")])
+    assert "linear('blocks.{i}.porj'). The nearest name is blocks.{i}.proj" in text
+
+
+@pytest.mark.parametrize("rules", [[], [fx.linear("blocks.{i}.*")]])
+def test_a_prefix_that_would_make_everything_match_is_named(rules):
+    text = message(weights("backbone.blocks"), rules, like=blocks)
+    assert "strip_prefix='backbone.' makes everything match" in text
+
+
+@pytest.mark.parametrize(("prefix", "like"), [("encoder.layer", blocks), ("blocks", lambda: nnx.Dict(body=blocks()))])
+def test_the_advised_rename_works(prefix, like):
+    rule = advised_rule(message(weights(prefix), like=like), "rename")
+    assert len(fx.plan_import(weights(prefix), [rule], like=like).rows) == 24
+
+
+def test_the_advised_stack_works():
+    like = shapes(blocks__fc__kernel=(12, 2, 3), blocks__proj__kernel=(12, 3, 3))
+    rule = advised_rule(message(weights(), [fx.linear("**")], like=like), "stack")
+    assert len(fx.plan_import(weights(), [fx.linear("**"), rule], like=like).rows) == 2
+
+
+def test_a_file_that_mixes_layouts_never_has_a_square_layer_guessed():
+    source = weights(shape=(2, 3))
+    rule = advised_rule(message(source, like=blocks), "linear")
+    assert repr(rule) == "linear('blocks.{i}.fc', stored='in_out')"
+    assert "blocks.0.proj.weight is square" in message(source, [rule], like=blocks)
+    assert len(fx.plan_import(source, [rule, fx.linear("**.proj")], like=blocks).rows) == 24
+
+
+@pytest.mark.parametrize(("rows", "step"), [(5, "take"), (2, "pad")])
+def test_the_advised_take_or_pad_works(rows, step):
+    source = weights(shape=(rows, 2))
+    text = message(source, like=blocks)
+    assert f"fx.{step}(" in text
+    kernel = fx.import_torch_ckpt(source, [advised_rule(text, "layer")], like=blocks).blocks[7].fc.kernel
+    np.testing.assert_array_equal(kernel[...], np.pad(normal(rows, 2), ((0, 1), (0, 0)))[:3].T)
+
+
+def test_two_sources_for_one_target_are_both_named():
+    text = message({"a.weight": normal(2, 2), "b.weight": normal(2, 2)}, [fx.linear("*", to="fc")])
+    assert "params/fc/kernel is the target of more than one source: a.weight, b.weight" in text
+    assert "both a leaf and a subtree" in message({"a": normal(1), "a.b.c": normal(1)}, [fx.param("**")])
+
+
+@pytest.mark.parametrize(
+    ("rule", "shape"), [(fx.linear, (2, 2, 1, 1)), (fx.linear, (2,)), (fx.conv, (2, 2)), (fx.embedding, (2,))]
+)
+def test_a_wrong_rank_is_called_that(rule, shape):
+    assert f"a.weight has rank {len(shape)}" in message({"a.weight": normal(*shape)}, [rule("a")])
+
+
+def test_an_unused_alias_is_pointed_out():
+    table = normal(3, 3)
+    assert "fx.tie('head.weight', 'wte.weight')" in message(
+        {"wte.weight": table, "head.weight": table}, [fx.embedding("wte")]
+    )
+
+
+def test_a_bias_that_the_model_lacks_is_not_dropped():
+    text = message({"weight": normal(3, 2), "bias": normal(3)}, like=lambda: linear(2, 3))
+    assert "bias [3]: it is bound for bias, which the model lacks" in text
+
+
+def test_a_mistyped_fresh_drops_nothing():
+    source = weights() | {"head.weight": normal(2, 2)}
+    assert "head.weight [2, 2]" in message(source, [fx.fresh("head")], like=blocks)
+
+
+def test_names_from_a_file_stay_text():
+    name = "[bold]a{b}*\x1b[2J\n.weight"
+    assert "\x1b" not in message({name: normal(2, 2)}, like=blocks)
+    table = str(fx.plan_import({name: normal(2, 2)}, [fx.linear("**")]))
+    assert r"[bold]a{b}*\x1b[2J\n.weight" in table
