@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import live, naming, weights
+from fluximport.formats.deepspeed import mark_placeholders
 from fluximport.formats.detect import read_file
 from fluximport.formats.impostors import HEAD_BYTES, refuse_impostor
 from fluximport.formats.latent import read_latent_file
@@ -225,6 +226,8 @@ def _open(source: Source, verify: bool) -> tuple[_Opened, Callable[[], None]]:
     try:
         file, folder = open_source(source)
         contents = read_file(reading.adopt(file), reading, folder)
+        with blame(file.name):
+            mark_placeholders(contents.tree, file.name)
     except BaseException:
         reading.close()
         raise

@@ -5,7 +5,7 @@ from typing import Any
 from fluximport.formats.reading import about, checked_shape
 from fluximport.tensors import LazyTensor, unreadable
 
-_CAUSE = "ZeRO stage 3 keeps its values in the *_optim_states.pt files. Join them with DeepSpeed's zero_to_fp32.py."
+_CAUSE = "ZeRO stage 3 keeps its values in the *_optim_states.pt files. Join those with zero_to_fp32.py."
 
 
 def mark_placeholders(tree: Any, file: str) -> None:

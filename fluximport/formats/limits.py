@@ -7,10 +7,11 @@ TEXT_BYTES = 256 << 20
 PICKLE_STEPS = 1 << 24
 OBJECTS = 4_000_000
 """In one pickle or JSON document."""
+CONTAINERS = 1_000_000
 ITEMS = 8_000_000
-"""In the tree that a pickle unfolds to."""
-REPEATS = 100_000
-REPEAT_RATIO = 4
+"""The containers and tensors in the tree that a pickle unfolds to, and all the items in those."""
+REPEATS = 400_000
+REPEAT_RATIO = 32
 """Items reached again, through a container that is referenced more than once, may number `REPEATS` plus this
 many times the others."""
 CHUNKS = 1_000_000

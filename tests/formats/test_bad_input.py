@@ -184,6 +184,7 @@ def test_what_would_be_costly_in_pythons_own_unpickler(write):
     [
         ("PICKLE_STEPS", b"\x80\x02" + b"N0" * 1000 + b"N."),
         ("OBJECTS", b"\x80\x02" + b"]0" * 2000 + b"N."),
+        ("CONTAINERS", pickle.dumps([[] for _ in range(2000)])),
         ("TEXT_BYTES", pickle.dumps([str(n) for n in range(1000)])),
         ("TEXT_BYTES", zipped({"data.pkl": b"N" * 2000}, compression=zipfile.ZIP_DEFLATED)),
         ("HEADER_BYTES", zipped({str(n): b"" for n in range(100)})),

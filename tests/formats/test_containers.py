@@ -232,6 +232,12 @@ def test_objects_that_all_point_at_each_other(write):
     assert list(fx.read_state_dict(write(saved({"model": {"w": torch.ones(1)}, "trainer": group})))) == ["w"]
 
 
+def test_a_large_list_that_many_settings_share(write):
+    words = [str(number) for number in range(30_000)]
+    content = {"w": torch.ones(1), "settings": [{"words": words} for _ in range(20)]}
+    assert fx.open_checkpoint(write(saved(content))).extras["settings"] == content["settings"]
+
+
 def test_read_tree_keeps_integer_keys(write):
     layer = nn.Linear(2, 2)
     optimizer = torch.optim.Adam(layer.parameters())

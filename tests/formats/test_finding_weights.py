@@ -46,6 +46,15 @@ def test_training_layouts(write, layout):
     assert_same(fx.read_state_dict(write(saved(LAYOUTS[layout](model, other)))), model.state_dict())
 
 
+def test_zero_stage_3_placeholders_are_not_read_as_weights(write):
+    module = {"w": torch.empty(0), "buffer": torch.ones(1)}
+    path = write(saved({"module": module, "param_shapes": [{"w": torch.Size([2, 3])}], "ds_version": "0.14"}))
+    with fx.open_checkpoint(path) as checkpoint:
+        assert (checkpoint["w"].shape, checkpoint["buffer"][0]) == ((2, 3), 1)
+        with pytest.raises(fx.CheckpointError, match="cannot read w: ZeRO stage 3"):
+            np.asarray(checkpoint["w"])
+
+
 def test_siblings_are_prefixed_and_the_optimizer_is_left_out():
     source = {"encoder": {"module.w": ONE}, "predictor": {"w": ONE}, "opt": OPTIMIZER, "pos": ONE, "epoch": 2}
     checkpoint = fx.open_checkpoint(source)

@@ -13,6 +13,7 @@ from fluximport.tensors import LazyTensor, Storage
 Members = Callable[[Call], list[tuple[Any, Any]] | None]
 
 _NUMBERS = (type(None), bool, int, float, complex)
+_TEXT = (str, bytes, Blob, Global)
 # An unknown object of more items than this is spelt out only where it first appears. Such objects often
 # point at each other, and following every path between them would never end.
 _SMALL_OBJECT = 256
@@ -38,7 +39,8 @@ class TreeBuilder:
         self._open: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._large: set[Call] = set()
-        self._items = self._repeats = self._text = 0
+        self._items = self._text = 0
+        self._repeats_left = limits.REPEATS
 
     def build(self, root: Any) -> Any:
         try:
@@ -51,7 +53,7 @@ class TreeBuilder:
 
     def _convert(self, node: Any) -> Any:
         node = self._tensors.rebuild(node)
-        if isinstance(node, LazyTensor | TorchStorage):
+        if isinstance(node, (LazyTensor, TorchStorage)):
             # Its name is put together one level at a time.
             self._visit(node, len(self._path))
             self._spend_text(self._path_length)
@@ -60,7 +62,7 @@ class TreeBuilder:
         if isinstance(node, _NUMBERS):
             self._spend_text(node.bit_length() >> 3 if type(node) is int else 0)
             return node
-        if isinstance(node, str | bytes | Blob | Global):
+        if isinstance(node, _TEXT):
             text = node.load() if isinstance(node, Blob) else str(node) if isinstance(node, Global) else node
             self._spend_text(len(text))
             return text
@@ -82,12 +84,15 @@ class TreeBuilder:
 
     def _visit(self, node: Any, size: int) -> None:
         self._items += 1 + size
-        if id(node) in self._seen:
-            self._repeats += 1 + size
-            if self._repeats > limits.REPEATS + limits.REPEAT_RATIO * (self._items - self._repeats):
+        if id(node) not in self._seen:
+            self._repeats_left += limits.REPEAT_RATIO * (1 + size)
+        else:
+            # A container takes several times as long to unfold as a plain item does.
+            self._repeats_left -= 4 + size
+            if self._repeats_left < 0:
                 raise Refusal("its containers are referenced too many times, past the limit on expansion")
-        if self._items > limits.ITEMS:
-            raise Refusal(f"its contents pass the limit of {limits.ITEMS} items")
+        if self._items > limits.ITEMS or len(self._seen) > limits.CONTAINERS:
+            raise Refusal(f"it passes the limit of {limits.CONTAINERS} containers, or of {limits.ITEMS} items")
         # Holding the node keeps its id from being reused.
         self._seen[id(node)] = node
 
@@ -123,7 +128,7 @@ class TreeBuilder:
         node = self._tensors.rebuild(node)
         if isinstance(node, Call):
             node = objects.simplify(node, self._file)
-        if isinstance(node, (str, bytes, Blob, Global, *_NUMBERS)):
+        if isinstance(node, _TEXT + _NUMBERS):
             key = self._convert(node)
             is_cheap_to_hash = not isinstance(key, complex) and (type(key) is not int or abs(key) < 1 << 64)
             return key if is_cheap_to_hash else str(key)
