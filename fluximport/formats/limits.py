@@ -14,8 +14,10 @@ REPEATS = 400_000
 REPEAT_RATIO = 32
 """Items reached again, through a container that is referenced more than once, may number `REPEATS` plus this
 many times the others."""
-CHUNKS = 1_000_000
-"""In a distributed checkpoint."""
+CHUNKS = 4_000_000
+METADATA_FACTOR = 8
+"""The `.metadata` of a distributed checkpoint grows with the number of ranks, so it may have this many times
+the instructions and objects of another pickle."""
 DEPTH = 200
 RANK = 32
 INTEGER_BYTES = 1024

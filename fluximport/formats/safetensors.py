@@ -17,7 +17,8 @@ from fluximport.formats.streams import read_exactly
 from fluximport.tensors import LazyTensor, Storage, Strided, unreadable
 from fluximport.text import format_shape
 
-_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_FLOAT6 = {"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
+_PACKED_BITS = {"F4": 4} | dict.fromkeys(_FLOAT6, 6)
 
 
 def read_safetensors(file: Storage, reading: Reading) -> Contents:
@@ -67,6 +68,9 @@ def _tensor(file: Storage, offset: int, length: int, code: object, shape: tuple[
     if bits and math.prod(shape) * bits != 8 * length:
         needed = math.prod(shape) * bits / 8
         raise Refusal(f"{code}{format_shape(shape)} takes {needed:.15g} bytes, but its offsets span {length}")
+    if code in _FLOAT6:
+        cause = f"its dtype, {code}, is not supported: safetensors does not say how the bits are packed"
+        return unreadable(shape, dtypes.named(_FLOAT6[code]), cause)
     if dtype is None:
         return unreadable(shape, dtypes.BYTE, f"its dtype, {code}, is not supported")
     if code == "F4":

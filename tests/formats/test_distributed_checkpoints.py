@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import fluximport as fx
-from fluximport.formats import read_tree
+from fluximport.formats import limits, read_tree
 from fluximport.formats.chunks import Chunk, assemble
 from fluximport.tensors import from_array
 from tests.formats.builders import assert_same, quietly
@@ -85,6 +85,13 @@ def test_the_nesting_comes_back(tmp_path, saved_alone):
     assert_same(fx.read_state_dict(tmp_path), saved_alone)
     with read_tree(tmp_path) as tree:
         assert [group["lr"] for group in tree["groups"]] == [0.1]
+
+
+def test_the_metadata_may_be_larger_than_other_pickles(tmp_path, saved_alone, monkeypatch):
+    monkeypatch.setattr(limits, "PICKLE_STEPS", 200)
+    assert_same(fx.read_state_dict(tmp_path), saved_alone)
+    with pytest.raises(fx.CheckpointError, match="limit of 200 instructions"):
+        fx.open_checkpoint((tmp_path / ".metadata").rename(tmp_path / "other"))
 
 
 def test_faults_in_the_folder(tmp_path, saved_alone):

@@ -208,6 +208,7 @@ def test_six_bit_floats_are_listed_and_refused(write):
     path = write(safetensors_file({"w": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}, b"abc"))
     with fx.open_checkpoint(path) as checkpoint:
         assert "cannot read w: its dtype, F6_E2M3" in checkpoint["w"].problem
+        assert checkpoint["w"].dtype == ml_dtypes.float6_e2m3fn
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -32,6 +32,8 @@ class Machine:
     def __init__(self, storage: Storage) -> None:
         self.stream = open_stream(storage)
         self._storage = storage
+        factor = limits.METADATA_FACTOR if storage.name.endswith(".metadata") else 1
+        self._most_steps, self._most_objects = factor * limits.PICKLE_STEPS, factor * limits.OBJECTS
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -72,10 +74,10 @@ class Machine:
 
     def _check_limits(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > limits.PICKLE_STEPS:
-            raise Refusal(f"its pickle passes the limit of {limits.PICKLE_STEPS} instructions")
-        if max(self._objects, len(self._memo), len(self._stack), len(self._marks)) > limits.OBJECTS:
-            raise Refusal(f"its pickle passes the limit of {limits.OBJECTS} objects")
+        if self._steps > self._most_steps:
+            raise Refusal(f"its pickle passes the limit of {self._most_steps} instructions")
+        if max(self._objects, len(self._memo), len(self._stack), len(self._marks)) > self._most_objects:
+            raise Refusal(f"its pickle passes the limit of {self._most_objects} objects")
         if self._loaded > limits.TEXT_BYTES:
             raise Refusal(f"its pickle passes the limit of {limits.TEXT_BYTES} bytes")
 
