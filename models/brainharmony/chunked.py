@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from brainharmony.exponential import softmax_exp
 from brainharmony.tiles import join_tokens, split_tokens
 
 # Finite, so that a row with no valid key gives no NaN.
@@ -53,7 +54,7 @@ def _attend(precision: lax.PrecisionLike, queries: Array, keys: Array, values: A
 
 
 _Saved = tuple[Array, Array, Array, Array | None, Array, Array]
-_Column = tuple[Array, Array, Array, Array | None]
+_Pair = tuple[Array, Array]
 _Running = tuple[Array, Array, Array]
 
 
@@ -70,7 +71,7 @@ def _forward(
             if key_bias is not None:
                 scores += key_bias
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+            weights, decay = softmax_exp(scores - peak), jnp.exp(old_peak - peak)
             output = output * decay + _matmul(weights, value, precision)
             return (output, total * decay + weights.sum(-1, keepdims=True), peak), None
 
@@ -88,25 +89,25 @@ def _backward(precision: lax.PrecisionLike, saved: _Saved, d_outputs: Array) -> 
     queries, keys, values, bias, outputs, log_totals = saved
     matmul = partial(_matmul, precision=precision)
     mean_d_weights = (d_outputs.astype(log_totals.dtype) * outputs).sum(-1, keepdims=True)
-    columns: _Column = (keys, keys.mT, values.mT, bias)
+    columns = (keys, keys.mT, values.mT, bias)
 
-    def add_row(sums: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+    def add_row(sums: _Pair, row: tuple[Array, ...]) -> tuple[_Pair, Array]:
         query, d_output, log_total, mean_d_weight = row
         query_t, d_output_t = query.mT, d_output.mT
 
-        def add_tile(d_query: Array, column: _Column) -> tuple[Array, tuple[Array, Array]]:
+        def add_tile(d_query: Array, column: tuple[Array, Array, Array, Array | None]) -> tuple[Array, _Pair]:
             key, key_t, value_t, key_bias = column
             scores = matmul(query, key_t)
             if key_bias is not None:
                 scores += key_bias
-            weights = jnp.exp(scores - log_total)
+            weights = softmax_exp(scores - log_total)
             d_scores = (weights * (matmul(d_output, value_t) - mean_d_weight)).astype(key.dtype)
             # Transposed gradients keep the large tile itself from being transposed.
             d_column = matmul(query_t, d_scores), matmul(d_output_t, weights.astype(key.dtype))
             return d_query + matmul(d_scores, key), d_column
 
-        d_query, (d_keys, d_values) = lax.scan(add_tile, _wide_zeros(query), columns)
-        return (sums[0] + d_keys, sums[1] + d_values), d_query
+        d_query, d_columns = lax.scan(add_tile, _wide_zeros(query), columns)
+        return jax.tree.map(jnp.add, sums, d_columns), d_query
 
     start = (_wide_zeros(keys.mT), _wide_zeros(values.mT))
     (d_keys, d_values), d_queries = lax.scan(add_row, start, (queries, d_outputs, log_totals, mean_d_weights))

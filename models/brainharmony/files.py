@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 import fluximport as fx
 
@@ -16,9 +15,10 @@ import fluximport as fx
 def write_safetensors(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
+        # The library's own writer would make the file private, whatever the umask.
+        partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
         partial.replace(path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise fx.CheckpointError(f"{path}: cannot be written: {error}") from error
     finally:
         with suppress(OSError):

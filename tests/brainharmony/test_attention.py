@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import brainharmony as bh
 from brainharmony.attention import attend, default_implementation
 from brainharmony.chunked import Tiling, chunked_attention
+from brainharmony.exponential import softmax_exp
 from tests.brainharmony.samples import assert_close, encoder, jepa
 
 
@@ -81,6 +82,12 @@ def test_huge_scores_do_not_overflow(offset):
     output = chunked_attention(np.ones_like(key), key, value, None, Tiling(32, 32), None)
     wanted = torch.softmax(torch.tensor(key).double(), 0).T @ torch.tensor(value).double()
     assert_close(output, wanted.expand(100, 1))
+
+
+def test_the_softmax_exponential_is_as_exact_as_float32():
+    x = np.linspace(-100, 0, 1_000_001, dtype=np.float32)
+    assert_close(jax.jit(softmax_exp)(x), np.exp(x.astype(np.float64)), 2e-7)
+    np.testing.assert_array_equal(jax.jit(softmax_exp)(np.float32([0, -1e30, -np.inf, np.nan])), [1, 0, 0, np.nan])
 
 
 def test_padding_may_hold_nan_and_fill_a_whole_sample():

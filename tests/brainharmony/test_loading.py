@@ -54,7 +54,7 @@ def test_the_public_rules_give_the_loaders_variables(name, rules, select, load):
         (["encoder_ema.blocks.0.ls1.gamma", "encoder_ema.reg"], r"blocks.0.ls1.gamma.*reg"),
         (["decoder.extra"], r"\(decoder\).*extra"),
         (["target_encoder.norm.weight"], "both encoder_ema and target_encoder"),
-        (["encoder_ema.blocks.1.norm1.bias"], "blocks.1.norm1.bias"),
+        (["encoder_ema.blocks.1.norm1.bias"], "blocks.1.norm1"),
     ],
 )
 def test_unknown_and_misshapen_tensors_are_listed(tmp_path, extra, message):

@@ -146,6 +146,9 @@ BAD_SCANS = {
     "line 1 has 2 cells": "0.5,0.25\n" + as_text(SCAN.T),
     "could mark decimals or thousands": "1,234;5,678\n2,345;7,000\n",
     "commas mark both": as_text().replace(".", ","),
+    "columns are numbered but out of order": ",".join(sorted(GEOMETRY.region_names)) + "\n" + as_text(SCAN.T),
+    "rows are numbered but out of order": "\n".join(as_text(index="from 1").splitlines()[::-1]),
+    "column 10, 'last', is empty": "t," * 9 + "last\n" + as_text().replace("\n", ",\n"),
     "it is empty": "\n\n",
     "no columns of numbers": "just words\n",
     "no known format": b"PK\x03\x04\x00\x00",
@@ -181,10 +184,11 @@ def test_rows_settles_a_square_table(tmp_path):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_regions_sorted_as_text_are_refused(tmp_path, transposed):
-    cells = np.column_stack([sorted(GEOMETRY.region_names), SCAN.astype(str)])
+def test_regions_in_another_order_than_the_geometrys_are_refused(tmp_path, transposed):
+    geometry = bh.Geometry(GEOMETRY.gradients, GEOMETRY.eigenmodes, tuple("ABCDEFGHIJKL"))
+    cells = np.column_stack([list("BACDEFGHIJKL"), SCAN.astype(str)])
     with pytest.raises(bh.InputError, match="regions in another order"):
-        read(tmp_path, "\n".join(map(",".join, cells.T if transposed else cells)), GEOMETRY)
+        read(tmp_path, "\n".join(map(",".join, cells.T if transposed else cells)), geometry)
 
 
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)])

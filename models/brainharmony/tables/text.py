@@ -38,16 +38,19 @@ def parse_text(text: str) -> Table:
         _refuse_split_decimals(grid)
     mark = decimal_mark(grid.ravel().tolist())
     values = np.array([[parse_number(cell, mark) for cell in row] for row in grid.tolist()])
-    top, left, right = _find_numbers(grid, values)
+    top, left, right = _find_numbers(grid, values, header)
     with np.errstate(over="ignore"):
         numbers = values[top:, left:right].astype(np.float32)
     if not np.isfinite(numbers).all():
         row, column = np.argwhere(~np.isfinite(numbers))[0] + (top, left)
         problem = describe_bad_cell(grid[row, column], mark)
         raise TableError(f"the cell at line {body[row].line}, column {column + 1} {problem}")
-    row_names = next((tuple(column) for column in grid[top:, :left].T[::-1] if is_word(column[0])), ())
-    column_names = tuple(cell for cell in header if cell)[-numbers.shape[1] :]
-    return Table(numbers, row_names, column_names)
+    # Of several columns of labels, names say more than numbers do.
+    labels = sorted(grid[top:, :left].T, key=lambda column: is_word(column[0]))
+    row_names = tuple(labels[-1]) if labels else ()
+    # A header may lack the cells above the row names.
+    names = grid[0, left:right] if top else header[left:right] if len(header) >= right else header
+    return Table(numbers, row_names, tuple(names) if len(names) == right - left else ())
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -93,10 +96,12 @@ def _refuse_split_decimals(grid: NDArray[np.object_]) -> None:
         raise TableError("commas mark both its columns and its decimals; save it with decimal points")
 
 
-def _find_numbers(grid: NDArray[np.object_], values: NDArray[np.float64]) -> tuple[int, int, int]:
+def _find_numbers(grid: NDArray[np.object_], values: NDArray[np.float64], header: list[str]) -> tuple[int, int, int]:
     """Return the first row, and the range of columns, that hold data instead of labels."""
     left, right = 0, grid.shape[1]
     while left < right and _is_names(grid[:, right - 1]):
+        if any(header[right - 1 : right]) and not any(grid[:, right - 1]):
+            raise TableError(f"column {right}, {header[right - 1][:40]!r}, is empty")
         right -= 1
     while left < right and _is_names(grid[:, left]):
         left += 1
