@@ -2,7 +2,8 @@
 
     python scripts/benchmark_open.py
 
-PyTorch and the safetensors library write the files, and are timed on them for comparison.
+PyTorch and the safetensors library write the files, and are timed on them for comparison. Opening is
+timed in processor seconds, and `inspect` by the wall clock, in a new process.
 """
 
 import gc
@@ -35,13 +36,13 @@ CONTAINERS: dict[str, tuple[Callable[[State, Path], object], Callable[[Path], ob
 }
 
 
-def best_seconds(action: Callable[[], object], repeats: int) -> float:
+def best_seconds(action: Callable[[], object], repeats: int, clock: Callable[[], float]) -> float:
     times = []
     for _ in range(repeats):
         gc.collect()
-        start = time.perf_counter()
+        start = clock()
         action()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 
@@ -59,13 +60,15 @@ def main() -> None:
         path = Path(folder, "checkpoint")
         for container, (_, peer) in CONTAINERS.items():
             write(container, path, 10_000, (2, 2))
-            few = best_seconds(partial(open_and_close, path), 3)
-            theirs = best_seconds(partial(peer, path), 2)
+            few = best_seconds(partial(open_and_close, path), 3, time.process_time)
+            theirs = best_seconds(partial(peer, path), 2, time.process_time)
             write(container, path, 100_000, (2, 2))
-            many = best_seconds(partial(open_and_close, path), 2)
+            many = best_seconds(partial(open_and_close, path), 2, time.process_time)
             write(container, path, 256, (1024, 1024))
             command = [sys.executable, "-m", "fluximport", "inspect", str(path)]
-            inspect = best_seconds(partial(subprocess.run, command, check=True, capture_output=True), 5)
+            inspect = best_seconds(
+                partial(subprocess.run, command, check=True, capture_output=True), 5, time.perf_counter
+            )
             print(f"{container:12} {few:12.3f} {many:13.3f} {many / few:6.1f} {theirs:12.3f} {inspect:12.3f}")
 
 
