@@ -1,0 +1,93 @@
+"""Compare two traces layer by layer, or two checkpoints tensor by tensor. Exits 1 on a difference."""
+
+import argparse
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import fluximport as fx
+from fluximport.cli.options import add_reading_options, reading_options
+from fluximport.cli.user_code import load_rules
+from fluximport.tensors import LazyTensor
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the PyTorch trace, or a checkpoint")
+    parser.add_argument("b", metavar="B", help="the Flax trace, or another checkpoint")
+    parser.add_argument(
+        "--rules", metavar="FILE.py[:NAME]|MODULE:NAME", help="the import's rules, to pair the names of traces"
+    )
+    parser.add_argument(
+        "--name",
+        action="append",
+        type=_pair,
+        default=[],
+        metavar="OURS=THEIRS",
+        help="pair a module of trace A with one of trace B; may be repeated",
+    )
+    parser.add_argument("--traces", action="store_true", help="take A and B for traces, whatever wrote them")
+    parser.add_argument("--rtol", type=float, help="tolerance, as a share of an array's largest magnitude")
+    parser.add_argument("--atol", type=float, help="absolute tolerance")
+    parser.add_argument("--plot", metavar="FILE.png", help="draw error against depth")
+    add_reading_options(parser)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    ours, equals, theirs = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form OURS=THEIRS")
+    return ours, theirs
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from fluximport.parity.checkpoints import compare_checkpoints
+    from fluximport.parity.report import Report, table
+
+    tolerances = {"rtol": arguments.rtol, "atol": arguments.atol}
+    if _are_traces(arguments):
+        if any(reading_options(arguments).values()):
+            raise argparse.ArgumentError(None, "--key, --select, --strip-prefix and --raw are for checkpoints")
+        a, b = fx.Trace.load(arguments.a), fx.Trace.load(arguments.b)
+        report = fx.compare_traces(a, b, load_rules(arguments.rules), names=dict(arguments.name), **tolerances)
+        text = str(report)
+    else:
+        with ExitStack() as stack:
+            tensors = [_tensors(source, arguments, stack) for source in (arguments.a, arguments.b)]
+            report = Report(compare_checkpoints(*tensors, **tolerances))
+        failed, total = [row for row in report.rows if not row.ok], len(report.rows)
+        text = (
+            f"{table(failed)}\n\n{len(failed)} of {total} tensors differ." if failed else f"All {total} tensors agree."
+        )
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if arguments.plot:
+        report.plot(arguments.plot)
+    return 0 if report.ok else 1
+
+
+def _is_orbax(source: str) -> bool:
+    if not Path(source).is_dir():
+        return False
+    from fluximport.saving.structure import is_orbax_folder
+
+    return is_orbax_folder(Path(source))
+
+
+def _are_traces(arguments: argparse.Namespace) -> bool:
+    from fluximport.parity.trace import VERSION_KEY
+
+    if arguments.traces or arguments.rules or arguments.name:
+        return True
+    if _is_orbax(arguments.a) or _is_orbax(arguments.b):
+        return False
+    with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
+        return VERSION_KEY in a.metadata or VERSION_KEY in b.metadata
+
+
+def _tensors(source: str, arguments: argparse.Namespace, stack: ExitStack) -> Mapping[str, LazyTensor]:
+    if not _is_orbax(source):
+        return stack.enter_context(fx.open_checkpoint(source, **reading_options(arguments)))
+    from fluximport.saving.saved import open_params
+
+    return stack.enter_context(open_params(source)).tensors

@@ -1,0 +1,155 @@
+"""Comparing two traces, and finding the first layer that diverges."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fluximport.errors import FluxImportError
+from fluximport.parity import hints
+from fluximport.parity.closeness import Error, Match, check_tolerances, default_rtol
+from fluximport.parity.linking import Side
+from fluximport.parity.mispairing import UNRELATED, is_mispaired
+from fluximport.parity.naming import link_modules
+from fluximport.parity.pairing import Pair, pair_up
+from fluximport.parity.recording import ROOT, Recording
+from fluximport.parity.report import Report, Row
+from fluximport.parity.trace import recording_of
+from fluximport.rules.matching import checked_rules
+from fluximport.rules.rule import Rule
+from fluximport.text import format_shape, listing
+
+_NEARBY = 8
+
+
+def compare_traces(
+    a: Mapping[str, Any],
+    b: Mapping[str, Any],
+    rules: Rule | Iterable[Rule] = (),
+    *,
+    names: Mapping[str, str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Compare a PyTorch trace with a Flax one, and name the first layer that diverges.
+
+    An output passes if `max|a - b| <= atol + rtol * max|a|`. NaN never passes.
+
+    Args:
+        a: The PyTorch trace, or any dict of arrays.
+        b: The Flax trace.
+        rules: The rules of the import, through which the names pair up.
+        names: For a PyTorch module or subtree, its name in the Flax trace, or else in the checkpoint.
+        rtol: By default 1e-4 for float32, 1e-2 for float16, 5e-2 for bfloat16, 1e-9 for float64 and 0 for
+            integers. With the defaults, an epsilon or an activation that is provably wrong fails at any size.
+        atol: By default 0.
+
+    >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
+    >>> report.ok, report.first, report.compared
+    (False, 'out', ['fc', 'out'])
+    """
+    check_tolerances(rtol=rtol, atol=atol)
+    first, second = recording_of(a), recording_of(b)
+    if (first.framework, second.framework) == ("flax", "torch"):
+        first, second = second, first
+    ours, theirs = Side(first), Side(second)
+    links, note = link_modules(ours, theirs, checked_rules(rules), dict(names or {}))
+    pairs, reasons = pair_up(first, second, links)
+    judge = _Judge(rtol, atol)
+    rows = [judge.row(pair) for pair in pairs]
+    for at in reversed(range(len(pairs))):
+        if not rows[at].ok and is_mispaired(pairs[at], pairs[at + 1 :], judge.passes):
+            reasons[pairs[at].link.a] = "a twin that computes something else"
+            del pairs[at], rows[at]
+    # Where one model has layers that the other lacks, such as a head, their outputs need not have one shape.
+    if _layers_left(ours, {p.link.a for p in pairs}) or _layers_left(theirs, {p.link.b for p in pairs}):
+        kept = [at for at, pair in enumerate(pairs) if pair.link.a != ROOT or pair.output]
+        pairs, rows = [pairs[at] for at in kept], [rows[at] for at in kept]
+    if not pairs:
+        raise FluxImportError(
+            f"the traces have nothing to compare. The first has {listing(list(a)) or 'no arrays'}; the second has "
+            f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
+        )
+    with np.errstate(all="ignore"):
+        report = _diagnose(pairs, rows, judge, first)
+    notes = [note, *_notes(pairs, report, first, second)]
+    return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
+
+
+class _Judge:
+    def __init__(self, rtol: float | None, atol: float | None) -> None:
+        self.has_defaults = rtol is None and atol is None
+        self._rtol, self._atol = rtol, atol or 0.0
+        self._rtols: dict[Pair, float] = {}
+        self._coarsest = 0.0
+
+    def row(self, pair: Pair) -> Row:
+        """To be called in the order of execution."""
+        rtol = default_rtol(pair.a.dtype, pair.b.dtype)
+        if rtol and pair.a_module.kind:
+            # A float32 layer after a bfloat16 one inherits its rounding.
+            rtol = self._coarsest = max(rtol, self._coarsest)
+        rtol = self._rtols[pair] = rtol if self._rtol is None else self._rtol
+        error = pair.output.error if pair.output else Error(math.inf, 1)
+        problem = error.problem(rtol, self._atol)
+        if pair.output is None:
+            problem = f"shape {format_shape(pair.a.shape)} against {format_shape(pair.b.shape)}"
+        names = pair.a_call.name(pair.a_key), pair.b_call.name(pair.b_key)
+        return Row(pair.link.a, *names, error.absolute, error.relative, error.tolerance(rtol, self._atol), problem)
+
+    def passes(self, pair: Pair, match: Match | None) -> bool:
+        return match is not None and match.error.is_within(self._rtols[pair], self._atol)
+
+
+def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recording) -> Report:
+    for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
+        # A right output from quite another input only shows that the layer's bounds are drawn differently.
+        if row.ok and (not judge.has_defaults or (pair.input and pair.input.error.rank > UNRELATED)):
+            continue
+        if found := hints.wrong_function(pair, pairs[max(at - _NEARBY, 0) : at]):
+            rows[at] = replace(row, problem=row.problem or "wrong function")
+            return Report(rows, None if pair.input is None else not found[1], found[0])
+        if row.ok and not hints.epsilon_shows(pair):
+            continue
+        rows[at] = replace(row, problem=row.problem or "wrong epsilon")
+        agreed = _input_agreed(pair, judge)
+        nearby = pairs[max(at - _NEARBY, 0) : at + _NEARBY]
+        return Report(rows, agreed, hints.about_input(pair, a) if agreed is False else hints.about_layer(pair, nearby))
+    return Report(rows)
+
+
+def _input_agreed(pair: Pair, judge: _Judge) -> bool | None:
+    if pair.input is None:
+        # Inputs of different sizes explain outputs of different sizes.
+        return False if pair.output is None and pair.a_call.inputs and pair.b_call.inputs else None
+    # An input that only just passes is no alibi for an output that only just fails.
+    return judge.passes(pair, pair.input) and (not pair.output or 3 * pair.input.error.rank <= pair.output.error.rank)
+
+
+def _layers_left(side: Side, paired: set[str]) -> list[str]:
+    return [name for name in side.names if side.is_layer(name) and name not in paired]
+
+
+def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for side, paired, place in ((a, {p.link.a for p in pairs}, "first"), (b, {p.link.b for p in pairs}, "second")):
+        which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
+        where = which if a.recording.framework != b.recording.framework and which else f"the {place} trace"
+        for name in side.shapes:
+            if name not in paired:
+                what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
+                why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
+                groups.setdefault(f"{what} in {where} {why}", []).append(name)
+        groups[f"Layers with weights in {where} that were never called"] = side.recording.unreached
+    return groups
+
+
+def _notes(pairs: Sequence[Pair], report: Report, a: Recording, b: Recording) -> Iterable[str]:
+    if names := list(dict.fromkeys(p.link.a for p in pairs if hints.epsilons_differ(p) and p.link.a != report.first)):
+        yield f"The two sides set another epsilon in {listing(names)}."
+    if ROOT not in report.compared and all(any(c.module == ROOT and c.outputs for c in r.calls) for r in (a, b)):
+        yield "The models' own outputs were not compared, as one model has layers that the other lacks."
+    if not report.ok and not a.is_ordered and not b.is_ordered:
+        yield "Neither file records an order of execution, so the order is that of the first file's names."
