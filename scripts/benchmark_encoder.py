@@ -35,7 +35,7 @@ class Setup(NamedTuple):
     gradients: Path
     eigenmodes: Path
     depth: int
-    remat: bool
+    remat: bool | None
 
 
 def write_checkpoint(setup: Setup) -> None:
@@ -171,7 +171,7 @@ def main() -> None:
     parser.add_argument("measure", nargs="?", choices=["speed", "padding", "training"], default="speed")
     parser.add_argument("--repeats", type=int, default=3, help="timed calls after the first (default: 3)")
     parser.add_argument("--depth", type=int, default=12, help="blocks (default: 12)")
-    parser.add_argument("--remat", action="store_true", help="recompute blocks in the backward pass")
+    parser.add_argument("--remat", action=argparse.BooleanOptionalAction, help="override the default")
     parser.add_argument("--geometry", type=Path, default=GEOMETRY, help="the folder of the authors' two tables")
     options = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cpu"

@@ -29,7 +29,7 @@ def make_parser(description: str | None, *, learning_rate: float) -> argparse.Ar
     add("--learning-rate", type=float, default=learning_rate, help="the peak rate (default: %(default)s)")
     add("--seed", type=int, default=0)
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="to compute in")
-    add("--remat", action="store_true", help="recompute blocks in the backward pass, to save memory")
+    add("--remat", action=argparse.BooleanOptionalAction, help="recompute blocks (default: for long inputs)")
     add("--cpu-devices", type=int, metavar="N", help="split the CPU into N devices")
     return parser
 

@@ -70,12 +70,17 @@ def _chunked(
     if on_cpu and tokens > _CPU_TILING.keys:
         # The batch axis is never looped over, so that it can be sharded.
         tiling = _CPU_TILING._replace(queries=max(_CPU_TILING.queries // batch, _FEWEST_CPU_QUERIES))
-        output: Array = lax.map(
-            lambda head: attend_heads(*(part[..., head, :] for part in parts), tiling=tiling), jnp.arange(heads)
-        )
+
+        def write_head(head: Array, output: Array) -> Array:
+            attended = attend_heads(*(part[..., head, :] for part in parts), tiling=tiling)
+            return lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2)
+
+        # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
+        output: Array = lax.fori_loop(0, heads, write_head, parts[0])
     else:
-        output = attend_heads(*(jnp.moveaxis(part, -2, 0) for part in parts), tiling=_ACCELERATOR_TILING)
-    return jnp.moveaxis(output, 0, -2).reshape(batch, tokens, heads, features)
+        heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
+        output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)
+    return output.reshape(batch, tokens, heads, features)
 
 
 def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array:

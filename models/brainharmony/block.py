@@ -76,15 +76,21 @@ class Mlp(Layers, kw_only=True):
     def __call__(self, x: Array) -> Array:
         batch, tokens, width = x.shape
 
-        def transform(mlp: Mlp, carry: None, rows: Array) -> tuple[None, Array]:
-            return carry, mlp.linear("fc2", width)(_gelu(mlp.linear("fc1", mlp.hidden_width)(rows)))
+        def transform(mlp: Mlp, rows: Array) -> Array:
+            return mlp.linear("fc2", width)(_gelu(mlp.linear("fc1", mlp.hidden_width)(rows)))
 
         if tokens <= 2 * _CPU_MLP_ROWS or jax.default_backend() != "cpu" or self.is_initializing():
-            return transform(self, None, x)[1]
+            return transform(self, x)
+
         # A tile's hidden layer stays in the cache, and the backward pass recomputes it instead of keeping it.
-        over_tiles = nn.scan(nn.remat(transform, prevent_cse=False), variable_broadcast="params")
-        _, tiles = over_tiles(self, None, split_tokens(x[0] if batch == 1 else x, _CPU_MLP_ROWS))
-        return join_tokens(tiles, tokens).reshape(x.shape)
+        def write_tile(mlp: Mlp, output: Array, index: Array, tile: Array) -> tuple[Array, None]:
+            transformed = nn.remat(transform, prevent_cse=False)(mlp, tile)
+            return lax.dynamic_update_index_in_dim(output, transformed, index, 0), None
+
+        tiles = split_tokens(x[0] if batch == 1 else x, _CPU_MLP_ROWS)
+        # As in attention, the output starts as the input, so that XLA cannot make it early.
+        output, _ = nn.scan(write_tile, variable_broadcast="params")(self, tiles, jnp.arange(len(tiles)), tiles)
+        return join_tokens(output, tokens).reshape(x.shape)
 
 
 def _gelu(x: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import Any, Literal, Self, TypedDict
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 from jax import Array
@@ -14,6 +15,8 @@ from brainharmony.errors import InputError
 
 Size = Literal["small", "base", "large"]
 
+# At 7,200 tokens, the base encoder would keep 5 GB of activations for each sample.
+_MOST_TOKENS_TO_KEEP = 4096
 _PRESETS = {
     "small": {"width": 384, "depth": 12, "heads": 6},
     "base": {"width": 768, "depth": 12, "heads": 12},
@@ -26,7 +29,7 @@ class Options(TypedDict, total=False):
 
     dtype: DTypeLike
     precision: PrecisionLike
-    remat: bool
+    remat: bool | None
     drop_path: float
     attention: Implementation | None
 
@@ -45,7 +48,7 @@ class Network(Layers, kw_only=True):
         depth: The number of blocks.
         heads: The number of attention heads.
         mlp_width: The hidden width of each MLP; four times `width` by default.
-        remat: Recompute each block in the backward pass, to save memory.
+        remat: Recompute each block in the backward pass, to save memory. By default, past 4,096 tokens.
         drop_path: The rate of stochastic depth at the last block, when called with `train=True`.
         attention: `"chunked"`, `"cudnn"`, or None to choose by backend and dtype.
     """
@@ -54,7 +57,7 @@ class Network(Layers, kw_only=True):
     depth: int
     heads: int
     mlp_width: int | None = None
-    remat: bool = False
+    remat: bool | None = None
     drop_path: float = 0.0
     attention: Implementation | None = None
 
@@ -65,17 +68,20 @@ class Network(Layers, kw_only=True):
 
     @nn.nowrap
     def run_blocks(self, x: Array, valid: Array | None, train: bool, prefix: str = "blocks") -> Array:
-        block = nn.remat(Block) if self.remat else Block
         # Half-precision sums would lose the small updates of a deep stack.
         x = x.astype(jnp.promote_types(self.dtype, jnp.float32))
+        remat = x.shape[1] > _MOST_TOKENS_TO_KEEP if self.remat is None else self.remat
+        # A block that makes variables, or records its activations, is called plainly.
+        remat = remat and not self.is_initializing() and not self.is_mutable_collection("intermediates")
         for index in range(self.depth):
-            x = block(
+            block = Block(
                 heads=self.heads,
                 mlp_width=self.mlp_width,
                 drop_path=self.drop_path * index / max(self.depth - 1, 1) if train else 0.0,
                 attention=self.attention,
                 **self.settings_for(f"{prefix}_{index}"),
-            )(x, valid)
+            )
+            x = _recomputed(block, x, valid) if remat else block(x, valid)
         return x
 
     @nn.nowrap
@@ -88,6 +94,17 @@ class Network(Layers, kw_only=True):
     def prepend_class_token(self, x: Array) -> Array:
         token = jnp.broadcast_to(self.table("cls_token", 1, 1), (len(x), 1, self.width))
         return jnp.concatenate([token, x], axis=1)
+
+
+def _recomputed(block: Block, x: Array, valid: Array | None) -> Array:
+    """Call the block, and keep only its input for the backward pass."""
+    call = nn.remat(lambda block, x: block(x, valid))
+    if jax.default_backend() != "cpu":
+        return jnp.asarray(call(block, x))
+    # On the CPU, XLA drops remat's barrier and keeps every activation after all. It cannot see through a
+    # branch, and this one changes no result: a NaN in the first norm's scale reaches every output anyway.
+    broken = jnp.isnan(block.variables["params"]["norm1"]["scale"][0])
+    return jnp.asarray(nn.cond(broken, lambda block, x: x * jnp.nan, call, block, x))
 
 
 def as_mask(valid: ArrayLike, batch: int, tokens: int | None = None) -> Array:

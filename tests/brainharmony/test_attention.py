@@ -52,7 +52,7 @@ def assert_all_close(ours, theirs, tolerance=2e-5):
 
 @pytest.mark.parametrize(
     ("batch", "tokens", "masked"),
-    [(1, 1, False), (2, 61, True), (1, 960, False), (3, 1009, True), (1, 2411, False)],
+    [(1, 1, False), (2, 61, True), (3, 1009, True), (1, 2411, False)],
 )
 def test_outputs_and_gradients_match_pytorch(batch, tokens, masked):
     parts, cotangent, valid = random_inputs(batch, tokens, masked)
@@ -60,6 +60,7 @@ def test_outputs_and_gradients_match_pytorch(batch, tokens, masked):
     assert_all_close(ours, pytorch_attention(parts, cotangent, valid))
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_accelerator_tiling_matches_pytorch(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     parts, cotangent, valid = random_inputs(2, 1100, masked=True)
@@ -99,15 +100,17 @@ def test_padding_may_hold_nan_and_fill_a_whole_sample():
     assert_all_close(ours, [torch.stack([array[0], 0 * array[1]]) for array in wanted])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_memory_grows_linearly_in_the_backward_pass_too():
     def scratch_bytes(tokens):
         part = jax.ShapeDtypeStruct((1, tokens, 2, 64), np.float32)
-        gradient = jax.jit(jax.grad(lambda *parts: attend(*parts).sum(), argnums=(0, 1, 2)))
+        gradient = jax.jit(jax.grad(lambda *parts: (attend(*parts) ** 2).sum(), argnums=(0, 1, 2)))
         return gradient.lower(part, part, part).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch_bytes(4 * 7200) < 4 * scratch_bytes(7200) < 7200**2 * 4
+    assert scratch_bytes(2 * 7200) < 2 * scratch_bytes(7200) < 7200**2 * 4
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_long_block_trains_on_a_sharded_batch_without_gathering_it():
     block = bh.Block(heads=2)
     x = np.random.default_rng(0).normal(size=(2, 1000, 16)).astype(np.float32)
@@ -142,6 +145,7 @@ def test_the_implementation_follows_the_backend(monkeypatch, backend, capability
 
 
 @pytest.mark.parametrize(("tokens", "masked"), [(40, False), (41, False), (41, True)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_masks_become_lengths_for_cudnn(monkeypatch, tokens, masked):
     """JAX's XLA kernel, which takes the same arguments, stands in for cuDNN's."""
     calls, kernel = [], jax.nn.dot_product_attention

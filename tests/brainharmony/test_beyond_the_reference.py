@@ -13,6 +13,8 @@ from brainharmony.positions import sincos
 from tests.brainharmony.pytorch_models import Networks
 from tests.brainharmony.samples import GEOMETRY, REFERENCE, RELEASED, assert_close, encoder, expected, saved, state_dict
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 INPUTS = {name: expected(RELEASED)[name] for name in ("signal", "context", "valid")}
 INPUTS["target"] = expected(RELEASED)["target_a"]
 

@@ -21,6 +21,8 @@ from tests.brainharmony.samples import (
     expected,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 # Five windows of 12 samples, for which the authors' code gave tokens.
 SCANS, TOKENS = expected(RELEASED)["signal_patch12"][:, 0], expected(RELEASED)["target_encoder_patch12"]
 TR = 48 * 0.735 / 12

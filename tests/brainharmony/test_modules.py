@@ -8,6 +8,8 @@ import pytest
 import brainharmony as bh
 from tests.brainharmony.samples import GEOMETRY, REFERENCE, RELEASED, assert_close, encoder, expected, jepa
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 KEY = jax.random.key(0)
 SIGNAL = expected(RELEASED)["signal"]
 INDEX = np.zeros((2, 1), np.int32)
@@ -67,6 +69,32 @@ def test_stochastic_depth_rises_over_the_blocks_and_is_per_sample():
     assert len(counts) == 4
     assert counts.min() > 70
     assert_close(jax.jit(model.apply)(variables, SIGNAL), expected(RELEASED)["target_encoder"])
+
+
+def test_long_scans_keep_little_for_the_backward_pass():
+    def scratch_bytes(remat):
+        model = bh.Encoder(width=64, depth=3, heads=1, remat=remat)
+        signal = jax.ShapeDtypeStruct((1, 1600, 18 * 48), np.float32)
+        gradient = jax.jit(jax.grad(lambda variables, signal: (model.apply(variables, signal) ** 2).sum()))
+        compiled = gradient.lower(jax.eval_shape(model.init, KEY, signal), signal).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(None) < 0.6 * scratch_bytes(False)
+
+
+def test_remat_recomputes_the_same_stochastic_depth():
+    model = bh.Encoder(width=8, depth=2, heads=1, patch_size=8, drop_path=0.5, remat=True)
+    shapes = jax.eval_shape(model.init, KEY, SIGNAL)
+    random = np.random.default_rng(0)
+    variables = jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype(np.float32) / 2, shapes)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(scale):
+        signal = scale * np.tile(SIGNAL, (4, 1, 1, 1))
+        return (model.apply(variables, signal, train=True, rngs={"dropout": KEY}) ** 2).mean()
+
+    np.testing.assert_allclose(loss(1.0)[1], (loss(1.01)[0] - loss(0.99)[0]) / 0.02, rtol=0.01)
 
 
 def test_an_index_past_the_last_token_gives_nan_instead_of_another_token():

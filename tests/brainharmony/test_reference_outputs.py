@@ -74,7 +74,9 @@ def test_loss_with_padding():
 
 
 @pytest.mark.parametrize("remat", [False, True])
-def test_loss_and_gradients(remat, tmp_path):
+def test_loss_and_gradients(remat, tmp_path, request):
+    if remat:
+        request.getfixturevalue("quick_compiles")
     model, variables = bh.load_jepa(REFERENCE / RELEASED, GEOMETRY, heads=4, remat=remat)
     stored = expected(RELEASED)
 

@@ -23,7 +23,11 @@ def losses(output):
 def test_training_lowers_the_loss_on_4_devices_and_resumes_after_a_kill(tmp_path, script):
     command = [sys.executable, SCRIPTS / script, "--cpu-devices=4", "--save-every=10", "--out"]
     # The three runs share one compilation.
-    environment = os.environ | {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    environment = os.environ | {
+        "XLA_FLAGS": "",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+    }
 
     def start(folder):
         return subprocess.Popen([*command, tmp_path / folder], stdout=subprocess.PIPE, text=True, env=environment)

@@ -9,6 +9,8 @@ import brainharmony as bh
 from brainharmony.training import Run, finetune_classifier, random_masks, start_classifier, train_jepa
 from tests.brainharmony.samples import REFERENCE, RELEASED, assert_close, expected, jepa
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SUBJECTS = {name: expected("harmonizer.pth")[name] for name in ("tokens", "valid")} | {"labels": np.array([2, 0])}
 
 
