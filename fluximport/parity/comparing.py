@@ -1,7 +1,7 @@
 """Comparing two traces, and finding the first layer that diverges."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report, Row
 from fluximport.parity.trace import recording_of
 from fluximport.rules.matching import checked_rules
+from fluximport.rules.patterns import prefixes
 from fluximport.rules.rule import Rule
 from fluximport.text import format_shape, listing
 
@@ -64,7 +65,7 @@ def compare_traces(
             reasons[pairs[at].link.a] = "a twin that computes something else"
             del pairs[at], rows[at]
     # Where one model has layers that the other lacks, such as a head, their outputs need not have one shape.
-    if _layers_left(ours, {p.link.a for p in pairs}) or _layers_left(theirs, {p.link.b for p in pairs}):
+    if any(side.is_layer(name) for side, left in _unpaired(ours, theirs, pairs) for name in left):
         kept = [at for at, pair in enumerate(pairs) if pair.link.a != ROOT or pair.output]
         pairs, rows = [pairs[at] for at in kept], [rows[at] for at in kept]
     if not pairs:
@@ -128,20 +129,23 @@ def _input_agreed(pair: Pair, judge: _Judge) -> bool | None:
     return judge.passes(pair, pair.input) and (not pair.output or 3 * pair.input.error.rank <= pair.output.error.rank)
 
 
-def _layers_left(side: Side, paired: set[str]) -> list[str]:
-    return [name for name in side.names if side.is_layer(name) and name not in paired]
+def _unpaired(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[tuple[Side, list[str]]]:
+    """Each side's modules that no pair covers. One PyTorch layer, such as attention, covers all of its twin."""
+    ours, theirs = {pair.link.a for pair in pairs}, {pair.link.b for pair in pairs}
+    whole = {pair.link.b for pair in pairs if a.is_layer(pair.link.a)}
+    yield a, [name for name in a.names if name not in ours]
+    yield b, [name for name in b.names if name not in theirs and whole.isdisjoint(prefixes(name))]
 
 
 def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
-    for side, paired, place in ((a, {p.link.a for p in pairs}, "first"), (b, {p.link.b for p in pairs}, "second")):
+    for (side, left), place in zip(_unpaired(a, b, pairs), ("first", "second"), strict=True):
         which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
         where = which if a.recording.framework != b.recording.framework and which else f"the {place} trace"
-        for name in side.shapes:
-            if name not in paired:
-                what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
-                why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
-                groups.setdefault(f"{what} in {where} {why}", []).append(name)
+        for name in filter(side.shapes.__contains__, left):
+            what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
+            why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
+            groups.setdefault(f"{what} in {where} {why}", []).append(name)
         groups[f"Layers with weights in {where} that were never called"] = side.recording.unreached
     return groups
 

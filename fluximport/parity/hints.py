@@ -174,6 +174,16 @@ def _precision(pair: Pair) -> str | None:
 
 
 def _other(pair: Pair) -> str | None:
-    if pair.link.is_sure and "Attention" in pair.a_module.kind:
+    kind = pair.a_module.kind
+    if not kind:
+        return None
+    if not pair.link.is_sure and not pair.link.has_steps:
+        return "Nothing compared inside it differs, so check its own code: a residual, an activation or a reshape."
+    if "Attention" in kind:
         return "Check that query, key and value are not swapped, then the number of heads, the mask and the scale."
-    return _precision(pair) if pair.link.is_sure and pair.a_module.kind else None
+    if kind in ("LSTM", "GRU"):
+        return (
+            "Compare the directions and the initial state. A recurrent layer can also amplify rounding, "
+            "so try a few time steps, or float64."
+        )
+    return _precision(pair)

@@ -119,6 +119,7 @@ def test_a_residual_that_is_forgotten_is_one():
     original = nn.Sequential(torch_module(lambda m, x: x + m.fc(x), fc=linear()), linear())
     report = compare(original, nnx.Sequential(nnx_module(lambda m, x: m.fc(x), fc=dense()), dense()), SEQUENCES)
     assert report.first == "0"
+    assert "its own code" in report.hint
 
 
 def test_repeated_calls_meet_in_order():
@@ -218,7 +219,7 @@ def test_sequence_first_attention_meets_batch_first():
     original = torch_module(lambda m, x: m.attn(x, x, x)[0], attn=nn.MultiheadAttention(WIDTH, 2))
     model = linen_module(lambda m, x: linen.MultiHeadAttention(2, name="attn")(x))
     report = compare(original, model, x, torch_input=torch.tensor(x).transpose(0, 1))
-    assert (report.ok, report.compared) == (True, ["attn", "<model>"])
+    assert (report.ok, report.compared, report.unmatched) == (True, ["attn", "<model>"], [])
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,12 @@ def test_a_failed_call_leaves_no_hooks():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+def test_a_compiled_model_is_recorded_as_it_was_written():
+    model = randomized(nn.Sequential(nn.Linear(8, 8)))
+    trace = fx.record_torch(torch.compile(model, backend="eager").eval(), X)
+    np.testing.assert_array_equal(trace["_orig_mod.0"], model(X).detach())
+
+
 def test_the_fused_transformer_path_hides_no_layer():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
     trace = fx.record_torch(model, X, src_key_padding_mask=torch.arange(5) >= torch.tensor([[5], [3]]))
