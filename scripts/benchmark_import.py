@@ -157,7 +157,9 @@ def orbax_run(case: Case, path: Path) -> Callable[[], Any]:
     abstract = {n: jax.ShapeDtypeStruct(s, dtype, sharding=by_rank(len(s)) or default) for n, s in shapes.items()}
 
     def run() -> Any:
-        with ocp.Context(checkpoint_layout=ocp.options.CheckpointLayout.SAFETENSORS):
+        context = ocp.Context()
+        context.checkpoint_layout = ocp.options.CheckpointLayout.SAFETENSORS
+        with context:
             return ocp.load(path, abstract)
 
     return run

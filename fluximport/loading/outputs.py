@@ -1,6 +1,7 @@
 """Settling the dtype and the sharding of each leaf of a result."""
 
 from collections.abc import Callable, Container, Mapping
+from functools import cache
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -61,6 +62,7 @@ class Outputs:
     def __init__(self, target: Target | None, dtype: DTypeChoice, sharding: Any) -> None:
         self.problems: list[str] = []
         self._target = target
+        self._jax_dtype = cache(_jax_dtype)
         self._shardings = Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self._for_all = None if self._by_path else _floating_dtype(dtype)
@@ -87,7 +89,7 @@ class Outputs:
             )
         dtype, sharding = wanted, None
         try:
-            dtype = _jax_dtype(wanted)
+            dtype = self._jax_dtype(wanted)
             like = self._target.entries[slot] if self._target and slot else None
             sharding = self._shardings.choose(path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked)
         except Misfit as misfit:

@@ -10,13 +10,19 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
 from fluximport.progress import Advance
-from fluximport.tensors import Copier, LazyTensor, Pending, Storage, aligned_empty, bytes_requested, computed
+from fluximport.tensors import Copier, LazyTensor, Pending, Storage, aligned_empty, bytes_requested
 
 DEFAULT_HOST_BYTES = 512 << 20
-# Small buffers go to the devices together, since each call costs more than its transfer.
-_BATCH_BYTES = 8 << 20
+# Buffers go to the devices in batches, this many to the budget, while later ones are still being read.
+_BATCHES = 8
+# It takes this many like buffers to pay for a compilation.
+_CROWD = 1000
+_CALL_WIDTH = 32
+# Sharing a read costs one more copy in memory, so it must make the read this much cheaper.
+_WORTH_A_COPY = 1.25
 
 Region = tuple[tuple[int, int], ...]
+Job = tuple[LazyTensor, Sharding | None]
 
 
 def regions_of(sharding: Sharding, shape: tuple[int, ...], devices: Iterable[Any]) -> dict[Region, list[Any]]:
@@ -33,23 +39,36 @@ def _cut(tensor: LazyTensor, region: Region) -> LazyTensor:
     return tensor.region([slice(*bounds) for bounds in region])
 
 
-def shared_read(tensor: LazyTensor, regions: Sequence[Region], max_host_bytes: int) -> Region | None:
-    """The block that neighbouring shards fill, where it is better read once than through each shard's gaps."""
+def _shared_read(tensor: LazyTensor, regions: Sequence[Region], max_host_bytes: int) -> Region | None:
+    """The block that neighbouring shards fill, where it is cheaper to read once than shard by shard."""
     if len(regions) < 2:
         return None
     box = tuple((min(a for a, _ in spans), max(b for _, b in spans)) for spans in zip(*regions, strict=True))
     whole, parts = _cut(tensor, box), [_cut(tensor, region) for region in regions]
     if whole.size != sum(part.size for part in parts) or 2 * whole.nbytes > max_host_bytes:
         return None
-    return box if bytes_requested(whole) < sum(map(bytes_requested, parts)) else None
+    together, *apart = (bytes_requested(each, with_overhead=True) for each in (whole, *parts))
+    return box if together * _WORTH_A_COPY < sum(apart) else None
 
 
-def _shards(tensor: LazyTensor, regions: Sequence[Region], max_host_bytes: int) -> Iterator[LazyTensor]:
-    if box := shared_read(tensor, regions, max_host_bytes):
-        block = _cut(tensor, box)
-        tensor = computed(lambda values: values, [block], block.shape, block.dtype)
+def _shards(tensor: LazyTensor, regions: Sequence[Region], box: Region | None) -> Iterator[LazyTensor]:
+    if box is not None:
+        tensor = _cut(tensor, box).whole()
         regions = [tuple((a - start, b - start) for (a, b), (start, _) in zip(r, box, strict=True)) for r in regions]
     return (_cut(tensor, region) for region in regions)
+
+
+def cost(jobs: Iterable[Job], devices: set[Any], max_host_bytes: int) -> tuple[int, int]:
+    """The bytes that `place` would ask of files, and a bound on those it would hold, on a host with `devices`."""
+    read, sizes, largest_block = 0, [0], 0
+    for tensor, sharding in jobs:
+        whole = [tuple((0, size) for size in tensor.shape)]
+        regions = list(regions_of(sharding, tensor.shape, devices & sharding.device_set)) if sharding else whole
+        box = _shared_read(tensor, regions, max_host_bytes)
+        read += sum(bytes_requested(_cut(tensor, region)) for region in ([box] if box else regions))
+        sizes += [_cut(tensor, region).nbytes for region in regions]
+        largest_block = max(largest_block, _cut(tensor, box).nbytes if box else 0)
+    return read, min(sum(sizes), max(max_host_bytes, *sizes)) + largest_block
 
 
 @dataclass
@@ -78,15 +97,14 @@ class _Pipeline:
     def add(self, transfer: _Transfer) -> None:
         self._held += transfer.buffer.nbytes
         self._reading.append(transfer)
-        if self._reading[0].buffer.nbytes >= _BATCH_BYTES and self._reading[0].reading.done():
-            self._send()
 
     def drain(self) -> None:
         while self._reading or self._sending:
             self._step()
 
     def _step(self) -> None:
-        if self._reading and (not self._sending or self._reading[0].reading.done()):
+        # One batch stays on its way while the next is read, so that neither the disk nor the link sits idle.
+        if self._reading and len(self._sending) < 2:
             self._send()
         else:
             arrays, size = self._sending.popleft()
@@ -95,16 +113,39 @@ class _Pipeline:
 
     def _send(self) -> None:
         batch, size = [], 0
-        while self._reading and size < min(_BATCH_BYTES, self._budget):
+        while self._reading and size <= self._budget // _BATCHES:
             batch.append(self._reading.popleft())
-            batch[-1].reading.wait()
             size += batch[-1].buffer.nbytes
+        # The last is done last, so this thread wakes once.
+        for transfer in reversed(batch):
+            transfer.reading.wait()
         pairs = [(transfer, destination) for transfer in batch for destination in transfer.destinations]
-        arrays = jax.device_put([transfer.buffer for transfer, _ in pairs], [destination for _, destination in pairs])
+        arrays = _put([transfer.buffer for transfer, _ in pairs], [destination for _, destination in pairs])
         for (transfer, _), array in zip(pairs, arrays, strict=True):
             transfer.arrays.append(array)
         self._sending.append((arrays, size))
         self._advance(size)
+
+
+@jax.jit
+def _identity(*arrays: Any) -> tuple[jax.Array, ...]:
+    return arrays
+
+
+def _put(buffers: Sequence[NDArray[Any]], destinations: Sequence[Sharding | None]) -> list[jax.Array]:
+    """`jax.device_put`, except that crowds of like buffers pass through a compiled call, at a third of the cost."""
+    crowds: dict[tuple[Any, ...], list[int]] = {}
+    for at, (buffer, destination) in enumerate(zip(buffers, destinations, strict=True)):
+        if destination is None:
+            crowds.setdefault((buffer.shape, buffer.dtype), []).append(at)
+    arrays: dict[int, jax.Array] = {}
+    for crowd in crowds.values():
+        for end in range(_CALL_WIDTH, len(crowd) + 1, _CALL_WIDTH) if len(crowd) >= _CROWD else ():
+            members = crowd[end - _CALL_WIDTH : end]
+            arrays.update(zip(members, _identity(*(buffers[at] for at in members)), strict=True))
+    rest = [at for at in range(len(buffers)) if at not in arrays]
+    arrays.update(zip(rest, jax.device_put([buffers[i] for i in rest], [destinations[i] for i in rest]), strict=True))
+    return [arrays[at] for at in range(len(buffers))]
 
 
 def local_bytes(tensor: LazyTensor, sharding: Sharding | None) -> int:
@@ -114,7 +155,7 @@ def local_bytes(tensor: LazyTensor, sharding: Sharding | None) -> int:
 
 
 def place(
-    jobs: Iterable[tuple[LazyTensor, Sharding | None]],
+    jobs: Iterable[Job],
     *,
     max_host_bytes: int = DEFAULT_HOST_BYTES,
     advance: Advance = lambda count: None,
@@ -148,5 +189,6 @@ def _parts(
         yield tensor, [None]
         return
     regions = regions_of(sharding, tensor.shape, sharding.addressable_devices)
-    for shard, devices in zip(_shards(tensor, list(regions), max_host_bytes), regions.values(), strict=True):
+    box = _shared_read(tensor, list(regions), max_host_bytes)
+    for shard, devices in zip(_shards(tensor, list(regions), box), regions.values(), strict=True):
         yield shard, [SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in devices]

@@ -1,7 +1,7 @@
 """A settled import, ready to be shown or run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from fluximport.formats import Checkpoint
 from fluximport.loading.outputs import Output, kept_values
-from fluximport.loading.placing import local_bytes, place
+from fluximport.loading.placing import cost, local_bytes, place
 from fluximport.loading.table import Row, plain_text, plan_display
 from fluximport.progress import byte_progress
 from fluximport.rules.agreement import check_agreement
@@ -81,6 +81,14 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
         save_params(self._tree(self._tensors(), self._kept_values()), path, progress=self._progress)
+
+    def host_cost(self, devices: Iterable[jax.Device] | None = None) -> tuple[int, int]:
+        """The bytes that a host with these devices would read, and a bound on the bytes that it would hold in flight.
+
+        Both are computed, and nothing is read. By default the devices are those of this process.
+        """
+        jobs = [(_cast(leaf, output), output.sharding) for leaf, output in self._imported]
+        return cost(jobs, set(jax.local_devices() if devices is None else devices), self._max_host_bytes)
 
     def __enter__(self) -> Self:
         return self

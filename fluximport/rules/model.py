@@ -98,7 +98,11 @@ class Model:
 
     def slots_at(self, name: str, collection: str = "params") -> list[tuple[Slot, Path]]:
         """The leaves that `name` may mean, and where. The collection only breaks a tie."""
-        found = {slot: node.path for node in self.find(name) for slot in node.slots}
+        parent, _, leaf = name.rpartition(".")
+        nodes = (
+            self.find(name) if is_index(leaf) else [n.children[leaf] for n in self.find(parent) if leaf in n.children]
+        )
+        found = {slot: node.path for node in nodes for slot in node.slots}
         if len(found) > 1:
             return [item for item in found.items() if item[0].collection == collection] or list(found.items())
         return list(found.items())

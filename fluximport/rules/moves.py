@@ -52,7 +52,7 @@ class Move(Rule):
 
 
 def is_index(segment: str) -> bool:
-    return segment.isascii() and segment.isdigit() and len(segment) < 20
+    return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 
 def follow(path: str, moves: Sequence[Move], matched: set[Rule] | None = None) -> tuple[str, Positions]:

@@ -102,5 +102,6 @@ class Template:
                 raise RuleError(f"the target {text!r} uses {{{field}}}, which {pattern.text!r} does not capture")
 
     def fill(self, captures: Captures) -> str:
-        text = "".join(captures[part] if at % 2 else part for at, part in enumerate(self._parts))
-        return ".".join(filter(None, text.split(".")))
+        parts = self._parts.copy()
+        parts[1::2] = [captures[field] for field in self.fields]
+        return ".".join(filter(None, "".join(parts).split(".")))

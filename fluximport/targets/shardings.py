@@ -34,7 +34,11 @@ class Shardings:
         self, path: str, shape: tuple[int, ...], dtype: Any, like: Entry | None, *, is_stacked: bool = False
     ) -> Sharding | None:
         """The sharding of one leaf, or None for the default device. Raises `Misfit` if it cannot have it."""
-        if like is not None and (is_random_key(like.leaf) or isinstance(like.box, nnx.RngState)):
+        if like is None and self._given is None and self._mesh is None:
+            return None
+        if like is not None and (
+            is_random_key(like.leaf) or (like.box is not None and isinstance(like.box, nnx.RngState))
+        ):
             return None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
         if self._by_path is not None:
             chosen = self._from_tree(path)

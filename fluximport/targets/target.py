@@ -108,7 +108,9 @@ class Target:
                 f"{entry.path or 'the model'} is a {type(leaf).__name__}, not an array. Pass a pytree of arrays or "
                 "ShapeDtypeStructs, an fx.blueprint, an NNX module, or a function that builds one."
             )
-        if isinstance(entry.box, nnx.Variable):
+        if entry.box is not None and isinstance(entry.box, nnx.Variable):
+            if isinstance(entry.box, _RUNTIME_STATE):
+                return Slot(entry.path, (), "", tuple(leaf.shape), np.dtype(leaf.dtype), False, has_initial)
             collection = "batch_stats" if isinstance(entry.box, nnx.BatchStat) else "params"
             required = isinstance(entry.box, nnx.Param | nnx.BatchStat)
         elif self._has_collections:
@@ -117,5 +119,5 @@ class Target:
         else:
             # A bare array on an NNX module is a constant, which a checkpoint may or may not hold.
             collection, required = "params", not self.infers
-        places = () if isinstance(entry.box, _RUNTIME_STATE) else (keys, *aliases.get(keys, ()))
+        places = (keys, *aliases.get(keys, ()))
         return Slot(entry.path, places, collection, tuple(leaf.shape), np.dtype(leaf.dtype), required, has_initial)

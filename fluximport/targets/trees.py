@@ -1,9 +1,11 @@
 """Walking a pytree by path, with Flax's boxes counted as part of the leaf."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from flax.core.meta import AxisMetadata
 from jax.tree_util import GetAttrKey, SequenceKey
@@ -27,11 +29,18 @@ def path_of(keys: Keys) -> str:
 
 
 def is_box(node: Any) -> bool:
-    return isinstance(node, nnx.Variable | AxisMetadata)
+    return _is_box_type(node.__class__)
+
+
+# NNX's instance checks run in Python, and would dominate a walk of a large tree.
+@lru_cache(maxsize=256)
+def _is_box_type(cls: type) -> bool:
+    return issubclass(cls, nnx.Variable | AxisMetadata)
 
 
 def is_random_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    dtype = getattr(leaf, "dtype", None)
+    return dtype is not None and not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def key_of(entry: Any) -> Any:

@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 
 # JAX adopts a host buffer with this alignment, and copies any other.
 _ALIGNMENT = 64
+_NOT_WORTH_ALIGNING = 16 << 10
 _HUGE_PAGE = 2 << 20
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An uninitialised row-major array that JAX can take over without a copy."""
+    """An uninitialised row-major array that JAX can take over without a copy, unless it is tiny."""
     size = math.prod(shape) * dtype.itemsize
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         return np.ndarray(shape, dtype, _huge_pages(size))
+    if size <= _NOT_WORTH_ALIGNING:
+        return np.empty(shape, dtype)
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
 

@@ -61,6 +61,8 @@ def _overflowed(out: NDArray[Any], values: NDArray[Any]) -> NDArray[np.bool_] | 
         return np.asarray(np.isfinite(values) & ~np.isfinite(out))
     if not is_floating(out.dtype):
         return np.asarray((out.astype(values.dtype) != values) | ((out < 0) != (values < 0)))
+    if out.itemsize == 2 and _is_finite_half(out):
+        return None
     largest = float(ml_dtypes.finfo(out.dtype).max)
     wide = values if values.dtype.kind in "iuf" and values.itemsize >= 4 else values.astype(np.float32)
     if -largest <= float(wide.min()) and float(wide.max()) <= largest:
@@ -68,3 +70,9 @@ def _overflowed(out: NDArray[Any], values: NDArray[Any]) -> NDArray[np.bool_] | 
     # Some narrow types have no infinity: they overflow to NaN, or saturate.
     too_large = np.isfinite(wide) & (~np.isfinite(out) | (np.abs(wide) / 2 > largest))
     return np.asarray(too_large | (np.isinf(wide) & ~np.isinf(out)))
+
+
+def _is_finite_half(values: NDArray[Any]) -> bool:
+    """`isfinite(values).all()` for 16-bit floats, through NumPy's vectorised integer loops."""
+    infinity = int(np.array(np.inf, values.dtype).view(np.uint16))
+    return bool(values.view(np.int16).max() < infinity and values.view(np.uint16).max() < 0x8000 | infinity)

@@ -1,12 +1,12 @@
 """Running copies on a pool of threads."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from fluximport.tensors.storage import Storage
-from fluximport.tensors.tiles import Copy, TileReader
+from fluximport.tensors.tiles import Copy, TileReader, copy_at_once
 
 # Long enough to outweigh the hand-over, and to keep two threads off the same pages of a result.
 _TASK_BYTES = 16 << 20
@@ -19,9 +19,6 @@ class Pending:
 
     def __init__(self, futures: list[Future[None]]) -> None:
         self._futures = futures
-
-    def done(self) -> bool:
-        return all(future.done() for future in self._futures)
 
     def wait(self) -> None:
         for future in self._futures:
@@ -50,33 +47,21 @@ class Copier:
             if copy.storage not in resolved:
                 resolved[copy.storage] = copy.storage.resolve()
             storage = resolved[copy.storage]
-            ordered = copy._replace(storage=storage).in_file_order()
+            if storage is not copy.storage:
+                copy = copy._replace(storage=storage)
             # A storage that reads through wide gaps is slow to answer, and wants its requests side by side.
             is_distant = storage.gap_bytes > Storage.gap_bytes
-            if not is_distant and ordered.out.nbytes <= _INLINE_BYTES:
-                self._run(list(ordered.tiles()))
+            if not is_distant and copy.out.nbytes <= _INLINE_BYTES:
+                if not copy_at_once(copy):
+                    self._run(copy.in_file_order())
                 continue
             if storage.readers not in self._pools:
                 self._pools[storage.readers] = ThreadPoolExecutor(storage.readers, "fluximport")
-            for task in _batches(ordered.tiles(), 0 if is_distant else _TASK_BYTES):
+            for task in copy.in_file_order().tasks(0 if is_distant else _TASK_BYTES):
                 futures.append(self._pools[storage.readers].submit(self._run, task))
         return Pending(futures)
 
-    def _run(self, tiles: Sequence[Copy]) -> None:
+    def _run(self, copy: Copy) -> None:
         if not hasattr(self._local, "reader"):
             self._local.reader = TileReader()
-        for tile in tiles:
-            self._local.reader.run(tile)
-
-
-def _batches(tiles: Iterable[Copy], batch_bytes: int) -> Iterator[list[Copy]]:
-    batch: list[Copy] = []
-    size = 0
-    for tile in tiles:
-        batch.append(tile)
-        size += tile.out.nbytes
-        if size >= batch_bytes:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+        self._local.reader.run(copy)

@@ -96,7 +96,7 @@ class LazyTensor(ABC):
             return self
         if not self.size:
             return from_array(np.empty(shape, self.dtype))
-        return self._reshape(shape) or self._regroup(shape) or self._whole().reshape(shape)
+        return self._reshape(shape) or self._regroup(shape) or self.whole().reshape(shape)
 
     def astype(self, dtype: DTypeLike, name: str = "a tensor") -> "LazyTensor":
         """Cast on reading. An overflow is then an error about `name`."""
@@ -157,8 +157,8 @@ class LazyTensor(ABC):
             return None
         return _Merged(factored, tuple(map(len, groups)))
 
-    def _whole(self) -> "LazyTensor":
-        """The last resort for an operation that no view expresses: read everything first."""
+    def whole(self) -> "LazyTensor":
+        """The same values, read all at once before any part is taken: the last resort where no view will do."""
         return computed(lambda values: values, [self], self.shape, self.dtype)
 
 
@@ -182,6 +182,10 @@ class Strided(LazyTensor):
     def row_major(cls, storage: Storage, offset: int, shape: Sequence[int], dtype: DTypeLike) -> "Strided":
         strides = shapes.row_major_strides(tuple(shape), np.dtype(dtype).itemsize)
         return cls(storage, offset, shape, strides, dtype)
+
+    @property
+    def problem(self) -> str | None:
+        return self.storage.problem
 
     @property
     def identity(self) -> Hashable:
@@ -222,7 +226,7 @@ class Strided(LazyTensor):
 
     def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor:
         if not is_lossless(self._stored, self.dtype):
-            return self._whole().astype(dtype, name)
+            return self.whole().astype(dtype, name)
         view = self._view(self.offset, self.shape, self.strides)
         view.dtype, view._name = dtype, name
         return view
@@ -319,7 +323,7 @@ class _Merged(LazyTensor):
             last = self.shape[axis] - 1
             return flipped.narrow(axis, range(last - indices.start, last - indices.stop, -indices.step))
         if indices.step > 1 and len(indices) > 1:
-            return self._whole().narrow(axis, indices)
+            return self.whole().narrow(axis, indices)
         boxes = shapes.boxes(factors, indices.start, indices[-1] + 1)
         return concatenate([self._crop(axis, box) for box in boxes], axis)
 
@@ -404,8 +408,15 @@ def stack(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return concatenate([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
 
 
-def bytes_requested(tensor: LazyTensor) -> int:
-    """How many bytes a read of `tensor` asks of its storages, the gaps that it reads through included."""
-    nowhere = np.broadcast_to(np.empty((), tensor.dtype), tensor.shape)
-    copies = (copy for copy in tensor.copies(nowhere) if not isinstance(copy.storage, MemoryStorage | ComputedStorage))
-    return sum(copy.in_file_order().fetched_bytes() for copy in copies)
+def bytes_requested(tensor: LazyTensor, *, with_overhead: bool = False) -> int:
+    """A close bound on the bytes that a read of `tensor` asks of files, the gaps that it reads through included.
+
+    `with_overhead` also charges each separate run as much as the widest gap that is worth reading through.
+    """
+    total = 0
+    for copy in tensor.copies(np.broadcast_to(np.empty((), tensor.dtype), tensor.shape)):
+        if not isinstance(copy.storage, MemoryStorage | ComputedStorage):
+            ordered = copy.in_file_order()
+            runs = math.prod(ordered.out.shape[: ordered.run_axis()])
+            total += ordered.fetched_bytes() + with_overhead * runs * copy.storage.gap_bytes
+    return total

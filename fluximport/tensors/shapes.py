@@ -18,7 +18,7 @@ def row_major_strides(shape: Shape, itemsize: int) -> Shape:
 
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     """Bytes from the first element to the end of the last, for a non-empty view with no negative stride."""
-    return itemsize + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return itemsize + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:

@@ -19,6 +19,8 @@ _CACHE_LINE = 64
 _TRANSPOSED_ROWS = 256
 _LARGEST_TILE = 16 << 20
 _MOST_BUFFERS = 1024
+_MOST_STAGINGS = 32
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Copy(NamedTuple):
@@ -32,8 +34,10 @@ class Copy(NamedTuple):
     name: str
 
     def part(self, index: tuple[slice, ...]) -> "Copy":
-        skipped = sum(part.start * stride for part, stride in zip(index, self.strides, strict=False))
-        return self._replace(offset=self.offset + skipped, out=self.out[index])
+        return self._replace(offset=self.offset_of(index), out=self.out[index])
+
+    def offset_of(self, index: tuple[slice, ...]) -> int:
+        return self.offset + sum(part.start * stride for part, stride in zip(index, self.strides, strict=False))
 
     def in_file_order(self) -> "Copy":
         """The same copy with strides that are positive and falling, on at least one axis."""
@@ -65,92 +69,127 @@ class Copy(NamedTuple):
     def is_transposing(self) -> bool:
         return self.out.ndim > 1 and abs(self.out.strides[-1]) > self.out.itemsize
 
-    def tiles(self) -> Iterator["Copy"]:
-        """Cut a copy that is in file order into parts of about one request each."""
+    def tiles(self) -> Iterator[tuple[slice, ...]]:
+        """Cut a copy that is in file order into blocks of about one request each."""
+        return shapes.blocks(self.out.shape, *self._tiling())
+
+    def tasks(self, task_bytes: int) -> Iterator["Copy"]:
+        """Cut a copy that is in file order into runs of whole tiles, of at most about `task_bytes`."""
+        axis, count = self._tiling()
+        tile_bytes = count * math.prod(self.out.shape[axis + 1 :]) * self.out.itemsize
+        return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // tile_bytes)))
+
+    def _tiling(self) -> tuple[int, int]:
+        """The axis along which to cut, and how many of its indices make a tile."""
         budget = self.storage.block_bytes
         if self.is_transposing():
             fastest = min(range(self.out.ndim), key=lambda axis: abs(self.out.strides[axis]))
             rows = _TRANSPOSED_ROWS * self._step_bytes(fastest)
-            budget = min(rows, _LARGEST_TILE) if rows > budget // 4 else budget
-            budget = max(budget, 4 * self.storage.gap_bytes)
-        if self.fetched_bytes() <= budget:
-            yield self
-            return
+            budget = min(max(rows, budget), _LARGEST_TILE)
         last = self.out.ndim - 1
         axis = next((axis for axis in range(last) if self.fetched_bytes(axis + 1) <= budget), last)
-        count = max(1, budget // max(1, self._step_bytes(axis)))
-        yield from map(self.part, shapes.blocks(self.out.shape, axis, count))
+        return axis, max(1, budget // max(1, self._step_bytes(axis)))
 
     def _step_bytes(self, axis: int) -> int:
         return self.strides[axis] if axis >= self.run_axis() else self.fetched_bytes(axis + 1)
 
 
+def copy_at_once(copy: Copy) -> bool:
+    """Carry out a small copy without tiling, if its window has no gaps and needs no cast. Say whether it did."""
+    storage, offset, strides, stored, out, _ = copy
+    if stored != out.dtype or min(strides, default=0) < 0:
+        return False
+    if (span := shapes.extent(out.shape, strides, stored.itemsize)) > out.nbytes:
+        return False
+    data = bytearray(span)
+    storage.read_into(offset, [memoryview(data)])
+    out[...] = np.ndarray(out.shape, stored, data, 0, strides)
+    return True
+
+
+class _Staging(NamedTuple):
+    """Scratch memory, laid out for every tile of one shape."""
+
+    requests: list[tuple[int, list[memoryview]]]
+    """Each request's offset within the tile, and the buffers that it fills."""
+    values: NDArray[Any]
+
+
 class TileReader:
-    """Carries out tiles on one thread, through scratch memory that stays warm in its cache."""
+    """Carries out copies on one thread, through scratch memory that stays warm in its cache."""
 
     def __init__(self) -> None:
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
-        self._rows: tuple[Shape, list[memoryview]] = ((), [])
+        self._stagings: dict[tuple[Any, ...], _Staging] = {}
 
-    def run(self, tile: Copy) -> None:
-        out = tile.out
-        if isinstance(tile.storage, MemoryStorage):
-            values: NDArray[Any] = np.ndarray(out.shape, tile.stored, tile.storage.data, tile.offset, tile.strides)
-        elif tile.stored == out.dtype and out.flags.c_contiguous and _is_dense(tile):
-            tile.storage.read_into(tile.offset, [out.reshape(-1).view(np.uint8).data])
+    def run(self, copy: Copy) -> None:
+        """Carry out a copy that is in file order."""
+        storage, is_transposing = copy.storage, copy.is_transposing()
+        if not isinstance(storage, MemoryStorage) and _is_verbatim(copy):
+            storage.read_into(copy.offset, [copy.out.reshape(-1).view(np.uint8).data])
             return
-        else:
-            values = self._fetch(tile)
-        if values.dtype != out.dtype:
-            if not tile.is_transposing():
-                cast_into(out, values, tile.name)
-                return
-            cast = self._padded(1, out.shape, out.dtype)
-            cast_into(cast, values, tile.name)
-            values = cast
-        # NumPy's fast strided loops serve its own dtypes only.
-        bits = np.dtype(f"u{out.itemsize}") if out.itemsize in (1, 2, 4, 8) else out.dtype
-        np.copyto(out.view(bits), values.view(bits))
+        for index in copy.tiles():
+            offset, out = copy.offset_of(index), copy.out[index]
+            if isinstance(storage, MemoryStorage):
+                values: NDArray[Any] = np.ndarray(out.shape, copy.stored, storage.data, offset, copy.strides)
+            else:
+                key = (out.shape, copy.strides, copy.stored, storage.gap_bytes, is_transposing)
+                requests, values = self._stagings.get(key) or self._stage(key, copy._replace(out=out))
+                for skipped, buffers in requests:
+                    storage.read_into(offset + skipped, buffers)
+            if values.dtype != out.dtype:
+                # Casting is fastest on rows as they lie, so it comes before a transposition.
+                cast = self._padded(1, out.shape, out.dtype) if is_transposing else out
+                cast_into(cast, values, copy.name)
+                values = cast
+            if values is not out:
+                # NumPy's fast strided loops serve its own dtypes only.
+                bits = _UNSIGNED.get(out.itemsize, out.dtype)
+                np.copyto(out.view(bits), values.view(bits))
 
-    def _fetch(self, tile: Copy) -> NDArray[Any]:
+    def _stage(self, key: tuple[Any, ...], tile: Copy) -> _Staging:
         shape, itemsize = tile.out.shape, tile.stored.itemsize
         if tile.is_transposing() and shape[0] <= _MOST_BUFFERS and _is_dense(tile):
             values = self._padded(0, shape, tile.stored)
-            tile.storage.read_into(tile.offset, self._row_buffers(values))
-            return values
-        run = tile.run_axis()
-        span = shapes.extent(shape[run:], tile.strides[run:], itemsize)
-        pitch = _pitch(span) if span > _CACHE_LINE else span
-        scratch = self._reserve(0, math.prod(shape[:run]) * pitch)
-        steps = [[i * stride for i in range(size)] for size, stride in zip(shape[:run], tile.strides, strict=False)]
-        memory = scratch.data
-        for row, skipped in enumerate(map(sum, itertools.product(*steps))):
-            tile.storage.read_into(tile.offset + skipped, [memory[row * pitch : row * pitch + span]])
-        strides = shapes.row_major_strides(shape[:run], pitch) + tile.strides[run:]
-        return np.ndarray(shape, tile.stored, scratch, 0, strides)
+            requests = [(0, _rows(self._scratch[0], shape[0], values.strides[0], values.nbytes // shape[0]))]
+        else:
+            run = tile.run_axis()
+            span, count = shapes.extent(shape[run:], tile.strides[run:], itemsize), math.prod(shape[:run])
+            scratch = self._reserve(0, count * _pitch(span))
+            strides = shapes.row_major_strides(shape[:run], _pitch(span)) + tile.strides[run:]
+            values = np.ndarray(shape, tile.stored, scratch, 0, strides)
+            steps = ([i * stride for i in range(size)] for size, stride in zip(shape[:run], tile.strides, strict=False))
+            rows = _rows(scratch, count, _pitch(span), span)
+            requests = [(sum(skips), [row]) for skips, row in zip(itertools.product(*steps), rows, strict=True)]
+        if len(self._stagings) >= _MOST_STAGINGS:
+            self._stagings.clear()
+        self._stagings[key] = _Staging(requests, values)
+        return self._stagings[key]
 
     def _padded(self, slot: int, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-        strides = shapes.row_major_strides(shape, dtype.itemsize)
-        pitch = _pitch(strides[0]) if strides[0] > _CACHE_LINE else strides[0]
-        return np.ndarray(shape, dtype, self._reserve(slot, shape[0] * pitch), 0, (pitch, *strides[1:]))
-
-    def _row_buffers(self, values: NDArray[Any]) -> list[memoryview]:
-        count, pitch, length = layout = (len(values), values.strides[0], values.nbytes // len(values))
-        if self._rows[0] != layout:
-            memory = self._scratch[0].data
-            self._rows = (layout, [memory[row * pitch : row * pitch + length] for row in range(count)])
-        return self._rows[1]
+        row_bytes, *inner = shapes.row_major_strides(shape, dtype.itemsize)
+        pitch = _pitch(row_bytes)
+        return np.ndarray(shape, dtype, self._reserve(slot, shape[0] * pitch), 0, (pitch, *inner))
 
     def _reserve(self, slot: int, size: int) -> NDArray[np.uint8]:
         if self._scratch[slot].size < size:
             self._scratch[slot] = aligned_empty((size,), np.dtype(np.uint8))
-            self._rows = ((), [])
+            self._stagings.clear()
         return self._scratch[slot]
+
+
+def _rows(scratch: NDArray[np.uint8], count: int, pitch: int, length: int) -> list[memoryview]:
+    memory = scratch.data
+    return [memory[start : start + length] for start in range(0, count * pitch, pitch)]
+
+
+def _is_verbatim(copy: Copy) -> bool:
+    return copy.stored == copy.out.dtype and copy.out.flags.c_contiguous and _is_dense(copy)
 
 
 def _pitch(row_bytes: int) -> int:
     """An odd number of cache lines, so that a column's elements do not evict each other."""
-    return (-(-row_bytes // _CACHE_LINE) | 1) * _CACHE_LINE
+    return (-(-row_bytes // _CACHE_LINE) | 1) * _CACHE_LINE if row_bytes > _CACHE_LINE else row_bytes
 
 
 def _is_dense(tile: Copy) -> bool:
