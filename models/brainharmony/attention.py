@@ -67,6 +67,7 @@ def _chunked(
     def attend_heads(query: Array, key: Array, value: Array, *, tiling: Tiling) -> Array:
         return chunked_attention(query * features**-0.5, key, value, mask, tiling, precision)
 
+    output: Array
     if on_cpu and tokens > _CPU_TILING.keys:
         # The batch axis is never looped over, so that it can be sharded.
         tiling = _CPU_TILING._replace(queries=max(_CPU_TILING.queries // batch, _FEWEST_CPU_QUERIES))
@@ -76,7 +77,7 @@ def _chunked(
             return lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2)
 
         # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
-        output: Array = lax.fori_loop(0, heads, write_head, parts[0])
+        output = lax.fori_loop(0, heads, write_head, parts[0])
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
         output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)

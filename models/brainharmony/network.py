@@ -1,5 +1,6 @@
 """What the networks share: a stack of blocks, its options, and the preset sizes."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self, TypedDict
 
 import flax.linen as nn
@@ -98,9 +99,9 @@ class Network(Layers, kw_only=True):
 
 def _recomputed(block: Block, x: Array, valid: Array | None) -> Array:
     """Call the block, and keep only its input for the backward pass."""
-    call = nn.remat(lambda block, x: block(x, valid))
+    call: Callable[[Block, Array], Array] = nn.remat(lambda block, x: block(x, valid))
     if jax.default_backend() != "cpu":
-        return jnp.asarray(call(block, x))
+        return call(block, x)
     # On the CPU, XLA drops remat's barrier and keeps every activation after all. It cannot see through a
     # branch, and this one changes no result: a NaN in the first norm's scale reaches every output anyway.
     broken = jnp.isnan(block.variables["params"]["norm1"]["scale"][0])
