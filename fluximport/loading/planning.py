@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError, warn
 from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.loading.outputs import (
@@ -25,6 +26,7 @@ from fluximport.targets.shardings import mesh_of
 from fluximport.text import listing, printable
 
 
+@collector_paused()
 def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
     return Matching(dict(checkpoint), checked_rules(rules), model, infer=infers, ties=checkpoint.ties)

@@ -11,7 +11,7 @@ import numpy as np
 from fluximport.parity.features import Cut, Features
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.rules.claims import LayerRule
-from fluximport.rules.inference import _OUT_NAMES, _QKV_NAMES
+from fluximport.rules.inference import OUT_NAMES, QKV_NAMES
 from fluximport.rules.layers import convert_leaves
 from fluximport.rules.model import Model, Slot, spellings
 from fluximport.rules.moves import Fresh, Move, dotted, follow
@@ -162,10 +162,10 @@ class Linker:
 
     def _inferred(self, name: str, numbers: Array, kind: str) -> Iterator[tuple[str, Array, bool]]:
         parent, _, child = name.rpartition(".")
-        qkv = next((names for names in _QKV_NAMES if child in names), ())
+        qkv = next((names for names in QKV_NAMES if child in names), ())
         if kind in _RECURRENT:
             yield self._last_recurrent_layer(name, None, kind, len(numbers)), numbers, True
-        elif self._find(name)[0] is None and (qkv or child in _OUT_NAMES):
+        elif self._find(name)[0] is None and (qkv or child in OUT_NAMES):
             yield from self._projections(parent, child, qkv, numbers)
         else:
             yield name, numbers, True

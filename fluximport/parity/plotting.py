@@ -19,7 +19,7 @@ def plot(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
         # A bare figure, unlike pyplot, needs no display and touches no global state.
         from matplotlib.figure import Figure
     except ImportError:
-        raise FluxImportError("plotting needs matplotlib: pip install 'fluximport[plot]'") from None
+        raise FluxImportError("plotting needs matplotlib: run `pip install matplotlib`") from None
     figure = Figure((9, 4.5), layout="constrained")
     file_format, known = Path(path).suffix[1:].lower() or "png", list(figure.canvas.get_supported_filetypes())
     if file_format not in known:

@@ -90,7 +90,7 @@ def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
         axis = differing[0]
         size = wanted_matrix[axis]
         step = take(slice(0, size), axis) if size < matrix[axis] else pad(size, axis)
-        return f"If that is meant, add {with_step(step)}; for a new layer, use fx.fresh."
+        return f"For a new layer, use fx.fresh. To resize this one, add {with_step(step)}."
     if wanted[1:] == found and wanted[0] > 1:
         return "If the model scans over blocks, join them with fx.stack."
     if math.prod(found) != math.prod(wanted):

@@ -18,8 +18,8 @@ from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
 
 # A fused projection under any other name may interleave its heads, so it needs a rule.
-_QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))
-_OUT_NAMES = ("out_proj", "o_proj", "out", "o", "proj")
+QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))
+OUT_NAMES = ("out_proj", "o_proj", "out", "o", "proj")
 _PLAIN = {
     Kind.CONV: layers.convert_conv,
     Kind.CONV_TRANSPOSE: layers.convert_conv_transpose,
@@ -108,10 +108,10 @@ class Inference:
             )
 
     def _attention(self, module: Module) -> Iterator[Claim]:
-        qkv = next((names for names in _QKV_NAMES if tensor_of(module, names[0], "weight")), None)
+        qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
         if qkv is None:
             return
-        out = next((name for name in _OUT_NAMES if tensor_of(module, name, "weight")), _OUT_NAMES[0])
+        out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
         claims = list(AttentionConversion(qkv, out)(module))
         for name in module.took:
             self._check_orientation(module.scope.values[name], "an fx.attention rule")

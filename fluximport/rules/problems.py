@@ -10,8 +10,8 @@ from fluximport.rules.values import Misfit
 from fluximport.text import printable
 
 T = TypeVar("T")
-# A number that is a segment of a name, or that ends one after an underscore.
-_INDEX = re.compile(r"(?:(?<=[A-Za-z0-9_][./_])|^)\d{1,18}(?=[./_]|$| \[|:|,)")
+# A number that is a segment of a name, or that follows an underscore, or the `_l` of a recurrent layer.
+_INDEX = re.compile(r"(?:(?<=[A-Za-z0-9_][./_])|(?<=_l)|^)\d{1,18}(?=[./_]|$| \[|:|,)")
 _SEGMENT = re.compile(r"(?<![^.])\d+(?![^.])")
 _FIELDS = "ijklmn"
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
+from fluximport.collector import collector_paused
 from fluximport.errors import RuleError
 from fluximport.rules.model import Layer, Model, Path, Slot
 from fluximport.targets.trees import Entry, entries_of, is_random_key
@@ -34,6 +35,7 @@ class Target:
         finish: Makes the result from the filled tree.
     """
 
+    @collector_paused()
     def __init__(
         self,
         tree: Any,
