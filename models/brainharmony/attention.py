@@ -67,7 +67,6 @@ def _chunked(
     def attend_heads(query: Array, key: Array, value: Array, *, tiling: Tiling) -> Array:
         return chunked_attention(query * features**-0.5, key, value, mask, tiling, precision)
 
-    output: Array
     if on_cpu and tokens > _CPU_TILING.keys:
         # The batch axis is never looped over, so that it can be sharded.
         tiling = _CPU_TILING._replace(queries=max(_CPU_TILING.queries // batch, _FEWEST_CPU_QUERIES))
@@ -81,7 +80,7 @@ def _chunked(
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
         output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)
-    return output.reshape(batch, tokens, heads, features)
+    return jnp.reshape(output, (batch, tokens, heads, features))
 
 
 def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array:
