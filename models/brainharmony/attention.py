@@ -80,7 +80,7 @@ def _chunked(
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
         output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)
-    return jnp.reshape(output, (batch, tokens, heads, features))
+    return jnp.asarray(output).reshape(batch, tokens, heads, features)
 
 
 def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array:
