@@ -73,14 +73,14 @@ def _chunked(
 
         def write_head(head: Array, output: Array) -> Array:
             attended = attend_heads(*(part[..., head, :] for part in parts), tiling=tiling)
-            return lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2)
+            return jnp.asarray(lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2))
 
         # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
         output = lax.fori_loop(0, heads, write_head, parts[0])
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
         output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)
-    return jnp.asarray(output).reshape(batch, tokens, heads, features)
+    return jnp.reshape(output, (batch, tokens, heads, features))
 
 
 def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array:

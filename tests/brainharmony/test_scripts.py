@@ -25,7 +25,6 @@ def test_training_lowers_the_loss_on_4_devices_and_resumes_after_a_kill(tmp_path
     # The three runs share one compilation.
     environment = os.environ | {
         "XLA_FLAGS": "",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
     }
 
