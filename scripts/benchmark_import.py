@@ -153,7 +153,7 @@ def orbax_run(case: Case, path: Path) -> Callable[[], Any]:
     from orbax.checkpoint import v1 as ocp
 
     shapes, dtype = FILES[path.name]
-    by_rank, default = sharding_for(case), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    by_rank, default = sharding_for(case), jax.device_put(0).sharding
     abstract = {n: jax.ShapeDtypeStruct(s, dtype, sharding=by_rank(len(s)) or default) for n, s in shapes.items()}
 
     def run() -> Any:

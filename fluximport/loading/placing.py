@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fluximport.progress import Advance
@@ -191,4 +191,10 @@ def _parts(
     regions = regions_of(sharding, tensor.shape, sharding.addressable_devices)
     box = _shared_read(tensor, list(regions), max_host_bytes)
     for shard, devices in zip(_shards(tensor, list(regions), box), regions.values(), strict=True):
-        yield shard, [SingleDeviceSharding(device, memory_kind=sharding.memory_kind) for device in devices]
+        yield shard, [_on_device(device, sharding.memory_kind) for device in devices]
+
+
+def _on_device(device: Any, memory_kind: str | None) -> Any:
+    if memory_kind in (None, device.default_memory().kind):
+        return device
+    return NamedSharding(Mesh([device], ("one",)), PartitionSpec(), memory_kind=memory_kind)

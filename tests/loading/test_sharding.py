@@ -77,6 +77,13 @@ def test_every_form_of_sharding(mesh):
     assert {leaf.sharding for leaf in jax.tree.leaves(fx.import_torch_ckpt(WEIGHTS, RULES, like=like))} == {rows}
 
 
+def test_a_memory_kind_is_honoured(mesh):
+    sharding = NamedSharding(mesh, P("y"), memory_kind="pinned_host")
+    kernel = fx.import_torch_ckpt(WEIGHTS, RULES, sharding=sharding)["params"]["fc"]["kernel"]
+    assert {shard.data.sharding.memory_kind for shard in kernel.addressable_shards} == {"pinned_host"}
+    np.testing.assert_array_equal(kernel, WEIGHTS["fc.weight"].T)
+
+
 def annotated(names=(None, "y")):
     init = nnx.with_partitioning(nnx.initializers.normal(), names)
     layers = {name: nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0)) for name in ("fc", "head")}

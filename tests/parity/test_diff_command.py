@@ -96,4 +96,4 @@ def test_a_plot_that_cannot_be_drawn_says_why(diff, monkeypatch):
     assert (status, "ends in one of" in text) == (1, True)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, text = diff("a", "a", "--plot", "error.png")
-    assert (status, "fluximport[plot]" in text) == (1, True)
+    assert (status, "pip install matplotlib" in text) == (1, True)
