@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from fluximport.saving import save_params
     from fluximport.targets import blueprint
 
+__version__ = "0.1.0"
+
 # Names are imported on first use, so that reading a file or recording in PyTorch never loads JAX.
 _EXPORTS = {
     "fluximport.exporting": ["export_torch_ckpt"],

@@ -1,7 +1,7 @@
 """Each common layer in PyTorch, linen and NNX, with the rules that map it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +137,12 @@ class GroupedAttention(nn.Module):
         q, k, v = (part.unflatten(-1, (-1, 2)).transpose(1, 2) for part in parts)
         mixed = nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
+
+
+def without_key_and_output_biases():
+    attention = GroupedAttention(False)
+    attention.k_proj.bias = attention.o_proj.bias = None
+    return attention
 
 
 class LinenGroupedAttention(linen.Module):
@@ -289,6 +295,10 @@ CASES = {
     ),
     "grouped queries": grouped_attention(
         False, None, fx.attention("layer", qkv=("q_proj", "k_proj", "v_proj"), out="o_proj", heads=4, kv_heads=2)
+    ),
+    "attention with some biases": replace(
+        grouped_attention(False, None, fx.attention("layer", qkv=("q_proj", "k_proj", "v_proj"), out="o_proj")),
+        torch=without_key_and_output_biases,
     ),
     "fused grouped queries": grouped_attention(
         True,

@@ -138,6 +138,13 @@ def test_a_draft_is_short_and_marks_its_guesses(tmp_path, capsys):
     assert not fx.plan_import(model.state_dict(), rules).unmatched_rules
 
 
+def test_a_draft_marks_a_linear_layer_after_a_flatten(tmp_path, capsys):
+    model = nn.ModuleDict({"conv": nn.Conv2d(1, 4, 3), "fc": nn.Linear(36, 5), "head": nn.Linear(5, 2)})
+    text = drafted(tmp_path, capsys, model.state_dict())[0]
+    assert 'fx.linear("fc"),  # guess: if Flax flattens' in text
+    assert 'fx.linear("head"),\n' in text
+
+
 def test_names_in_a_draft_stay_text(tmp_path, capsys):
     names = ['a"), open("marker", "w"), ("', "b\nimport os", "c{i}*\\", "d..e", "é"]
     weights = {f"{name}.weight": torch.ones(2, 3) for name in names} | {"ghost": torch.ones(1, device="meta")}

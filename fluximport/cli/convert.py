@@ -2,8 +2,6 @@
 
 import argparse
 
-from rich.console import Console
-
 import fluximport as fx
 from fluximport.cli import options
 from fluximport.text import format_bytes, printable
@@ -37,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.mapping_options(arguments) | options.reading_options(arguments)
     with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
         if arguments.dry_run:
+            from rich.console import Console
+
             console = Console()
             # A pipe has no width to wrap the table to.
             (console.print if console.is_terminal else print)(plan)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from fluximport import __version__
 from fluximport.cli import convert, diff, draft, export, inspect
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
@@ -14,6 +15,7 @@ _COMMANDS = {"inspect": inspect, "draft": draft, "convert": convert, "export": e
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fluximport", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"fluximport {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))

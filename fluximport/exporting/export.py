@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fluximport.errors import CheckpointError
+from fluximport.errors import CheckpointError, warn
 from fluximport.exporting.reversing import reverse
 from fluximport.formats import (
     Checkpoint,
@@ -16,7 +16,7 @@ from fluximport.formats import (
     write_safetensors_shards,
     write_torch_zip,
 )
-from fluximport.loading.outputs import Unused, check_choices
+from fluximport.loading.arguments import Unused, check_byte_count, check_choices, checked_reading_options
 from fluximport.loading.planning import match, report_warnings
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
@@ -25,11 +25,13 @@ from fluximport.rules.matching import checked_rules
 from fluximport.rules.moves import Fresh
 from fluximport.rules.problems import error_of, summarize
 from fluximport.saving import structure
+from fluximport.saving.params import check_output_path
 from fluximport.saving.saved import open_params
 from fluximport.targets import target_of
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import as_tree
 from fluximport.tensors import LazyTensor
+from fluximport.text import listing
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -68,15 +70,22 @@ def export_torch_ckpt(
     {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
     check_choices(unused, "error")
-    is_folder = Path(path).suffix not in _FILE_SUFFIXES
-    if max_shard_bytes is not None and not is_folder:
-        raise CheckpointError(f"{path}: shards go into a folder. Give a folder's name, or drop max_shard_bytes=.")
+    is_folder = _is_folder(path, max_shard_bytes)
     with ExitStack() as stack:
         if isinstance(params, str | os.PathLike):
             saved = stack.enter_context(open_params(params))
             params = structure.unflatten(saved.structure, lambda name, _: saved.tensors[name])
         prefix = reading_options.pop("strip_prefix", None)
-        whole = stack.enter_context(open_checkpoint(template, **reading_options))
+        whole = stack.enter_context(open_checkpoint(template, **checked_reading_options(reading_options)))
+        if _is_same_file(path, template) and (reading_options.get("select") or whole.extras != whole.metadata):
+            raise CheckpointError(
+                f"{path}: it is the template, and holds more than these weights. Choose another path."
+            )
+        if is_folder and reading_options.get("select"):
+            warn(
+                f"{path} gets only the selected tensors, without their prefix. For a whole model that "
+                "from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
+            )
         checkpoint = open_checkpoint(whole, strip_prefix=prefix)
         exported = _state_dict(params, checkpoint, rules, like, unused)
         tensors = dict(zip(whole, exported.values(), strict=True))
@@ -91,13 +100,38 @@ def export_torch_ckpt(
                 write_torch_zip(path, tensors, advance=advance)
 
 
+def _is_folder(path: str | os.PathLike[str], max_shard_bytes: int | None) -> bool:
+    check_output_path(path)
+    suffix = Path(path).suffix
+    if max_shard_bytes is not None:
+        check_byte_count("max_shard_bytes", max_shard_bytes)
+        if suffix in _FILE_SUFFIXES:
+            raise CheckpointError(f"{path}: shards go into a folder. Give a folder's name, or drop max_shard_bytes=.")
+    elif suffix[1:].isalpha() and suffix not in _FILE_SUFFIXES and not Path(path).is_dir():
+        raise CheckpointError(
+            f"{path}: end a file's name in one of {listing(_FILE_SUFFIXES)}, or make the folder first."
+        )
+    return suffix not in _FILE_SUFFIXES
+
+
+def _is_same_file(path: str | os.PathLike[str], template: Source) -> bool:
+    return (
+        not isinstance(template, Mapping) and Path(path).is_file() and Path(path).resolve() == Path(template).resolve()
+    )
+
+
 def _state_dict(
     params: Any, template: Checkpoint, rules: Iterable[Rule], like: Any, unused: Unused
 ) -> Mapping[str, LazyTensor]:
     target = target_of(params if like is None else like)
     given = target.slots_of(as_tree(params))
-    matching = match(template, [rule for rule in checked_rules(rules) if not isinstance(rule, Fresh)], target)
+    listed = checked_rules(rules)
+    matching = match(template, [rule for rule in listed if not isinstance(rule, Fresh)], target)
     heading = f"Cannot export to the layout of {template.source}."
+    if matching.unused and not target.infers:
+        heading += " If the import inferred rules from like=, pass the same like= here."
+    if len(matching.rules) < len(listed):
+        heading += " fx.fresh has no effect on an export: the template must have those layers, at their new sizes."
     check(
         matching,
         heading,

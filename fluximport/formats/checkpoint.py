@@ -1,6 +1,5 @@
 """Opening a checkpoint, whatever holds it."""
 
-import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
+from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
 from fluximport.formats import live, naming, weights
 from fluximport.formats.deepspeed import mark_placeholders
@@ -127,7 +127,7 @@ def open_checkpoint(
     ...     dict(checkpoint), checkpoint.extras
     ({'fc.weight': LazyTensor(float32[2, 3])}, {'epoch': 7})
     """
-    with _collector_paused(), ExitStack() as on_failure:
+    with collector_paused(), ExitStack() as on_failure:
         opened, release = _open(source, verify)
         on_failure.callback(release)
         with blame(opened.name):
@@ -194,18 +194,6 @@ def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
         for pending in [copier.start(tensors[name].copies(array)) for name, array in arrays.items()]:
             pending.wait()
     return arrays
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes many objects and little garbage, and scanning them slows a large file by a third."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _open(source: Source, verify: bool) -> tuple[_Opened, Callable[[], None]]:

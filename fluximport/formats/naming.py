@@ -47,12 +47,12 @@ def _flatten(node: Any, raw: bool) -> tuple[list[Entry], Any]:
     rest = {}
     for key, child in children(node):
         if isinstance(child, LazyTensor):
-            entries.append(Entry(str(key) if raw else _unwrapped(str(key)), str(key), child))
+            entries.append(Entry(str(key) if raw else unwrapped(str(key)), str(key), child))
         elif not isinstance(child, dict | list | tuple) or (not raw and is_optimizer_state(key, child)):
             rest[key] = child
         else:
             inner, left = _flatten(child, raw)
-            prefix = f"{key}." if raw else _unwrapped(f"{key}.")
+            prefix = f"{key}." if raw else unwrapped(f"{key}.")
             entries += [Entry(prefix + name, f"{key}.{original}", tensor) for name, original, tensor, _ in inner]
             if left is not _NOTHING:
                 rest[key] = left
@@ -64,7 +64,7 @@ def _flatten(node: Any, raw: bool) -> tuple[list[Entry], Any]:
     return entries, rest or _NOTHING
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     return _WRAPPER_SEGMENTS.sub("", name) if "_mod" in name else name
 
 
@@ -86,8 +86,8 @@ def with_ties(entries: list[Entry], metadata: dict[str, str]) -> list[Entry]:
     for dropped, kept in metadata.items():
         if kept in originals and dropped not in originals and dropped != "format":
             entry = originals[kept]
-            lead = _unwrapped(kept).removesuffix(entry.name)
-            name = dropped if entry.name == kept else _unwrapped(dropped).removeprefix(lead)
+            lead = unwrapped(kept).removesuffix(entry.name)
+            name = dropped if entry.name == kept else unwrapped(dropped).removeprefix(lead)
             if name not in taken:
                 taken.add(name)
                 ties.append(Entry(name, dropped, entry.tensor, kept))

@@ -47,4 +47,6 @@ def _locate(source: str) -> tuple[Storage | None, Folder]:
     path = Path(os.path.expanduser(source.removeprefix("file://")))  # noqa: PTH111 - this one never raises
     if os.path.isdir(path):  # noqa: PTH112 - nor does this
         return None, LocalFolder(path)
+    if re.fullmatch(r"[\w-]+/[\w.-]+", source) and not path.parent.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file. A model on the Hub is written hf://org/repo", source)
     return LocalFile(path), LocalFolder(path.parent)

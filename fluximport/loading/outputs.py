@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from functools import cache
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from fluximport.targets.shardings import Shardings
 from fluximport.targets.trees import is_random_key
 from fluximport.tensors import is_floating
 
-Unused = Literal["error", "warn", "ignore"]
-Missing = Literal["error", "keep"]
 DTypeChoice = DTypeLike | Callable[[str], DTypeLike | None] | None
 
 
@@ -33,15 +31,6 @@ class Output(NamedTuple):
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
-
-
-def check_choices(unused: Unused, missing: Missing) -> None:
-    for option, value, choices in (
-        ("unused", unused, get_args(Unused)),
-        ("missing", missing, get_args(Missing)),
-    ):
-        if value not in choices:
-            raise RuleError(f"{option}= is one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 def _floating_dtype(choice: Any) -> np.dtype[Any] | None:

@@ -15,9 +15,9 @@ from fluximport.loading.table import Row, plain_text, plan_display
 from fluximport.progress import byte_progress
 from fluximport.rules.agreement import check_agreement
 from fluximport.rules.assembly import Leaf
-from fluximport.rules.explaining import describe_idle_rule
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Slot
+from fluximport.rules.near_names import describe_idle_rule
 from fluximport.saving import save_params
 from fluximport.targets import Target
 from fluximport.targets.trees import is_random_key, nest
@@ -101,8 +101,8 @@ class Plan:
             "Unused": self.unused,
             "Kept from the model": [slot.path for slot in self._kept if slot.places],
         }
-        idle = [describe_idle_rule(self._matching, rule) for rule in self.unmatched_rules]
-        return plan_display(self.rows, notes, idle)
+        idle = [f"Matched nothing: {describe_idle_rule(self._matching, rule)}" for rule in self.unmatched_rules]
+        return plan_display(self.rows, notes, [*idle, *(f"The file: {text}" for text in self._checkpoint.remarks)])
 
     def __str__(self) -> str:
         return plain_text(self)

@@ -6,21 +6,17 @@ from typing import Any
 from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError, warn
 from fluximport.formats import Checkpoint, open_checkpoint
-from fluximport.loading.outputs import (
-    DTypeChoice,
-    Missing,
-    Outputs,
-    Unused,
-    abstract_leaf_problems,
-    check_choices,
-)
+from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
+from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_problems
 from fluximport.loading.placing import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
 from fluximport.rules.combining import Stack
 from fluximport.rules.explaining import check
 from fluximport.rules.matching import Matching, checked_rules
+from fluximport.rules.near_names import suspect_rules
 from fluximport.rules.problems import fold, folded_name, summarize
+from fluximport.saving import structure
 from fluximport.targets import Target, target_of
 from fluximport.targets.shardings import mesh_of
 from fluximport.text import listing, printable
@@ -55,8 +51,11 @@ def plan_import(
     >>> params = plan.load()
     """
     check_choices(unused, missing)
-    checkpoint = open_checkpoint(source, **reading_options)
+    check_byte_count("max_host_bytes", max_host_bytes)
+    checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
     try:
+        if not checkpoint:
+            raise CheckpointError(f"{checkpoint.source}: it holds no weights. `fluximport inspect --raw` lists it all.")
         target = None if like is None else target_of(like, mesh_of(sharding))
         matching = match(checkpoint, rules, target)
         outputs = Outputs(target, dtype, sharding)
@@ -67,11 +66,13 @@ def plan_import(
             if (problem := tensor.problem) is not None:
                 raise CheckpointError(problem)
         kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})
-        absent = matching.missing if missing == "error" else []
+        # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
+        fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
+        absent = matching.missing if missing == "error" or fits_nothing else []
         check(
             matching,
-            f"Cannot import {checkpoint.source}.",
-            unused=matching.unused if unused == "error" else [],
+            _heading(checkpoint, fits_nothing),
+            unused=matching.unused if unused == "error" or fits_nothing else [],
             missing=absent,
             others=outputs.problems + ([] if absent or matching.problems.errors else abstract_leaf_problems(kept)),
         )
@@ -82,8 +83,14 @@ def plan_import(
     return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes)
 
 
+def _heading(checkpoint: Checkpoint, fits_nothing: bool) -> str:
+    if checkpoint.metadata.get("format") == structure.FORMAT:
+        return f"Cannot import {checkpoint.source}. It holds Flax parameters already: read it with fx.load_params."
+    return f"Cannot import {checkpoint.source}{': none of its tensors reaches the model' if fits_nothing else ''}."
+
+
 def report_warnings(matching: Matching, source: str, unused: Unused) -> None:
-    messages = summarize(matching.problems.warnings)
+    messages = [*summarize(matching.problems.warnings), *suspect_rules(matching)]
     if unused == "warn" and matching.unused:
         names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
         messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")

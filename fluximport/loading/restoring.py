@@ -9,16 +9,8 @@ import jax
 from jax.sharding import Sharding
 
 from fluximport.errors import warn
-from fluximport.loading.outputs import (
-    DTypeChoice,
-    Missing,
-    Output,
-    Outputs,
-    Unused,
-    abstract_leaf_problems,
-    check_choices,
-    kept_values,
-)
+from fluximport.loading.arguments import Missing, Unused, check_choices
+from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems, kept_values
 from fluximport.loading.placing import place
 from fluximport.rules.problems import error_of, summarize
 from fluximport.saving import structure
@@ -109,8 +101,17 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
     values = kept_values(target, kept)
     for name, array in _read(saved, wanted).items():
         own = target.entries[slots[name]].leaf
-        values[slots[name]] = jax.random.wrap_key_data(array, dtype=own.dtype) if is_random_key(own) else array
+        values[slots[name]] = (
+            jax.random.wrap_key_data(array, impl=_implementation(own)) if is_random_key(own) else array
+        )
     return target.finish(target.tree(values))
+
+
+def _implementation(key: Any) -> Any:
+    """The generator behind a random key, which may be abstract."""
+    found = []
+    jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), key)
+    return found[0]
 
 
 def _read(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:

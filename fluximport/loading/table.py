@@ -51,7 +51,7 @@ def _details(row: Row) -> list[str]:
     ]
 
 
-def plan_display(rows: Sequence[Row], notes: Mapping[str, Sequence[str]], idle_rules: Sequence[str]) -> RenderableType:
+def plan_display(rows: Sequence[Row], notes: Mapping[str, Sequence[str]], remarks: Sequence[str]) -> RenderableType:
     headers = ["source", "steps", "target", "shape", "dtype", "sharding"]
     if all(row.sharding is None for row in rows):
         headers.pop()
@@ -72,7 +72,7 @@ def plan_display(rows: Sequence[Row], notes: Mapping[str, Sequence[str]], idle_r
     values = sum(math.prod(row.shape) for row in rows)
     lines = [f"{len(rows)} leaves, {values:,} values, {format_bytes(sum(row.nbytes for row in rows))}"]
     lines += [f"{title}: {', '.join(_folded(names))}" for title, names in notes.items() if names]
-    lines += [f"Matched nothing: {printable(rule)}" for rule in idle_rules]
+    lines += map(printable, remarks)
     return Group(table, Text("\n".join(["", *lines])))
 
 

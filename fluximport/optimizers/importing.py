@@ -10,6 +10,7 @@ from flax import nnx
 
 from fluximport.errors import RuleError, warn
 from fluximport.formats import Source, open_checkpoint, read_tree
+from fluximport.loading.arguments import checked_reading_options
 from fluximport.loading.placing import place
 from fluximport.optimizers.moments import LeafState, Names, leaf_states
 from fluximport.optimizers.optax_state import Field, fields_of
@@ -59,7 +60,7 @@ def import_optimizer_state(
     narrowing = {option: reading_options.pop(option, None) for option in ("select", "strip_prefix")}
     target = target_of(params if like is None else like)
     given = target.slots_of(as_tree(params))
-    with open_checkpoint(source, **reading_options) as whole, read_tree(whole) as tree:
+    with open_checkpoint(source, **checked_reading_options(reading_options)) as whole, read_tree(whole) as tree:
         found = find_optimizer(tree, whole.source, optimizer_key)
         states = leaf_states(found, whole, narrowing, rules, target, names)
         if isinstance(optimizer, nnx.Optimizer):

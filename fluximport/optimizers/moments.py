@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from fluximport.errors import RuleError, warn
 from fluximport.formats import Checkpoint, open_checkpoint
+from fluximport.formats.naming import unwrapped
 from fluximport.loading.planning import match
-from fluximport.optimizers.naming import HOW_TO_NAME, check_names, names_from_order, unwrapped
+from fluximport.optimizers.naming import HOW_TO_NAME, check_names, names_from_order
 from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
 from fluximport.rules import Rule
 from fluximport.rules.combining import BiasSum

@@ -13,11 +13,6 @@ HOW_TO_NAME = (
     "[name[p] for group in optimizer.param_groups for p in group['params']]"
 )
 _BUFFERS = ("running_mean", "running_var")
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-
-
-def unwrapped(name: str) -> str:
-    return ".".join(segment for segment in name.split(".") if segment not in _WRAPPERS)
 
 
 def check_names(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fluximport.errors import warn
-from fluximport.formats.naming import _unwrapped
+from fluximport.formats.naming import unwrapped
 from fluximport.parity.linking import Link, Linker, Side
 from fluximport.parity.recording import ROOT
 from fluximport.rules.moves import Move
@@ -25,7 +25,7 @@ def link_modules(a: Side, b: Side, rules: Sequence[Rule], names: Mapping[str, st
     def attempt(drop: str = "", add: str = "") -> list[Link]:
         def file_name(name: str) -> str:
             moved = next((found[0] for move in moves if (found := move.move(name))), None)
-            plain = _unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
+            plain = unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
             return join(add, plain) if moved is None else moved
 
         links = linker.links({name: file_name(name) for name in a.names}, pairs)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fluximport.rules.model import Layer, Model
 from fluximport.rules.moves import Move, Positions, dotted, follow
 from fluximport.rules.patterns import Captures, Pattern, Template, join
+from fluximport.rules.problems import Problems
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
@@ -25,6 +26,7 @@ class Scope:
     values: dict[str, Value]
     taken: set[str]
     model: Model | None
+    problems: Problems
     moves: Sequence[Move] = ()
     positions: Positions = ()
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.errors import RuleError
+from fluximport.errors import RuleError, warn
 from fluximport.rules.steps import constant
 from fluximport.rules.values import Misfit, Operation
 from fluximport.tensors import LazyTensor, computed, concatenate, stack
@@ -76,9 +76,11 @@ class BiasSum(Operation):
 
 @dataclass(frozen=True)
 class AbsentBias(Operation):
-    """Zeros, for a Flax cell that always has a bias. The input is the weight that it goes with."""
+    """Zeros, for a Flax layer that always has a bias. The input is the [out, in] weight that it goes with."""
 
     layer: str
+    cancels: bool = False
+    """Set for attention's keys, whose bias shifts all of a query's scores alike, and so drifts without effect."""
 
     def __repr__(self) -> str:
         return "zeros"
@@ -88,9 +90,14 @@ class AbsentBias(Operation):
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         if result.read().any():
-            raise Misfit(
-                f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. "
-                "Use a template built with bias=True."
+            if not self.cancels:
+                raise Misfit(
+                    f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. "
+                    "Use a template built with bias=True."
+                )
+            warn(
+                "a key bias is no longer zero, and is dropped since the template has none. "
+                "The outputs stay the same, unless the model rotates or normalises its keys."
             )
         return inputs
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fluximport.rules.claims import Module, Scope
 from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS, StateDict
 from fluximport.rules.patterns import join
-from fluximport.rules.problems import as_pattern
+from fluximport.rules.problems import Problems, as_pattern
 from fluximport.rules.recurrent import cells_of, gate_count
 from fluximport.tensors import LazyTensor, is_floating
 
@@ -31,7 +31,7 @@ class _Guess(NamedTuple):
 def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
     """The source of a rules file that claims every tensor. Names from the file appear only as string literals."""
     state = StateDict({name: tensor for name, tensor in tensors.items() if not tensor.problem})
-    scope = Scope(dict(state.entries), set(), None)
+    scope = Scope(dict(state.entries), set(), None, Problems())
     modules = [Module(scope, name) for name in state.modules()]
     absent = {
         name: _Guess("skip", doubt="its values are not in the file") for name in tensors if name not in scope.values
@@ -42,6 +42,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
     for module in sorted(modules, key=lambda module: len(module.name)):
         if guess := _guess_layer(module, mixed):
             layers[module.name] = guess
+    layers |= _after_flatten([module for module in modules if module.name in layers], layers)
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken
     }
@@ -120,9 +121,22 @@ def _guess_weighted(module: Module, mixed: bool) -> _Guess | None:
         if bias is not None and weight[0] != weight[1]:
             return _Guess("conv" if bias == weight[:1] else "conv_transpose")
         if _TRANSPOSED.search(last):
-            return _Guess("conv_transpose", doubt="by its name; or fx.conv")
+            return _Guess("conv_transpose", ", transpose_kernel=False", "by its name; or fx.conv")
         return _Guess("conv", doubt="or fx.conv_transpose; the shapes fit both")
     return None
+
+
+def _after_flatten(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict[str, _Guess]:
+    """Mark the linear layers whose input width only a flattened feature map explains."""
+    shapes = {module.name: shape for module in modules if (shape := _shapes(module)[0])}
+    channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv" and shape[0] > 1}
+    widths = {shape[1] if guesses[name].rule == "embedding" else shape[0] for name, shape in shapes.items()}
+    doubt = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
+    return {
+        name: guesses[name]._replace(doubt=doubt)
+        for name, shape in shapes.items()
+        if guesses[name][:2] == ("linear", "") and shape[1] not in widths and any(shape[1] % c == 0 for c in channels)
+    }
 
 
 def _guess_tensor(name: str, tensor: LazyTensor) -> _Guess:

@@ -1,29 +1,20 @@
 """Turning what is wrong with a matching into one error that says how to put it right."""
 
-import difflib
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from fluximport.rules.assembly import Leaf
 from fluximport.rules.matching import Matching
-from fluximport.rules.model import Slot, spellings
+from fluximport.rules.model import Kind, Slot
+from fluximport.rules.near_names import describe_idle_rule, nearest_missing
+from fluximport.rules.patterns import join, prefixes
 from fluximport.rules.prefixes import prefix_advice
 from fluximport.rules.problems import as_pattern, error_of, fold, folded_name, summarize
-from fluximport.rules.rule import Rule
 from fluximport.rules.steps import Step, pad, reshape, take, transpose
 from fluximport.text import format_shape
 
 # Looking for a near name takes time in proportion to the model, so only the first groups get one.
 _MOST_SUGGESTIONS = 40
-_MOST_CANDIDATES = 2000
-_FLAX_LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "embedding": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
 
 
 def check(
@@ -37,7 +28,7 @@ def check(
     for_missing: str = "Fill them with a rule, or keep the model's initial values with fx.fresh or missing='keep'",
 ) -> None:
     """Raise the error for a matching, if one is due. `unused` and `missing` are those that count against it."""
-    misfits = summarize([*matching.problems.errors, *_shape_problems(matching), *others])
+    misfits = summarize([*matching.problems.errors, *_shape_problems(matching), *_lost_scales(matching), *others])
     if not (misfits or unused or missing):
         return
     advice = prefix_advice(matching) if unused or missing else None
@@ -49,6 +40,18 @@ def check(
         "Rules that matched nothing:": [describe_idle_rule(matching, rule) for rule in matching.idle_rules],
     }
     raise error_of(heading, sections)
+
+
+def _lost_scales(matching: Matching) -> Iterator[str]:
+    """An 8-bit weight means nothing without the scales beside it, so `unused=` may not drop those."""
+    unused = set(matching.unused)
+    for name in matching.unused:
+        weight = matching.state.entries.get(join(name.rpartition(".")[0], "weight"))
+        if weight and weight.tensor.dtype.itemsize == 1 and weight.name not in unused and not name.endswith("bias"):
+            yield (
+                f"{name} is unused, and may hold the scale of the {weight.tensor.dtype.name} weight beside it. "
+                "Import it too, or dequantize in PyTorch first. To drop it all the same, fx.skip it."
+            )
 
 
 def _shape_problems(matching: Matching) -> Iterator[str]:
@@ -97,48 +100,44 @@ def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
         return "Check the model's sizes; for a new layer, use fx.fresh."
     if [size for size in matrix if size != 1] == [size for size in wanted_matrix if size != 1]:
         return f"Add {with_step(reshape(wanted_matrix))}."
-    return "The sizes agree: say how the axes map, with layout= on fx.linear, or the step fx.rearrange."
-
-
-def _as_torch_name(slot: Slot) -> str:
-    parent, dot, leaf = spellings(slot.places[0])[-1].rpartition(".")
-    return parent + dot + _FLAX_LEAVES.get(leaf, leaf)
-
-
-def _nearest(name: str, candidates: Sequence[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, candidates[:_MOST_CANDIDATES], 1, 0.7)), None)
+    return "The sizes agree: say how the axes map, with fx.attention, layout= on fx.linear, or fx.rearrange."
 
 
 def _unused_lines(matching: Matching, unused: Sequence[str]) -> Iterator[str]:
     entries = matching.state.entries
-    missing = {_as_torch_name(slot): slot for slot in reversed(matching.missing)}
-    candidates = list(missing)[::-1]
     used = {entries[name].tensor.identity: name for name in entries.keys() - set(unused)} if unused else {}
     for count, group in enumerate(fold(unused, lambda name: f"{name} {entries[name].shape}")):
         name = group[0]
         line = f"{name} {format_shape(entries[name].shape)}{_alike(group)}"
         if name in matching.homeless:
             line += f": it is bound for {matching.homeless[name]}, which the model lacks"
-        parent, dot, leaf = matching.destination(name).rpartition(".")
-        wanted = parent + dot + _FLAX_LEAVES.get(leaf, leaf)
         if twin := used.get(entries[name].tensor.identity):
             line += f". It is tied to {twin}: say so with fx.tie({name!r}, {twin!r})."
-        elif count < _MOST_SUGGESTIONS and (near := _nearest(wanted, candidates)):
-            line += f". Did you mean {missing[near].path} {format_shape(missing[near].shape)}?"
-        elif name not in matching.homeless:
-            line += _claiming_advice(matching, name)
+        elif advice := _claiming_advice(matching, name):
+            line += f". {advice}"
+        elif count < _MOST_SUGGESTIONS and (slot := nearest_missing(matching, name)):
+            line += f". Did you mean {slot.path} {format_shape(slot.shape)}?"
         yield line
 
 
-def _claiming_advice(matching: Matching, name: str) -> str:
+def _claiming_advice(matching: Matching, name: str) -> str | None:
     module, _, leaf = name.rpartition(".")
-    if leaf.startswith("running_") or leaf == "num_batches_tracked":
-        return f". Use fx.batch_norm({as_pattern(module)!r})."
+    model, destination = matching.model, matching.destination(name)
+    if name not in matching.homeless and (leaf.startswith("running_") or leaf == "num_batches_tracked"):
+        return None if matching.infer else f"Use fx.batch_norm({as_pattern(module)!r})."
+    if f"{module}.weight_orig" in matching.state.entries or f"{module}.0._u" in matching.state.entries:
+        return "It is spectrally normalised or pruned: remove that in PyTorch before saving, or use fx.layer."
     if leaf in ("weight_g", "weight_v") or module.endswith("parametrizations.weight"):
-        return f". Add fx.weight_norm({as_pattern(module.removesuffix('.parametrizations.weight'))!r})."
-    if matching.model is not None and not matching.infer and leaf == "weight":
-        return ". Rules are inferred only when like= is an fx.blueprint or an NNX model."
-    return ""
+        return f"Add fx.weight_norm({as_pattern(module.removesuffix('.parametrizations.weight'))!r})."
+    if model is None:
+        return None
+    parent = destination.rpartition(".")[0]
+    layers = (model.layer_at(path) for path in prefixes(parent))
+    if leaf == "weight" and any(layer and layer.kind is Kind.ATTENTION for layer in layers):
+        return "The model has an attention layer here: name its projections in fx.attention."
+    if not matching.infer and name not in matching.homeless and leaf == "weight" and model.find(parent):
+        return "No rule claims it, and rules are inferred only where like= is an fx.blueprint or an NNX model."
+    return None
 
 
 def _missing_lines(missing: Sequence[Slot]) -> Iterator[str]:
@@ -148,12 +147,3 @@ def _missing_lines(missing: Sequence[Slot]) -> Iterator[str]:
 
 def _alike(names: Sequence[str]) -> str:
     return "" if len(names) == 1 else f" [{len(names)} alike: {folded_name(names)}]"
-
-
-def describe_idle_rule(matching: Matching, rule: Rule) -> str:
-    names = Counter(as_pattern(f"{name}.")[:-1] for name in (*matching.state.modules(), *matching.unused))
-    tail = rule.pattern_text.rpartition("**.")[2]
-    depth = tail.count(".") + 1
-    known = list(names) if tail == rule.pattern_text else [".".join(name.split(".")[-depth:]) for name in names]
-    near = _nearest(tail, list(dict.fromkeys(known)))
-    return f"{rule!r}. The nearest name is {near}." if near and near != tail else repr(rule)

@@ -66,7 +66,11 @@ class _Split(_Fusion):
     ) -> None:
         options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
         super().__init__(call_text("split", name, into, **options), name, groups, stored)
-        if isinstance(into, str) or not into or (sizes is not None and (len(sizes) != len(into) or min(sizes) < 1)):
+        if (
+            not isinstance(into, list | tuple)
+            or not into
+            or (sizes is not None and (len(sizes) != len(into) or min(sizes) < 1))
+        ):
             raise RuleError(f"{self!r}: `into` is a list of names, and sizes= has one positive size for each")
         self._into = [Template(part, self._pattern) for part in into]
         self._sizes = sizes
@@ -129,7 +133,7 @@ def split(
 class _Concat(_Fusion):
     def __init__(self, names: Sequence[str], into: str, groups: int, stored: Stored) -> None:
         call = call_text("concat", names, into, groups=groups if groups != 1 else None, stored=shown_stored(stored))
-        if isinstance(names, str) or not names:
+        if not isinstance(names, list | tuple) or not names:
             raise RuleError(f"{call}: the first argument is a list of names")
         super().__init__(call, names[0], groups, stored)
         self._others = [Template(name, self._pattern) for name in names[1:]]

@@ -11,7 +11,7 @@ from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS
 from fluximport.rules.model import Kind, Layer
 from fluximport.rules.multihead import AttentionConversion, tensor_of
 from fluximport.rules.patterns import join
-from fluximport.rules.problems import Problems, as_pattern
+from fluximport.rules.problems import as_pattern
 from fluximport.rules.recurrent import RecurrentConversion, gate_count
 from fluximport.rules.steps import Step, reshape, transpose
 from fluximport.rules.values import Misfit, Value
@@ -30,8 +30,7 @@ _PLAIN = {
 
 
 class Inference:
-    def __init__(self, problems: Problems, *, mixed_layouts: bool) -> None:
-        self._problems = problems
+    def __init__(self, *, mixed_layouts: bool) -> None:
         self._mixed_layouts = mixed_layouts
 
     def convert(self, module: Module) -> Iterator[Claim]:
@@ -56,6 +55,11 @@ class Inference:
         value = scope.values[name]
         parent, _, leaf = name.rpartition(".")
         layer = scope.layer_at(parent)
+        if layer is not None and leaf == "kernel" and value.entries()[0].rpartition(".")[2] == "weight":
+            scope.problems.add(
+                f"{value.entries()[0]} is renamed to kernel, which would copy it in PyTorch's layout. "
+                "Drop that rename: a layer's rule, written or inferred, renames its weight as it rearranges it."
+            )
         if scope.shape_at(name) is not None:
             return Claim(name, value)
         if layer is None and leaf == "weight" and len(value.shape) == 1 and scope.shape_at(join(parent, "scale")):
@@ -65,7 +69,7 @@ class Inference:
     def _linear(self, module: Module, layer: Layer) -> Iterator[Claim]:
         weight, bias = layers.weight_and_bias(module)
         if weight is not None:
-            self._check_is_plain(weight, layer)
+            self._check_is_plain(module, weight, layer)
             kernel = weight if weight.in_out else weight.then(transpose())
             shape = module.scope.shape_at(module.target("kernel")) or ()
             yield Claim(module.target("kernel"), kernel.then(*_kernel_steps(layer, kernel.shape, shape)))
@@ -74,7 +78,7 @@ class Inference:
             fits = len(shape) > 1 and math.prod(shape) == bias.tensor.size
             yield Claim(module.target("bias"), bias.then(reshape(shape)) if fits else bias)
 
-    def _check_is_plain(self, weight: Value, layer: Layer) -> None:
+    def _check_is_plain(self, module: Module, weight: Value, layer: Layer) -> None:
         name = _module_name(weight)
         if len(weight.shape) != 2:
             raise Misfit(
@@ -93,7 +97,7 @@ class Inference:
                 f"({' '.join(axes)} c) o', c={channels}{sizes}), or fx.linear({name!r}) if the orders do agree."
             )
         if layer.may_follow_flatten:
-            self._problems.warn(
+            module.scope.problems.warn(
                 f"{name} may take a flattened feature map, which PyTorch orders channels first. If the Flax model "
                 f"flattens channels last, add fx.linear({name!r}, layout='o (c s) -> (s c) o', c=CHANNELS). "
                 f"If not, fx.linear({name!r}) silences this warning."

@@ -64,6 +64,12 @@ def _check_bias(weight: Value | None, bias: Value | None, axis: int, advice: str
         )
 
 
+def _refuse_kind(module: Module, kind: Kind, why: str) -> None:
+    found = module.scope.layer_at(module.target())
+    if found is not None and found.kind is kind:
+        raise Misfit(why)
+
+
 def convert_linear(module: Module, in_out: bool = False, layout: Layout | None = None) -> Iterator[Claim]:
     weight, bias = weight_and_bias(module)
     in_out = in_out or (weight is not None and weight.in_out)
@@ -105,6 +111,7 @@ def convert_conv(module: Module, as_dense: bool = False) -> Iterator[Claim]:
     if weight is not None:
         require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
         _check_bias(weight, bias, 0, "For a transposed convolution, use fx.conv_transpose.")
+        _refuse_kind(module, Kind.CONV_TRANSPOSE, "the model's layer is a ConvTranspose. Use fx.conv_transpose.")
         kernel = weight.then(transpose(*range(2, len(weight.shape)), 1, 0))
         yield Claim(module.target("kernel"), kernel.then(reshape(-1, weight.shape[0])) if as_dense else kernel)
     if bias is not None:
@@ -126,11 +133,17 @@ def convert_conv_transpose(module: Module, transpose_kernel: bool | None = None)
     if weight is not None:
         require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
         _check_bias(weight, bias, 1, "Flax has no grouped transposed convolution: use fx.layer for your own.")
+        _refuse_kind(module, Kind.CONV, "the model's layer is a plain Conv. Use fx.conv, or change the layer.")
         found = module.scope.layer_at(module.target())
         if found is not None and found.kind is Kind.CONV_TRANSPOSE:
             if transpose_kernel not in (None, found.transpose_kernel):
                 raise Misfit(f"the model's layer has transpose_kernel={found.transpose_kernel}. Drop the option.")
             transpose_kernel = found.transpose_kernel
+        elif transpose_kernel is None and weight.shape[0] == weight.shape[1]:
+            module.scope.problems.warn(
+                f"{module.name} has as many inputs as outputs, so its kernel fits a Flax layer with either value of "
+                "transpose_kernel. False is assumed. Pass that option to fx.conv_transpose, or the model as like=."
+            )
         window = range(2, len(weight.shape))
         steps = [transpose(*window, 1, 0)] if transpose_kernel else [flip(*window), transpose(*window, 0, 1)]
         yield Claim(module.target("kernel"), weight.then(*steps))

@@ -22,7 +22,10 @@ def checked_rules(rules: object) -> list[Rule]:
     if isinstance(rules, Rule):
         return [rules]
     if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
-        raise RuleError(f"{rules!r} is not a rule. Rules are a list such as [fx.linear('fc'), fx.norm('ln')].")
+        raise RuleError(
+            f"a {type(rules).__name__} is not a rule. Rules are a list such as [fx.linear('fc'), fx.norm('ln')], "
+            "and a model goes in like=."
+        )
     return [rule for item in rules for rule in checked_rules(item)]
 
 
@@ -106,7 +109,7 @@ class Matching:
         return any(rule.covers(path) or rule.covers(".".join(linen_path(path))) for rule in rules)
 
     def _claim(self) -> None:
-        scope = Scope(self.state.entries, set(), self.model, self._moves)
+        scope = Scope(self.state.entries, set(), self.model, self.problems, self._moves)
         modules = self.state.modules()
         for rule in self.rules:
             if isinstance(rule, LayerRule):
@@ -121,7 +124,9 @@ class Matching:
         scopes: dict[Positions, Scope] = {}
         for name in self._unclaimed:
             path, positions = follow(name, self._moves, self._matched)
-            scope = scopes.get(positions) or scopes.setdefault(positions, Scope({}, set(), self.model, (), positions))
+            scope = scopes.get(positions) or scopes.setdefault(
+                positions, Scope({}, set(), self.model, self.problems, (), positions)
+            )
             if self._is_fresh(path):
                 self._used.add(name)
             elif path in scope.values:
@@ -129,7 +134,7 @@ class Matching:
                 self._assembly.collide(path, [scope.values[path], self.state.entries[name]])
             else:
                 scope.values[path] = self.state.entries[name]
-        inference = Inference(self.problems, mixed_layouts=any(rule.mixes_layouts for rule in self.rules))
+        inference = Inference(mixed_layouts=any(rule.mixes_layouts for rule in self.rules))
         for scope in scopes.values():
             # Outer modules first, so that attention takes its projections before they pass for linear layers.
             modules = dict.fromkeys(prefix for path in scope.values for prefix in prefixes(path))

@@ -88,7 +88,7 @@ def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
 class Fresh(Rule):
     def __init__(self, target: str) -> None:
         super().__init__(call_text("fresh", target), target)
-        self._pattern = Pattern(dotted(target))
+        self._pattern = Pattern(dotted(target.removeprefix("params/")))
 
     def covers(self, path: str) -> bool:
         return self._pattern.match_start(path) is not None

@@ -1,16 +1,17 @@
 """The rule for multi-head attention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from fluximport.errors import RuleError
 from fluximport.rules.claims import Claim, LayerRule, Module, require_rank
+from fluximport.rules.combining import AbsentBias
 from fluximport.rules.fusing import cut
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps import reshape, transpose
 from fluximport.rules.values import Misfit, Value
 
-_PROJECTIONS = ("query", "key", "value")
+_PROJECTIONS = ("query", "key", "value", "out")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
 _UNPACKED = ("q_proj", "k_proj", "v_proj")
 
@@ -31,27 +32,29 @@ class AttentionConversion:
         weights = self._tensors(module, self.qkv, "weight")
         if not weights and self.qkv == ("in_proj",):
             weights = self._tensors(module, _UNPACKED, "weight")
-        if not any(weights):
+        if not weights:
             return
-        biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias")
-        outputs = [tensor_of(module, self.out, kind) for kind in ("weight", "bias")]
-        taken = [[module.take(name) if name else None for name in names] for names in (weights, biases, outputs)]
+        biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
+        weights.append(tensor_of(module, self.out, "weight"))
+        biases.append(tensor_of(module, self.out, "bias"))
+        matrices, vectors = ([module.take(name) if name else None for name in names] for names in (weights, biases))
         if not module.took:
             return
         counts = self._head_counts(module)
-        matrices = [None if weight is None else self._in_out(weight) for weight in taken[0]]
-        for leaf, values in (("kernel", matrices), ("bias", taken[1])):
-            for projection, count, value in zip(_PROJECTIONS, counts, self._three(values, counts), strict=False):
-                if value is not None:
-                    split_heads = reshape(*value.shape[:-1], count, _head_size(value.shape[-1], count))
-                    yield Claim(module.target(f"{projection}.{leaf}"), value.then(split_heads))
-        weight, bias = taken[2]
-        if weight is not None:
-            kernel = self._in_out(weight)
-            split_heads = reshape(counts[0], _head_size(kernel.shape[0], counts[0]), kernel.shape[1])
-            yield Claim(module.target("out.kernel"), kernel.then(split_heads))
-        if bias is not None:
-            yield Claim(module.target("out.bias"), bias)
+        kernels = _by_projection([matrix and self._in_out(matrix) for matrix in matrices], counts)
+        stored_biases = biases if len(biases) == 4 else [biases[0]] * 3 + biases[1:]
+        columns = (_PROJECTIONS, (*counts, counts[0]), kernels, _by_projection(vectors, counts), stored_biases)
+        for projection, heads, kernel, bias, stored_bias in zip(*columns, strict=True):
+            if kernel is not None:
+                yield Claim(
+                    module.target(f"{projection}.kernel"), _by_head(kernel, 0 if projection == "out" else 1, heads)
+                )
+                if stored_bias is None and any(biases):
+                    bias = _zero_bias(module, projection, kernel)
+            if bias is not None:
+                yield Claim(
+                    module.target(f"{projection}.bias"), bias if projection == "out" else _by_head(bias, 0, heads)
+                )
 
     @staticmethod
     def _tensors(module: Module, layers: Sequence[str], kind: str) -> list[str | None]:
@@ -61,14 +64,6 @@ class AttentionConversion:
     def _in_out(self, weight: Value) -> Value:
         require_rank(weight, len(weight.shape) == 2, "rank 2")
         return weight if self.in_out or weight.in_out else weight.then(transpose())
-
-    @staticmethod
-    def _three(values: Sequence[Value | None], counts: Sequence[int]) -> Sequence[Value | None]:
-        if len(values) != 1 or values[0] is None:
-            return values
-        require_rank(values[0], bool(values[0].shape), "rank 1 or more")
-        size = _head_size(values[0].shape[-1], sum(counts))
-        return list(cut(values[0], [count * size for count in counts], -1))
 
     def _head_counts(self, module: Module) -> tuple[int, int, int]:
         def in_model(projection: str) -> int | None:
@@ -80,6 +75,31 @@ class AttentionConversion:
             raise Misfit("no shape in the file gives the number of heads, nor does the model. Pass heads=.")
         kv_heads = self.kv_heads or in_model("key") or heads
         return heads, kv_heads, kv_heads
+
+
+def _by_projection(values: Sequence[Value | None], counts: Sequence[int]) -> Sequence[Value | None]:
+    """Four values from four, or from a fused one and the output's."""
+    if len(values) == 4:
+        return values
+    fused, out = values
+    if fused is None:
+        return [None, None, None, out]
+    require_rank(fused, bool(fused.shape), "rank 1 or more")
+    size = _head_size(fused.shape[-1], sum(counts))
+    return [*cut(fused, [count * size for count in counts], -1), out]
+
+
+def _by_head(value: Value, axis: int, heads: int) -> Value:
+    require_rank(value, len(value.shape) > axis, "rank 1 or more")
+    size = _head_size(value.shape[axis], heads)
+    return value.then(reshape(*value.shape[:axis], heads, size, *value.shape[axis + 1 :]))
+
+
+def _zero_bias(module: Module, projection: str, kernel: Value) -> Value | None:
+    """Flax's layer has a bias on every projection or on none, while Whisper's keys and Qwen's output go without."""
+    if module.scope.model is not None and not module.scope.shape_at(module.target(f"{projection}.bias")):
+        return None
+    return kernel.then(transpose(), AbsentBias(kernel.entries()[0].rpartition(".")[0], cancels=projection == "key"))
 
 
 def _head_size(features: int, heads: int) -> int:
@@ -123,7 +143,11 @@ def attention(
         stored=shown_stored(stored),
     )
     names = (qkv,) if isinstance(qkv, str) else tuple(qkv)
-    if len(names) not in (1, 3) or any(count is not None and count < 1 for count in (heads, kv_heads)):
-        raise RuleError(f"{call}: qkv= is one name or three, and the numbers of heads are positive")
+    if (
+        isinstance(qkv, Set)
+        or len(names) not in (1, 3)
+        or any(count is not None and count < 1 for count in (heads, kv_heads))
+    ):
+        raise RuleError(f"{call}: qkv= is one name or a list of three, and the numbers of heads are positive")
     convert = AttentionConversion(names, out, heads, kv_heads, is_in_out(stored))
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))

@@ -17,7 +17,7 @@ _MOST_TRIALS = 12
 def prefix_advice(matching: Matching) -> str | None:
     """Try the likely fixes by planning again with each, and describe the best if it is worth having."""
     before = _faults(matching)
-    best, advice = before // 2 + 1, None
+    best, advice = before * 3 // 4 + 1, None
     trials = min(_MOST_TRIALS, max(1, _TRIAL_TENSORS // max(1, len(matching.tensors))))
     for (text, trial), _ in zip(_trials(matching), range(trials), strict=False):
         if (faults := _faults(trial)) < best:
@@ -48,6 +48,12 @@ def _trials(matching: Matching) -> Iterator[tuple[str, Matching]]:
             yield f"Passing strip_prefix={prefix + '.'!r}", trial
     for old, new in _prefix_pairs(bound, wanted)[:3]:
         yield with_rule(rename(old, new))
+    for prefix in _common_prefixes(matching.unused):
+        kept = {n.removeprefix(f"{prefix}."): t for n, t in matching.tensors.items() if n.startswith(f"{prefix}.")}
+        trial = Matching(kept, matching.rules, matching.model, infer=matching.infer, ties={})
+        # Dropping tensors always lowers the count, so this must also fill more of the model.
+        if len(trial.leaves) > len(matching.leaves) and len(kept) < len(matching.tensors):
+            yield f"Passing select={prefix!r}", trial
     indexed = Counter(parent for path in bound for parent in _before_first_index(path))
     for parent, _ in indexed.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):

@@ -42,7 +42,10 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
                 size += values[stop].nbytes
                 stop += 1
             chunking = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * (stop - start)
-            for write in await super().serialize([v.read() for v in values[start:stop]], infos[start:stop], chunking):
+            # A shared context would cache every version of the folder's index, and so grow with the model.
+            context = ocp.type_handlers.get_ts_context(use_ocdbt=True)
+            batch = [info.replace(ts_context=context) for info in infos[start:stop]]
+            for write in await super().serialize([v.read() for v in values[start:stop]], batch, chunking):
                 await asyncio.to_thread(write.result)
             self._advance(size)
             start = stop

@@ -12,6 +12,15 @@ from fluximport.progress import byte_progress
 from fluximport.saving import structure
 from fluximport.targets.arrays import as_lazy
 
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetensor")
+
+
+def check_output_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the parameters come first and the path second, and this path is a {type(path).__name__}")
+    if "://" in os.fspath(path):
+        raise CheckpointError(f"{path}: only local paths can be written. Write there, and copy the result.")
+
 
 def save_params(params: Any, path: str | os.PathLike[str], *, progress: bool | None = None) -> None:
     """Save a pytree of arrays or an NNX module, one leaf at a time.
@@ -24,8 +33,11 @@ def save_params(params: Any, path: str | os.PathLike[str], *, progress: bool | N
     >>> fx.load_params("params.safetensors")
     {'blocks': {0: {'scale': Array([1., 1., 1.], dtype=float32)}}}
     """
-    if "://" in os.fspath(path):
-        raise CheckpointError(f"{path}: parameters are saved to a local path. Save there, and copy the result.")
+    check_output_path(path)
+    if Path(path).suffix in _OTHER_FORMATS:
+        raise CheckpointError(
+            f"{path}: parameters go to a .safetensors file or an Orbax folder. For PyTorch, use fx.export_torch_ckpt."
+        )
     layout, leaves = structure.flatten(params)
     total = sum(leaf.nbytes if hasattr(leaf, "nbytes") else np.asarray(leaf).nbytes for leaf in leaves.values())
     with byte_progress("Writing", total, progress) as advance:

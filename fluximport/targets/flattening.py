@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from fluximport.rules.model import Kind, Layer, Path
 
@@ -28,8 +28,9 @@ def flattened_inputs(program: Jaxpr) -> Iterator[tuple[Path, tuple[int, ...]]]:
     """Each marked layer whose input is a convolution's output, flattened as it lay, and that map's shape."""
     makers = {variable: equation for equation in program.eqns for variable in equation.outvars}
     for equation in program.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from flattened_inputs(inner)
+        for inner in equation.params.values():
+            if isinstance(inner, Jaxpr | ClosedJaxpr):
+                yield from flattened_inputs(inner.jaxpr if isinstance(inner, ClosedJaxpr) else inner)
         label = equation.params["name"] if equation.primitive.name == "name" else ""
         if label.startswith(_MARK) and (feature_map := _feature_map(equation, makers)):
             yield tuple(json.loads(label.removeprefix(_MARK))), feature_map

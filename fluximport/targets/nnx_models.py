@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -69,6 +71,11 @@ def module_target(module: Any) -> Target:
 
 
 def factory_target(factory: Callable[[], Any], mesh: Mesh | None) -> Target:
+    try:
+        # NNX's metaclass hides a class's signature.
+        inspect.signature(partial(factory.__init__, None) if isinstance(factory, type) else factory).bind()  # type: ignore[misc]
+    except TypeError as error:
+        raise RuleError(f"like= is called with no arguments ({error}). Pass lambda: Model(nnx.Rngs(0)).") from None
     try:
         return _traced_target(factory, mesh)
     except (_Untraceable, *_NEEDS_VALUES):

@@ -3,12 +3,18 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.errors import RuleError
 from fluximport.text import printable
+
+
+def _finfo(dtype: np.dtype[Any]) -> Any:
+    # Importing ml_dtypes takes longer than listing a checkpoint does.
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 @cache
@@ -17,7 +23,7 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
     if dtype.kind in "biucOSU":
         return False
     try:
-        ml_dtypes.finfo(dtype)
+        _finfo(dtype)
     except ValueError:
         return False
     return True
@@ -28,7 +34,7 @@ def is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     if source.newbyteorder("=") == target:
         return True
     if is_floating(source) and is_floating(target):
-        narrow, wide = ml_dtypes.finfo(source.newbyteorder("=")), ml_dtypes.finfo(target)
+        narrow, wide = _finfo(source.newbyteorder("=")), _finfo(target)
         return bool(wide.nmant >= narrow.nmant and wide.nexp >= narrow.nexp and wide.bits > narrow.bits)
     return source.kind in "biu" and target.kind in "biu" and bool(np.can_cast(source, target))
 
@@ -63,7 +69,7 @@ def _overflowed(out: NDArray[Any], values: NDArray[Any]) -> NDArray[np.bool_] | 
         return np.asarray((out.astype(values.dtype) != values) | ((out < 0) != (values < 0)))
     if out.itemsize == 2 and _is_finite_half(out):
         return None
-    largest = float(ml_dtypes.finfo(out.dtype).max)
+    largest = float(_finfo(out.dtype).max)
     wide = values if values.dtype.kind in "iuf" and values.itemsize >= 4 else values.astype(np.float32)
     if -largest <= float(wide.min()) and float(wide.max()) <= largest:
         return None

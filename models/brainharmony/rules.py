@@ -46,10 +46,14 @@ ENCODER_RULES = [*_patch_transformer(""), *_positions("pos_embed")]
 PREDICTOR_RULES = [fx.skip("cls_token"), *_predictor(""), *_positions("predictor_pos_embed")]
 """Rules for the predictor. Pick it with `select="decoder"` or `"predictor"`."""
 
+_COPIES = {
+    **dict.fromkeys(["cls_token", "decoder.cls_token", "predictor.cls_token"], "encoder.cls_token"),
+    **dict.fromkeys(["decoder.predictor_pos_embed", "predictor.predictor_pos_embed"], "encoder.pos_embed"),
+}
 JEPA_RULES = [
-    # Second copies of what the online encoder holds.
-    *(fx.skip(name) for name in ("cls_token", "decoder.cls_token", "predictor.cls_token")),
-    fx.skip("*.predictor_pos_embed"),
+    # Second copies of what the online encoder holds. The ties make an export update them too.
+    *(fx.tie(name, original) for name, original in _COPIES.items()),
+    *(fx.skip(name) for name in _COPIES),
     *_patch_transformer("*."),
     *_positions("*.pos_embed"),
     *_predictor("*."),

@@ -153,3 +153,30 @@ def test_sharded_arrays_go_into_shards_with_an_index(tmp_path):
     assert len(shards) == 2
     assert_same_trees({name: tensor.numpy() for shard in shards for name, tensor in shard.items()}, weights)
     assert_same_trees(fx.read_state_dict(tmp_path / "out" / "model.safetensors.index.json"), weights)
+
+
+def test_a_key_bias_that_drifted_is_dropped_with_a_warning(tmp_path):
+    case = CASES["attention with some biases"]
+    original, (like, run) = case.torch_model(), case.flax_model("nnx")
+    model = fx.import_torch_ckpt(original.state_dict(), like=like)
+    model.layer.key.bias[...] = normal(2, 2)
+    with pytest.warns(UserWarning, match="key bias"):
+        original.load_state_dict(exported(tmp_path, model, [], original.state_dict()))
+    np.testing.assert_allclose(case.expected(original), run(model), atol=1e-5)
+
+
+def test_an_export_never_replaces_a_template_that_holds_more(tmp_path):
+    torch.save({"model": {"w": torch.zeros(2)}, "epoch": 3}, path := tmp_path / "run.pt")
+    with pytest.raises(fx.CheckpointError, match="it is the template"):
+        fx.export_torch_ckpt({"w": normal(2)}, path, [fx.param("w")], template=path)
+    assert torch.load(path)["epoch"] == 3
+
+
+def test_a_doubtful_output_is_pointed_out(tmp_path):
+    params, rules, template = {"w": normal(2)}, [fx.param("w")], {"body.w": torch.zeros(2)}
+    with pytest.raises(fx.CheckpointError, match="end a file's name"):
+        fx.export_torch_ckpt(params, tmp_path / "m.safetensor", rules, template=template)
+    with pytest.raises(fx.CheckpointError, match="export_torch_ckpt"):
+        fx.save_params(params, tmp_path / "m.pt")
+    with pytest.warns(UserWarning, match="strip_prefix="):
+        fx.export_torch_ckpt(params, tmp_path / "folder", rules, template=template, select="body")

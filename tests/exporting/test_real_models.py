@@ -4,7 +4,9 @@ import shutil
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import pytest
 import torch
 from flax import nnx
 
@@ -100,3 +102,13 @@ def test_the_brain_harmony_encoder(tmp_path):
     skeleton.load_state_dict(torch.load(tmp_path / "m.pt", weights_only=True), strict=True)
     networks = Networks(skeleton.state_dict(prefix="encoder."))
     assert_close_to_scale(outputs, networks.encoder("encoder", torch.tensor(signal), None))
+
+
+@pytest.mark.parametrize("name", ["harmonix_f.pth", "converted_cls_bf16.safetensors"])
+def test_a_brain_harmony_export_updates_both_copies_of_the_shared_positions(tmp_path, name):
+    variables = jax.tree.map(lambda leaf: 2 * leaf, bh.load_jepa(REFERENCE / name, GEOMETRY, heads=4)[1])
+    fx.export_torch_ckpt(variables, tmp_path / "m.pt", bh.JEPA_RULES, template=REFERENCE / name)
+    before, after = fx.read_state_dict(REFERENCE / name), fx.read_state_dict(tmp_path / "m.pt")
+    assert any("predictor_pos_embed.grad_proj" in name for name in before)
+    for name, array in before.items():
+        np.testing.assert_array_equal(after[name], array if ".emb_" in name else array + array)

@@ -71,7 +71,7 @@ def test_a_bad_file_is_a_message_and_status_1(write, capsys):
 
 
 def test_inspect_imports_nothing_heavy(path):
-    heavy = "{'jax', 'flax', 'torch', 'fsspec', 'huggingface_hub'}"
+    heavy = "{'jax', 'flax', 'torch', 'fsspec', 'huggingface_hub', 'ml_dtypes'}"
     script = f"import sys; from fluximport.cli.main import main; main(); assert not {heavy} & set(sys.modules)"
     result = subprocess.run([sys.executable, "-c", script, "inspect", path], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -208,3 +208,14 @@ def test_a_tensor_without_values_fails_the_plan_unless_it_is_skipped(tmp_path):
     with pytest.raises(fx.CheckpointError, match="meta"):
         fx.plan_import(tmp_path / "m.pt", [fx.param("*")])
     assert list(fx.import_torch_ckpt(tmp_path / "m.pt", [fx.param("*"), fx.skip("b")])["params"]) == ["a"]
+
+
+def test_a_plan_mentions_an_averaged_copy():
+    assert "model_ema" in str(fx.plan_import({"model": WEIGHTS, "model_ema": WEIGHTS}, [fx.linear("*")]))
+
+
+def test_a_source_without_weights_is_an_error():
+    with pytest.raises(fx.CheckpointError, match="holds no weights"):
+        fx.import_torch_ckpt({"epoch": 3})
+    with pytest.raises(FileNotFoundError, match="hf://"):
+        fx.import_torch_ckpt("some-organisation/some-model")

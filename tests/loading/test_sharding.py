@@ -1,5 +1,7 @@
 """Importing onto a mesh of 8 CPU devices."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,7 +96,7 @@ def annotated(names=(None, "y")):
 @pytest.mark.parametrize("is_current", [False, True])
 def test_nnx_annotations_are_resolved_for_imported_and_fresh_leaves(axis_type, is_current):
     mesh = jax.make_mesh((2, 4), ("x", "y"), (axis_type,) * 2)
-    with jax.set_mesh(mesh if is_current else None):
+    with jax.set_mesh(mesh) if is_current else contextlib.nullcontext():
         model = fx.import_torch_ckpt(WEIGHTS, [fx.fresh("head")], like=annotated, sharding=None if is_current else mesh)
     for layer in (model.fc, model.head):
         assert layer.kernel[...].sharding.is_equivalent_to(NamedSharding(mesh, P(None, "y")), 2)

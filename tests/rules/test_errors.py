@@ -117,3 +117,55 @@ def test_names_from_a_file_stay_text():
     assert "\x1b" not in message({name: normal(2, 2)}, like=blocks)
     table = str(fx.plan_import({name: normal(2, 2)}, [fx.linear("**")]))
     assert r"[bold]a{b}*\x1b[2J\n.weight" in table
+
+
+def test_renaming_a_weight_to_kernel_never_copies_it_unturned():
+    text = message(weights(), [fx.rename("{path**}.proj.weight", "{path}.proj.kernel")], like=blocks)
+    assert "blocks.0.proj.weight is renamed to kernel" in text
+
+
+@pytest.mark.parametrize("pattern", ["blocks.{i}.proj", "model.body.{i}.proj", "body.{i}.porj", "**.porj"])
+def test_a_rule_that_inference_stood_in_for_draws_a_warning(pattern):
+    rules = [fx.rename("body", "blocks"), fx.layer(pattern, {"weight": "kernel"})]
+    with pytest.warns(UserWarning, match=r"matched nothing, and body\..*proj was inferred"):
+        fx.plan_import(weights("body"), rules, like=blocks)
+
+
+def test_a_fresh_that_matches_nothing_draws_a_warning_and_other_spare_rules_do_not():
+    with pytest.warns(UserWarning, match="matched no leaf"):
+        fx.plan_import(weights(), [fx.fresh("blokcs")], like=blocks)
+    assert len(fx.plan_import(weights(), [fx.norm("**.norm"), fx.fresh("params/blocks/3")], like=blocks).rows) == 22
+
+
+def test_an_import_of_nothing_is_an_error_however_lenient():
+    text = message(weights("model.blocks"), like=blocks, unused="ignore", missing="keep")
+    assert "none of its tensors reaches the model" in text
+
+
+def test_a_part_of_a_file_is_found_with_select():
+    source = weights("model.encoder.blocks") | weights("model.decoder.layers", shape=(4, 4))
+    assert "select='model.encoder' makes everything match" in message(source, like=blocks)
+
+
+def test_an_unlike_name_is_not_offered_as_a_typo():
+    assert "Did you mean" not in message(weights(fc="gate"), like=blocks)
+
+
+@pytest.mark.parametrize(("rule", "layer"), [(fx.conv, nnx.ConvTranspose), (fx.conv_transpose, nnx.Conv)])
+def test_a_convolution_rule_must_suit_the_layer(rule, layer):
+    like = layer(4, 4, (3,), use_bias=False, rngs=nnx.Rngs(0))
+    assert "the model's layer is a" in message({"weight": normal(4, 4, 3)}, [rule("")], like=like)
+
+
+def test_the_scale_of_a_quantized_weight_is_dropped_only_by_name():
+    source = {"fc.weight": np.ones((2, 2), np.int8), "fc.SCB": normal(2)}
+    assert "fc.SCB is unused, and may hold the scale" in message(source, [fx.linear("fc")], unused="ignore")
+    assert len(fx.plan_import(source, [fx.linear("fc"), fx.skip("fc.SCB")]).rows) == 1
+
+
+def test_a_model_in_the_wrong_place_is_pointed_out():
+    assert "a model goes in like=" in message(weights(), linear(2, 2))
+    assert "Pass lambda" in message(weights(), like=nnx.Linear)
+    assert "whole number of bytes" in message(weights(), max_host_bytes="1GB")
+    with pytest.raises(TypeError, match="For strict=False"):
+        fx.plan_import(weights(), strict=False)

@@ -22,14 +22,23 @@ def test_a_layer_computes_what_pytorch_does(name, api):
         np.testing.assert_allclose(run(plan.load()), case.expected(model), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", ["linear", "einsum", "batch norm", "packed attention", "lstm cell", "transposed conv2d, False"]
-)
+@pytest.mark.parametrize("name", ["linear", "einsum", "batch norm", "packed attention", "lstm cell"])
 def test_explicit_rules_need_no_model(name):
     case = CASES[name]
     weights = case.torch_model().state_dict()
     with_model = fx.import_torch_ckpt(weights, like=case.flax_model("linen")[0])
     assert_same_trees(fx.import_torch_ckpt(weights, case.rules), with_model)
+
+
+def test_a_square_transposed_convolution_warns_that_it_assumes_flaxs_default():
+    case = CASES["transposed conv2d, False"]
+    weights = case.torch_model().state_dict()
+    with pytest.warns(UserWarning, match="transpose_kernel"):
+        assumed = fx.import_torch_ckpt(weights, case.rules)
+    assert_same_trees(assumed, fx.import_torch_ckpt(weights, like=case.flax_model("linen")[0]))
+    assert_same_trees(assumed, fx.import_torch_ckpt(weights, [fx.conv_transpose("layer", transpose_kernel=False)]))
+    with pytest.raises(fx.RuleError, match="transpose_kernel=False"):
+        fx.plan_import(weights, [fx.conv_transpose("layer", transpose_kernel=True)], like=case.flax_model("nnx")[0])
 
 
 def test_patch_embed_is_the_convolution_on_flattened_patches():
