@@ -167,7 +167,9 @@ def orbax_run(case: Case, path: Path) -> Callable[[], Any]:
 
 def plain_run(case: Case, path: Path) -> Callable[[], Any]:
     def read(file: Path, pool: ThreadPoolExecutor) -> Any:
-        out = np.empty(file.stat().st_size, np.uint8)
+        # The kernel copies fastest into memory that is aligned like the file.
+        spare = np.empty((size := file.stat().st_size) + 2 * MIB, np.uint8)
+        out = spare[-spare.ctypes.data % (2 * MIB) :][:size]
         with file.open("rb") as stream:
             starts = range(0, out.size, 16 * MIB)
             list(pool.map(lambda at: os.preadv(stream.fileno(), [out[at : at + 16 * MIB]], at), starts))

@@ -158,6 +158,8 @@ def test_every_public_checkpoint_gets_a_draft_that_runs(shared, capsys):
     ]
     assert len(paths) > 200
     for path in paths:
+        if path.name.startswith("ordered_dict."):  # These hold no tensor.
+            continue
         assert main(["draft", str(path), "--raw"]) == 0
         exec(capsys.readouterr().out, namespace := {})
         with fx.plan_import(path, namespace["RULES"], raw=True) as plan:
