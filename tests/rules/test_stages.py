@@ -109,7 +109,6 @@ def test_renames_chain_and_lift():
         ),
         (fx.apply(lambda x: np.linalg.inv(x[..., :3])), lambda x: np.linalg.inv(x[..., :3])),
     ],
-    ids=repr,
 )
 def test_steps(step, expected):
     x = normal(3, 3, 4)
