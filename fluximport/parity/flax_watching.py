@@ -91,9 +91,22 @@ class Watcher:
         if tracer is None:
             jax.effects_barrier()
             keep(inputs, list(outputs.values()))
-        else:
+        elif not _is_scan_rehearsal():
             # The traced argument makes the callback wait for the real run, even if all the others are constants.
             jax.debug.callback(keep, inputs, list(outputs.values()), tracer, ordered=True)
+
+
+def _is_scan_rehearsal() -> bool:
+    """Whether linen's `scan` is tracing its body only to check it, where newer Flax takes a callback for a fault.
+
+    Flax has no public sign of this, so the call stack has to tell.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "flax.core.axes_scan" and frame.f_locals.get("init_mode"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def dotted_path(path: Iterable[Any]) -> str:
