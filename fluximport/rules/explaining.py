@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fluximport.rules.assembly import Leaf
+from fluximport.rules.combining import Stack
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Kind, Slot
 from fluximport.rules.near_names import describe_idle_rule, nearest_missing
@@ -73,7 +74,7 @@ def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
     steps = [operation for operation in operations if isinstance(operation, Step)]
     module, _, tensor = leaf.value.entries()[0].rpartition(".")
     module = as_pattern(module)
-    is_stacked = any(repr(operation).startswith("stack") for operation in operations)
+    is_stacked = any(isinstance(operation, Stack) for operation in operations)
     matrix, wanted_matrix = (shape[1:] if is_stacked else shape for shape in (found, wanted))
 
     def with_step(step: Step) -> str:
