@@ -16,8 +16,6 @@ Implementation = Literal["chunked", "cudnn"]
 # One head's tile of float32 scores stays in the processor's cache.
 _CPU_TILING = Tiling(queries=2400, keys=480)
 _FEWEST_CPU_QUERIES = 96
-# XLA runs independent loops side by side, which passes fewer tiles between cores than splitting each product.
-_CPU_LANES = 2
 _ACCELERATOR_TILING = Tiling(queries=1024, keys=1024)
 
 
@@ -73,16 +71,12 @@ def _chunked(
         # The batch axis is never looped over, so that it can be sharded.
         tiling = _CPU_TILING._replace(queries=max(_CPU_TILING.queries // batch, _FEWEST_CPU_QUERIES))
 
-        def attend_lane(*lane: Array) -> Array:
-            def write_head(head: Array, output: Array) -> Array:
-                attended = attend_heads(*(part[..., head, :] for part in lane), tiling=tiling)
-                return jnp.asarray(lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2))
+        def write_head(head: Array, output: Array) -> Array:
+            attended = attend_heads(*(part[..., head, :] for part in parts), tiling=tiling)
+            return jnp.asarray(lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2))
 
-            # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
-            return jnp.asarray(lax.fori_loop(0, lane[0].shape[-2], write_head, lane[0]))
-
-        lanes = (jnp.array_split(part, min(_CPU_LANES, heads), -2) for part in parts)
-        output = jnp.concatenate(list(map(attend_lane, *lanes)), -2)
+        # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
+        output = lax.fori_loop(0, heads, write_head, parts[0])
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)
         output = jnp.moveaxis(attend_heads(*heads_first, tiling=_ACCELERATOR_TILING), 0, -2)
