@@ -13,6 +13,7 @@ import numpy as np
 from flax import errors, linen, nnx, traverse_util
 
 from fluximport.errors import FluxImportError, warn
+from fluximport.parity.callbacks import in_data_order, in_program_order, wait_for
 from fluximport.parity.flax_watching import METHODS, Watcher, dotted_path
 from fluximport.parity.trace import Trace
 from fluximport.text import listing
@@ -44,17 +45,7 @@ def record_flax(model: Any, /, *args: Any, record_only: str | Sequence[str] | No
         )
     run = _run_linen if isinstance(model, linen.Module) else _run_nnx
     with jax.default_matmul_precision("highest"):
-        try:
-            watcher = run(model, args, kwargs, functools.partial(Watcher, record_only, may_compile=True))
-        except ValueError as error:
-            if "ordered effects" not in str(error):
-                raise
-            # A program on several devices cannot order its callbacks, so its loops must run in Python.
-            # There, NNX takes a NumPy carry for an object that may not change.
-            args = tuple(jnp.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
-            with jax.disable_jit():
-                watcher = run(model, args, kwargs, functools.partial(Watcher, record_only, may_compile=False))
-        jax.effects_barrier()
+        watcher = run(model, args, kwargs, record_only)
     trace = watcher.recorder.finish(
         watcher.layers(),
         "Call model.eval() in NNX, or pass deterministic=True and use_running_average=True to these layers.",
@@ -67,12 +58,12 @@ def record_flax(model: Any, /, *args: Any, record_only: str | Sequence[str] | No
     return trace
 
 
-def _run_linen(model: Any, args: Any, kwargs: Any, new_watcher: Callable[[Any], Watcher]) -> Watcher:
+def _run_linen(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> Watcher:
     module, variables = model.unbind()
     weights = [path[1:] for path in traverse_util.flatten_dict(variables) if path[0] in ("params", "batch_stats")]
 
     def run(mutable: Any) -> Watcher:
-        watcher = new_watcher(weights)
+        watcher = Watcher(only, weights, in_data_order)
 
         def intercept(function: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             module, method = context.module, context.method_name
@@ -83,7 +74,8 @@ def _run_linen(model: Any, args: Any, kwargs: Any, new_watcher: Callable[[Any], 
 
         # A cached `nn.jit` would not run its module again, and a new one would keep the callbacks.
         with linen.intercept_methods(intercept), jax.disable_jit():
-            module.apply(variables, rngs=model.scope.rngs, mutable=mutable, method=lambda m: m(*args, **kwargs))
+            rngs = model.scope.rngs
+            wait_for(module.apply(variables, rngs=rngs, mutable=mutable, method=lambda m: m(*args, **kwargs)))
         return watcher
 
     try:
@@ -93,8 +85,21 @@ def _run_linen(model: Any, args: Any, kwargs: Any, new_watcher: Callable[[Any], 
         return run(linen.DenyList("params"))
 
 
-def _run_nnx(model: Any, args: Any, kwargs: Any, new_watcher: Callable[[Any], Watcher]) -> Watcher:
-    watcher = new_watcher(path for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param | nnx.BatchStat))
+def _run_nnx(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> Watcher:
+    weights = [path for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param | nnx.BatchStat)]
+    try:
+        return _watch_nnx(model, args, kwargs, Watcher(only, weights, in_program_order))
+    except ValueError as error:
+        if "ordered effects" not in str(error):
+            raise
+    # A program on several devices cannot order its callbacks, so its loops must run in Python.
+    # There, NNX takes a NumPy carry for an object that may not change.
+    args = tuple(jnp.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
+    with jax.disable_jit():
+        return _watch_nnx(model, args, kwargs, Watcher(only, weights, in_program_order))
+
+
+def _watch_nnx(model: Any, args: Any, kwargs: Any, watcher: Watcher) -> Watcher:
     copy = nnx.clone(model)
     # Transforms rebuild a module, but keep its static attributes. A new value also gets past the caches of `jit`.
     paths: dict[str, str] = {}
@@ -119,7 +124,7 @@ def _run_nnx(model: Any, args: Any, kwargs: Any, new_watcher: Callable[[Any], Wa
         for cls, name, method in methods:
             stack.callback(*((setattr, cls, name, vars(cls)[name]) if name in vars(cls) else (delattr, cls, name)))
             setattr(cls, name, watched(name, method))
-        copy(*args, **kwargs)
+        wait_for(copy(*args, **kwargs))
     return watcher
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from flax import linen, nnx
 
+from fluximport.parity.callbacks import Send, wait_for
 from fluximport.parity.recorder import Recorder, arrays_in, epsilon_of, inputs_in
 from fluximport.parity.recording import Module
 from fluximport.rules.model import Kind
@@ -31,13 +32,13 @@ class _Running:
 
 
 class Watcher:
-    def __init__(
-        self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], *, may_compile: bool
-    ) -> None:
+    """`send` carries traced arrays to the host: `in_program_order` or `in_data_order`."""
+
+    def __init__(self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], send: Send) -> None:
         self.recorder = Recorder("flax", only)
         self._owners = list(dict.fromkeys(dotted_path(path[:-1]) for path in weights))
         self._weighted = {name for owner in self._owners for name in (owner, *prefixes(owner))}
-        self._may_compile = may_compile
+        self._send = send
         self._cells: set[str] = set()
         self._running: list[_Running] = []
 
@@ -62,11 +63,10 @@ class Watcher:
         self._running.append(running)
         try:
             # Stepping through a long sequence in Python would take minutes.
-            compiles = self._may_compile and isinstance(module, linen.RNN)
-            with jax.disable_jit(False) if compiles else contextlib.nullcontext():
+            with jax.disable_jit(False) if isinstance(module, linen.RNN) else contextlib.nullcontext():
                 output = function(*args, **kwargs)
             if not running.is_wrapper:
-                self._record(running, method == "__call__" and _is_training(module, args, kwargs), output)
+                output = self._record(running, method == "__call__" and _is_training(module, args, kwargs), output)
         finally:
             self._running.pop()
         return output
@@ -75,7 +75,7 @@ class Watcher:
         """A recurrent cell's gates have no twin in PyTorch, and would be recorded at every time step."""
         return not self._cells.isdisjoint(prefixes(path))
 
-    def _record(self, running: _Running, is_training: bool, output: Any) -> None:
+    def _record(self, running: _Running, is_training: bool, output: Any) -> Any:
         path, module, recorder = running.path, running.module, self.recorder
         has_weights = path in self._weighted or isinstance(module, linen.Embed | nnx.Embed)
         description = Module(type(module).__name__, has_weights, epsilon_of(module), _window(module), is_training)
@@ -88,25 +88,12 @@ class Watcher:
         def keep(inputs: list[Any], outputs: list[Any], _: Any = None) -> None:
             recorder.add(path, description, recorder.copies(inputs), dict(zip(keys, outputs, strict=True)))
 
-        if tracer is None:
-            jax.effects_barrier()
-            keep(inputs, list(outputs.values()))
-        elif not _is_scan_rehearsal():
+        if tracer is not None:
             # The traced argument makes the callback wait for the real run, even if all the others are constants.
-            jax.debug.callback(keep, inputs, list(outputs.values()), tracer, ordered=True)
-
-
-def _is_scan_rehearsal() -> bool:
-    """Whether linen's `scan` is tracing its body only to check it, where newer Flax takes a callback for a fault.
-
-    Flax has no public sign of this, so the call stack has to tell.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "flax.core.axes_scan" and frame.f_locals.get("init_mode"):
-            return True
-        frame = frame.f_back
-    return False
+            return self._send(keep, (inputs, list(outputs.values()), tracer), output)
+        wait_for(output)
+        keep(inputs, list(outputs.values()))
+        return output
 
 
 def dotted_path(path: Iterable[Any]) -> str:

@@ -1,6 +1,5 @@
 """Recording a PyTorch model, with hooks. Nothing here imports JAX."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -43,8 +42,8 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     tables = {id(child.weight): names[0] for child, names in paths.items() if isinstance(child, torch.nn.Embedding)}
     with ExitStack() as stack:
         stack.enter_context(_leaving_no_mark(torch, module))
-        # A compiled model would trace the hooks. Only a program that has loaded the compiler can hold one.
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        # A compiled model would trace the hooks. PyTorch before 2.6 has no way to stop that.
+        if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for child, names in paths.items():
             if not isinstance(child, torch.jit.ScriptModule):

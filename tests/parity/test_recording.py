@@ -162,6 +162,56 @@ def test_a_sharded_scan_under_remat_is_recorded_in_order():
     np.testing.assert_allclose(trace["layers#2"], SEQUENCES @ kernels[0] @ kernels[1], atol=1e-5)
 
 
+class Branches(linen.Module):
+    @linen.compact
+    def __call__(self, x, _=None):
+        slow, quick = linen.Dense(8, name="slow")(jnp.tanh(x) + 1), linen.Dense(8, name="quick")(x)
+        linen.Dense(3, name="dropped")(x)
+        return slow * quick, None
+
+
+def scanned(block):
+    return linen.scan(block, variable_broadcast="params", split_rngs={"params": False}, length=2)
+
+
+def differentiated(m, x):
+    y, pull_back = linen.vjp(lambda block, x: block(x)[0], Branches(name="block"), x)
+    return y + 0 * pull_back(y)[1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "turns"),
+    [
+        pytest.param(lambda m, x: linen.remat(Branches)(name="block")(x)[0], 1, id="remat"),
+        pytest.param(lambda m, x: scanned(Branches)(name="block")(x, None)[0], 2, id="scan"),
+        pytest.param(lambda m, x: scanned(linen.remat(Branches))(name="block")(x, None)[0], 2, id="scan of remat"),
+        pytest.param(lambda m, x: linen.remat(scanned(Branches))(name="block")(x, None)[0], 2, id="remat of scan"),
+        pytest.param(differentiated, 1, id="vjp"),
+    ],
+)
+def test_a_linen_transform_changes_nothing_that_is_recorded(forward, turns):
+    def plain(m, x):
+        block = Branches(name="block")
+        for _ in range(turns):
+            x = block(x)[0]
+        return x
+
+    variables = linen_module(plain).init(jax.random.key(0), SEQUENCES)
+    expected, found = (fx.record_flax(linen_module(f).bind(variables), SEQUENCES) for f in (plain, forward))
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, atol=1e-5)
+
+
+def test_a_sharded_linen_rnn_is_recorded_step_by_step():
+    module = linen.RNN(linen.GRUCell(8))
+    variables = module.init(jax.random.key(0), SEQUENCES)
+    spread = jax.device_put(variables, NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x")))
+    trace = fx.record_flax(module.bind(spread), SEQUENCES)
+    steps = [array for name, array in trace.items() if name.startswith("cell") and name.endswith(":1")]
+    np.testing.assert_allclose(np.stack(steps, 1), module.apply(variables, SEQUENCES), atol=1e-6)
+
+
 def test_products_run_at_the_highest_precision():
     seen = []
     fx.record_flax(nnx_module(lambda m: seen.append(jax.config.jax_default_matmul_precision)))
