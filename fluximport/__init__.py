@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names are imported on first use, so that reading a file or recording in PyTorch never loads JAX.
+# Those not listed here are rules and steps.
 _EXPORTS = {
     "fluximport.exporting": ["export_torch_ckpt"],
     "fluximport.formats": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict", "write_latent"],
@@ -62,37 +63,6 @@ _EXPORTS = {
     "fluximport.parity.report": ["Report"],
     "fluximport.parity.torch_recording": ["record_torch"],
     "fluximport.parity.trace": ["Trace"],
-    "fluximport.rules": [
-        "Rule",
-        "Step",
-        "apply",
-        "attention",
-        "batch_norm",
-        "concat",
-        "conv",
-        "conv_transpose",
-        "embedding",
-        "flip",
-        "fresh",
-        "gru",
-        "layer",
-        "linear",
-        "lstm",
-        "norm",
-        "pad",
-        "param",
-        "patch_embed",
-        "rearrange",
-        "rename",
-        "reshape",
-        "skip",
-        "split",
-        "stack",
-        "take",
-        "tie",
-        "transpose",
-        "weight_norm",
-    ],
     "fluximport.saving": ["save_params"],
     "fluximport.targets": ["blueprint"],
 }
@@ -154,9 +124,9 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'fluximport' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "fluximport.rules")), name)
         return value
 
     def __dir__():

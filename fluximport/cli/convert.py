@@ -4,6 +4,7 @@ import argparse
 
 import fluximport as fx
 from fluximport.cli import options
+from fluximport.cli.output import show
 from fluximport.text import format_bytes, printable
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
@@ -39,9 +40,9 @@ def run(arguments: argparse.Namespace) -> int:
 
             console = Console()
             # A pipe has no width to wrap the table to.
-            (console.print if console.is_terminal else print)(plan)
+            (console.print if console.is_terminal else show)(plan)
             return 0
         plan.save(arguments.out)
     size = format_bytes(sum(row.nbytes for row in plan.rows))
-    print(f"Wrote {len(plan.rows)} leaves, {size}, to {printable(arguments.out)}")
+    show(f"Wrote {len(plan.rows)} leaves, {size}, to {printable(arguments.out)}")
     return 0

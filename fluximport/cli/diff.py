@@ -1,14 +1,15 @@
 """Compare two traces layer by layer, or two checkpoints tensor by tensor. Exits 1 on a difference."""
 
 import argparse
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 import fluximport as fx
 from fluximport.cli.options import add_reading_options, reading_options
+from fluximport.cli.output import show
 from fluximport.cli.user_code import load_rules
+from fluximport.formats.local import is_orbax_folder
 from fluximport.tensors import LazyTensor
 
 
@@ -59,19 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
         text = (
             f"{table(failed)}\n\n{len(failed)} of {total} tensors differ." if failed else f"All {total} tensors agree."
         )
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(text)
     if arguments.plot:
         report.plot(arguments.plot)
     return 0 if report.ok else 1
-
-
-def _is_orbax(source: str) -> bool:
-    if not Path(source).is_dir():
-        return False
-    from fluximport.saving.structure import is_orbax_folder
-
-    return is_orbax_folder(Path(source))
 
 
 def _are_traces(arguments: argparse.Namespace) -> bool:
@@ -79,14 +71,14 @@ def _are_traces(arguments: argparse.Namespace) -> bool:
 
     if arguments.traces or arguments.rules or arguments.name:
         return True
-    if _is_orbax(arguments.a) or _is_orbax(arguments.b):
+    if is_orbax_folder(Path(arguments.a)) or is_orbax_folder(Path(arguments.b)):
         return False
     with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
         return VERSION_KEY in a.metadata or VERSION_KEY in b.metadata
 
 
 def _tensors(source: str, arguments: argparse.Namespace, stack: ExitStack) -> Mapping[str, LazyTensor]:
-    if not _is_orbax(source):
+    if not is_orbax_folder(Path(source)):
         return stack.enter_context(fx.open_checkpoint(source, **reading_options(arguments)))
     from fluximport.saving.saved import open_params
 

@@ -4,6 +4,7 @@ import argparse
 
 import fluximport as fx
 from fluximport.cli import options
+from fluximport.cli.output import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
     from fluximport.rules.drafting import draft_rules
 
     with fx.open_checkpoint(arguments.source, **options.reading_options(arguments)) as checkpoint:
-        print(draft_rules(checkpoint), end="")
+        show(draft_rules(checkpoint).removesuffix("\n"))
     return 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fluximport as fx
 from fluximport.cli import options
+from fluximport.cli.output import show
 from fluximport.text import printable
 
 
@@ -33,5 +34,5 @@ def run(arguments: argparse.Namespace) -> int:
         **options.mapping_options(arguments),
         **options.reading_options(arguments),
     )
-    print(f"Wrote {printable(arguments.out)}")
+    show(f"Wrote {printable(arguments.out)}")
     return 0

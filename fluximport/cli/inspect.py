@@ -3,12 +3,12 @@
 import argparse
 import json
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fluximport.cli.options import add_reading_options, reading_options
+from fluximport.cli.output import show
 from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.formats.dtypes import name_of, names_only
 from fluximport.formats.weights import tensors_in
@@ -30,8 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = reading_options(arguments)
     with names_only(), open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
         text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint))
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(text)
     return 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from fluximport.errors import CheckpointError, warn
 from fluximport.exporting.reversing import reverse
+from fluximport.folding import summarize
 from fluximport.formats import (
     Checkpoint,
     Source,
@@ -23,7 +24,7 @@ from fluximport.rules import Rule
 from fluximport.rules.explaining import check
 from fluximport.rules.matching import checked_rules
 from fluximport.rules.moves import Fresh
-from fluximport.rules.problems import error_of, summarize
+from fluximport.rules.problems import error_of
 from fluximport.saving import structure
 from fluximport.saving.params import check_output_path
 from fluximport.saving.saved import open_params

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from fluximport.formats import dtypes, limits
 from fluximport.formats.chunks import Chunk, assemble
 from fluximport.formats.dtypes import DType
@@ -27,7 +25,7 @@ from fluximport.formats.streams import Window
 from fluximport.formats.torch_legacy import load_pickled
 from fluximport.formats.torch_zip import read_torch_zip
 from fluximport.tensors import ComputedStorage, LazyTensor, Storage, Strided, unreadable
-from fluximport.tensors.shapes import Shape, coalesce
+from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
 _COMPRESSED = "it was saved through a stream transform, such as zstd, which is not supported"
@@ -174,12 +172,9 @@ class _ChunkStorage(Window):
     def _bytes(self) -> Storage:
         with blame(f"{self.name}: {self._key}"):
             tensor = read_torch_zip(self._parent, self._reading).tree
-            if not isinstance(tensor, LazyTensor) or (tensor.shape, tensor.dtype) != (
-                self._shape,
-                self._dtype,
-            ):
+            if not isinstance(tensor, LazyTensor) or (tensor.shape, tensor.dtype) != (self._shape, self._dtype):
                 raise Refusal(f"a chunk is not the {self._dtype}{format_shape(self._shape)} of the metadata")
-        if isinstance(tensor, Strided) and _is_row_major(tensor):
+        if isinstance(tensor, Strided) and tensor.is_verbatim():
             return Window(tensor.storage, tensor.offset, self.size)
         return ComputedStorage(self.name, self.size, tensor.read)
 
@@ -188,15 +183,6 @@ class _ChunkStorage(Window):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self.resolve().read_into(offset, buffers)
-
-
-def _is_row_major(tensor: Strided) -> bool:
-    """True if the stored bytes are the array's own: in order, and not swapped."""
-    copy = next(tensor.copies(np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)))
-    return copy.stored.isnative and coalesce(tensor.shape, tensor.strides)[1] in (
-        (),
-        (tensor.dtype.itemsize,),
-    )
 
 
 def _insert(tree: dict[Any, Any], path: Any, key: str, value: Any, branches: set[int]) -> None:

@@ -10,7 +10,6 @@ from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes, limits
 from fluximport.formats.reading import about
 from fluximport.formats.writing import (
-    Advance,
     atomic_output,
     check_tensors,
     remove,
@@ -20,6 +19,7 @@ from fluximport.formats.writing import (
     write_data,
     writing_to,
 )
+from fluximport.progress import Advance, unreported
 from fluximport.tensors import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
@@ -35,7 +35,7 @@ def write_safetensors(
     tensors: Tensors,
     *,
     metadata: Mapping[str, str] | None = None,
-    advance: Advance = None,
+    advance: Advance = unreported,
 ) -> None:
     """Write one file, which replaces `path` only once it is whole."""
     header = _header(path, tensors, metadata)
@@ -49,7 +49,7 @@ def write_safetensors_shards(
     *,
     max_shard_bytes: int,
     metadata: Mapping[str, str] | None = None,
-    advance: Advance = None,
+    advance: Advance = unreported,
 ) -> None:
     """Write the weights of a transformers folder, and leave its other files alone.
 

@@ -68,9 +68,7 @@ class _Storages:
                     raise Refusal(f"storage {key} is given two sizes")
                 storage = TorchStorage(self._windows[key], kind)
                 return storage if window is None else storage_view(storage, window)
-            case str():
-                raise Refusal("it was saved with pickle protocol 0, which PyTorch cannot load either")
-        raise Refusal("its pickle refers to something other than a storage")
+        raise views.not_a_storage(identifier)
 
     def place(self, keys: Any, offset: int) -> None:
         is_text = isinstance(keys, list) and all(type(key) is str for key in keys)

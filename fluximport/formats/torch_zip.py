@@ -92,9 +92,7 @@ def _storage_id(identifier: Any) -> tuple[str, str, int]:
         case "storage", cls, str(key), _, count:
             kind = views.storage_kind(cls)
             return kind, key, views.storage_bytes(kind, count)
-        case str():
-            raise Refusal("it was saved with pickle protocol 0, which PyTorch cannot load either")
-    raise Refusal("its pickle refers to something other than a storage")
+    raise views.not_a_storage(identifier)
 
 
 def _open_storage(archive: Archive, name: str, has_crcs: bool) -> Storage:

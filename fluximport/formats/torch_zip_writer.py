@@ -11,7 +11,8 @@ from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.formats.archive import LOCAL_HEADER
 from fluximport.formats.reading import about
-from fluximport.formats.writing import Advance, atomic_output, check_tensors, stored_bytes, write_data
+from fluximport.formats.writing import atomic_output, check_tensors, stored_bytes, write_data
+from fluximport.progress import Advance, unreported
 from fluximport.tensors import LazyTensor
 from fluximport.tensors.shapes import row_major_strides
 
@@ -23,7 +24,7 @@ _TORCH_NAMES = {name: name for name in dtypes.TORCH_NAMES} | {dtypes.FLOAT4: dty
 
 
 def write_torch_zip(
-    path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor], *, advance: Advance = None
+    path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor], *, advance: Advance = unreported
 ) -> None:
     """Write a file for `torch.load`. Tensors of equal identity share a storage, and so stay tied."""
     check_tensors(path, tensors)
@@ -51,7 +52,7 @@ def write_torch_zip(
             if (key := keys.pop(tensor.identity, None)) is not None:
                 with _open_aligned(archive, file.tell(), f"data/{key}", stored_bytes(tensor)) as member:
                     write_data(member, tensor, advance)
-            elif advance is not None:
+            else:
                 advance(tensor.nbytes)
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
@@ -13,9 +13,8 @@ import numpy as np
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.formats.reading import about
+from fluximport.progress import Advance, unreported
 from fluximport.tensors import ComputedStorage, LazyTensor, Strided
-
-Advance = Callable[[int], object] | None
 
 _SLAB_BYTES = 32 << 20
 
@@ -29,6 +28,11 @@ def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
         raise CheckpointError(about(str(path), f"cannot write it ({error.strerror or error})")) from error
 
 
+def require_local(path: str | os.PathLike[str]) -> None:
+    if "://" in os.fspath(path):
+        raise CheckpointError(about(str(path), "only local paths can be written. Write there, and copy the result."))
+
+
 def temporary_sibling(path: Path, role: str = "partial") -> Path:
     return path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex[:12]}.{role}")
 
@@ -39,8 +43,7 @@ def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     A symbolic link is itself replaced, so that a link into a shared cache never rewrites the cache.
     """
-    if "://" in os.fspath(path):
-        raise CheckpointError(about(str(path), "only local paths can be written"))
+    require_local(path)
     target = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 - resolve() would follow links
     if not target.name:
         raise CheckpointError(about(str(path), "cannot replace the root folder"))
@@ -107,12 +110,11 @@ def stored_bytes(tensor: LazyTensor) -> int:
     return tensor.size // 2 if tensor.dtype.name == dtypes.FLOAT4 else tensor.nbytes
 
 
-def write_data(file: IO[bytes], tensor: LazyTensor, advance: Advance = None) -> None:
+def write_data(file: IO[bytes], tensor: LazyTensor, advance: Advance = unreported) -> None:
     """Write a tensor's row-major bytes, a slab at a time. `advance` counts them as `tensor.nbytes` does."""
     # A computed tensor is worked out whole on each read, so slabs would only repeat that.
     is_computed = isinstance(tensor, Strided) and isinstance(tensor.storage, ComputedStorage)
     for slab in (tensor,) if is_computed else tensor.slabs(_SLAB_BYTES):
         data = slab.read().reshape(-1).view(np.uint8)
         file.write((data[::2] & 15 | data[1::2] << 4 if tensor.dtype.name == dtypes.FLOAT4 else data).data)
-        if advance is not None:
-            advance(slab.nbytes)
+        advance(slab.nbytes)

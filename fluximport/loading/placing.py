@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from fluximport.progress import Advance
+from fluximport.progress import Advance, unreported
 from fluximport.tensors import Copier, LazyTensor, Pending, Storage, aligned_empty, bytes_requested
 
 DEFAULT_HOST_BYTES = 512 << 20
@@ -158,7 +158,7 @@ def place(
     jobs: Iterable[Job],
     *,
     max_host_bytes: int = DEFAULT_HOST_BYTES,
-    advance: Advance = lambda count: None,
+    advance: Advance = unreported,
 ) -> list[jax.Array]:
     """Read each tensor into an array with its sharding, or on the default device where that is None."""
     pipeline = _Pipeline(max_host_bytes, advance)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError, warn
+from fluximport.folding import fold, folded_name, summarize
 from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
 from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_problems
@@ -15,7 +16,6 @@ from fluximport.rules.combining import Stack
 from fluximport.rules.explaining import check
 from fluximport.rules.matching import Matching, checked_rules
 from fluximport.rules.near_names import suspect_rules
-from fluximport.rules.problems import fold, folded_name, summarize
 from fluximport.saving import structure
 from fluximport.targets import Target, target_of
 from fluximport.targets.shardings import mesh_of

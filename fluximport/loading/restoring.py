@@ -9,10 +9,11 @@ import jax
 from jax.sharding import Sharding
 
 from fluximport.errors import warn
+from fluximport.folding import summarize
 from fluximport.loading.arguments import Missing, Unused, check_choices
 from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems, kept_values
 from fluximport.loading.placing import place
-from fluximport.rules.problems import error_of, summarize
+from fluximport.rules.problems import error_of
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
 from fluximport.targets import Target, target_of

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fluximport.errors import RuleError, warn
+from fluximport.folding import summarize
 from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.formats.naming import unwrapped
 from fluximport.loading.planning import match
@@ -14,11 +15,10 @@ from fluximport.rules import Rule
 from fluximport.rules.combining import BiasSum
 from fluximport.rules.explaining import check
 from fluximport.rules.model import Slot
-from fluximport.rules.problems import error_of, summarize
-from fluximport.rules.steps import constant
+from fluximport.rules.problems import error_of
 from fluximport.rules.values import Misfit
 from fluximport.targets import Target
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
 Names = Sequence[str | None]

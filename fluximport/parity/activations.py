@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fluximport.parity.closeness import default_rtol, error_between, widened
+from fluximport.parity.closeness import default_rtol, error_between
 from fluximport.parity.recording import Array
-from fluximport.tensors import is_floating
+from fluximport.tensors import is_floating, widened
 
 _SAMPLE = 4096
 

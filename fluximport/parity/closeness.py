@@ -12,7 +12,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.recording import Array
-from fluximport.tensors import is_floating
+from fluximport.tensors import is_floating, widened
 
 _RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # A masked logit, equal on both sides, must not set the scale for the others.
@@ -55,10 +55,6 @@ class Error(NamedTuple):
     def tolerance(self, rtol: float, atol: float) -> float:
         """The largest relative error that passes."""
         return rtol + (atol / self.scale if self.scale else 0)
-
-
-def widened(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
 def error_between(a: Array, b: Array) -> Error:

@@ -13,7 +13,7 @@ from fluximport.parity.closeness import Error, Match, check_tolerances, default_
 from fluximport.parity.linking import Side
 from fluximport.parity.mispairing import UNRELATED, is_mispaired
 from fluximport.parity.naming import link_modules
-from fluximport.parity.pairing import Pair, pair_up
+from fluximport.parity.pairing import NEARBY, Pair, pair_up
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report, Row
 from fluximport.parity.trace import recording_of
@@ -21,8 +21,6 @@ from fluximport.rules.matching import checked_rules
 from fluximport.rules.patterns import prefixes
 from fluximport.rules.rule import Rule
 from fluximport.text import format_shape, listing
-
-_NEARBY = 8
 
 
 def compare_traces(
@@ -109,14 +107,14 @@ def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recordin
         # A right output from quite another input only shows that the layer's bounds are drawn differently.
         if row.ok and (not judge.has_defaults or (pair.input and pair.input.error.rank > UNRELATED)):
             continue
-        if found := hints.wrong_function(pair, pairs[max(at - _NEARBY, 0) : at]):
+        if found := hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at]):
             rows[at] = replace(row, problem=row.problem or "wrong function")
             return Report(rows, None if pair.input is None else not found[1], found[0])
         if row.ok and not hints.epsilon_shows(pair):
             continue
         rows[at] = replace(row, problem=row.problem or "wrong epsilon")
         agreed = _input_agreed(pair, judge)
-        nearby = pairs[max(at - _NEARBY, 0) : at + _NEARBY]
+        nearby = pairs[max(at - NEARBY, 0) : at + NEARBY]
         return Report(rows, agreed, hints.about_input(pair, a) if agreed is False else hints.about_layer(pair, nearby))
     return Report(rows)
 

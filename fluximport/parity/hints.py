@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluximport.parity import activations
-from fluximport.parity.closeness import default_rtol, is_reordered, line_up, widened
+from fluximport.parity.closeness import default_rtol, is_reordered, line_up
 from fluximport.parity.pairing import Pair
 from fluximport.parity.recording import Array, Call, Module, Recording
+from fluximport.tensors import widened
 from fluximport.text import format_shape
 
 # float32 rounding stays below this in a single operation.
@@ -120,7 +121,7 @@ def _swapped(pair: Pair, nearby: Sequence[Pair]) -> str | None:
 
 def _difference(pair: Pair) -> Array:
     assert pair.output is not None
-    return np.real(widened(pair.output.b) - widened(pair.output.a))
+    return np.asarray(np.real(widened(pair.output.b) - widened(pair.output.a)))
 
 
 def _transposed(pair: Pair) -> str | None:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -12,17 +11,16 @@ from fluximport.parity.features import Cut, Features
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.rules.claims import LayerRule
 from fluximport.rules.inference import OUT_NAMES, QKV_NAMES
-from fluximport.rules.layers import convert_leaves
+from fluximport.rules.layers import CustomConversion, LinearConversion
 from fluximport.rules.model import Model, Slot, spellings
 from fluximport.rules.moves import Fresh, Move, dotted, follow
-from fluximport.rules.multihead import AttentionConversion
+from fluximport.rules.multihead import PROJECTIONS, AttentionConversion
 from fluximport.rules.patterns import join, prefixes
 from fluximport.rules.recurrent import RecurrentConversion
 from fluximport.rules.rule import Rule
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Misfit, Value
 from fluximport.tensors import from_array
 
-_PROJECTIONS = ("query", "key", "value")
 _RECURRENT = ("LSTM", "GRU")
 
 
@@ -150,7 +148,7 @@ class Linker:
                 continue
             if isinstance(convert, RecurrentConversion):
                 yield self._last_recurrent_layer(name, rule, kind, len(numbers)), numbers, True
-            elif isinstance(convert, partial) and convert.func is convert_leaves:
+            elif isinstance(convert, CustomConversion):
                 # Steps of the user's own may rescale, reorder or trim the features.
                 target = _target(rule, claimed)
                 yield target.rpartition(".")[0] if rule.matches_tensors else target, numbers, False
@@ -177,7 +175,7 @@ class Linker:
     def _projections(
         self, target: str, child: str, qkv: Sequence[str], numbers: Array
     ) -> Iterator[tuple[str, Array, bool]]:
-        paths = [join(target, projection) for projection in _PROJECTIONS]
+        paths = [join(target, projection) for projection in PROJECTIONS[:3]]
         if child not in qkv:
             yield join(target, "out"), numbers, True
         elif len(qkv) == 3:
@@ -225,20 +223,16 @@ def _suits(rule: LayerRule, kind: str) -> bool:
         return not any(word in kind for word in ("Linear", "Conv", "Norm", "Embedding", "Attention"))
     if isinstance(rule.convert, AttentionConversion):
         return not any(word in kind for word in ("Linear", "Conv", "Norm", "Embedding", *_RECURRENT))
-    is_plain = not rule.matches_tensors and getattr(rule.convert, "func", None) is not convert_leaves
-    return not (is_plain and kind in (*_RECURRENT, "MultiheadAttention"))
+    return isinstance(rule.convert, CustomConversion) or kind not in (*_RECURRENT, "MultiheadAttention")
 
 
 def _arranged(rule: LayerRule, numbers: Array) -> Array:
     """The features in the order that a `layout=` leaves them in, which is how it treats a bias."""
-    options = rule.convert.keywords if isinstance(rule.convert, partial) else {}
-    if options.get("layout") is None:
-        return numbers
+    steps = rule.convert.output_steps() if isinstance(rule.convert, LinearConversion) else []
     try:
-        arranged: Array = options["layout"].of_axis(-1 if options["in_out"] else 0).do(from_array(numbers)).read()
+        return Value(from_array(numbers)).then(*steps).tensor.read().reshape(-1)
     except Misfit:
         return numbers
-    return arranged.reshape(-1)
 
 
 def _below(links: Sequence[Link], side: str) -> dict[str, set[str]]:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from fluximport.parity.closeness import Match, is_reordered
-from fluximport.parity.pairing import Pair
+from fluximport.parity.pairing import NEARBY, Pair
 from fluximport.parity.recording import ROOT
 
 UNRELATED = 0.02
 """Two different quantities are at least this far apart. A subtle fault is not."""
 
-_NEARBY = 8
 
 Passes = Callable[[Pair, Match | None], bool]
 
@@ -23,7 +22,7 @@ def is_mispaired(pair: Pair, after: Sequence[Pair], passes: Passes) -> bool:
         return False
     if pair.output is None and pair.link.has_steps:
         return True
-    if any(_catches_up(pair, later, passes) for later in after[:_NEARBY]):
+    if any(_catches_up(pair, later, passes) for later in after[:NEARBY]):
         return True
     # A wrong layer can hide in a branch that counts for little, so the modules around it cannot vouch for it.
     # They can if it was merely given its rows in another order, or another number of them.

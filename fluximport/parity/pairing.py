@@ -13,6 +13,9 @@ from fluximport.parity.linking import Link
 from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
 from fluximport.tensors import is_floating
 
+NEARBY = 8
+"""How many pairs on either side of one count as its neighbours."""
+
 
 @dataclass(frozen=True, eq=False)
 class Pair:

@@ -1,6 +1,7 @@
 """The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
 
 from fluximport.rules.edits import skip, tie, weight_norm
+from fluximport.rules.functions import apply
 from fluximport.rules.fusing import concat, split
 from fluximport.rules.layers import (
     batch_norm,
@@ -17,8 +18,9 @@ from fluximport.rules.layouts import rearrange
 from fluximport.rules.moves import fresh, rename, stack
 from fluximport.rules.multihead import attention
 from fluximport.rules.recurrent import gru, lstm
+from fluximport.rules.resizing import pad, take
 from fluximport.rules.rule import Rule
-from fluximport.rules.steps import Step, apply, flip, pad, reshape, take, transpose
+from fluximport.rules.steps import Step, flip, reshape, transpose
 
 __all__ = [
     "Rule",

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.errors import RuleError, warn
-from fluximport.rules.steps import constant
 from fluximport.rules.values import Misfit, Operation
-from fluximport.tensors import LazyTensor, computed, concatenate, stack
+from fluximport.tensors import LazyTensor, computed, concatenate, constant, stack, widened
 from fluximport.text import format_shape
 
 
@@ -51,10 +50,6 @@ class Stack(Operation):
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         axis = self.axis % result.ndim
         return [result.narrow(axis, range(i, i + 1)).reshape(tensor.shape) for i, tensor in enumerate(inputs)]
-
-
-def _widened(values: NDArray[Any]) -> NDArray[Any]:
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
 class BiasSum(Operation):
@@ -116,7 +111,7 @@ class WeightNorm(Operation):
             norm = _norm(v, axes)
             if not norm.all():
                 raise RuleError("a weight-normed tensor has a direction of length zero, so it has no value")
-            return np.asarray(_widened(v) * (_widened(g) / norm))
+            return np.asarray(widened(v) * (widened(g) / norm))
 
         return computed(combine, inputs, direction.shape, direction.dtype)
 
@@ -150,4 +145,4 @@ class WeightNorm(Operation):
 
 
 def _norm(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
-    return np.asarray(np.sqrt(np.square(np.abs(_widened(values))).sum(axes, keepdims=True)))
+    return np.asarray(np.sqrt(np.square(np.abs(widened(values))).sum(axes, keepdims=True)))

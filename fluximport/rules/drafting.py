@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from fluximport.rules.claims import Module, Scope
 from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS, StateDict
-from fluximport.rules.patterns import join
-from fluximport.rules.problems import Problems, as_pattern
+from fluximport.rules.model import suggests_flatten
+from fluximport.rules.patterns import as_pattern, join
+from fluximport.rules.problems import Problems
 from fluximport.rules.recurrent import cells_of, gate_count
 from fluximport.tensors import LazyTensor, is_floating
 
@@ -129,13 +130,13 @@ def _guess_weighted(module: Module, mixed: bool) -> _Guess | None:
 def _after_flatten(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict[str, _Guess]:
     """Mark the linear layers whose input width only a flattened feature map explains."""
     shapes = {module.name: shape for module in modules if (shape := _shapes(module)[0])}
-    channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv" and shape[0] > 1}
+    channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv"}
     widths = {shape[1] if guesses[name].rule == "embedding" else shape[0] for name, shape in shapes.items()}
     doubt = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
     return {
         name: guesses[name]._replace(doubt=doubt)
         for name, shape in shapes.items()
-        if guesses[name][:2] == ("linear", "") and shape[1] not in widths and any(shape[1] % c == 0 for c in channels)
+        if guesses[name][:2] == ("linear", "") and suggests_flatten(shape[1], channels, widths)
     }
 
 

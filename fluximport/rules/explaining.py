@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from fluximport.folding import fold, folded_name, summarize
 from fluximport.rules.assembly import Leaf
 from fluximport.rules.combining import Stack
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Kind, Slot
 from fluximport.rules.near_names import describe_idle_rule, nearest_missing
-from fluximport.rules.patterns import join, prefixes
+from fluximport.rules.patterns import as_pattern, join, prefixes
 from fluximport.rules.prefixes import prefix_advice
-from fluximport.rules.problems import as_pattern, error_of, fold, folded_name, summarize
-from fluximport.rules.steps import Step, pad, reshape, take, transpose
+from fluximport.rules.problems import error_of
+from fluximport.rules.resizing import pad, take
+from fluximport.rules.steps import Step, reshape, transpose
 from fluximport.text import format_shape
 
 # Looking for a near name takes time in proportion to the model, so only the first groups get one.

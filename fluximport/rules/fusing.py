@@ -7,8 +7,9 @@ from fluximport.rules.combining import Concat
 from fluximport.rules.edits import Edit, StateDict
 from fluximport.rules.patterns import Pattern, Template
 from fluximport.rules.problems import Problems
+from fluximport.rules.resizing import take
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
-from fluximport.rules.steps import reshape, take
+from fluximport.rules.steps import reshape
 from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
 

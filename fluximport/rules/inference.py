@@ -10,8 +10,7 @@ from fluximport.rules.combining import WeightNorm
 from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS
 from fluximport.rules.model import Kind, Layer
 from fluximport.rules.multihead import AttentionConversion, tensor_of
-from fluximport.rules.patterns import join
-from fluximport.rules.problems import as_pattern
+from fluximport.rules.patterns import as_pattern, join
 from fluximport.rules.recurrent import RecurrentConversion, gate_count
 from fluximport.rules.steps import Step, reshape, transpose
 from fluximport.rules.values import Misfit, Value

@@ -1,6 +1,7 @@
 """Rules for the layers that have one weight."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from fluximport.errors import RuleError
@@ -13,15 +14,19 @@ from fluximport.rules.steps import Step, checked_steps, flip, reshape, transpose
 from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
 
-Leaves = Mapping[str, tuple[str, Sequence[Step]]]
 _TRANSPOSE = transpose()
 
 
-def convert_leaves(module: Module, leaves: Leaves) -> Iterator[Claim]:
-    taken = [(module.take(tensor), leaf, steps) for tensor, (leaf, steps) in leaves.items()]
-    for value, leaf, steps in taken:
-        if value is not None:
-            yield Claim(module.target(leaf), value.then(*steps))
+@dataclass(frozen=True)
+class CustomConversion:
+    leaves: Mapping[str, tuple[str, Sequence[Step]]]
+    """For each of the module's tensors, its leaf and the steps that lead there."""
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        taken = [(module.take(tensor), leaf, steps) for tensor, (leaf, steps) in self.leaves.items()]
+        for value, leaf, steps in taken:
+            if value is not None:
+                yield Claim(module.target(leaf), value.then(*steps))
 
 
 def layer(name: str, tensors: Mapping[str, str | tuple[str, Sequence[Step]]], *, to: str | None = None) -> Rule:
@@ -41,12 +46,12 @@ def layer(name: str, tensors: Mapping[str, str | tuple[str, Sequence[Step]]], *,
             raise RuleError(f"layer({name!r}): {tensor!r} must map to a name, or to (name, steps), not {entry!r}")
         leaf, steps = (entry, ()) if isinstance(entry, str) else entry
         leaves[tensor] = (dotted(leaf), checked_steps(steps))
-    return LayerRule(call_text("layer", name, tensors, to=to), name, to, partial(convert_leaves, leaves=leaves))
+    return LayerRule(call_text("layer", name, tensors, to=to), name, to, CustomConversion(leaves))
 
 
 def param(name: str, steps: Sequence[Step] = (), *, to: str | None = None) -> Rule:
     """Claim single tensors by their full names, and pass each through `steps`."""
-    convert = partial(convert_leaves, leaves={"": ("", checked_steps(steps))})
+    convert = CustomConversion({"": ("", checked_steps(steps))})
     return LayerRule(call_text("param", name, steps=steps or None, to=to), name, to, convert, matches_tensors=True)
 
 
@@ -70,18 +75,27 @@ def _refuse_kind(module: Module, kind: Kind, why: str) -> None:
         raise Misfit(why)
 
 
-def convert_linear(module: Module, in_out: bool = False, layout: Layout | None = None) -> Iterator[Claim]:
-    weight, bias = weight_and_bias(module)
-    in_out = in_out or (weight is not None and weight.in_out)
-    if weight is not None:
-        require_rank(weight, layout is not None or len(weight.shape) == 2, "rank 2")
-        steps = [layout] if layout else [] if in_out else [_TRANSPOSE]
-        kernel = weight.then(*steps)
-        advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
-        _check_bias(weight, bias, -1 if in_out else 0, advice)
-        yield Claim(module.target("kernel"), kernel)
-    if bias is not None:
-        yield Claim(module.target("bias"), bias.then(layout.of_axis(-1 if in_out else 0)) if layout else bias)
+@dataclass(frozen=True)
+class LinearConversion:
+    in_out: bool
+    layout: Layout | None
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weight, bias = weight_and_bias(module)
+        in_out = self.in_out or (weight is not None and weight.in_out)
+        if weight is not None:
+            require_rank(weight, self.layout is not None or len(weight.shape) == 2, "rank 2")
+            steps = [self.layout] if self.layout else [] if in_out else [_TRANSPOSE]
+            kernel = weight.then(*steps)
+            advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
+            _check_bias(weight, bias, -1 if in_out else 0, advice)
+            yield Claim(module.target("kernel"), kernel)
+        if bias is not None:
+            yield Claim(module.target("bias"), bias.then(*self.output_steps(in_out)))
+
+    def output_steps(self, in_out: bool = False) -> list[Step]:
+        """What the layout does to a vector with one entry for each output, such as the bias."""
+        return [self.layout.of_axis(-1 if in_out or self.in_out else 0)] if self.layout else []
 
 
 def linear(
@@ -102,7 +116,7 @@ def linear(
     call = call_text("linear", name, to=to, stored=shown_stored(stored), layout=layout, **sizes)
     if sizes and layout is None:
         raise RuleError(f"{call}: {', '.join(sizes)} is no option of linear, and there is no layout= to use it")
-    convert = partial(convert_linear, in_out=is_in_out(stored), layout=Layout(layout, sizes) if layout else None)
+    convert = LinearConversion(is_in_out(stored), Layout(layout, sizes) if layout else None)
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
 
 

@@ -11,7 +11,7 @@ from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stor
 from fluximport.rules.steps import reshape, transpose
 from fluximport.rules.values import Misfit, Value
 
-_PROJECTIONS = ("query", "key", "value", "out")
+PROJECTIONS = ("query", "key", "value", "out")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
 _UNPACKED = ("q_proj", "k_proj", "v_proj")
 
@@ -43,7 +43,7 @@ class AttentionConversion:
         counts = self._head_counts(module)
         kernels = _by_projection([matrix and self._in_out(matrix) for matrix in matrices], counts)
         stored_biases = biases if len(biases) == 4 else [biases[0]] * 3 + biases[1:]
-        columns = (_PROJECTIONS, (*counts, counts[0]), kernels, _by_projection(vectors, counts), stored_biases)
+        columns = (PROJECTIONS, (*counts, counts[0]), kernels, _by_projection(vectors, counts), stored_biases)
         for projection, heads, kernel, bias, stored_bias in zip(*columns, strict=True):
             if kernel is not None:
                 yield Claim(

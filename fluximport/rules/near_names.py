@@ -8,7 +8,7 @@ from fluximport.rules.claims import LayerRule
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Slot, spellings
 from fluximport.rules.moves import Fresh
-from fluximport.rules.problems import as_pattern
+from fluximport.rules.patterns import as_pattern
 from fluximport.rules.rule import Rule
 
 _MOST_CANDIDATES = 2000

@@ -8,6 +8,8 @@ from fluximport.errors import RuleError
 _WILDCARD = re.compile(r"(\*|\{\w+\})")
 _ANY_SEGMENTS = re.compile(r"\*\*|\{(\w+)\*\*\}")
 _FIELD = re.compile(r"\{(\w+)(?:\*\*)?\}")
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_INDEX_FIELDS = "ijklmn"
 
 Captures = Mapping[str, str]
 
@@ -26,6 +28,13 @@ def prefixes(name: str) -> Iterator[str]:
 def is_plain(name: str) -> bool:
     """Whether a name from a file can stand in a rule as itself."""
     return not name or (all(name.split(".")) and not any(char in name for char in "*{}"))
+
+
+def as_pattern(name: str) -> str:
+    """A pattern for `name` in every block: `blocks.{i}.fc`. A last index stays, as it picks a kind of layer."""
+    fields = iter(_INDEX_FIELDS)
+    parent, dot, last = name.rpartition(".")
+    return _INDEX.sub(lambda number: f"{{{field}}}" if (field := next(fields, "")) else number[0], parent) + dot + last
 
 
 class Pattern:

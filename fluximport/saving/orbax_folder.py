@@ -15,6 +15,7 @@ from jax.sharding import Sharding
 
 from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats import atomic_output
+from fluximport.formats.local import is_orbax_folder
 from fluximport.progress import Advance
 from fluximport.saving import structure
 from fluximport.targets.arrays import as_lazy
@@ -53,7 +54,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
 
 
 def write_orbax(path: Path, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
-    if path.is_dir() and any(path.iterdir()) and not structure.is_orbax_folder(path):
+    if path.is_dir() and any(path.iterdir()) and not is_orbax_folder(path):
         raise CheckpointError(f"{path}: this folder holds other files, which a save would replace. Choose another.")
     # Arrays that span devices go to Orbax as they are, so that each process writes its own shards.
     spread = {

@@ -8,6 +8,7 @@ import numpy as np
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import write_safetensors
+from fluximport.formats.writing import require_local
 from fluximport.progress import byte_progress
 from fluximport.saving import structure
 from fluximport.targets.arrays import as_lazy
@@ -18,8 +19,7 @@ _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetenso
 def check_output_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the parameters come first and the path second, and this path is a {type(path).__name__}")
-    if "://" in os.fspath(path):
-        raise CheckpointError(f"{path}: only local paths can be written. Write there, and copy the result.")
+    require_local(path)
 
 
 def save_params(params: Any, path: str | os.PathLike[str], *, progress: bool | None = None) -> None:

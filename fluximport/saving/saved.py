@@ -12,6 +12,7 @@ from jax.sharding import Sharding
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import open_checkpoint
+from fluximport.formats.local import is_orbax_folder
 from fluximport.saving import structure
 from fluximport.targets.trees import nest
 from fluximport.tensors import LazyTensor, computed
@@ -29,7 +30,7 @@ class SavedParams:
 
 @contextlib.contextmanager
 def open_params(path: str | os.PathLike[str]) -> Iterator[SavedParams]:
-    if structure.is_orbax_folder(Path(path)):
+    if is_orbax_folder(Path(path)):
         yield _open_orbax(Path(path))
         return
     with open_checkpoint(path, raw=True) as checkpoint:

@@ -6,7 +6,6 @@ A node is `{"dict" | "frozen_dict": [[key, node], ...]}`, `{"list" | "tuple": [n
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -68,10 +67,6 @@ def unflatten(structure: Any, leaf: Callable[[str, Any], Any], keys: Keys = (), 
             children = [unflatten(child, leaf, (*keys, at), freeze=freeze) for at, child in enumerate(items)]
             return children if "list" in structure else tuple(children)
     return leaf(path_of(keys), structure)
-
-
-def is_orbax_folder(path: Path) -> bool:
-    return (path / "_METADATA").is_file()
 
 
 def to_metadata(structure: Any) -> dict[str, str]:

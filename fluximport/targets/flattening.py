@@ -12,7 +12,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from fluximport.rules.model import Kind, Layer, Path
+from fluximport.rules.model import Kind, Layer, Path, suggests_flatten
 
 _MARK = "fluximport:"
 # After one of these, the order of the features is the model's own doing.
@@ -63,10 +63,10 @@ def suspects(layers: Mapping[Path, Layer], shapes: Mapping[Path, tuple[int, ...]
         found = {path: shapes.get((*path, "kernel"), ()) for path, layer in layers.items() if layer.kind in kinds}
         return {path: shape for path, shape in found.items() if len(shape) >= 2}
 
-    channels = {shape[-1] for shape in kernels(Kind.CONV).values() if shape[-1] > 1}
+    channels = {shape[-1] for shape in kernels(Kind.CONV).values()}
     widths = {shape[-1] for shape in shapes.values() if shape} if channels else set()
     return [
         path
         for path, shape in kernels(Kind.LINEAR).items()
-        if len(shape) == 2 and shape[0] not in widths and any(shape[0] % count == 0 for count in channels)
+        if len(shape) == 2 and suggests_flatten(shape[0], channels, widths)
     ]

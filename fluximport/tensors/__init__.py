@@ -1,18 +1,11 @@
 """Lazy tensors: views of stored bytes that are rearranged for free and copied once, when read."""
 
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.casting import is_floating
+from fluximport.tensors.casting import is_floating, widened
 from fluximport.tensors.copying import Copier, Pending
-from fluximport.tensors.lazy import (
-    LazyTensor,
-    Strided,
-    bytes_requested,
-    computed,
-    concatenate,
-    from_array,
-    stack,
-    unreadable,
-)
+from fluximport.tensors.joining import concatenate, stack
+from fluximport.tensors.lazy import LazyTensor, Strided, computed, constant, from_array, unreadable
+from fluximport.tensors.requests import bytes_requested
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
 
 __all__ = [
@@ -27,8 +20,10 @@ __all__ = [
     "bytes_requested",
     "computed",
     "concatenate",
+    "constant",
     "from_array",
     "is_floating",
     "stack",
     "unreadable",
+    "widened",
 ]

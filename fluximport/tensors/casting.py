@@ -39,6 +39,10 @@ def is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     return source.kind in "biu" and target.kind in "biu" and bool(np.can_cast(source, target))
 
 
+def widened(array: NDArray[Any]) -> NDArray[Any]:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any] | None:
     """The narrowest of `dtypes`, or float32, that holds all of them exactly."""
     for candidate in (*dtypes, np.dtype(np.float32)):

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from fluximport.errors import CheckpointError, RuleError
 from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.casting import common_dtype, is_lossless
+from fluximport.tensors.casting import is_lossless
 from fluximport.tensors.copying import Copier
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
@@ -155,7 +155,10 @@ class LazyTensor(ABC):
         factored = None if groups is None else self._reshape(tuple(itertools.chain(*groups)))
         if groups is None or factored is None:
             return None
-        return _Merged(factored, tuple(map(len, groups)))
+        # A merged view is itself built from this module's classes.
+        from fluximport.tensors.merging import Merged
+
+        return Merged(factored, tuple(map(len, groups)))
 
     def whole(self) -> "LazyTensor":
         """The same values, read all at once before any part is taken: the last resort where no view will do."""
@@ -198,6 +201,10 @@ class Strided(LazyTensor):
             self.dtype,
         )
 
+    def is_verbatim(self) -> bool:
+        """Whether the stored bytes are the array's own: in order, and neither swapped nor cast."""
+        return self._stored == self.dtype and shapes.is_row_major(self.shape, self.strides, self.dtype.itemsize)
+
     def windows(self) -> Iterator["Strided"]:
         yield self
 
@@ -237,113 +244,6 @@ class Strided(LazyTensor):
         return view
 
 
-class _Joined(LazyTensor):
-    """Non-empty parts of one dtype, laid end to end along an axis."""
-
-    __slots__ = ("_axis", "_parts")
-
-    def __init__(self, parts: Sequence[LazyTensor], axis: int) -> None:
-        self._parts = parts
-        self._axis = axis
-        self.shape = shapes.with_size(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-        self.dtype = parts[0].dtype
-
-    def windows(self) -> Iterator[Strided]:
-        for part in self._parts:
-            yield from part.windows()
-
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
-        for part, start, stop in self._spans():
-            yield from part.copies(out[(slice(None),) * self._axis + (slice(start, stop),)])
-
-    def transpose(self, axes: Sequence[int]) -> LazyTensor:
-        return _Joined([part.transpose(axes) for part in self._parts], list(axes).index(self._axis))
-
-    def _narrow(self, axis: int, indices: range) -> LazyTensor:
-        if axis != self._axis:
-            return _Joined([part.narrow(axis, indices) for part in self._parts], self._axis)
-        direction = 1 if indices.step > 0 else -1
-        rising = indices[::direction]
-        kept = []
-        for part, start, stop in self._spans():
-            before, through = (len(range(rising.start, end, rising.step)) for end in (start, stop))
-            if inside := rising[before:through]:
-                local = range(inside.start - start, inside.stop - start, inside.step)
-                kept.append(part.narrow(axis, local[::direction]))
-        return concatenate(kept[::direction], axis)
-
-    def _reshape(self, shape: Shape) -> LazyTensor | None:
-        # The seams survive if some new axis starts where the joined one does, and none cuts a row of it.
-        outer = math.prod(self.shape[: self._axis])
-        axis = next(a for a in range(len(shape)) if math.prod(shape[: a + 1]) > outer)
-        row = self.size // shape[axis]
-        if math.prod(shape[:axis]) != outer or any(part.size % row for part in self._parts):
-            return None
-        return _Joined([p.reshape(shapes.with_size(shape, axis, p.size // row)) for p in self._parts], axis)
-
-    def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor:
-        return _Joined([part.astype(dtype, name) for part in self._parts], self._axis)
-
-    def _spans(self) -> Iterator[tuple[LazyTensor, int, int]]:
-        start = 0
-        for part in self._parts:
-            yield part, start, start + part.shape[self._axis]
-            start += part.shape[self._axis]
-
-
-class _Merged(LazyTensor):
-    """Neighbouring axes read as one, where no single stride can step through them."""
-
-    __slots__ = ("_counts", "_inner")
-
-    def __init__(self, inner: LazyTensor, counts: Shape) -> None:
-        self._inner = inner
-        self._counts = counts
-        self.shape = tuple(math.prod(inner.shape[a] for a in self._group(i)) for i in range(len(counts)))
-        self.dtype = inner.dtype
-
-    def windows(self) -> Iterator[Strided]:
-        return self._inner.windows()
-
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
-        # Splitting axes never makes NumPy copy.
-        return self._inner.copies(out.reshape(self._inner.shape))
-
-    def transpose(self, axes: Sequence[int]) -> LazyTensor:
-        inner = self._inner.transpose([a for axis in axes for a in self._group(axis)])
-        return _Merged(inner, tuple(self._counts[axis] for axis in axes))
-
-    def _narrow(self, axis: int, indices: range) -> LazyTensor:
-        group = self._group(axis)
-        factors = self._inner.shape[group.start : group.stop]
-        if len(group) == 1:
-            return self._crop(axis, [indices])
-        if indices.step < 0:
-            flipped = self._crop(axis, [range(size)[::-1] for size in factors])
-            last = self.shape[axis] - 1
-            return flipped.narrow(axis, range(last - indices.start, last - indices.stop, -indices.step))
-        if indices.step > 1 and len(indices) > 1:
-            return self.whole().narrow(axis, indices)
-        boxes = shapes.boxes(factors, indices.start, indices[-1] + 1)
-        return concatenate([self._crop(axis, box) for box in boxes], axis)
-
-    def _reshape(self, shape: Shape) -> LazyTensor | None:
-        return self._inner.reshape(shape)
-
-    def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor:
-        return _Merged(self._inner.astype(dtype, name), self._counts)
-
-    def _group(self, axis: int) -> range:
-        start = sum(self._counts[:axis])
-        return range(start, start + self._counts[axis])
-
-    def _crop(self, axis: int, box: Sequence[range]) -> LazyTensor:
-        inner = self._inner
-        for inner_axis, indices in zip(self._group(axis), box, strict=True):
-            inner = inner.narrow(inner_axis, indices)
-        return _Merged(inner, self._counts)
-
-
 def _is_basic_index(part: object) -> bool:
     is_integer = isinstance(part, int | np.integer) and not isinstance(part, bool)
     return is_integer or part is None or part is Ellipsis or isinstance(part, slice)
@@ -359,6 +259,10 @@ def from_array(array: NDArray[Any]) -> LazyTensor:
     data = np.lib.stride_tricks.as_strided(first_element, (span,), (1,), writeable=False)
     offset = array.ctypes.data - rising.ctypes.data
     return Strided(MemoryStorage("an array", data), offset, array.shape, array.strides, array.dtype)
+
+
+def constant(value: float, shape: Sequence[int], dtype: np.dtype[Any]) -> LazyTensor:
+    return from_array(np.broadcast_to(np.array(value, dtype), shape))
 
 
 def computed(
@@ -386,37 +290,3 @@ def computed(
 def unreadable(shape: Sequence[int], dtype: DTypeLike, message: str) -> LazyTensor:
     """A tensor that can be listed, but raises `CheckpointError(message)` when read."""
     return Strided.row_major(ComputedStorage("an unreadable tensor", 0, bytes, message), 0, shape, dtype)
-
-
-def concatenate(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
-    """Join tensors along an axis, counted from 0. Raises `ValueError` if they do not fit together."""
-    dtype = common_dtype({part.dtype for part in parts})
-    if dtype is None or len({shapes.with_size(part.shape, axis, 0) for part in parts}) > 1:
-        kinds = dict.fromkeys(f"{part.dtype.name}{format_shape(part.shape)}" for part in parts)
-        raise ValueError(f"cannot join {' and '.join(kinds)}")
-    filled = [part.astype(dtype) for part in parts if part.size]
-    if not filled:
-        size = sum(part.shape[axis] for part in parts)
-        return from_array(np.empty(shapes.with_size(parts[0].shape, axis, size), dtype))
-    return filled[0] if len(filled) == 1 else _Joined(filled, axis)
-
-
-def stack(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
-    """Join tensors along a new axis, counted from 0."""
-    if len(found := dict.fromkeys(part.shape for part in parts)) > 1:
-        raise ValueError(f"cannot stack {' and '.join(map(format_shape, found))}")
-    return concatenate([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
-
-
-def bytes_requested(tensor: LazyTensor, *, with_overhead: bool = False) -> int:
-    """A close bound on the bytes that a read of `tensor` asks of files, the gaps that it reads through included.
-
-    `with_overhead` also charges each separate run as much as the widest gap that is worth reading through.
-    """
-    total = 0
-    for copy in tensor.copies(np.broadcast_to(np.empty((), tensor.dtype), tensor.shape)):
-        if not isinstance(copy.storage, MemoryStorage | ComputedStorage):
-            ordered = copy.in_file_order()
-            runs = math.prod(ordered.out.shape[: ordered.run_axis()])
-            total += ordered.fetched_bytes() + with_overhead * runs * copy.storage.gap_bytes
-    return total

@@ -40,6 +40,11 @@ def coalesce(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     return tuple(sizes), tuple(steps)
 
 
+def is_row_major(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether a view's elements lie in order, with no gaps."""
+    return coalesce(shape, strides)[1] in ((), (itemsize,))
+
+
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """Strides that give a non-empty view `new_shape`, or None if no strides can."""
     sizes, steps = coalesce(shape, strides)

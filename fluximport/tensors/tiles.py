@@ -193,4 +193,4 @@ def _pitch(row_bytes: int) -> int:
 
 
 def _is_dense(tile: Copy) -> bool:
-    return shapes.coalesce(tile.out.shape, tile.strides)[1] in ((), (tile.stored.itemsize,))
+    return shapes.is_row_major(tile.out.shape, tile.strides, tile.stored.itemsize)

@@ -62,7 +62,7 @@ class Encoder(Network, kw_only=True):
             keep: `[batch, count]`, the indices of the only tokens to encode.
             train: Apply stochastic depth, which needs a `dropout` key.
         """
-        windows = self.cut_windows(signal, patch_size)
+        windows = cut_windows(self, signal, patch_size)
         batch, regions, time_patches, samples = windows.shape
         tokens = regions * time_patches
         mask = None if valid is None else as_mask(valid, batch, tokens)
@@ -77,23 +77,23 @@ class Encoder(Network, kw_only=True):
             x, mask = self.prepend_class_token(x), mark_valid(mask, before=1)
         return self.layer_norm("norm")(self.run_blocks(x, mask, train))
 
-    @nn.nowrap
-    def cut_windows(self, signal: ArrayLike, patch_size: int | None) -> Array:
-        """Check the signal, and reshape it to `[batch, regions, windows, samples]`."""
-        array = jnp.asarray(signal)
-        if array.ndim == 4 and array.shape[1] == 1:
-            array = array[:, 0]
-        if array.ndim != 3 or array.size == 0:
-            raise InputError(f"the signal has shape {array.shape}, but must be (batch, regions, samples)")
-        batch, regions, samples = array.shape
-        if self.geometry is not None and regions != self.geometry.regions:
-            raise InputError(f"the signal has {regions} regions, but the geometry has {self.geometry.regions}")
-        length = self.patch_size if patch_size is None else patch_size
-        if isinstance(length, Array):
-            raise InputError("patch_size must be a Python int: name it in jit's static_argnames")
-        if length < 1 or samples % length:
-            raise InputError(
-                f"the signal's {samples} samples do not divide into windows of {length}; "
-                "pad it with zeros, as pad_scan does"
-            )
-        return array.reshape(batch, regions, samples // length, length)
+
+def cut_windows(encoder: Encoder, signal: ArrayLike, patch_size: int | None) -> Array:
+    """Check the signal, and reshape it to `[batch, regions, windows, samples]`."""
+    array = jnp.asarray(signal)
+    if array.ndim == 4 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 3 or array.size == 0:
+        raise InputError(f"the signal has shape {array.shape}, but must be (batch, regions, samples)")
+    batch, regions, samples = array.shape
+    if encoder.geometry is not None and regions != encoder.geometry.regions:
+        raise InputError(f"the signal has {regions} regions, but the geometry has {encoder.geometry.regions}")
+    length = encoder.patch_size if patch_size is None else patch_size
+    if isinstance(length, Array):
+        raise InputError("patch_size must be a Python int: name it in jit's static_argnames")
+    if length < 1 or samples % length:
+        raise InputError(
+            f"the signal's {samples} samples do not divide into windows of {length}; "
+            "pad it with zeros, as pad_scan does"
+        )
+    return array.reshape(batch, regions, samples // length, length)

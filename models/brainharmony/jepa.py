@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from brainharmony.encoder import Encoder
+from brainharmony.encoder import Encoder, cut_windows
 from brainharmony.errors import InputError
 from brainharmony.geometry import Geometry
 from brainharmony.network import Options, Size
@@ -56,7 +56,7 @@ class Jepa(nn.Module, kw_only=True):
         geometric = self.encoder.geometry is not None
         if geometric and self.encoder.predictor_width != self.predictor.width:
             raise InputError(f"the encoder shares its positions, so give it predictor_width={self.predictor.width}")
-        time_patches = self.encoder.cut_windows(signal, patch_size).shape[2]
+        time_patches = cut_windows(self.encoder, signal, patch_size).shape[2]
         seen = self.encoder(signal, patch_size, valid, context, train=train)
         shared = self.encoder.pos_embed if geometric else None
         guess = self.predictor(seen, context, target, time_patches, valid, train=train, positions=shared)

@@ -11,7 +11,7 @@ from fluximport.formats.pickles import views
 from fluximport.formats.pickles.nodes import TorchStorage
 from fluximport.formats.reading import Refusal, checked_shape, checked_sizes
 from fluximport.tensors import LazyTensor, computed, unreadable
-from fluximport.tensors.shapes import coalesce
+from fluximport.tensors.shapes import is_row_major
 
 Array = NDArray[Any]
 _PACKED_BITS = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
@@ -24,7 +24,7 @@ def integers(storage: Any, offset: Any, shape: Any, strides: Any) -> LazyTensor:
     if (bits := _PACKED_BITS.get(storage.kind)) is None:
         return views.view(storage, offset, shape, strides)
     shape, strides = checked_shape(shape), checked_sizes(strides, "a tensor's stride")
-    if offset != 0 or len(shape) != len(strides) or coalesce(shape, strides)[1] not in ((), (1,)):
+    if offset != 0 or len(shape) != len(strides) or not is_row_major(shape, strides, 1):
         return unreadable(shape, dtypes.BYTE, f"it is a strided view of packed {bits}-bit integers")
     count = math.prod(shape)
     packed = views.view(storage, 0, [-(-count * bits // 8)], [1])

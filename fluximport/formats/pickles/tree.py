@@ -46,7 +46,8 @@ class TreeBuilder:
         try:
             return self._convert(root)
         except Refusal as refusal:
-            raise Refusal(f"{self._where()}: {refusal}" if self._path else str(refusal)) from None
+            where = f"item {self._where()}" if self._where().isdigit() else self._where()
+            raise Refusal(f"{where}: {refusal}" if self._path else str(refusal)) from None
 
     def _where(self) -> str:
         return ".".join(self._path) or "tensor"

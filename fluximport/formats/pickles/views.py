@@ -33,6 +33,13 @@ def storage_kind(cls: Any) -> str:
     return cls.name
 
 
+def not_a_storage(identifier: Any) -> Refusal:
+    """The refusal of a persistent id that names no storage."""
+    if isinstance(identifier, str):
+        return Refusal("it was saved with pickle protocol 0, which PyTorch cannot load either")
+    return Refusal("its pickle refers to something other than a storage")
+
+
 def storage_bytes(kind: str, count: Any) -> int:
     return checked_sizes([count], "a storage's length")[0] * _element(kind).itemsize
 
