@@ -43,6 +43,27 @@ def names_from_order(
         for name, tensor in tensors.items()
         if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(_BUFFERS)
     ]
+    names = _only_reading(parameters, candidates, tensors, source)
+    # Groups are made by hand, and a recipe that is often copied sorts each by name.
+    if len({parameter.group for parameter in parameters}) > 1:
+        try:
+            others = _only_reading(parameters, sorted(candidates), tensors, source)
+        except RuleError:
+            return names
+        for at, (name, other) in enumerate(zip(names, others, strict=True)):
+            if name != other and parameters[at].moments:
+                raise _unsettled(f"position {at} could be {name} or, if its groups are sorted by name, {other}", source)
+    return names
+
+
+def _unsettled(doubt: str, source: str) -> RuleError:
+    return RuleError(f"{source}: PyTorch stores optimizer state by position, and {printable(doubt)}. {HOW_TO_NAME}")
+
+
+def _only_reading(
+    parameters: Sequence[Parameter], candidates: Sequence[str], tensors: Mapping[str, LazyTensor], source: str
+) -> list[str | None]:
+    """The names, if each group lists its parameters in the order of `candidates`."""
     groups: dict[int, list[int]] = {}
     for at, parameter in enumerate(parameters):
         groups.setdefault(parameter.group, []).append(at)
@@ -76,6 +97,4 @@ def names_from_order(
             names = {at: name for name, at in owners.items()}
             return [names.get(at) for at in range(len(parameters))]
         if len(owners) == settled:
-            raise RuleError(
-                f"{source}: PyTorch stores optimizer state by position, and {printable(doubts[0])}. {HOW_TO_NAME}"
-            )
+            raise _unsettled(doubts[0], source)

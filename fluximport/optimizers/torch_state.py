@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fluximport.errors import CheckpointError, RuleError
+from fluximport.errors import CheckpointError, RuleError, warn
 from fluximport.formats.weights import children, dotted
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
@@ -85,6 +85,11 @@ def _optimizers(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
 def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
     groups, state = [group for _, group in children(optimizer["param_groups"])], optimizer["state"]
     kind = _kind(groups, state, source)
+    if any(group.get("maximize") for group in groups):
+        warn(
+            f"{source}: its optimizer has maximize=True, so its moments are those of the negated gradient. "
+            "In optax, minimise the negated objective; do not negate the rate."
+        )
     parameters = []
     for number, group in enumerate(groups):
         names = group.get("param_names") or [each if isinstance(each, str) else None for each in group["params"]]

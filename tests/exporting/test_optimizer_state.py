@@ -202,6 +202,31 @@ def test_two_readings_are_refused_until_something_names_the_parameters():
     assert_continues(*trained(swapped(lambda layer, name: layer.named_parameters(f"module.{name}"))), optax.adam(0.01))
 
 
+def test_groups_sorted_by_name_are_not_taken_for_the_models_order():
+    def by_name(model):
+        groups = [[model[layer].get_parameter(kind) for layer in "ab"] for kind in ("weight", "bias")]
+        return torch.optim.Adam([{"params": group} for group in groups], 0.01)
+
+    def backwards():
+        return randomized(nn.ModuleDict([("b", nn.Linear(4, 4)), ("a", nn.Linear(4, 4))]))
+
+    assert_continues(*trained(by_name), optax.adam(0.01))
+    with pytest.raises(fx.RuleError, match=r"could be b\.weight or, if its groups are sorted by name, a\.weight"):
+        assert_continues(*trained(by_name, backwards()), optax.adam(0.01))
+    names = ["a.weight", "b.weight", "a.bias", "b.bias"]
+    assert_continues(*trained(by_name, backwards()), optax.adam(0.01), names=names)
+    assert_continues(*trained(model=backwards()), optax.adam(0.01))
+
+
+def test_a_maximizing_run_continues_on_the_negated_objective():
+    run = trained(
+        lambda model: torch.optim.Adam(model.parameters(), 0.01, maximize=True),
+        loss=lambda model, step: -mlp_torch_loss(model, step),
+    )
+    with pytest.warns(UserWarning, match="maximize=True.*minimise the negated objective"):
+        assert_continues(*run, optax.adam(0.01))
+
+
 def test_a_frozen_layer_is_settled_only_by_its_empty_positions():
     tx = optax.partition({True: optax.adam(0.01), False: optax.set_to_zero()}, only("b"))
     (model := mlp()).a.requires_grad_(False)
