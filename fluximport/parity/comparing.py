@@ -72,7 +72,7 @@ def compare_traces(
             f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
         )
     with np.errstate(all="ignore"):
-        report = _diagnose(pairs, rows, judge, first)
+        report = _diagnose(pairs, rows, judge, first, second)
     notes = [note, *_notes(pairs, report, first, second)]
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
 
@@ -102,7 +102,7 @@ class _Judge:
         return match is not None and match.error.is_within(self._rtols[pair], self._atol)
 
 
-def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recording) -> Report:
+def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recording, b: Recording) -> Report:
     for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
         # A right output from quite another input only shows that the layer's bounds are drawn differently.
         if row.ok and (not judge.has_defaults or (pair.input and pair.input.error.rank > UNRELATED)):
@@ -115,6 +115,8 @@ def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recordin
         rows[at] = replace(row, problem=row.problem or "wrong epsilon")
         agreed = _input_agreed(pair, judge)
         nearby = pairs[max(at - NEARBY, 0) : at + NEARBY]
+        if hint := hints.about_rounding(pairs[: at + 1]) or hints.about_attention(pairs[: at + 1], agreed, a, b):
+            return Report(rows, agreed, hint)
         return Report(rows, agreed, hints.about_input(pair, a) if agreed is False else hints.about_layer(pair, nearby))
     return Report(rows)
 

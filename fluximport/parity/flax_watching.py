@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen, nnx
 
 from fluximport.parity.callbacks import Send, wait_for
-from fluximport.parity.recorder import Recorder, arrays_in, epsilon_of, inputs_in
+from fluximport.parity.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
 from fluximport.parity.recording import Module
 from fluximport.rules.model import Kind
 from fluximport.rules.patterns import join, prefixes
@@ -78,7 +78,9 @@ class Watcher:
     def _record(self, running: _Running, is_training: bool, output: Any) -> Any:
         path, module, recorder = running.path, running.module, self.recorder
         has_weights = path in self._weighted or isinstance(module, linen.Embed | nnx.Embed)
-        description = Module(type(module).__name__, has_weights, epsilon_of(module), _window(module), is_training)
+        description = Module(
+            type(module).__name__, has_weights, epsilon_of(module), _window(module), is_training, heads=heads_of(module)
+        )
         outputs = {key: array for key, array in arrays_in(output) if _is_numeric(array)}
         around = (*outputs.values(), *(array for outer in reversed(self._running) for array in outer.inputs))
         tracer = next((array for array in around if isinstance(array, jax.core.Tracer)), None)

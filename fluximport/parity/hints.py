@@ -8,12 +8,17 @@ import numpy as np
 from fluximport.parity import activations
 from fluximport.parity.closeness import default_rtol, is_reordered, line_up
 from fluximport.parity.pairing import Pair
-from fluximport.parity.recording import Array, Call, Module, Recording
+from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
+from fluximport.rules.inference import QKV_NAMES
+from fluximport.rules.patterns import prefixes
 from fluximport.tensors import widened
 from fluximport.text import format_shape
 
 # float32 rounding stays below this in a single operation.
 _ROUNDING = 1e-6
+# One layer seldom makes the rounding before it this many times larger.
+_JUMP = 6
+_VALUE_NAMES = {names[-1] for names in QKV_NAMES}
 
 
 def wrong_function(pair: Pair, before: Sequence[Pair]) -> tuple[str, bool] | None:
@@ -39,8 +44,50 @@ def epsilon_shows(pair: Pair) -> bool:
     """Whether the layer adds an error that its epsilon, and not rounding, accounts for."""
     if not epsilons_differ(pair) or pair.output is None or pair.input is None:
         return False
-    rounding = _ROUNDING * default_rtol(pair.a.dtype, pair.b.dtype) / default_rtol(np.dtype(np.float32))
-    return pair.output.error.rank > max(2 * rounding, 4 * pair.input.error.rank)
+    return pair.output.error.rank > max(2 * _rounding(pair), 4 * pair.input.error.rank)
+
+
+def _rounding(pair: Pair) -> float:
+    return _ROUNDING * default_rtol(pair.a.dtype, pair.b.dtype) / default_rtol(np.dtype(np.float32))
+
+
+def about_rounding(pairs: Sequence[Pair]) -> str | None:
+    """A hint if the error of the last pair crept up from rounding, with no jump on the way."""
+    last = pairs[-1]
+    rtol = default_rtol(last.a.dtype, last.b.dtype)
+    peak = _rounding(last)
+    for pair in pairs:
+        if pair.output is None or pair.output.error.rank > _JUMP * peak or epsilon_shows(pair):
+            return None
+        peak = max(peak, pair.output.error.rank)
+    if peak <= rtol:
+        return None
+    return (
+        "The error grew a little in each layer, with no jump, as rounding does in a deep model. "
+        f"Pass rtol={10 * rtol:g}, or to be sure, run both models in a wider dtype."
+    )
+
+
+def about_attention(pairs: Sequence[Pair], input_agreed: bool | None, a: Recording, b: Recording) -> str | None:
+    """A hint if the last pair is attention, or the first layer to take what attention made of its projections."""
+    last = pairs[-1]
+    follows = not input_agreed and any(p.link.b.rpartition(".")[2] in _VALUE_NAMES for p in pairs[-4:-1])
+    # Attention's own module may hold the output projection, or only the three before it.
+    links = [pair.link for pair in reversed(pairs[-2:])] if follows else [last.link]
+    ours, theirs = (
+        _heads(recording, [name for path in paths for name in ((path, *prefixes(path)) if follows else (path,))])
+        for recording, paths in ((a, [link.a for link in links]), (b, [link.b for link in links]))
+    )
+    if ours and theirs and ours != theirs:
+        return f"Attention has {ours} heads in PyTorch and {theirs} in Flax. Build the Flax model with {ours}."
+    if follows and not is_reordered(last.input):
+        count = f" (PyTorch has {ours})" if ours else ""
+        return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
+    return None
+
+
+def _heads(recording: Recording, names: Sequence[str]) -> int | None:
+    return next(filter(None, (recording.module(name or ROOT).heads for name in names)), None)
 
 
 def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
@@ -73,8 +120,6 @@ def about_input(pair: Pair, a: Recording) -> str | None:
             f"In PyTorch the input comes from {maker.label}, a {module.kind} with {_settings(module)}. Give the Flax "
             "pool that stride and explicit padding: its default stride is 1, and SAME pads unevenly under a stride."
         )
-    if default_rtol(pair.a.dtype, pair.b.dtype) / 20 < pair.input.error.rank < default_rtol(pair.a.dtype, pair.b.dtype):
-        return "The error was already near the tolerance. If it grew gradually, it is rounding: raise rtol."
     return f"In PyTorch the input comes from {maker.label} ({a.module(maker.module).kind})." if maker else None
 
 

@@ -48,6 +48,13 @@ def epsilon_of(module: Any) -> float | None:
     return next((float(value) for value in values if isinstance(value, float)), None)
 
 
+def heads_of(module: Any) -> int | None:
+    values = (
+        getattr(module, name, None) for name in ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+    )
+    return next((value for value in values if type(value) is int), None)
+
+
 class Recorder:
     """Gathers the calls of one forward pass. Modules go by their dotted paths, the model's own being empty."""
 

@@ -29,6 +29,7 @@ class Module:
     aliases: list[str] = field(default_factory=list)
     tied_to: str = ""
     """The embedding whose table it has for a weight."""
+    heads: int | None = None
 
     @property
     def is_convolution(self) -> bool:
@@ -90,6 +91,7 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
             _a(bool, entry["is_training"]),
             _texts(entry["aliases"]),
             _a(str, entry["tied_to"]),
+            None if entry.get("heads") is None else _a(int, entry["heads"]),
         )
     for module, label, keys, inputs in data["calls"]:
         call = Call(_a(str, module), _a(str, label), {}, [arrays[name] for name in _texts(inputs)])

@@ -6,7 +6,7 @@ from typing import Any
 
 from fluximport.errors import FluxImportError
 from fluximport.formats.live import is_torch_module
-from fluximport.parity.recorder import Recorder, arrays_in, epsilon_of, inputs_in
+from fluximport.parity.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
 from fluximport.parity.recording import Array, Module
 from fluximport.parity.trace import Trace
 from fluximport.rules.patterns import prefixes
@@ -82,7 +82,8 @@ def _describe(module: Any, names: list[str], holders: set[str], tied_to: str) ->
     window = {name: repr(value) for name, value in settings.items() if isinstance(value, int | tuple | str)}
     # Wrappers such as activation checkpointing change the names in a state dict.
     has_weights = names[0] in holders or next(module.parameters(), None) is not None
-    return Module(type(module).__name__, has_weights, epsilon_of(module), window, module.training, names[1:], tied_to)
+    kind = type(module).__name__
+    return Module(kind, has_weights, epsilon_of(module), window, module.training, names[1:], tied_to, heads_of(module))
 
 
 def _watch(module: Any, path: str, description: Module, recorder: Recorder, stack: ExitStack) -> None:

@@ -128,3 +128,43 @@ def test_query_and_key_swapped_in_packed_attention():
     report = fx.compare_traces(fx.record_torch(original, torch.tensor(SEQUENCES)), fx.record_flax(model, SEQUENCES))
     assert (report.first, report.input_agreed) == ("attn", True)
     assert "swapped" in report.hint
+
+
+class TorchAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.num_heads = 2
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x):
+        parts = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (self.q_proj, self.k_proj, self.v_proj))
+        return self.out_proj(nn.functional.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_wrong_number_of_heads_is_named(is_packed):
+    if is_packed:
+        original = torch_module(lambda m, x: m.attn(x, x, x)[0], attn=nn.MultiheadAttention(WIDTH, 2, batch_first=True))
+    else:
+        original = torch_module(lambda m, x: m.attn(x), attn=TorchAttention())
+    model = nnx_module(lambda m, x: m.attn(x), attn=nnx.MultiHeadAttention(4, WIDTH, decode=False, rngs=nnx.Rngs(0)))
+    assert "2 heads in PyTorch and 4 in Flax" in compare(original, model, SEQUENCES).hint
+
+
+def test_attention_written_by_hand_gets_pytorchs_number_of_heads():
+    def attend(m, x):
+        parts = (layer(x).reshape(*x.shape[:2], 4, -1) for layer in (m.q_proj, m.k_proj, m.v_proj))
+        return m.out_proj(nnx.dot_product_attention(*parts).reshape(x.shape))
+
+    model = nnx_module(attend, q_proj=dense(), k_proj=dense(), v_proj=dense(), out_proj=dense())
+    report = compare(TorchAttention(), model, SEQUENCES)
+    assert (report.first, report.input_agreed) == ("out_proj", False)
+    assert "number of heads (PyTorch has 2)" in report.hint
+
+
+@pytest.mark.parametrize(("errors", "is_rounding"), [([1, 4, 15, 50, 150], True), ([1, 1, 50, 70, 150], False)])
+def test_error_that_creeps_past_the_tolerance_is_told_from_a_jump(errors, is_rounding):
+    a = {f"layer{at}": np.ones(2, np.float32) for at in range(len(errors))}
+    report = fx.compare_traces(a, {name: a[name] + np.float32(e * 1e-6) for name, e in zip(a, errors, strict=True)})
+    assert report.first == "layer4"
+    assert ("rounding" in (report.hint or "")) == is_rounding
