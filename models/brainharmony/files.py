@@ -15,6 +15,7 @@ import fluximport as fx
 def write_safetensors(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         # The library's own writer would make the file private, whatever the umask.
         partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
         partial.replace(path)

@@ -22,6 +22,7 @@ def save_checkpoint(model: Jepa | T1Encoder | Harmonizer | Classifier, variables
     """
     if not isinstance(model, Jepa | T1Encoder | Harmonizer | Classifier):
         raise InputError(f"a {type(model).__name__} has no checkpoint layout of its own; save the whole Jepa")
+    # fx.export_torch_ckpt needs a template, and a model that began as a preset has none.
     tensors: dict[str, Any] = {}
     for flax_name, leaf in flatten_dict(variables["params"], sep=".").items():
         name = re.sub(r"blocks_(\d+)", r"blocks.\1", re.sub(r"\.(kernel|scale)$", ".weight", flax_name))

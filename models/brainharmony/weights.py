@@ -9,6 +9,8 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
 
 import fluximport as fx
 from brainharmony.errors import InputError
@@ -73,8 +75,23 @@ class Weights:
     ) -> Variables:
         """Import into float32 variables, checked against those that `model` makes for the example inputs."""
         like = jax.eval_shape(partial(model.init, **static), jax.random.key(0), *example)
+        wanted = {path: leaf.shape for path, leaf in flatten_dict(like, sep="/").items()}
         with self._naming_the_origin():
-            variables: Variables = fx.import_torch_ckpt(self.tensors, rules, like=like)
+            plan = fx.plan_import(self.tensors, rules, dtype=np.float32, unused="ignore")
+        # fluximport would make these checks too, but advise rules and options that a loader does not take.
+        problems = [f"this model has no place for {name!r}" for name in plan.unused]
+        for row in plan.rows:
+            if (shape := wanted.pop(row.target, None)) is None:
+                problems.append(f"this model has no place for {row.sources[0]!r}")
+            elif shape != row.shape:
+                problems.append(f"{row.sources[0]!r} gives {row.target} the shape {row.shape}, and it needs {shape}")
+            elif row.dtype != np.float32:
+                problems.append(f"{row.sources[0]!r} holds {row.dtype}, not floating-point weights")
+        problems += [f"nothing in the file gives {path}" for path in wanted]
+        if problems:
+            raise fx.RuleError("\n  ".join([f"{self.origin}: it does not fit a {type(model).__name__}:", *problems]))
+        with self._naming_the_origin():
+            variables: Variables = plan.load()
         return variables
 
     @contextmanager

@@ -79,8 +79,18 @@ def test_the_wrong_file_is_refused(load, name, message):
 
 
 def test_a_missing_tensor_is_named(tmp_path):
-    with pytest.raises(fx.RuleError, match=r"blocks.1.mlp.fc2"):
+    with pytest.raises(fx.RuleError, match=r"blocks.1.mlp.fc2") as caught:
         bh.load_encoder(saved(without("encoder_ema.blocks.1.mlp.fc2"), tmp_path), GEOMETRY, heads=4)
+    assert "fx." not in str(caught.value)  # A loader takes no rules.
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"), [(lambda w: w.to(torch.int8), "holds int8"), (lambda w: w[:, :-1], "the shape .* it needs")]
+)
+def test_a_weight_of_another_type_or_size_is_refused(tmp_path, edit, message):
+    name = "encoder_ema.blocks.1.mlp.fc2.weight"
+    with pytest.raises(fx.RuleError, match=f"blocks.1.mlp.fc2.weight.*{message}"):
+        bh.load_encoder(saved(state_dict() | {name: edit(state_dict()[name])}, tmp_path), GEOMETRY, heads=4)
 
 
 def test_an_absent_part_does_not_stop_the_others(tmp_path):
@@ -135,5 +145,5 @@ def test_saving_gives_back_pytorchs_tensors(tmp_path, name, load):
 
 
 def test_a_saved_jepa_loads_again(tmp_path):
-    bh.save_checkpoint(*jepa(), tmp_path / "saved.safetensors")
-    assert_same_tree(bh.load_jepa(tmp_path / "saved.safetensors", GEOMETRY, heads=4)[1], jepa()[1])
+    bh.save_checkpoint(*jepa(), tmp_path / "new/saved.safetensors")
+    assert_same_tree(bh.load_jepa(tmp_path / "new/saved.safetensors", GEOMETRY, heads=4)[1], jepa()[1])
