@@ -90,7 +90,9 @@ def test_wrong_usage_is_status_2(weights, arguments):
 def test_a_kill_in_the_middle_leaves_the_old_output_whole(weights, tmp_path, out, stop):
     fx.save_params({"old": normal(2)}, out)
     (tmp_path / "stop.py").write_text(
-        "import os, time, fluximport as fx\n"
+        "import os, signal, time, fluximport as fx\n"
+        # A shell's background job, and so each of its children, starts with this signal ignored.
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "def stop(x):\n"
         "    if x.any():\n"
         f"        os.kill(os.getpid(), {int(stop)})\n"
@@ -143,6 +145,14 @@ def test_a_draft_marks_a_linear_layer_after_a_flatten(tmp_path, capsys):
     text = drafted(tmp_path, capsys, model.state_dict())[0]
     assert 'fx.linear("fc"),  # guess: if Flax flattens' in text
     assert 'fx.linear("head"),\n' in text
+
+
+def test_a_draft_offers_attention_for_separate_projections(tmp_path, capsys):
+    weights = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("q_proj", "k_proj", "v_proj", "o_proj")}).state_dict()
+    (line,) = (line for line in drafted(tmp_path, capsys, weights)[0].splitlines() if "attention" in line)
+    assert line.startswith('    fx.linear("q_proj"),')
+    advised = eval(line.partition("put first ")[2].replace("PARENT", "'', heads=2"))
+    assert fx.import_torch_ckpt(weights, [advised])["params"]["out"]["kernel"].shape == (2, 4, 8)
 
 
 def test_names_in_a_draft_stay_text(tmp_path, capsys):

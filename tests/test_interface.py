@@ -1,8 +1,9 @@
 """The public interface is a promise. To add to it, run `python -m tests.test_interface` and review the diff."""
 
-import argparse
+import contextlib
 import dataclasses
 import inspect
+import io
 import re
 import subprocess
 import sys
@@ -45,18 +46,18 @@ def describe(name, value):
 
 
 def options(main):
-    """The usage of each command, from its parser."""
+    """The arguments of each command, from its help."""
 
-    def capture(parser, argv=None):
-        raise LookupError(parser)
+    def usage(*command):
+        with contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return re.sub(r"\x1b\[[\d;]*m", "", out.getvalue()).partition("\n\n")[0].removeprefix("usage: ")
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError) as caught:
-        patch.setattr(argparse.ArgumentParser, "parse_args", capture)
-        main([])
-    (commands,) = (action for action in caught.value.args[0]._actions if action.choices)
-    for name, parser in sorted(commands.choices.items()):
-        words = ["/".join(action.option_strings) or action.dest.upper() for action in parser._actions[1:]]
-        yield " ".join([caught.value.args[0].prog, name, *words])
+    for name in sorted(re.search(r"\{(.*?)\}", usage())[1].split(",")):
+        text = " ".join(usage(name).split())
+        flags = re.findall(r"--[a-z-]+", text)
+        positionals = re.sub(r"\[.*\](?= [^.])|--\S+ \S+|\[\S+ \.\.\.\]", "", text)
+        yield " ".join([*positionals.split(), *flags])
 
 
 def interface():
@@ -71,6 +72,14 @@ def interface():
 
 def test_the_interface_is_as_pinned():
     assert interface() == PINNED.read_text().splitlines()
+
+
+@pytest.mark.parametrize("package", [fluximport, brainharmony, brainharmony.training])
+def test_each_public_name_has_a_docstring(package):
+    values = {name: getattr(package, name) for name in package.__all__}
+    # A dataclass without a docstring is given its signature.
+    docs = {name: value.__doc__ or "" for name, value in values.items() if callable(value)}
+    assert [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")] == []
 
 
 def test_importing_changes_no_global_state_and_needs_no_pytorch():

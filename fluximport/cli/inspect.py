@@ -3,12 +3,14 @@
 import argparse
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
+from fluximport.folding import fold, folded_name
 from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.formats.dtypes import name_of, names_only
 from fluximport.formats.weights import tensors_in
@@ -23,13 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file, a folder, hf://org/repo or a URL")
     add_reading_options(parser)
     parser.add_argument("--verify", action="store_true", help="check a zip's CRCs, which reads all of it")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--fold", action="store_true", help="show repeated blocks as one row")
+    layout.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = reading_options(arguments)
     with names_only(), open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
-        text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint))
+        text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint, arguments.fold))
     show(text)
     return 0
 
@@ -72,11 +76,14 @@ def _as_json(value: Any) -> Any:
     return value if is_number or value is None else str(value)
 
 
-def _lines(checkpoint: Checkpoint) -> Iterator[str]:
+def _lines(checkpoint: Checkpoint, is_folded: bool) -> Iterator[str]:
     yield printable(checkpoint.source + (f", key {checkpoint.key}" if checkpoint.key else ""))
     yield ""
     if checkpoint:
-        yield from _columns([("name", "shape", "dtype", "size", ""), *_tensor_rows(checkpoint)])
+        rows = list(_tensor_rows(checkpoint))
+        if is_folded:
+            rows = [row for group in fold(rows, lambda row: row[0]) for row in _folded(group)]
+        yield from _columns([("name", "shape", "dtype", "size", ""), *rows])
         yield ""
     yield _totals(list(checkpoint.values()))
     sections = [(f"  {key}", _summary(value)) for key, value in checkpoint.extras.items()]
@@ -90,13 +97,28 @@ def _lines(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _tensor_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
     first_names: dict[object, str] = {}
-    for name, tensor in checkpoint.items():
+    for name in _in_reading_order(list(checkpoint)):
+        tensor = checkpoint[name]
         first = first_names.setdefault(tensor.identity, name)
         notes = [checkpoint.note(name), None if first == name else f"tied to {first}"]
         if tensor.problem is not None:
             notes = ["unreadable: " + tensor.problem.removeprefix(f"{checkpoint.source}: ")]
         size = format_bytes(tensor.nbytes)
         yield name, format_shape(tensor.shape), name_of(tensor.dtype), size, "; ".join(filter(None, notes))
+
+
+def _in_reading_order(names: list[str]) -> list[str]:
+    """A file's own order, unless that is merely alphabetical, and so has block 10 before block 2."""
+    if names != sorted(names):
+        return names
+    return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda number: number[0].zfill(12), name))
+
+
+def _folded(rows: Sequence[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    names: dict[tuple[str, ...], list[str]] = {}
+    for name, *details in rows:
+        names.setdefault(tuple(details), []).append(name)
+    return ((folded_name(group), *details) for details, group in names.items())
 
 
 def _totals(tensors: list[LazyTensor]) -> str:

@@ -1,11 +1,14 @@
 """Writing a first rules file for a checkpoint, from its names and shapes."""
 
+import itertools
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fluximport.rules.claims import Module, Scope
 from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS, StateDict
+from fluximport.rules.inference import OUT_NAMES, QKV_NAMES
 from fluximport.rules.model import suggests_flatten
 from fluximport.rules.patterns import as_pattern, join
 from fluximport.rules.problems import Problems
@@ -44,6 +47,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
         if guess := _guess_layer(module, mixed):
             layers[module.name] = guess
     layers |= _after_flatten([module for module in modules if module.name in layers], layers)
+    layers |= _queries(modules, layers)
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken
     }
@@ -138,6 +142,18 @@ def _after_flatten(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict
         for name, shape in shapes.items()
         if guesses[name][:2] == ("linear", "") and suggests_flatten(shape[1], channels, widths)
     }
+
+
+def _queries(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict[str, _Guess]:
+    """Mark the linear layers that are attention's queries, as Flax's own layer holds them in another shape."""
+    found = {}
+    for module, qkv in itertools.product(modules, QKV_NAMES):
+        names = [join(module.name, name) for name in qkv]
+        if len(qkv) == 3 and all(name in guesses and guesses[name].rule == "linear" for name in names):
+            out = next((f'"{name}"' for name in OUT_NAMES if join(module.name, name) in guesses), "NAME")
+            doubt = f"for Flax's attention layer, put first fx.attention(PARENT, qkv={json.dumps(qkv)}, out={out})"
+            found[names[0]] = guesses[names[0]]._replace(doubt=doubt)
+    return found
 
 
 def _guess_tensor(name: str, tensor: LazyTensor) -> _Guess:

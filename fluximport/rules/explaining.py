@@ -85,6 +85,12 @@ def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
         listed = ", ".join(f"fx.{each!r}" for each in (*steps, step))
         return f"fx.layer({module!r}, {{{tensor!r}: ({leaf.keys[-1]!r}, [{listed}])}}) first"
 
+    if isinstance(stack := leaf.value.operation, Stack):
+        entry = list(found)
+        count = entry.pop(stack.axis)
+        for axis in range(len(found)):
+            if (*entry[:axis], count, *entry[axis:]) == wanted:
+                return f"If the model scans over axis {axis}, pass axis={axis} to fx.stack."
     if is_stacked and found[:1] != wanted[:1] and matrix == wanted_matrix:
         return f"The file has {found[0]} blocks to stack, and the model {wanted[0]}."
     if leaf.keys[-1] == "kernel" and len(matrix) == 2 and matrix[::-1] == wanted_matrix:

@@ -43,6 +43,17 @@ def test_the_table(path, capsys):
         assert any(line.startswith(start) for line in lines), start
 
 
+def test_blocks_come_in_numeric_order_and_fold_where_they_are_alike(write, capsys):
+    path = write(saved({f"blocks.{i}.w": torch.ones(3 if i == 11 else 2) for i in sorted(range(12), key=str)}))
+
+    def rows(*options):
+        assert main(["inspect", str(path), *options]) == 0
+        return [line.split()[:2] for line in capsys.readouterr().out.splitlines() if line.startswith("blocks")]
+
+    assert [name for name, _ in rows()] == [f"blocks.{i}.w" for i in range(12)]
+    assert rows("--fold") == [["blocks.{0..10}.w", "[2]"], ["blocks.11.w", "[3]"]]
+
+
 def test_json_is_strict_and_follows_the_options(path, capsys):
     assert main(["inspect", str(path), "--json", "--select", "enc"]) == 0
     report = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)

@@ -59,6 +59,12 @@ def test_the_advised_rename_works(prefix, like):
     assert len(fx.plan_import(weights(prefix), [rule], like=like).rows) == 24
 
 
+def test_a_scan_over_another_axis_is_named():
+    blocks = {f"blocks.{i}.weight": np.ones((4, 4), np.float32) for i in range(3)}
+    like = {"blocks": {"kernel": np.zeros((4, 3, 4), np.float32)}}
+    assert "pass axis=1 to fx.stack" in message(blocks, [fx.linear("**"), fx.stack("blocks.{i}", "blocks")], like=like)
+
+
 def test_the_advised_stack_works():
     like = shapes(blocks__fc__kernel=(12, 2, 3), blocks__proj__kernel=(12, 3, 3))
     rule = advised_rule(message(weights(), [fx.linear("**")], like=like), "stack")
