@@ -151,7 +151,7 @@ def test_a_draft_offers_attention_for_separate_projections(tmp_path, capsys):
     weights = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("q_proj", "k_proj", "v_proj", "o_proj")}).state_dict()
     (line,) = (line for line in drafted(tmp_path, capsys, weights)[0].splitlines() if "attention" in line)
     assert line.startswith('    fx.linear("q_proj"),')
-    advised = eval(line.partition("put first ")[2].replace("PARENT", "'', heads=2"))
+    advised = eval(line.partition("put first ")[2].replace("qkv=", "heads=2, qkv="))
     assert fx.import_torch_ckpt(weights, [advised])["params"]["out"]["kernel"].shape == (2, 4, 8)
 
 

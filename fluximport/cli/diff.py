@@ -54,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         text = str(report)
     else:
         with ExitStack() as stack:
-            tensors = [_tensors(source, arguments, stack) for source in (arguments.a, arguments.b)]
+            tensors = _selected(
+                [_tensors(source, arguments, stack) for source in (arguments.a, arguments.b)], arguments
+            )
             report = Report(compare_checkpoints(*tensors, **tolerances))
         failed, total = [row for row in report.rows if not row.ok], len(report.rows)
         text = (
@@ -79,7 +81,22 @@ def _are_traces(arguments: argparse.Namespace) -> bool:
 
 def _tensors(source: str, arguments: argparse.Namespace, stack: ExitStack) -> Mapping[str, LazyTensor]:
     if not is_orbax_folder(Path(source)):
-        return stack.enter_context(fx.open_checkpoint(source, **reading_options(arguments)))
+        return stack.enter_context(fx.open_checkpoint(source, key=arguments.key, raw=arguments.raw))
     from fluximport.saving.saved import open_params
 
     return stack.enter_context(open_params(source)).tensors
+
+
+def _selected(both: list[Mapping[str, LazyTensor]], arguments: argparse.Namespace) -> list[Mapping[str, LazyTensor]]:
+    """`--select` need match only one side, since an export of a selection holds nothing else."""
+    narrowed, errors = [], []
+    for tensors in both:
+        if isinstance(tensors, fx.Checkpoint):
+            try:
+                tensors = fx.open_checkpoint(tensors, select=arguments.select, strip_prefix=arguments.strip_prefix)
+            except fx.CheckpointError as error:
+                errors.append(error)
+        narrowed.append(tensors)
+    if errors and (len(errors) == len(both) or not arguments.select):
+        raise errors[0]
+    return narrowed

@@ -16,6 +16,7 @@ from fluximport.rules.combining import Stack
 from fluximport.rules.explaining import check
 from fluximport.rules.matching import Matching, checked_rules
 from fluximport.rules.near_names import suspect_rules
+from fluximport.rules.trials import likely_fix
 from fluximport.saving import structure
 from fluximport.targets import Target, target_of
 from fluximport.targets.shardings import mesh_of
@@ -77,6 +78,8 @@ def plan_import(
             others=outputs.problems + ([] if absent or matching.problems.errors else abstract_leaf_problems(kept)),
         )
         report_warnings(matching, checkpoint.source, unused)
+        if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
+            warn(printable(f"most of the model keeps its initial values. {fix}"))
     except BaseException:
         checkpoint.close()
         raise

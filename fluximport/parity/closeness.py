@@ -25,6 +25,11 @@ def default_rtol(*dtypes: np.dtype[Any]) -> float:
     return max((_RTOL.get(dtype.name) or 2 * float(ml_dtypes.finfo(dtype).eps) for dtype in inexact), default=0.0)
 
 
+def rounding_of(*dtypes: np.dtype[Any]) -> float:
+    """What the rounding of a single operation stays below."""
+    return default_rtol(*dtypes) / 100
+
+
 def check_tolerances(**tolerances: float | None) -> None:
     for name, value in tolerances.items():
         if value is not None and not 0 <= value < math.inf:

@@ -1,6 +1,5 @@
 """Comparing two traces, and finding the first layer that diverges."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,18 +8,20 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity import hints
-from fluximport.parity.closeness import Error, Match, check_tolerances, default_rtol
+from fluximport.parity.closeness import check_tolerances
+from fluximport.parity.judging import Judge
 from fluximport.parity.linking import Side
 from fluximport.parity.mispairing import UNRELATED, is_mispaired
 from fluximport.parity.naming import link_modules
 from fluximport.parity.pairing import NEARBY, Pair, pair_up
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report, Row
+from fluximport.parity.surroundings import Context, about_surroundings
 from fluximport.parity.trace import recording_of
 from fluximport.rules.matching import checked_rules
 from fluximport.rules.patterns import prefixes
 from fluximport.rules.rule import Rule
-from fluximport.text import format_shape, listing
+from fluximport.text import listing
 
 
 def compare_traces(
@@ -42,7 +43,8 @@ def compare_traces(
         rules: The rules of the import, through which the names pair up.
         names: For a PyTorch module or subtree, its name in the Flax trace, or else in the checkpoint.
         rtol: By default 1e-4 for float32, 1e-2 for float16, 5e-2 for bfloat16, 1e-9 for float64 and 0 for
-            integers. With the defaults, an epsilon or an activation that is provably wrong fails at any size.
+            integers. With the defaults, an epsilon or an activation that is provably wrong fails at any size,
+            and the tolerance follows, up to tenfold, rounding that grows gradually through a deep model.
         atol: By default 0.
 
     >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
@@ -56,7 +58,7 @@ def compare_traces(
     ours, theirs = Side(first), Side(second)
     links, note = link_modules(ours, theirs, checked_rules(rules), dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
-    judge = _Judge(rtol, atol)
+    judge = Judge(rtol, atol)
     rows = [judge.row(pair) for pair in pairs]
     for at in reversed(range(len(pairs))):
         if not rows[at].ok and is_mispaired(pairs[at], pairs[at + 1 :], judge.passes):
@@ -71,57 +73,62 @@ def compare_traces(
             f"the traces have nothing to compare. The first has {listing(list(a)) or 'no arrays'}; the second has "
             f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
         )
+    lone = [
+        name for side, left in _unpaired(ours, theirs, pairs) if side is ours for name in left if side.is_layer(name)
+    ]
     with np.errstate(all="ignore"):
-        report = _diagnose(pairs, rows, judge, first, second)
-    notes = [note, *_notes(pairs, report, first, second)]
+        report = _diagnose(pairs, rows, judge, Context(first, second, lone))
+        notes = [note, _forgiven(pairs, report, judge), *_notes(pairs, report, first, second)]
+    if len(lone) > len({pair.link.a for pair in pairs}):
+        notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
 
 
-class _Judge:
-    def __init__(self, rtol: float | None, atol: float | None) -> None:
-        self.has_defaults = rtol is None and atol is None
-        self._rtol, self._atol = rtol, atol or 0.0
-        self._rtols: dict[Pair, float] = {}
-        self._coarsest = 0.0
-
-    def row(self, pair: Pair) -> Row:
-        """To be called in the order of execution."""
-        rtol = default_rtol(pair.a.dtype, pair.b.dtype)
-        if rtol and pair.a_module.kind:
-            # A float32 layer after a bfloat16 one inherits its rounding.
-            rtol = self._coarsest = max(rtol, self._coarsest)
-        rtol = self._rtols[pair] = rtol if self._rtol is None else self._rtol
-        error = pair.output.error if pair.output else Error(math.inf, 1)
-        problem = error.problem(rtol, self._atol)
-        if pair.output is None:
-            problem = f"shape {format_shape(pair.a.shape)} against {format_shape(pair.b.shape)}"
-        names = pair.a_call.name(pair.a_key), pair.b_call.name(pair.b_key)
-        return Row(pair.link.a, *names, error.absolute, error.relative, error.tolerance(rtol, self._atol), problem)
-
-    def passes(self, pair: Pair, match: Match | None) -> bool:
-        return match is not None and match.error.is_within(self._rtols[pair], self._atol)
-
-
-def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: _Judge, a: Recording, b: Recording) -> Report:
+def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Context) -> Report:
     for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
-        # A right output from quite another input only shows that the layer's bounds are drawn differently.
-        if row.ok and (not judge.has_defaults or (pair.input and pair.input.error.rank > UNRELATED)):
+        if row.ok and (not judge.has_defaults or _has_other_bounds(pair)):
             continue
         if found := hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at]):
             rows[at] = replace(row, problem=row.problem or "wrong function")
             return Report(rows, None if pair.input is None else not found[1], found[0])
-        if row.ok and not hints.epsilon_shows(pair):
-            continue
+        if not hints.epsilon_shows(pair):
+            if row.ok:
+                continue
+            if pair in judge.crept:
+                return Report(rows, None, hints.ROUNDING)
         rows[at] = replace(row, problem=row.problem or "wrong epsilon")
         agreed = _input_agreed(pair, judge)
-        nearby = pairs[max(at - NEARBY, 0) : at + NEARBY]
-        if hint := hints.about_rounding(pairs[: at + 1]) or hints.about_attention(pairs[: at + 1], agreed, a, b):
-            return Report(rows, agreed, hint)
-        return Report(rows, agreed, hints.about_input(pair, a) if agreed is False else hints.about_layer(pair, nearby))
+        hint = about_surroundings(pairs[: at + 1], agreed, context)
+        if agreed is False:
+            return Report(rows, agreed, hint or hints.about_input(pair, context.a))
+        return Report(rows, agreed, hint or hints.about_layer(pair, pairs[max(at - NEARBY, 0) : at + NEARBY]))
     return Report(rows)
 
 
-def _input_agreed(pair: Pair, judge: _Judge) -> bool | None:
+def _has_other_bounds(pair: Pair) -> bool:
+    """A right output from quite another input only shows that the layer's bounds are drawn differently."""
+    return pair.input is not None and pair.input.error.rank > UNRELATED
+
+
+def _forgiven(pairs: Sequence[Pair], report: Report, judge: Judge) -> str | None:
+    """A note on what passed only through a tolerance that grew, or through one of the user's own."""
+    if judge.has_defaults:
+        if not report.ok or not judge.crept:
+            return None
+        return f"From {judge.crept[0].link.a} on, the tolerance follows an error that grew as rounding does."
+    for at, (pair, row) in enumerate(zip(pairs, report.rows, strict=True)):
+        if not row.ok:
+            break
+        if not _has_other_bounds(pair):
+            found = hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at])
+            if found or hints.epsilon_shows(pair):
+                return (
+                    f"The tolerance lets a fault pass at {row.name}. {found[0] if found else hints.about_epsilon(pair)}"
+                )
+    return None
+
+
+def _input_agreed(pair: Pair, judge: Judge) -> bool | None:
     if pair.input is None:
         # Inputs of different sizes explain outputs of different sizes.
         return False if pair.output is None and pair.a_call.inputs and pair.b_call.inputs else None

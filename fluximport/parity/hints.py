@@ -6,25 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluximport.parity import activations
-from fluximport.parity.closeness import default_rtol, is_reordered, line_up
+from fluximport.parity.closeness import default_rtol, is_reordered, line_up, rounding_of
 from fluximport.parity.pairing import Pair
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
-from fluximport.rules.inference import QKV_NAMES
-from fluximport.rules.patterns import prefixes
+from fluximport.parity.recording import Array, Call, Module, Recording
 from fluximport.tensors import widened
 from fluximport.text import format_shape
 
-# float32 rounding stays below this in a single operation.
-_ROUNDING = 1e-6
-# One layer seldom makes the rounding before it this many times larger.
-_JUMP = 6
-_VALUE_NAMES = {names[-1] for names in QKV_NAMES}
+ROUNDING = (
+    "The error grew a little in each layer, with no jump, as rounding does in a deep model. "
+    "To be sure, run both models in float64."
+)
+_FLOAT32_ROUNDING = rounding_of(np.dtype(np.float32))
 
 
 def wrong_function(pair: Pair, before: Sequence[Pair]) -> tuple[str, bool] | None:
     """A hint if the two sides provably apply different activations, and whether that is before the layer."""
     recent = [earlier.output for earlier in before[-3:] if earlier.output]
-    floor = max(_ROUNDING, 3 * min((match.error.rank for match in recent), default=0))
+    floor = max(_FLOAT32_ROUNDING, 3 * min((match.error.rank for match in recent), default=0))
     for match, is_input in ((pair.input, True), (pair.output, False)):
         if match is not None and match.error.rank > floor:
             sources = [*recent, *([pair.input] if pair.input and not is_input else [])]
@@ -44,50 +42,7 @@ def epsilon_shows(pair: Pair) -> bool:
     """Whether the layer adds an error that its epsilon, and not rounding, accounts for."""
     if not epsilons_differ(pair) or pair.output is None or pair.input is None:
         return False
-    return pair.output.error.rank > max(2 * _rounding(pair), 4 * pair.input.error.rank)
-
-
-def _rounding(pair: Pair) -> float:
-    return _ROUNDING * default_rtol(pair.a.dtype, pair.b.dtype) / default_rtol(np.dtype(np.float32))
-
-
-def about_rounding(pairs: Sequence[Pair]) -> str | None:
-    """A hint if the error of the last pair crept up from rounding, with no jump on the way."""
-    last = pairs[-1]
-    rtol = default_rtol(last.a.dtype, last.b.dtype)
-    peak = _rounding(last)
-    for pair in pairs:
-        if pair.output is None or pair.output.error.rank > _JUMP * peak or epsilon_shows(pair):
-            return None
-        peak = max(peak, pair.output.error.rank)
-    if peak <= rtol:
-        return None
-    return (
-        "The error grew a little in each layer, with no jump, as rounding does in a deep model. "
-        f"Pass rtol={10 * rtol:g}, or to be sure, run both models in a wider dtype."
-    )
-
-
-def about_attention(pairs: Sequence[Pair], input_agreed: bool | None, a: Recording, b: Recording) -> str | None:
-    """A hint if the last pair is attention, or the first layer to take what attention made of its projections."""
-    last = pairs[-1]
-    follows = not input_agreed and any(p.link.b.rpartition(".")[2] in _VALUE_NAMES for p in pairs[-4:-1])
-    # Attention's own module may hold the output projection, or only the three before it.
-    links = [pair.link for pair in reversed(pairs[-2:])] if follows else [last.link]
-    ours, theirs = (
-        _heads(recording, [name for path in paths for name in ((path, *prefixes(path)) if follows else (path,))])
-        for recording, paths in ((a, [link.a for link in links]), (b, [link.b for link in links]))
-    )
-    if ours and theirs and ours != theirs:
-        return f"Attention has {ours} heads in PyTorch and {theirs} in Flax. Build the Flax model with {ours}."
-    if follows and not is_reordered(last.input):
-        count = f" (PyTorch has {ours})" if ours else ""
-        return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
-    return None
-
-
-def _heads(recording: Recording, names: Sequence[str]) -> int | None:
-    return next(filter(None, (recording.module(name or ROOT).heads for name in names)), None)
+    return pair.output.error.rank > max(2 * rounding_of(pair.a.dtype, pair.b.dtype), 4 * pair.input.error.rank)
 
 
 def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
@@ -102,7 +57,8 @@ def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
         return _window(pair) or "The shapes differ. Check the layer's sizes, and the axes that it works on."
     if not np.isfinite(pair.output.error.absolute):
         return "There is a NaN or an infinity. Look for an overflow, a negative variance, or a fully masked row."
-    return _swapped(pair, nearby) or _transposed(pair) or _epsilon(pair) or _bias(pair) or _window(pair) or _other(pair)
+    proven = _swapped(pair, nearby) or _transposed(pair) or about_epsilon(pair) or _bias(pair)
+    return proven or _window(pair) or _other(pair)
 
 
 def about_input(pair: Pair, a: Recording) -> str | None:
@@ -190,7 +146,7 @@ def _transposed(pair: Pair) -> str | None:
     )
 
 
-def _epsilon(pair: Pair) -> str | None:
+def about_epsilon(pair: Pair) -> str | None:
     ours, theirs = pair.a_module.epsilon, pair.b_module.epsilon
     if epsilons_differ(pair):
         return f"The epsilon is {ours:g} in PyTorch and {theirs:g} in Flax. Pass epsilon={ours:g} to the Flax layer."

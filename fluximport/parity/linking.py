@@ -10,12 +10,12 @@ import numpy as np
 from fluximport.parity.features import Cut, Features
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.rules.claims import LayerRule
-from fluximport.rules.inference import OUT_NAMES, QKV_NAMES
 from fluximport.rules.layers import CustomConversion, LinearConversion
 from fluximport.rules.model import Model, Slot, spellings
 from fluximport.rules.moves import Fresh, Move, dotted, follow
 from fluximport.rules.multihead import PROJECTIONS, AttentionConversion
 from fluximport.rules.patterns import join, prefixes
+from fluximport.rules.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.recurrent import RecurrentConversion
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Misfit, Value

@@ -1,17 +1,15 @@
 """Writing a first rules file for a checkpoint, from its names and shapes."""
 
-import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fluximport.rules.claims import Module, Scope
 from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS, StateDict
-from fluximport.rules.inference import OUT_NAMES, QKV_NAMES
 from fluximport.rules.model import suggests_flatten
-from fluximport.rules.patterns import as_pattern, join
+from fluximport.rules.patterns import as_pattern, for_every_block, join
 from fluximport.rules.problems import Problems
+from fluximport.rules.projections import separate_projections
 from fluximport.rules.recurrent import cells_of, gate_count
 from fluximport.tensors import LazyTensor, is_floating
 
@@ -47,7 +45,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
         if guess := _guess_layer(module, mixed):
             layers[module.name] = guess
     layers |= _after_flatten([module for module in modules if module.name in layers], layers)
-    layers |= _queries(modules, layers)
+    layers |= _queries(layers)
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken
     }
@@ -144,15 +142,13 @@ def _after_flatten(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict
     }
 
 
-def _queries(modules: list[Module], guesses: Mapping[str, _Guess]) -> dict[str, _Guess]:
+def _queries(guesses: Mapping[str, _Guess]) -> dict[str, _Guess]:
     """Mark the linear layers that are attention's queries, as Flax's own layer holds them in another shape."""
     found = {}
-    for module, qkv in itertools.product(modules, QKV_NAMES):
-        names = [join(module.name, name) for name in qkv]
-        if len(qkv) == 3 and all(name in guesses and guesses[name].rule == "linear" for name in names):
-            out = next((f'"{name}"' for name in OUT_NAMES if join(module.name, name) in guesses), "NAME")
-            doubt = f"for Flax's attention layer, put first fx.attention(PARENT, qkv={json.dumps(qkv)}, out={out})"
-            found[names[0]] = guesses[names[0]]._replace(doubt=doubt)
+    for module, qkv, out in separate_projections([name for name, guess in guesses.items() if guess.rule == "linear"]):
+        call = f"fx.attention({for_every_block(module)!a}, qkv={qkv!a}, out={out!a})"
+        query = join(module, qkv[0])
+        found[query] = guesses[query]._replace(doubt=f"for Flax's attention layer, put first {call}")
     return found
 
 
@@ -168,7 +164,7 @@ def _patterns(name: str) -> list[str]:
     literal = ".".join(re.sub(r"[*{}]+", "*", segment) or "*" for segment in name.split(".")) if name else ""
     last = re.search(r"(?<![^.])[^.*]*[^.*\d][^.*]*(\.\d+)?$", literal)
     by_last = [f"**.{last[0]}"] if last else []
-    return [*by_last, as_pattern(f"{literal}.")[:-1], as_pattern(literal), literal]
+    return [*by_last, for_every_block(literal), as_pattern(literal), literal]
 
 
 def _lines(guesses: Mapping[str, _Guess], neighbours: list[str]) -> Iterator[str]:

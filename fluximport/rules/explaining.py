@@ -9,11 +9,11 @@ from fluximport.rules.combining import Stack
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Kind, Slot
 from fluximport.rules.near_names import describe_idle_rule, nearest_missing
-from fluximport.rules.patterns import as_pattern, join, prefixes
-from fluximport.rules.prefixes import prefix_advice
+from fluximport.rules.patterns import as_pattern, for_every_block, join, prefixes
 from fluximport.rules.problems import error_of
 from fluximport.rules.resizing import pad, take
 from fluximport.rules.steps import Step, reshape, transpose
+from fluximport.rules.trials import likely_fix
 from fluximport.text import format_shape
 
 # Looking for a near name takes time in proportion to the model, so only the first groups get one.
@@ -34,7 +34,7 @@ def check(
     misfits = summarize([*matching.problems.errors, *_shape_problems(matching), *_lost_scales(matching), *others])
     if not (misfits or unused or missing):
         return
-    advice = prefix_advice(matching) if unused or missing else None
+    advice = likely_fix(matching) if unused or missing else None
     sections = {
         "Likely fix:": [advice] if advice else [],
         "These do not fit:": misfits,
@@ -58,19 +58,23 @@ def _lost_scales(matching: Matching) -> Iterator[str]:
 
 
 def _shape_problems(matching: Matching) -> Iterator[str]:
+    first_needing: dict[str, str] = {}
     for leaf in matching.leaves:
         for value in (leaf.value, *leaf.twins):
             if leaf.slot is not None and value.shape != leaf.slot.shape:
                 name = value.entries()[0]
                 stored = matching.state.entries[name].shape
                 becomes = "" if stored == value.shape else f" becomes {format_shape(value.shape)},"
+                fix = _shape_fix(leaf._replace(value=value), leaf.slot.shape, is_convolution=len(stored) > 2)
+                # Each fix is given once, but on every line that will be folded into one.
+                is_first = first_needing.setdefault(fix, for_every_block(name)) == for_every_block(name)
                 yield (
-                    f"{name} {format_shape(stored)}{becomes} but {leaf.path} is {format_shape(leaf.slot.shape)}. "
-                    f"{_shape_fix(leaf._replace(value=value), leaf.slot.shape)}"
+                    f"{name} {format_shape(stored)}{becomes} but {leaf.path} is {format_shape(leaf.slot.shape)}."
+                    + f" {fix}" * is_first
                 )
 
 
-def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
+def _shape_fix(leaf: Leaf, wanted: tuple[int, ...], *, is_convolution: bool) -> str:
     found = leaf.value.shape
     operations = list(leaf.value.operations())
     steps = [operation for operation in operations if isinstance(operation, Step)]
@@ -101,6 +105,13 @@ def _shape_fix(leaf: Leaf, wanted: tuple[int, ...]) -> str:
     if len(found) == len(wanted) and len(differing) == 1:
         axis = differing[0]
         size = wanted_matrix[axis]
+        # A layer's inputs follow from what the model is given, so resizing them would only hide a mistake.
+        if leaf.keys[-1] == "kernel" and axis == len(matrix) - 2 and (len(matrix) == 2 or is_convolution):
+            layout = " Flax's convolutions take channels last, so PyTorch's input needs a transpose." * is_convolution
+            return (
+                f"The model's layer has {size} inputs, and the file's {matrix[axis]}. Check what the model is given."
+                f"{layout} For a new layer, use fx.fresh."
+            )
         step = take(slice(0, size), axis) if size < matrix[axis] else pad(size, axis)
         return f"For a new layer, use fx.fresh. To resize this one, add {with_step(step)}."
     if wanted[1:] == found and wanted[0] > 1:

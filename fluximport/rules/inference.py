@@ -11,14 +11,12 @@ from fluximport.rules.edits import WEIGHT_NORM_SPELLINGS
 from fluximport.rules.model import Kind, Layer
 from fluximport.rules.multihead import AttentionConversion, tensor_of
 from fluximport.rules.patterns import as_pattern, join
+from fluximport.rules.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.recurrent import RecurrentConversion, gate_count
 from fluximport.rules.steps import Step, reshape, transpose
 from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
 
-# A fused projection under any other name may interleave its heads, so it needs a rule.
-QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))
-OUT_NAMES = ("out_proj", "o_proj", "out", "o", "proj")
 _PLAIN = {
     Kind.CONV: layers.convert_conv,
     Kind.CONV_TRANSPOSE: layers.convert_conv_transpose,

@@ -7,6 +7,7 @@ from fluximport.errors import RuleError
 from fluximport.rules.claims import Claim, LayerRule, Module, require_rank
 from fluximport.rules.combining import AbsentBias
 from fluximport.rules.fusing import cut
+from fluximport.rules.moves import follow
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps import reshape, transpose
 from fluximport.rules.values import Misfit, Value
@@ -70,9 +71,16 @@ class AttentionConversion:
             shape = module.scope.shape_at(module.target(f"{projection}.kernel"))
             return shape[1] if shape is not None and len(shape) == 3 else None
 
+        if self.heads and (found := in_model("query")) not in (None, self.heads):
+            raise Misfit(f"the model's layer has {found} heads. Drop heads=, or build the model with {self.heads}.")
         heads = self.heads or in_model("query")
+        if heads is None and module.scope.model is not None:
+            raise Misfit(
+                f"it is bound for {follow(module.target(), module.scope.moves)[0]!r}, where the model has no attention "
+                "layer to give the number of heads. Send it to one with to=, fx.rename or fx.stack."
+            )
         if heads is None:
-            raise Misfit("no shape in the file gives the number of heads, nor does the model. Pass heads=.")
+            raise Misfit("no shape in the file gives the number of heads. Pass heads=, or the model as like=.")
         kv_heads = self.kv_heads or in_model("key") or heads
         return heads, kv_heads, kv_heads
 

@@ -8,7 +8,7 @@ from fluximport.rules.claims import LayerRule
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import Slot, spellings
 from fluximport.rules.moves import Fresh
-from fluximport.rules.patterns import as_pattern
+from fluximport.rules.patterns import for_every_block
 from fluximport.rules.rule import Rule
 
 _MOST_CANDIDATES = 2000
@@ -39,8 +39,14 @@ def _as_torch_name(path: str) -> str:
 def nearest_missing(matching: Matching, name: str) -> Slot | None:
     """The unfilled leaf of the same size whose name is a near miss for an unused tensor's."""
     size, wanted = matching.state.entries[name].tensor.size, _as_torch_name(matching.destination(name))
+
+    def likeness(other: str) -> float:
+        # A near miss is in the module's name or in the tensor's. With both, a bias would be offered a weight.
+        ours, theirs = wanted.rpartition("."), other.rpartition(".")
+        return _likeness(wanted, other) if ours[0] == theirs[0] or ours[2] == theirs[2] else 0
+
     scores = {
-        slot: max(_likeness(wanted, _as_torch_name(spelling)) for spelling in spellings(slot.places[0]))
+        slot: max(likeness(_as_torch_name(spelling)) for spelling in spellings(slot.places[0]))
         for slot in matching.missing[:_MOST_CANDIDATES]
         if math.prod(slot.shape) == size
     }
@@ -50,9 +56,9 @@ def nearest_missing(matching: Matching, name: str) -> Slot | None:
 
 def _nearest_to_pattern(pattern: str, names: Iterable[str]) -> str | None:
     """The name that `pattern` nearly is, or is but for leading segments. Indices count as `{i}` on both sides."""
-    text = as_pattern(f"{pattern.rpartition('**.')[2]}.")[:-1]
+    text = for_every_block(pattern.rpartition("**.")[2])
     scores = {}
-    for name in list(dict.fromkeys(as_pattern(f"{name}.")[:-1] for name in names if name))[:_MOST_CANDIDATES]:
+    for name in list(dict.fromkeys(for_every_block(name) for name in names if name))[:_MOST_CANDIDATES]:
         tail = ".".join(name.split(".")[-text.count(".") - 1 :]) if "**." in pattern else name
         is_shifted = tail != text and (tail.endswith(f".{text}") or text.endswith(f".{tail}"))
         scores[name] = 1.0 if is_shifted else _likeness(text, tail)

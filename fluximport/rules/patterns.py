@@ -37,6 +37,11 @@ def as_pattern(name: str) -> str:
     return _INDEX.sub(lambda number: f"{{{field}}}" if (field := next(fields, "")) else number[0], parent) + dot + last
 
 
+def for_every_block(name: str) -> str:
+    """Like `as_pattern`, with a last index as a capture too."""
+    return as_pattern(f"{name}.")[:-1]
+
+
 class Pattern:
     """`*` and `{name}` match within a segment; `**` and `{name**}` match zero or more segments."""
 

@@ -74,6 +74,14 @@ def test_a_difference_in_the_last_slab_of_a_large_tensor(diff):
     assert (diff("a", "b", "--atol", "0.5")[0], diff("a", "b", "--atol", "1")[0]) == (1, 0)
 
 
+def test_a_selection_meets_its_export(diff):
+    save_file({"encoder.w": X, "decoder.w": X + 1}, "whole")
+    save_file({"w": X}, "part")
+    assert diff("whole", "part", "--select", "encoder") == (0, "All 1 tensors agree.\n")
+    assert diff("whole", "part", "--select", "decoder")[0] == 1
+    assert "matches no subtree" in diff("whole", "part", "--select", "encodr")[1]
+
+
 def test_an_orbax_folder_meets_its_safetensors(diff):
     for path in ("folder", "file.safetensors"):
         fx.save_params({"params": {"w": X}}, path)

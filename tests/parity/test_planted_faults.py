@@ -65,7 +65,9 @@ def test_batch_norm_in_training_mode():
 
 @pytest.mark.parametrize("fault", ["gelu", "epsilon"])
 def test_a_tolerance_of_the_users_own_is_the_only_judge(fault):
-    assert fx.compare_traces(*net_traces(fault), rtol=1e-2).ok
+    report = fx.compare_traces(*net_traces(fault), rtol=1e-2)
+    assert report.ok
+    assert "The tolerance lets a fault pass at blocks.1." in str(report)
 
 
 def test_a_wrong_gelu_is_found_below_the_tolerance():
@@ -162,9 +164,62 @@ def test_attention_written_by_hand_gets_pytorchs_number_of_heads():
     assert "number of heads (PyTorch has 2)" in report.hint
 
 
-@pytest.mark.parametrize(("errors", "is_rounding"), [([1, 4, 15, 50, 150], True), ([1, 1, 50, 70, 150], False)])
-def test_error_that_creeps_past_the_tolerance_is_told_from_a_jump(errors, is_rounding):
-    a = {f"layer{at}": np.ones(2, np.float32) for at in range(len(errors))}
-    report = fx.compare_traces(a, {name: a[name] + np.float32(e * 1e-6) for name, e in zip(a, errors, strict=True)})
-    assert report.first == "layer4"
-    assert ("rounding" in (report.hint or "")) == is_rounding
+def test_rules_that_swap_two_projections_are_named():
+    model = nnx_module(lambda m, x: m.attn(x), attn=nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=nnx.Rngs(0)))
+    rules = [fx.attention("attn", qkv=["k_proj", "q_proj", "v_proj"])]
+    report = compare(torch_module(lambda m, x: m.attn(x), attn=TorchAttention()), model, SEQUENCES, rules)
+    assert "send attn.q_proj to attn.key" in report.hint
+
+
+def test_a_layer_that_flax_lacks_is_named_even_just_after_attention():
+    layers = {"attn": TorchAttention(), "scale": nn.Linear(WIDTH, WIDTH), "fc": nn.Linear(WIDTH, WIDTH)}
+    original = torch_module(lambda m, x: m.fc(m.scale(m.attn(x))), **layers)
+    attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=nnx.Rngs(0))
+    report = compare(
+        original, nnx_module(lambda m, x: m.fc(m.attn(x)), attn=attention, fc=dense()), SEQUENCES, [fx.skip("scale")]
+    )
+    assert report.first == "fc"
+    assert "PyTorch runs scale, which has weights and no twin" in report.hint
+
+
+def test_forgotten_rules_are_suspected():
+    original = twins.randomized(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(2))))
+    model = nnx_module(lambda m, x: m.b(m.a(x)), a=dense(), b=dense())
+    report = fx.compare_traces(fx.record_torch(original, torch.tensor(SEQUENCES)), fx.record_flax(model, SEQUENCES))
+    assert "pass the rules of the import" in report.hint
+    assert "Most layers have no twin" in str(report)
+
+
+def test_two_different_inputs_are_suspected():
+    original = twins.randomized(nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+    model = fx.import_torch_ckpt(original.state_dict(), like=nnx.Sequential(dense()))
+    report = fx.compare_traces(fx.record_torch(original, torch.tensor(SEQUENCES)), fx.record_flax(model, SEQUENCES + 1))
+    assert "the same input" in report.hint
+
+
+@pytest.mark.parametrize(
+    ("millionths", "first", "is_rounding"),
+    [
+        ([2, 8, 30, 110, 400], None, False),
+        ([2, 8, 30, 110, 400, 1500], "5", True),
+        ([2, 8, 30, 110, 900], "4", False),
+        ([1, 1, 50, 70, 150], "4", False),
+    ],
+)
+def test_the_default_tolerance_follows_only_an_error_that_never_jumps(millionths, first, is_rounding):
+    class Constant(nn.Module):
+        def __init__(self, value):
+            super().__init__()
+            self.value = nn.Parameter(torch.full((2,), value))
+
+        def forward(self, x):
+            return self.value
+
+    a, b = (
+        fx.record_torch(nn.Sequential(*map(Constant, values)).eval(), torch.ones(2))
+        for values in ([1.0] * len(millionths), [1 + error / 1e6 for error in millionths])
+    )
+    report = fx.compare_traces(a, b)
+    assert (report.first, "rounding" in (report.hint or "")) == (first, is_rounding)
+    assert ("From 3 on, the tolerance follows" in str(report)) == report.ok
+    assert not fx.compare_traces(a, b, rtol=1e-4).ok

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import fluximport as fx
 from tests.support import normal, shapes
@@ -175,3 +175,57 @@ def test_a_model_in_the_wrong_place_is_pointed_out():
     assert "whole number of bytes" in message(weights(), max_host_bytes="1GB")
     with pytest.raises(TypeError, match="For strict=False"):
         fx.plan_import(weights(), strict=False)
+
+
+def test_a_channels_first_example_is_not_advised_to_pad():
+    like = fx.blueprint(linen.Conv(4, (3,)), np.zeros((1, 2, 50)))
+    text = message({"weight": normal(4, 2, 3), "bias": normal(4)}, like=like)
+    assert "channels last" in text
+    assert "fx.pad" not in text
+
+
+def bert_attention():
+    layers = ("self.query", "self.key", "self.value", "output.dense")
+    return {f"blocks.{i}.attn.{layer}.weight": normal(4, 4) for i in range(2) for layer in layers}
+
+
+def attention_blocks():
+    layers = (nnx.MultiHeadAttention(2, 4, use_bias=False, decode=False, rngs=nnx.Rngs(0)) for _ in range(2))
+    return nnx.Dict(blocks=nnx.List([nnx.Dict(attn=layer) for layer in layers]))
+
+
+@pytest.mark.parametrize(
+    "rules", [[], [fx.attention("**.attn", qkv=["self.query", "self.keys", "self.value"], out="output.dense")]]
+)
+def test_the_advised_attention_rule_works(rules):
+    rule = advised_rule(message(bert_attention(), rules, like=attention_blocks).splitlines()[3], "attention")
+    model = fx.import_torch_ckpt(bert_attention(), [rule], like=attention_blocks)
+    np.testing.assert_array_equal(model.blocks[1].attn.key.kernel[...].reshape(4, 4), normal(4, 4).T)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({"heads": 4}, "has 2 heads"), ({"to": "elsewhere"}, "model has no attention layer")]
+)
+def test_attention_that_does_not_meet_the_models_says_how(options, expected):
+    rule = fx.attention("**.attn", qkv=["self.query", "self.key", "self.value"], out="output.dense", **options)
+    assert expected in message(bert_attention(), [rule], like=attention_blocks)
+
+
+def test_leniency_that_leaves_most_of_the_model_untouched_warns():
+    like = nnx.Dict(blocks=blocks().blocks, head=linear(3, 3))
+    source = weights("layers") | {"head.weight": normal(3, 3)}
+    with pytest.warns(UserWarning, match=r"most of the model keeps its initial values.*rename\('layers', 'blocks'\)"):
+        fx.plan_import(source, like=like, unused="ignore", missing="keep")
+
+
+def test_a_bias_is_not_offered_a_scale():
+    source = {f"model.final_layer_norm.{leaf}": normal(3) for leaf in ("weight", "bias")}
+    assert "Did you mean" not in message(source, like=nnx.Dict(final_layer_norm=nnx.LayerNorm(3, rngs=nnx.Rngs(0))))
+
+
+def test_a_rule_in_the_wrong_place_is_moved_and_a_fix_is_given_once():
+    like = shapes(body__fc__kernel=(12, 2, 3), body__proj__kernel=(12, 3, 3))
+    rules = [fx.linear("**"), fx.rename("layers", "body"), fx.stack("blocks.{i}", "layers")]
+    assert "Moving fx.rename('layers', 'body') to the end makes" in message(weights(), rules, like=like)
+    like = shapes(layers__fc__kernel=(11, 2, 3), layers__proj__kernel=(11, 3, 3))
+    assert message(weights(), rules, like=like).count("12 blocks to stack") == 1

@@ -1,4 +1,4 @@
-"""Finding the one change of prefix, or the one stack, that would make a failed import match."""
+"""Finding the one change of prefix, or the one rule, that would make a failed import match."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from fluximport.rules.matching import Matching
 from fluximport.rules.model import spellings
 from fluximport.rules.moves import is_index, rename, stack
-from fluximport.rules.patterns import is_plain
+from fluximport.rules.multihead import attention
+from fluximport.rules.patterns import for_every_block, is_plain, join
+from fluximport.rules.projections import separate_projections
 from fluximport.rules.rule import Rule
 
 # Each candidate costs a whole planning run, so large checkpoints try fewer.
@@ -14,7 +16,7 @@ _TRIAL_TENSORS = 150_000
 _MOST_TRIALS = 12
 
 
-def prefix_advice(matching: Matching) -> str | None:
+def likely_fix(matching: Matching) -> str | None:
     """Try the likely fixes by planning again with each, and describe the best if it is worth having."""
     before = _faults(matching)
     best, advice = before * 3 // 4 + 1, None
@@ -33,12 +35,16 @@ def _faults(matching: Matching) -> int:
 
 
 def _trials(matching: Matching) -> Iterator[tuple[str, Matching]]:
-    def with_rule(rule: Rule) -> tuple[str, Matching]:
-        rules = [*matching.rules, rule]
-        return f"Adding fx.{rule!r}", Matching(
-            matching.tensors, rules, matching.model, infer=matching.infer, ties=matching.file_ties
-        )
+    def planned(rules: Sequence[Rule]) -> Matching:
+        return Matching(matching.tensors, rules, matching.model, infer=matching.infer, ties=matching.file_ties)
 
+    def with_rule(rule: Rule) -> tuple[str, Matching]:
+        others = [other for other in matching.rules if repr(other) != repr(rule)]
+        text = f"Adding fx.{rule!r}" if len(others) == len(matching.rules) else f"Moving fx.{rule!r} to the end"
+        return text, planned([*others, rule])
+
+    for rule in _attention_rules(matching):
+        yield f"Putting fx.{rule!r} first", planned([rule, *matching.rules])
     bound = [matching.destination(name) for name in matching.unused]
     wanted = [spellings(slot.places[0])[-1] for slot in matching.missing]
     for prefix in _common_prefixes(matching.unused)[:2]:
@@ -58,6 +64,18 @@ def _trials(matching: Matching) -> Iterator[tuple[str, Matching]]:
     for parent, _ in indexed.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):
             yield with_rule(stack(f"{parent}.{{i}}", target))
+
+
+def _attention_rules(matching: Matching) -> list[Rule]:
+    """Rules for the first few kinds of attention module that have an unused weight."""
+    entries, unused = matching.state.entries, set(matching.unused)
+    layers = [n.removesuffix(".weight") for n in entries if n.endswith(".weight") and len(entries[n].shape) == 2]
+    kinds = {
+        (for_every_block(module), tuple(qkv), out): None
+        for module, qkv, out in separate_projections(layers if matching.model else [])
+        if is_plain(module) and any(join(module, f"{layer}.weight") in unused for layer in (*qkv, out))
+    }
+    return [attention(pattern, qkv=list(qkv), out=out) for pattern, qkv, out in list(kinds)[:3]]
 
 
 def _common_prefixes(names: Sequence[str]) -> list[str]:
