@@ -78,7 +78,10 @@ def compare_traces(
     ]
     with np.errstate(all="ignore"):
         report = _diagnose(pairs, rows, judge, Context(first, second, lone))
-        notes = [note, _forgiven(pairs, report, judge), *_notes(pairs, report, first, second)]
+        forgiven = _forgiven(pairs, report, judge)
+    if forgiven and not report.ok:
+        report, forgiven = replace(report, hint=forgiven), None
+    notes = [note, forgiven, *_notes(pairs, report, first, second)]
     if len(lone) > len({pair.link.a for pair in pairs}):
         notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))

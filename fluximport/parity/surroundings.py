@@ -29,7 +29,7 @@ def about_surroundings(pairs: Sequence[Pair], input_agreed: bool | None, context
     follows_attention = not input_agreed and previous is not None and _role(previous.link.b) is not None
     if hint := _attention(pairs, follows_attention, context):
         return hint
-    if input_agreed is False:
+    if input_agreed is False and not is_reordered(last.input):
         calls = context.a.calls
         between = calls[calls.index(earlier[-1].a_call) if earlier else 0 : calls.index(last.a_call)]
         if lone := [call.label for call in between if call.module in context.lone]:

@@ -70,6 +70,12 @@ def test_a_tolerance_of_the_users_own_is_the_only_judge(fault):
     assert "The tolerance lets a fault pass at blocks.1." in str(report)
 
 
+def test_a_fault_that_the_users_tolerance_lets_pass_is_the_hint_for_a_later_failure():
+    report = fx.compare_traces(*net_traces("gelu", [fx.param("head.bias", [fx.apply(np.zeros_like)])]), rtol=1e-2)
+    assert report.first == "head"
+    assert "exact GELU" in report.hint
+
+
 def test_a_wrong_gelu_is_found_below_the_tolerance():
     original = twins.randomized(nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)))
     original[2].bias.data += 20
