@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from brainharmony.errors import InputError
 from brainharmony.tables.reading import read_table
-from brainharmony.tables.table import Table, in_another_order
+from brainharmony.tables.table import Table
 from brainharmony.weights import Source
 
 
@@ -51,7 +51,7 @@ def read_geometry(gradients: Source, eigenmodes: Source) -> Geometry:
             f"and {eigenmodes} has {second.size}"
         )
     first, second = _by_region(gradients, first, max(shared)), _by_region(eigenmodes, second, max(shared))
-    if in_another_order(first.row_names, second.row_names):
+    if any(map(first.has_rows_in_another_order, second.row_labels)):
         raise InputError(f"{gradients} and {eigenmodes} name the same regions in different orders")
     return Geometry(first.values, second.values, second.row_names or first.row_names)
 

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 from brainharmony.errors import InputError
 from brainharmony.geometry import Geometry
 from brainharmony.tables.reading import read_table
-from brainharmony.tables.table import in_another_order
 from brainharmony.weights import Source
 
 Rows = Literal["regions", "time"]
@@ -58,7 +57,7 @@ def read_scan(path: Source, regions: int | Geometry, *, rows: Rows | None = None
             "pass rows='regions' or rows='time' (--rows on the command line)"
         )
     table = table if fits == ["regions"] else table.transposed()
-    if isinstance(regions, Geometry) and in_another_order(table.row_names, regions.region_names):
+    if isinstance(regions, Geometry) and table.has_rows_in_another_order(regions.region_names):
         raise InputError(f"{path}: it names the geometry's regions in another order; put them in that order")
     return table.values
 

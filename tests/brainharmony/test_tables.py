@@ -149,6 +149,9 @@ BAD_SCANS = {
     "columns are numbered but out of order": ",".join(sorted(GEOMETRY.region_names)) + "\n" + as_text(SCAN.T),
     "rows are numbered but out of order": "\n".join(as_text(index="from 1").splitlines()[::-1]),
     "column 10, 'last', is empty": "t," * 9 + "last\n" + as_text().replace("\n", ",\n"),
+    "first column of numbers holds only whole": as_text(np.column_stack([np.arange(12) // 4, SCAN]), index="names"),
+    "last row of numbers holds only whole": as_text(np.vstack([SCAN.T, np.arange(12) ** 2])),
+    "line 1, column 1 is 'censored'": ",".join(["censored"] * 12) + "\n" + as_text(SCAN.T),
     "it is empty": "\n\n",
     "no columns of numbers": "just words\n",
     "no known format": b"PK\x03\x04\x00\x00",
@@ -184,11 +187,26 @@ def test_rows_settles_a_square_table(tmp_path):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_regions_in_another_order_than_the_geometrys_are_refused(tmp_path, transposed):
+@pytest.mark.parametrize("layout", ["ns", "nhs", "hns"])
+def test_regions_in_another_order_than_the_geometrys_are_refused(tmp_path, transposed, layout):
     geometry = bh.Geometry(GEOMETRY.gradients, GEOMETRY.eigenmodes, tuple("ABCDEFGHIJKL"))
-    cells = np.column_stack([list("BACDEFGHIJKL"), SCAN.astype(str)])
+
+    def table(names):
+        parts = {"n": list(names), "h": list("LLLLLLRRRRRR"), "s": SCAN.astype(str)}
+        cells = np.column_stack([parts[part] for part in layout])
+        return "\n".join(map(",".join, cells.T if transposed else cells))
+
+    np.testing.assert_array_equal(read(tmp_path, table("ABCDEFGHIJKL"), geometry), SCAN)
     with pytest.raises(bh.InputError, match="regions in another order"):
-        read(tmp_path, "\n".join(map(",".join, cells.T if transposed else cells)), geometry)
+        read(tmp_path, table("BACDEFGHIJKL"), geometry)
+    with pytest.raises(bh.InputError, match="numbered but out of order"):
+        read(tmp_path, table(sorted(f"ROI_{number}" for number in range(12))))
+
+
+def test_names_in_the_last_column_are_checked_too(tmp_path):
+    geometry = bh.Geometry(GEOMETRY.gradients, GEOMETRY.eigenmodes, tuple("ABCDEFGHIJKL"))
+    with pytest.raises(bh.InputError, match="regions in another order"):
+        read(tmp_path, "\n".join(map(",".join, np.column_stack([SCAN.astype(str), list("BACDEFGHIJKL")]))), geometry)
 
 
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)])

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 from brainharmony.tables.table import TableError
 
-_MISSING = re.compile(r"|[-?.]|[+-]?(nan|inf|infinity)|n/?a|null|none|#(n/a|nv|[a-z/0]+[!?])", re.IGNORECASE)
+_MISSING = re.compile(
+    r"|[-?.]|[+-]?(nan|inf|infinity)|n/?a|null|none|missing|censored|scrubbed|excluded|#(n/a|nv|[a-z/0]+[!?])",
+    re.IGNORECASE,
+)
 _EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brainharmony.tables.cells import decimal_mark, describe_bad_cell, is_number, is_word, parse_number
-from brainharmony.tables.table import Table, TableError
+from brainharmony.tables.table import Names, Table, TableError
 
 # A comma may be a decimal mark and a space part of a name, so they are tried last.
 _SEPARATORS = "\t;|, "
@@ -45,12 +45,30 @@ def parse_text(text: str) -> Table:
         row, column = np.argwhere(~np.isfinite(numbers))[0] + (top, left)
         problem = describe_bad_cell(grid[row, column], mark)
         raise TableError(f"the cell at line {body[row].line}, column {column + 1} {problem}")
-    # Of several columns of labels, names say more than numbers do.
-    labels = sorted(grid[top:, :left].T, key=lambda column: is_word(column[0]))
-    row_names = tuple(labels[-1]) if labels else ()
+    _refuse_codes(numbers)
+    columns = [tuple(column) for column in (*grid[top:, :left].T, *grid[top:, right:].T) if any(column)]
     # A header may lack the cells above the row names.
-    names = grid[0, left:right] if top else header[left:right] if len(header) >= right else header
-    return Table(numbers, row_names, tuple(names) if len(names) == right - left else ())
+    headers = [tuple(cells[left:right] if len(cells) >= right else cells) for _, cells in rows[:start]]
+    headers = [names for names in (*headers, *map(tuple, grid[:top, left:right])) if len(names) == right - left]
+    return Table(numbers, _telling(columns), _telling(headers))
+
+
+def _telling(labels: list[Names]) -> tuple[Names, ...]:
+    """Beside names, numbers may be no more than a row's place before some sorting."""
+    return tuple([names for names in labels if is_word(names[0]) and len(set(names)) == len(names)] or labels)
+
+
+def _refuse_codes(numbers: NDArray[np.float32]) -> None:
+    """Whole numbers at the edge of fractional data may be ids, which would pass for one more sample."""
+    is_whole = numbers == np.round(numbers)
+    for line, table, whole in (("row", numbers, is_whole), ("column", numbers.T, is_whole.T)):
+        for edge, at in (("first", 0), ("last", -1)):
+            could_be_ids = len(table) > 2 and table.shape[1] >= 6 and whole[at].all() and np.ptp(table[at])
+            if could_be_ids and np.delete(whole, at, axis=0).mean() < 0.1:
+                raise TableError(
+                    f"its {edge} {line} of numbers holds only whole ones, so it could be labels or data; "
+                    "remove it, or save the table as .npy"
+                )
 
 
 def _split(line: str, separator: str) -> list[str]:
