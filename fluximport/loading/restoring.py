@@ -78,6 +78,9 @@ def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> 
 def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unused, missing: Missing) -> Any:
     slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
     extra = [name for name in saved.tensors if name not in slots]
+    if extra and not slots:
+        # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
+        unused, missing = "error", "error"
     absent = [slot.path for slot in target.entries if slot.required and slot.path not in slots and missing == "error"]
     wanted = {}
     for name, slot in slots.items():
@@ -96,7 +99,8 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
     if any(sections.values()):
         near = difflib.get_close_matches(absent[0], extra[:2000], 1) if absent else []
         hint = f" The model's {absent[0]} is nearest to the file's {near[0]}." if near else ""
-        raise error_of(f"Cannot load {saved.source}.{hint}", sections)
+        nothing = "" if slots else ": none of its paths is in the model"
+        raise error_of(f"Cannot load {saved.source}{nothing}.{hint}", sections)
     if extra and unused == "warn":
         warn(f"{saved.source} has {len(extra)} unused arrays: {listing(extra)}")
     values = kept_values(target, kept)

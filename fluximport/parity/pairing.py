@@ -66,10 +66,12 @@ def pair_up(a: Recording, b: Recording, links: Sequence[Link]) -> tuple[list[Pai
         if len(ours) == len(theirs):
             for (call, link), other in zip(ours, theirs, strict=True):
                 pairs += _pairs(link, call, other, a.module(link.a), b.module(twin))
-        elif len(ours) == 1 and (stacked := _stacked(theirs)):
-            (call, link), places[stacked] = ours[0], places[theirs[-1]]
-            found = [pair for pair in _pairs(link, call, stacked, a.module(link.a), b.module(twin)) if pair.output]
-            pairs += found
+        elif ours and theirs and len(theirs) % len(ours) == 0:
+            run = len(theirs) // len(ours)
+            for (call, link), end in zip(ours, range(run, len(theirs) + 1, run), strict=True):
+                if stacked := _stacked(theirs[end - run : end]):
+                    places[stacked] = places[theirs[end - 1]]
+                    pairs += [p for p in _pairs(link, call, stacked, a.module(link.a), b.module(twin)) if p.output]
         if len(ours) != len(theirs):
             reasons |= {link.a: f"{len(ours)} calls against {len(theirs)} of {twin}" for link in group}
     by_b = b.is_ordered and not a.is_ordered

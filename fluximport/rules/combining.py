@@ -59,7 +59,10 @@ class BiasSum(Operation):
         return "sum"
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        return computed(np.add, inputs, inputs[0].shape, inputs[0].dtype)
+        shape, dtype = inputs[0].shape, inputs[0].dtype
+        return computed(
+            lambda a, b: widened(a) + widened(b), inputs, shape, dtype, name="a summed bias", is_arithmetic=True
+        )
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         return [result, constant(0, result.shape, result.dtype)]
@@ -113,7 +116,7 @@ class WeightNorm(Operation):
                 raise RuleError("a weight-normed tensor has a direction of length zero, so it has no value")
             return np.asarray(widened(v) * (widened(g) / norm))
 
-        return computed(combine, inputs, direction.shape, direction.dtype)
+        return computed(combine, inputs, direction.shape, direction.dtype, name="a merged weight", is_arithmetic=True)
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         axes, shape = self._axes(*inputs), inputs[1].shape

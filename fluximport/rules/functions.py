@@ -60,6 +60,7 @@ class _Apply(Step):
 def apply(function: ArrayFunction, inverse: ArrayFunction | None = None) -> Step:
     """Pass the whole tensor, as a NumPy array, through `function`. An export needs the `inverse`.
 
+    The array has the file's dtype, so widen a 16-bit one before any arithmetic.
     Planning calls `function` on made-up values, to learn the shape and dtype of its result.
     """
     return _Apply(function, inverse)

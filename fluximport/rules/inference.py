@@ -84,6 +84,12 @@ class Inference:
                 f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
             )
         self._check_orientation(weight, f"fx.linear({name!r})")
+        if layer.flattened and math.prod(layer.flattened) not in weight.shape:
+            raise Misfit(
+                f"part of this layer's input is a channels-last feature map {format_shape(layer.flattened)}, and "
+                "PyTorch flattens channels first. Transpose the map to channels first in the model, or reorder the "
+                f"weight's columns with fx.layer and fx.take, or add fx.linear({name!r}) if the orders do agree."
+            )
         if layer.flattened:
             *window, channels = layer.flattened
             axes = "dhw"[-len(window) :]

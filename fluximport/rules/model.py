@@ -36,7 +36,7 @@ class Layer:
     transpose_kernel: bool = False
     runs_backward: bool = False
     flattened: tuple[int, ...] = ()
-    """The channels-last feature map that a linear layer's input is known to be flattened from."""
+    """The channels-last feature map that a linear layer's input, or part of it, is known to be flattened from."""
     may_follow_flatten: bool = False
     """Set where the data flow is unknown, and the widths suggest such an input."""
 

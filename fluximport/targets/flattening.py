@@ -25,14 +25,14 @@ def mark(x: Any, path: Path) -> Any:
 
 
 def flattened_inputs(program: Jaxpr) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    """Each marked layer whose input is a convolution's output, flattened as it lay, and that map's shape."""
+    """Each marked layer whose input holds a convolution's output, flattened as it lay, and that map's shape."""
     makers = {variable: equation for equation in program.eqns for variable in equation.outvars}
     for equation in program.eqns:
         for inner in equation.params.values():
             if isinstance(inner, Jaxpr | ClosedJaxpr):
                 yield from flattened_inputs(inner.jaxpr if isinstance(inner, ClosedJaxpr) else inner)
         label = equation.params["name"] if equation.primitive.name == "name" else ""
-        if label.startswith(_MARK) and (feature_map := _feature_map(equation, makers)):
+        if label.startswith(_MARK) and (feature_map := _feature_map(equation.invars[0], makers)):
             yield tuple(json.loads(label.removeprefix(_MARK))), feature_map
 
 
@@ -40,8 +40,7 @@ def _shape(variable: Any) -> tuple[int, ...]:
     return tuple(getattr(variable.aval, "shape", ()))
 
 
-def _feature_map(marker: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> tuple[int, ...]:
-    variable: Any = marker.invars[0]
+def _feature_map(variable: Any, makers: Mapping[Var, JaxprEqn]) -> tuple[int, ...]:
     width = _shape(variable)[-1]
     found: tuple[int, ...] = ()
     while isinstance(variable, Var) and (equation := makers.get(variable)) and equation.invars:
@@ -49,6 +48,8 @@ def _feature_map(marker: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> tuple[int,
             break
         if equation.primitive.name == "conv_general_dilated":
             return found if found[-1:] == _shape(variable)[-1:] else ()
+        if equation.primitive.name == "concatenate" and not found:
+            return next(filter(None, (_feature_map(part, makers) for part in equation.invars)), ())
         variable = max(equation.invars, key=lambda each: math.prod(_shape(each)))
         if equation.primitive.name == "reshape" and not found:
             tails = (_shape(variable)[-rank:] for rank in (2, 3, 4))

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from fluximport.errors import CheckpointError, RuleError
 from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.casting import is_lossless
+from fluximport.tensors.casting import is_lossless, widened
 from fluximport.tensors.copying import Copier
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
@@ -232,7 +232,7 @@ class Strided(LazyTensor):
         return LazyTensor._regroup(simplest, shape)
 
     def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor:
-        if not is_lossless(self._stored, self.dtype):
+        if not is_lossless(self._stored, self.dtype) and not isinstance(self.storage, _Unrounded):
             return self.whole().astype(dtype, name)
         view = self._view(self.offset, self.shape, self.strides)
         view.dtype, view._name = dtype, name
@@ -242,6 +242,10 @@ class Strided(LazyTensor):
         view = Strided(self.storage, offset, shape, strides, self._stored)
         view.dtype, view._name = self.dtype, self._name
         return view
+
+
+class _Unrounded(ComputedStorage):
+    """Values with more digits than their tensor's dtype. A cast starts from these, and so rounds only once."""
 
 
 def _is_basic_index(part: object) -> bool:
@@ -272,19 +276,25 @@ def computed(
     dtype: DTypeLike,
     *,
     name: str = "a computed tensor",
+    is_arithmetic: bool = False,
 ) -> LazyTensor:
-    """The result of `function` on the inputs' whole arrays, worked out each time that it is read."""
+    """The result of `function` on the inputs' whole arrays, worked out each time that it is read.
+
+    With `is_arithmetic`, the result is held in 64 bits until it is read as `dtype`, or as whatever it is cast to.
+    """
     expected, dtype = tuple(shape), np.dtype(dtype)
+    held = widened(np.empty(0, dtype)).dtype if is_arithmetic else dtype
 
     def produce() -> NDArray[Any]:
-        result = np.asarray(function(*(tensor.read() for tensor in inputs)), dtype, order="C")
+        result = np.asarray(function(*(tensor.read() for tensor in inputs)), held, order="C")
         if result.shape != expected:
             raise RuleError(f"{name} has the shape {format_shape(result.shape)}, not {format_shape(expected)}")
         return result
 
     problem = next((tensor.problem for tensor in inputs if tensor.problem), None)
-    storage = ComputedStorage(name, math.prod(expected) * dtype.itemsize, produce, problem)
-    return Strided.row_major(storage, 0, expected, dtype)
+    kind = _Unrounded if is_arithmetic else ComputedStorage
+    storage = kind(name, math.prod(expected) * held.itemsize, produce, problem)
+    return Strided.row_major(storage, 0, expected, held).astype(dtype, name)
 
 
 def unreadable(shape: Sequence[int], dtype: DTypeLike, message: str) -> LazyTensor:

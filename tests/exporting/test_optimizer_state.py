@@ -235,6 +235,16 @@ def test_a_frozen_layer_is_settled_only_by_its_empty_positions():
         assert_continues(*trained(lambda m: torch.optim.Adam(m.b.parameters(), 0.01)), tx)
 
 
+def test_a_frozen_block_in_a_stack_is_remarked_on():
+    model = randomized(nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4)))
+    checkpoint, _ = trained(model=model, loss=lambda m, _: m(torch.ones(4)).square().mean())
+    rules = [*RULES, fx.stack("{i}", "blocks")]
+    params = fx.import_torch_ckpt(checkpoint, rules)
+    with pytest.warns(UserWarning, match=r"no optimizer state for 0\.weight, 0\.bias"):
+        state = fx.import_optimizer_state(checkpoint, rules, optimizer=optax.adam(0.01), params=params)
+    assert [bool(block.any()) for block in state[0].mu["params"]["blocks"]["kernel"]] == [False, True]
+
+
 def test_buffers_and_ties_do_not_shift_the_order():
     model = nn.ModuleDict(
         {"wte": nn.Embedding(4, 4), "bn": nn.BatchNorm1d(4), "ln": nn.LayerNorm(4), "head": nn.Linear(4, 4, bias=False)}

@@ -165,3 +165,9 @@ def test_a_failed_save_leaves_the_old_one_whole(path):
 
 def test_an_array_fetched_in_parts_is_whole():
     np.testing.assert_array_equal(fetched_in_parts(jnp.asarray(normal(7, 3)), 30).transpose([1, 0]), normal(7, 3).T)
+
+
+def test_leniency_does_not_excuse_loading_nothing(tmp_path):
+    fx.save_params({"params": {"w": np.ones(2, np.float32)}}, tmp_path / "p.safetensors")
+    with pytest.raises(fx.RuleError, match=r"none of its paths is in the model"):
+        fx.load_params(tmp_path / "p.safetensors", like={"w": np.zeros(2)}, unused="ignore", missing="keep")

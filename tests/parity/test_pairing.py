@@ -308,3 +308,24 @@ def test_arrays_added_by_hand_are_compared_too():
     a, b = twins.net_traces()
     a["image"], b["image"] = np.full((2, 2), 200, np.uint8), np.full((2, 2), 201, np.uint8)
     assert fx.compare_traces(a, b, [fx.rename("image", "elsewhere")]).first == "image"
+
+
+def test_the_rows_of_a_vmap_pair_up_in_each_turn_of_a_scan():
+    class Turn(linen.Module):
+        @linen.compact
+        def __call__(self, x, _):
+            return linen.Dense(8, name="fc")(x), None
+
+    mapped = linen.vmap(Turn, variable_axes={"params": None}, split_rngs={"params": False})
+    scanned = linen.scan(mapped, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+    model = twins.linen_module(lambda m, x: scanned(name="turns")(x, None)[0])
+    turns = nn.Sequential(*(torch_module(lambda m, x: m.fc(x), fc=nn.Linear(8, 8)) for _ in range(3)))
+    original = torch_module(lambda m, x: m.turns(x), turns=turns)
+    rules = [fx.stack("turns.{i}", "turns")]
+    report = compare(original, model, SEQUENCES, rules)
+    assert report.ok
+    assert {"turns.0.fc", "turns.1.fc", "turns.2.fc"} <= set(report.compared)
+    assert (
+        compare(original, model, SEQUENCES, [fx.linear("turns.1.fc", stored="in_out"), fx.linear("**"), *rules]).first
+        == "turns.1.fc"
+    )

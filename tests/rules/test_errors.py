@@ -2,6 +2,7 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
@@ -229,3 +230,25 @@ def test_a_rule_in_the_wrong_place_is_moved_and_a_fix_is_given_once():
     assert "Moving fx.rename('layers', 'body') to the end makes" in message(weights(), rules, like=like)
     like = shapes(layers__fc__kernel=(11, 2, 3), layers__proj__kernel=(11, 3, 3))
     assert message(weights(), rules, like=like).count("12 blocks to stack") == 1
+
+
+@pytest.mark.parametrize("is_channels_first", [False, True])
+def test_a_flattened_map_beside_other_features_is_not_guessed(is_channels_first):
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, image, extra):
+            x = linen.Conv(4, (1, 1), name="conv")(image)
+            x = x.transpose(0, 3, 1, 2) if is_channels_first else x
+            return linen.Dense(3, name="fc")(jnp.concatenate([extra, x.reshape(1, -1)], 1))
+
+    source = {
+        "conv.weight": normal(4, 2, 1, 1),
+        "conv.bias": normal(4),
+        "fc.weight": normal(3, 86),
+        "fc.bias": normal(3),
+    }
+    like = fx.blueprint(Net(), normal(1, 3, 3, 2), normal(1, 50))
+    if is_channels_first:
+        assert len(fx.plan_import(source, like=like).rows) == 4
+    else:
+        assert "part of this layer's input is a channels-last feature map [3, 3, 4]" in message(source, like=like)

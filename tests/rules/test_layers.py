@@ -112,3 +112,11 @@ def test_a_flatten_is_inferred_only_where_the_model_keeps_pytorchs_order():
     with pytest.warns(UserWarning, match="flattened feature map"):
         fx.plan_import(net.state_dict(), like=NnxNet)
     assert len(fx.plan_import(net.state_dict(), [layout], like=NnxNet).rows) == 4
+
+
+@pytest.mark.parametrize("name", ["lstm cell", "weight norm"])
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_arithmetic_on_a_half_precision_file_is_rounded_once(name, dtype):
+    model, rules = CASES[name].torch_model().bfloat16(), CASES[name].rules
+    found = fx.import_torch_ckpt(model.state_dict(), rules, dtype=dtype)
+    assert_same_trees(found, fx.import_torch_ckpt(model.float().state_dict(), rules, dtype=dtype or "bfloat16"))
