@@ -174,3 +174,9 @@ def test_every_public_checkpoint_gets_a_draft_that_runs(shared, capsys):
         exec(capsys.readouterr().out, namespace := {})
         with fx.plan_import(path, namespace["RULES"], raw=True) as plan:
             assert not plan.unmatched_rules
+
+
+def test_float64_is_not_quietly_written_as_float32(weights, tmp_path, capsys):
+    (tmp_path / "all.py").write_text("import fluximport as fx\nRULES = [fx.linear('*')]")
+    assert main(["convert", "m.pt", "p.safetensors", "--rules", "all.py", "--dtype", "float64"]) == 1
+    assert "JAX_ENABLE_X64=1" in capsys.readouterr().err

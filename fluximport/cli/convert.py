@@ -35,6 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         options.refuse_to_replace(arguments.out, arguments)
     settings = options.mapping_options(arguments) | options.reading_options(arguments)
     with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
+        if arguments.dtype == "float64" and not any(row.dtype == "float64" for row in plan.rows):
+            raise fx.RuleError("JAX would narrow float64 to float32. Set JAX_ENABLE_X64=1 to keep it.")
         if arguments.dry_run:
             from rich.console import Console
 

@@ -54,9 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         text = str(report)
     else:
         with ExitStack() as stack:
-            tensors = _selected(
-                [_tensors(source, arguments, stack) for source in (arguments.a, arguments.b)], arguments
-            )
+            tensors = _open_both(arguments, stack)
             report = Report(compare_checkpoints(*tensors, **tolerances))
         failed, total = [row for row in report.rows if not row.ok], len(report.rows)
         text = (
@@ -79,24 +77,26 @@ def _are_traces(arguments: argparse.Namespace) -> bool:
         return VERSION_KEY in a.metadata or VERSION_KEY in b.metadata
 
 
-def _tensors(source: str, arguments: argparse.Namespace, stack: ExitStack) -> Mapping[str, LazyTensor]:
-    if not is_orbax_folder(Path(source)):
-        return stack.enter_context(fx.open_checkpoint(source, key=arguments.key, raw=arguments.raw))
-    from fluximport.saving.saved import open_params
+def _open_both(arguments: argparse.Namespace, stack: ExitStack) -> list[Mapping[str, LazyTensor]]:
+    """The reading options need fit only one side, since an export of a part holds nothing else."""
+    options = reading_options(arguments)
+    both: list[Mapping[str, LazyTensor]] = []
+    misfits: list[Exception] = []
+    for source in (arguments.a, arguments.b):
+        if is_orbax_folder(Path(source)):
+            from fluximport.saving.saved import open_params
 
-    return stack.enter_context(open_params(source)).tensors
-
-
-def _selected(both: list[Mapping[str, LazyTensor]], arguments: argparse.Namespace) -> list[Mapping[str, LazyTensor]]:
-    """`--select` need match only one side, since an export of a selection holds nothing else."""
-    narrowed, errors = [], []
-    for tensors in both:
-        if isinstance(tensors, fx.Checkpoint):
-            try:
-                tensors = fx.open_checkpoint(tensors, select=arguments.select, strip_prefix=arguments.strip_prefix)
-            except fx.CheckpointError as error:
-                errors.append(error)
-        narrowed.append(tensors)
-    if errors and (len(errors) == len(both) or not arguments.select):
-        raise errors[0]
-    return narrowed
+            both.append(stack.enter_context(open_params(source)).tensors)
+            if any(options.values()):
+                misfits.append(fx.CheckpointError(f"{source}: the reading options do not apply to an Orbax folder"))
+            continue
+        try:
+            both.append(stack.enter_context(fx.open_checkpoint(source, **options)))
+        except fx.CheckpointError as error:
+            misfits.append(error)
+            both.append(plain := stack.enter_context(fx.open_checkpoint(source)))
+            if plain.key:
+                raise
+    if len(misfits) == len(both):
+        raise misfits[0]
+    return both

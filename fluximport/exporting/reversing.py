@@ -57,10 +57,12 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
         except Misfit as misfit:
             problems.append(f"{path}: {misfit}")
     if not problems:
-        tied = {group[0] for group in groups if len(group) > 1} | {
-            leaders[s] for _, s in matching.state.ties if s in leaders
-        }
+        tied = {group[0] for group in groups if len(group) > 1} | {leaders[s] for s in matching.state.tied_sources}
         problems = list(_broken_ties(writes, state, leaders, tied))
+        # The model may have only one side of a tie, and the file both.
+        for spare, twin in matching.must_agree:
+            if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
+                spare.put(twin.evaluate(state.__getitem__), state)
     _warn_about_stale_copies(template, leaders, state.changed)
     # One cast for each tied group, so that the writer sees the same tensor under each name.
     cast = {name: tensor.astype(template[name].dtype, name) for name, tensor in state.changed.items()}
@@ -75,13 +77,14 @@ def _broken_ties(
     contested = {leader for leader in tied if writers[leader] > 1}
     for path, value, tensor in writes:
         if names := [name for name in value.sources() if leaders[name] in contested]:
-            again = _TiedTensors(state, leaders)
+            # Untied, so that two parts of one leaf cannot overwrite each other either.
+            again = _TiedTensors(state, {name: name for name in value.sources()})
             value.put(tensor, again)
             if not all(are_equal(again[name], state[name]) for name in names):
                 group = [name for name, leader in leaders.items() if leader == leaders[names[0]]]
                 yield (
-                    f"{path}: it differs from another leaf, and the template has one tied tensor for both "
-                    f"({listing(group)}). Use a template whose weights are not tied."
+                    f"{path}: it differs from another leaf, or from another part of itself, and the template has one "
+                    f"tied tensor for both ({listing(group)}). Use a template whose weights are not tied."
                 )
 
 

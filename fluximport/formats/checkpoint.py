@@ -127,6 +127,9 @@ def open_checkpoint(
     ...     dict(checkpoint), checkpoint.extras
     ({'fc.weight': LazyTensor(float32[2, 3])}, {'epoch': 7})
     """
+    for option, value in (("key", key), ("select", select), ("strip_prefix", strip_prefix)):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{option}= is one dotted name, as text, not {value!r}")
     with collector_paused(), ExitStack() as on_failure:
         opened, release = _open(source, verify)
         on_failure.callback(release)

@@ -49,7 +49,7 @@ class Outputs:
     """Applies `dtype=` and `sharding=`, and notes in `problems` the leaves that they do not fit."""
 
     def __init__(self, target: Target | None, dtype: DTypeChoice, sharding: Any) -> None:
-        self.problems: list[str] = []
+        self.problems = [target.problem] if target and target.problem else []
         self._target = target
         self._jax_dtype = cache(_jax_dtype)
         self._shardings = Shardings(sharding)

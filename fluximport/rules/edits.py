@@ -25,6 +25,8 @@ class StateDict:
         self.ties: list[tuple[str, str]] = []
         self.optional: set[str] = set()
         """Names that a tie added, which no model is obliged to use."""
+        self.tied_sources: set[str] = set()
+        """The file's tensors behind the ties, which may be on names that an earlier edit made."""
 
     def modules(self) -> dict[str, None]:
         """Every name that has tensors below it, in file order."""
@@ -46,6 +48,7 @@ class StateDict:
 
     def tie(self, name: str, source: str) -> None:
         self.ties.append((name, source))
+        self.tied_sources.update(self.entries[source].sources())
         if name not in self.entries:
             self.add(name, self.entries[source])
             self.optional.add(name)

@@ -39,7 +39,7 @@ def check(
         "Likely fix:": [advice] if advice else [],
         "These do not fit:": misfits,
         f"Unused tensors ({len(unused)}). {for_unused}:": list(_unused_lines(matching, unused)),
-        f"Missing from the file ({len(missing)}). {for_missing}:": list(_missing_lines(missing)),
+        f"Missing from the file ({len(missing)}). {for_missing}:": list(_missing_lines(matching, missing)),
         "Rules that matched nothing:": [describe_idle_rule(matching, rule) for rule in matching.idle_rules],
     }
     raise error_of(heading, sections)
@@ -160,9 +160,13 @@ def _claiming_advice(matching: Matching, name: str) -> str | None:
     return None
 
 
-def _missing_lines(missing: Sequence[Slot]) -> Iterator[str]:
+def _missing_lines(matching: Matching, missing: Sequence[Slot]) -> Iterator[str]:
     for group in fold(missing, lambda slot: f"{slot.path} {slot.shape}"):
-        yield f"{group[0].path} {format_shape(group[0].shape)}{_alike([slot.path for slot in group])}"
+        line = f"{group[0].path} {format_shape(group[0].shape)}{_alike([slot.path for slot in group])}"
+        owner = matching.model and matching.model.layer_at(".".join(group[0].places[0][:-2]))
+        if owner and owner.kind is Kind.WEIGHT_NORM:
+            line += ". PyTorch's length and direction are merged into one kernel, so drop the nnx.WeightNorm wrapper."
+        yield line
 
 
 def _alike(names: Sequence[str]) -> str:

@@ -1,7 +1,6 @@
 """The fourth stage: choosing a rule for a module from the kind of layer that the model has in its place."""
 
 import math
-import re
 from collections.abc import Iterator
 
 from fluximport.rules import layers
@@ -39,7 +38,7 @@ class Inference:
             yield from self._attention(module)
         elif layer.kind is Kind.PRELU:
             yield from _prelu(module)
-        else:
+        elif layer.kind is not Kind.WEIGHT_NORM:
             _merge_weight_norm(module)
             if layer.kind in _PLAIN:
                 yield from _PLAIN[layer.kind](module)
@@ -52,9 +51,9 @@ class Inference:
         value = scope.values[name]
         parent, _, leaf = name.rpartition(".")
         layer = scope.layer_at(parent)
-        if layer is not None and leaf == "kernel" and value.entries()[0].rpartition(".")[2] == "weight":
+        if layer is not None and leaf == "kernel" and value.sources()[0].endswith("weight") and not value.in_out:
             scope.problems.add(
-                f"{value.entries()[0]} is renamed to kernel, which would copy it in PyTorch's layout. "
+                f"{value.sources()[0]} is renamed to kernel, which would copy it in PyTorch's layout. "
                 "Drop that rename: a layer's rule, written or inferred, renames its weight as it rearranges it."
             )
         if scope.shape_at(name) is not None:
@@ -93,16 +92,19 @@ class Inference:
         if layer.flattened:
             *window, channels = layer.flattened
             axes = "dhw"[-len(window) :]
+            inputs = f"({' '.join(axes)} c)" if layer.input_axes == 1 else f"{' '.join(axes)} c"
             sizes = "".join(f", {axis}={size}" for axis, size in zip(axes, window, strict=False))
             raise Misfit(
                 f"the model flattens a channels-last feature map {format_shape(layer.flattened)} into this layer, "
                 f"and PyTorch flattens channels first. Add fx.linear({name!r}, layout='o (c {' '.join(axes)}) -> "
-                f"({' '.join(axes)} c) o', c={channels}{sizes}), or fx.linear({name!r}) if the orders do agree."
+                f"{inputs} o', c={channels}{sizes}), or fx.linear({name!r}) if the orders do agree."
             )
         if layer.may_follow_flatten:
+            layout = "o (c s) -> (s c) o" if layer.input_axes == 1 else "o (c h w) -> h w c o"
+            sizes = "c=CHANNELS" if layer.input_axes == 1 else "c=CHANNELS, h=HEIGHT"
             module.scope.problems.warn(
                 f"{name} may take a flattened feature map, which PyTorch orders channels first. If the Flax model "
-                f"flattens channels last, add fx.linear({name!r}, layout='o (c s) -> (s c) o', c=CHANNELS). "
+                f"flattens channels last, add fx.linear({name!r}, layout={layout!r}, {sizes}). "
                 f"If not, fx.linear({name!r}) silences this warning."
             )
 
@@ -157,7 +159,12 @@ def _merge_weight_norm(module: Module) -> None:
 def _kernel_steps(layer: Layer, matrix: tuple[int, ...], kernel: tuple[int, ...]) -> list[Step]:
     """Steps from `[in, out]` to the kernel's axes. There are none if the sizes disagree, which is reported later."""
     if layer.kind is Kind.EINSUM:
-        inputs, outputs = _einsum_axes(layer.equation, len(kernel))
+        if (axes := layer.einsum_axes()) is None:
+            raise Misfit(
+                f"the model's Einsum ({layer.equation or 'its equation is given per call'}) is not a plain linear "
+                "map, so it needs fx.linear with layout=, or fx.param."
+            )
+        inputs, outputs = axes
     elif layer.input_axes:
         inputs, outputs = list(range(layer.input_axes)), list(range(layer.input_axes, len(kernel)))
     else:
@@ -167,17 +174,3 @@ def _kernel_steps(layer: Layer, matrix: tuple[int, ...], kernel: tuple[int, ...]
         return []
     steps = [] if len(inputs) == len(outputs) == 1 else [reshape([kernel[axis] for axis in order])]
     return steps if order == sorted(order) else [*steps, transpose([order.index(a) for a in range(len(order))])]
-
-
-def _einsum_axes(equation: str, rank: int) -> tuple[list[int], list[int]]:
-    """The kernel's input and output axes, each in the order that the activations have them."""
-    if parts := re.fullmatch(r"([\w.]*),(\w+)->([\w.]*)", equation.replace(" ", "")):
-        before, kernel, after = parts.groups()
-        inputs = [kernel.index(axis) for axis in before if axis in kernel and axis not in after]
-        outputs = [kernel.index(axis) for axis in after if axis in kernel and axis not in before]
-        if sorted(inputs + outputs) == list(range(rank)):
-            return inputs, outputs
-    raise Misfit(
-        f"the model's Einsum ({equation or 'its equation is given per call'}) is not a plain linear map, "
-        "so it needs fx.linear with layout=, or fx.param."
-    )

@@ -85,7 +85,9 @@ class LinearConversion:
         in_out = self.in_out or (weight is not None and weight.in_out)
         if weight is not None:
             require_rank(weight, self.layout is not None or len(weight.shape) == 2, "rank 2")
-            steps = [self.layout] if self.layout else [] if in_out else [_TRANSPOSE]
+            found = module.scope.layer_at(module.target())
+            wants_in_out = found is None or found.einsum_axes() != ([1], [0])
+            steps = [self.layout] if self.layout else [] if in_out == wants_in_out else [_TRANSPOSE]
             kernel = weight.then(*steps)
             advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
             _check_bias(weight, bias, -1 if in_out else 0, advice)

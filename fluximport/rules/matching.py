@@ -103,6 +103,9 @@ class Matching:
                     self.fresh.add(slot)
                     self._matched.add(rule)
 
+    def _is_fresh_place(self, place: Path) -> bool:
+        return any(rule.covers(name) for rule in self._fresh_rules for name in spellings(place))
+
     def _is_fresh(self, path: str) -> bool:
         # A rule that covers no leaf of the model is a typo, and must not swallow tensors.
         rules = (rule for rule in self._fresh_rules if rule in self._matched)
@@ -180,6 +183,11 @@ class Matching:
         elif len(slots := self.model.slots_at(path, claim.collection)) == 1:
             key, place = slots[0]
             if key in self.fresh:
+                if not self._is_fresh_place(place) and not self.state.optional.issuperset(claim.value.entries()):
+                    self.problems.add(
+                        f"{claim.value.entries()[0]} would be dropped, as the model shares {key.path} with a fresh "
+                        f"layer. Narrow that fx.fresh to keep it, or add fx.fresh({path!r}) to drop it."
+                    )
                 return
         else:
             if slots:
@@ -194,9 +202,9 @@ class Matching:
     def _unused(self) -> list[str]:
         used = self._used - self.homeless.keys()
         entries = self.state.entries
-        for pair in self.state.ties:
-            for spare, twin in (pair, pair[::-1]):
-                if spare in entries and spare not in used and twin in used:
-                    used.add(spare)
-                    self.must_agree.append((entries[spare], entries[twin]))
+        pairs = [way for pair in self.state.ties for way in (pair, pair[::-1]) if way[0] in entries]
+        # Ties form chains, so one that is used may vouch for another in the next round.
+        while spares := {spare: twin for spare, twin in pairs if spare not in used and twin in used}:
+            used.update(spares)
+            self.must_agree += [(entries[spare], entries[twin]) for spare, twin in spares.items()]
         return [name for name in entries if name not in used and name not in self.state.optional]

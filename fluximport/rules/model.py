@@ -25,6 +25,7 @@ class Kind(Enum):
     ATTENTION = auto()
     LSTM = auto()
     GRU = auto()
+    WEIGHT_NORM = auto()
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Layer:
     """The channels-last feature map that a linear layer's input, or part of it, is known to be flattened from."""
     may_follow_flatten: bool = False
     """Set where the data flow is unknown, and the widths suggest such an input."""
+
+    def einsum_axes(self) -> tuple[list[int], list[int]] | None:
+        """The kernel's input and output axes, in the activations' order. None unless it is a plain linear map."""
+        if parts := re.fullmatch(r"([\w.]*),(\w+)->([\w.]*)", self.equation.replace(" ", "")):
+            before, kernel, after = parts.groups()
+            inputs = [kernel.index(axis) for axis in before if axis in kernel and axis not in after]
+            outputs = [kernel.index(axis) for axis in after if axis in kernel and axis not in before]
+            if sorted(inputs + outputs) == list(range(len(kernel))):
+                return inputs, outputs
+        return None
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,11 @@ _MARK = "fluximport:"
 _REORDERING = {"transpose", "dot_general", "gather", "name"}
 
 
-def mark(x: Any, path: Path) -> Any:
-    """Label the input of the linear layer at `path` in the program being traced."""
-    return checkpoint_name(x, _MARK + json.dumps(path)) if isinstance(x, jax.Array) else x
+def mark(x: Any, path: Path, input_axes: int) -> None:
+    """Label the input of the linear layer at `path` in the program being traced. Several axes count as flattened."""
+    if isinstance(x, jax.Array):
+        features = x.reshape(*x.shape[:-input_axes], -1) if input_axes > 1 else x
+        checkpoint_name(features, _MARK + json.dumps(path))
 
 
 def flattened_inputs(program: Jaxpr) -> Iterator[tuple[Path, tuple[int, ...]]]:
@@ -69,5 +71,5 @@ def suspects(layers: Mapping[Path, Layer], shapes: Mapping[Path, tuple[int, ...]
     return [
         path
         for path, shape in kernels(Kind.LINEAR).items()
-        if len(shape) == 2 and suggests_flatten(shape[0], channels, widths)
+        if suggests_flatten(math.prod(shape[: layers[path].input_axes]), channels, widths)
     ]

@@ -21,6 +21,7 @@ _KINDS: dict[Kind, tuple[type, ...]] = {
     Kind.ATTENTION: (linen.MultiHeadDotProductAttention, nnx.MultiHeadAttention),
     Kind.LSTM: (linen.LSTMCell, linen.OptimizedLSTMCell, nnx.LSTMCell, nnx.OptimizedLSTMCell),
     Kind.GRU: (linen.GRUCell, nnx.GRUCell),
+    Kind.WEIGHT_NORM: (nnx.WeightNorm,),
 }
 _KIND_OF_CLASS = {cls: kind for kind, classes in _KINDS.items() for cls in classes}
 

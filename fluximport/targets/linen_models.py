@@ -86,7 +86,7 @@ class _Survey:
             if layer.kind is Kind.EINSUM and not layer.equation and context.method_name == "__call__":
                 layer = replace(layer, equation=kwargs.get("einsum_str") or "".join(args[1:2]))
             if layer.kind is Kind.LINEAR and args and context.method_name == "__call__":
-                args = (flattening.mark(args[0], module.path), *args[1:])
+                flattening.mark(args[0], module.path, layer.input_axes)
             self.layers[module.path] = layer
         elif layer is not None:
             self.layers.setdefault(module.path, layer)

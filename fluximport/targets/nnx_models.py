@@ -27,6 +27,10 @@ _NEEDS_VALUES = (
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
+_REFERS_TO_ITSELF = (
+    "the module in like= keeps a bound method or a closure that reaches its own weights, which a copy would still "
+    "use. Pass a function that builds the module: like=lambda: Model(nnx.Rngs(0))."
+)
 
 
 class _Untraceable(Exception):
@@ -65,9 +69,20 @@ def _survey(module: Any) -> dict[str, Any]:
     return {"layers": layers, "aliases": aliases}
 
 
-def module_target(module: Any) -> Target:
+def module_target(module: Any, factory: Callable[[], Any] | None = None) -> Target:
+    """`factory` builds more modules like this one."""
     structure, state = nnx.split(module)
-    return Target(state, finish=lambda filled: nnx.merge(structure, filled), **_survey(module))
+    weights = {id(node) for _, node in _walk(module) if isinstance(node, nnx.Param | nnx.BatchStat)}
+    if not _hides(structure, lambda item: id(item) in weights):
+        return Target(state, finish=lambda filled: nnx.merge(structure, filled), **_survey(module))
+
+    # In a merged copy, a bound method or a closure would go on using this module's weights.
+    def finish(filled: Any) -> Any:
+        assert factory is not None
+        nnx.update(result := factory(), filled)
+        return result
+
+    return Target(state, finish=finish, problem=None if factory else _REFERS_TO_ITSELF, **_survey(module))
 
 
 def factory_target(factory: Callable[[], Any], mesh: Mesh | None) -> Target:
@@ -79,8 +94,12 @@ def factory_target(factory: Callable[[], Any], mesh: Mesh | None) -> Target:
     try:
         return _traced_target(factory, mesh)
     except (_Untraceable, *_NEEDS_VALUES):
-        with under(mesh):
-            return module_target(_checked(factory()))
+
+        def build() -> Any:
+            with under(mesh):
+                return _checked(factory())
+
+        return module_target(build(), build)
 
 
 def _checked(module: Any) -> Any:
@@ -106,7 +125,7 @@ def _traced_target(factory: Callable[[], Any], mesh: Mesh | None) -> Target:
 
     def trace() -> Any:
         module, structure, state = build()
-        if _holds_tracer(structure):
+        if _hides(structure, lambda item: isinstance(item, jax.core.Tracer)):
             raise _Untraceable
         constants = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in jax.tree.leaves(state)]
         seen.update(structure=structure, constants=constants, survey=_survey(module))
@@ -139,15 +158,15 @@ def _traced_target(factory: Callable[[], Any], mesh: Mesh | None) -> Target:
     )
 
 
-def _holds_tracer(root: Any) -> bool:
-    """Whether a traced array hides in a module's static parts, such as a closure, where it would be lost."""
+def _hides(root: Any, is_sought: Callable[[Any], bool]) -> bool:
+    """Whether something hides in a module's static parts, such as a closure, where no split reaches it."""
     pending, seen = [root], set()
     while pending:
         item = pending.pop()
         if id(item) in seen or isinstance(item, type | ModuleType | str | int | float):
             continue
         seen.add(id(item))
-        if isinstance(item, jax.core.Tracer):
+        if is_sought(item):
             return True
         if isinstance(item, FunctionType):
             pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]

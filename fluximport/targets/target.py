@@ -12,7 +12,7 @@ from jax.sharding import Mesh, Sharding
 
 from fluximport.collector import collector_paused
 from fluximport.errors import RuleError
-from fluximport.rules.model import Layer, Model, Path, Slot
+from fluximport.rules.model import Kind, Layer, Model, Path, Slot
 from fluximport.targets.trees import Entry, entries_of, is_random_key
 from fluximport.text import format_shape, printable
 
@@ -33,6 +33,7 @@ class Target:
         initialise: A traceable function that gives the leaves, in order, with their initial values.
         context: What `initialise` must run under.
         finish: Makes the result from the filled tree.
+        problem: Why no result can be made, though the leaves can be read.
     """
 
     @collector_paused()
@@ -45,9 +46,12 @@ class Target:
         initialise: Callable[[], list[Any]] | None = None,
         context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
         finish: Callable[[Any], Any] = lambda tree: tree,
+        problem: str | None = None,
     ) -> None:
         self.infers = layers is not None
         self.finish = finish
+        self.problem = problem
+        self._layers = layers or {}
         self._structure = jax.tree.structure(tree)
         self._initialise = initialise
         self._context = context
@@ -55,7 +59,7 @@ class Target:
             isinstance(tree.get(name), Mapping) for name in _WEIGHT_COLLECTIONS
         )
         self.entries = {self._slot(entry, aliases or {}): entry for entry in entries_of(tree)}
-        self.model = Model(list(self.entries), layers or {})
+        self.model = Model(list(self.entries), self._layers)
 
     def tree(self, leaves: Mapping[Slot, Any]) -> Any:
         return jax.tree.unflatten(self._structure, [leaves[slot] for slot in self.entries])
@@ -120,6 +124,7 @@ class Target:
             required = collection in _WEIGHT_COLLECTIONS
         else:
             # A bare array on an NNX module is a constant, which a checkpoint may or may not hold.
-            collection, required = "params", not self.infers
+            owner = self._layers.get(keys[:-2])
+            collection, required = "params", not self.infers or (owner is not None and owner.kind is Kind.WEIGHT_NORM)
         places = (keys, *aliases.get(keys, ()))
         return Slot(entry.path, places, collection, tuple(leaf.shape), np.dtype(leaf.dtype), required, has_initial)

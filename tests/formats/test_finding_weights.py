@@ -159,3 +159,9 @@ def test_an_open_checkpoint_is_a_source_and_stays_open(write):
         assert outer["b.w"][0] == 1
     with pytest.raises(fx.CheckpointError, match="closed"):
         np.asarray(inner["w"])
+
+
+@pytest.mark.parametrize("option", [{"key": 5}, {"select": ["a"]}, {"strip_prefix": ("a", "b")}])
+def test_a_reading_option_that_is_not_text_is_named(option):
+    with pytest.raises(TypeError, match=f"{next(iter(option))}= is one dotted name"):
+        fx.open_checkpoint({}, **option)

@@ -105,3 +105,13 @@ def test_a_plot_that_cannot_be_drawn_says_why(diff, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, text = diff("a", "a", "--plot", "error.png")
     assert (status, "pip install matplotlib" in text) == (1, True)
+
+
+def test_a_key_meets_its_export_and_no_option_is_ignored(diff):
+    torch.save({"model": {"w": torch.tensor(X + 1)}, "model_ema": {"w": torch.tensor(X)}}, "run.pt")
+    torch.save({"model": {"w": torch.tensor(X)}}, "other.pt")
+    save_file({"w": X}, "flat")
+    fx.save_params({"w": X}, "folder")
+    assert diff("run.pt", "flat", "--key", "model_ema")[0] == 0
+    assert "no key='model_ema'" in diff("run.pt", "other.pt", "--key", "model_ema")[1]
+    assert "do not apply" in diff("folder", "folder", "--select", "w")[1]

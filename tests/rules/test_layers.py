@@ -120,3 +120,33 @@ def test_arithmetic_on_a_half_precision_file_is_rounded_once(name, dtype):
     model, rules = CASES[name].torch_model().bfloat16(), CASES[name].rules
     found = fx.import_torch_ckpt(model.state_dict(), rules, dtype=dtype)
     assert_same_trees(found, fx.import_torch_ckpt(model.float().state_dict(), rules, dtype=dtype or "bfloat16"))
+
+
+@pytest.mark.parametrize("equation", ["bi,oi->bo", "bi,io->bo"])
+@pytest.mark.parametrize("stored", ["out_in", "in_out"])
+def test_a_linear_rule_follows_an_einsums_equation(equation, stored):
+    weight, x = normal(4, 4), normal(2, 4, seed=1)
+    like = nnx.Einsum(equation, (4, 4), rngs=nnx.Rngs(0))
+    source = {"weight": weight if stored == "out_in" else weight.T}
+    model = fx.import_torch_ckpt(source, [fx.linear("", stored=stored)], like=like)
+    np.testing.assert_allclose(model(x), x @ weight.T, atol=1e-6)
+
+
+def test_a_general_layer_over_a_feature_map_is_a_flatten_too():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.DenseGeneral(5, axis=(1, 2, 3), name="fc")(linen.Conv(4, (1, 1), name="conv")(x))
+
+    original = randomized(nn.ModuleDict({"conv": nn.Conv2d(3, 4, 1), "fc": nn.Linear(24, 5)}))
+    x, rngs = normal(2, 2, 3, 3), nnx.Rngs(0)
+    with pytest.raises(fx.RuleError, match=r"layout='o \(c h w\) -> h w c o', c=4, h=2, w=3"):
+        fx.plan_import(original.state_dict(), like=fx.blueprint(Net(), x))
+    rules = [fx.linear("fc", layout="o (c h w) -> h w c o", c=4, h=2, w=3)]
+    found = Net().apply(fx.import_torch_ckpt(original.state_dict(), rules, like=fx.blueprint(Net(), x)), x)
+    np.testing.assert_allclose(
+        found, original.fc(original.conv(torch.tensor(x).movedim(-1, 1)).flatten(1)).detach(), atol=1e-5
+    )
+    general = nnx.LinearGeneral((2, 3, 4), 5, axis=(1, 2, 3), rngs=rngs)
+    with pytest.warns(UserWarning, match="h w c o"):
+        fx.plan_import(original.state_dict(), like=nnx.Dict(conv=nnx.Conv(3, 4, (1, 1), rngs=rngs), fc=general))
