@@ -6,6 +6,7 @@ import numpy as np
 from training_options import REFERENCE, REFERENCE_HEADS, make_parser, pick_samples, train
 
 import brainharmony as bh
+from brainharmony.parts import region_count
 from brainharmony.training import Run, random_masks, train_jepa
 
 
@@ -44,10 +45,11 @@ def fit(options: argparse.Namespace, run: Run) -> tuple[bh.Jepa, dict]:
     geometry = bh.read_geometry(*tables) if all(tables) else None
     checkpoint = options.checkpoint or REFERENCE / "harmonix_f.pth"
     model, variables = bh.load_jepa(checkpoint, geometry, heads, dtype=options.dtype, remat=options.remat)
+    regions = geometry.regions if geometry else region_count(checkpoint, "online", options.regions)
     if options.scans:
-        scans = read_scans(options, geometry or options.regions)
+        scans = read_scans(options, geometry or regions)
     else:
-        scans = made_up_scans(geometry.regions if geometry else options.regions, model.encoder.patch_size)
+        scans = made_up_scans(regions, model.encoder.patch_size)
     signals, valid, patch_sizes = map(np.stack, zip(*scans, strict=True))
 
     def batches(step: int) -> dict:
@@ -63,7 +65,7 @@ if __name__ == "__main__":
     parser = make_parser(__doc__, learning_rate=1e-4)
     parser.add_argument("--gradients", help="the gradient table, for geometric positions")
     parser.add_argument("--eigenmodes", help="the eigenmode table, for geometric positions")
-    parser.add_argument("--regions", type=int, default=400, help="without those tables (default: %(default)s)")
+    parser.add_argument("--regions", type=int, help="the region count, where no table or checkpoint gives it")
     parser.add_argument("--scans", nargs="+", metavar="SCAN", help="tables of regions by time (default: made up)")
     parser.add_argument("--tr", type=float, metavar="SECONDS", help="the scans' repetition time")
     parser.add_argument("--windows", type=int, default=18, help="windows to pad scans to (default: %(default)s)")

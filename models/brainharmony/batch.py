@@ -17,7 +17,7 @@ from brainharmony.errors import InputError
 from brainharmony.geometry import read_geometry
 from brainharmony.loading import load_encoder
 from brainharmony.network import Options
-from brainharmony.parts import Parts, stored_region_count
+from brainharmony.parts import region_count
 from brainharmony.scans import WINDOWS, Rows, patch_size_for, read_scan
 from brainharmony.weights import Source
 
@@ -60,7 +60,7 @@ def embed(
     model, variables = load_encoder(checkpoint, geometry, part, heads, **options)
     if geometry is not None and regions not in (None, geometry.regions):
         raise InputError(f"regions is {regions}, but the geometry has {geometry.regions}")
-    expected = geometry or regions or _region_count(checkpoint, part)
+    expected = geometry or region_count(checkpoint, part, regions)
     paths = list(dict.fromkeys(map(Path, [scans] if isinstance(scans, str | os.PathLike) else scans)))
     stems = Counter(_stem(path).casefold() for path in paths)
     Path(out).mkdir(parents=True, exist_ok=True)
@@ -86,14 +86,6 @@ def embed(
         summary = f"{len(problems)} of {len(paths)} scans failed, and {len(written)} are written to {out}:"
         raise InputError("\n  ".join([summary, *problems]))
     return written
-
-
-def _region_count(checkpoint: Source, part: Literal["target", "online"]) -> int:
-    with fx.open_checkpoint(checkpoint) as tensors:
-        count = stored_region_count(Parts(checkpoint, tensors)[part])
-    if count is None:
-        raise InputError(f"{checkpoint}: it does not store its number of regions; pass regions= (--regions)")
-    return count
 
 
 def _stem(scan: Path) -> str:

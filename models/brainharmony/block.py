@@ -79,7 +79,8 @@ class Mlp(Layers, kw_only=True):
         def transform(mlp: Mlp, rows: Array) -> Array:
             return mlp.linear("fc2", width)(_gelu(mlp.linear("fc1", mlp.hidden_width)(rows)))
 
-        if tokens <= 2 * _CPU_MLP_ROWS or jax.default_backend() != "cpu" or self.is_initializing():
+        is_watched = self.is_initializing() or self.is_mutable_collection("intermediates")
+        if tokens <= 2 * _CPU_MLP_ROWS or jax.default_backend() != "cpu" or is_watched:
             return transform(self, x)
 
         # A tile's hidden layer stays in the cache, and the backward pass recomputes it instead of keeping it.

@@ -41,7 +41,11 @@ def chunked_attention(
 def _matmul(left: Array, right: Array, precision: lax.PrecisionLike) -> Array:
     """Multiply in the dtype of `right`, and add up in at least float32."""
     wide = jnp.promote_types(right.dtype, jnp.float32)
-    return jnp.matmul(left.astype(right.dtype), right, precision=precision, preferred_element_type=wide)
+    left = left.astype(right.dtype)
+    if jax.default_backend() == "cpu":
+        # XLA's CPU backend lacks some batched products of half precision into float32.
+        left, right = left.astype(wide), right.astype(wide)
+    return jnp.matmul(left, right, precision=precision, preferred_element_type=wide)
 
 
 def _wide_zeros(like: Array) -> Array:

@@ -2,13 +2,15 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from brainharmony.block import names_below
 from brainharmony.errors import InputError
 from brainharmony.geometry import Geometry
-from brainharmony.network import Network, as_indices, as_mask, mark_valid
+from brainharmony.masks import as_indices, as_mask, mark_valid, without_nan_padding
+from brainharmony.network import Network
 from brainharmony.patches import PatchEmbed
 from brainharmony.positions import Positions
 
@@ -67,10 +69,12 @@ class Encoder(Network, kw_only=True):
         tokens = regions * time_patches
         mask = None if valid is None else as_mask(valid, batch, tokens)
         embed = PatchEmbed(width=self.width, length=self.patch_size, **self.settings_for("patch_embed"))
-        x = embed(windows.reshape(batch, tokens, samples))
+        x = embed(without_nan_padding(windows.reshape(batch, tokens, samples), mask))
         x += self.pos_embed.for_encoder(jnp.arange(tokens), time_patches)
         if keep is not None:
-            kept = as_indices("keep", keep, batch)
+            kept = as_indices("keep", keep, batch, tokens)
+            if not kept.size:
+                raise InputError("keep is empty, but the encoder needs at least one token")
             x = jnp.take_along_axis(x, kept[..., None], axis=1)
             mask = None if mask is None else jnp.take_along_axis(mask, kept, axis=1)
         if self.class_token:
@@ -89,8 +93,8 @@ def cut_windows(encoder: Encoder, signal: ArrayLike, patch_size: int | None) -> 
     if encoder.geometry is not None and regions != encoder.geometry.regions:
         raise InputError(f"the signal has {regions} regions, but the geometry has {encoder.geometry.regions}")
     length = encoder.patch_size if patch_size is None else patch_size
-    if isinstance(length, Array):
-        raise InputError("patch_size must be a Python int: name it in jit's static_argnames")
+    if not isinstance(length, int | np.integer):
+        raise InputError("patch_size must be a Python int; under jit, name it in static_argnames")
     if length < 1 or samples % length:
         raise InputError(
             f"the signal's {samples} samples do not divide into windows of {length}; "

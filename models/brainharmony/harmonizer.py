@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 
 from brainharmony.block import Layers
 from brainharmony.errors import InputError
-from brainharmony.network import Network, as_mask, mark_valid
+from brainharmony.masks import as_mask, mark_valid, without_nan_padding
+from brainharmony.network import Network
 
 
 class Fusion(Network, kw_only=True):
@@ -38,7 +39,8 @@ class Fusion(Network, kw_only=True):
             mask = as_mask(valid, len(x))
             if mask.shape[1] > self.tokens:
                 raise InputError(f"valid covers {mask.shape[1]} tokens, but there are only {self.tokens}")
-            mask = mark_valid(mask, before=1, after=self.tokens - mask.shape[1] + self.latents)
+            mask = mark_valid(mask, after=self.tokens - mask.shape[1])
+            x, mask = without_nan_padding(x, mask), mark_valid(mask, before=1, after=self.latents)
         if self.input_width is not None:
             x = self.linear("pre_map", self.width)(x)
         x = self.prepend_class_token(x) + self.table("pos_embed", 1, 1 + self.tokens)

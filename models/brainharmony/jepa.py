@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from brainharmony.encoder import Encoder, cut_windows
 from brainharmony.errors import InputError
 from brainharmony.geometry import Geometry
+from brainharmony.masks import as_indices
 from brainharmony.network import Options, Size
 from brainharmony.predictor import Predictor
 
@@ -56,7 +57,7 @@ class Jepa(nn.Module, kw_only=True):
         geometric = self.encoder.geometry is not None
         if geometric and self.encoder.predictor_width != self.predictor.width:
             raise InputError(f"the encoder shares its positions, so give it predictor_width={self.predictor.width}")
-        time_patches = cut_windows(self.encoder, signal, patch_size).shape[2]
+        batch, regions, time_patches, _ = cut_windows(self.encoder, signal, patch_size).shape
         seen = self.encoder(signal, patch_size, valid, context, train=train)
         shared = self.encoder.pos_embed if geometric else None
         guess = self.predictor(seen, context, target, time_patches, valid, train=train, positions=shared)
@@ -66,7 +67,7 @@ class Jepa(nn.Module, kw_only=True):
             copied = {path: jnp.copy(online.get(path, leaf)) for path, leaf in fresh.items()}
             self.put_variable("params", "target_encoder", unflatten_dict(copied))
 
-        wanted = jnp.asarray(target)
+        wanted = as_indices("target", target, batch, regions * time_patches)
         truth = self.target_encoder(signal, patch_size, valid)[:, int(self.target_encoder.class_token) :]
         truth = jnp.take_along_axis(lax.stop_gradient(truth), wanted[..., None], axis=1)
         truth = truth.astype(jnp.promote_types(truth.dtype, jnp.float32))
@@ -75,6 +76,6 @@ class Jepa(nn.Module, kw_only=True):
         distance = jnp.abs(guess - truth)
         losses = jnp.where(distance < 1, distance**2 / 2, distance - 0.5).mean(axis=-1)
         if valid is None:
-            return losses.mean(axis=-1)
+            return losses.sum(axis=-1) / max(wanted.shape[1], 1)
         counted = jnp.take_along_axis(jnp.asarray(valid).astype(bool), wanted, axis=1)
         return losses.sum(axis=-1, where=counted) / jnp.maximum(counted.sum(axis=-1), 1)

@@ -17,7 +17,7 @@ from brainharmony.parts import Parts
 from brainharmony.predictor import Predictor
 from brainharmony.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
 from brainharmony.t1 import T1Encoder
-from brainharmony.weights import Source, Variables, Weights
+from brainharmony.weights import Source, Variables, Weights, open_weights
 
 _INDEX = ShapeDtypeStruct((1, 1), np.int32)
 
@@ -40,7 +40,7 @@ def load_encoder(
     """
     if part not in ("target", "online"):
         raise InputError(f"part is {part!r}, but must be 'target' or 'online'")
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         weights = Parts(path, checkpoint)[part]
         model = Encoder(**encoder_fields(weights, geometry, heads), **options)
         return model, weights.load(model, rules.ENCODER_RULES, _signal_for(model))
@@ -50,7 +50,7 @@ def load_predictor(
     path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
 ) -> tuple[Predictor, Variables]:
     """Load the predictor. The arguments are `load_encoder`'s, and `heads` defaults to the encoder's count."""
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         weights = Parts(path, checkpoint)["predictor"]
         model = Predictor(**predictor_fields(weights, geometry, heads), **options)
         example = (_batch_of(1, model.encoder_width), _INDEX, _INDEX)
@@ -61,7 +61,7 @@ def load_jepa(
     path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
 ) -> tuple[Jepa, Variables]:
     """Load both encoders and the predictor as one module. The arguments are `load_encoder`'s."""
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         parts = Parts(path, checkpoint)
         online, predictor, target = parts["online"], parts["predictor"], parts["target"]
         parts.require_shared_positions()
@@ -78,7 +78,7 @@ def load_jepa(
 
 def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[T1Encoder, Variables]:
     """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         weights = Weights(str(path), checkpoint)
         model = T1Encoder(**t1_fields(weights, heads), **options)
         x, y, z = model.patch_shape
@@ -87,7 +87,7 @@ def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Op
 
 def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Harmonizer, Variables]:
     """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         weights = Weights(str(path), checkpoint)
         model = Harmonizer(**fusion_fields(weights, heads), **options)
         return model, weights.load(model, rules.HARMONIZER_RULES, _tokens_for(model))
@@ -95,7 +95,7 @@ def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Op
 
 def load_classifier(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Classifier, Variables]:
     """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
-    with fx.open_checkpoint(path) as checkpoint:
+    with open_weights(path) as checkpoint:
         weights = Weights(str(path), checkpoint)
         model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)
         unread = [fx.skip("norm")] if model.pooled else []

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import PrecisionLike
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from brainharmony.attention import Implementation
 from brainharmony.block import WEIGHT_INIT, Block, Layers
@@ -69,6 +69,8 @@ class Network(Layers, kw_only=True):
 
     @nn.nowrap
     def run_blocks(self, x: Array, valid: Array | None, train: bool, prefix: str = "blocks") -> Array:
+        if not 0 <= self.drop_path <= 1:
+            raise InputError(f"drop_path is {self.drop_path}, but must be a rate from 0 to 1")
         # Half-precision sums would lose the small updates of a deep stack.
         x = x.astype(jnp.promote_types(self.dtype, jnp.float32))
         remat = x.shape[1] > _MOST_TOKENS_TO_KEEP if self.remat is None else self.remat
@@ -106,24 +108,3 @@ def _recomputed(block: Block, x: Array, valid: Array | None) -> Array:
     # branch, and this one changes no result: a NaN in the first norm's scale reaches every output anyway.
     broken = jnp.isnan(block.variables["params"]["norm1"]["scale"][0])
     return jnp.asarray(nn.cond(broken, lambda block, x: x * jnp.nan, call, block, x))
-
-
-def as_mask(valid: ArrayLike, batch: int, tokens: int | None = None) -> Array:
-    mask = jnp.asarray(valid)
-    if mask.ndim != 2 or len(mask) != batch or tokens not in (None, mask.shape[1]):
-        raise InputError(f"valid has shape {mask.shape}, but must be ({batch}, {tokens or 'tokens'})")
-    return mask.astype(bool)
-
-
-def as_indices(name: str, indices: ArrayLike, batch: int) -> Array:
-    array = jnp.asarray(indices)
-    if array.ndim != 2 or len(array) != batch or not jnp.issubdtype(array.dtype, jnp.integer):
-        raise InputError(
-            f"{name} is {array.dtype} of shape {array.shape}, but must be token indices of shape ({batch}, count)"
-        )
-    return array
-
-
-def mark_valid(valid: Array | None, *, before: int = 0, after: int = 0) -> Array | None:
-    """Extend a mask over extra tokens, which are always valid."""
-    return None if valid is None else jnp.pad(valid, [(0, 0), (before, after)], constant_values=True)

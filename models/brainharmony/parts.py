@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 import fluximport as fx
+from brainharmony.errors import InputError
 from brainharmony.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
-from brainharmony.weights import Source, Weights
+from brainharmony.weights import Source, Weights, open_weights
 
 Part = Literal["online", "predictor", "target"]
 
@@ -38,7 +39,8 @@ class Parts:
                 if (first := self._prefixes.setdefault(part, prefix)) != prefix:
                     raise fx.CheckpointError(f"{path}: both {first} and {prefix} hold a {_DESCRIPTIONS[part]}")
                 self._tensors.setdefault(part, {})[rest] = tensor
-            elif name != "cls_token":
+            # A lone number, such as the loss, is bookkeeping.
+            elif name != "cls_token" and (rest or tensor.shape):
                 unknown.add(prefix)
         if unknown:
             raise fx.CheckpointError(
@@ -84,10 +86,18 @@ class Parts:
             )
 
 
-def stored_region_count(encoder: Weights) -> int | None:
-    """Count the tokens at time 0 in the stored time table: there is one for each region."""
-    if "pos_embed.emb_h_encoder" not in encoder.tensors:
-        return None
-    encoder.shape("pos_embed.emb_h_encoder", 2)
-    table = np.asarray(encoder.tensors["pos_embed.emb_h_encoder"])
-    return int((table == table[0]).all(axis=1).sum())
+def region_count(path: Source, part: Literal["target", "online"], given: int | None) -> int:
+    """The number of regions of a checkpoint with sine-cosine positions. A wrong one would transpose a scan."""
+    with open_weights(path) as checkpoint:
+        encoder, name = Parts(path, checkpoint)[part], "pos_embed.emb_h_encoder"
+        if name not in encoder.tensors:
+            if given is None:
+                raise InputError(f"{path}: it does not store its number of regions; pass regions= (--regions)")
+            return given
+        encoder.shape(name, 2)
+        table = np.asarray(encoder.tensors[name])
+    # The stored time table has one token at time 0 for each region.
+    stored = int((table == table[0]).all(axis=1).sum())
+    if given not in (None, stored):
+        raise InputError(f"{path}: it is for {stored} regions, not {given}; leave out regions= (--regions)")
+    return stored

@@ -63,4 +63,5 @@ def _join_halves(tokens: Array, time_patches: int, regions: Array | None, width:
     time_half = sincos(jnp.arange(time_patches), width // 2)[time]
     # `take` gives NaN past the last region, where indexing would silently repeat it.
     region_half = sincos(region, width // 2) if regions is None else jnp.take(regions, region, axis=0)
-    return jnp.concatenate([time_half, region_half], axis=-1)
+    # Under `jit` an index cannot be refused, and a negative one names no position.
+    return jnp.where(tokens[..., None] < 0, jnp.nan, jnp.concatenate([time_half, region_half], axis=-1))

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from brainharmony.block import names_below
 from brainharmony.errors import InputError
 from brainharmony.geometry import Geometry
-from brainharmony.network import Network, Size, as_indices, as_mask, mark_valid, preset_sizes
+from brainharmony.masks import as_indices, as_mask, mark_valid
+from brainharmony.network import Network, Size, preset_sizes
 from brainharmony.positions import Positions
 
 
@@ -66,22 +67,23 @@ class Predictor(Network, kw_only=True):
         """
         tokens = jnp.asarray(context_tokens)
         batch = len(tokens)
-        seen, wanted = as_indices("context", context, batch), as_indices("target", target, batch)
+        if isinstance(time_patches, Array) or time_patches < 1:
+            raise InputError("time_patches must be a positive Python int: name it in jit's static_argnames")
+        total = None if self.geometry is None else self.geometry.regions * time_patches
+        mask = None if valid is None else as_mask(valid, batch, total)
+        if mask is not None and (total := mask.shape[1]) % time_patches:
+            raise InputError(f"valid covers {total} tokens, which is no whole number of regions of {time_patches}")
+        seen, wanted = as_indices("context", context, batch, total), as_indices("target", target, batch, total)
         count = seen.shape[1]
         if tokens.shape[1:] not in [(count, self.encoder_width), (count + 1, self.encoder_width)]:
             raise InputError(
                 f"context_tokens has shape {tokens.shape}, but context calls for "
                 f"{(batch, count, self.encoder_width)}, or one row more with a class token"
             )
-        if isinstance(time_patches, Array) or time_patches < 1:
-            raise InputError("time_patches must be a positive Python int: name it in jit's static_argnames")
         class_tokens = tokens.shape[1] - count
         indices = jnp.concatenate([seen, wanted], axis=1)
-        mask = None
-        if valid is not None:
-            total = None if self.geometry is None else self.geometry.regions * time_patches
-            gathered = jnp.take_along_axis(as_mask(valid, batch, total), indices, axis=1)
-            mask = mark_valid(gathered, before=class_tokens)
+        if mask is not None:
+            mask = mark_valid(jnp.take_along_axis(mask, indices, axis=1), before=class_tokens)
 
         blanks = jnp.broadcast_to(self.table("mask_token", 1, 1), (*wanted.shape, self.width))
         x = jnp.concatenate([self.linear("predictor_embed", self.width)(tokens), blanks], axis=1)

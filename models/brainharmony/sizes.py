@@ -54,7 +54,7 @@ def head_fields(weights: Weights) -> dict[str, Any]:
 def _fitting_geometry(weights: Weights, module: str, geometry: Geometry | None) -> Geometry | None:
     if not weights.has(f"{module}.grad_proj"):
         return None
-    if geometry is None:
+    if not isinstance(geometry, Geometry):
         raise InputError(
             f"{weights.origin}: its positions are geometric, so it needs the gradient and eigenmode tables; "
             "pass read_geometry(gradients, eigenmodes), or --gradients and --eigenmodes"

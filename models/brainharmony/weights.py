@@ -1,6 +1,7 @@
 """A network's lazy tensors: the sizes that their shapes give, and their import into a module."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,22 @@ Source = str | os.PathLike[str]
 Variables = dict[str, Any]
 
 _HEAD_WIDTH = 64
+_BOOKKEEPING = re.compile("optim|sched|scaler|rng|ema")
+
+
+@contextmanager
+def open_weights(path: Source) -> Iterator[fx.Checkpoint]:
+    """Open a checkpoint that has no other network's state dict beside its weights."""
+    with fx.open_checkpoint(path) as checkpoint:
+        unknown = [
+            name
+            for name, part in checkpoint.extras.items()
+            if isinstance(part, dict) and any(getattr(value, "shape", ()) for value in part.values())
+            if not _BOOKKEEPING.search(str(name))
+        ]
+        if unknown:
+            raise fx.CheckpointError(f"{path}: unknown parts {unknown} beside {checkpoint.key or 'its weights'!r}")
+        yield checkpoint
 
 
 @dataclass(frozen=True)

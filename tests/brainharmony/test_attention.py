@@ -68,8 +68,9 @@ def test_the_accelerator_tiling_matches_pytorch(monkeypatch):
     assert_all_close(ours, pytorch_attention(parts, cotangent, valid))
 
 
-def test_bfloat16_stays_near_float32():
-    parts, cotangent, valid = random_inputs(1, 700, masked=True)
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 700), (1, 60), (2, 60)])
+def test_bfloat16_stays_near_float32(batch, tokens):
+    parts, cotangent, valid = random_inputs(batch, tokens, masked=True)
     *halves, half_cotangent = (array.astype(jnp.bfloat16) for array in (*parts, cotangent))
     ours = output_and_gradients(partial(attend, valid=valid), halves, half_cotangent)
     assert {array.dtype.name for array in ours} == {"bfloat16"}

@@ -135,3 +135,9 @@ def test_a_later_format_version_is_refused(tmp_path):
     save_file({"tokens": SCANS}, tmp_path / "later", {"format": "brainharmony-embedding", "format_version": "2"})
     with pytest.raises(fx.CheckpointError, match="format version is '2'"):
         bh.read_embedding(tmp_path / "later")
+
+
+def test_a_region_count_that_the_checkpoint_contradicts_is_refused(tmp_path):
+    np.save(tmp_path / "scan.npy", np.ones((12, 50), np.float32))
+    with pytest.raises(bh.InputError, match="it is for 12 regions, not 50"):
+        bh.embed(REFERENCE / SECTIONS, tmp_path / "scan.npy", tr=2.0, out=tmp_path, heads=4, regions=50)

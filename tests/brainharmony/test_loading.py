@@ -147,3 +147,16 @@ def test_saving_gives_back_pytorchs_tensors(tmp_path, name, load):
 def test_a_saved_jepa_loads_again(tmp_path):
     bh.save_checkpoint(*jepa(), tmp_path / "new/saved.safetensors")
     assert_same_tree(bh.load_jepa(tmp_path / "new/saved.safetensors", GEOMETRY, heads=4)[1], jepa()[1])
+
+
+def test_another_network_beside_the_model_is_refused_and_bookkeeping_is_not(tmp_path):
+    stored = {
+        "model": state_dict("harmonizer.pth"),
+        "optimizer": {"state": {}, "param_groups": []},
+        "loss": torch.ones(()),
+    }
+    assert bh.load_harmonizer(saved(stored, tmp_path), heads=4)[0].depth == 2
+    with pytest.raises(fx.CheckpointError, match=r"unknown parts \['adapter'\]"):
+        bh.load_harmonizer(saved(stored | {"adapter": {"weight": torch.ones(2)}}, tmp_path), heads=4)
+    sections = state_dict(SECTIONS) | {"loss": torch.ones(())}
+    assert_same_tree(bh.load_encoder(saved(sections, tmp_path), heads=4)[1], encoder(SECTIONS)[1])

@@ -1,12 +1,14 @@
 """Fresh modules, their options, and what they say to inputs that do not fit."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import brainharmony as bh
-from tests.brainharmony.samples import GEOMETRY, REFERENCE, RELEASED, assert_close, encoder, expected, jepa
+from tests.brainharmony.samples import GEOMETRY, REFERENCE, RELEASED, SECTIONS, assert_close, encoder, expected, jepa
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -131,3 +133,55 @@ def test_the_encoder_names_what_does_not_fit(arguments, message):
 def test_other_modules_name_what_does_not_fit(model, shape, message):
     with pytest.raises(bh.InputError, match=message):
         jax.eval_shape(model.init, KEY, jax.ShapeDtypeStruct(shape, np.float32))
+
+
+@pytest.mark.parametrize("index", [-1, 60])
+def test_an_index_outside_the_tokens_never_gives_a_loss(index):
+    model, variables = bh.load_jepa(REFERENCE / SECTIONS, heads=4)
+    signal, target = expected(SECTIONS)["signal"][:1], np.array([[index]])
+    assert signal.size == 60 * model.encoder.patch_size
+    with pytest.raises(bh.InputError, match=f"target holds the index {index}"):
+        model.apply(variables, signal, INDEX[:1], target)
+    assert np.isnan(jax.jit(model.apply)(variables, signal, INDEX[:1], target)).all()
+
+
+def test_no_targets_give_a_loss_of_zero():
+    model, variables = jepa()
+    np.testing.assert_array_equal(jax.jit(model.apply)(variables, SIGNAL, INDEX, INDEX[:, :0]), [0, 0])
+
+
+@pytest.mark.parametrize("name", [RELEASED, "harmonizer.pth"])
+def test_nan_in_the_padding_reaches_no_gradient(name):
+    if name == RELEASED:
+        (model, variables), clean = encoder(), SIGNAL.copy()
+        valid = np.tile(np.arange(5) < 4, (2, 12))
+        padding = np.s_[..., 4 * model.patch_size :]
+    else:
+        (model, variables), clean = bh.load_harmonizer(REFERENCE / name, heads=4), expected(name)["tokens"].copy()
+        valid, padding = np.tile(np.arange(60) < 50, (2, 1)), np.s_[:, 50:60]
+    dirty = clean.copy()
+    clean[padding], dirty[padding] = 0, np.nan
+    gradients = jax.jit(jax.grad(lambda v, x: model.apply(v, x, valid=valid)[:, 0].sum()))
+    assert jax.tree.all(jax.tree.map(np.array_equal, gradients(variables, dirty), gradients(variables, clean)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({}, {"valid": np.where(np.eye(2, 60), -np.inf, 0)}, "additive mask"),
+        ({}, {"keep": INDEX[:, :0]}, "keep is empty"),
+        ({}, {"patch_size": 8.0}, "must be a Python int"),
+        ({"drop_path": 10}, {}, "from 0 to 1"),
+    ],
+)
+def test_an_option_that_would_mislead_is_refused(fields, options, message):
+    model, variables = encoder()
+    with pytest.raises(bh.InputError, match=message):
+        model.clone(**fields).apply(variables, SIGNAL, **options)
+
+
+def test_a_long_inputs_mlp_layers_are_captured():
+    block, x = bh.Block(heads=1), np.ones((1, 1000, 4), np.float32)
+    run = partial(block.apply, capture_intermediates=True)
+    _, state = jax.eval_shape(run, jax.eval_shape(block.init, KEY, x), x)
+    assert state["intermediates"]["mlp"]["fc1"]["__call__"][0].shape == (1, 1000, 16)

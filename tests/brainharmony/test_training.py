@@ -67,6 +67,8 @@ def test_a_directory_of_another_run_is_refused(tmp_path):
     finetune_classifier(model, variables, lambda step: subjects, Run(steps=1, directory=tmp_path, mesh=mesh(1)))
     with pytest.raises(bh.InputError, match="steps was 1 and is now 2"):
         finetune_classifier(model, variables, lambda step: subjects, Run(steps=2, directory=tmp_path, mesh=mesh(1)))
+    with pytest.raises(bh.InputError, match="heads was 4 and is now 2"):
+        finetune_classifier(model.clone(heads=2), variables, lambda step: subjects, Run(steps=1, directory=tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,8 @@ def finetune_classifier(
         "weight_decay": weight_decay,
         "layer_decay": layer_decay,
         "drop_path": model.drop_path,
+        "heads": model.heads,
+        "dtype": jnp.dtype(model.dtype).name,
     }
     return {"params": fit(update, state, checked, run, settings)["params"]}
 

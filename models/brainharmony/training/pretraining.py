@@ -78,6 +78,8 @@ def train_jepa(
         "weight_decay": weight_decay,
         "momentum": momentum,
         "drop_path": model.encoder.drop_path,
+        "heads": model.encoder.heads,
+        "dtype": jnp.dtype(model.encoder.dtype).name,
     }
     state = fit(update, state, batches, run, settings)
     return {"params": {**state["online"], "target_encoder": state["target"]}}
