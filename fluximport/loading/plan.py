@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Self
 
 import jax
 from rich.console import RenderableType
 
+from fluximport.collector import collector_paused
 from fluximport.formats import Checkpoint
 from fluximport.loading.outputs import Output, kept_values
 from fluximport.loading.placing import cost, local_bytes, place
@@ -23,6 +25,8 @@ from fluximport.targets import Target
 from fluximport.targets.trees import is_random_key, nest
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
+
+_SMALL_IMPORT_BYTES = 128 << 20
 
 
 class Plan:
@@ -74,9 +78,12 @@ class Plan:
     def load(self) -> Any:
         """Read the tensors, and give the result of the import."""
         jobs = [(tensor, output.sharding) for tensor, (_, output) in zip(self._tensors(), self._imported, strict=True)]
-        with byte_progress("Importing", sum(local_bytes(*job) for job in jobs), self._progress) as advance:
-            arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
-        return self._result(arrays, self._kept_values())
+        total = sum(local_bytes(*job) for job in jobs)
+        # A small import is mostly the making of objects. In a large one, garbage could hold on to buffers.
+        with collector_paused() if total < _SMALL_IMPORT_BYTES else nullcontext():
+            with byte_progress("Importing", total, self._progress) as advance:
+                arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
+            return self._result(arrays, self._kept_values())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""

@@ -14,7 +14,7 @@ from brainharmony.errors import InputError
 Implementation = Literal["chunked", "cudnn"]
 
 # One head's tile of float32 scores stays in the processor's cache.
-_CPU_TILING = Tiling(queries=2400, keys=480)
+_CPU_TILING = Tiling(queries=3600, keys=480)
 _FEWEST_CPU_QUERIES = 96
 _ACCELERATOR_TILING = Tiling(queries=1024, keys=1024)
 

@@ -7,7 +7,10 @@ from jax import Array
 def split_tokens(array: Array, most: int) -> Array:
     """Cut the tokens into equal tiles along a new first axis, with as little zero padding as will do."""
     *batch, tokens, features = array.shape
-    count = -(-tokens // most)
+    fewest = -(-tokens // most)
+    # A few more tiles are better than padding, which costs attention a mask.
+    exact = (count for count in range(fewest, fewest + fewest // 4 + 2) if tokens % (16 * count) == 0)
+    count = 1 if fewest == 1 else next(exact, fewest)
     # Whole vector registers, where there is more than one tile.
     size = tokens if count == 1 else -(-tokens // (16 * count)) * 16
     padded = jnp.pad(array, [(0, 0)] * len(batch) + [(0, count * size - tokens), (0, 0)])

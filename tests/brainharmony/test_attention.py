@@ -13,6 +13,7 @@ import brainharmony as bh
 from brainharmony.attention import attend, default_implementation
 from brainharmony.chunked import Tiling, chunked_attention
 from brainharmony.exponential import softmax_exp
+from brainharmony.tiles import join_tokens, split_tokens
 from tests.brainharmony.samples import assert_close, encoder, jepa
 
 
@@ -178,3 +179,11 @@ def test_the_encoder_and_a_training_step_lower_for_accelerators(monkeypatch, pla
     assert (encode.platforms, encode.out_avals[0].shape) == ((platform,), (2, 1200, 48))
     train = jax.export.export(jax.jit(step), platforms=[platform])(weights)
     assert (train.platforms, len(train.out_avals)) == ((platform,), len(jax.tree.leaves(weights)))
+
+
+@pytest.mark.parametrize(("tokens", "shape"), [(3600, (9, 400)), (7200, (15, 480)), (1001, (3, 336)), (7, (1, 7))])
+def test_tiles_avoid_padding_where_a_few_more_will_do(tokens, shape):
+    x = np.arange(tokens, dtype=np.float32)[:, None]
+    tiles = split_tokens(x, 480)
+    assert tiles.shape[:2] == shape
+    np.testing.assert_array_equal(join_tokens(tiles, tokens), x)
