@@ -53,7 +53,7 @@ def assert_all_close(ours, theirs, tolerance=2e-5):
 
 @pytest.mark.parametrize(
     ("batch", "tokens", "masked"),
-    [(1, 1, False), (2, 61, True), (3, 1009, True), (1, 2411, False)],
+    [(1, 1, False), (2, 61, True), (4, 1009, True), (1, 3611, False)],
 )
 def test_outputs_and_gradients_match_pytorch(batch, tokens, masked):
     parts, cotangent, valid = random_inputs(batch, tokens, masked)
