@@ -1,5 +1,6 @@
 """Files that a release wrote still open whole. Those in `released/` are never written again."""
 
+import shutil
 from pathlib import Path
 
 import jax
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 import torch
 from flax.core import FrozenDict
+from jax.sharding import Mesh
 
+import brainharmony as bh
 import fluximport as fx
+from brainharmony.training import Run, finetune_classifier
 from tests.support import assert_same_trees
 
 RELEASED = Path(__file__).with_name("released")
@@ -37,3 +41,31 @@ def test_an_export(name):
     assert_same_trees(fx.read_state_dict(RELEASED / name), {"fc.weight": WEIGHT, "fc.bias": WEIGHT[:, 1]})
     if name.endswith(".pt"):
         np.testing.assert_array_equal(torch.load(RELEASED / name, weights_only=True)["fc.weight"], WEIGHT)
+
+
+CLASSIFIER = bh.Classifier(width=4, depth=1, heads=1, mlp_width=4, tokens=2, latents=1, classes=2)
+SUBJECTS = {"tokens": np.cos(np.arange(16, dtype=np.float32)).reshape(2, 2, 4), "labels": np.array([0, 1])}
+
+
+def classifier_weights():
+    shapes = jax.eval_shape(CLASSIFIER.init, jax.random.key(0), SUBJECTS["tokens"])
+    return jax.tree.map(lambda leaf: (np.arange(leaf.size, dtype=np.float32) % 5 / 4 - 0.5).reshape(leaf.shape), shapes)
+
+
+def finetune(**options):
+    losses = {}
+    run = Run(steps=3, mesh=Mesh(jax.devices()[:1], "data"), report=losses.__setitem__, **options)
+    finetune_classifier(CLASSIFIER, classifier_weights(), lambda step: SUBJECTS, run, learning_rate=0.05)
+    return losses
+
+
+def test_a_brain_harmony_checkpoint():
+    model, variables = bh.load_classifier(RELEASED / "classifier.safetensors", heads=1)
+    assert (model.depth, model.classes) == (1, 2)
+    assert_same_trees(variables, classifier_weights())
+
+
+def test_a_training_run_that_paused_after_one_step(tmp_path):
+    whole, resumed = finetune(), finetune(directory=shutil.copytree(RELEASED / "training-state", tmp_path / "run"))
+    assert resumed == pytest.approx({2: whole[2], 3: whole[3]}, abs=1e-5)
+    assert abs(whole[3] - whole[1]) > 1e-3

@@ -34,7 +34,8 @@ class Snapshots:
         changes = [
             f"{name} was {saved.get(name)} and is now {value}"
             for name, value in self._settings.items()
-            if saved.get(name) != value
+            # A run that an earlier release began may not record every setting.
+            if saved.get(name, value) != value
         ]
         if changes:
             raise InputError(
