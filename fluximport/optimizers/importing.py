@@ -12,7 +12,7 @@ from fluximport.errors import RuleError, warn
 from fluximport.formats import Source, open_checkpoint, read_tree
 from fluximport.loading.arguments import checked_reading_options
 from fluximport.loading.placing import place
-from fluximport.optimizers.moments import LeafState, Names, leaf_states
+from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
 from fluximport.optimizers.optax_state import Field, fields_of
 from fluximport.optimizers.torch_state import Kind, find_optimizer
 from fluximport.rules import Rule
@@ -120,9 +120,7 @@ class _Filling:
                 f"Use {_EQUIVALENTS[self._kind]}, and not under optax.flatten."
             )
         if cold and states:
-            warn(
-                f"{self._source} has no optimizer state for {listing(sorted(set(cold)))}, whose moments start at zero."
-            )
+            warn_of_zero_moments(self._source, sorted(set(cold)))
         if self._unfilled:
             kinds = sorted({owner.__name__ for owner in self._unfilled.values()})
             warn(f"{self._source} has nothing for optax's {listing(kinds)}, which starts afresh.")

@@ -91,13 +91,17 @@ def leaf_states(
     if problems:
         raise error_of(heading, {"": summarize(problems)})
     if cold:
-        warn(f"{source} has no optimizer state for {listing(list(dict.fromkeys(cold)))}, whose moments start at zero.")
+        warn_of_zero_moments(source, list(dict.fromkeys(cold)))
     if summed:
         warn(
             f"{listing(summed, 3)}: each is the sum of two PyTorch biases that both took a step, "
             "so in optax it moves half as fast. Double its rate to match."
         )
     return states
+
+
+def warn_of_zero_moments(source: str, names: Sequence[str]) -> None:
+    warn(f"{source} has no optimizer state for {listing(names)}, whose moments start at zero.")
 
 
 def _stand_in_weights(optimizer: TorchOptimizer, names: Names | None, source: str) -> Checkpoint:

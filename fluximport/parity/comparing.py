@@ -73,16 +73,15 @@ def compare_traces(
             f"the traces have nothing to compare. The first has {listing(list(a)) or 'no arrays'}; the second has "
             f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
         )
-    lone = [
-        name for side, left in _unpaired(ours, theirs, pairs) if side is ours for name in left if side.is_layer(name)
-    ]
+    paired = {pair.link.a for pair in pairs}
+    lone = [name for name in ours.names if name not in paired and ours.is_layer(name)]
     with np.errstate(all="ignore"):
         report = _diagnose(pairs, rows, judge, Context(first, second, lone))
         forgiven = _forgiven(pairs, report, judge)
     if forgiven and not report.ok:
         report, forgiven = replace(report, hint=forgiven), None
     notes = [note, forgiven, *_notes(pairs, report, first, second)]
-    if len(lone) > len({pair.link.a for pair in pairs}):
+    if len(lone) > len(paired):
         notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
 

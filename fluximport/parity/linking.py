@@ -11,7 +11,7 @@ from fluximport.parity.features import Cut, Features
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.rules.claims import LayerRule
 from fluximport.rules.layers import CustomConversion, LinearConversion
-from fluximport.rules.model import Model, Slot, spellings
+from fluximport.rules.model import Model, Slot, covers_place
 from fluximport.rules.moves import Fresh, Move, dotted, follow
 from fluximport.rules.multihead import PROJECTIONS, AttentionConversion
 from fluximport.rules.patterns import join, prefixes
@@ -99,7 +99,7 @@ class Linker:
         return links
 
     def is_fresh(self, path: str) -> bool:
-        return any(rule.covers(name) for rule in self._fresh for name in spellings([path]))
+        return any(covers_place(rule, [path]) for rule in self._fresh)
 
     def _tied_heads(self, links: Sequence[Link]) -> list[Link]:
         """A head that shares an embedding's table is, in Flax, that embedding's `attend`."""
@@ -228,7 +228,8 @@ def _suits(rule: LayerRule, kind: str) -> bool:
 
 def _arranged(rule: LayerRule, numbers: Array) -> Array:
     """The features in the order that a `layout=` leaves them in, which is how it treats a bias."""
-    steps = rule.convert.output_steps() if isinstance(rule.convert, LinearConversion) else []
+    if not isinstance(rule.convert, LinearConversion) or not (steps := rule.convert.output_steps()):
+        return numbers
     try:
         return Value(from_array(numbers)).then(*steps).tensor.read().reshape(-1)
     except Misfit:

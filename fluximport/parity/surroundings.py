@@ -57,11 +57,12 @@ def _role(module: str) -> str | None:
 def _attention(pairs: Sequence[Pair], follows: bool, context: Context) -> str | None:
     """`follows` says that the last pair is the first to take what attention made of its projections."""
     last = pairs[-1]
-    links = [pair.link for pair in reversed(pairs[-2:])] if follows else [last.link]
-    ours, theirs = (
-        _heads(recording, [name for path in paths for name in ((path, *prefixes(path)) if follows else (path,))])
-        for recording, paths in ((context.a, [link.a for link in links]), (context.b, [link.b for link in links]))
-    )
+    if follows:
+        before = pairs[-2]
+        ours = _heads(context.a, _with_parents(last.link.a, before.link.a))
+        theirs = _heads(context.b, _with_parents(last.link.b, before.link.b))
+    else:
+        ours, theirs = _heads(context.a, [last.link.a]), _heads(context.b, [last.link.b])
     if ours and theirs and ours != theirs:
         return f"Attention has {ours} heads in PyTorch and {theirs} in Flax. Build the Flax model with {ours}."
     if not follows or is_reordered(last.input):
@@ -73,6 +74,10 @@ def _attention(pairs: Sequence[Pair], follows: bool, context: Context) -> str | 
             )
     count = f" (PyTorch has {ours})" if ours else ""
     return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
+
+
+def _with_parents(*modules: str) -> list[str]:
+    return [name for module in modules for name in (module, *prefixes(module))]
 
 
 def _heads(recording: Recording, names: Sequence[str]) -> int | None:

@@ -67,7 +67,8 @@ def _shape_problems(matching: Matching) -> Iterator[str]:
                 becomes = "" if stored == value.shape else f" becomes {format_shape(value.shape)},"
                 fix = _shape_fix(leaf._replace(value=value), leaf.slot.shape, is_convolution=len(stored) > 2)
                 # Each fix is given once, but on every line that will be folded into one.
-                is_first = first_needing.setdefault(fix, for_every_block(name)) == for_every_block(name)
+                pattern = for_every_block(name)
+                is_first = first_needing.setdefault(fix, pattern) == pattern
                 yield (
                     f"{name} {format_shape(stored)}{becomes} but {leaf.path} is {format_shape(leaf.slot.shape)}."
                     + f" {fix}" * is_first

@@ -7,7 +7,7 @@ from fluximport.rules.assembly import Assembly, Item
 from fluximport.rules.claims import Claim, Conversion, LayerRule, Module, Scope
 from fluximport.rules.edits import Edit, StateDict
 from fluximport.rules.inference import Inference
-from fluximport.rules.model import Model, Path, Slot, linen_path, spellings
+from fluximport.rules.model import Model, Path, Slot, covers_place, linen_path
 from fluximport.rules.moves import Fresh, Move, Positions, follow
 from fluximport.rules.patterns import prefixes
 from fluximport.rules.problems import Problems
@@ -99,12 +99,9 @@ class Matching:
                 self.problems.add(f"{rule!r} keeps the initial values of like=, and none was given. Or use fx.skip.")
                 continue
             for slot in self.model.slots:
-                if any(rule.covers(name) for place in slot.places for name in spellings(place)):
+                if any(covers_place(rule, place) for place in slot.places):
                     self.fresh.add(slot)
                     self._matched.add(rule)
-
-    def _is_fresh_place(self, place: Path) -> bool:
-        return any(rule.covers(name) for rule in self._fresh_rules for name in spellings(place))
 
     def _is_fresh(self, path: str) -> bool:
         # A rule that covers no leaf of the model is a typo, and must not swallow tensors.
@@ -183,7 +180,8 @@ class Matching:
         elif len(slots := self.model.slots_at(path, claim.collection)) == 1:
             key, place = slots[0]
             if key in self.fresh:
-                if not self._is_fresh_place(place) and not self.state.optional.issuperset(claim.value.entries()):
+                is_covered = any(covers_place(rule, place) for rule in self._fresh_rules)
+                if not is_covered and not self.state.optional.issuperset(claim.value.entries()):
                     self.problems.add(
                         f"{claim.value.entries()[0]} would be dropped, as the model shares {key.path} with a fresh "
                         f"layer. Narrow that fx.fresh to keep it, or add fx.fresh({path!r}) to drop it."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fluximport.rules.moves import is_index
+from fluximport.rules.moves import Fresh, is_index
 
 Path = tuple[str, ...]
 
@@ -162,3 +162,8 @@ def spellings(path: Iterable[str]) -> list[str]:
     literal = ".".join(path)
     indexed = re.sub(r"_(\d+)(?=(?:_\d+)*(?:\.|$))", r".\1", literal)
     return list(dict.fromkeys([literal, indexed, re.sub(r"(?<![^.])layers\.(?=\d+(?![^.]))", "", indexed)]))
+
+
+def covers_place(rule: Fresh, path: Iterable[str]) -> bool:
+    """Whether the rule names this path of a model, however it spells the indices."""
+    return any(map(rule.covers, spellings(path)))

@@ -71,9 +71,10 @@ class AttentionConversion:
             shape = module.scope.shape_at(module.target(f"{projection}.kernel"))
             return shape[1] if shape is not None and len(shape) == 3 else None
 
-        if self.heads and (found := in_model("query")) not in (None, self.heads):
+        found = in_model("query")
+        if self.heads and found not in (None, self.heads):
             raise Misfit(f"the model's layer has {found} heads. Drop heads=, or build the model with {self.heads}.")
-        heads = self.heads or in_model("query")
+        heads = self.heads or found
         if heads is None and module.scope.model is not None:
             raise Misfit(
                 f"it is bound for {follow(module.target(), module.scope.moves)[0]!r}, where the model has no attention "

@@ -24,6 +24,11 @@ def names_below(names: frozenset[str], parent: str) -> frozenset[str]:
     return frozenset(name.removeprefix(f"{parent}.") for name in names if name.startswith(f"{parent}."))
 
 
+def is_watched(module: nn.Module) -> bool:
+    """A module that makes variables, or records its activations, calls its layers plainly."""
+    return module.is_initializing() or module.is_mutable_collection("intermediates")
+
+
 class Layers(nn.Module, kw_only=True):
     """A module whose layers share a compute dtype and a precision."""
 
@@ -79,8 +84,7 @@ class Mlp(Layers, kw_only=True):
         def transform(mlp: Mlp, rows: Array) -> Array:
             return mlp.linear("fc2", width)(_gelu(mlp.linear("fc1", mlp.hidden_width)(rows)))
 
-        is_watched = self.is_initializing() or self.is_mutable_collection("intermediates")
-        if tokens <= 2 * _CPU_MLP_ROWS or jax.default_backend() != "cpu" or is_watched:
+        if tokens <= 2 * _CPU_MLP_ROWS or jax.default_backend() != "cpu" or is_watched(self):
             return transform(self, x)
 
         # A tile's hidden layer stays in the cache, and the backward pass recomputes it instead of keeping it.

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from brainharmony.attention import Implementation
-from brainharmony.block import WEIGHT_INIT, Block, Layers
+from brainharmony.block import WEIGHT_INIT, Block, Layers, is_watched
 from brainharmony.errors import InputError
 
 Size = Literal["small", "base", "large"]
@@ -74,8 +74,7 @@ class Network(Layers, kw_only=True):
         # Half-precision sums would lose the small updates of a deep stack.
         x = x.astype(jnp.promote_types(self.dtype, jnp.float32))
         remat = x.shape[1] > _MOST_TOKENS_TO_KEEP if self.remat is None else self.remat
-        # A block that makes variables, or records its activations, is called plainly.
-        remat = remat and not self.is_initializing() and not self.is_mutable_collection("intermediates")
+        remat = remat and not is_watched(self)
         for index in range(self.depth):
             block = Block(
                 heads=self.heads,

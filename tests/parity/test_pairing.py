@@ -35,9 +35,7 @@ def linen_scan(transform):
 
 def nnx_scan(transform):
     run = nnx.scan(transform(lambda x, block: block(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-    return nnx_module(
-        lambda m, x: run(x, m.blocks), blocks=nnx.vmap(twins.Block)(nnx.Rngs(jax.random.split(jax.random.key(0), 3)))
-    )
+    return nnx_module(lambda m, x: run(x, m.blocks), blocks=nnx.vmap(twins.Block)(nnx.Rngs(0).split(3)))
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_subclass_that_calls_super_is_one_call():
 
 def test_a_sharded_scan_under_remat_is_recorded_in_order():
     run = nnx.scan(nnx.remat(lambda x, layer: layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-    layers = nnx.vmap(lambda rngs: nnx.Linear(8, 8, rngs=rngs))(nnx.Rngs(jax.random.split(jax.random.key(0), 3)))
+    layers = nnx.vmap(lambda rngs: nnx.Linear(8, 8, rngs=rngs))(nnx.Rngs(0).split(3))
     kernels = np.asarray(layers.kernel[...])
     layers.kernel.set_value(jax.device_put(kernels, NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec(None, "x"))))
     trace = fx.record_flax(nnx_module(lambda m, x: run(x, m.layers), layers=layers), SEQUENCES)

@@ -34,8 +34,7 @@ class Snapshots:
         changes = [
             f"{name} was {saved.get(name)} and is now {value}"
             for name, value in self._settings.items()
-            # A run that an earlier release began may not record every setting.
-            if saved.get(name, value) != value
+            if saved.get(name) != value
         ]
         if changes:
             raise InputError(
