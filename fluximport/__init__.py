@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 from fluximport.errors import CheckpointError, FluxImportError, RuleError
 
 if TYPE_CHECKING:
+    from fluximport.checkpoint import Checkpoint, open_checkpoint, read_latent, read_state_dict
     from fluximport.exporting import export_torch_ckpt
-    from fluximport.formats import Checkpoint, open_checkpoint, read_latent, read_state_dict, write_latent
+    from fluximport.formats.latent import write_latent
     from fluximport.loading import Plan, import_torch_ckpt, load_params, plan_import
     from fluximport.optimizers import import_optimizer_state
-    from fluximport.parity.comparing import compare_traces
-    from fluximport.parity.flax_recording import record_flax
+    from fluximport.parity.compare import compare_traces
+    from fluximport.parity.record.flax_recorder import record_flax
+    from fluximport.parity.record.torch_recorder import record_torch
     from fluximport.parity.report import Report
-    from fluximport.parity.torch_recording import record_torch
     from fluximport.parity.trace import Trace
     from fluximport.rules import (
         Rule,
@@ -55,13 +56,14 @@ __version__ = "0.1.0"
 # Those not listed here are rules and steps.
 _EXPORTS = {
     "fluximport.exporting": ["export_torch_ckpt"],
-    "fluximport.formats": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict", "write_latent"],
+    "fluximport.checkpoint": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict"],
+    "fluximport.formats.latent": ["write_latent"],
     "fluximport.loading": ["Plan", "import_torch_ckpt", "load_params", "plan_import"],
     "fluximport.optimizers": ["import_optimizer_state"],
-    "fluximport.parity.comparing": ["compare_traces"],
-    "fluximport.parity.flax_recording": ["record_flax"],
+    "fluximport.parity.compare": ["compare_traces"],
+    "fluximport.parity.record.flax_recorder": ["record_flax"],
     "fluximport.parity.report": ["Report"],
-    "fluximport.parity.torch_recording": ["record_torch"],
+    "fluximport.parity.record.torch_recorder": ["record_torch"],
     "fluximport.parity.trace": ["Trace"],
     "fluximport.saving": ["save_params"],
     "fluximport.targets": ["blueprint"],

@@ -4,7 +4,7 @@ import argparse
 
 import fluximport as fx
 from fluximport.cli import options
-from fluximport.cli.output import show
+from fluximport.cli.output import refuse_to_replace, show
 from fluximport.text import format_bytes, printable
 
 _DTYPE_ALIASES = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "f32": "float32", "fp32": "float32"}
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             None, "give --rules, --like or both; `fluximport draft` writes rules to start from"
         )
     if not arguments.dry_run:
-        options.refuse_to_replace(arguments.out, arguments)
+        refuse_to_replace(arguments.out, arguments)
     settings = options.mapping_options(arguments) | options.reading_options(arguments)
     with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
         if arguments.dtype == "float64" and not any(row.dtype == "float64" for row in plan.rows):

@@ -9,7 +9,7 @@ import fluximport as fx
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
 from fluximport.cli.user_code import load_rules
-from fluximport.formats.local import is_orbax_folder
+from fluximport.storage.local import is_orbax_folder
 from fluximport.tensors import LazyTensor
 
 
@@ -42,8 +42,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fluximport.parity.checkpoints import compare_checkpoints
     from fluximport.parity.report import Report, table
+    from fluximport.parity.weights import compare_checkpoints
 
     tolerances = {"rtol": arguments.rtol, "atol": arguments.atol}
     if _are_traces(arguments):

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, to keep the rule engine out of the start-up time of `inspect`.
-    from fluximport.rules.drafting import draft_rules
+    from fluximport.diagnostics.draft import draft_rules
 
     with fx.open_checkpoint(arguments.source, **options.reading_options(arguments)) as checkpoint:
         show(draft_rules(checkpoint).removesuffix("\n"))

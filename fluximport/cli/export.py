@@ -5,7 +5,7 @@ from pathlib import Path
 
 import fluximport as fx
 from fluximport.cli import options
-from fluximport.cli.output import show
+from fluximport.cli.output import refuse_to_replace, show
 from fluximport.text import printable
 
 
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     out = Path(arguments.out)
     # A folder's other files, such as config.json, stay as they are.
     for path in out.glob("model*.safetensors*") if out.is_dir() else [out]:
-        options.refuse_to_replace(str(path), arguments)
+        refuse_to_replace(str(path), arguments)
     fx.export_torch_ckpt(
         arguments.params,
         out,

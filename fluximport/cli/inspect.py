@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.checkpoint.weights import tensors_in
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
-from fluximport.folding import fold, folded_name
-from fluximport.formats import Checkpoint, open_checkpoint
 from fluximport.formats.dtypes import name_of, names_only
-from fluximport.formats.weights import tensors_in
+from fluximport.name_groups import fold, folded_name
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_bytes, format_shape, listing, printable
 

@@ -1,11 +1,9 @@
 """Options that several commands share."""
 
 import argparse
-import os
 from typing import Any
 
 from fluximport.cli.user_code import load_object, load_rules
-from fluximport.errors import CheckpointError
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +34,3 @@ def add_mapping_options(parser: argparse.ArgumentParser) -> None:
 def mapping_options(arguments: argparse.Namespace) -> dict[str, Any]:
     like = None if arguments.like is None else load_object(arguments.like)
     return {"rules": load_rules(arguments.rules), "like": like, "unused": arguments.unused}
-
-
-def refuse_to_replace(path: str, arguments: argparse.Namespace) -> None:
-    if os.path.lexists(path) and not arguments.force:
-        raise CheckpointError(f"{path} exists already. Pass --force to replace it.")

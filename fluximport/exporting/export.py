@@ -6,23 +6,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from fluximport.checkpoint import Checkpoint, Source, open_checkpoint
+from fluximport.diagnostics.messages import check
 from fluximport.errors import CheckpointError, warn
-from fluximport.exporting.reversing import reverse
-from fluximport.folding import summarize
-from fluximport.formats import (
-    Checkpoint,
-    Source,
-    open_checkpoint,
-    write_safetensors,
-    write_safetensors_shards,
-    write_torch_zip,
-)
+from fluximport.exporting.reverse import reverse
+from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
+from fluximport.formats.torch.zip_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices, checked_reading_options
-from fluximport.loading.planning import match, report_warnings
+from fluximport.loading.importer import match, report_warnings
+from fluximport.name_groups import summarize
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
-from fluximport.rules.explaining import check
-from fluximport.rules.matching import checked_rules
+from fluximport.rules.engine.matching import checked_rules
 from fluximport.rules.moves import Fresh
 from fluximport.rules.problems import error_of
 from fluximport.saving import structure

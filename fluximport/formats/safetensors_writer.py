@@ -7,19 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fluximport.errors import CheckpointError
-from fluximport.formats import dtypes, limits
-from fluximport.formats.reading import about
-from fluximport.formats.writing import (
-    atomic_output,
-    check_tensors,
-    remove,
-    stored_bytes,
-    sync,
-    temporary_sibling,
-    write_data,
-    writing_to,
-)
+from fluximport.formats import dtypes
+from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
+from fluximport.storage import limits
+from fluximport.storage.output import atomic_output, remove, sync, temporary_sibling, writing_to
+from fluximport.storage.reading import about
 from fluximport.tensors import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]

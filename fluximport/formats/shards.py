@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from fluximport.formats import limits
-from fluximport.formats.folder import Folder
-from fluximport.formats.reading import Contents, Reading, Refusal, parse_json
+from fluximport.storage import limits
+from fluximport.storage.folder import Folder
+from fluximport.storage.reading import Contents, Reading, Refusal, parse_json
 from fluximport.tensors import Storage
 
 

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any, Literal, get_args
 
+from fluximport.checkpoint import open_checkpoint
 from fluximport.errors import RuleError
-from fluximport.formats import open_checkpoint
 
 Unused = Literal["error", "warn", "ignore"]
 Missing = Literal["error", "keep"]

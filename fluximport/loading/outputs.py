@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from fluximport.errors import RuleError
-from fluximport.loading.placing import place
+from fluximport.loading.placement import place
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Misfit
 from fluximport.targets import Target

@@ -9,17 +9,17 @@ from typing import Any, Self
 import jax
 from rich.console import RenderableType
 
+from fluximport.checkpoint import Checkpoint
 from fluximport.collector import collector_paused
-from fluximport.formats import Checkpoint
+from fluximport.diagnostics.near_names import describe_idle_rule
 from fluximport.loading.outputs import Output, kept_values
-from fluximport.loading.placing import cost, local_bytes, place
+from fluximport.loading.placement import cost, local_bytes, place
 from fluximport.loading.table import Row, plain_text, plan_display
 from fluximport.progress import byte_progress
-from fluximport.rules.agreement import check_agreement
-from fluximport.rules.assembly import Leaf
-from fluximport.rules.matching import Matching
+from fluximport.rules.engine.agreement import check_agreement
+from fluximport.rules.engine.assembly import Leaf
+from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
-from fluximport.rules.near_names import describe_idle_rule
 from fluximport.saving import save_params
 from fluximport.targets import Target
 from fluximport.targets.trees import is_random_key, nest

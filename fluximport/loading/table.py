@@ -13,7 +13,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from fluximport.folding import fold, folded_name
+from fluximport.name_groups import fold, folded_name
 from fluximport.text import format_bytes, format_shape, printable
 
 _PLAIN_TEXT_WIDTH = 400

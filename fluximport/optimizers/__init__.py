@@ -1,5 +1,5 @@
 """Resuming a PyTorch run in optax."""
 
-from fluximport.optimizers.importing import import_optimizer_state
+from fluximport.optimizers.importer import import_optimizer_state
 
 __all__ = ["import_optimizer_state"]

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.checkpoint.names import unwrapped
+from fluximport.diagnostics.messages import check
 from fluximport.errors import RuleError, warn
-from fluximport.folding import summarize
-from fluximport.formats import Checkpoint, open_checkpoint
-from fluximport.formats.naming import unwrapped
-from fluximport.loading.planning import match
-from fluximport.optimizers.naming import HOW_TO_NAME, check_names, names_from_order
+from fluximport.loading.importer import match
+from fluximport.name_groups import summarize
+from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order
 from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
 from fluximport.rules import Rule
-from fluximport.rules.combining import BiasSum
-from fluximport.rules.explaining import check
 from fluximport.rules.model import Slot
 from fluximport.rules.problems import error_of
+from fluximport.rules.steps.arithmetic import BiasSum
 from fluximport.rules.values import Misfit
 from fluximport.targets import Target
 from fluximport.tensors import LazyTensor, constant

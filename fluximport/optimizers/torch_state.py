@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fluximport.checkpoint.weights import children, dotted
 from fluximport.errors import CheckpointError, RuleError, warn
-from fluximport.formats.weights import children, dotted
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 

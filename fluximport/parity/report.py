@@ -76,7 +76,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw relative error against depth, into a PNG, SVG or PDF file. It needs `fluximport[plot]`."""
-        from fluximport.parity.plotting import plot
+        from fluximport.parity.plot import plot
 
         plot(self.rows, path)
 

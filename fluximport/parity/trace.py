@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from fluximport.checkpoint import open_checkpoint, read_state_dict
 from fluximport.errors import CheckpointError, FluxImportError
-from fluximport.formats import open_checkpoint, read_state_dict, write_safetensors
 from fluximport.formats.live import lazy_tensor
-from fluximport.formats.reading import about
+from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.parity.recording import Array, Call, Recording, decode, encode
+from fluximport.storage.reading import about
 from fluximport.tensors import from_array
 
 VERSION_KEY = "fluximport_trace_version"

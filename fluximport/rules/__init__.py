@@ -1,9 +1,9 @@
 """The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
 
 from fluximport.rules.edits import skip, tie, weight_norm
-from fluximport.rules.functions import apply
-from fluximport.rules.fusing import concat, split
-from fluximport.rules.layers import (
+from fluximport.rules.fusion import concat, split
+from fluximport.rules.layers.attention import attention
+from fluximport.rules.layers.basic import (
     batch_norm,
     conv,
     conv_transpose,
@@ -14,13 +14,13 @@ from fluximport.rules.layers import (
     param,
     patch_embed,
 )
-from fluximport.rules.layouts import rearrange
+from fluximport.rules.layers.recurrent import gru, lstm
 from fluximport.rules.moves import fresh, rename, stack
-from fluximport.rules.multihead import attention
-from fluximport.rules.recurrent import gru, lstm
-from fluximport.rules.resizing import pad, take
 from fluximport.rules.rule import Rule
-from fluximport.rules.steps import Step, flip, reshape, transpose
+from fluximport.rules.steps.apply import apply
+from fluximport.rules.steps.layout import rearrange
+from fluximport.rules.steps.resize import pad, take
+from fluximport.rules.steps.step import Step, flip, reshape, transpose
 
 __all__ = [
     "Rule",

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from fluximport.rules.combining import WeightNorm
 from fluximport.rules.patterns import Pattern, Template, join, prefixes
 from fluximport.rules.problems import Problems
 from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.steps.arithmetic import WeightNorm
 from fluximport.rules.values import Misfit, Value
 from fluximport.tensors import LazyTensor
 

@@ -14,10 +14,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from fluximport.errors import CheckpointError, FluxImportError
-from fluximport.formats import atomic_output
-from fluximport.formats.local import is_orbax_folder
 from fluximport.progress import Advance
 from fluximport.saving import structure
+from fluximport.storage.local import is_orbax_folder
+from fluximport.storage.output import atomic_output
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import entries_of
 from fluximport.tensors import LazyTensor

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fluximport.errors import CheckpointError
-from fluximport.formats import write_safetensors
-from fluximport.formats.writing import require_local
+from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.progress import byte_progress
 from fluximport.saving import structure
+from fluximport.storage.output import require_local
 from fluximport.targets.arrays import as_lazy
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetensor")

@@ -10,10 +10,10 @@ from typing import Any
 
 from jax.sharding import Sharding
 
+from fluximport.checkpoint import open_checkpoint
 from fluximport.errors import CheckpointError
-from fluximport.formats import open_checkpoint
-from fluximport.formats.local import is_orbax_folder
 from fluximport.saving import structure
+from fluximport.storage.local import is_orbax_folder
 from fluximport.targets.trees import nest
 from fluximport.tensors import LazyTensor, computed
 

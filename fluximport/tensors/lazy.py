@@ -16,8 +16,8 @@ from numpy.typing import DTypeLike, NDArray
 from fluximport.errors import CheckpointError, RuleError
 from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.casting import is_lossless, widened
-from fluximport.tensors.copying import Copier
+from fluximport.tensors.casts import is_lossless, widened
+from fluximport.tensors.copier import Copier
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
 from fluximport.tensors.tiles import Copy
@@ -156,7 +156,7 @@ class LazyTensor(ABC):
         if groups is None or factored is None:
             return None
         # A merged view is itself built from this module's classes.
-        from fluximport.tensors.merging import Merged
+        from fluximport.tensors.merged import Merged
 
         return Merged(factored, tuple(map(len, groups)))
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.casting import cast_into
+from fluximport.tensors.casts import cast_into
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import MemoryStorage, Storage
 

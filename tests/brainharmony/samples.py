@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import brainharmony as bh
 
 REFERENCE = Path(__file__).parent / "reference"
-SCRIPTS = Path(__file__).parents[2] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "examples"
 RELEASED, CONVERTED, SECTIONS = "harmonix_f.pth", "converted_cls_bf16.safetensors", "sections_sincos.pth"
 TABLES = {"gradients": REFERENCE / "gradients.csv", "eigenmodes": REFERENCE / "eigenmodes.csv"}
 GEOMETRY = bh.read_geometry(**TABLES)

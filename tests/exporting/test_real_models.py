@@ -12,11 +12,11 @@ from flax import nnx
 
 import brainharmony as bh
 import fluximport as fx
-from scripts import port_gpt2, port_resnet18, port_smollm2
+from scripts.examples import port_gpt2, port_resnet18, port_smollm2
 from tests.brainharmony.pytorch_models import Networks
 from tests.brainharmony.samples import GEOMETRY, REFERENCE
-from tests.ports import references
-from tests.ports.references import TOKENS, assert_close_to_scale, hub_file
+from tests.examples import references
+from tests.examples.references import TOKENS, assert_close_to_scale, hub_file
 from tests.support import normal
 
 

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import fluximport as fx
-from fluximport.formats import read_tree
-from fluximport.formats.local import LocalFile
+from fluximport.checkpoint import read_tree
+from fluximport.storage.local import LocalFile
 from tests.formats.builders import (
     Reduced,
     assert_same,

@@ -9,8 +9,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import fluximport as fx
-from fluximport.formats import limits, read_tree
-from fluximport.formats.chunks import Chunk, assemble
+from fluximport.checkpoint import read_tree
+from fluximport.formats.torch.chunks import Chunk, assemble
+from fluximport.storage import limits
 from fluximport.tensors import from_array
 from tests.formats.builders import assert_same, quietly
 

@@ -12,7 +12,7 @@ from flax.core import FrozenDict
 from torch import nn
 
 import fluximport as fx
-from fluximport.formats import local
+from fluximport.storage import local
 from tests.support import assert_same_trees, by_path, normal, randomized, shapes
 
 WEIGHTS = {"body.weight": normal(3, 3), "body.bias": normal(3), "head.weight": normal(9, 3), "head.bias": normal(9)}

@@ -12,8 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
-from fluximport.formats import local
-from fluximport.loading import placing
+from fluximport.loading import placement
+from fluximport.storage import local
 from tests.rule_chains import random_case
 from tests.support import assert_same_trees, by_path, normal
 
@@ -165,7 +165,7 @@ def test_no_byte_is_read_twice(tmp_path, mesh, bytes_read, spec, columns):
 
 def test_host_memory_in_flight_stays_within_the_setting(monkeypatch):
     held, peak = [0], [0]
-    allocate, wait = placing.aligned_empty, jax.block_until_ready
+    allocate, wait = placement.aligned_empty, jax.block_until_ready
 
     def allocating(shape, dtype):
         held[0] += (buffer := allocate(shape, dtype)).nbytes
@@ -175,7 +175,7 @@ def test_host_memory_in_flight_stays_within_the_setting(monkeypatch):
     def waiting(arrays):
         held[0] -= sum(array.nbytes for array in wait(arrays))
 
-    monkeypatch.setattr(placing, "aligned_empty", allocating)
+    monkeypatch.setattr(placement, "aligned_empty", allocating)
     monkeypatch.setattr(jax, "block_until_ready", waiting)
     fx.import_torch_ckpt({f"w{i}": normal(256, 256) for i in range(40)}, [fx.param("*")], max_host_bytes=1 << 20)
     assert (held[0], peak[0]) == (0, 1 << 20)

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import fluximport as fx
-from scripts import port_smollm2
-from tests.ports.references import TOKENS, assert_close_to_scale, hub_file
+from scripts.examples import port_smollm2
+from tests.examples.references import TOKENS, assert_close_to_scale, hub_file
 
 
 def test_two_processes_read_half_each_and_agree_with_one(tmp_path):

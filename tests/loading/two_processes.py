@@ -11,8 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
-from fluximport.formats.local import LocalFile
-from scripts import port_smollm2
+from fluximport.storage.local import LocalFile
+from scripts.examples import port_smollm2
 
 
 def by_kernel_axis(mesh, axis):

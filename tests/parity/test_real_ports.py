@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import fluximport as fx
-from scripts import port_gpt2, port_resnet18
+from scripts.examples import port_gpt2, port_resnet18
+from tests.examples import references
+from tests.examples.references import TOKENS
 from tests.parity.twins import channels_first
-from tests.ports import references
-from tests.ports.references import TOKENS
 from tests.support import normal
 
 

@@ -1,0 +1,23 @@
+"""DeepSpeed's ZeRO stage 3, whose model files hold an empty placeholder for each parameter."""
+
+from typing import Any
+
+from fluximport.storage.reading import about, checked_shape
+from fluximport.tensors import LazyTensor, unreadable
+
+_CAUSE = "ZeRO stage 3 keeps its values in the *_optim_states.pt files. Join those with zero_to_fp32.py."
+
+
+def mark_placeholders(tree: Any, file: str) -> None:
+    """Give each placeholder its true shape, and make reading it an error."""
+    match tree:
+        case {"module": dict(state), "param_shapes": list(groups), "ds_version": _}:
+            pass
+        case _:
+            return
+    for group in groups:
+        for name, shape in group.items() if isinstance(group, dict) else ():
+            tensor = state.get(name)
+            if isinstance(tensor, LazyTensor) and tensor.shape == (0,) and shape != (0,):
+                message = about(file, f"cannot read {name}: {_CAUSE}")
+                state[name] = unreadable(checked_shape(shape), tensor.dtype, message)

@@ -1,0 +1,1 @@
+"""Advice about rules: problems put into words, tried fixes, and first drafts."""

@@ -1,0 +1,221 @@
+"""What each of PyTorch's rebuild functions would make, as a lazy tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.formats import dtypes
+from fluximport.formats.torch.pickles import quantized, sparse, views
+from fluximport.formats.torch.pickles.arrays import rebuild_array
+from fluximport.formats.torch.pickles.nodes import (
+    Call,
+    Global,
+    Pairs,
+    TorchStorage,
+    as_bytes,
+    attribute,
+    unwrap_size,
+)
+from fluximport.storage.reading import Reading, Refusal, checked_shape
+from fluximport.tensors import LazyTensor, Storage, computed, from_array, unreadable
+
+_MOST_ARGUMENTS = 16
+_WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+_DEVICE_COPIES = (
+    "_rebuild_device_tensor_from_cpu_tensor",
+    "_rebuild_device_tensor_from_numpy",
+    "_rebuild_xla_tensor",
+)
+
+
+class Rebuilder:
+    """Turns the nodes of one pickle into tensors, each node once, so that ties survive."""
+
+    def __init__(self, file: str, reading: Reading, where: Callable[[], str], unpack: Callable[[Storage], Any]) -> None:
+        """`where` names the tensor at hand, and `unpack` reads a legacy file that is embedded as bytes."""
+        self._file = file
+        self._reading = reading
+        self._where = where
+        self._unpack = unpack
+        self._built: dict[Call, Any] = {}
+
+    def rebuild(self, node: Any) -> Any:
+        """The tensor or the storage that `node` stands for, a NumPy value, or else `node` itself."""
+        if type(node) is not Call or type(node.function) is not Global or len(node.args) > _MOST_ARGUMENTS:
+            return node
+        if node not in self._built:
+            if node.function.is_from("torch"):
+                self._built[node] = self._torch(node)
+            elif node.function.is_from("numpy"):
+                self._built[node] = rebuild_array(node, self._file, self._reading)
+            else:
+                return node
+        return self._built[node]
+
+    def _tensor(self, node: Any) -> LazyTensor:
+        tensor = self.rebuild(node)
+        if not isinstance(tensor, LazyTensor):
+            raise Refusal("the pickle holds something else where a tensor belongs")
+        return tensor
+
+    def _part(self, node: Any) -> LazyTensor:
+        """A tensor that another is worked out from. Only plain views may be, so that work cannot pile up."""
+        match node:
+            case Call(Global(_, "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
+                part = self._tensor(node)
+            case Call(Global(_, "_rebuild_parameter"), (inner, *_)):
+                return self._part(inner)
+            case Call(Global(_, "_reconstruct" | "_frombuffer")):
+                part = self._tensor(node)
+            case float() | int():
+                return self._part([node])
+            case list() if all(type(x) is float or (type(x) is int and abs(x) < 1 << 53) for x in node):
+                part = from_array(np.array(node, np.float64))
+                self._reading.require(64 * part.nbytes, "a list of scales")
+            case _:
+                raise Refusal("a tensor's parts are not plain tensors")
+        cause = self._reading.spend(part.nbytes)
+        return part if cause is None else unreadable(part.shape, part.dtype, cause)
+
+    def _torch(self, call: Call) -> Any:
+        name = call.function.name
+        match name, call.args:
+            case "_rebuild_tensor_v2", (storage, offset, shape, strides, _, _, *flags):
+                return _flagged(views.view(self.rebuild(storage), offset, shape, strides), flags)
+            case "_rebuild_tensor_v3", (storage, offset, shape, strides, _, _, Global() as dtype, *flags):
+                return _flagged(self._typed((self.rebuild(storage), offset, shape, strides), dtype), flags)
+            case "_rebuild_tensor", (storage, offset, shape, strides):
+                return views.view(self.rebuild(storage), offset, shape, strides)
+            case _, (tensor, *_) if name in _WRAPPERS:
+                return self.rebuild(tensor)
+            case "_rebuild_from_type" | "_rebuild_from_type_v2", (
+                Global() as function,
+                _,
+                tuple(args),
+                state,
+            ):
+                return self.rebuild(Call(function, args, state))
+            case "_rebuild_qtensor", (storage, offset, shape, strides, tuple(scheme), *_):
+                return self._quantized(quantized.integers(self.rebuild(storage), offset, shape, strides), scheme)
+            case "_rebuild_sparse_tensor", (Call(Global(_, "_get_layout"), (str(layout),)), tuple(data)):
+                return self._sparse(layout.removeprefix("torch.sparse_"), data)
+            case _, (data, Global() as dtype, *_) if name in _DEVICE_COPIES:
+                return self._device_copy(self._part(data), dtype)
+            case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
+                return views.absent(unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values")
+            case "_rebuild_wrapper_subclass", (Global() as cls, dtype, shape, *_):
+                return self._wrapper(cls, dtype, unwrap_size(shape), call.state)
+            case "_rebuild_nested_tensor" | "_rebuild_njt", _:
+                return views.absent((), None, "it is a nested tensor, whose rows differ in length")
+            case "UninitializedParameter" | "UninitializedBuffer", _:
+                return views.absent((), None, "it is uninitialized: its lazy module was saved before any call")
+            case "_load_from_bytes", (data,) if (embedded := as_bytes(data, self._file)) is not None:
+                return self._unpack(embedded)
+        if name.startswith("_rebuild_"):
+            if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+                raise Refusal(f"the pickle gives {name} the wrong arguments")
+            return views.absent((), None, f"it was saved through {call.function}, which is not supported")
+        return self._constructed(call) if name.endswith(("Parameter", "Variable", "Tensor")) else call
+
+    def _constructed(self, call: Call) -> Any:
+        """Before PyTorch 0.4, tensors were pickled as ordinary objects."""
+        match call.function.name, call.args, call.state:
+            case "ShardedTensor", _, _:
+                return views.absent((), None, "it is a ShardedTensor, of which the file holds one rank's part")
+            case _, _, (TorchStorage() as storage, offset, shape, strides):
+                return views.view(storage, offset, unwrap_size(shape), strides)
+            case ("Parameter" | "Variable" | "Tensor", _, (data, _, _, _, _)) | (
+                "Parameter" | "Variable",
+                (data, *_),
+                _,
+            ):
+                return self._tensor(data)
+        return call
+
+    def _typed(self, geometry: tuple[Any, Any, Any, Any], dtype: Global) -> LazyTensor:
+        if dtype.name == dtypes.TORCH_FLOAT4:
+            unpacked = dtypes.unpack_float4(views.view(*geometry, dtypes.BYTE))
+            return self._reading.note(unpacked, "4-bit floats, unpacked")
+        if (element := dtypes.from_torch(dtype.name)) is None:
+            return views.absent(geometry[2], None, f"NumPy has no dtype for {dtype}")
+        return views.view(*geometry, element)
+
+    def _quantized(self, stored: LazyTensor, scheme: tuple[Any, ...]) -> LazyTensor:
+        match scheme:
+            case Global(_, "per_tensor_affine"), scales, zero_points:
+                axis = None
+            case Global(_, "per_channel_affine" | "per_channel_affine_float_qparams"), scales, zero_points, axis:
+                pass
+            case _:
+                return unreadable(stored.shape, np.float32, "its scheme of quantization is not supported")
+        tensor = quantized.dequantize(stored, self._part(scales), self._part(zero_points), axis)
+        return self._reading.note(tensor, "quantized, read as dequantized float32")
+
+    def _sparse(self, layout: str, data: tuple[Any, ...]) -> LazyTensor:
+        count = 2 if layout == "coo" else 3
+        if layout not in sparse.LAYOUTS or len(data) <= count:
+            raise Refusal(f"a sparse tensor has the unknown layout {layout}, or too few parts")
+        parts = [self._part(part) for part in data[:count]]
+        shape = checked_shape(unwrap_size(data[count]))
+        tensor = sparse.densify(layout, parts, shape, f"{self._file}: {self._where()}")
+        return self._reading.note(tensor, f"sparse ({layout.upper()}), read as dense")
+
+    def _device_copy(self, tensor: LazyTensor, dtype: Global) -> LazyTensor:
+        """Devices without storages save a copy, bfloat16 as float32."""
+        target = dtypes.from_torch(dtype.name)
+        if target == tensor.dtype:
+            return tensor
+        if target is None or not all("float" in dtypes.name_of(d) for d in (target, tensor.dtype)):
+            return views.absent(tensor.shape, dtype, f"it is stored as {tensor.dtype} but declared as {dtype}")
+
+        def cast(values: NDArray[Any]) -> NDArray[Any]:
+            with np.errstate(all="ignore"):
+                return values.astype(np.float64).astype(target)
+
+        return computed(cast, [tensor], tensor.shape, target)
+
+    def _wrapper(self, cls: Global, dtype: Any, shape: Any, state: Any) -> LazyTensor:
+        if cls.name != "DTensor":
+            return views.absent(shape, dtype, f"it is a {cls}, whose values only that class's code can work out")
+        local = self.rebuild(attribute(state, "_local_tensor"))
+        match attribute(state, "_spec"):
+            case Call(state=spec) if isinstance(local, LazyTensor) and local.shape == checked_shape(shape):
+                placements = attribute(spec, "placements")
+                if type(placements) is tuple and len(placements) < 64 and all(map(_is_final, placements)):
+                    return local
+        return views.absent(
+            shape,
+            dtype,
+            "it is a DTensor, and the file holds one rank's shard of it. "
+            "Save full_tensor(), or use torch.distributed.checkpoint.",
+        )
+
+
+def _is_final(placement: Any) -> bool:
+    """False for a partial sum, which has the whole shape but not the whole values."""
+    match placement:
+        case Call(Global(_, "Replicate" | "Shard")):
+            return True
+    return False
+
+
+def _flagged(tensor: LazyTensor, rest: list[Any]) -> LazyTensor:
+    """PyTorch saves a conjugated or negated view as the original bytes and a flag."""
+    if not rest or rest[0] is None:
+        return tensor
+    if not isinstance(rest[0], Pairs) or len(rest[0].flat) > 64:
+        raise Refusal("a tensor's flags are not a dict")
+    flags = {name for name, value in rest[0].named().items() if value}
+    if unknown := sorted(flags - {"conj", "neg"}):
+        return unreadable(tensor.shape, tensor.dtype, f"it has the unknown flag {unknown[0]}")
+    if "neg" in flags and tensor.dtype == np.bool_:
+        raise Refusal("a boolean tensor is marked as negated")
+
+    def resolve(values: NDArray[Any]) -> NDArray[Any]:
+        with np.errstate(all="ignore"):
+            values = np.conj(values) if "conj" in flags and "complex" in values.dtype.name else values
+            return np.negative(values) if "neg" in flags else values
+
+    return computed(resolve, [tensor], tensor.shape, tensor.dtype) if flags else tensor

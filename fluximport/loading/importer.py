@@ -1,0 +1,158 @@
+"""From a checkpoint, rules and a model to a plan, with every problem reported before any data is read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.collector import collector_paused
+from fluximport.diagnostics.fixes import likely_fix
+from fluximport.diagnostics.messages import check
+from fluximport.diagnostics.near_names import suspect_rules
+from fluximport.errors import CheckpointError, warn
+from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
+from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_problems
+from fluximport.loading.placement import DEFAULT_HOST_BYTES
+from fluximport.loading.plan import Plan
+from fluximport.name_groups import fold, folded_name, summarize
+from fluximport.rules import Rule
+from fluximport.rules.engine.matching import Matching, checked_rules
+from fluximport.rules.steps.arithmetic import Stack
+from fluximport.saving import structure
+from fluximport.targets import Target, target_of
+from fluximport.targets.shardings import mesh_of
+from fluximport.text import listing, printable
+
+
+@collector_paused()
+def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
+    model, infers = (target.model, target.infers) if target else (None, False)
+    return Matching(dict(checkpoint), checked_rules(rules), model, infer=infers, ties=checkpoint.ties)
+
+
+def plan_import(
+    source: Any,
+    rules: Iterable[Rule] = (),
+    *,
+    like: Any = None,
+    dtype: DTypeChoice = None,
+    sharding: Any = None,
+    unused: Unused = "error",
+    missing: Missing = "error",
+    progress: bool | None = None,
+    max_host_bytes: int = DEFAULT_HOST_BYTES,
+    **reading_options: Any,
+) -> Plan:
+    """Settle every name, shape, dtype and sharding of an import, from the checkpoint's headers alone.
+
+    It takes the arguments of `import_torch_ckpt`, and raises the same `RuleError`.
+
+    >>> plan = fx.plan_import({"fc.weight": np.ones((2, 3), np.float32)}, [fx.linear("fc")])
+    >>> plan.rows[0].target, plan.rows[0].shape
+    ('params/fc/kernel', (3, 2))
+    >>> params = plan.load()
+    """
+    check_choices(unused, missing)
+    check_byte_count("max_host_bytes", max_host_bytes)
+    checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
+    try:
+        if not checkpoint:
+            raise CheckpointError(f"{checkpoint.source}: it holds no weights. `fluximport inspect --raw` lists it all.")
+        target = None if like is None else target_of(like, mesh_of(sharding))
+        matching = match(checkpoint, rules, target)
+        outputs = Outputs(target, dtype, sharding)
+        imported = []
+        for leaf in matching.leaves:
+            tensor, is_stacked = leaf.value.tensor, isinstance(leaf.value.operation, Stack)
+            imported.append(outputs.settle(leaf.path, tensor.shape, tensor.dtype, leaf.slot, is_stacked=is_stacked))
+            if (problem := tensor.problem) is not None:
+                raise CheckpointError(problem)
+        kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})
+        # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
+        fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
+        absent = matching.missing if missing == "error" or fits_nothing else []
+        check(
+            matching,
+            _heading(checkpoint, fits_nothing),
+            unused=matching.unused if unused == "error" or fits_nothing else [],
+            missing=absent,
+            others=outputs.problems + ([] if absent or matching.problems.errors else abstract_leaf_problems(kept)),
+        )
+        report_warnings(matching, checkpoint.source, unused)
+        if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
+            warn(printable(f"most of the model keeps its initial values. {fix}"))
+    except BaseException:
+        checkpoint.close()
+        raise
+    return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes)
+
+
+def _heading(checkpoint: Checkpoint, fits_nothing: bool) -> str:
+    if checkpoint.metadata.get("format") == structure.FORMAT:
+        return f"Cannot import {checkpoint.source}. It holds Flax parameters already: read it with fx.load_params."
+    return f"Cannot import {checkpoint.source}{': none of its tensors reaches the model' if fits_nothing else ''}."
+
+
+def report_warnings(matching: Matching, source: str, unused: Unused) -> None:
+    messages = [*summarize(matching.problems.warnings), *suspect_rules(matching)]
+    if unused == "warn" and matching.unused:
+        names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
+        messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")
+    for message in messages:
+        warn(printable(message))
+
+
+def import_torch_ckpt(
+    source: Any,
+    rules: Iterable[Rule] = (),
+    *,
+    like: Any = None,
+    dtype: DTypeChoice = None,
+    sharding: Any = None,
+    unused: Unused = "error",
+    missing: Missing = "error",
+    progress: bool | None = None,
+    max_host_bytes: int = DEFAULT_HOST_BYTES,
+    **reading_options: Any,
+) -> Any:
+    """Read a PyTorch or safetensors checkpoint into Flax parameters.
+
+    Args:
+        source: Anything that `open_checkpoint` takes: a path, a URL, an open checkpoint or a mapping of arrays.
+        rules: A list of rules, such as `linear` and `rename`.
+        like: The model to fill: a pytree of arrays or shapes, a `blueprint` of a linen module, an NNX module, or
+            a function that builds one. With the last three, rules are inferred for what no rule claims.
+        dtype: The dtype of the floating leaves, or a function from a leaf's path to that (or to None).
+            By default `like` decides, or else the file.
+        sharding: A `Sharding`, a matching pytree of them, a function `(path, ShapeDtypeStruct) -> Sharding`, or a
+            `Mesh` on which to resolve the annotations of `like`. By default, the current mesh if there is one.
+        unused: What to do about tensors that reach no leaf.
+        missing: What to do about leaves of `like` that no tensor reaches. `"keep"` keeps their initial values.
+        progress: Whether to show a progress bar. By default, large imports show one on a terminal.
+        max_host_bytes: A bound on the host memory that is on its way to the devices. One shard may exceed it.
+        reading_options: `key`, `select`, `strip_prefix`, `raw` and `verify`, as for `open_checkpoint`.
+
+    Returns:
+        Linen variables, or whatever `like` describes. Nothing in it aliases the source.
+
+    Raises:
+        RuleError: The checkpoint does not map onto the model. It lists every problem.
+        CheckpointError: The file cannot be read.
+
+    >>> state_dict = {"blocks.0.fc.weight": np.ones((2, 3), np.float32)}
+    >>> params = fx.import_torch_ckpt(state_dict, [fx.linear("blocks.{i}.fc")])
+    >>> params["params"]["blocks_0"]["fc"]["kernel"].shape
+    (3, 2)
+    """
+    with plan_import(
+        source,
+        rules,
+        like=like,
+        dtype=dtype,
+        sharding=sharding,
+        unused=unused,
+        missing=missing,
+        progress=progress,
+        max_host_bytes=max_host_bytes,
+        **reading_options,
+    ) as plan:
+        return plan.load()

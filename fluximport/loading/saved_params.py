@@ -1,0 +1,131 @@
+"""`load_params`."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from fluximport.errors import warn
+from fluximport.loading.arguments import Missing, Unused, check_choices
+from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems, kept_values
+from fluximport.loading.placement import place
+from fluximport.name_groups import summarize
+from fluximport.rules.problems import error_of
+from fluximport.saving import structure
+from fluximport.saving.saved import SavedParams, open_params
+from fluximport.targets import Target, target_of
+from fluximport.targets.arrays import as_lazy
+from fluximport.targets.shardings import mesh_of
+from fluximport.targets.trees import is_random_key
+from fluximport.tensors import LazyTensor
+from fluximport.text import format_shape, listing
+
+
+def load_params(
+    path: str | os.PathLike[str],
+    *,
+    like: Any = None,
+    dtype: DTypeChoice = None,
+    sharding: Any = None,
+    unused: Unused = "error",
+    missing: Missing = "error",
+) -> Any:
+    """Load what `save_params` or `fluximport convert` wrote.
+
+    The options are those of `import_torch_ckpt`. Without `like`, dicts, lists and tuples come back as they were,
+    and any other container, an NNX module included, comes back as a dict. With it, leaves pair up by path and
+    their shapes are checked; `unused="ignore", missing="keep"` updates just the paths that both sides have.
+    """
+    check_choices(unused, missing)
+    with open_params(path) as saved:
+        target = None if like is None else target_of(like, mesh_of(sharding))
+        outputs = Outputs(target, dtype, sharding)
+        if target is None:
+            return _load_as_saved(saved, outputs, keep_wide=dtype is None)
+        return _load_into(target, saved, outputs, unused, missing)
+
+
+def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> Any:
+    records: dict[str, Any] = {}
+    structure.unflatten(saved.structure, records.__setitem__)
+    wanted = {}
+    for name, record in records.items():
+        tensor = saved.tensors[name]
+        if record == "array":
+            output = outputs.settle(name, tensor.shape, tensor.dtype, None)
+            # JAX would narrow a 64-bit array, so unless it is asked to, the array stays with NumPy.
+            if not (output.is_narrowed and output.sharding is None and keep_wide):
+                wanted[name] = output
+    if outputs.problems:
+        raise error_of(f"Cannot load {saved.source}.", {"": summarize(outputs.problems)})
+    arrays = _read(saved, wanted)
+    on_host = saved.fetch(dict.fromkeys(records.keys() - wanted.keys())) if len(wanted) < len(records) else {}
+
+    def leaf(name: str, record: Any) -> Any:
+        if name in arrays:
+            return arrays[name]
+        values = as_lazy(on_host[name]).read()
+        if isinstance(record, dict):
+            return jax.random.wrap_key_data(jax.device_put(values), impl=record["random_key"])
+        return values if record == "array" else values.item()
+
+    return structure.unflatten(saved.structure, leaf)
+
+
+def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unused, missing: Missing) -> Any:
+    slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
+    extra = [name for name in saved.tensors if name not in slots]
+    if extra and not slots:
+        # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
+        unused, missing = "error", "error"
+    absent = [slot.path for slot in target.entries if slot.required and slot.path not in slots and missing == "error"]
+    wanted = {}
+    for name, slot in slots.items():
+        tensor = saved.tensors[name]
+        if tensor.shape != slot.shape:
+            outputs.problems.append(
+                f"{name} is {format_shape(tensor.shape)} in the file and {format_shape(slot.shape)} in the model."
+            )
+        wanted[name] = outputs.settle(name, slot.shape, tensor.dtype, slot)
+    kept = outputs.settle_kept(set(slots.values()))
+    sections = {
+        "These do not fit:": summarize(outputs.problems + ([] if absent else abstract_leaf_problems(kept))),
+        "Only in the file. Pass unused='ignore' to leave them:": summarize(extra if unused == "error" else []),
+        "Only in the model. Pass missing='keep' to keep their values:": summarize(absent),
+    }
+    if any(sections.values()):
+        near = difflib.get_close_matches(absent[0], extra[:2000], 1) if absent else []
+        hint = f" The model's {absent[0]} is nearest to the file's {near[0]}." if near else ""
+        nothing = "" if slots else ": none of its paths is in the model"
+        raise error_of(f"Cannot load {saved.source}{nothing}.{hint}", sections)
+    if extra and unused == "warn":
+        warn(f"{saved.source} has {len(extra)} unused arrays: {listing(extra)}")
+    values = kept_values(target, kept)
+    for name, array in _read(saved, wanted).items():
+        own = target.entries[slots[name]].leaf
+        values[slots[name]] = (
+            jax.random.wrap_key_data(array, impl=_implementation(own)) if is_random_key(own) else array
+        )
+    return target.finish(target.tree(values))
+
+
+def _implementation(key: Any) -> Any:
+    """The generator behind a random key, which may be abstract."""
+    found = []
+    jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), key)
+    return found[0]
+
+
+def _read(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:
+    fetched = saved.fetch({name: output.sharding for name, output in wanted.items()}) if wanted else {}
+    ready = {n: a for n, a in fetched.items() if isinstance(a, jax.Array) and a.dtype == wanted[n].dtype}
+    names = [name for name in wanted if name not in ready]
+
+    def jobs() -> Iterator[tuple[LazyTensor, Sharding | None]]:
+        for name in names:
+            yield as_lazy(fetched.pop(name)).astype(wanted[name].dtype, name), wanted[name].sharding
+
+    return ready | dict(zip(names, place(jobs()), strict=True))

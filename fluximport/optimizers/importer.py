@@ -1,0 +1,151 @@
+"""`import_optimizer_state`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from fluximport.checkpoint import Source, open_checkpoint, read_tree
+from fluximport.errors import RuleError, warn
+from fluximport.loading.arguments import checked_reading_options
+from fluximport.loading.placement import place
+from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
+from fluximport.optimizers.optax_state import Field, fields_of
+from fluximport.optimizers.torch_state import Kind, find_optimizer
+from fluximport.rules import Rule
+from fluximport.targets import target_of
+from fluximport.targets.trees import Keys, as_tree, path_of
+from fluximport.text import listing
+
+_EQUIVALENTS = {"Adam": "optax.adam or optax.adamw", "SGD": "optax.sgd with momentum"}
+
+
+def import_optimizer_state(
+    source: Source,
+    rules: Iterable[Rule] = (),
+    *,
+    optimizer: Any,
+    params: Any,
+    like: Any = None,
+    names: Names | None = None,
+    optimizer_key: str | None = None,
+    step: int | None = None,
+    **reading_options: Any,
+) -> Any:
+    """Read the state of a PyTorch Adam, AdamW or SGD optimizer into the matching optax state.
+
+    Moments take the rearrangements and the shardings of their parameters. Rates and betas are not copied: they
+    are in `open_checkpoint(source).extras`, under the optimizer's `param_groups`.
+
+    Args:
+        source: A training checkpoint, or a file of the optimizer's state alone.
+        rules: The rules of the import.
+        optimizer: An optax transformation, or an `nnx.Optimizer`.
+        params: The imported parameters, as the optimizer sees them, or the NNX module.
+        like: The `like` of the import, where that inferred rules and `params` is not an NNX module itself.
+        names: The parameters' names in `param_groups` order, where the file does not settle that. None stands for
+            a parameter to leave out.
+        optimizer_key: The dotted path of the optimizer, in a file with several.
+        step: The value for every step count. By default it is the optimizer's own, or else the file's `global_step`.
+        reading_options: Where the weights are, as for `open_checkpoint`.
+
+    Returns:
+        The transformation's state for `params`, or the `nnx.Optimizer`, updated in place.
+    """
+    if not isinstance(optimizer, nnx.Optimizer) and not hasattr(optimizer, "init"):
+        raise RuleError(f"optimizer= is an optax transformation or an nnx.Optimizer, not a {type(optimizer).__name__}")
+    narrowing = {option: reading_options.pop(option, None) for option in ("select", "strip_prefix")}
+    target = target_of(params if like is None else like)
+    given = target.slots_of(as_tree(params))
+    with open_checkpoint(source, **checked_reading_options(reading_options)) as whole, read_tree(whole) as tree:
+        found = find_optimizer(tree, whole.source, optimizer_key)
+        states = leaf_states(found, whole, narrowing, rules, target, names)
+        if isinstance(optimizer, nnx.Optimizer):
+            state = optimizer.opt_state
+        else:
+            state = optimizer.init(nnx.state(params, nnx.Param) if isinstance(params, nnx.Pytree) else params)
+        filling = _Filling(state, found.kind, whole.source)
+        # The filling drops each array of zeros before it reads the moment that replaces it.
+        del state
+        filling.set_moments(
+            {entry.keys: entry.leaf for slot, entry in given.items() if slot.collection == "params"},
+            {given[slot].keys: leaf for slot, leaf in states.items() if slot in given},
+        )
+    steps = [parameter.step for parameter in found.parameters if parameter.step is not None]
+    recorded = max(steps) if steps else tree.get("global_step") if isinstance(tree, dict) else None
+    filling.set_counts(step, recorded if isinstance(recorded, int) else None)
+    if not isinstance(optimizer, nnx.Optimizer):
+        return filling.state()
+    nnx.update(optimizer, nnx.state({"opt_state": filling.state()}))
+    optimizer.step[...] = jnp.full_like(optimizer.step[...], filling.latest_step)
+    return optimizer
+
+
+class _Filling:
+    """The leaves of an optax state, while they are being replaced."""
+
+    def __init__(self, state: Any, kind: Kind, source: str) -> None:
+        self._fields = fields_of(state)
+        self._leaves, self._structure = jax.tree.flatten(state)
+        self._kind, self._source = kind, source
+        self._steps: dict[Keys, set[int]] = {}
+        self._unfilled: dict[Keys, type] = {}
+        self.latest_step = 0
+
+    def state(self) -> Any:
+        return jax.tree.unflatten(self._structure, self._leaves)
+
+    def set_moments(self, params: Mapping[Keys, Any], states: Mapping[Keys, LeafState]) -> None:
+        jobs, cold = {}, []
+        for at, field in enumerate(self._fields):
+            if not field.is_moment(self._kind):
+                if field.below in params and field.owner_type is not optax.MultiStepsState:
+                    self._unfilled[field.owner] = field.owner_type
+            elif field.below in states:
+                moment = states[field.below].moments[field.name]
+                name = f"the {field.name} of {path_of(field.below)}"
+                parameter = params.get(field.below)
+                sharding = parameter.sharding if isinstance(parameter, jax.Array) and parameter.committed else None
+                jobs[at] = moment.astype(self._leaves[at].dtype, name), sharding
+                self._steps.setdefault(field.owner, set()).update(states[field.below].steps)
+                self._leaves[at] = None
+            elif field.below in params:
+                cold.append(path_of(field.below))
+        if states and not jobs:
+            raise RuleError(
+                f"{self._source}: its optimizer is {self._kind}, and optimizer= has no such state for params. "
+                f"Use {_EQUIVALENTS[self._kind]}, and not under optax.flatten."
+            )
+        if cold and states:
+            warn_of_zero_moments(self._source, sorted(set(cold)))
+        if self._unfilled:
+            kinds = sorted({owner.__name__ for owner in self._unfilled.values()})
+            warn(f"{self._source} has nothing for optax's {listing(kinds)}, which starts afresh.")
+        for at, array in zip(jobs, place(jobs.values()), strict=True):
+            self._leaves[at] = array
+
+    def set_counts(self, chosen: int | None, recorded: int | None) -> None:
+        latest = recorded if chosen is None else chosen
+        self.latest_step = latest or 0
+        counts = {at: field for at, field in enumerate(self._fields) if field.is_count()}
+        if counts and latest is None:
+            warn(f"{self._source} does not say how many steps were taken, so schedules restart. Pass step=.")
+        for at, field in counts.items():
+            if field.owner not in self._unfilled:
+                count = self._own_count(field) if chosen is None else chosen
+                self._leaves[at] = jnp.full_like(self._leaves[at], count)
+
+    def _own_count(self, field: Field) -> int:
+        steps = self._steps.get(field.owner)
+        if not steps:
+            # An Adam whose moments are all zero must correct their bias from the start.
+            return 0 if field.owner_type is optax.ScaleByAdamState else self.latest_step
+        if len(steps) > 1:
+            raise RuleError(
+                f"{self._source}: its parameters have taken between {min(steps)} and {max(steps)} steps, and optax "
+                "counts one number for them all. Pass step=, or give them separate optimizers with optax.partition."
+            )
+        return min(steps)

@@ -1,0 +1,1 @@
+"""Pairing the modules, and then the arrays, of two traces."""

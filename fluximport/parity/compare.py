@@ -1,0 +1,169 @@
+"""Comparing two traces, and finding the first layer that diverges."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fluximport.errors import FluxImportError
+from fluximport.parity.align.false_pairs import UNRELATED, is_mispaired
+from fluximport.parity.align.links import Side
+from fluximport.parity.align.module_names import link_modules
+from fluximport.parity.align.pairs import NEARBY, Pair, pair_up
+from fluximport.parity.closeness import check_tolerances
+from fluximport.parity.diagnose import layer_hints
+from fluximport.parity.diagnose.context_hints import Context, about_surroundings
+from fluximport.parity.diagnose.tolerances import Judge
+from fluximport.parity.recording import ROOT, Recording
+from fluximport.parity.report import Report, Row
+from fluximport.parity.trace import recording_of
+from fluximport.rules.engine.matching import checked_rules
+from fluximport.rules.patterns import prefixes
+from fluximport.rules.rule import Rule
+from fluximport.text import listing
+
+
+def compare_traces(
+    a: Mapping[str, Any],
+    b: Mapping[str, Any],
+    rules: Rule | Iterable[Rule] = (),
+    *,
+    names: Mapping[str, str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Compare a PyTorch trace with a Flax one, and name the first layer that diverges.
+
+    An output passes if `max|a - b| <= atol + rtol * max|a|`. NaN never passes.
+
+    Args:
+        a: The PyTorch trace, or any dict of arrays.
+        b: The Flax trace.
+        rules: The rules of the import, through which the names pair up.
+        names: For a PyTorch module or subtree, its name in the Flax trace, or else in the checkpoint.
+        rtol: By default 1e-4 for float32, 1e-2 for float16, 5e-2 for bfloat16, 1e-9 for float64 and 0 for
+            integers. With the defaults, an epsilon or an activation that is provably wrong fails at any size,
+            and the tolerance follows, up to tenfold, rounding that grows gradually through a deep model.
+        atol: By default 0.
+
+    >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
+    >>> report.ok, report.first, report.compared
+    (False, 'out', ['fc', 'out'])
+    """
+    check_tolerances(rtol=rtol, atol=atol)
+    first, second = recording_of(a), recording_of(b)
+    if (first.framework, second.framework) == ("flax", "torch"):
+        first, second = second, first
+    ours, theirs = Side(first), Side(second)
+    links, note = link_modules(ours, theirs, checked_rules(rules), dict(names or {}))
+    pairs, reasons = pair_up(first, second, links)
+    judge = Judge(rtol, atol)
+    rows = [judge.row(pair) for pair in pairs]
+    for at in reversed(range(len(pairs))):
+        if not rows[at].ok and is_mispaired(pairs[at], pairs[at + 1 :], judge.passes):
+            reasons[pairs[at].link.a] = "a twin that computes something else"
+            del pairs[at], rows[at]
+    # Where one model has layers that the other lacks, such as a head, their outputs need not have one shape.
+    if any(side.is_layer(name) for side, left in _unpaired(ours, theirs, pairs) for name in left):
+        kept = [at for at, pair in enumerate(pairs) if pair.link.a != ROOT or pair.output]
+        pairs, rows = [pairs[at] for at in kept], [rows[at] for at in kept]
+    if not pairs:
+        raise FluxImportError(
+            f"the traces have nothing to compare. The first has {listing(list(a)) or 'no arrays'}; the second has "
+            f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
+        )
+    paired = {pair.link.a for pair in pairs}
+    lone = [name for name in ours.names if name not in paired and ours.is_layer(name)]
+    with np.errstate(all="ignore"):
+        report = _diagnose(pairs, rows, judge, Context(first, second, lone))
+        forgiven = _forgiven(pairs, report, judge)
+    if forgiven and not report.ok:
+        report, forgiven = replace(report, hint=forgiven), None
+    notes = [note, forgiven, *_notes(pairs, report, first, second)]
+    if len(lone) > len(paired):
+        notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
+    return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
+
+
+def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Context) -> Report:
+    for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
+        if row.ok and (not judge.has_defaults or _has_other_bounds(pair)):
+            continue
+        if found := layer_hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at]):
+            rows[at] = replace(row, problem=row.problem or "wrong function")
+            return Report(rows, None if pair.input is None else not found[1], found[0])
+        if not layer_hints.epsilon_shows(pair):
+            if row.ok:
+                continue
+            if pair in judge.crept:
+                return Report(rows, None, layer_hints.ROUNDING)
+        rows[at] = replace(row, problem=row.problem or "wrong epsilon")
+        agreed = _input_agreed(pair, judge)
+        hint = about_surroundings(pairs[: at + 1], agreed, context)
+        if agreed is False:
+            return Report(rows, agreed, hint or layer_hints.about_input(pair, context.a))
+        return Report(rows, agreed, hint or layer_hints.about_layer(pair, pairs[max(at - NEARBY, 0) : at + NEARBY]))
+    return Report(rows)
+
+
+def _has_other_bounds(pair: Pair) -> bool:
+    """A right output from quite another input only shows that the layer's bounds are drawn differently."""
+    return pair.input is not None and pair.input.error.rank > UNRELATED
+
+
+def _forgiven(pairs: Sequence[Pair], report: Report, judge: Judge) -> str | None:
+    """A note on what passed only through a tolerance that grew, or through one of the user's own."""
+    if judge.has_defaults:
+        if not report.ok or not judge.crept:
+            return None
+        return f"From {judge.crept[0].link.a} on, the tolerance follows an error that grew as rounding does."
+    for at, (pair, row) in enumerate(zip(pairs, report.rows, strict=True)):
+        if not row.ok:
+            break
+        if not _has_other_bounds(pair):
+            found = layer_hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at])
+            if found or layer_hints.epsilon_shows(pair):
+                cause = found[0] if found else layer_hints.about_epsilon(pair)
+                return f"The tolerance lets a fault pass at {row.name}. {cause}"
+    return None
+
+
+def _input_agreed(pair: Pair, judge: Judge) -> bool | None:
+    if pair.input is None:
+        # Inputs of different sizes explain outputs of different sizes.
+        return False if pair.output is None and pair.a_call.inputs and pair.b_call.inputs else None
+    # An input that only just passes is no alibi for an output that only just fails.
+    return judge.passes(pair, pair.input) and (not pair.output or 3 * pair.input.error.rank <= pair.output.error.rank)
+
+
+def _unpaired(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[tuple[Side, list[str]]]:
+    """Each side's modules that no pair covers. One PyTorch layer, such as attention, covers all of its twin."""
+    ours, theirs = {pair.link.a for pair in pairs}, {pair.link.b for pair in pairs}
+    whole = {pair.link.b for pair in pairs if a.is_layer(pair.link.a)}
+    yield a, [name for name in a.names if name not in ours]
+    yield b, [name for name in b.names if name not in theirs and whole.isdisjoint(prefixes(name))]
+
+
+def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for (side, left), place in zip(_unpaired(a, b, pairs), ("first", "second"), strict=True):
+        which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
+        where = which if a.recording.framework != b.recording.framework and which else f"the {place} trace"
+        for name in filter(side.shapes.__contains__, left):
+            what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
+            why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
+            groups.setdefault(f"{what} in {where} {why}", []).append(name)
+        groups[f"Layers with weights in {where} that were never called"] = side.recording.unreached
+    return groups
+
+
+def _notes(pairs: Sequence[Pair], report: Report, a: Recording, b: Recording) -> Iterable[str]:
+    if names := list(
+        dict.fromkeys(p.link.a for p in pairs if layer_hints.epsilons_differ(p) and p.link.a != report.first)
+    ):
+        yield f"The two sides set another epsilon in {listing(names)}."
+    if ROOT not in report.compared and all(any(c.module == ROOT and c.outputs for c in r.calls) for r in (a, b)):
+        yield "The models' own outputs were not compared, as one model has layers that the other lacks."
+    if not report.ok and not a.is_ordered and not b.is_ordered:
+        yield "Neither file records an order of execution, so the order is that of the first file's names."

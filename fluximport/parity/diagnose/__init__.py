@@ -1,0 +1,1 @@
+"""Judging each pair of arrays, and finding the cause of a difference."""

@@ -1,0 +1,66 @@
+"""Drawing error against depth."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fluximport.errors import FluxImportError
+from fluximport.parity.report import Row
+from fluximport.storage.output import atomic_output
+from fluximport.text import listing, printable
+
+_MOST_LABELS = 30
+_LONGEST_LABEL = 40
+
+
+def plot(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
+    try:
+        # A bare figure, unlike pyplot, needs no display and touches no global state.
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise FluxImportError("plotting needs matplotlib: run `pip install matplotlib`") from None
+    figure = Figure((9, 4.5), layout="constrained")
+    file_format, known = Path(path).suffix[1:].lower() or "png", list(figure.canvas.get_supported_filetypes())
+    if file_format not in known:
+        raise FluxImportError(f"{path}: the name of a plot ends in one of {listing(known, 20)}")
+    axes = figure.add_subplot(yscale="log", xlabel="output, in order of execution", ylabel="relative error")
+    # A log scale has no place for zero or NaN, so these stand at its ends.
+    finite = [value for row in rows for value in (row.relative, row.tolerance) if 0 < value < math.inf] or [1.0]
+    low, high = max(min(finite) / 4, 1e-30), min(max(finite) * 4, 1e30)
+    heights = [min(max(row.relative, low), high) if math.isfinite(row.relative) else high for row in rows]
+    axes.plot(heights, color="0.8", linewidth=1, zorder=1)
+    if any(row.tolerance for row in rows):
+        limits = [min(max(row.tolerance, low), high) for row in rows]
+        axes.plot(limits, "--", drawstyle="steps-mid", color="0.35", linewidth=1, label="tolerance")
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for depth, row in enumerate(rows):
+        groups.setdefault(_style(row), []).append(depth)
+    for (label, marker, color), depths in groups.items():
+        axes.scatter(depths, [heights[depth] for depth in depths], 24, color, marker=marker, label=label, zorder=2)
+    first = next((depth for depth, row in enumerate(rows) if not row.ok), None)
+    if first is not None:
+        axes.axvline(first, color="tab:red", linewidth=1, alpha=0.4, zorder=0)
+    axes.set_title(
+        "All outputs agree" if first is None else f"First divergence: {_label(rows[first])}", parse_math=False
+    )
+    ticks = range(0, len(rows), math.ceil(len(rows) / _MOST_LABELS))
+    axes.set_xticks(ticks, [_label(rows[depth]) for depth in ticks], rotation=45, ha="right", size=8, parse_math=False)
+    axes.grid(axis="y", color="0.92")
+    axes.set_axisbelow(True)
+    figure.legend(loc="outside right upper", frameon=False)
+    with atomic_output(path) as temporary:
+        figure.savefig(temporary, format=file_format, dpi=110)
+
+
+def _style(row: Row) -> tuple[str, str, str]:
+    if not math.isfinite(row.relative) and not row.ok:
+        return "no finite error", "^", "tab:red"
+    if not row.ok:
+        return "differs", "X", "tab:red"
+    return ("agrees", "o", "tab:blue") if row.relative else ("equal", "v", "tab:blue")
+
+
+def _label(row: Row) -> str:
+    name = printable(row.name)
+    return name if len(name) <= _LONGEST_LABEL else f"...{name[-_LONGEST_LABEL:]}"

@@ -1,0 +1,1 @@
+"""Recording one forward pass. Each recorder imports only its own framework."""

@@ -1,0 +1,124 @@
+"""Watching the calls of Flax modules, eager or traced."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen, nnx
+
+from fluximport.parity.record.callbacks import Send, wait_for
+from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
+from fluximport.parity.recording import Module
+from fluximport.rules.model import Kind
+from fluximport.rules.patterns import join, prefixes
+from fluximport.targets.layer_kinds import describe
+
+METHODS = {"__call__": "", "attend": "attend"}
+"""The methods that are recorded, and what each adds to the module's name."""
+
+_WITH_DROPOUT = (linen.Dropout, nnx.Dropout, linen.MultiHeadDotProductAttention, nnx.MultiHeadAttention)
+
+
+@dataclass
+class _Running:
+    path: str
+    module: Any
+    inputs: list[Any]
+    is_wrapper: bool = False
+
+
+class Watcher:
+    """`send` carries traced arrays to the host: `in_program_order` or `in_data_order`."""
+
+    def __init__(self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], send: Send) -> None:
+        self.recorder = Recorder("flax", only)
+        self._owners = list(dict.fromkeys(dotted_path(path[:-1]) for path in weights))
+        self._weighted = {name for owner in self._owners for name in (owner, *prefixes(owner))}
+        self._send = send
+        self._cells: set[str] = set()
+        self._running: list[_Running] = []
+
+    def layers(self) -> list[str]:
+        """The modules that own weights, and should be seen called."""
+        return [path for path in self._owners if not self._is_in_cell(path)]
+
+    def call(self, path: str, module: Any, method: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run one method of the module at `path`, and record it."""
+        path = join(path, METHODS[method])
+        if self._is_in_cell(path):
+            return function(*args, **kwargs)
+        if self._running and (outer := self._running[-1]).path == path:
+            # A transform such as linen's `scan` wraps a copy of the module, whose calls are the ones that count.
+            # After `super()` or `share_scope`, the outer call is the whole layer.
+            if outer.module is module or not isinstance(outer.module, type(module)):
+                return function(*args, **kwargs)
+            outer.is_wrapper = True
+        if (layer := describe(module)) and layer.kind in (Kind.LSTM, Kind.GRU):
+            self._cells.add(path)
+        running = _Running(path, module, list(filter(_is_numeric, inputs_in(args, kwargs))))
+        self._running.append(running)
+        try:
+            # Stepping through a long sequence in Python would take minutes.
+            with jax.disable_jit(False) if isinstance(module, linen.RNN) else contextlib.nullcontext():
+                output = function(*args, **kwargs)
+            if not running.is_wrapper:
+                output = self._record(running, method == "__call__" and _is_training(module, args, kwargs), output)
+        finally:
+            self._running.pop()
+        return output
+
+    def _is_in_cell(self, path: str) -> bool:
+        """A recurrent cell's gates have no twin in PyTorch, and would be recorded at every time step."""
+        return not self._cells.isdisjoint(prefixes(path))
+
+    def _record(self, running: _Running, is_training: bool, output: Any) -> Any:
+        path, module, recorder = running.path, running.module, self.recorder
+        has_weights = path in self._weighted or isinstance(module, linen.Embed | nnx.Embed)
+        description = Module(
+            type(module).__name__, has_weights, epsilon_of(module), _window(module), is_training, heads=heads_of(module)
+        )
+        outputs = {key: array for key, array in arrays_in(output) if _is_numeric(array)}
+        around = (*outputs.values(), *(array for outer in reversed(self._running) for array in outer.inputs))
+        tracer = next((array for array in around if isinstance(array, jax.core.Tracer)), None)
+        inputs, outputs = (running.inputs, outputs) if recorder.wants(path) else ([], {})
+        keys = list(outputs)
+
+        def keep(inputs: list[Any], outputs: list[Any], _: Any = None) -> None:
+            recorder.add(path, description, recorder.copies(inputs), dict(zip(keys, outputs, strict=True)))
+
+        if tracer is not None:
+            # The traced argument makes the callback wait for the real run, even if all the others are constants.
+            return self._send(keep, (inputs, list(outputs.values()), tracer), output)
+        wait_for(output)
+        keep(inputs, list(outputs.values()))
+        return output
+
+
+def dotted_path(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def _is_numeric(array: Any) -> bool:
+    """False for a random key, or for an NNX variable."""
+    return isinstance(array, jax.Array | np.ndarray | np.generic) and isinstance(array.dtype, np.dtype)
+
+
+def _window(module: Any) -> dict[str, str]:
+    if not (layer := describe(module)) or layer.kind not in (Kind.CONV, Kind.CONV_TRANSPOSE):
+        return {}
+    return {name: repr(getattr(module, name)) for name in ("strides", "padding", "kernel_dilation")}
+
+
+def _is_training(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if isinstance(module, linen.BatchNorm | nnx.BatchNorm):
+        flag = "use_running_average"
+    elif isinstance(module, _WITH_DROPOUT) and any(getattr(module, name, None) for name in ("rate", "dropout_rate")):
+        flag = "deterministic"
+    else:
+        return False
+    given = dict(zip(inspect.signature(module.__call__).parameters, args, strict=False)) | dict(kwargs)
+    return (getattr(module, flag) if given.get(flag) is None else given[flag]) is False

@@ -1,0 +1,36 @@
+"""Checking that two tensors which stand for one parameter hold the same values."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from fluximport.errors import RuleError
+from fluximport.rules.values import Value
+from fluximport.tensors import LazyTensor
+from fluximport.tensors.casts import common_dtype
+from fluximport.text import listing
+
+_SLAB_BYTES = 32 << 20
+
+
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    """Compare a part at a time. Views of the same bytes are not read at all."""
+    if first.identity == second.identity:
+        return True
+    dtype = common_dtype({first.dtype, second.dtype})
+    if first.shape != second.shape or dtype is None:
+        return False
+    pairs = zip(first.astype(dtype).slabs(_SLAB_BYTES), second.astype(dtype).slabs(_SLAB_BYTES), strict=True)
+    return all(np.array_equal(a.read(), b.read(), equal_nan=True) for a, b in pairs)
+
+
+def check_agreement(pairs: Iterable[tuple[Value, Value]]) -> None:
+    differing = [pair for pair in pairs if not are_equal(pair[0].tensor, pair[1].tensor)]
+    if differing:
+        raise RuleError(
+            "\n".join(
+                f"{listing(first.sources())} and {listing(second.sources())} are one shared parameter in the model, "
+                "and their values differ in the file. Give the model two parameters, or fx.skip the one not wanted."
+                for first, second in differing
+            )
+        )

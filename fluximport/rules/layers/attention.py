@@ -1,0 +1,162 @@
+"""The rule for multi-head attention."""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from fluximport.errors import RuleError
+from fluximport.rules.fusion import cut
+from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, require_rank
+from fluximport.rules.moves import follow
+from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
+from fluximport.rules.steps.arithmetic import AbsentBias
+from fluximport.rules.steps.step import reshape, transpose
+from fluximport.rules.values import Misfit, Value
+
+PROJECTIONS = ("query", "key", "value", "out")
+# What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
+_UNPACKED = ("q_proj", "k_proj", "v_proj")
+
+
+def tensor_of(module: Module, layer: str, kind: str) -> str | None:
+    return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
+
+
+@dataclass(frozen=True)
+class AttentionConversion:
+    qkv: Sequence[str]
+    out: str
+    heads: int | None = None
+    kv_heads: int | None = None
+    in_out: bool = False
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weights = self._tensors(module, self.qkv, "weight")
+        if not weights and self.qkv == ("in_proj",):
+            weights = self._tensors(module, _UNPACKED, "weight")
+        if not weights:
+            return
+        biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
+        weights.append(tensor_of(module, self.out, "weight"))
+        biases.append(tensor_of(module, self.out, "bias"))
+        matrices, vectors = ([module.take(name) if name else None for name in names] for names in (weights, biases))
+        if not module.took:
+            return
+        counts = self._head_counts(module)
+        kernels = _by_projection([matrix and self._in_out(matrix) for matrix in matrices], counts)
+        stored_biases = biases if len(biases) == 4 else [biases[0]] * 3 + biases[1:]
+        columns = (PROJECTIONS, (*counts, counts[0]), kernels, _by_projection(vectors, counts), stored_biases)
+        for projection, heads, kernel, bias, stored_bias in zip(*columns, strict=True):
+            if kernel is not None:
+                yield Claim(
+                    module.target(f"{projection}.kernel"), _by_head(kernel, 0 if projection == "out" else 1, heads)
+                )
+                if stored_bias is None and any(biases):
+                    bias = _zero_bias(module, projection, kernel)
+            if bias is not None:
+                yield Claim(
+                    module.target(f"{projection}.bias"), bias if projection == "out" else _by_head(bias, 0, heads)
+                )
+
+    @staticmethod
+    def _tensors(module: Module, layers: Sequence[str], kind: str) -> list[str | None]:
+        names = [tensor_of(module, layer, kind) for layer in layers]
+        return names if any(names) else []
+
+    def _in_out(self, weight: Value) -> Value:
+        require_rank(weight, len(weight.shape) == 2, "rank 2")
+        return weight if self.in_out or weight.in_out else weight.then(transpose())
+
+    def _head_counts(self, module: Module) -> tuple[int, int, int]:
+        def in_model(projection: str) -> int | None:
+            shape = module.scope.shape_at(module.target(f"{projection}.kernel"))
+            return shape[1] if shape is not None and len(shape) == 3 else None
+
+        found = in_model("query")
+        if self.heads and found not in (None, self.heads):
+            raise Misfit(f"the model's layer has {found} heads. Drop heads=, or build the model with {self.heads}.")
+        heads = self.heads or found
+        if heads is None and module.scope.model is not None:
+            raise Misfit(
+                f"it is bound for {follow(module.target(), module.scope.moves)[0]!r}, where the model has no attention "
+                "layer to give the number of heads. Send it to one with to=, fx.rename or fx.stack."
+            )
+        if heads is None:
+            raise Misfit("no shape in the file gives the number of heads. Pass heads=, or the model as like=.")
+        kv_heads = self.kv_heads or in_model("key") or heads
+        return heads, kv_heads, kv_heads
+
+
+def _by_projection(values: Sequence[Value | None], counts: Sequence[int]) -> Sequence[Value | None]:
+    """Four values from four, or from a fused one and the output's."""
+    if len(values) == 4:
+        return values
+    fused, out = values
+    if fused is None:
+        return [None, None, None, out]
+    require_rank(fused, bool(fused.shape), "rank 1 or more")
+    size = _head_size(fused.shape[-1], sum(counts))
+    return [*cut(fused, [count * size for count in counts], -1), out]
+
+
+def _by_head(value: Value, axis: int, heads: int) -> Value:
+    require_rank(value, len(value.shape) > axis, "rank 1 or more")
+    size = _head_size(value.shape[axis], heads)
+    return value.then(reshape(*value.shape[:axis], heads, size, *value.shape[axis + 1 :]))
+
+
+def _zero_bias(module: Module, projection: str, kernel: Value) -> Value | None:
+    """Flax's layer has a bias on every projection or on none, while Whisper's keys and Qwen's output go without."""
+    if module.scope.model is not None and not module.scope.shape_at(module.target(f"{projection}.bias")):
+        return None
+    return kernel.then(transpose(), AbsentBias(kernel.entries()[0].rpartition(".")[0], cancels=projection == "key"))
+
+
+def _head_size(features: int, heads: int) -> int:
+    if features % heads:
+        raise Misfit(f"{features} features do not divide among {heads} heads. Check heads= and kv_heads=.")
+    return features // heads
+
+
+def attention(
+    name: str,
+    *,
+    to: str | None = None,
+    qkv: str | Sequence[str] = "in_proj",
+    out: str = "out_proj",
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    stored: Stored = "out_in",
+) -> Rule:
+    """Multi-head attention, into the `query`, `key`, `value` and `out` of Flax's layer.
+
+    Args:
+        name: A pattern for the PyTorch attention module.
+        to: The path of the Flax module, if it differs.
+        qkv: Within the module, the name of a fused projection (all queries, then all keys, then all values),
+            or the names of the three. For a file that interleaves them by head, `split` it first.
+        out: Within the module, the name of the output projection.
+        heads: The number of query heads. By default it is read from `like`.
+        kv_heads: The number of key and value heads. By default it is read from `like`, or else is `heads`.
+        stored: `"in_out"` if the projections are GPT-2's `Conv1D`.
+
+    >>> rule = fx.attention("**.self_attn", qkv=("q_proj", "k_proj", "v_proj"), out="o_proj", heads=9, kv_heads=3)
+    """
+    call = call_text(
+        "attention",
+        name,
+        to=to,
+        qkv=qkv,
+        out=out,
+        heads=heads,
+        kv_heads=kv_heads,
+        stored=shown_stored(stored),
+    )
+    names = (qkv,) if isinstance(qkv, str) else tuple(qkv)
+    if (
+        isinstance(qkv, Set)
+        or len(names) not in (1, 3)
+        or any(count is not None and count < 1 for count in (heads, kv_heads))
+    ):
+        raise RuleError(f"{call}: qkv= is one name or a list of three, and the numbers of heads are positive")
+    convert = AttentionConversion(names, out, heads, kv_heads, is_in_out(stored))
+    return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))

@@ -1,0 +1,217 @@
+"""Rules for LSTMs and GRUs."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from fluximport.errors import RuleError
+from fluximport.rules.fusion import cut
+from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, require_rank
+from fluximport.rules.model import Kind, Node
+from fluximport.rules.moves import follow
+from fluximport.rules.patterns import join
+from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
+from fluximport.rules.steps.step import transpose
+from fluximport.rules.values import Misfit, Value
+from fluximport.text import format_shape
+
+LstmCell = Literal["linen", "nnx", "nnx_optimized"]
+GruCell = Literal["linen", "nnx"]
+_BACKWARD = re.compile(r"(?<![a-z])(backward|bwd|bw|reverse|reversed|rev)(?![a-z])")
+
+
+class _Cell(NamedTuple):
+    """One layer and direction of a PyTorch module."""
+
+    suffix: str
+    layer: int
+    direction: str
+
+
+class _Weights(NamedTuple):
+    input: Value
+    hidden: Value
+    input_bias: Value | None
+    hidden_bias: Value | None
+
+
+def cells_of(module: Module) -> list[_Cell]:
+    if module.peek("weight_ih") is not None:
+        return [_Cell("", 0, "forward")]
+    cells = []
+    for layer in itertools.takewhile(lambda n: module.peek(f"weight_ih_l{n}") is not None, itertools.count()):
+        cells.append(_Cell(f"_l{layer}", layer, "forward"))
+        if module.peek(f"weight_ih_l{layer}_reverse") is not None:
+            cells.append(_Cell(f"_l{layer}_reverse", layer, "backward"))
+    return cells
+
+
+def gate_count(module: Module) -> int | None:
+    """4 for an LSTM, 3 for a GRU and 1 for a plain RNN. None for any other module."""
+    cells = cells_of(module)
+    hidden = module.peek(f"weight_hh{cells[0].suffix}") if cells else None
+    if hidden is None or len(hidden.shape) != 2 or not hidden.shape[1]:
+        return None
+    return 4 if module.peek("weight_hr_l0") is not None else hidden.shape[0] // hidden.shape[1]
+
+
+@dataclass(frozen=True)
+class RecurrentConversion:
+    kind: Kind
+    cell: str | None = None
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        cells = cells_of(module)
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        taken = [[module.take(name + cell.suffix) for name in names] for cell in cells]
+        if not module.took:
+            return
+        if module.peek("weight_hr_l0") is not None:
+            raise Misfit("it has a projection (proj_size), which no Flax cell has. Use fx.layer with your own cell.")
+        for path, values in zip(self._paths(module, cells), taken, strict=True):
+            weights = self._checked(*values)
+            layout = self.cell or self._layout_in_model(module, path)
+            leaves = _lstm_leaves if self.kind is Kind.LSTM else _gru_leaves
+            yield from (Claim(join(path, leaf), value) for leaf, value in leaves(weights, layout, module.name))
+
+    def _checked(self, input: Value | None, hidden: Value | None, *biases: Value | None) -> _Weights:
+        if input is None or hidden is None or (biases[0] is None) != (biases[1] is None):
+            raise Misfit("some of its weights or biases are absent, skipped, or claimed by an earlier rule")
+        for weight in (input, hidden):
+            require_rank(weight, len(weight.shape) == 2, "rank 2")
+        rows = (4 if self.kind is Kind.LSTM else 3) * hidden.shape[1]
+        if {input.shape[0], hidden.shape[0]} != {rows} or any(b is not None and b.shape != (rows,) for b in biases):
+            raise Misfit(
+                f"{hidden.entries()[0]} is {format_shape(hidden.shape)}, and for this width every tensor of "
+                f"{'an LSTM' if self.kind is Kind.LSTM else 'a GRU'} has {rows} rows. Is it another kind of layer?"
+            )
+        return _Weights(input, hidden, *biases)
+
+    def _layout_in_model(self, module: Module, path: str) -> str:
+        if module.scope.shape_at(join(path, "dense_i.kernel")):
+            return "nnx_optimized" if self.kind is Kind.LSTM else "nnx"
+        return "nnx" if module.scope.shape_at(join(path, "if_.kernel")) else "linen"
+
+    def _paths(self, module: Module, cells: list[_Cell]) -> list[str]:
+        if module.to is not None and {"layer", "direction"} & set(module.to.fields):
+            return [module.target(layer=str(cell.layer), direction=cell.direction) for cell in cells]
+        base = module.target()
+        if found := self._paths_in_model(module, base, cells):
+            return found
+        is_deep, is_two_way = cells[-1].layer > 0, cells[-1].direction == "backward"
+        return [
+            join(join(base, str(cell.layer) if is_deep else ""), cell.direction if is_two_way else "") for cell in cells
+        ]
+
+    def _paths_in_model(self, module: Module, base: str, cells: list[_Cell]) -> list[str]:
+        """Pair the cells with those that the model has at or below `base`, by number and by direction."""
+        model = module.scope.model
+        found: dict[Node, tuple[str, str]] = {}
+        for root in (base, *(join(base, str(layer)) for layer in range(cells[-1].layer + 1))):
+            for top in model.find(follow(root, module.scope.moves)[0]) if model else ():
+                for node in top.walk():
+                    if _is_cell(node):
+                        found.setdefault(node, (root, ".".join(node.path[len(top.path) :])))
+        if not found:
+            return []
+        by_direction: dict[str, list[str]] = {"forward": [], "backward": []}
+        for node, (root, below) in found.items():
+            is_backward = (node.layer and node.layer.runs_backward) or _BACKWARD.search(below.lower())
+            by_direction["backward" if is_backward and len(found) > 1 else "forward"].append(join(root, below))
+        for direction, paths in by_direction.items():
+            wanted = sum(cell.direction == direction for cell in cells)
+            if len(paths) != wanted or len({re.sub(r"\d+", "", path) for path in paths}) > 1:
+                raise Misfit(
+                    f"its {len(cells)} cells do not pair up plainly with the model's "
+                    f"({', '.join('/'.join(node.path) for node in found)}). Say where each goes, as in "
+                    f"fx.{self.kind.name.lower()}({module.name!r}, to='rnn_{{layer}}.{{direction}}_rnn.cell')."
+                )
+            paths.sort(key=lambda path: [int(number) for number in re.findall(r"\d+", path)])
+        return [by_direction[cell.direction][cell.layer] for cell in cells]
+
+
+def _is_cell(node: Node) -> bool:
+    return any(names <= node.children.keys() for names in ({"ii", "hi"}, {"ir", "hr"}, {"dense_i", "dense_h"}))
+
+
+def _gates(value: Value, count: int) -> list[Value]:
+    return list(cut(value, [value.shape[0] // count] * count))
+
+
+def _lstm_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+    if weights.input_bias is None or weights.hidden_bias is None:
+        bias = weights.hidden.then(AbsentBias(name))
+    else:
+        bias = Value.of(BiasSum(), [weights.input_bias, weights.hidden_bias])
+    if layout == "nnx_optimized":
+        yield "dense_i.kernel", weights.input.then(transpose())
+        yield "dense_h.kernel", weights.hidden.then(transpose())
+        yield "dense_h.bias", bias
+        return
+    parts = (_gates(value, 4) for value in (weights.input, weights.hidden, bias))
+    for gate, input, hidden, gate_bias in zip("ifgo", *parts, strict=True):
+        yield f"i{gate}{'_' if (gate, layout) == ('f', 'nnx') else ''}.kernel", input.then(transpose())
+        yield f"h{gate}.kernel", hidden.then(transpose())
+        yield f"h{gate}.bias", gate_bias
+
+
+def _gru_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+    if weights.input_bias is None or weights.hidden_bias is None:
+        biases = _gates(weights.hidden.then(AbsentBias(name)), 3)
+        new_hidden_bias = biases[2]
+    else:
+        inputs, hiddens = _gates(weights.input_bias, 3), _gates(weights.hidden_bias, 3)
+        # The reset gate multiplies the new gate's hidden bias, so that one cannot join the other.
+        biases = [*(Value.of(BiasSum(), pair) for pair in zip(inputs[:2], hiddens, strict=False)), inputs[2]]
+        new_hidden_bias = hiddens[2]
+    if layout == "nnx":
+        if new_hidden_bias.tensor.read().any():
+            raise Misfit(
+                "nnx.GRUCell has no b_hn, the bias that PyTorch adds inside the reset gate's product, and this "
+                "GRU's b_hn is not zero. Use linen's GRUCell, or an NNX cell of your own with the same six "
+                "linear layers (ir, iz, in, hr, hz, hn)."
+            )
+        yield "dense_i.kernel", weights.input.then(transpose())
+        yield "dense_h.kernel", weights.hidden.then(transpose())
+        yield "dense_i.bias", Value.of(Concat(0), biases)
+        return
+    for gate, input, hidden, bias in zip(
+        "rzn", _gates(weights.input, 3), _gates(weights.hidden, 3), biases, strict=True
+    ):
+        yield f"i{gate}.kernel", input.then(transpose())
+        yield f"i{gate}.bias", bias
+        yield f"h{gate}.kernel", hidden.then(transpose())
+    yield "hn.bias", new_hidden_bias
+
+
+def _rule(kind: Kind, name: str, to: str | None, cell: str | None, layouts: tuple[str, ...]) -> Rule:
+    call = call_text(kind.name.lower(), name, to=to, cell=cell)
+    if cell is not None and cell not in layouts:
+        raise RuleError(f"{call}: cell= is one of {', '.join(map(repr, layouts))}")
+    return LayerRule(call, name, to, RecurrentConversion(kind, cell), fields=("layer", "direction"))
+
+
+def lstm(name: str, *, to: str | None = None, cell: LstmCell | None = None) -> Rule:
+    """An `LSTM` or `LSTMCell`, into one Flax cell for each layer and direction. The two biases are summed.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax cells. It may use `{layer}`, counted from 0, and `{direction}`, which is
+            `forward` or `backward`. Without these, the cells that `like` has under the path are paired up.
+        cell: `"linen"` for either linen cell, `"nnx"` for `nnx.LSTMCell`, or `"nnx_optimized"`. By default it
+            is read from `like`, or else is `"linen"`.
+
+    >>> rule = fx.lstm("rnn", to="rnn_{layer}.{direction}_rnn.cell")
+    """
+    return _rule(Kind.LSTM, name, to, cell, get_args(LstmCell))
+
+
+def gru(name: str, *, to: str | None = None, cell: GruCell | None = None) -> Rule:
+    """A `GRU` or `GRUCell`, with the options of `lstm`.
+
+    `nnx.GRUCell` lacks PyTorch's bias `b_hn`, so for that cell planning reads it, and refuses unless it is zero.
+    """
+    return _rule(Kind.GRU, name, to, cell, get_args(GruCell))

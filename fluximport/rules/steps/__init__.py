@@ -1,0 +1,1 @@
+"""Operations on tensors, which run forwards to import and backwards to export."""

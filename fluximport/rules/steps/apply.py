@@ -1,0 +1,66 @@
+"""The step that runs a function of the user's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.rules.steps.step import Step
+from fluximport.rules.values import Misfit
+from fluximport.tensors import LazyTensor, computed, is_floating
+
+ArrayFunction = Callable[[NDArray[Any]], Any]
+
+
+class _Apply(Step):
+    def __init__(self, function: ArrayFunction, inverse: ArrayFunction | None) -> None:
+        self._function = function
+        self._inverse = inverse
+        self._results: dict[tuple[Any, ...], tuple[tuple[int, ...], np.dtype[Any]]] = {}
+
+    def __repr__(self) -> str:
+        return f"apply({getattr(self._function, '__name__', 'function')})"
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        kind = (tensor.shape, tensor.dtype)
+        if kind not in self._results:
+            sample = self._try_out(tensor)
+            self._results[kind] = (sample.shape, sample.dtype)
+        return computed(self._function, [tensor], *self._results[kind], name=f"the result of {self!r}")
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        if self._inverse is None:
+            raise Misfit(f"{self!r} has no inverse. Give it one: fx.apply(function, inverse=...).")
+        name = f"the result of the inverse of {self!r}"
+        wide = np.dtype(np.float64) if is_floating(original.dtype) else original.dtype
+        # Wide, so that it is the export's checked cast that narrows the values.
+        return computed(self._inverse, [result], original.shape, wide, name=name)
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        raise Misfit(
+            f"optimizer moments cannot follow {self!r}, which may change the scale of the gradients. "
+            "Say the same with transpose, reshape, rearrange, flip or take."
+        )
+
+    def _try_out(self, tensor: LazyTensor) -> NDArray[Any]:
+        """Planning reads no data, so the result's shape and dtype come from a call on made-up values."""
+        with np.errstate(all="ignore"):
+            try:
+                return np.asarray(self._function(np.zeros(tensor.shape, tensor.dtype)))
+            except Exception:
+                # Zeros cost no memory, but a matrix of them is singular.
+                values = np.random.default_rng(0).random(tensor.shape, np.float32).astype(tensor.dtype)
+            try:
+                return np.asarray(self._function(values))
+            except Exception as error:
+                raise self.misfit(tensor, f"on made-up values it raised {error!r}") from error
+
+
+def apply(function: ArrayFunction, inverse: ArrayFunction | None = None) -> Step:
+    """Pass the whole tensor, as a NumPy array, through `function`. An export needs the `inverse`.
+
+    The array has the file's dtype, so widen a 16-bit one before any arithmetic.
+    Planning calls `function` on made-up values, to learn the shape and dtype of its result.
+    """
+    return _Apply(function, inverse)

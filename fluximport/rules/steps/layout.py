@@ -1,0 +1,90 @@
+"""Layouts in einops notation, turned into reshapes and transposes so that they stay views."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from einops import EinopsError, array_api
+
+from fluximport.errors import RuleError
+from fluximport.rules.rule import call_text
+from fluximport.rules.steps.step import Step, reshape, transpose
+from fluximport.tensors import LazyTensor
+
+_AXIS = re.compile(r"\([^()]*\)|[^\s()]+")
+
+
+class _Recorder:
+    """Stands in for an array and for its library, and notes the steps that einops asks for."""
+
+    def __init__(self, shape: Sequence[int], steps: tuple[Step, ...] = ()) -> None:
+        self.shape = tuple(shape)
+        self.ndim = len(shape)
+        self.steps = steps
+
+    def __array_namespace__(self) -> Any:
+        return _Recorder
+
+    def reshape(self, shape: Sequence[int]) -> "_Recorder":
+        return _Recorder(shape, (*self.steps, reshape(shape)))
+
+    def permute_dims(self, axes: Sequence[int]) -> "_Recorder":
+        return _Recorder([self.shape[axis] for axis in axes], (*self.steps, transpose(axes)))
+
+
+@lru_cache(maxsize=1024)
+def _steps(pattern: str, sizes: tuple[tuple[str, int], ...], shape: tuple[int, ...]) -> tuple[Step, ...]:
+    recorder: Any = _Recorder(shape)
+    steps: tuple[Step, ...] = array_api.rearrange(recorder, pattern, **dict(sizes)).steps
+    return steps
+
+
+class Layout(Step):
+    def __init__(self, pattern: str, sizes: Mapping[str, int]) -> None:
+        if not isinstance(pattern, str) or pattern.count("->") != 1:
+            raise RuleError(f"a layout is in einops notation, such as '(n h) d -> d n h', not {pattern!r}")
+        self._pattern = pattern
+        self._sizes = tuple(sizes.items())
+        self._before, self._after = (_AXIS.findall(side) for side in pattern.split("->"))
+
+    def __repr__(self) -> str:
+        return call_text("rearrange", self._pattern, **dict(self._sizes))
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        for step in self._steps_for(tensor):
+            tensor = step.do(tensor)
+        return tensor
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        trail = []
+        for step in self._steps_for(original):
+            trail.append((step, original))
+            original = step.do(original)
+        for step, before in reversed(trail):
+            result = step.undo(result, before)
+        return result
+
+    def of_axis(self, axis: int) -> "Layout":
+        """The layout of a vector that runs along one axis of the input, as a bias does."""
+        names = self._before[axis].strip("()").split()
+        groups = ([name for name in group.strip("()").split() if name in names] for group in self._after)
+        after = " ".join(f"({' '.join(group)})" if group[1:] else group[0] for group in groups if group)
+        return Layout(f"{self._before[axis]} -> {after}", {k: v for k, v in self._sizes if k in names})
+
+    def _steps_for(self, tensor: LazyTensor) -> tuple[Step, ...]:
+        if "..." not in self._pattern and len(self._before) != tensor.ndim:
+            raise self.misfit(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")
+        try:
+            return _steps(self._pattern, self._sizes, tensor.shape)
+        except EinopsError as error:
+            raise self.misfit(tensor, str(error).splitlines()[-1].strip()) from error
+
+
+def rearrange(pattern: str, /, **sizes: int) -> Step:
+    """Split, permute and merge axes, in einops notation.
+
+    >>> fx.rearrange("(n h) d -> d n h", h=64)
+    rearrange('(n h) d -> d n h', h=64)
+    """
+    return Layout(pattern, sizes)

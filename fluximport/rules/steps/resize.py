@@ -1,0 +1,117 @@
+"""The steps that shorten or lengthen an axis."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.errors import RuleError
+from fluximport.rules.rule import call_text
+from fluximport.rules.steps.step import Step
+from fluximport.rules.values import Misfit
+from fluximport.tensors import LazyTensor, concatenate, constant
+
+
+@dataclass(frozen=True, repr=False)
+class _Take(Step):
+    indices: slice | tuple[int, ...]
+    axis: int
+
+    def __repr__(self) -> str:
+        if isinstance(self.indices, slice):
+            start, stop, step = self.indices.start, self.indices.stop, self.indices.step
+            shown = call_text("slice", start or (None if step else 0), stop, *([step] if step else []))
+        elif len(self.indices) > 8:
+            shown = f"<{len(self.indices)} indices>"
+        else:
+            shown = str(list(self.indices))
+        return f"take({shown}, axis={self.axis})"
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        axis = self.axis_of(tensor, self.axis)
+        return concatenate([tensor.narrow(axis, run) for run in self._runs(tensor, axis)], axis)
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        axis = self.axis_of(original, self.axis)
+        placed = []
+        position = 0
+        for run in self._runs(original, axis):
+            for part in [run] if abs(run.step) == 1 else [range(i, i + 1) for i in run]:
+                rows = range(position, position + len(part))[:: part.step]
+                placed.append((min(part[0], part[-1]), result.narrow(axis, rows)))
+                position += len(part)
+        parts = []
+        done = 0
+        for start, rows_taken in sorted(placed, key=lambda item: item[0]):
+            if start < done:
+                raise Misfit(f"{self!r} takes index {start} twice, so it has no inverse")
+            parts += [original.narrow(axis, range(done, start)), rows_taken]
+            done = start + rows_taken.shape[axis]
+        return concatenate([*parts, original.narrow(axis, range(done, original.shape[axis]))], axis)
+
+    def _runs(self, tensor: LazyTensor, axis: int) -> list[range]:
+        size = tensor.shape[axis]
+        if isinstance(self.indices, slice):
+            # Python would clip the bounds, and so hide a tensor that is smaller than the rule expects.
+            if any(bound is not None and abs(bound) > size for bound in (self.indices.start, self.indices.stop)):
+                raise self.misfit(tensor, f"axis {axis} has only {size} entries")
+            runs = [range(size)[self.indices]]
+        else:
+            runs = []
+            for index in self.indices:
+                if not -size <= index < size:
+                    raise self.misfit(tensor, f"axis {axis} has no index {index}")
+                start = runs.pop().start if runs and runs[-1].stop == index % size else index % size
+                runs.append(range(start, index % size + 1))
+        if not any(runs):
+            raise self.misfit(tensor, "it selects nothing")
+        return runs
+
+
+def take(indices: slice | Sequence[int] | NDArray[np.integer], axis: int = 0) -> Step:
+    """Keep a slice of one axis, or the listed indices in that order. An export takes the rest from its template.
+
+    >>> fx.take(slice(0, 50257), axis=0)
+    take(slice(0, 50257), axis=0)
+    """
+    if isinstance(indices, slice):
+        return _Take(indices, axis)
+    listed = np.asarray(indices)
+    if listed.ndim != 1 or listed.dtype.kind not in "iu":
+        raise RuleError(f"take needs a slice or a list of integers, such as slice(0, 10), not {indices!r}")
+    return _Take(tuple(listed.tolist()), axis)
+
+
+@dataclass(frozen=True, repr=False)
+class _Pad(Step):
+    size: int
+    axis: int
+    value: float
+
+    def __repr__(self) -> str:
+        return call_text("pad", size=self.size, axis=self.axis, value=self.value or None)
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        return self._padded(tensor, self.value)
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        axis = self.axis_of(original, self.axis)
+        return result.narrow(axis, range(original.shape[axis]))
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return self._padded(inputs[0], 0)
+
+    def _padded(self, tensor: LazyTensor, value: float) -> LazyTensor:
+        axis = self.axis_of(tensor, self.axis)
+        shape = list(tensor.shape)
+        shape[axis] = self.size - shape[axis]
+        if shape[axis] < 0:
+            raise self.misfit(tensor, f"axis {axis} is already longer than {self.size}; take() shortens it")
+        return concatenate([tensor, constant(value, shape, tensor.dtype)], axis)
+
+
+def pad(size: int, axis: int = 0, *, value: float = 0) -> Step:
+    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended."""
+    return _Pad(operator.index(size), axis, value)

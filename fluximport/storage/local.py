@@ -1,0 +1,117 @@
+"""Files and folders on this machine."""
+
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from fluximport.errors import CheckpointError
+from fluximport.storage.folder import Folder
+from fluximport.storage.reading import about
+from fluximport.storage.streams import closed_error
+from fluximport.tensors import Storage
+
+# Shards past this count are reopened for each read, to stay under the limit on open files.
+_MOST_HELD_OPEN = 64
+# Without O_NONBLOCK, opening a named pipe would wait for a writer.
+_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+class _Descriptor:
+    """Closes when the last reference goes, so that a read under way never meets a reused number."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, _FLAGS)
+        self._seeking = threading.Lock()
+        weakref.finalize(self, os.close, self.number)
+
+    def read_some(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.number, buffers, offset)
+        with self._seeking:
+            os.lseek(self.number, offset, os.SEEK_SET)
+            data = os.read(self.number, buffers[0].nbytes)
+        buffers[0][: len(data)] = data
+        return len(data)
+
+
+class LocalFile(Storage):
+    """Reads by position. A mapped file would crash the process if it shrank."""
+
+    def __init__(self, path: Path, *, name: str | None = None, hold_open: bool = True) -> None:
+        self.name = name or str(path)
+        self._path = path.absolute()
+        try:
+            descriptor = _Descriptor(path)
+        except FileNotFoundError:
+            raise
+        except NotADirectoryError as error:
+            raise FileNotFoundError(error.errno, error.strerror, self.name) from None
+        except OSError as error:
+            raise CheckpointError(about(self.name, f"cannot open it ({error.strerror})")) from error
+        status = os.fstat(descriptor.number)
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(about(self.name, "it is not a regular file"))
+        self.size = status.st_size
+        self._version = _version(status)
+        self._held = descriptor if hold_open else None
+        self._closed = False
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if self._closed:
+            raise closed_error(self.name)
+        left = sum(map(len, buffers))
+        try:
+            descriptor = self._held or _Descriptor(self._path)
+            while left and (count := descriptor.read_some(offset, buffers)):
+                offset, left = offset + count, left - count
+                buffers = _after(buffers, count) if left else ()
+            status = os.fstat(descriptor.number)
+        except OSError as error:
+            raise CheckpointError(about(self.name, f"cannot read it ({error.strerror})")) from error
+        if left or status.st_size < self.size:
+            cause = f"the file was cut short while it was open: it has {status.st_size} bytes of {self.size}"
+            raise CheckpointError(about(self.name, cause))
+        if _version(status) != self._version:
+            raise CheckpointError(about(self.name, "the file changed after it was opened. Open it again."))
+
+    def close(self) -> None:
+        self._closed = True
+        self._held = None
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
+    """What is still to fill once `count` bytes have arrived."""
+    index = 0
+    while count >= len(buffers[index]):
+        count -= len(buffers[index])
+        index += 1
+    return [buffers[index][count:], *buffers[index + 1 :]]
+
+
+def is_orbax_folder(path: Path) -> bool:
+    return (path / "_METADATA").is_file()
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+        self._opened = 0
+
+    def open(self, member: str) -> Storage:
+        file = LocalFile(self._path / member, hold_open=self._opened < _MOST_HELD_OPEN)
+        self._opened += 1
+        return file
+
+    def members(self) -> list[str]:
+        try:
+            return [path.name for path in self._path.iterdir() if not path.is_dir()]
+        except OSError as error:
+            raise CheckpointError(about(self.name, f"cannot list it ({error.strerror})")) from error

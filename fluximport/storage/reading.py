@@ -1,0 +1,144 @@
+"""What the parsers share: the state of one opening, their result, and their way to refuse a file."""
+
+import json
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fluximport.errors import CheckpointError
+from fluximport.storage import limits
+from fluximport.tensors import LazyTensor, Storage, unreadable
+from fluximport.text import format_bytes, format_shape, printable
+
+_LONGEST_MESSAGE = 2000
+
+
+class Refusal(Exception):
+    """Why a file cannot be read, said without the file's name. `blame` adds that."""
+
+
+def about(name: str, cause: object) -> str:
+    """A message about a file, safe to print whatever the file put in it."""
+    text = f"{name}: {cause}"
+    return printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:1000]} ... {text[-1000:]}")
+
+
+@contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Turn a refusal into a `CheckpointError` about `name`."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise CheckpointError(about(name, refusal)) from refusal.__cause__
+    except RecursionError:
+        raise CheckpointError(about(name, "its contents are nested too deeply")) from None
+
+
+def cut_short(size: int, needed: int) -> Refusal:
+    return Refusal(
+        f"the file is cut short: it has {size} bytes and needs at least {needed}. Download or copy it again."
+    )
+
+
+def checked_sizes(values: object, what: str) -> tuple[int, ...]:
+    """A shape, strides or offsets from a file, once they are known to be such."""
+    if isinstance(values, tuple | list) and len(values) <= limits.RANK:
+        for value in values:
+            if type(value) is not int or not 0 <= value < 1 << 63:
+                break
+        else:
+            return tuple(values)
+    raise Refusal(f"{what} is not a list of at most {limits.RANK} non-negative 64-bit integers")
+
+
+def checked_shape(values: object) -> tuple[int, ...]:
+    shape = checked_sizes(values, "a tensor's shape")
+    # NumPy refuses such a shape even where a zero makes it empty.
+    if math.prod(filter(None, shape)) >= 1 << 58:
+        raise Refusal(f"the shape {format_shape(shape)} is too large for any array")
+    return shape
+
+
+def parse_json(text: bytes, what: str) -> Any:
+    """Parse JSON that has a bounded number of objects, and no name with two meanings."""
+    if text.count(b"[") + text.count(b"{") > limits.OBJECTS or text.count(b",") > 2 * limits.OBJECTS:
+        raise Refusal(f"{what} passes the limit of {limits.OBJECTS} objects")
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            for name, value in pairs:
+                if result[name] is not value and result[name] != value:
+                    raise Refusal(f"{what} has two different entries for the duplicate name {name!r}")
+        return result
+
+    try:
+        return json.loads(text.decode().removeprefix("\ufeff"), object_pairs_hook=unambiguous)
+    except ValueError as error:
+        raise Refusal(f"{what} is not valid JSON ({error})") from None
+
+
+@dataclass
+class Contents:
+    """A whole file, as nested dicts and lists with lazy tensors at the leaves."""
+
+    tree: Any
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+class Reading:
+    """The files of one checkpoint, and what has been learnt about their tensors."""
+
+    def __init__(self, *, verify: bool = False) -> None:
+        self.verify = verify
+        self.files: list[Storage] = []
+        self.named_files: dict[str, Storage] = {}
+        self.notes: dict[Hashable, str] = {}
+        self.remarks: list[str] = []
+        self.checked = self.unchecked = 0
+        self._allowance = limits.EXPANSION_BYTES
+
+    def adopt(self, file: Storage) -> Storage:
+        self.files.append(file)
+        self._allowance += limits.EXPANSION_RATIO * file.size
+        return file
+
+    def note(self, tensor: LazyTensor, text: str) -> LazyTensor:
+        """Record that a tensor is stored otherwise than it reads."""
+        self.notes[tensor.identity] = text
+        return tensor
+
+    def spend(self, size: int) -> str | None:
+        """Count bytes that reading will allocate. The result says why not, if they are too many."""
+        if size > self._allowance:
+            return (
+                f"its {format_bytes(size)} would pass the limit on how far a file may expand "
+                f"({format_bytes(limits.EXPANSION_BYTES)} plus {limits.EXPANSION_RATIO} times its size)"
+            )
+        self._allowance -= size
+        return None
+
+    def require(self, size: int, what: str) -> None:
+        """Count bytes without which the file cannot be opened."""
+        if (cause := self.spend(size)) is not None:
+            raise Refusal(f"cannot read {what}: {cause}")
+
+    def admit(self, tensor: LazyTensor, file: str, name: Callable[[], str]) -> LazyTensor:
+        """The tensor, or a stand-in that names it and says why it cannot be read."""
+        cause = tensor.problem or self.spend(tensor.nbytes)
+        if cause is None:
+            return tensor
+        return unreadable(tensor.shape, tensor.dtype, about(file, f"cannot read {name()}: {cause}"))
+
+    def verdict(self) -> str:
+        """What `verify` came to, given that it found no fault."""
+        if not self.checked:
+            return "nothing was verified, as the file has no CRCs"
+        rest = f"; {self.unchecked} more have none" if self.unchecked else ""
+        return f"verified the CRCs of {self.checked} zip members{rest}"
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()

@@ -1,0 +1,87 @@
+"""Parts of a storage, and a storage as a file object."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fluximport.errors import CheckpointError
+from fluximport.storage import limits
+from fluximport.storage.reading import Refusal, about, blame, cut_short
+from fluximport.tensors import Storage
+
+
+class Window(Storage):
+    """A run of another storage's bytes.
+
+    `start` may be a function, called on first use. A record's own header is then checked when the record is
+    read, and opening a file costs no request per tensor.
+    """
+
+    def __init__(self, parent: Storage, start: int | Callable[[], int], size: int) -> None:
+        self.name = parent.name
+        self.size = size
+        self.gap_bytes, self.block_bytes, self.readers = parent.gap_bytes, parent.block_bytes, parent.readers
+        self.problem = parent.problem
+        self._parent = parent
+        self._start = start
+
+    def resolve(self) -> Storage:
+        parent = self._parent.resolve()
+        return self if parent is self._parent else Window(parent, self._start, self.size)
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        start = self._start
+        if not isinstance(start, int):
+            with blame(self.name):
+                start = self._start = start()
+        self._parent.read_into(start + offset, buffers)
+
+
+def closed_error(name: str) -> CheckpointError:
+    cause = "the checkpoint is closed. Read its tensors inside the `with` block, or use read_state_dict."
+    return CheckpointError(about(name, cause))
+
+
+def read_exactly(storage: Storage, offset: int, length: int) -> bytes:
+    if offset + length > storage.size:
+        raise cut_short(storage.size, offset + length)
+    return storage.read(offset, length)
+
+
+class RawStream(io.RawIOBase):
+    """Reads no byte that it is not asked for."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._storage.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1, /) -> bytes:
+        left = max(0, self._storage.size - self._position)
+        size = left if size < 0 else min(size, left)
+        if size > limits.HEADER_BYTES:
+            raise Refusal(f"a header of {size} bytes passes the limit of {limits.HEADER_BYTES}")
+        return super().read(size) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)[: max(0, self._storage.size - self._position)]
+        if view.nbytes:
+            self._storage.read_into(self._position, [view])
+        self._position += view.nbytes
+        return view.nbytes
+
+
+def open_stream(storage: Storage) -> "io.BufferedReader[RawStream]":
+    return io.BufferedReader(RawStream(storage), 1 << 16)

@@ -1,0 +1,148 @@
+import json
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import fluximport as fx
+from fluximport.cli.main import main
+from fluximport.storage import remote
+from tests.formats.builders import assert_same, saved
+
+CONTAINERS = {"safetensors": safetensors.torch.save, "zip": saved, "legacy": lambda s: saved(s, legacy=True)}
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+
+
+@pytest.fixture
+def state():
+    return {name: torch.randn(400, 400) for name in "abc"}
+
+
+def sharded(state):
+    files = {f"{name} 1.safetensors": safetensors.torch.save({name: tensor}) for name, tensor in state.items()}
+    index = {"weight_map": dict(zip(state, files, strict=True))}
+    return files | {"model.safetensors.index.json": json.dumps(index).encode()}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_inspect_fetches_headers_only(server, state, capsys, container):
+    server.files["/w"] = CONTAINERS[container](state)
+    assert main(["inspect", f"{server.url}/w?signature=secret"]) == 0
+    output = capsys.readouterr().out
+    assert "3 tensors" in output
+    assert "secret" not in output
+    assert server.sent < (70_000 if container == "legacy" else 4000)
+
+
+def test_a_slice_fetches_only_its_bytes(server, state):
+    server.files["/w"] = saved(state)
+    with fx.open_checkpoint(f"{server.url}/w") as checkpoint:
+        np.testing.assert_array_equal(checkpoint["b"][10:12], state["b"][10:12].numpy())
+    assert server.sent < 8000
+    with pytest.raises(fx.CheckpointError, match="closed"):
+        checkpoint["b"][0]
+
+
+@pytest.mark.parametrize("container", ["safetensors", "zip"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda number: "short",
+        lambda number: "drop long",
+        lambda number: "drop" if number in (1, 3, 6, 7, 10) else None,
+        lambda number: 503 if number in (1, 2, 6, 9) else None,
+        lambda number: "shifted" if number in (3, 6, 7, 10) else None,
+        lambda number: "no ranges" if number > 4 else None,
+    ],
+    ids=["short reads", "long ones drop", "some drop", "busy", "wrong range", "stops serving ranges"],
+)
+def test_an_unreliable_server_gives_the_right_values(server, state, container, fault):
+    server.files["/w"], server.fault = CONTAINERS[container](state), fault
+    assert_same(fx.read_state_dict(f"{server.url}/w"), state)
+
+
+@pytest.mark.parametrize("fault", ["no ranges", "no length"])
+def test_a_server_that_ignores_range_is_downloaded_from_once(server, state, fault):
+    server.files["/w"], server.fault = saved(state), lambda number: fault
+    assert_same(fx.read_state_dict(f"{server.url}/w"), state)
+    assert server.requests == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "requests"),
+    [(500, "6 attempts.*500", 6), ("drop", "6 attempts", 6), (403, "403 Forbidden", 1)],
+)
+def test_retries_are_bounded(server, state, fault, message, requests):
+    server.files["/w"], server.fault = saved(state), lambda number: fault
+    with pytest.raises(fx.CheckpointError, match=f"{server.url}/w: .*{message}"):
+        fx.open_checkpoint(f"{server.url}/w?signature=secret")
+    assert server.requests == requests
+
+
+def test_missing_empty_and_changed_files(server, state):
+    server.files |= {"/w": saved(state), "/empty": b""}
+    with pytest.raises(FileNotFoundError):
+        fx.open_checkpoint(f"{server.url}/absent")
+    with pytest.raises(fx.CheckpointError, match="empty"):
+        fx.open_checkpoint(f"{server.url}/empty")
+    with fx.open_checkpoint(f"{server.url}/w") as checkpoint:
+        server.files["/w"] = saved({name: -tensor for name, tensor in state.items()})
+        with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+            np.asarray(checkpoint["a"])
+
+
+@pytest.mark.parametrize("path", ["/m", "/m/", "/m/model.safetensors.index.json"])
+def test_shards_over_http(server, state, path):
+    server.files |= {f"/m/{name}": data for name, data in sharded(state).items()}
+    assert_same(fx.read_state_dict(server.url + path), state)
+
+
+@pytest.fixture
+def memory():
+    system = fsspec.filesystem("memory")
+    yield system
+    system.rm("/bucket", recursive=True)
+
+
+def test_any_fsspec_url(memory, state):
+    memory.pipe({f"/bucket/m/{name}": data for name, data in sharded(state).items()})
+    memory.pipe("/bucket/one/best.pt", saved(state))
+    for path in ("m", "m/model.safetensors.index.json", "one", "one/best.pt"):
+        assert_same(fx.read_state_dict(f"memory://bucket/{path}"), state)
+    with pytest.raises(FileNotFoundError):
+        fx.open_checkpoint("memory://bucket/absent")
+
+
+def test_requests_overlap(memory, state, monkeypatch):
+    memory.pipe("/bucket/w", safetensors.torch.save(state))
+    together, cat_file = threading.Barrier(len(state)), memory.cat_file
+
+    def wait_for_the_others(*arguments, **options):
+        together.wait(30)
+        return cat_file(*arguments, **options)
+
+    with fx.open_checkpoint("memory://bucket/w") as checkpoint:
+        monkeypatch.setattr(memory, "cat_file", wait_for_the_others)
+        assert_same(fx.read_state_dict(checkpoint), state)
+
+
+@pytest.mark.parametrize(("protocol", "package"), [("gs", "gcsfs"), ("s3", "s3fs"), ("https", "aiohttp")])
+def test_a_missing_package_is_named(monkeypatch, protocol, package):
+    def not_installed(url, **options):
+        raise ImportError
+
+    monkeypatch.setattr(fsspec.core, "url_to_fs", not_installed)
+    with pytest.raises(fx.CheckpointError, match=f"pip install {package}"):
+        fx.open_checkpoint(f"{protocol}://example.invalid/w")
+
+
+def test_an_unknown_protocol():
+    with pytest.raises(fx.CheckpointError, match="nowhere"):
+        fx.open_checkpoint("nowhere://w")
