@@ -1,14 +1,6 @@
 """Brain-Harmony (Dong et al., NeurIPS 2025) in Flax. Training is in `brainharmony.training`."""
 
-from brainharmony.batch import embed
-from brainharmony.block import Block
-from brainharmony.embedding import Embedding, embed_scan, read_embedding
-from brainharmony.encoder import Encoder
-from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry, read_geometry
-from brainharmony.harmonizer import Classifier, Harmonizer
-from brainharmony.jepa import Jepa
-from brainharmony.loading import (
+from brainharmony.checkpoints.loading import (
     load_classifier,
     load_encoder,
     load_harmonizer,
@@ -16,8 +8,7 @@ from brainharmony.loading import (
     load_predictor,
     load_t1_encoder,
 )
-from brainharmony.predictor import Predictor
-from brainharmony.rules import (
+from brainharmony.checkpoints.rules import (
     CLASSIFIER_RULES,
     ENCODER_RULES,
     HARMONIZER_RULES,
@@ -25,9 +16,18 @@ from brainharmony.rules import (
     PREDICTOR_RULES,
     T1_ENCODER_RULES,
 )
-from brainharmony.saving import save_checkpoint
-from brainharmony.scans import pad_scan, read_scan
-from brainharmony.t1 import T1Encoder
+from brainharmony.checkpoints.saving import save_checkpoint
+from brainharmony.data.geometry import Geometry, read_geometry
+from brainharmony.data.scans import pad_scan, read_scan
+from brainharmony.errors import InputError
+from brainharmony.nn.block import Block
+from brainharmony.nn.encoder import Encoder
+from brainharmony.nn.harmonizer import Classifier, Harmonizer
+from brainharmony.nn.jepa import Jepa
+from brainharmony.nn.predictor import Predictor
+from brainharmony.nn.t1_encoder import T1Encoder
+from brainharmony.study.embed import embed
+from brainharmony.study.embedding import Embedding, embed_scan, read_embedding
 
 __all__ = [
     "CLASSIFIER_RULES",

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import fluximport as fx
-from brainharmony.batch import embed
-from brainharmony.scans import WINDOWS
+from brainharmony.data.scans import WINDOWS
+from brainharmony.study.embed import embed
 
 
 def main(argv: Sequence[str] | None = None) -> int:

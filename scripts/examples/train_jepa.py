@@ -6,7 +6,7 @@ import numpy as np
 from training_options import REFERENCE, REFERENCE_HEADS, make_parser, pick_samples, train
 
 import brainharmony as bh
-from brainharmony.parts import region_count
+from brainharmony.checkpoints.parts import region_count
 from brainharmony.training import Run, random_masks, train_jepa
 
 

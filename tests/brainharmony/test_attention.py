@@ -10,10 +10,10 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import brainharmony as bh
-from brainharmony.attention import attend, default_implementation
-from brainharmony.chunked import Tiling, chunked_attention
-from brainharmony.exponential import softmax_exp
-from brainharmony.tiles import join_tokens, split_tokens
+from brainharmony.nn.attention import attend, default_implementation
+from brainharmony.nn.chunked_attention import Tiling, chunked_attention
+from brainharmony.nn.exponential import softmax_exp
+from brainharmony.nn.tiles import join_tokens, split_tokens
 from tests.brainharmony.samples import assert_close, encoder, jepa
 
 

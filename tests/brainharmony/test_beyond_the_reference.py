@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import brainharmony as bh
-from brainharmony.patches import resize_matrix
-from brainharmony.positions import sincos
+from brainharmony.nn.patches import resize_matrix
+from brainharmony.nn.positions import sincos
 from tests.brainharmony.pytorch_models import Networks
 from tests.brainharmony.samples import GEOMETRY, REFERENCE, RELEASED, assert_close, encoder, expected, saved, state_dict
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
-from brainharmony.harmonizer import Classifier, Harmonizer
+from brainharmony.nn.harmonizer import Classifier, Harmonizer
 from brainharmony.training.loop import Batch, Batches, Run, fit, matrices, warmup_cosine
-from brainharmony.weights import Variables
 
 
 def start_classifier(

@@ -11,9 +11,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from brainharmony.aliases import Source
 from brainharmony.errors import InputError
 from brainharmony.training.snapshots import Snapshots
-from brainharmony.weights import Source
 
 Batch = Mapping[str, Any]
 Batches = Callable[[int], Batch]

@@ -9,10 +9,10 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import NDArray
 
+from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
-from brainharmony.jepa import Jepa
+from brainharmony.nn.jepa import Jepa
 from brainharmony.training.loop import Batch, Batches, Run, fit, matrices, warmup_cosine
-from brainharmony.weights import Variables
 
 
 def random_masks(

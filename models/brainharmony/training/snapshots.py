@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import orbax.checkpoint as ocp
 
+from brainharmony.aliases import Source
 from brainharmony.errors import InputError
-from brainharmony.weights import Source
 
 
 class Snapshots:

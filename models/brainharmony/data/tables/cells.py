@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from brainharmony.tables.table import TableError
+from brainharmony.data.tables.table import TableError
 
 _MISSING = re.compile(
     r"|[-?.]|[+-]?(nan|inf|infinity)|n/?a|null|none|missing|censored|scrubbed|excluded|#(n/a|nv|[a-z/0]+[!?])",

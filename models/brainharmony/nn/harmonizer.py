@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from brainharmony.block import Layers
 from brainharmony.errors import InputError
-from brainharmony.masks import as_mask, mark_valid, without_nan_padding
-from brainharmony.network import Network
+from brainharmony.nn.block import Layers
+from brainharmony.nn.masks import as_mask, mark_valid, without_nan_padding
+from brainharmony.nn.network import Network
 
 
 class Fusion(Network, kw_only=True):

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from brainharmony.block import Layers
+from brainharmony.nn.block import Layers
 
 
 class PatchEmbed(Layers, kw_only=True):

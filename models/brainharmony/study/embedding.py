@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 import fluximport as fx
-from brainharmony.encoder import Encoder
+from brainharmony.aliases import Source, Variables
+from brainharmony.data.scans import WINDOWS, pad_scan
 from brainharmony.errors import InputError
 from brainharmony.files import write_safetensors
-from brainharmony.scans import WINDOWS, pad_scan
-from brainharmony.weights import Source, Variables
+from brainharmony.nn.encoder import Encoder
 
 _FORMAT = "brainharmony-embedding"
 _VERSION = "1"

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import fluximport as fx
+from brainharmony.aliases import Source
+from brainharmony.data.tables.table import Table, TableError
+from brainharmony.data.tables.text import parse_text
 from brainharmony.errors import InputError
-from brainharmony.tables.table import Table, TableError
-from brainharmony.tables.text import parse_text
-from brainharmony.weights import Source
 
 # Far above any scan, and it bounds what a small gzip file can unpack to.
 _MOST_BYTES = 256 << 20

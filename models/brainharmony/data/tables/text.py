@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from brainharmony.tables.cells import decimal_mark, describe_bad_cell, is_number, is_word, parse_number
-from brainharmony.tables.table import Names, Table, TableError
+from brainharmony.data.tables.cells import decimal_mark, describe_bad_cell, is_number, is_word, parse_number
+from brainharmony.data.tables.table import Names, Table, TableError
 
 # A comma may be a decimal mark and a space part of a name, so they are tried last.
 _SEPARATORS = "\t;|, "

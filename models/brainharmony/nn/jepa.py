@@ -8,12 +8,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from brainharmony.encoder import Encoder, cut_windows
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.masks import as_indices
-from brainharmony.network import Options, Size
-from brainharmony.predictor import Predictor
+from brainharmony.nn.encoder import Encoder, cut_windows
+from brainharmony.nn.masks import as_indices
+from brainharmony.nn.network import Options, Size
+from brainharmony.nn.predictor import Predictor
 
 
 class Jepa(nn.Module, kw_only=True):

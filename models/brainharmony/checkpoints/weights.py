@@ -1,6 +1,5 @@
 """A network's lazy tensors: the sizes that their shapes give, and their import into a module."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,10 +13,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 import fluximport as fx
+from brainharmony.aliases import Source, Variables
 from brainharmony.errors import InputError
-
-Source = str | os.PathLike[str]
-Variables = dict[str, Any]
 
 _HEAD_WIDTH = 64
 _BOOKKEEPING = re.compile("optim|sched|scaler|rng|ema")

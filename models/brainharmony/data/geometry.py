@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from brainharmony.aliases import Source
+from brainharmony.data.tables.reading import read_table
+from brainharmony.data.tables.table import Table
 from brainharmony.errors import InputError
-from brainharmony.tables.reading import read_table
-from brainharmony.tables.table import Table
-from brainharmony.weights import Source
 
 
 # Compared by identity, so that a module that holds one can be hashed.

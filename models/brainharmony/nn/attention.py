@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from brainharmony.chunked import Tiling, chunked_attention
 from brainharmony.errors import InputError
+from brainharmony.nn.chunked_attention import Tiling, chunked_attention
 
 Implementation = Literal["chunked", "cudnn"]
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from brainharmony.aliases import Source, Variables
 from brainharmony.errors import InputError
 from brainharmony.files import write_safetensors
-from brainharmony.harmonizer import Classifier, Harmonizer
-from brainharmony.jepa import Jepa
-from brainharmony.t1 import T1Encoder
-from brainharmony.weights import Source, Variables
+from brainharmony.nn.harmonizer import Classifier, Harmonizer
+from brainharmony.nn.jepa import Jepa
+from brainharmony.nn.t1_encoder import T1Encoder
 
 
 def save_checkpoint(model: Jepa | T1Encoder | Harmonizer | Classifier, variables: Variables, path: Source) -> None:

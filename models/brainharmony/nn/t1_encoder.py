@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from brainharmony.errors import InputError
-from brainharmony.network import Network
-from brainharmony.patches import PatchEmbed
+from brainharmony.nn.network import Network
+from brainharmony.nn.patches import PatchEmbed
 
 
 class T1Encoder(Network, kw_only=True):

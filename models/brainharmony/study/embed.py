@@ -12,14 +12,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import fluximport as fx
-from brainharmony.embedding import embed_scan, read_metadata, write_embedding
+from brainharmony.aliases import Source
+from brainharmony.checkpoints.loading import load_encoder
+from brainharmony.checkpoints.parts import region_count
+from brainharmony.data.geometry import read_geometry
+from brainharmony.data.scans import WINDOWS, Rows, patch_size_for, read_scan
 from brainharmony.errors import InputError
-from brainharmony.geometry import read_geometry
-from brainharmony.loading import load_encoder
-from brainharmony.network import Options
-from brainharmony.parts import region_count
-from brainharmony.scans import WINDOWS, Rows, patch_size_for, read_scan
-from brainharmony.weights import Source
+from brainharmony.nn.network import Options
+from brainharmony.study.embedding import embed_scan, read_metadata, write_embedding
 
 
 def embed(

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from brainharmony.block import Layers
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
+from brainharmony.nn.block import Layers
 
 
 def sincos(position: Array, features: int) -> Array:

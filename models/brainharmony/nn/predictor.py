@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from brainharmony.block import names_below
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.masks import as_indices, as_mask, mark_valid
-from brainharmony.network import Network, Size, preset_sizes
-from brainharmony.positions import Positions
+from brainharmony.nn.block import names_below
+from brainharmony.nn.masks import as_indices, as_mask, mark_valid
+from brainharmony.nn.network import Network, Size, preset_sizes
+from brainharmony.nn.positions import Positions
 
 
 class Predictor(Network, kw_only=True):

@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from brainharmony.block import names_below
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.masks import as_indices, as_mask, mark_valid, without_nan_padding
-from brainharmony.network import Network
-from brainharmony.patches import PatchEmbed
-from brainharmony.positions import Positions
+from brainharmony.nn.block import names_below
+from brainharmony.nn.masks import as_indices, as_mask, mark_valid, without_nan_padding
+from brainharmony.nn.network import Network
+from brainharmony.nn.patches import PatchEmbed
+from brainharmony.nn.positions import Positions
 
 
 class Encoder(Network, kw_only=True):

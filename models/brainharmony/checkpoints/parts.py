@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 import fluximport as fx
+from brainharmony.aliases import Source
+from brainharmony.checkpoints.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
+from brainharmony.checkpoints.weights import Weights, open_weights
 from brainharmony.errors import InputError
-from brainharmony.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
-from brainharmony.weights import Source, Weights, open_weights
 
 Part = Literal["online", "predictor", "target"]
 

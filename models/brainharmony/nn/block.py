@@ -11,9 +11,9 @@ from flax.typing import PrecisionLike
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from brainharmony.attention import Implementation, attend
 from brainharmony.errors import InputError
-from brainharmony.tiles import join_tokens, split_tokens
+from brainharmony.nn.attention import Implementation, attend
+from brainharmony.nn.tiles import join_tokens, split_tokens
 
 WEIGHT_INIT = nn.initializers.normal(0.02)
 _CPU_MLP_ROWS = 480

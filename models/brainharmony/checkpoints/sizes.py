@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from brainharmony.checkpoints.weights import Weights
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.weights import Weights
 
 
 def encoder_fields(weights: Weights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:

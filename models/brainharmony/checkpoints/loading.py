@@ -6,18 +6,19 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 import fluximport as fx
-from brainharmony import rules
-from brainharmony.encoder import Encoder
+from brainharmony.aliases import Source, Variables
+from brainharmony.checkpoints import rules
+from brainharmony.checkpoints.parts import Parts
+from brainharmony.checkpoints.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
+from brainharmony.checkpoints.weights import Weights, open_weights
+from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.harmonizer import Classifier, Harmonizer
-from brainharmony.jepa import Jepa
-from brainharmony.network import Options
-from brainharmony.parts import Parts
-from brainharmony.predictor import Predictor
-from brainharmony.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
-from brainharmony.t1 import T1Encoder
-from brainharmony.weights import Source, Variables, Weights, open_weights
+from brainharmony.nn.encoder import Encoder
+from brainharmony.nn.harmonizer import Classifier, Harmonizer
+from brainharmony.nn.jepa import Jepa
+from brainharmony.nn.network import Options
+from brainharmony.nn.predictor import Predictor
+from brainharmony.nn.t1_encoder import T1Encoder
 
 _INDEX = ShapeDtypeStruct((1, 1), np.int32)
 

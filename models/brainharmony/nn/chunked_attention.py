@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from brainharmony.exponential import softmax_exp
-from brainharmony.tiles import join_tokens, split_tokens
+from brainharmony.nn.exponential import softmax_exp
+from brainharmony.nn.tiles import join_tokens, split_tokens
 
 # Finite, so that a row with no valid key gives no NaN.
 _MASKED = -1e30

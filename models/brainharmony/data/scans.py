@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from brainharmony.aliases import Source
+from brainharmony.data.geometry import Geometry
+from brainharmony.data.tables.reading import read_table
 from brainharmony.errors import InputError
-from brainharmony.geometry import Geometry
-from brainharmony.tables.reading import read_table
-from brainharmony.weights import Source
 
 Rows = Literal["regions", "time"]
 

@@ -10,9 +10,9 @@ from flax.typing import PrecisionLike
 from jax import Array
 from jax.typing import DTypeLike
 
-from brainharmony.attention import Implementation
-from brainharmony.block import WEIGHT_INIT, Block, Layers, is_watched
 from brainharmony.errors import InputError
+from brainharmony.nn.attention import Implementation
+from brainharmony.nn.block import WEIGHT_INIT, Block, Layers, is_watched
 
 Size = Literal["small", "base", "large"]
 

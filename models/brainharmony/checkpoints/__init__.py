@@ -1,0 +1,1 @@
+"""Loading and saving the models under the authors' PyTorch names."""

@@ -1,0 +1,1 @@
+"""Reading scans, volumes, geometry tables and labels."""

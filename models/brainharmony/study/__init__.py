@@ -1,0 +1,1 @@
+"""The steps of a study: embed a cohort, fine-tune a classifier, and predict."""
