@@ -18,7 +18,7 @@ import atheris
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 with atheris.instrument_imports(include=["fluximport"]):
-    from fluximport.storage import limits
+    from fluximport.formats import limits
 
 from tests.formats.samples import PARSERS, read_everything, samples_for
 

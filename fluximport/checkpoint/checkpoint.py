@@ -15,10 +15,12 @@ from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
 from fluximport.formats import live
 from fluximport.formats.detect import read_file
+from fluximport.formats.folders import open_source
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
-from fluximport.storage.reading import Contents, Reading, about, blame
-from fluximport.storage.sources import open_source, source_name
+from fluximport.formats.reading import Contents, Reading, blame
+from fluximport.storage.messages import about
+from fluximport.storage.sources import source_name
 from fluximport.tensors import Copier, LazyTensor, aligned_empty
 from fluximport.text import listing
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fluximport.storage.reading import about, checked_shape
+from fluximport.formats.reading import checked_shape
+from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, unreadable
 
 _CAUSE = "ZeRO stage 3 keeps its values in the *_optim_states.pt files. Join those with zero_to_fp32.py."

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fluximport.checkpoint.weights import Path, children, is_optimizer_state
-from fluximport.storage.reading import Refusal
+from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fluximport.storage.reading import Refusal
+from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 

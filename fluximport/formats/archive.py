@@ -5,9 +5,9 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from fluximport.storage import limits
-from fluximport.storage.reading import Reading, Refusal, blame
-from fluximport.storage.streams import RawStream, Window, read_exactly
+from fluximport.formats import limits
+from fluximport.formats.reading import Reading, Refusal, blame
+from fluximport.formats.streams import RawStream, Window, read_exactly
 from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
 
 SIGNATURE = b"PK\x03\x04"

@@ -2,18 +2,18 @@
 
 import re
 
+from fluximport.formats import limits
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
+from fluximport.formats.reading import Contents, Reading, Refusal, blame
 from fluximport.formats.safetensors import read_safetensors
 from fluximport.formats.shards import read_shards
 from fluximport.formats.torch.distributed import is_distributed, read_distributed
 from fluximport.formats.torch.legacy import load_pickled, tree_builder
 from fluximport.formats.torch.tar import read_torch_tar
 from fluximport.formats.torch.zip import read_torch_zip
-from fluximport.storage import limits
 from fluximport.storage.folder import Folder
-from fluximport.storage.reading import Contents, Reading, Refusal, blame
 from fluximport.tensors import Storage
 
 _JSON = rb"(\xef\xbb\xbf)?\s*\{\s*[\"}]"

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fluximport.errors import CheckpointError
-from fluximport.formats import dtypes
+from fluximport.formats import dtypes, limits
 from fluximport.formats.live import lazy_tensor
+from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short
+from fluximport.formats.streams import read_exactly
 from fluximport.formats.tensor_bytes import write_data
-from fluximport.storage import limits
+from fluximport.storage.messages import about
 from fluximport.storage.output import atomic_output
-from fluximport.storage.reading import Contents, Reading, Refusal, about, checked_shape, cut_short
-from fluximport.storage.streams import read_exactly
 from fluximport.tensors import LazyTensor, Storage, Strided
 
 _NAMES = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.formats import dtypes
-from fluximport.storage.reading import about
+from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, computed, from_array, unreadable
 
 SOURCE = "the given mapping"

@@ -2,7 +2,7 @@
 
 import re
 
-from fluximport.storage.reading import Refusal
+from fluximport.formats.reading import Refusal
 
 HEAD_BYTES = 512
 _NOT_CHECKPOINTS = {

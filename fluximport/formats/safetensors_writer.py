@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fluximport.errors import CheckpointError
-from fluximport.formats import dtypes
+from fluximport.formats import dtypes, limits
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
-from fluximport.storage import limits
+from fluximport.storage.messages import about
 from fluximport.storage.output import atomic_output, remove, sync, temporary_sibling, writing_to
-from fluximport.storage.reading import about
 from fluximport.tensors import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from fluximport.storage import limits
+from fluximport.formats import limits
+from fluximport.formats.reading import Contents, Reading, Refusal, parse_json
 from fluximport.storage.folder import Folder
-from fluximport.storage.reading import Contents, Reading, Refusal, parse_json
 from fluximport.tensors import Storage
 
 
@@ -16,7 +16,7 @@ def read_shards(
     shards: dict[str, dict[Any, Any]] = {}
     read: dict[Storage, Contents] = {}
     for member in dict.fromkeys(homes.values()):
-        if (file := folder.open_named(member, "shard", reading)) not in read:
+        if (file := reading.open_named(folder, member, "shard")) not in read:
             read[file] = read_file(file, reading)
         if not isinstance(read[file].tree, dict):
             raise Refusal(f"the shard {member} is not a state dict")

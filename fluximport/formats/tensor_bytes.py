@@ -9,7 +9,7 @@ import numpy as np
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.progress import Advance, unreported
-from fluximport.storage.reading import about
+from fluximport.storage.messages import about
 from fluximport.tensors import ComputedStorage, LazyTensor, Strided
 
 _SLAB_BYTES = 32 << 20

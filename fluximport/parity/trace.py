@@ -12,7 +12,7 @@ from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats.live import lazy_tensor
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.parity.recording import Array, Call, Recording, decode, encode
-from fluximport.storage.reading import about
+from fluximport.storage.messages import about
 from fluximport.tensors import from_array
 
 VERSION_KEY = "fluximport_trace_version"

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote, urlsplit
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
-from fluximport.storage.reading import about
+from fluximport.storage.messages import about
 from fluximport.storage.remote import RemoteFile, filesystem, retrying
 from fluximport.tensors import Storage
 
@@ -23,13 +23,13 @@ class _RangeIgnored(Exception):
     pass
 
 
-def locate_over_http(url: str, name: str) -> tuple[Storage | None, Folder]:
-    system, _ = filesystem(url, name)
+def locate_over_http(url: str, name: str, options: dict[str, Any]) -> tuple[Storage | None, Folder]:
+    system, _ = filesystem(url, name, **options)
     import aiohttp  # Optional, and `filesystem` has reported it if it is missing.
 
     # aiohttp's default limits the whole transfer, which a large download would pass.
     timeout = aiohttp.ClientTimeout(sock_connect=_PATIENCE_SECONDS, sock_read=_PATIENCE_SECONDS)
-    system, _ = filesystem(url, name, client_kwargs={"timeout": timeout} | system.client_kwargs)
+    system, _ = filesystem(url, name, **options | {"client_kwargs": {"timeout": timeout} | system.client_kwargs})
     path = urlsplit(url).path
     resource = _Resource(system, url, name)
     if not path.endswith("/"):

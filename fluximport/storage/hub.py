@@ -15,8 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
-from fluximport.storage.reading import about
-from fluximport.storage.streams import closed_error
+from fluximport.storage.messages import about, closed_error
 from fluximport.tensors import MemoryStorage, Storage
 
 _SMALL_FILE_BYTES = 8 << 20

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
-from fluximport.storage.reading import about
-from fluximport.storage.streams import closed_error
+from fluximport.storage.messages import about, closed_error
 from fluximport.tensors import Storage
 
 # Shards past this count are reopened for each read, to stay under the limit on open files.

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from fluximport.errors import CheckpointError
-from fluximport.storage.reading import about
+from fluximport.storage.messages import about
 
 
 @contextmanager

@@ -11,8 +11,7 @@ import fsspec
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
-from fluximport.storage.reading import about
-from fluximport.storage.streams import closed_error
+from fluximport.storage.messages import about, closed_error
 from fluximport.tensors import MemoryStorage, Storage
 
 Result = TypeVar("Result")
@@ -127,8 +126,8 @@ class RemoteFolder(Folder):
         return [posixpath.basename(entry["name"]) for entry in listed if entry["type"] != "directory"]
 
 
-def locate_remote(url: str, name: str) -> tuple[Storage | None, Folder]:
-    system, path = filesystem(url, name)
+def locate_remote(url: str, name: str, options: dict[str, Any]) -> tuple[Storage | None, Folder]:
+    system, path = filesystem(url, name, **options)
     if (file := _open(system, path, name)) is None:
         return None, RemoteFolder(system, path, name)
     return file, RemoteFolder(system, posixpath.dirname(path), name.rpartition("/")[0])

@@ -3,19 +3,15 @@
 import errno
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from fluximport.storage.folder import Folder, open_weights
+from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile, LocalFolder
-from fluximport.storage.reading import blame
 from fluximport.tensors import Storage
 
-
-def open_source(source: str | os.PathLike[str]) -> tuple[Storage, Folder]:
-    """The file that `source` names, or the one that stands for it if it is a folder."""
-    file, folder = _locate(os.fspath(source))
-    with blame(folder.name):
-        return file or open_weights(folder), folder
+StorageOptions = Mapping[str, Any] | None
 
 
 def source_name(source: str | os.PathLike[str]) -> str:
@@ -28,7 +24,12 @@ def _is_url(source: str) -> bool:
     return re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", source) is not None
 
 
-def _locate(source: str) -> tuple[Storage | None, Folder]:
+def locate(source: str | os.PathLike[str], storage_options: StorageOptions = None) -> tuple[Storage | None, Folder]:
+    """The file that `source` names and the folder that it lies in; or, for a folder, None and that folder.
+
+    `storage_options` go to the URL's fsspec file system. A local path ignores them.
+    """
+    source, options = os.fspath(source), dict(storage_options or {})
     # These import their clients, which a local file should not wait for.
     if source.startswith("hf://"):
         from fluximport.storage.hub import locate_on_hub
@@ -37,11 +38,11 @@ def _locate(source: str) -> tuple[Storage | None, Folder]:
     if source.startswith(("http://", "https://")):
         from fluximport.storage.http import locate_over_http
 
-        return locate_over_http(source, source_name(source))
+        return locate_over_http(source, source_name(source), options)
     if _is_url(source) and not source.startswith("file://"):
         from fluximport.storage.remote import locate_remote
 
-        return locate_remote(source, source_name(source))
+        return locate_remote(source, source_name(source), options)
     if not source:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
     path = Path(os.path.expanduser(source.removeprefix("file://")))  # noqa: PTH111 - this one never raises

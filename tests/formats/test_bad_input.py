@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
-from fluximport.storage import limits
+from fluximport.formats import limits
 from tests.formats.builders import (
     Reduced,
     latent_file,

@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 import fluximport as fx
 from fluximport.checkpoint import read_tree
+from fluximport.formats import limits
 from fluximport.formats.torch.chunks import Chunk, assemble
-from fluximport.storage import limits
 from fluximport.tensors import from_array
 from tests.formats.builders import assert_same, quietly
 

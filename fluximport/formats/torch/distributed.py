@@ -6,25 +6,16 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from fluximport.formats import dtypes
+from fluximport.formats import dtypes, limits
 from fluximport.formats.dtypes import DType
+from fluximport.formats.reading import Contents, Reading, Refusal, blame, checked_shape, checked_sizes, cut_short
+from fluximport.formats.streams import Window
 from fluximport.formats.torch.chunks import Chunk, assemble
 from fluximport.formats.torch.legacy import load_pickled
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, attribute, unwrap_size
 from fluximport.formats.torch.zip import read_torch_zip
-from fluximport.storage import limits
 from fluximport.storage.folder import Folder
-from fluximport.storage.reading import (
-    Contents,
-    Reading,
-    Refusal,
-    blame,
-    checked_shape,
-    checked_sizes,
-    cut_short,
-)
-from fluximport.storage.streams import Window
 from fluximport.tensors import ComputedStorage, LazyTensor, Storage, Strided, unreadable
 from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
@@ -152,7 +143,7 @@ class _Records:
             raise Refusal("the metadata does not say where its data is")
         if _field(place, "transform_descriptors"):
             return None
-        file = self._folder.open_named(_field(place, "relative_path"), "data file", self._reading)
+        file = self._reading.open_named(self._folder, _field(place, "relative_path"), "data file")
         start, length = checked_sizes([_field(place, "offset"), _field(place, "length")], "its byte range")
         if start + length > file.size:
             with blame(file.name):

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
+from fluximport.formats.reading import Reading, Refusal, cut_short
+from fluximport.formats.streams import Window
 from fluximport.formats.torch.pickles import objects, views
 from fluximport.formats.torch.pickles.machine import Machine
 from fluximport.formats.torch.pickles.nodes import Global, TorchStorage
 from fluximport.formats.torch.pickles.tree import Members, TreeBuilder
-from fluximport.storage.reading import Reading, Refusal, cut_short
-from fluximport.storage.streams import Window
 from fluximport.tensors import Storage
 
 _MAGIC = 0x1950A86A20F9469CFC6C

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from fluximport.formats.archive import Archive
+from fluximport.formats.reading import Refusal
 from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, decode
-from fluximport.storage.reading import Refusal
 
 _CLASS = re.compile(
     r"^class (\w+)\((?:Module|torch\.nn\.Module)\):\n"

@@ -4,13 +4,13 @@ import struct
 import tarfile
 from typing import Any
 
+from fluximport.formats import limits
+from fluximport.formats.reading import Contents, Reading, Refusal, cut_short
+from fluximport.formats.streams import Window, read_exactly
 from fluximport.formats.torch.legacy import storage_view, tree_builder
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.machine import Machine
 from fluximport.formats.torch.pickles.nodes import Global, TorchStorage
-from fluximport.storage import limits
-from fluximport.storage.reading import Contents, Reading, Refusal, cut_short
-from fluximport.storage.streams import Window, read_exactly
 from fluximport.tensors import LazyTensor, Storage
 from fluximport.text import listing
 

@@ -4,14 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from fluximport.formats.archive import Archive, NoDirectory, data_start
+from fluximport.formats.reading import Contents, Reading, Refusal, cut_short
+from fluximport.formats.streams import Window
 from fluximport.formats.torch.legacy import tree_builder
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.machine import Machine
 from fluximport.formats.torch.pickles.nodes import TorchStorage
 from fluximport.formats.torch.pickles.tree import TreeBuilder
 from fluximport.formats.torch.script import ScriptClasses
-from fluximport.storage.reading import Contents, Reading, Refusal, cut_short
-from fluximport.storage.streams import Window
 from fluximport.tensors import ComputedStorage, Storage
 from fluximport.text import listing
 

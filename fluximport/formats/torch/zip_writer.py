@@ -12,8 +12,8 @@ from fluximport.formats import dtypes
 from fluximport.formats.archive import LOCAL_HEADER
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
+from fluximport.storage.messages import about
 from fluximport.storage.output import atomic_output
-from fluximport.storage.reading import about
 from fluximport.tensors import LazyTensor
 from fluximport.tensors.shapes import row_major_strides
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fluximport.formats import dtypes
 from fluximport.formats.dtypes import DType
+from fluximport.formats.reading import Reading, Refusal, checked_shape, checked_sizes
 from fluximport.formats.torch.pickles.nodes import Call, Global, as_bytes
-from fluximport.storage.reading import Reading, Refusal, checked_shape, checked_sizes
 from fluximport.tensors import Storage, unreadable
 from fluximport.tensors.shapes import row_major_strides
 

@@ -11,10 +11,10 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from fluximport.formats import limits
+from fluximport.formats.reading import Refusal, cut_short
+from fluximport.formats.streams import Window, open_stream
 from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, decode
-from fluximport.storage import limits
-from fluximport.storage.reading import Refusal, cut_short
-from fluximport.storage.streams import Window, open_stream
 from fluximport.tensors import Storage
 
 _LONGEST_LOADED_STRING = 4096

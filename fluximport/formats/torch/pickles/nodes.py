@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fluximport.storage import limits
-from fluximport.storage.reading import Refusal, blame
+from fluximport.formats import limits
+from fluximport.formats.reading import Refusal, blame
 from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
 
 

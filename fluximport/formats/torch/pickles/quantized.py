@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.formats import dtypes
+from fluximport.formats.reading import Refusal, checked_shape, checked_sizes
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.nodes import TorchStorage
-from fluximport.storage.reading import Refusal, checked_shape, checked_sizes
 from fluximport.tensors import LazyTensor, computed, unreadable
 from fluximport.tensors.shapes import is_row_major
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.formats import dtypes
+from fluximport.formats.reading import Reading, Refusal, checked_shape
 from fluximport.formats.torch.pickles import quantized, sparse, views
 from fluximport.formats.torch.pickles.arrays import rebuild_array
 from fluximport.formats.torch.pickles.nodes import (
@@ -18,7 +19,6 @@ from fluximport.formats.torch.pickles.nodes import (
     attribute,
     unwrap_size,
 )
-from fluximport.storage.reading import Reading, Refusal, checked_shape
 from fluximport.tensors import LazyTensor, Storage, computed, from_array, unreadable
 
 _MOST_ARGUMENTS = 16

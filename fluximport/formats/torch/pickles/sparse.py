@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.storage.reading import Refusal, blame
+from fluximport.formats.reading import Refusal, blame
 from fluximport.tensors import LazyTensor, computed
 
 Array = NDArray[Any]

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fluximport.formats import limits
+from fluximport.formats.reading import Reading, Refusal
 from fluximport.formats.torch.pickles import objects, views
 from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, TorchStorage
 from fluximport.formats.torch.pickles.rebuild import Rebuilder
-from fluximport.storage import limits
-from fluximport.storage.reading import Reading, Refusal
 from fluximport.tensors import LazyTensor, Storage
 
 Members = Callable[[Call], list[tuple[Any, Any]] | None]

@@ -4,8 +4,8 @@ from typing import Any
 
 from fluximport.formats import dtypes
 from fluximport.formats.dtypes import DType
+from fluximport.formats.reading import Refusal, checked_shape, checked_sizes
 from fluximport.formats.torch.pickles.nodes import Global, TorchStorage
-from fluximport.storage.reading import Refusal, checked_shape, checked_sizes
 from fluximport.tensors import LazyTensor, Strided, unreadable
 from fluximport.tensors.shapes import extent
 from fluximport.text import format_shape

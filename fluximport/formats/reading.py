@@ -2,27 +2,22 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from fluximport.errors import CheckpointError
-from fluximport.storage import limits
+from fluximport.formats import limits
+from fluximport.storage.folder import Folder
+from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage, unreadable
-from fluximport.text import format_bytes, format_shape, printable
-
-_LONGEST_MESSAGE = 2000
+from fluximport.text import format_bytes, format_shape
 
 
 class Refusal(Exception):
     """Why a file cannot be read, said without the file's name. `blame` adds that."""
-
-
-def about(name: str, cause: object) -> str:
-    """A message about a file, safe to print whatever the file put in it."""
-    text = f"{name}: {cause}"
-    return printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:1000]} ... {text[-1000:]}")
 
 
 @contextmanager
@@ -94,7 +89,7 @@ class Reading:
     def __init__(self, *, verify: bool = False) -> None:
         self.verify = verify
         self.files: list[Storage] = []
-        self.named_files: dict[str, Storage] = {}
+        self._named_files: dict[str, Storage] = {}
         self.notes: dict[Hashable, str] = {}
         self.remarks: list[str] = []
         self.checked = self.unchecked = 0
@@ -104,6 +99,23 @@ class Reading:
         self.files.append(file)
         self._allowance += limits.EXPANSION_RATIO * file.size
         return file
+
+    def open_named(self, folder: Folder, member: object, role: str) -> Storage:
+        """Open a file that another file names, once however it is spelt.
+
+        Links are followed, since the Hub's cache is made of them.
+        """
+        if not isinstance(member, str) or not member:
+            raise Refusal(f"the name of a {role} is not text")
+        parts = [part for part in member.split("/") if part != "."]
+        if not member.isprintable() or {"", ".."} & set(parts) or re.search(r"[\\:]|%2[eEfF]|%5[cC]", member):
+            raise Refusal(f"the {role} name {member!r} points outside its folder")
+        if (path := "/".join(parts)) not in self._named_files:
+            try:
+                self._named_files[path] = self.adopt(folder.open(path))
+            except FileNotFoundError:
+                raise Refusal(f"the {role} {member} is missing from {folder.name}") from None
+        return self._named_files[path]
 
     def note(self, tensor: LazyTensor, text: str) -> LazyTensor:
         """Record that a tensor is stored otherwise than it reads."""

@@ -4,9 +4,8 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fluximport.errors import CheckpointError
-from fluximport.storage import limits
-from fluximport.storage.reading import Refusal, about, blame, cut_short
+from fluximport.formats import limits
+from fluximport.formats.reading import Refusal, blame, cut_short
 from fluximport.tensors import Storage
 
 
@@ -35,11 +34,6 @@ class Window(Storage):
             with blame(self.name):
                 start = self._start = start()
         self._parent.read_into(start + offset, buffers)
-
-
-def closed_error(name: str) -> CheckpointError:
-    cause = "the checkpoint is closed. Read its tensors inside the `with` block, or use read_state_dict."
-    return CheckpointError(about(name, cause))
 
 
 def read_exactly(storage: Storage, offset: int, length: int) -> bytes:
