@@ -31,8 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise argparse.ArgumentError(
             None, "give --rules, --like or both; `fluximport draft` writes rules to start from"
         )
-    if not arguments.dry_run:
-        refuse_to_replace(arguments.out, arguments)
+    output = arguments.out if arguments.dry_run else refuse_to_replace(arguments.out, arguments)
     settings = options.mapping_options(arguments) | options.reading_options(arguments)
     with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
         if arguments.dtype == "float64" and not any(row.dtype == "float64" for row in plan.rows):
@@ -44,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
             # A pipe has no width to wrap the table to.
             (console.print if console.is_terminal else show)(plan)
             return 0
-        plan.save(arguments.out)
+        plan.save(output)
     size = format_bytes(sum(row.nbytes for row in plan.rows))
-    show(f"Wrote {len(plan.rows)} leaves, {size}, to {printable(arguments.out)}")
+    show(f"Wrote {len(plan.rows)} leaves, {size}, to {printable(str(output))}")
     return 0

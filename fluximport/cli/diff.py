@@ -9,6 +9,7 @@ import fluximport as fx
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
 from fluximport.cli.user_code import load_rules
+from fluximport.formats.output_kinds import TRACE_VERSION_KEY
 from fluximport.storage.local import is_orbax_folder
 from fluximport.tensors import LazyTensor
 
@@ -67,14 +68,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _are_traces(arguments: argparse.Namespace) -> bool:
-    from fluximport.parity.trace import VERSION_KEY
-
     if arguments.traces or arguments.rules or arguments.name:
         return True
     if is_orbax_folder(Path(arguments.a)) or is_orbax_folder(Path(arguments.b)):
         return False
     with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
-        return VERSION_KEY in a.metadata or VERSION_KEY in b.metadata
+        return TRACE_VERSION_KEY in a.metadata or TRACE_VERSION_KEY in b.metadata
 
 
 def _open_both(arguments: argparse.Namespace, stack: ExitStack) -> list[Mapping[str, LazyTensor]]:

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from fluximport.errors import CheckpointError
+from fluximport.storage.output import Output, resolve_output
 
 
 def show(text: object) -> None:
@@ -13,6 +13,11 @@ def show(text: object) -> None:
     print(str(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def refuse_to_replace(path: str, arguments: argparse.Namespace) -> None:
-    if os.path.lexists(path) and not arguments.force:
-        raise CheckpointError(f"{path} exists already. Pass --force to replace it.")
+def refuse_to_replace(path: str | os.PathLike[str], arguments: argparse.Namespace) -> Output:
+    """The output, which must be free unless `--force` was given."""
+    output = resolve_output(path)
+    if arguments.force:
+        return output.forced()
+    if output.exists():
+        raise output.error("it exists already. Pass --force to replace it.")
+    return output

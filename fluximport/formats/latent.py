@@ -3,18 +3,17 @@
 import math
 import os
 import struct
+from contextlib import closing
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes, limits
 from fluximport.formats.live import lazy_tensor
-from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short
+from fluximport.formats.reading import Contents, Reading, Refusal, blame, checked_shape, cut_short
 from fluximport.formats.streams import read_exactly
 from fluximport.formats.tensor_bytes import write_data
-from fluximport.storage.messages import about
-from fluximport.storage.output import atomic_output
+from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
 from fluximport.tensors import LazyTensor, Storage, Strided
 
 _NAMES = (
@@ -46,21 +45,32 @@ def read_latent_file(file: Storage, reading: Reading) -> Contents:
     return Contents(Strided.row_major(file, start, shape, dtypes.named(name)))
 
 
-def write_latent(path: str | os.PathLike[str], array: ArrayLike | LazyTensor) -> None:
-    """Write one array as a latent file, replacing `path` only once the new file is whole.
+def _is_latent(output: Output) -> bool:
+    with closing(output.open()) as file, blame(file.name):
+        read_latent_file(file, Reading())
+    return True
+
+
+def write_latent(
+    path: str | os.PathLike[str], array: ArrayLike | LazyTensor, *, storage_options: StorageOptions = None
+) -> None:
+    """Write one array as a latent file, which replaces an earlier one only once it is whole.
+
+    `path` may be an fsspec URL, whose file system gets `storage_options`.
 
     >>> fx.write_latent("scan.latent", np.arange(3, dtype=np.int16))
     >>> fx.read_latent("scan.latent")
     array([0, 1, 2], dtype=int16)
     """
+    output = resolve_output(path, storage_options)
     if (tensor := lazy_tensor(array)) is None:
         tensor = lazy_tensor(np.asarray(array))
     name = np.asarray(array).dtype.name if tensor is None else tensor.dtype.name
     if tensor is None or name not in _NAMES:
-        raise CheckpointError(about(str(path), f"a latent cannot hold {name}, only {', '.join(_NAMES)}"))
+        raise output.error(f"a latent cannot hold {name}, only {', '.join(_NAMES)}")
     if tensor.ndim > limits.RANK or any(size >= 1 << 31 for size in tensor.shape):
-        raise CheckpointError(about(str(path), f"a latent has at most {limits.RANK} axes, each under 2**31"))
+        raise output.error(f"a latent has at most {limits.RANK} axes, each under 2**31")
     header = struct.pack(f"<{tensor.ndim + 3}i", _VERSION, tensor.ndim, *tensor.shape, len(name))
-    with atomic_output(path) as temporary, temporary.open("wb") as file:
+    with output.write(Kind("a latent file", _is_latent)) as file:
         file.write(header + name.encode())
         write_data(file, tensor)

@@ -3,36 +3,36 @@
 import json
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from typing import IO
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes, limits
+from fluximport.formats.output_kinds import STATE_DICT
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.storage.output import atomic_output, remove, sync, temporary_sibling, writing_to
+from fluximport.storage.output import Kind, Output, resolve_output
 from fluximport.tensors import LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 
 _CODES = {name: code for code, name in dtypes.SAFETENSORS.items()}
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
+_INDEX = ".index.json"
 
 
 def write_safetensors(
     path: str | os.PathLike[str],
     tensors: Tensors,
     *,
+    kind: Kind = STATE_DICT,
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:
-    """Write one file, which replaces `path` only once it is whole."""
+    """Write one file, which replaces an earlier one of this kind only once it is whole."""
     header = _header(path, tensors, metadata)
-    with atomic_output(path) as temporary:
-        _write(temporary, header, tensors, advance)
+    with resolve_output(path).write(kind) as file:
+        _write(file, header, tensors, advance)
 
 
 def write_safetensors_shards(
@@ -40,72 +40,47 @@ def write_safetensors_shards(
     tensors: Tensors,
     *,
     max_shard_bytes: int,
+    stem: str = "model",
+    files: Mapping[str, bytes] | None = None,
+    also_remove: Collection[str] = (),
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:
-    """Write the weights of a transformers folder, and leave its other files alone.
+    """Write the weights of a Hugging Face folder in place of earlier ones of this stem, and leave its other files.
 
-    As in transformers, weights that fit one shard become `model.safetensors`, with no index.
+    As in transformers, weights that fit one shard become `STEM.safetensors`, with no index. In the same step,
+    `files` replace the files of those names, and those in `also_remove` go.
     """
+    output, files = resolve_output(folder), dict(files or {})
     groups = _group(tensors, max_shard_bytes)
-    count = len(groups)
-    names = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [_SINGLE]
+    count, single = len(groups), f"{stem}.safetensors"
+    names = [f"{stem}-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [single]
     shards = dict(zip(names, groups, strict=True))
     headers = {name: _header(folder, shard, metadata) for name, shard in shards.items()}
-
-    def fill(staging: Path) -> None:
-        staging.mkdir()
+    if count > 1:
+        index = {
+            "metadata": {"total_size": sum(map(stored_bytes, tensors.values()))},
+            "weight_map": {tensor: name for name, shard in shards.items() for tensor in shard},
+        }
+        files[single + _INDEX] = json.dumps(index, indent=2).encode() + b"\n"
+    earlier = weight_files(output, stem)
+    for name in earlier:
+        (output / name).check_file(None if name.endswith(_INDEX) else STATE_DICT)
+    replaces = {*earlier, *files, *also_remove}
+    output.check_files(names, replaces)
+    with output.write_files(replaces=replaces, entry_points=(single, single + _INDEX)) as staging:
         for name, shard in shards.items():
-            _write(staging / name, headers[name], shard, advance)
-        if count > 1:
-            index = {
-                "metadata": {"total_size": sum(map(stored_bytes, tensors.values()))},
-                "weight_map": {tensor: name for name, shard in shards.items() for tensor in shard},
-            }
-            (staging / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
-
-    target = Path(folder).expanduser()
-    if not os.path.lexists(target):
-        with atomic_output(folder) as temporary:
-            fill(temporary)
-        return
-    staging = temporary_sibling(target / "model")
-    try:
-        with writing_to(folder):
-            fill(staging)
-            _swap(staging, target)
-    finally:
-        remove(staging)
+            with staging.write(name) as file:
+                _write(file, headers[name], shard, advance)
+        for name, data in files.items():
+            with staging.write(name) as file:
+                file.write(data)
 
 
-def _swap(staging: Path, folder: Path) -> None:
-    """Move the old weights out, entry point first, and the new ones in, entry point last.
-
-    In between, no reader finds a model. A failure undoes the moves; a kill leaves the old files in a hidden
-    folder.
-    """
-    old = temporary_sibling(folder / "model", "old")
-    shards = sorted(path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name))
-    leaving = [name for name in (_INDEX, _SINGLE) if os.path.lexists(folder / name)] + shards
-    arriving = sorted((path.name for path in staging.iterdir()), key=lambda name: name == _INDEX)
-    for name in arriving:
-        sync(staging / name)
-    moves = [(folder / name, old / name) for name in leaving]
-    moves += [(staging / name, folder / name) for name in arriving]
-    begun = []
-    try:
-        old.mkdir()
-        for source, destination in moves:
-            begun.append((source, destination))
-            source.rename(destination)
-        sync(folder)
-    except BaseException:
-        for source, destination in reversed(begun):
-            if not os.path.lexists(source):
-                destination.rename(source)
-        remove(old)
-        raise
-    remove(old)
+def weight_files(folder: Output, stem: str = "model") -> list[str]:
+    """The files of a folder that `write_safetensors_shards` replaces."""
+    pattern = re.escape(stem) + r"(\.safetensors(\.index\.json)?|-\d{5,}-of-\d{5,}\.safetensors)"
+    return [name for name in folder.files() if re.fullmatch(pattern, name)]
 
 
 def _group(tensors: Tensors, max_bytes: int) -> list[dict[str, LazyTensor]]:
@@ -146,8 +121,7 @@ def _header(path: str | os.PathLike[str], tensors: Tensors, metadata: Mapping[st
     return len(text).to_bytes(8, "little") + text
 
 
-def _write(path: Path, header: bytes, tensors: Tensors, advance: Advance) -> None:
-    with path.open("wb") as file:
-        file.write(header)
-        for name in _data_order(tensors):
-            write_data(file, tensors[name], advance)
+def _write(file: IO[bytes], header: bytes, tensors: Tensors, advance: Advance) -> None:
+    file.write(header)
+    for name in _data_order(tensors):
+        write_data(file, tensors[name], advance)

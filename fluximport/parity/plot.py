@@ -1,29 +1,30 @@
 """Drawing error against depth."""
 
+import io
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.report import Row
-from fluximport.storage.output import atomic_output
+from fluximport.storage.output import Kind, StorageOptions, resolve_output
 from fluximport.text import listing, printable
 
 _MOST_LABELS = 30
 _LONGEST_LABEL = 40
 
 
-def plot(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
+def plot(rows: Sequence[Row], path: str | os.PathLike[str], storage_options: StorageOptions = None) -> None:
+    output = resolve_output(path, storage_options)
     try:
         # A bare figure, unlike pyplot, needs no display and touches no global state.
         from matplotlib.figure import Figure
     except ImportError:
         raise FluxImportError("plotting needs matplotlib: run `pip install matplotlib`") from None
     figure = Figure((9, 4.5), layout="constrained")
-    file_format, known = Path(path).suffix[1:].lower() or "png", list(figure.canvas.get_supported_filetypes())
+    file_format, known = output.suffix[1:].lower() or "png", list(figure.canvas.get_supported_filetypes())
     if file_format not in known:
-        raise FluxImportError(f"{path}: the name of a plot ends in one of {listing(known, 20)}")
+        raise FluxImportError(f"{output}: the name of a plot ends in one of {listing(known, 20)}")
     axes = figure.add_subplot(yscale="log", xlabel="output, in order of execution", ylabel="relative error")
     # A log scale has no place for zero or NaN, so these stand at its ends.
     finite = [value for row in rows for value in (row.relative, row.tolerance) if 0 < value < math.inf] or [1.0]
@@ -49,8 +50,15 @@ def plot(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
     axes.grid(axis="y", color="0.92")
     axes.set_axisbelow(True)
     figure.legend(loc="outside right upper", frameon=False)
-    with atomic_output(path) as temporary:
-        figure.savefig(temporary, format=file_format, dpi=110)
+    figure.savefig(picture := io.BytesIO(), format=file_format, dpi=110)
+    data = picture.getvalue()
+    with output.write(Kind("a plot", lambda old: _signature(old.read_bytes()) == _signature(data))) as file:
+        file.write(data)
+
+
+def _signature(picture: bytes) -> tuple[bytes, bool]:
+    """What two plots of one format share: their first bytes, and matplotlib's name if the format records it."""
+    return picture[:3], b"matplotlib" in picture.lower()
 
 
 def _style(row: Row) -> tuple[str, str, str]:

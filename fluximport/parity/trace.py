@@ -10,13 +10,15 @@ import numpy as np
 from fluximport.checkpoint import open_checkpoint, read_state_dict
 from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats.live import lazy_tensor
+from fluximport.formats.output_kinds import TRACE_VERSION_KEY, checkpoint_kind
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.parity.recording import Array, Call, Recording, decode, encode
 from fluximport.storage.messages import about
+from fluximport.storage.output import StorageOptions, resolve_output
 from fluximport.tensors import from_array
 
-VERSION_KEY = "fluximport_trace_version"
 _VERSION = "1"
+_KIND = checkpoint_kind("a saved trace", lambda contents: TRACE_VERSION_KEY in contents.metadata)
 
 
 class Trace(Mapping[str, Array]):
@@ -65,18 +67,18 @@ class Trace(Mapping[str, Array]):
         """The layers that have weights, but that the recorder never saw called."""
         return list(self._recording.unreached)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write a plain safetensors file, which also holds the layers' inputs. Missing folders are created."""
         recording, inputs = encode(self._recording)
         tensors = {name: from_array(array) for name, array in (inputs | self._arrays).items()}
-        metadata = {VERSION_KEY: _VERSION, "order": json.dumps(list(self)), "recording": recording}
-        write_safetensors(path, tensors, metadata=metadata)
+        metadata = {TRACE_VERSION_KEY: _VERSION, "order": json.dumps(list(self)), "recording": recording}
+        write_safetensors(resolve_output(path, storage_options), tensors, kind=_KIND, metadata=metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":
         """Read a saved trace, or any other safetensors file, whose arrays then come in the file's order."""
         with open_checkpoint(path, raw=True) as file:
-            version = file.metadata.get(VERSION_KEY)
+            version = file.metadata.get(TRACE_VERSION_KEY)
             if version not in (None, _VERSION):
                 cause = f"it is a trace of version {version}, and this fluximport reads version {_VERSION}. Upgrade."
                 raise CheckpointError(about(file.source, cause))

@@ -16,8 +16,8 @@ from jax.sharding import Sharding
 from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.progress import Advance
 from fluximport.saving import structure
-from fluximport.storage.local import is_orbax_folder
-from fluximport.storage.output import atomic_output
+from fluximport.saving.orbax_files import ENTRY_POINTS, earlier_files
+from fluximport.storage.output import Output
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import entries_of
 from fluximport.tensors import LazyTensor
@@ -53,9 +53,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
         return []
 
 
-def write_orbax(path: Path, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
-    if path.is_dir() and any(path.iterdir()) and not is_orbax_folder(path):
-        raise CheckpointError(f"{path}: this folder holds other files, which a save would replace. Choose another.")
+def write_orbax(path: Output, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
     # Arrays that span devices go to Orbax as they are, so that each process writes its own shards.
     spread = {
         name for name, leaf in leaves.items() if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1
@@ -74,7 +72,7 @@ def write_orbax(path: Path, layout: Any, leaves: Mapping[str, Any], advance: Adv
     advance(sum(values[name].nbytes for name in spread))
 
 
-def _check_fit(path: Path, values: Mapping[str, Any]) -> None:
+def _check_fit(path: Output, values: Mapping[str, Any]) -> None:
     dotted: dict[str, str] = {}
     for name, value in values.items():
         other = dotted.setdefault(name.replace("/", "."), name)
@@ -84,17 +82,20 @@ def _check_fit(path: Path, values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _shared_output(path: Path) -> Iterator[Path]:
+def _shared_output(path: Output) -> Iterator[Path]:
     """A temporary folder that every process writes into, and that the first one then renames to `path`."""
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(atomic_output(path)) if jax.process_index() == 0 else path
-        if jax.process_count() > 1:
-            name = np.frombuffer(os.fsencode(scratch.name).ljust(_LONGEST_PATH, b"\0"), np.uint8)
-            sent = multihost_utils.broadcast_one_to_all(name)
-            scratch = scratch.with_name(os.fsdecode(np.asarray(sent, np.uint8).tobytes().rstrip(b"\0")))
-        # Orbax makes a temporary folder of its own beside its output. One level down, a failure removes that too.
+        if path.orbax_location is None:
+            raise path.error("Orbax cannot write there")
+        scratch = Path(path.location)
         if jax.process_index() == 0:
-            scratch.mkdir()
+            writing = path.write_files(replaces=earlier_files(path), entry_points=ENTRY_POINTS)
+            scratch = Path(stack.enter_context(writing).folder.location)
+        if jax.process_count() > 1:
+            name = np.frombuffer(os.fsencode(scratch).ljust(_LONGEST_PATH, b"\0"), np.uint8)
+            sent = multihost_utils.broadcast_one_to_all(name)
+            scratch = Path(os.fsdecode(np.asarray(sent, np.uint8).tobytes().rstrip(b"\0")))
+        # Orbax makes a temporary folder of its own beside its output. One level down, a failure removes that too.
         inner = scratch.absolute() / ".checkpoint"
         yield inner
         if jax.process_index() == 0:
@@ -106,7 +107,7 @@ def _shared_output(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _blamed_on(path: Path, what: str) -> Iterator[None]:
+def _blamed_on(path: object, what: str) -> Iterator[None]:
     try:
         yield
     except (FluxImportError, MemoryError):

@@ -14,11 +14,10 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
-from fluximport.formats import dtypes, tensor_bytes
+from fluximport.formats import dtypes
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch import zip_writer
 from fluximport.formats.torch.zip_writer import write_torch_zip
-from fluximport.storage.output import atomic_output
 from tests.formats.builders import assert_same, quietly, tensor_bytes
 
 
@@ -42,7 +41,7 @@ def pairs():
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(tensor_bytes, "_SLAB_BYTES", 16)
+    monkeypatch.setattr("fluximport.formats.tensor_bytes._SLAB_BYTES", 16)
 
 
 def test_the_safetensors_library_reads_what_we_write(tmp_path, pairs):
@@ -100,11 +99,12 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, writer, fault):
     def fail(count):
         raise fault
 
-    (tmp_path / "a").write_text("old")
+    writer(tmp_path / "a", filled(1))
+    old = (tmp_path / "a").read_bytes()
     with pytest.raises(fx.CheckpointError if isinstance(fault, OSError) else KeyboardInterrupt) as caught:
         writer(tmp_path / "a", fx.open_checkpoint({"w": np.ones(9)}), advance=fail)
     assert isinstance(fault, KeyboardInterrupt) or f"{tmp_path / 'a'}: cannot write it (No space" in str(caught.value)
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", old)]
 
 
 def test_a_file_can_be_rewritten_from_itself(tmp_path):
@@ -113,22 +113,6 @@ def test_a_file_can_be_rewritten_from_itself(tmp_path):
     with fx.open_checkpoint(tmp_path / "a") as checkpoint:
         write_safetensors(tmp_path / "a", checkpoint)
     assert_same(fx.read_state_dict(tmp_path / "a"), state)
-
-
-def test_atomic_output_of_folders_and_files(tmp_path):
-    target = tmp_path / "new/parents/out"
-    with atomic_output(target) as temporary:
-        temporary.write_text("file")
-    (tmp_path / "plain").touch()
-    assert target.stat().st_mode == (tmp_path / "plain").stat().st_mode
-    for member in ("first", "second"):
-        with atomic_output(target) as temporary:
-            temporary.mkdir()
-            (temporary / member).touch()
-        assert [path.name for path in target.parent.rglob("*")] == ["out", member]
-    with pytest.raises(fx.CheckpointError, match="cannot write"), atomic_output(target) as temporary:
-        temporary.write_text("a file does not replace a folder")
-    assert [path.name for path in target.parent.rglob("*")] == ["out", "second"]
 
 
 def filled(value):

@@ -10,10 +10,11 @@ from typing import IO
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.formats.archive import LOCAL_HEADER
+from fluximport.formats.output_kinds import STATE_DICT
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.storage.output import atomic_output
+from fluximport.storage.output import Kind, resolve_output
 from fluximport.tensors import LazyTensor
 from fluximport.tensors.shapes import row_major_strides
 
@@ -25,7 +26,11 @@ _TORCH_NAMES = {name: name for name in dtypes.TORCH_NAMES} | {dtypes.FLOAT4: dty
 
 
 def write_torch_zip(
-    path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor], *, advance: Advance = unreported
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, LazyTensor],
+    *,
+    kind: Kind = STATE_DICT,
+    advance: Advance = unreported,
 ) -> None:
     """Write a file for `torch.load`. Tensors of equal identity share a storage, and so stay tied."""
     check_tensors(path, tensors)
@@ -42,8 +47,7 @@ def write_torch_zip(
         "version": b"3\n",
     }
     with (
-        atomic_output(path) as temporary,
-        temporary.open("wb") as file,
+        resolve_output(path).write(kind) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
         for name, data in records.items():

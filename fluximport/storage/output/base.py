@@ -1,0 +1,245 @@
+"""What an output may replace, wherever it is."""
+
+import copy
+import os
+import posixpath
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from typing import IO, Literal, Self
+
+from fluximport.errors import CheckpointError
+from fluximport.storage.folder import Folder
+from fluximport.storage.messages import about
+from fluximport.tensors import Storage
+
+State = Literal["absent", "file", "folder", "other"]
+
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.(partial|old)")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of output file. `recognises` says whether an existing file is one, and may raise `CheckpointError`."""
+
+    description: str
+    recognises: Callable[["Output"], bool]
+
+
+class Output(os.PathLike[str], ABC):
+    """A resolved place to write, from `resolve_output`. It can be passed to any writer as its path.
+
+    Attributes:
+        name: the path as it was given, for messages.
+        location: the absolute path, or the URL.
+        storage_options: those that open `location`.
+    """
+
+    def __init__(self, name: str, location: str, storage_options: dict[str, object] | None = None) -> None:
+        self.name, self.location, self.storage_options = name, location, storage_options
+        self._protected: tuple[Storage, ...] = ()
+        self._is_forced = False
+
+    def __fspath__(self) -> str:
+        return self.location
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __truediv__(self, member: str) -> Self:
+        """A member of this folder. A member that is a link is replaced itself, and never written through."""
+        if {"", ".", ".."} & set(member.split("/")) or "\0" in member or (os.sep != "/" and os.sep in member):
+            raise self.error(f"the name {member!r} points outside this folder")
+        child = copy.copy(self)
+        child.name, child.location = (f"{text.removesuffix('/')}/{member}" for text in (self.name, self.location))
+        return child
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.location)[1]
+
+    @abstractmethod
+    def state(self) -> State:
+        """What is there now."""
+
+    def exists(self) -> bool:
+        return self.state() != "absent"
+
+    def is_folder(self) -> bool:
+        return self.state() == "folder"
+
+    @abstractmethod
+    def entries(self) -> dict[str, bool]:
+        """The names directly inside, each with whether it is a folder. Empty where there is no folder."""
+
+    def files(self) -> list[str]:
+        """The names of the files directly inside."""
+        return [name for name, is_folder in self.entries().items() if not is_folder]
+
+    @abstractmethod
+    def open(self) -> Storage:
+        """Open the file that is there now, or raise `FileNotFoundError`."""
+
+    def read_bytes(self, limit: int = 100_000_000) -> bytes:
+        """The first `limit` bytes of the file that is there now."""
+        with closing(self.open()) as file:
+            return file.read(0, min(file.size, limit))
+
+    def as_folder(self) -> Folder:
+        """The folder that is there now, for reading. It is empty where there is none."""
+        return _OutputFolder(self)
+
+    @abstractmethod
+    def is_among(self, files: Iterable[Storage]) -> bool:
+        """Whether this is one of these open files, under any spelling, hard link or symbolic link."""
+
+    def protecting(self, files: Iterable[Storage]) -> Self:
+        """The same output, which refuses to replace or remove any of these open files, even when forced."""
+        output = copy.copy(self)
+        output._protected = (*self._protected, *files)
+        return output
+
+    def forced(self) -> Self:
+        """The same output, which may also replace a file of another kind. This is what `--force` asks for."""
+        output = copy.copy(self)
+        output._is_forced = True
+        return output
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(about(self.name, cause))
+
+    def check_file(self, kind: Kind | None) -> None:
+        """Raise unless a file of this kind may be written here. With no kind, any unprotected file may be replaced."""
+        self._check_place()
+        state = self.state()
+        if state == "absent":
+            return
+        if state != "file":
+            what = "a folder" if state == "folder" else "not a regular file"
+            raise self.error(f"cannot write it, since it is {what}. Choose another path.")
+        if self.is_among(self._protected):
+            raise self.error("it is being read, and this write would not keep all that it holds. Choose another path.")
+        if kind is None or self._is_forced or self._holds_nothing():
+            return
+        refusal = self.error(f"it exists, and is not {kind.description}. Remove it, or choose another path.")
+        try:
+            is_same_kind = kind.recognises(self)
+        except CheckpointError as error:
+            raise refusal from error
+        if not is_same_kind:
+            raise refusal
+
+    @contextmanager
+    def write(self, kind: Kind) -> Iterator[IO[bytes]]:
+        """A stream for one file, which takes this place only if the block succeeds. It may be unable to seek."""
+        self.check_file(kind)
+        with self._write() as file:
+            yield file
+
+    def check_files(self, names: Iterable[str], replaces: Collection[str]) -> None:
+        """Raise unless these files may be written into this folder in place of those."""
+        if not self.is_folder():
+            self.check_file(Kind("a folder", lambda _: False))
+            return
+        self._check_place()
+        for name in replaces:
+            (self / name).check_file(None)
+        for name in names:
+            if name not in replaces:
+                (self / name).check_file(Kind("part of the output that this one replaces", lambda _: False))
+
+    @contextmanager
+    def write_files(self, *, replaces: Collection[str], entry_points: Collection[str] = ()) -> Iterator["Staging"]:
+        """A hidden folder to fill. If the block succeeds, its files all move into this folder, or none does.
+
+        Args:
+            replaces: The files of the earlier output, by relative path. Each is replaced or removed; absent ones
+                are passed over. No other file is touched, and a new file that would hit one is refused.
+            entry_points: The names by which a reader finds the output, old or new, such as an index of shards.
+                They are switched so that no reader meets a mix of old and new files.
+        """
+        self.check_files((), replaces)
+        with self._staging() as hidden:
+            yield Staging(hidden)
+            names = sorted(hidden.walk(), key=lambda name: (name in entry_points, name))
+            self.check_files(names, replaces)
+            old = [name for name in replaces if (self / name).exists()]
+            self._commit(hidden, names, sorted(old, key=lambda name: (name not in entry_points, name)), entry_points)
+
+    def walk(self) -> Iterator[str]:
+        """The relative path of every file below."""
+        for name, is_folder in self.entries().items():
+            yield from (f"{name}/{inner}" for inner in (self / name).walk()) if is_folder else (name,)
+
+    @property
+    @abstractmethod
+    def orbax_location(self) -> str | None:
+        """The location, if Orbax can work there by itself."""
+
+    def run_folder(self) -> str:
+        """The location for an Orbax `CheckpointManager`, which takes numbered folders for steps and deletes them."""
+        if (location := self.orbax_location) is None:
+            raise self.error("Orbax keeps a run only in a local folder, or at a gs:// URL without storage_options")
+        self._check_place()
+        if self.state() not in ("absent", "folder"):
+            raise self.error("it is a file, and a run needs a folder. Choose another path.")
+        for name, is_folder in self.entries().items():
+            inside = (self / name).entries() if is_folder and name.isdecimal() else {}
+            if inside and not inside.keys() & {"_CHECKPOINT_METADATA", "commit_success.txt"}:
+                raise self.error(f"a run would take its folder {name} for an old step, and delete it. Choose another.")
+        return location
+
+    def _check_place(self) -> None:
+        """Raise if nothing may be written here, whatever is there now."""
+
+    def _holds_nothing(self) -> bool:
+        """Whether replacing this file loses no data."""
+        with closing(self.open()) as file:
+            return not file.size
+
+    @abstractmethod
+    def _write(self) -> AbstractContextManager[IO[bytes]]:
+        """`write`, without its checks."""
+
+    @abstractmethod
+    def _staging(self) -> AbstractContextManager[Self]:
+        """A free, hidden folder, which is removed afterwards."""
+
+    @abstractmethod
+    def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
+        """Put the `new` files of `hidden` in place of the `old`. Entry points are last in `new`, and first in `old`."""
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Where the files of `Output.write_files` wait."""
+
+    folder: Output
+
+    def write(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """A stream for the file with this relative path."""
+        return (self.folder / name)._write()
+
+
+class _OutputFolder(Folder):
+    def __init__(self, output: Output) -> None:
+        self.name = output.name
+        self._output = output
+
+    def open(self, member: str) -> Storage:
+        return (self._output / member).open()
+
+    def members(self) -> list[str]:
+        return self._output.files()
+
+
+def temporary_name(name: str, role: Literal["partial", "old"] = "partial") -> str:
+    return f".{name[:48]}.{uuid.uuid4().hex[:12]}.{role}"
+
+
+def is_temporary(name: str) -> bool:
+    """Whether a write that is under way, or was killed, made this name."""
+    return _TEMPORARY.fullmatch(name) is not None

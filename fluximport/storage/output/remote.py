@@ -1,0 +1,241 @@
+"""Outputs behind an fsspec URL, where one file can be replaced in one step and nothing can be renamed."""
+
+import errno
+import io
+import json
+import posixpath
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, Any, Self, cast
+
+from fsspec.implementations.local import LocalFileSystem
+
+from fluximport.errors import CheckpointError
+from fluximport.storage.messages import about
+from fluximport.storage.output.base import Output, State, temporary_name
+from fluximport.storage.output.local import local_output
+from fluximport.storage.remote import RemoteFile, filesystem, retrying
+from fluximport.storage.sources import locate, source_name
+from fluximport.tensors import Storage
+
+# S3 takes 10,000 parts, so a file may have 320 GiB.
+_PART_BYTES = 32 << 20
+_WRITE_BYTES = 1 << 20
+_RESTORABLE_BYTES = 16 << 20
+# These have no folders, and show an object only once its upload is complete.
+_OBJECT_STORES = {"s3", "gs"}
+_READ_ONLY = {
+    "http": "an HTTP address cannot be written. Write to a local path or a bucket.",
+    "https": "an HTTP address cannot be written. Write to a local path or a bucket.",
+    "hf": "the Hub is not written directly. Write to a local path, and then run `hf upload`.",
+}
+
+
+def remote_output(url: str, name: str, options: dict[str, Any]) -> Output:
+    if cause := _READ_ONLY.get(url.rpartition("::")[2].partition("://")[0]):
+        raise CheckpointError(about(name, cause))
+    system, path = filesystem(url, name, **options)
+    if isinstance(system, LocalFileSystem):
+        return local_output(path, name)
+    if "::" in url:
+        raise CheckpointError(about(name, "a chained URL cannot be written. Give the store's own URL."))
+    protocol, _, rest = url.partition("://")
+    host, _, inside = rest.partition("/")
+    return RemoteOutput(name, f"{protocol}://{host}{posixpath.normpath('/' + inside.lstrip('/'))}".rstrip("/"), options)
+
+
+class RemoteOutput(Output):
+    def __init__(self, name: str, location: str, storage_options: dict[str, Any]) -> None:
+        super().__init__(name, location, storage_options)
+        self._system = filesystem(location, name, **storage_options)[0]
+        protocol = self._system.protocol
+        self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self._is_object_store = bool(self._protocols & _OBJECT_STORES)
+        # For a staging folder: whether an index points into it, so that it must stay.
+        self._is_in_use = False
+
+    @property
+    def _path(self) -> str:
+        return str(self._system._strip_protocol(self.location))
+
+    @property
+    def orbax_location(self) -> str | None:
+        # Orbax opens gs:// with clients of its own, which take no options from us.
+        return f"gs://{self._path}" if "gs" in self._protocols and not self.storage_options else None
+
+    def state(self) -> State:
+        # fsspec keeps listings for the life of the process.
+        self._system.invalidate_cache()
+        try:
+            return "folder" if self._ask("info", self._path)["type"] == "directory" else "file"
+        except FileNotFoundError:
+            return "absent"
+
+    def entries(self) -> dict[str, bool]:
+        if not self.is_folder():
+            return {}
+        listed = {entry["name"].rstrip("/"): entry for entry in self._ask("ls", self._path, detail=True)}
+        # Some tools mark a folder with an empty object of its own name.
+        listed.pop(self._path, None)
+        return {posixpath.basename(path): listed[path]["type"] == "directory" for path in sorted(listed)}
+
+    def open(self) -> Storage:
+        if (file := locate(self.location, self.storage_options)[0]) is None:
+            raise FileNotFoundError(errno.ENOENT, "It is a folder", self.name)
+        return file
+
+    def is_among(self, files: Iterable[Storage]) -> bool:
+        own = self._address(source_name(self.location))
+        return any(isinstance(file, RemoteFile) and self._address(file.name) == own for file in files)
+
+    def _address(self, url: str) -> str | None:
+        """A value that is equal for two spellings of one file of this file system."""
+        protocol, _, path = url.rpartition("::")[2].partition("://")
+        return posixpath.normpath(path.strip("/")) if protocol in self._protocols else None
+
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return retrying(self.name, lambda: getattr(self._system, method)(*arguments, **options))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Clients raise errors of their own kinds."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise self.error(f"cannot write it ({str(error) or type(error).__name__})") from error
+
+    @contextmanager
+    def _write(self) -> Iterator[IO[bytes]]:
+        parent, name = posixpath.split(self._path)
+        path = self._path if self._is_object_store else posixpath.join(parent, temporary_name(name))
+        with self._writing():
+            self._make_parent()
+            file = self._system.open(path, "wb", block_size=_PART_BYTES)
+        try:
+            yield cast(IO[bytes], _Upload(file, self))
+            with self._writing():
+                file.close()
+                if path != self._path:
+                    self._place(path)
+        except BaseException:
+            with suppress(Exception):
+                if self._is_object_store:
+                    # Closing would publish the part that was written, and the garbage collector closes files.
+                    file.closed = True
+                    file.discard()
+                else:
+                    file.close()
+            raise
+        finally:
+            if path != self._path:
+                with suppress(Exception):
+                    self._system.rm_file(path)
+
+    def _make_parent(self) -> None:
+        # In an object store, this would create a bucket whose name was mistyped.
+        if not self._is_object_store:
+            self._system.makedirs(posixpath.dirname(self._path), exist_ok=True)
+
+    def _place(self, source: str) -> None:
+        """Put another file's bytes here, without their passing through this machine."""
+        self._make_parent()
+        try:
+            self._system.cp_file(source, self._path)
+        except NotImplementedError:
+            self._system.mv(source, self._path)
+
+    def _put(self, data: bytes) -> None:
+        with self._write() as file:
+            file.write(data)
+
+    @contextmanager
+    def _staging(self) -> Iterator[Self]:
+        hidden = self / temporary_name("new")
+        hidden.name = self.name
+        try:
+            yield hidden
+        finally:
+            if not hidden._is_in_use:
+                with suppress(Exception):
+                    for name in list(hidden.walk()):
+                        self._system.rm_file((hidden / name)._path)
+                    hidden._remove_empty_folders()
+
+    def _remove_empty_folders(self) -> None:
+        if not self._is_object_store and self.is_folder():
+            for name in self.entries():
+                (self / name)._remove_empty_folders()
+            self._system.rmdir(self._path)
+
+    def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
+        """Copy the files in, so that a reader finds the old output or the new one whole, whenever this stops.
+
+        New shards may have the names of old ones. Their index then first points at the hidden copies.
+        """
+        entries = [name for name in new if name in entry_points]
+        indexes = {name: json.loads((hidden / name).read_bytes()) for name in entries if name.endswith(".index.json")}
+        shards = {shard for index in indexes.values() for shard in index["weight_map"].values()}
+        clashing = [name for name in new if name in shards and name in old]
+        prefix = posixpath.basename(hidden.location)
+        with self._writing():
+            with self._undone_on_failure() as undo:
+                for name in sorted(new, key=lambda name: (name in entries, name in old)):
+                    if name in clashing:
+                        continue
+                    member = self / name
+                    if name not in old:
+                        undo.append((member, None))
+                    elif self._ask("size", member._path) <= _RESTORABLE_BYTES:
+                        undo.append((member, member.read_bytes()))
+                    if clashing and name in indexes:
+                        homes = {key: f"{prefix}/{shard}" for key, shard in indexes[name]["weight_map"].items()}
+                        hidden._is_in_use = True
+                        member._put(json.dumps(indexes[name] | {"weight_map": homes}).encode())
+                    else:
+                        member._place((hidden / name)._path)
+            for name in [*clashing, *indexes] if clashing else ():
+                (self / name)._place((hidden / name)._path)
+            hidden._is_in_use = False
+            for name in old:
+                if name not in new:
+                    self._system.rm_file((self / name)._path)
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[list[tuple[Self, bytes | None]]]:
+        """A list for each file that is about to be written, with its old bytes if it has any."""
+        undo: list[tuple[Self, bytes | None]] = []
+        try:
+            yield undo
+        except BaseException:
+            # The first failure ends this, since an entry point that stays needs the files that came before it.
+            with suppress(Exception):
+                for member, data in reversed(undo):
+                    if data is not None:
+                        member._put(data)
+                    elif member.exists():
+                        self._system.rm_file(member._path)
+            raise
+
+
+class _Upload(io.RawIOBase):
+    """A stream that cannot seek, and that feeds the client in small pieces so that its buffer stays bounded."""
+
+    def __init__(self, file: Any, output: RemoteOutput) -> None:
+        self._file, self._output = file, output
+        self._position = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        with self._output._writing():
+            for start in range(0, len(view), _WRITE_BYTES):
+                self._file.write(bytes(view[start : start + _WRITE_BYTES]))
+        self._position += len(view)
+        return len(view)
