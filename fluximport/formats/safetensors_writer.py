@@ -66,7 +66,7 @@ def write_safetensors_shards(
     earlier = weight_files(output, stem)
     for name in earlier:
         (output / name).check_file(None if name.endswith(_INDEX) else STATE_DICT)
-    replaces = {*earlier, *files, *also_remove}
+    replaces = {*earlier, *names, *files, *also_remove}
     output.check_files(names, replaces)
     with output.write_files(replaces=replaces, entry_points=(single, single + _INDEX)) as staging:
         for name, shard in shards.items():

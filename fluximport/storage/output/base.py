@@ -7,7 +7,7 @@ import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import IO, Literal, Self
 
@@ -165,9 +165,10 @@ class Output(os.PathLike[str], ABC):
         with self._staging() as hidden:
             yield Staging(hidden)
             names = sorted(hidden.walk(), key=lambda name: (name in entry_points, name))
-            self.check_files(names, replaces)
-            old = [name for name in replaces if (self / name).exists()]
-            self._commit(hidden, names, sorted(old, key=lambda name: (name not in entry_points, name)), entry_points)
+            with self._committing():
+                self.check_files(names, replaces)
+                old = sorted(replaces, key=lambda name: (name not in entry_points, name))
+                self._commit(hidden, names, [name for name in old if (self / name).exists()], entry_points)
 
     def walk(self) -> Iterator[str]:
         """The relative path of every file below."""
@@ -199,6 +200,10 @@ class Output(os.PathLike[str], ABC):
         """Whether replacing this file loses no data."""
         with closing(self.open()) as file:
             return not file.size
+
+    def _committing(self) -> AbstractContextManager[None]:
+        """Keep other writers of this folder waiting, where that is possible."""
+        return nullcontext()
 
     @abstractmethod
     def _write(self) -> AbstractContextManager[IO[bytes]]:

@@ -5,7 +5,7 @@ import re
 import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -117,6 +117,18 @@ class LocalOutput(Output):
         finally:
             _remove(hidden)
 
+    @contextmanager
+    def _committing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # Not every system or file system can lock a folder.
+            with suppress(ImportError, OSError):
+                import fcntl
+
+                descriptor = os.open(self._path.parent, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+
     def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
         """A failure undoes the moves. A kill among them leaves the old files in a hidden folder."""
         folder, staged = self._path, hidden._path
@@ -125,7 +137,7 @@ class LocalOutput(Output):
             # A file under a new name, such as one more shard, is as private as the files that it follows.
             if models := [name] if name in old else [other for other in old if other in entry_points]:
                 _copy_access(folder / models[0], staged / name)
-        if staged.parent != folder:
+        if not folder.is_dir():
             aside = folder.with_name(temporary_name(folder.name, "old"))
             moves = [(folder, aside)] if os.path.lexists(folder) else []
             _move_all([*moves, (staged, folder)], aside)
