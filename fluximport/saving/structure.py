@@ -12,6 +12,7 @@ import jax
 from flax.core import FrozenDict
 
 from fluximport.errors import CheckpointError, RuleError
+from fluximport.targets.leaves import is_array, is_scalar
 from fluximport.targets.trees import Keys, as_tree, is_box, is_random_key, key_of, path_of
 
 FORMAT = "fluximport-params"
@@ -20,16 +21,19 @@ SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 
 
 def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
-    """The structure of a pytree or NNX module, and its arrays by path."""
+    """The structure of a model or any other pytree, and its arrays by path."""
     leaves: dict[str, Any] = {}
 
-    def visit(node: Any, keys: Keys) -> Any:
+    def visit(node: Any, keys: Keys, in_model: bool) -> Any:
         if is_box(node) and len(inside := jax.tree.leaves(node)) <= 1:
             node = inside[0] if inside else None
         if node is None:
             return None
         children, layout = jax.tree.flatten_with_path(node, lambda child: child is not node)
         if jax.tree_util.treedef_is_leaf(layout) and children:
+            if keys and (in_model or callable(node)) and not (is_array(node) or is_scalar(node)):
+                # A function or a setting belongs to the model's code, and `like=` brings it back.
+                return None
             if (path := path_of(keys)) in leaves or not keys:
                 raise RuleError(
                     f"two leaves have the path {path!r}" if keys else "parameters are a tree, not one array"
@@ -39,14 +43,15 @@ def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
                 return {"random_key": str(jax.random.key_impl(node))}
             return type(node).__name__ if type(node) in SCALARS.values() else "array"
         if is_box(node):
-            return visit(children[0][1], keys)
+            return visit(children[0][1], keys, in_model)
         items = [(_checked_key(key_of(path[0]), keys), child) for path, child in children]
-        nodes = [[key, visit(child, (*keys, key))] for key, child in items]
+        in_model = in_model or not isinstance(node, Mapping | list | tuple)
+        nodes = [[key, visit(child, (*keys, key), in_model)] for key, child in items]
         if type(node) in (list, tuple):
             return {type(node).__name__: [child for _, child in nodes]}
         return {"frozen_dict" if isinstance(node, FrozenDict) else "dict": nodes}
 
-    return visit(as_tree(params), ()), leaves
+    return visit(as_tree(params), (), False), leaves
 
 
 def _checked_key(key: Any, parent: Keys) -> str | int:

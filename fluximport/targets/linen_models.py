@@ -1,61 +1,39 @@
 """Learning a linen model's variables and layers by tracing its `init`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import linen
 from jax.sharding import Mesh
 
-from fluximport.errors import RuleError
 from fluximport.rules.model import Kind, Layer, Path
 from fluximport.targets import flattening
+from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.layer_kinds import backward_cell, describe
-from fluximport.targets.target import Target, under
+from fluximport.targets.target import Parts, Target, under
 from fluximport.targets.trees import entries_of
 
 
-@dataclass(frozen=True, eq=False)
-class Blueprint:
-    """A linen module with the arguments of its `init`. Made by `blueprint`."""
-
-    module: linen.Module
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    rngs: Any
-
-    def __repr__(self) -> str:
-        return f"blueprint({type(self.module).__name__})"
-
-
-def blueprint(module: linen.Module, /, *example_args: Any, rngs: Any = None, **kwargs: Any) -> Blueprint:
-    """Describe a linen model for `like=`, so that rules can be inferred from its layers.
-
-    The arguments are those of `module.init`, and may be `jax.ShapeDtypeStruct`s. The model is only traced.
-    `rngs` seeds the leaves that keep their initial values, and defaults to `jax.random.key(0)`.
-
-    >>> from flax import linen
-    >>> like = fx.blueprint(linen.Dense(2), np.zeros((1, 3)))
-    >>> variables = fx.import_torch_ckpt({"weight": np.ones((2, 3)), "bias": np.ones(2)}, like=like)
-    >>> variables["params"]["kernel"].shape
-    (3, 2)
-    """
-    if not isinstance(module, linen.Module):
-        raise RuleError(
-            f"fx.blueprint takes an instance of a linen module, not {type(module).__name__}. "
-            "For NNX, pass like=lambda: Model(nnx.Rngs(0))."
-        )
-    return Blueprint(module, example_args, kwargs, rngs)
+def _rngs(plan: Blueprint) -> Any:
+    return jax.random.key(0) if plan.rngs is None else plan.rngs
 
 
 def _init(plan: Blueprint) -> Any:
-    def example(leaf: Any) -> Any:
-        return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+    args, kwargs = plan.arguments()
+    return plan.module.init(_rngs(plan), *args, **kwargs)
 
-    args, kwargs = jax.tree.map(example, (plan.args, dict(plan.kwargs)))
-    return plan.module.init(jax.random.key(0) if plan.rngs is None else plan.rngs, *args, **kwargs)
+
+def _applied(plan: Blueprint, variables: Any) -> Callable[..., Any]:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        # Statistics and caches may change, in a copy that is dropped.
+        options = {**kwargs, "rngs": _rngs(plan), "mutable": linen.DenyList("params")}
+        return plan.module.apply(variables, *args, **options)[0]
+
+    return apply
 
 
 class _Survey:
@@ -96,16 +74,25 @@ class _Survey:
         return result
 
 
-def blueprint_target(plan: Blueprint, mesh: Mesh | None) -> Target:
-    with under(mesh):
+def _survey(plan: Blueprint, context: Callable[[], AbstractContextManager[Any]]) -> _Survey:
+    with context():
         survey = _Survey(plan)
-        if not survey.is_complete():
-            # A cached `nn.jit` does not run its module again. This is slower, as it unrolls every scan.
-            with jax.disable_jit():
-                survey = _Survey(plan)
-    return Target(
-        survey.variables,
-        layers=survey.layers,
-        initialise=lambda: jax.tree.leaves(_init(plan)),
-        context=lambda: under(mesh),
-    )
+        if survey.is_complete():
+            return survey
+        # A cached `nn.jit` does not run its module again. This is slower, as it unrolls every scan.
+        with jax.disable_jit():
+            return _Survey(plan)
+
+
+def linen_target(plan: Blueprint, mesh: Mesh | None) -> Target:
+    context: Callable[[], AbstractContextManager[Any]] = partial(under, mesh)
+    try:
+        survey = _survey(plan, context)
+    except ValueError:
+        if mesh is None:
+            raise
+        # Under a mesh, Flax applies a `DenseGeneral`'s annotation to its kernel while that is still a matrix.
+        context = partial(jax.set_mesh, None)
+        survey = _survey(plan, context)
+    parts = Parts(survey.variables, layers=survey.layers, ready=partial(_applied, plan), bare_arrays_are_weights=False)
+    return Target(parts, plan, initialise=lambda: jax.tree.leaves(_init(plan)), context=context)

@@ -3,17 +3,21 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, Sharding
 
 from fluximport.collector import collector_paused
 from fluximport.errors import RuleError
 from fluximport.rules.model import Kind, Layer, Model, Path, Slot
-from fluximport.targets.trees import Entry, entries_of, is_random_key
+from fluximport.targets.blueprints import Blueprint
+from fluximport.targets.leaves import is_array, is_scalar
+from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
 
 _WEIGHT_COLLECTIONS = ("params", "batch_stats")
@@ -24,51 +28,115 @@ def under(mesh: Mesh | None) -> AbstractContextManager[Any]:
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
+def _unchanged(tree: Any) -> Any:
+    return tree
+
+
+@dataclass
+class Parts:
+    """A model taken apart."""
+
+    tree: Any
+    """A pytree of arrays or `ShapeDtypeStruct`s. Its other leaves are carried into the result as they are."""
+    static: Any = None
+    """The rest of the model."""
+    layers: Mapping[Path, Layer] | None = None
+    """The layer at each path. Rules are inferred only if this is given."""
+    aliases: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
+    """The other paths of each shared leaf."""
+    finish: Callable[[Any], Any] = _unchanged
+    """Makes the result from the filled tree."""
+    ready: Callable[[Any], Any] = _unchanged
+    """Makes the model to run, in inference mode, from the filled tree."""
+    problem: str | None = None
+    """Why no result can be made, though the leaves can be read."""
+    has_settings: bool = False
+    """Whether Python's numbers in the tree are settings, such as a dropout rate, which no file changes."""
+    bare_arrays_are_weights: bool = True
+    """False where the weights are in boxes or collections, so that any other array is a constant."""
+
+
 class Target:
-    """The leaves of `tree`, which are arrays or `ShapeDtypeStruct`s.
+    """A model's arrays, by slot.
 
     Args:
-        layers: The layer at each path. Rules are inferred only where these are known.
-        aliases: The other paths of each shared leaf.
-        initialise: A traceable function that gives the leaves, in order, with their initial values.
-        context: What `initialise` must run under.
-        finish: Makes the result from the filled tree.
-        problem: Why no result can be made, though the leaves can be read.
+        example: How to run the model.
+        initialise: A traceable function that gives the leaves of the tree, in order, with their initial values.
+        context: What the model must be built and traced under.
     """
 
     @collector_paused()
     def __init__(
         self,
-        tree: Any,
+        parts: Parts,
+        example: Blueprint | None = None,
         *,
-        layers: Mapping[Path, Layer] | None = None,
-        aliases: Mapping[Path, Sequence[Path]] | None = None,
         initialise: Callable[[], list[Any]] | None = None,
         context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-        finish: Callable[[Any], Any] = lambda tree: tree,
-        problem: str | None = None,
     ) -> None:
-        self.infers = layers is not None
-        self.finish = finish
-        self.problem = problem
-        self._layers = layers or {}
-        self._structure = jax.tree.structure(tree)
+        self.infers = parts.layers is not None
+        self.finish = parts.finish
+        self.problem = parts.problem
+        self.example = example
+        self.context = context
+        self._parts = parts
+        self._layers = parts.layers or {}
+        self._structure = jax.tree.structure(parts.tree)
         self._initialise = initialise
-        self._context = context
-        self._has_collections = isinstance(tree, Mapping) and any(
-            isinstance(tree.get(name), Mapping) for name in _WEIGHT_COLLECTIONS
+        self._has_collections = isinstance(parts.tree, Mapping) and any(
+            isinstance(parts.tree.get(name), Mapping) for name in _WEIGHT_COLLECTIONS
         )
-        self.entries = {self._slot(entry, aliases or {}): entry for entry in entries_of(tree)}
+        self._leaves = [(self._slot(entry), entry) for entry in entries_of(parts.tree)]
+        self.entries = {slot: entry for slot, entry in self._leaves if slot}
+        self.carried = {entry.path for slot, entry in self._leaves if not slot}
+        """The paths of the leaves that are not arrays, such as functions, which the result takes from the model."""
         self.model = Model(list(self.entries), self._layers)
 
     def tree(self, leaves: Mapping[Slot, Any]) -> Any:
-        return jax.tree.unflatten(self._structure, [leaves[slot] for slot in self.entries])
+        return jax.tree.unflatten(self._structure, [leaves[s] if s else entry.leaf for s, entry in self._leaves])
+
+    def forward(self, leaves: Mapping[Slot, Any], args: Sequence[Any] | None = None) -> Any:
+        """The model's output with these leaves, in inference mode. It is pure, and can be traced.
+
+        A slot that is left out has the model's own leaf. `args` replaces the example's positional arguments.
+        Enter `context()` around this, or around the outermost transform.
+        """
+        assert self.example is not None
+        model = self._parts.ready(self.tree({slot: entry.leaf for slot, entry in self.entries.items()} | dict(leaves)))
+        example = self.example if args is None else replace(self.example, args=tuple(args))
+        args, kwargs = example.arguments()
+        return example.call(model, *args, **kwargs) if example.call else model(*args, **kwargs)
+
+    def trace(self, args: Sequence[Any] | None = None) -> tuple[ClosedJaxpr, Any]:
+        """The program of `forward`, with one input for each slot of `entries`, and the shapes of its output."""
+        shapes = [
+            jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype)
+            if is_random_key(entry.leaf)
+            else jax.ShapeDtypeStruct(slot.shape, jax.dtypes.canonicalize_dtype(slot.dtype))
+            for slot, entry in self.entries.items()
+        ]
+        # The model may read a constant that it keeps on the host, such as a table of indices, in Python.
+        constants = {
+            slot
+            for slot, entry in self.entries.items()
+            if not slot.required and (isinstance(entry.leaf, np.ndarray) or is_scalar(entry.leaf))
+        }
+
+        def run(*values: Any) -> Any:
+            leaves = {slot: value for slot, value in zip(self.entries, values, strict=True) if slot not in constants}
+            output = as_tree(self.forward(leaves, args))
+            return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, output)
+
+        with self.context():
+            return jax.make_jaxpr(run, return_shape=True)(*shapes)
 
     def slots_of(self, tree: Any) -> dict[Slot, Entry]:
         """Pair the leaves of another tree of this model, which may be its bare params, with the slots."""
         slots = {slot.path: slot for slot in self.entries}
         found = {}
         for entry in entries_of(tree):
+            if entry.path in self.carried or not (is_array(entry.leaf) or is_scalar(entry.leaf)):
+                continue
             if (slot := slots.get(entry.path) or slots.get(f"params/{entry.path}")) is None:
                 raise RuleError(f"params has the leaf {printable(entry.path)}, and the model in like= does not")
             if slot.places and np.shape(entry.leaf) != slot.shape:
@@ -93,27 +161,24 @@ class Target:
     def _compute(self, slots: Sequence[Slot], shardings: Sequence[Sharding | None]) -> list[Any]:
         def chosen() -> list[Any]:
             assert self._initialise is not None
-            leaves = dict(zip(self.entries, self._initialise(), strict=True))
+            leaves = {slot: leaf for (slot, _), leaf in zip(self._leaves, self._initialise(), strict=True)}
             return [leaves[slot] for slot in slots]
 
         # The compiler drops the work for every leaf that is not returned.
-        with self._context():
+        with self.context():
             values: list[Any] = jax.jit(chosen, out_shardings=list(shardings))()
         return values
 
-    def _slot(self, entry: Entry, aliases: Mapping[Path, Sequence[Path]]) -> Slot:
+    def _slot(self, entry: Entry) -> Slot | None:
         leaf, keys = entry.leaf, tuple(map(str, entry.keys))
         has_initial = self._initialise is not None or not isinstance(leaf, jax.ShapeDtypeStruct)
         if is_random_key(leaf):
             data = jax.eval_shape(jax.random.key_data, leaf)
             return Slot(entry.path, (), "", data.shape, data.dtype, False, has_initial)
-        if isinstance(leaf, bool | int | float | complex):
+        if is_scalar(leaf) and (entry.box is not None or not self._parts.has_settings):
             leaf = np.asarray(leaf)
-        if not hasattr(leaf, "shape") or not hasattr(leaf, "dtype"):
-            raise RuleError(
-                f"{entry.path or 'the model'} is a {type(leaf).__name__}, not an array. Pass a pytree of arrays or "
-                "ShapeDtypeStructs, an fx.blueprint, an NNX module, or a function that builds one."
-            )
+        if not is_array(leaf):
+            return None
         if entry.box is not None and isinstance(entry.box, nnx.Variable):
             if isinstance(entry.box, _RUNTIME_STATE):
                 return Slot(entry.path, (), "", tuple(leaf.shape), np.dtype(leaf.dtype), False, has_initial)
@@ -125,6 +190,7 @@ class Target:
         else:
             # A bare array on an NNX module is a constant, which a checkpoint may or may not hold.
             owner = self._layers.get(keys[:-2])
-            collection, required = "params", not self.infers or (owner is not None and owner.kind is Kind.WEIGHT_NORM)
-        places = (keys, *aliases.get(keys, ()))
+            is_weight = self._parts.bare_arrays_are_weights and not is_scalar(entry.leaf)
+            collection, required = "params", is_weight or (owner is not None and owner.kind is Kind.WEIGHT_NORM)
+        places = (keys, *self._parts.aliases.get(keys, ()))
         return Slot(entry.path, places, collection, tuple(leaf.shape), np.dtype(leaf.dtype), required, has_initial)

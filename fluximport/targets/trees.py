@@ -10,6 +10,8 @@ from flax import nnx
 from flax.core.meta import AxisMetadata
 from jax.tree_util import GetAttrKey, SequenceKey
 
+from fluximport.targets.dataclass_nodes import to_nodes
+
 Keys = tuple[Hashable, ...]
 
 
@@ -39,7 +41,7 @@ def _is_box_type(cls: type) -> bool:
 
 
 def is_random_key(leaf: Any) -> bool:
-    dtype = getattr(leaf, "dtype", None)
+    dtype = None if isinstance(leaf, type) else getattr(leaf, "dtype", None)
     return dtype is not None and not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
@@ -64,8 +66,8 @@ def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[
 
 
 def as_tree(params: Any) -> Any:
-    """An NNX module's state, or any other pytree as it is."""
-    return nnx.state(params) if isinstance(params, nnx.Pytree) else params
+    """Any model as a pytree, which for an NNX module is its state."""
+    return nnx.state(params) if isinstance(params, nnx.Pytree) else to_nodes(params)
 
 
 def nest(items: Iterable[tuple[Sequence[Hashable], Any]]) -> dict[Any, Any]:

@@ -1,0 +1,119 @@
+"""Learning a model from a function that builds it, without building its arrays."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from flax import errors, linen, nnx
+from jax.sharding import Mesh
+
+from fluximport.errors import RuleError
+from fluximport.targets import nnx_models, pytree_models
+from fluximport.targets.blueprints import Blueprint
+from fluximport.targets.leaves import holds_arrays, is_array, reaches
+from fluximport.targets.target import Parts, Target, under
+from fluximport.targets.trees import as_tree
+
+# What a constructor raises under tracing if it needs concrete values, or draws from an outside `Rngs`.
+_NEEDS_VALUES = (
+    errors.TraceContextError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+class _Untraceable(Exception):
+    pass
+
+
+def is_factory(like: Any) -> bool:
+    """Whether `like` builds a model. A callable pytree is a model itself, unless it only wraps such a function."""
+    if not callable(like):
+        return False
+    tree = as_tree(like)
+    if jax.tree_util.all_leaves([tree]):
+        return True
+    return _binding_error(like) is None and (isinstance(like, partial) or not holds_arrays(tree))
+
+
+def _binding_error(factory: Any) -> TypeError | None:
+    try:
+        # NNX's metaclass hides a class's signature.
+        inspect.signature(partial(factory.__init__, None) if isinstance(factory, type) else factory).bind()  # type: ignore[misc]
+    except TypeError as error:
+        return error
+    return None
+
+
+def factory_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
+    if error := _binding_error(factory):
+        raise RuleError(
+            f"like= is called with no arguments ({error}). Pass lambda: Model(nnx.Rngs(0)), or for a forward "
+            "function, fx.blueprint(params, x, call=forward)."
+        )
+    try:
+        return _traced_target(factory, example, mesh)
+    except (_Untraceable, *_NEEDS_VALUES):
+        with under(mesh):
+            model = _checked(factory())
+        if isinstance(model, nnx.Pytree):
+            return nnx_models.module_target(model, example, mesh, factory)
+        return pytree_models.pytree_target(model, example, mesh)
+
+
+def _checked(model: Any) -> Any:
+    if isinstance(model, linen.Module) or not (isinstance(model, nnx.Pytree) or holds_arrays(as_tree(model))):
+        raise RuleError(
+            "a function given as like= must build an NNX module, an Equinox module or a pytree of arrays, and this "
+            f"one gave a {type(model).__name__}. For linen, use fx.blueprint(module, example_input)."
+        )
+    return model
+
+
+def _is_traced(item: Any) -> bool:
+    return isinstance(item, jax.core.Tracer)
+
+
+def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
+    def build() -> Parts:
+        model = _checked(factory())
+        if isinstance(model, nnx.Pytree):
+            return nnx_models.parts_of(nnx_models.with_tracers_as_data(model))
+        return pytree_models.parts_of(model, example)
+
+    def context(eager_sharding: bool) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(under(mesh))
+        if not eager_sharding:
+            stack.enter_context(nnx.use_eager_sharding(False))
+        return stack
+
+    def abstract_parts(eager_sharding: bool) -> Parts:
+        built = []
+
+        def trace() -> list[Any]:
+            built.append(parts := build())
+            leaves = jax.tree.leaves(parts.tree)
+            if reaches([parts.static, [leaf for leaf in leaves if not is_array(leaf)]], _is_traced):
+                raise _Untraceable
+            return list(filter(_is_traced, leaves))
+
+        with context(eager_sharding):
+            shapes = iter(jax.eval_shape(trace))
+        leaves, layout = jax.tree.flatten(built[0].tree)
+        built[0].tree = jax.tree.unflatten(layout, [next(shapes) if _is_traced(leaf) else leaf for leaf in leaves])
+        return built[0]
+
+    try:
+        parts = abstract_parts(eager_sharding := True)
+    except ValueError:
+        # Flax refuses to build an annotated variable unless its axes fit a mesh. Planning says that better.
+        parts = abstract_parts(eager_sharding := False)
+    return Target(
+        parts, example, initialise=lambda: jax.tree.leaves(build().tree), context=lambda: context(eager_sharding)
+    )

@@ -1,0 +1,39 @@
+"""Telling a model's arrays from the other things that it holds."""
+
+import gc
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import jax
+
+
+def is_array(leaf: Any) -> bool:
+    """True for an abstract or lazy array too."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+
+
+def is_scalar(leaf: Any) -> bool:
+    """Whether it is one of Python's numbers."""
+    return isinstance(leaf, bool | int | float | complex) and not is_array(leaf)
+
+
+def holds_arrays(tree: Any) -> bool:
+    return any(map(is_array, jax.tree.leaves(tree)))
+
+
+def reaches(root: Any, is_sought: Callable[[Any], bool]) -> bool:
+    """Whether `root` refers to a sought object by any chain of references, closures included."""
+    pending, seen = [root], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type | ModuleType | str | int | float):
+            continue
+        seen.add(id(item))
+        if is_sought(item):
+            return True
+        if isinstance(item, FunctionType):
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        else:
+            pending += gc.get_referents(item)
+    return False
