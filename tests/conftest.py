@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.storage.s3 import s3, s3_server  # noqa: F401
 from tests.storage.server import serving
 
 # Set before JAX starts, so that every test runs with several devices in sight.
