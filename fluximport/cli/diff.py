@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
+from typing import Any
 
 import fluximport as fx
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
 from fluximport.cli.user_code import load_rules
+from fluximport.formats.orbax_files import find_orbax_folder
 from fluximport.formats.output_kinds import TRACE_VERSION_KEY
-from fluximport.storage.local import is_orbax_folder
 from fluximport.tensors import LazyTensor
 
 
@@ -70,32 +70,59 @@ def run(arguments: argparse.Namespace) -> int:
 def _are_traces(arguments: argparse.Namespace) -> bool:
     if arguments.traces or arguments.rules or arguments.name:
         return True
-    if is_orbax_folder(Path(arguments.a)) or is_orbax_folder(Path(arguments.b)):
+    if find_orbax_folder(arguments.a) or find_orbax_folder(arguments.b):
         return False
     with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
         return TRACE_VERSION_KEY in a.metadata or TRACE_VERSION_KEY in b.metadata
 
 
 def _open_both(arguments: argparse.Namespace, stack: ExitStack) -> list[Mapping[str, LazyTensor]]:
-    """The reading options need fit only one side, since an export of a part holds nothing else."""
-    options = reading_options(arguments)
+    """Each reading option need fit only one side, since an export of a part holds nothing else."""
+    options = {name: value for name, value in reading_options(arguments).items() if value not in (None, False)}
     both: list[Mapping[str, LazyTensor]] = []
-    misfits: list[Exception] = []
+    left_out: list[dict[str, fx.CheckpointError]] = []
     for source in (arguments.a, arguments.b):
-        if is_orbax_folder(Path(source)):
-            from fluximport.saving.saved import open_params
+        if folder := find_orbax_folder(source):
+            from fluximport.saving.saved import open_orbax
 
-            both.append(stack.enter_context(open_params(source)).tensors)
-            if any(options.values()):
-                misfits.append(fx.CheckpointError(f"{source}: the reading options do not apply to an Orbax folder"))
-            continue
-        try:
-            both.append(stack.enter_context(fx.open_checkpoint(source, **options)))
-        except fx.CheckpointError as error:
-            misfits.append(error)
-            both.append(plain := stack.enter_context(fx.open_checkpoint(source)))
-            if plain.key:
-                raise
-    if len(misfits) == len(both):
-        raise misfits[0]
+            left_out.append(dict.fromkeys(options, folder.error("the reading options do not apply to an Orbax folder")))
+            both.append(stack.enter_context(open_orbax(folder)).tensors)
+        else:
+            left_out.append(_absent_parts(source, options))
+            fitting = {name: value for name, value in options.items() if name not in left_out[-1]}
+            both.append(stack.enter_context(fx.open_checkpoint(source, **fitting)))
+    for name, error in left_out[0].items():
+        if name in left_out[1]:
+            raise error
     return both
+
+
+def _absent_parts(source: str, options: Mapping[str, Any]) -> dict[str, fx.CheckpointError]:
+    """Which of `key` and `select` name a part that this source lacks, each with its error. Others are raised."""
+    absent: dict[str, fx.CheckpointError] = {}
+    key, select, raw = options.get("key"), options.get("select"), options.get("raw", False)
+    if not (key or select):
+        return absent
+    with fx.open_checkpoint(source, raw=True) as whole:
+        try:
+            weights = fx.open_checkpoint(whole, key=key, raw=raw) if key or raw else _found_weights(source)
+        except fx.CheckpointError as error:
+            # Only a flat file stands for a key. One with other keys holds other weights.
+            if not key or any(f"{name}.".startswith(f"{key}.") for name in whole):
+                raise
+            if (weights := _found_weights(source)).key:
+                raise
+            absent["key"] = error
+        try:
+            fx.open_checkpoint(weights, select=select)
+        except fx.CheckpointError as error:
+            if any(f"{name}.".startswith(f"{select}.") for name in weights):
+                raise
+            absent["select"] = error
+    return absent
+
+
+def _found_weights(source: str) -> fx.Checkpoint:
+    """The source's weights, for their names alone."""
+    with fx.open_checkpoint(source) as weights:
+        return weights

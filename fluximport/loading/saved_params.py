@@ -16,12 +16,16 @@ from fluximport.name_groups import summarize
 from fluximport.rules.problems import error_of
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
+from fluximport.storage.sources import StorageOptions
 from fluximport.targets import Target, target_of
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.shardings import mesh_of
 from fluximport.targets.trees import is_random_key
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape, listing
+
+# Orbax reads whole arrays, so a load asks it for about this much at a time.
+_BATCH_BYTES = 128 << 20
 
 
 def load_params(
@@ -32,15 +36,16 @@ def load_params(
     sharding: Any = None,
     unused: Unused = "error",
     missing: Missing = "error",
+    storage_options: StorageOptions = None,
 ) -> Any:
-    """Load what `save_params` or `fluximport convert` wrote.
+    """Load what `save_params` or `fluximport convert` wrote, or a step of an Orbax `CheckpointManager`.
 
     The options are those of `import_torch_ckpt`. Without `like`, dicts, lists and tuples come back as they were,
     and any other container, an NNX module included, comes back as a dict. With it, leaves pair up by path and
     their shapes are checked; `unused="ignore", missing="keep"` updates just the paths that both sides have.
     """
     check_choices(unused, missing)
-    with open_params(path) as saved:
+    with open_params(path, storage_options) as saved:
         target = None if like is None else target_of(like, mesh_of(sharding))
         outputs = Outputs(target, dtype, sharding)
         if target is None:
@@ -77,7 +82,7 @@ def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> 
 
 def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unused, missing: Missing) -> Any:
     slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
-    extra = [name for name in saved.tensors if name not in slots]
+    extra = [name for name in saved.tensors if name not in slots and name not in target.carried]
     if extra and not slots:
         # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
         unused, missing = "error", "error"
@@ -120,7 +125,21 @@ def _implementation(key: Any) -> Any:
 
 
 def _read(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:
-    fetched = saved.fetch({name: output.sharding for name, output in wanted.items()}) if wanted else {}
+    arrays: dict[str, jax.Array] = {}
+    batch, size = {}, 0
+    for name, output in wanted.items():
+        batch[name] = output
+        # An array that Orbax puts straight on its devices is no extra copy.
+        if not saved.is_lazy and (output.sharding is None or output.dtype != saved.tensors[name].dtype):
+            size += saved.tensors[name].nbytes
+        if size >= _BATCH_BYTES or len(arrays) + len(batch) == len(wanted):
+            arrays |= _read_batch(saved, batch)
+            batch, size = {}, 0
+    return arrays
+
+
+def _read_batch(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:
+    fetched = saved.fetch({name: output.sharding for name, output in wanted.items()})
     ready = {n: a for n, a in fetched.items() if isinstance(a, jax.Array) and a.dtype == wanted[n].dtype}
     names = [name for name in wanted if name not in ready]
 

@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-import os
+import tempfile
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from fluximport.errors import CheckpointError, FluxImportError
+from fluximport.formats.orbax_files import ENTRY_POINTS, earlier_files
 from fluximport.progress import Advance
 from fluximport.saving import structure
-from fluximport.saving.orbax_files import ENTRY_POINTS, earlier_files
-from fluximport.storage.output import Output
+from fluximport.saving.hosts import from_process, on_first_process
+from fluximport.storage.messages import about
+from fluximport.storage.output import Output, Staging, resolve_output
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import entries_of
 from fluximport.tensors import LazyTensor
@@ -25,7 +27,6 @@ from fluximport.tensors import LazyTensor
 # Chunks of this size let each host of a later restore read little more than its own shard.
 _CHUNK_BYTES = 16 << 20
 _BATCH_BYTES = 32 << 20
-_LONGEST_PATH = 4096
 
 
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
@@ -44,7 +45,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
                 stop += 1
             chunking = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * (stop - start)
             # A shared context would cache every version of the folder's index, and so grow with the model.
-            context = ocp.type_handlers.get_ts_context(use_ocdbt=True)
+            context = type(infos[start].ts_context)(infos[start].ts_context.spec)
             batch = [info.replace(ts_context=context) for info in infos[start:stop]]
             for write in await super().serialize([v.read() for v in values[start:stop]], batch, chunking):
                 await asyncio.to_thread(write.result)
@@ -53,61 +54,65 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
         return []
 
 
-def write_orbax(path: Output, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
+def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
+    """Every process must call this."""
+    if output.orbax_location is None:
+        on_first_process(leaves, partial(_write_and_upload, output, layout, advance), always=True)
+        return
     # Arrays that span devices go to Orbax as they are, so that each process writes its own shards.
     spread = {
         name for name, leaf in leaves.items() if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1
     }
     values = {name: leaf if name in spread else as_lazy(leaf, name) for name, leaf in leaves.items()}
-    _check_fit(path, values)
+    _check_fit(output, values)
+    # The first process alone judges the output, and moves the files into it.
+    with contextlib.ExitStack() as stack:
+        scratch = from_process(0, lambda: stack.enter_context(_staging(output)).folder.orbax_location)
+        with _blamed_on(output.name, "cannot write it"):
+            _save(str(scratch), layout, values, advance, ocp.options.MultiprocessingOptions())
+        from_process(0, stack.close)
+    advance(sum(values[name].nbytes for name in spread))
+
+
+def _write_and_upload(output: Output, layout: Any, advance: Advance, tensors: Mapping[str, LazyTensor]) -> None:
+    """For a store that Orbax cannot open: write a local folder from this one process, and upload that."""
+    _check_fit(output, tensors)
+    alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix=uuid.uuid4().hex)
+    with _staging(output) as staging, tempfile.TemporaryDirectory(prefix="fluximport-") as scratch:
+        local = resolve_output(scratch) / "checkpoint"
+        with _blamed_on(output.name, f"cannot write its temporary copy in {scratch}"):
+            _save(local.location, layout, tensors, advance, alone)
+        local.copy_files(local.walk(), staging.folder)
+
+
+def _staging(output: Output) -> contextlib.AbstractContextManager[Staging]:
+    return output.write_files(replaces=set(earlier_files(output)), entry_points=ENTRY_POINTS)
+
+
+def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advance, processes: Any) -> None:
     registry = ocp.type_handlers.create_type_handler_registry(
         (LazyTensor, _StreamingHandler(advance)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
     )
     tree = structure.unflatten(layout, lambda name, _: values[name], freeze=False)
-    with _shared_output(path) as temporary, _blamed_on(path, "cannot write it"):
-        # Weights hardly compress, and trying takes several times as long as writing them.
-        handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, use_compression=False)
-        with ocp.Checkpointer(handler) as checkpointer:
-            checkpointer.save(temporary, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))
-    advance(sum(values[name].nbytes for name in spread))
+    # Weights hardly compress, and trying takes several times as long as writing them.
+    handler = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=registry, use_compression=False, multiprocessing_options=processes
+    )
+    with jax.set_mesh(None), ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer:
+        checkpointer.save(location, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))
 
 
-def _check_fit(path: Output, values: Mapping[str, Any]) -> None:
+def _check_fit(output: Output, values: Mapping[str, Any]) -> None:
     dotted: dict[str, str] = {}
     for name, value in values.items():
         other = dotted.setdefault(name.replace("/", "."), name)
         if not value.size or other != name:
             cause = f"cannot tell {other!r} from {name!r}" if value.size else f"cannot hold the empty array {name!r}"
-            raise CheckpointError(f"{path}: Orbax {cause}. Save to a .safetensors file.")
+            raise output.error(f"Orbax {cause}. Save to a .safetensors file.")
 
 
 @contextlib.contextmanager
-def _shared_output(path: Output) -> Iterator[Path]:
-    """A temporary folder that every process writes into, and that the first one then renames to `path`."""
-    with contextlib.ExitStack() as stack:
-        if path.orbax_location is None:
-            raise path.error("Orbax cannot write there")
-        scratch = Path(path.location)
-        if jax.process_index() == 0:
-            writing = path.write_files(replaces=earlier_files(path), entry_points=ENTRY_POINTS)
-            scratch = Path(stack.enter_context(writing).folder.location)
-        if jax.process_count() > 1:
-            name = np.frombuffer(os.fsencode(scratch).ljust(_LONGEST_PATH, b"\0"), np.uint8)
-            sent = multihost_utils.broadcast_one_to_all(name)
-            scratch = Path(os.fsdecode(np.asarray(sent, np.uint8).tobytes().rstrip(b"\0")))
-        # Orbax makes a temporary folder of its own beside its output. One level down, a failure removes that too.
-        inner = scratch.absolute() / ".checkpoint"
-        yield inner
-        if jax.process_index() == 0:
-            for item in inner.iterdir():
-                item.rename(scratch / item.name)
-            inner.rmdir()
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("fluximport.save_params")
-
-
-@contextlib.contextmanager
-def _blamed_on(path: object, what: str) -> Iterator[None]:
+def _blamed_on(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except (FluxImportError, MemoryError):
@@ -116,15 +121,15 @@ def _blamed_on(path: object, what: str) -> Iterator[None]:
         cause = error
         while cause.__cause__ is not None and isinstance(cause.__cause__, Exception):
             cause = cause.__cause__
-        raise CheckpointError(f"{path}: {what}: {str(cause).split(' [')[0]}") from error
+        raise CheckpointError(about(name, f"{what}: {str(cause).split(' [')[0]}")) from error
 
 
 class OrbaxFolder:
     """The arrays of an Orbax folder, by path."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
-        with _blamed_on(path, "cannot read this Orbax folder"), ocp.PyTreeCheckpointer() as checkpointer:
+    def __init__(self, location: str, name: str) -> None:
+        self._path, self._name = location, name
+        with _blamed_on(name, "cannot read this Orbax folder"), ocp.PyTreeCheckpointer() as checkpointer:
             step = checkpointer.metadata(self._path)
             self.metadata = step.custom_metadata or {}
             self.tree = step.item_metadata.tree
@@ -143,7 +148,8 @@ class OrbaxFolder:
                 arguments.append(ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding))
         request = ocp.args.PyTreeRestore(jax.tree.unflatten(layout, items), jax.tree.unflatten(layout, arguments))
         with (
-            _blamed_on(self._path, "cannot read this Orbax folder"),
+            _blamed_on(self._name, "cannot read this Orbax folder"),
+            jax.set_mesh(None),
             ocp.PyTreeCheckpointer() as checkpointer,
         ):
             restored = checkpointer.restore(self._path, args=request)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from fluximport.formats.reading import Contents
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.progress import byte_progress
 from fluximport.saving import structure
+from fluximport.saving.hosts import on_first_process
 from fluximport.storage.output import Kind, StorageOptions, resolve_output
-from fluximport.targets.arrays import as_lazy
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetensor")
 
@@ -27,8 +28,9 @@ def save_params(
     """Save a pytree of arrays or an NNX module, one leaf at a time.
 
     A `path` that ends in `.safetensors` gives one file whose names are paths joined by `/`. Any other gives an
-    Orbax folder. An earlier save at `path` is replaced only once the new one is whole. From several processes,
-    call this in all of them with the same folder.
+    Orbax folder. `path` may be an fsspec URL, whose file system gets `storage_options`. An earlier save there is
+    replaced only once the new one is whole, and nothing else is ever replaced. From several processes, make the
+    same call in all of them.
 
     >>> fx.save_params({"blocks": {0: {"scale": np.ones(3, np.float32)}}}, "params.safetensors")
     >>> fx.load_params("params.safetensors")
@@ -43,10 +45,9 @@ def save_params(
     total = sum(leaf.nbytes if hasattr(leaf, "nbytes") else np.asarray(leaf).nbytes for leaf in leaves.values())
     with byte_progress("Writing", total, progress) as advance:
         if output.suffix == ".safetensors":
-            tensors = {name: as_lazy(leaf, name) for name, leaf in leaves.items()}
-            write_safetensors(
-                output, tensors, kind=_kind(leaves), metadata=structure.to_metadata(layout), advance=advance
-            )
+            record = structure.to_metadata(layout)
+            write = partial(write_safetensors, output, kind=_kind(leaves), metadata=record, advance=advance)
+            on_first_process(leaves, write)
         else:
             # Orbax takes a second to import, which a safetensors user should not pay.
             from fluximport.saving.orbax_folder import write_orbax

@@ -2,20 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from jax.sharding import Sharding
 
-from fluximport.checkpoint import open_checkpoint
+from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.errors import CheckpointError
+from fluximport.formats.orbax_files import find_orbax_folder, orbax_files
 from fluximport.saving import structure
-from fluximport.storage.local import is_orbax_folder
+from fluximport.storage.messages import about
+from fluximport.storage.output import Output, resolve_output
+from fluximport.storage.sources import StorageOptions, locate, source_name
 from fluximport.targets.trees import nest
-from fluximport.tensors import LazyTensor, computed
+from fluximport.tensors import LazyTensor, Storage, computed
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,40 @@ class SavedParams:
     """The arrays by path."""
     fetch: Callable[[Mapping[str, Sharding | None]], dict[str, Any]]
     """The best way to get many of them, each as a lazy tensor, a NumPy array, or an array with that sharding."""
+    files: Sequence[Storage] = ()
+    """The open files, which a write must not replace."""
+    is_lazy: bool = True
+    """Whether `fetch` gives lazy tensors, and so takes no memory."""
 
 
 @contextlib.contextmanager
-def open_params(path: str | os.PathLike[str]) -> Iterator[SavedParams]:
-    if is_orbax_folder(Path(path)):
-        yield _open_orbax(Path(path))
+def open_params(path: str | os.PathLike[str], storage_options: StorageOptions = None) -> Iterator[SavedParams]:
+    if (folder := find_orbax_folder(path, storage_options)) is not None:
+        with open_orbax(folder) as saved:
+            yield saved
         return
-    with open_checkpoint(path, raw=True) as checkpoint:
+    with _open_file(path, storage_options) as checkpoint:
         layout = structure.from_metadata(checkpoint.metadata, checkpoint.source, set(checkpoint))
         yield SavedParams(
             checkpoint.source,
             layout or _structure_from_names(checkpoint),
             checkpoint,
             lambda wanted: {name: checkpoint[name] for name in wanted},
+            checkpoint._opened.reading.files,
         )
+
+
+def _open_file(path: str | os.PathLike[str], storage_options: StorageOptions) -> Checkpoint:
+    try:
+        return open_checkpoint(path, raw=True, **({"storage_options": storage_options} if storage_options else {}))
+    except CheckpointError:
+        # The reader's advice for an Orbax folder that is out of reach, as on the Hub, would be to call this.
+        with contextlib.suppress(CheckpointError, FileNotFoundError):
+            file, folder = locate(path, storage_options)
+            if file is None and {"_METADATA", "_CHECKPOINT_METADATA"} & set(folder.members()):
+                cause = "an Orbax folder cannot be read from this address. Download it, and give the local path."
+                error = CheckpointError(about(source_name(path), cause))
+        raise error from error.__cause__
 
 
 def _structure_from_names(checkpoint: Any) -> Any:
@@ -56,14 +78,22 @@ def _structure_from_names(checkpoint: Any) -> Any:
     return structure.flatten(nest((name.split("/"), checkpoint[name]) for name in checkpoint))[0]
 
 
-def _open_orbax(path: Path) -> SavedParams:
+@contextlib.contextmanager
+def open_orbax(source: Output) -> Iterator[SavedParams]:
+    # Orbax takes a second to import, which a safetensors user should not pay.
     from fluximport.saving.orbax_folder import OrbaxFolder
 
-    folder = OrbaxFolder(path)
-    layout = structure.from_metadata(folder.metadata, str(path), set(folder.abstract))
+    with contextlib.ExitStack() as stack:
+        if (location := source.orbax_location) is None:
+            local = resolve_output(stack.enter_context(tempfile.TemporaryDirectory(prefix="fluximport-")))
+            source.copy_files(orbax_files(source), local)
+            location = local.location
+        folder = OrbaxFolder(location, source.name)
+        layout = structure.from_metadata(folder.metadata, source.name, set(folder.abstract))
 
-    def read(name: str) -> Any:
-        return folder.restore({name: None})[name]
+        def read(name: str) -> Any:
+            return folder.restore({name: None})[name]
 
-    tensors = {name: computed(partial(read, name), [], a.shape, a.dtype) for name, a in folder.abstract.items()}
-    return SavedParams(str(path), layout or structure.flatten(folder.tree)[0], tensors, folder.restore)
+        tensors = {name: computed(partial(read, name), [], a.shape, a.dtype) for name, a in folder.abstract.items()}
+        layout = layout or structure.flatten(folder.tree)[0]
+        yield SavedParams(source.name, layout, tensors, folder.restore, is_lazy=False)

@@ -1,6 +1,7 @@
 """A model's arrays as lazy tensors, so that writers can stream them off the devices."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,16 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError
 from fluximport.tensors import LazyTensor, computed, concatenate, from_array, unreadable
 
-# An accelerator's array comes to the host in parts of about this size.
-_FETCH_BYTES = 64 << 20
+# An array comes from an accelerator, or from another process, in parts of about this size.
+_FETCH_BYTES = 32 << 20
+
+Corner = tuple[int, ...]
+"""The index of a shard's first element."""
+Region = Sequence[tuple[int, int]]
 
 
-def as_lazy(leaf: Any, name: str = "an array") -> LazyTensor:
+def as_lazy(leaf: Any, name: str = "an array", elsewhere: Callable[[Corner], LazyTensor] | None = None) -> LazyTensor:
+    """A leaf's values. `elsewhere` gives the shards that other processes hold, which otherwise cannot be read."""
     if isinstance(leaf, LazyTensor):
         return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -27,18 +33,21 @@ def as_lazy(leaf: Any, name: str = "an array") -> LazyTensor:
         return from_array(array)
     if leaf.is_fully_replicated and leaf.addressable_shards:
         return _on_one_device(leaf.addressable_shards[0].data)
-    elsewhere = unreadable(
-        leaf.sharding.shard_shape(leaf.shape),
-        leaf.dtype,
-        f"{name} is spread over several processes, and no one of them can write it. Save an Orbax folder with "
-        "fx.save_params, and work from that in one process.",
-    )
-    shards = {_corner(index): elsewhere for index in leaf.sharding.devices_indices_map(leaf.shape).values()}
-    shards |= {_corner(shard.index): _on_one_device(shard.data) for shard in leaf.addressable_shards}
-    return _mosaic(sorted(shards.items()), 0)
+    here = {corner_of(shard.index): shard.data for shard in leaf.addressable_shards}
+
+    def shard(corner: Corner) -> LazyTensor:
+        if corner in here:
+            return _on_one_device(here[corner])
+        if elsewhere is not None:
+            return elsewhere(corner)
+        cause = f"{name} is spread over several processes, and this one cannot read all of it"
+        return unreadable(leaf.sharding.shard_shape(leaf.shape), leaf.dtype, cause)
+
+    corners = {corner_of(index) for index in leaf.sharding.devices_indices_map(leaf.shape).values()}
+    return _mosaic([(corner, shard(corner)) for corner in sorted(corners)], 0)
 
 
-def _corner(index: Sequence[slice]) -> tuple[int, ...]:
+def corner_of(index: Sequence[slice]) -> Corner:
     return tuple(part.start or 0 for part in index)
 
 
@@ -49,23 +58,36 @@ def _mosaic(shards: Sequence[tuple[tuple[int, ...], LazyTensor]], axis: int) -> 
     return concatenate([_mosaic([s for s in shards if s[0][axis] == start], axis + 1) for start in starts], axis)
 
 
+def is_on_host(array: jax.Array) -> bool:
+    """Whether NumPy can view the array without a copy. Tests replace this to run the accelerators' code."""
+    return all(device.platform == "cpu" for device in array.devices())
+
+
 def _on_one_device(array: jax.Array) -> LazyTensor:
-    if all(device.platform == "cpu" for device in array.devices()):
+    if is_on_host(array):
         return from_array(np.asarray(array))
-    return fetched_in_parts(array, _FETCH_BYTES)
+    return fetched_in_parts(partial(fetch_region, array), array.shape, array.dtype)
 
 
-def fetched_in_parts(array: jax.Array, part_bytes: int) -> LazyTensor:
-    if not array.ndim or not array.size:
-        return from_array(np.asarray(array))
-    rows = max(1, part_bytes * len(array) // array.nbytes)
-    counts = {start: min(rows, len(array) - start) for start in range(0, len(array), rows)}
-    parts = [
-        computed(partial(_fetch, array, *span), [], (span[1], *array.shape[1:]), array.dtype) for span in counts.items()
-    ]
+def fetch_region(array: jax.Array, region: Region) -> NDArray[Any]:
+    """Part of an array that lies on one device."""
+    if is_on_host(array) or not array.ndim:
+        return np.asarray(np.asarray(array)[tuple(slice(*bounds) for bounds in region)])
+    starts, sizes = [start for start, _ in region], [stop - start for start, stop in region]
+    # A mesh that the caller has set would claim this one-device computation for all of its devices.
+    with jax.set_mesh(None):
+        # JAX keeps a host copy for as long as the array that it came from, so fetch from a temporary one.
+        return np.asarray(jax.lax.dynamic_slice(array, starts, sizes))
+
+
+def fetched_in_parts(fetch: Callable[[Region], NDArray[Any]], shape: Sequence[int], dtype: np.dtype[Any]) -> LazyTensor:
+    """A tensor whose regions `fetch` gives."""
+    whole = [(0, size) for size in shape]
+    if not math.prod(shape):
+        return from_array(np.empty(shape, dtype))
+    if not shape:
+        return computed(partial(fetch, whole), [], shape, dtype)
+    rows = max(1, _FETCH_BYTES // (math.prod(shape[1:]) * dtype.itemsize))
+    spans = [(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
+    parts = [computed(partial(fetch, [(a, b), *whole[1:]]), [], (b - a, *shape[1:]), dtype) for a, b in spans]
     return concatenate(parts, 0)
-
-
-def _fetch(array: jax.Array, start: int, count: int) -> NDArray[Any]:
-    # JAX keeps the host copy for as long as the array that it came from, so fetch from a passing one.
-    return np.asarray(jax.lax.dynamic_slice_in_dim(array, start, count))

@@ -115,3 +115,13 @@ def test_a_key_meets_its_export_and_no_option_is_ignored(diff):
     assert diff("run.pt", "flat", "--key", "model_ema")[0] == 0
     assert "no key='model_ema'" in diff("run.pt", "other.pt", "--key", "model_ema")[1]
     assert "do not apply" in diff("folder", "folder", "--select", "w")[1]
+
+
+def test_only_a_part_that_one_side_lacks_is_passed_over(diff):
+    torch.save({"net.w": torch.ones(2), "w": torch.zeros(2)}, "clash.pt")
+    torch.save({"w": torch.zeros(2)}, "flat.pt")
+    assert "collide" in diff("clash.pt", "flat.pt", "--strip-prefix", "net")[1]
+    weights = {"encoder.w": torch.ones(2), "head.w": torch.zeros(2)}
+    torch.save({"ema": weights, "model": {"w": torch.zeros(2)}}, "run.pt")
+    torch.save(weights, "ema.pt")
+    assert diff("run.pt", "ema.pt", "--key", "ema", "--select", "encoder") == (0, "All 1 tensors agree.\n")

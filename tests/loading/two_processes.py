@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import fluximport as fx
 from fluximport.storage.local import LocalFile
 from scripts.examples import port_smollm2
+from tests.saving.processes import join
 
 
 def by_kernel_axis(mesh, axis):
@@ -40,7 +41,7 @@ def load_counting(plan):
 
 
 def main(rank, port, source, folder, tokens):
-    jax.distributed.initialize(f"127.0.0.1:{port}", 2, rank, coordinator_bind_address=f"127.0.0.1:{port}")
+    join(rank, port)
     mesh, report = Mesh(np.array(jax.devices()), ("model",)), {}
     for name, axis in (("inputs", -2), ("outputs", -1)):
         plan = fx.plan_import(source, port_smollm2.RULES, like=port_smollm2.like, sharding=by_kernel_axis(mesh, axis))
@@ -57,10 +58,6 @@ def main(rank, port, source, folder, tokens):
         fx.save_params({"part": part, "step": 3}, folder / "orbax")
     restored = fx.load_params(folder / "orbax", sharding=by_kernel_axis(mesh, -2))
     report["restored"] = bool(jax.jit(lambda a, b: (a == b).all())(restored["part"]["kernel"], part["kernel"][...]))
-    try:
-        fx.save_params(part, folder / "part.safetensors")
-    except fx.FluxImportError as error:
-        report["refusal"] = str(error)
     (folder / f"report{rank}.json").write_text(json.dumps(report))
 
 

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
-from fluximport.targets.arrays import fetched_in_parts
+from fluximport.saving.orbax_folder import OrbaxFolder
 from tests.support import assert_same_trees, normal
 
 
@@ -163,8 +163,63 @@ def test_a_failed_save_leaves_the_old_one_whole(path):
     assert_same_trees(fx.load_params(path), {"v": normal(3)})
 
 
-def test_an_array_fetched_in_parts_is_whole():
-    np.testing.assert_array_equal(fetched_in_parts(jnp.asarray(normal(7, 3)), 30).transpose([1, 0]), normal(7, 3).T)
+@pytest.mark.parametrize("spec", [P(), P("x"), P("y", "x")])
+def test_accelerators_save_and_load_under_a_set_mesh(path, accelerator, spec):
+    mesh = jax.make_mesh((2, 4), ("x", "y"))
+    tree = {"w": normal(16, 8), "scalar": np.float32(2)}
+    with jax.set_mesh(mesh):
+        fx.save_params(jax.device_put(tree, {"w": spec, "scalar": P()}), path)
+        assert accelerator or path.name == "orbax"
+        shardings = {"w": NamedSharding(mesh, spec), "scalar": NamedSharding(mesh, P())}
+        for sharding in (None, shardings):
+            loaded = fx.load_params(path, sharding=sharding, dtype="float16")
+            assert_same_trees(loaded, jax.tree.map(np.float16, tree))
+    assert accelerator
+
+
+def test_accelerators_export_and_cast_fresh_leaves_under_a_set_mesh(tmp_path, accelerator):
+    weights = {"fc.weight": normal(8, 16)}
+    with jax.set_mesh(jax.make_mesh((8,), ("x",))):
+        like = jax.device_put({"fc": {"kernel": normal(16, 8)}, "head": {"kernel": normal(8, 2)}}, P("x"))
+        params = fx.import_torch_ckpt(weights, [fx.fresh("head"), fx.linear("fc")], like=like, dtype="float16")
+        template = {"fc.weight": np.zeros((8, 16), np.float16), "head.weight": np.zeros((2, 8), np.float16)}
+        fx.export_torch_ckpt(params, tmp_path / "m.safetensors", [fx.linear("*")], template=template)
+    expected = {"fc.weight": np.float16(normal(8, 16)), "head.weight": np.float16(normal(8, 2).T)}
+    assert_same_trees(safetensors.numpy.load_file(tmp_path / "m.safetensors"), expected)
+    assert accelerator
+
+
+def test_an_orbax_folder_comes_to_the_host_a_batch_at_a_time(tmp_path, monkeypatch):
+    def counting(self, wanted):
+        restored = restore(self, wanted)
+        sizes.append(sum(array.nbytes for array in restored.values()))
+        return restored
+
+    sizes, restore, tree = [], OrbaxFolder.restore, {f"w{n}": normal(64, seed=n) for n in range(5)}
+    fx.save_params(tree, tmp_path / "p")
+    monkeypatch.setattr(OrbaxFolder, "restore", counting)
+    monkeypatch.setattr("fluximport.loading.saved_params._BATCH_BYTES", 512)
+    assert_same_trees(fx.load_params(tmp_path / "p"), tree)
+    assert sizes == [512, 512, 256]
+
+
+def test_a_step_of_a_checkpoint_manager_loads(tmp_path):
+    tree = jax.device_put({"fc": {"kernel": normal(2, 3)}})
+    state, notes = ocp.args.StandardSave(tree), ocp.args.JsonSave({"a": 1})
+    runs = {
+        "plain": state,
+        "noted": ocp.args.Composite(state=state, notes=notes),
+        "two": ocp.args.Composite(params=state, ema=state),
+        "none": ocp.args.Composite(notes=notes),
+    }
+    for name, items in runs.items():
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            manager.save(7, args=items)
+    for step in ("plain/7", "noted/7", "two/7/ema"):
+        assert_same_trees(fx.load_params(tmp_path / step), tree)
+    for folder, cause in {"two/7": "ema, params.*two/7/ema", "plain": "plain/7", "none/7": "no tree"}.items():
+        with pytest.raises(fx.CheckpointError, match=cause):
+            fx.load_params(tmp_path / folder)
 
 
 def test_leniency_does_not_excuse_loading_nothing(tmp_path):

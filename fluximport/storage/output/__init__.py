@@ -20,9 +20,7 @@ def resolve_output(path: str | os.PathLike[str], storage_options: StorageOptions
     if isinstance(path, Output):
         return path
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"the path to write must be text or a Path, and this path is a {type(path).__name__}"
-        )
+        raise TypeError(f"the path to write must be text or a Path, and this path is a {type(path).__name__}")
     text, name = os.fsdecode(path), source_name(path)
     if not text.removeprefix("file://") or "\0" in text:
         raise CheckpointError(about(repr(name), "this is not a path"))

@@ -18,6 +18,7 @@ from fluximport.tensors import Storage
 
 State = Literal["absent", "file", "folder", "other"]
 
+_COPY_BYTES = 16 << 20
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.(partial|old)")
 
 
@@ -174,6 +175,13 @@ class Output(os.PathLike[str], ABC):
         """The relative path of every file below."""
         for name, is_folder in self.entries().items():
             yield from (f"{name}/{inner}" for inner in (self / name).walk()) if is_folder else (name,)
+
+    def copy_files(self, names: Iterable[str], folder: "Output") -> None:
+        """Copy these members of this folder into a new folder, which is not a user's, in bounded memory."""
+        for name in names:
+            with closing((self / name).open()) as source, (folder / name)._write() as copied:
+                for start in range(0, source.size, _COPY_BYTES):
+                    copied.write(source.read(start, min(_COPY_BYTES, source.size - start)))
 
     @property
     @abstractmethod

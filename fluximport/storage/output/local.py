@@ -108,12 +108,12 @@ class LocalOutput(Output):
     def _staging(self) -> Iterator[Self]:
         path = self._path
         # Inside an existing folder, since that may be a mount point or have a parent that cannot be written.
-        is_inside = self.is_folder()
-        hidden = (path if is_inside else path.parent) / temporary_name(path.name)
+        hidden = (path if self.is_folder() else path.parent) / temporary_name(path.name)
         try:
             with self._writing():
-                hidden.mkdir(0o700 if is_inside else 0o777, parents=True)
-                yield type(self)(self.name, str(hidden))
+                hidden.mkdir(parents=True)
+                # Orbax makes a temporary folder beside its output. One level down, a failure removes that too.
+                yield type(self)(self.name, str(hidden / ".files"))
         finally:
             _remove(hidden)
 
@@ -132,6 +132,7 @@ class LocalOutput(Output):
     def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
         """A failure undoes the moves. A kill among them leaves the old files in a hidden folder."""
         folder, staged = self._path, hidden._path
+        staged.mkdir(exist_ok=True)
         for name in new:
             _sync(staged / name)
             # A file under a new name, such as one more shard, is as private as the files that it follows.

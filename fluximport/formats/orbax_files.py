@@ -1,10 +1,13 @@
 """Which files of a folder belong to an Orbax checkpoint. It needs no Orbax, which is slow to import."""
 
 import json
+import os
 import re
 
-from fluximport.storage.output import Output
+from fluximport.errors import CheckpointError
+from fluximport.storage.output import Output, StorageOptions, resolve_output
 from fluximport.storage.output.base import is_temporary
+from fluximport.text import listing
 
 ENTRY_POINTS = ("_METADATA",)
 
@@ -16,8 +19,30 @@ _FOLDER = re.compile(r"d|ocdbt\.process_\w+|array_metadatas")
 _ZARR_FILE = re.compile(r"\.zarray|zarr\.json|\d+(\.\d+)*|c(/\d+)*")
 
 
-def is_orbax_folder(folder: Output) -> bool:
-    return (folder / "_METADATA").state() == "file"
+def find_orbax_folder(source: str | os.PathLike[str], storage_options: StorageOptions = None) -> Output | None:
+    """The Orbax folder that `source` names: itself, or the one tree of a `CheckpointManager`'s step."""
+    try:
+        folder = resolve_output(source, storage_options)
+        entries = folder.entries()
+    except CheckpointError:
+        # Nothing was saved there. The readers can say what is wrong, or may read it still.
+        return None
+    if "_METADATA" in entries:
+        return folder
+    inner = [name for name, is_folder in entries.items() if is_folder and not is_temporary(name)]
+    if "_CHECKPOINT_METADATA" in entries or list(entries) == inner == ["default"]:
+        trees = [name for name in inner if (folder / name / "_METADATA").exists()]
+        if len(trees) == 1:
+            return folder / trees[0]
+        if trees:
+            raise folder.error(f"this step holds several trees, {listing(trees)}. Name one, as in {folder / trees[0]}")
+        raise folder.error("this Orbax folder holds no tree of arrays, or its save did not finish")
+    # A training run's folder may have weights of its own beside its steps.
+    if not any(name.endswith(".safetensors") for name in entries):
+        for step in sorted(filter(str.isdecimal, inner), key=int, reverse=True):
+            if (folder / step / "_CHECKPOINT_METADATA").exists():
+                raise folder.error(f"it holds the steps of a run. Name one, such as the latest, {folder / step}")
+    return None
 
 
 def orbax_files(folder: Output) -> list[str]:

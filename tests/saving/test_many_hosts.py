@@ -1,0 +1,26 @@
+"""Saving and exporting arrays that span two real processes."""
+
+import json
+
+import safetensors.numpy
+
+import fluximport as fx
+from tests.saving.processes import run_two_processes
+from tests.saving.writing_process import PART_BYTES, values
+from tests.support import assert_same_trees, by_path
+
+
+def test_two_processes_write_one_output_a_part_at_a_time(tmp_path, s3):
+    (tmp_path / "notes.safetensors").write_text("mine")
+    run_two_processes("tests.saving.writing_process", tmp_path, s3.url)
+
+    for data in ((tmp_path / f"{name}.safetensors").read_bytes() for name in ("p", "accelerator")):
+        assert data == s3.get("p.safetensors")
+    assert_same_trees(safetensors.numpy.load_file(tmp_path / "p.safetensors"), by_path(values()))
+    assert_same_trees(fx.load_params(f"{s3.url}/orbax"), values())
+    first, second = (json.loads((tmp_path / f"report{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    assert first["largest"] <= PART_BYTES
+    assert "is not a file of saved parameters" in first["refusals"][0]
+    assert "holds other files" in first["refusals"][1]
+    assert (tmp_path / "notes.safetensors").read_text() == "mine"
