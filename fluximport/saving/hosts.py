@@ -83,7 +83,8 @@ def _unwrapped(reply: Mapping[str, Any]) -> Any:
 def _holders(array: jax.Array) -> dict[Corner, set[int]]:
     """The processes that hold each shard."""
     holders: dict[Corner, set[int]] = {}
-    for device, index in array.sharding.devices_indices_map(array.shape).items():
+    indices: Mapping[Any, Any] = array.sharding.devices_indices_map(array.shape)
+    for device, index in indices.items():
         holders.setdefault(corner_of(index), set()).add(device.process_index)
     return holders
 
@@ -142,7 +143,8 @@ def _broadcast(owner: int, size: int, data: NDArray[np.uint8] | None = None) -> 
     """The owner's bytes, in every process. JAX broadcasts by adding zeros, which is exact only for integers."""
     # Each size is compiled, so there are few.
     padded = np.zeros(max(_SMALLEST_MESSAGE, 1 << (size - 1).bit_length()), np.uint8)
-    if is_source := jax.process_index() == owner:
+    is_source = jax.process_index() == owner
+    if is_source and data is not None:
         padded[:size] = data
     with jax.set_mesh(None):
         received = multihost_utils.broadcast_one_to_all(padded.view(np.uint32), is_source)
