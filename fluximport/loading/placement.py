@@ -1,7 +1,7 @@
 """Reading lazy tensors onto devices, one shard at a time, in bounded host memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fluximport.progress import Advance, unreported
-from fluximport.tensors import Copier, LazyTensor, Pending, Storage, aligned_empty, bytes_requested
+from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, reading_cost, request_cost
 
 DEFAULT_HOST_BYTES = 512 << 20
 # Buffers go to the devices in batches, this many to the budget, while later ones are still being read.
@@ -47,28 +47,30 @@ def _shared_read(tensor: LazyTensor, regions: Sequence[Region], max_host_bytes: 
     whole, parts = _cut(tensor, box), [_cut(tensor, region) for region in regions]
     if whole.size != sum(part.size for part in parts) or 2 * whole.nbytes > max_host_bytes:
         return None
-    together, *apart = (bytes_requested(each, with_overhead=True) for each in (whole, *parts))
+    together, *apart = map(request_cost, (whole, *parts))
     return box if together * _WORTH_A_COPY < sum(apart) else None
 
 
-def _shards(tensor: LazyTensor, regions: Sequence[Region], box: Region | None) -> Iterator[LazyTensor]:
-    if box is not None:
-        tensor = _cut(tensor, box).whole()
+def _shards(tensor: LazyTensor, regions: Sequence[Region], max_host_bytes: int) -> list[LazyTensor]:
+    if (box := _shared_read(tensor, regions, max_host_bytes)) is not None:
+        block = _cut(tensor, box)
+        tensor = block.whole(is_final=True)
         regions = [tuple((a - start, b - start) for (a, b), (start, _) in zip(r, box, strict=True)) for r in regions]
-    return (_cut(tensor, region) for region in regions)
+    return [_cut(tensor, region) for region in regions]
 
 
 def cost(jobs: Iterable[Job], devices: set[Any], max_host_bytes: int) -> tuple[int, int]:
     """The bytes that `place` would ask of files, and a bound on those it would hold, on a host with `devices`."""
-    read, sizes, largest_block = 0, [0], 0
+    shards = []
     for tensor, sharding in jobs:
-        whole = [tuple((0, size) for size in tensor.shape)]
-        regions = list(regions_of(sharding, tensor.shape, devices & sharding.device_set)) if sharding else whole
-        box = _shared_read(tensor, regions, max_host_bytes)
-        read += sum(bytes_requested(_cut(tensor, region)) for region in ([box] if box else regions))
-        sizes += [_cut(tensor, region).nbytes for region in regions]
-        largest_block = max(largest_block, _cut(tensor, box).nbytes if box else 0)
-    return read, min(sum(sizes), max(max_host_bytes, *sizes)) + largest_block
+        if sharding is None:
+            shards.append(tensor)
+        else:
+            regions = regions_of(sharding, tensor.shape, devices & sharding.device_set)
+            shards += _shards(tensor, list(regions), max_host_bytes)
+    read, computing = reading_cost(shards)
+    sizes = [0, *(shard.nbytes for shard in shards)]
+    return read, min(sum(sizes), max(max_host_bytes, *sizes)) + computing
 
 
 @dataclass
@@ -116,7 +118,7 @@ class _Pipeline:
         while self._reading and size <= self._budget // _BATCHES:
             batch.append(self._reading.popleft())
             size += batch[-1].buffer.nbytes
-        # The last is done last, so this thread wakes once.
+        # Reads finish roughly in order, so waiting for the newest first wakes this thread only once.
         for transfer in reversed(batch):
             transfer.reading.wait()
         pairs = [(transfer, destination) for transfer in batch for destination in transfer.destinations]
@@ -163,16 +165,17 @@ def place(
     """Read each tensor into an array with its sharding, or on the default device where that is None."""
     pipeline = _Pipeline(max_host_bytes, advance)
     results = []
-    with Copier() as copier:
+    jobs = list(jobs)
+    with Copier(tensor for tensor, _ in jobs) as copier:
         for tensor, sharding in jobs:
             arrays: list[jax.Array] = []
             results.append((tensor.shape, tensor.dtype, sharding, arrays))
-            resolved: dict[Storage, Storage] = {}
-            for shard, destinations in _parts(tensor, sharding, max_host_bytes):
+            shards, destinations = _parts(tensor, sharding, max_host_bytes)
+            for shard, devices in zip(copier.parts(tensor, shards), destinations, strict=True):
                 pipeline.make_room(shard.nbytes)
                 buffer = aligned_empty(shard.shape, shard.dtype)
-                reading = copier.start(shard.copies(buffer), resolved)
-                pipeline.add(_Transfer(buffer, destinations, arrays, reading))
+                reading = copier.start(shard.copies(buffer))
+                pipeline.add(_Transfer(buffer, devices, arrays, reading))
         pipeline.drain()
     return [
         arrays[0]
@@ -184,14 +187,13 @@ def place(
 
 def _parts(
     tensor: LazyTensor, sharding: Sharding | None, max_host_bytes: int
-) -> Iterator[tuple[LazyTensor, Sequence[Sharding | None]]]:
+) -> tuple[list[LazyTensor], list[list[Sharding | None]]]:
+    """The distinct shards that this host needs, and where each goes."""
     if sharding is None:
-        yield tensor, [None]
-        return
+        return [tensor], [[None]]
     regions = regions_of(sharding, tensor.shape, sharding.addressable_devices)
-    box = _shared_read(tensor, list(regions), max_host_bytes)
-    for shard, devices in zip(_shards(tensor, list(regions), box), regions.values(), strict=True):
-        yield shard, [_on_device(device, sharding.memory_kind) for device in devices]
+    destinations = [[_on_device(device, sharding.memory_kind) for device in devices] for devices in regions.values()]
+    return _shards(tensor, list(regions), max_host_bytes), destinations
 
 
 def _on_device(device: Any, memory_kind: str | None) -> Any:

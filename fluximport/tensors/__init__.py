@@ -2,11 +2,14 @@
 
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import is_floating, widened
-from fluximport.tensors.copier import Copier, Pending
-from fluximport.tensors.joined import concatenate, stack
-from fluximport.tensors.lazy import LazyTensor, Strided, computed, constant, from_array, unreadable
-from fluximport.tensors.requests import bytes_requested
+from fluximport.tensors.computed import computed, constant, elementwise, regionwise, unreadable
+from fluximport.tensors.copier import Copier
+from fluximport.tensors.costs import reading_cost, request_cost
+from fluximport.tensors.lazy import LazyTensor
+from fluximport.tensors.regions import Region
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
+from fluximport.tensors.views import Strided, concatenate, from_array, stack
+from fluximport.tensors.workers import Pending
 
 __all__ = [
     "ComputedStorage",
@@ -14,15 +17,19 @@ __all__ = [
     "LazyTensor",
     "MemoryStorage",
     "Pending",
+    "Region",
     "Storage",
     "Strided",
     "aligned_empty",
-    "bytes_requested",
     "computed",
     "concatenate",
     "constant",
+    "elementwise",
     "from_array",
     "is_floating",
+    "reading_cost",
+    "regionwise",
+    "request_cost",
     "stack",
     "unreadable",
     "widened",

@@ -1,5 +1,6 @@
 """Casts that refuse to overflow."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -51,17 +52,30 @@ def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any] | None:
     return None
 
 
+def checked_cast(values: Any, dtype: np.dtype[Any], name: str) -> NDArray[Any]:
+    """`values` as a row-major array of `dtype`, copied only if need be."""
+    array = np.asarray(values)
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    out = np.empty(array.shape, dtype)
+    cast_into(out, array, name)
+    return out
+
+
 def cast_into(out: NDArray[Any], values: NDArray[Any], name: str) -> None:
     """Assign `values` to `out`, and raise an error about `name` if one of them does not fit."""
+    drops_imaginary = values.dtype.kind == "c" and out.dtype.kind != "c"
+    source = values.real if drops_imaginary else values
     with np.errstate(all="ignore"):
-        np.copyto(out, values, casting="unsafe")
-        if is_lossless(values.dtype, out.dtype):
-            return
-        lost = _overflowed(out, values)
+        np.copyto(out, source, casting="unsafe")
+        lost = None if not out.size or is_lossless(source.dtype, out.dtype) else _overflowed(out, source)
+    if drops_imaginary:
+        lost = np.asarray((values.imag != 0) | (False if lost is None else lost))
     if lost is not None and lost.any():
         raise RuleError(
             f"{printable(name)} holds {values[lost][0]}, which overflows in a cast from {values.dtype.name} "
-            f"to {out.dtype.name}. Keep a wider dtype for it (64-bit types need jax_enable_x64), or skip it."
+            f"to {out.dtype.name}, or has no value there. "
+            "Keep a wider dtype for it (64-bit types need jax_enable_x64), or skip it."
         )
 
 
@@ -70,16 +84,21 @@ def _overflowed(out: NDArray[Any], values: NDArray[Any]) -> NDArray[np.bool_] | 
     if out.dtype.kind == "c":
         return np.asarray(np.isfinite(values) & ~np.isfinite(out))
     if not is_floating(out.dtype):
-        return np.asarray((out.astype(values.dtype) != values) | ((out < 0) != (values < 0)))
+        # A float just past the largest integer can saturate, and then compare equal once it is cast back.
+        beyond = out.dtype.kind in "iu" and is_floating(values.dtype) and widened(values) >= np.iinfo(out.dtype).max + 1
+        return np.asarray((out.astype(values.dtype) != values) | ((out < 0) != (values < 0)) | beyond)
     if out.itemsize == 2 and _is_finite_half(out):
         return None
-    largest = float(_finfo(out.dtype).max)
+    limits = _finfo(out.dtype)
     wide = values if values.dtype.kind in "iuf" and values.itemsize >= 4 else values.astype(np.float32)
-    if -largest <= float(wide.min()) and float(wide.max()) <= largest:
+    if float(limits.min) <= float(wide.min()) and float(wide.max()) <= float(limits.max):
         return None
-    # Some narrow types have no infinity: they overflow to NaN, or saturate.
-    too_large = np.isfinite(wide) & (~np.isfinite(out) | (np.abs(wide) / 2 > largest))
-    return np.asarray(too_large | (np.isinf(wide) & ~np.isinf(out)))
+    lost = (np.isnan(wide) != np.isnan(out)) | (np.isinf(wide) != np.isinf(out))
+    if limits.bits < 8:
+        # These have neither infinity nor NaN, and saturate. Half a step past the largest value would round up.
+        half_step = 2.0 ** (math.floor(math.log2(float(limits.max))) - limits.nmant - 1)
+        lost |= np.abs(widened(wide)) >= float(limits.max) + half_step
+    return np.asarray(lost)
 
 
 def _is_finite_half(values: NDArray[Any]) -> bool:

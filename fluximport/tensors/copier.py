@@ -1,12 +1,20 @@
-"""Running copies on a pool of threads."""
+"""Reading lazy tensors on a pool of threads."""
 
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
 
-from fluximport.tensors.storage import Storage
-from fluximport.tensors.tiles import Copy, TileReader, copy_at_once
+from numpy.typing import NDArray
+
+from fluximport.tensors.buffers import aligned_empty
+from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.regions import RegionStorage
+from fluximport.tensors.storage import ComputedStorage, Storage
+from fluximport.tensors.tiles import TileReader, copy_at_once
+from fluximport.tensors.workers import Pending, Workers
+
+Part = TypeVar("Part", bound=Readable)
 
 # Long enough to outweigh the hand-over, and to keep two threads off the same pages of a result.
 _TASK_BYTES = 16 << 20
@@ -14,54 +22,114 @@ _TASK_BYTES = 16 << 20
 _INLINE_BYTES = 128 << 10
 
 
-class Pending:
-    """Copies that are under way."""
-
-    def __init__(self, futures: list[Future[None]]) -> None:
-        self._futures = futures
-
-    def wait(self) -> None:
-        for future in self._futures:
-            future.result()
-
-
 class Copier:
-    """A context manager that runs copies in the background. Leaving it cancels those not yet begun."""
+    """A context manager that runs copies in the background. Leaving it abandons those that are not done.
 
-    def __init__(self) -> None:
-        self._pools: dict[int, ThreadPoolExecutor] = {}
+    `tensors` are those that will be read. A result that exists only whole is computed once for all of them, and is
+    dropped when the last one that uses it has been through `parts` or `slabs`.
+    """
+
+    def __init__(self, tensors: Iterable[Readable] = ()) -> None:
+        self._workers = Workers()
         self._local = threading.local()
+        self._users: dict[Storage, int] = {}
+        self._resolved: dict[Storage, Storage] = {}
+        self._using_results: list[Pending] = []
+        for tensor in tensors:
+            self._hold(tensor)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for pool in self._pools.values():
-            pool.shutdown(cancel_futures=True)
+        self._workers.stop()
+        self._resolved.clear()
 
-    def start(self, copies: Iterable[Copy], resolved: dict[Storage, Storage] | None = None) -> Pending:
-        """Begin the copies. A computed storage is computed once, and once only for calls that share `resolved`."""
-        resolved = {} if resolved is None else resolved
-        futures = []
+    def read(self, tensor: Readable) -> NDArray[Any]:
+        out = aligned_empty(tensor.shape, tensor.dtype)
+        self.start(tensor.copies(out)).wait()
+        return out
+
+    def slabs(self, tensor: Readable, max_bytes: int) -> Iterator[NDArray[Any]]:
+        """The values of one of the copier's tensors, in consecutive row-major parts of at most `max_bytes`."""
+        return map(self.read, self.parts(tensor, list(tensor.slabs(max_bytes))))
+
+    def parts(self, tensor: Readable, parts: Sequence[Part]) -> Iterator[Part]:
+        """Yield the parts in which one of the copier's tensors is read. Start each before taking the next."""
+        for part in parts:
+            self._hold(part)
+        self._release(tensor)
+        for part in parts:
+            yield part
+            self._release(part)
+
+    def start(self, copies: Iterable[Copy]) -> Pending:
+        pending = Pending(self._workers)
+        resolved: dict[Storage, Storage] = {}
         for copy in copies:
-            if copy.storage not in resolved:
-                resolved[copy.storage] = copy.storage.resolve()
-            storage = resolved[copy.storage]
+            storage = self._resolve(copy.storage, resolved)
             if storage is not copy.storage:
                 copy = copy._replace(storage=storage)
             # A storage that reads through wide gaps is slow to answer, and wants its requests side by side.
             is_distant = storage.gap_bytes > Storage.gap_bytes
             if not is_distant and copy.out.nbytes <= _INLINE_BYTES:
                 if not copy_at_once(copy):
-                    self._run(copy.in_file_order())
+                    self._run(copy.in_file_order(), resolved)
                 continue
-            if storage.readers not in self._pools:
-                self._pools[storage.readers] = ThreadPoolExecutor(storage.readers, "fluximport")
-            for task in copy.in_file_order().tasks(0 if is_distant else _TASK_BYTES):
-                futures.append(self._pools[storage.readers].submit(self._run, task))
-        return Pending(futures)
+            for task in _tasks(copy.in_file_order(), 0 if is_distant else _TASK_BYTES):
+                self._workers.submit(partial(self._run, task, resolved), pending, storage.readers)
+        if pending.left and any(isinstance(storage, ComputedStorage) for storage in resolved):
+            self._using_results.append(pending)
+        return pending
 
-    def _run(self, copy: Copy) -> None:
+    def _run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         if not hasattr(self._local, "reader"):
             self._local.reader = TileReader()
-        self._local.reader.run(copy)
+        self._local.reader.run(copy, resolved)
+
+    def _resolve(self, storage: Storage, resolved: dict[Storage, Storage]) -> Storage:
+        """Prepare a storage and those under it, so that no copy thread downloads a file or runs a user's function."""
+        if storage not in resolved:
+            if isinstance(storage, RegionStorage):
+                for tensor in storage.inputs:
+                    for below in tensor.storages():
+                        self._resolve(below, resolved)
+            resolved[storage] = self._resolved.get(storage) or self._resolve_anew(storage)
+        return resolved[storage]
+
+    def _resolve_anew(self, storage: Storage) -> Storage:
+        if isinstance(storage, ComputedStorage):
+            # Earlier results stay in memory until their copies are done.
+            while self._using_results:
+                self._using_results.pop().wait()
+            result = storage.compute(self.read)
+        else:
+            result = storage.resolve()
+        if result is not storage and storage in self._users:
+            self._resolved[storage] = result
+            for tensor in storage.inputs:
+                self._release(tensor)
+        return result
+
+    def _hold(self, tensor: Readable) -> None:
+        for storage in tensor.storages():
+            self._users[storage] = count = self._users.get(storage, 0) + 1
+            for below in storage.inputs if count == 1 else ():
+                self._hold(below)
+
+    def _release(self, tensor: Readable) -> None:
+        for storage in tensor.storages():
+            if (count := self._users.get(storage, 0)) > 1:
+                self._users[storage] = count - 1
+            elif count:
+                del self._users[storage]
+                # A storage that was computed has released its inputs already.
+                for below in () if self._resolved.pop(storage, None) else storage.inputs:
+                    self._release(below)
+
+
+def _tasks(copy: Copy, task_bytes: int) -> Iterator[Copy]:
+    if isinstance(copy.storage, RegionStorage):
+        # Computing takes longer than copying, so shorter tasks are worth handing over.
+        return (part for part, _ in copy.storage.tiles(copy, task_bytes // 2))
+    return copy.tasks(task_bytes)

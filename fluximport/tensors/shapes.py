@@ -25,6 +25,11 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def coalesce(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
     """The same elements in the same order, on as few axes as possible."""
     sizes: list[int] = []

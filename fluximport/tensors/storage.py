@@ -33,6 +33,10 @@ class Storage(ABC):
     """How many requests to have under way."""
     problem: str | None = None
     """Why the bytes cannot be read, where that is known without trying."""
+    inputs: Sequence[Any] = ()
+    """The lazy tensors from which the bytes are computed."""
+    is_unrounded: bool = False
+    """Whether the values have more digits than their tensor's dtype. A cast starts from these, and so rounds once."""
 
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -78,18 +82,37 @@ class MemoryStorage(Storage):
 
 
 class ComputedStorage(Storage):
-    """Bytes that exist only whole. `produce` makes them afresh for each read."""
+    """Bytes that exist only whole. `produce` makes them from the arrays of `inputs`, each time that it is resolved."""
 
-    def __init__(self, name: str, size: int, produce: Callable[[], Any], problem: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        produce: Callable[..., Any],
+        problem: str | None = None,
+        *,
+        inputs: Sequence[Any] = (),
+    ) -> None:
         self.name = name
         self.size = size
-        self.problem = problem
+        self.problem = problem or next((tensor.problem for tensor in inputs if tensor.problem), None)
+        self.inputs = inputs
         self._produce = produce
 
     def resolve(self) -> Storage:
+        return self.compute(lambda tensor: tensor.read())
+
+    def compute(self, read: Callable[[Any], NDArray[Any]]) -> Storage:
         if self.problem is not None:
             raise CheckpointError(self.problem)
-        return MemoryStorage(self.name, self._produce())
+        return MemoryStorage(self.name, self._produce(*map(read, self.inputs)))
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self.resolve().read_into(offset, buffers)
+
+
+class WholeStorage(ComputedStorage):
+    """A tensor's own values, read all at once."""
+
+    def __init__(self, tensor: Any) -> None:
+        super().__init__("a tensor", tensor.nbytes, lambda values: values, inputs=[tensor])

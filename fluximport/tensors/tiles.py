@@ -1,8 +1,8 @@
-"""Cutting one strided copy into tiles that suit the storage and the processor's caches."""
+"""Carrying out copies, a tile at a time."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,93 +11,21 @@ from numpy.typing import NDArray
 from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import cast_into
+from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.regions import RegionStorage
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import MemoryStorage, Storage
 
 _CACHE_LINE = 64
-# A transposing tile takes this many source rows, so that it writes runs of whole cache lines.
-_TRANSPOSED_ROWS = 256
-_LARGEST_TILE = 16 << 20
 _MOST_BUFFERS = 1024
 _MOST_STAGINGS = 32
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
-class Copy(NamedTuple):
-    """Fill `out` from a strided window of the same shape. `name` is for errors."""
-
-    storage: Storage
-    offset: int
-    strides: Shape
-    stored: np.dtype[Any]
-    out: NDArray[Any]
-    name: str
-
-    def part(self, index: tuple[slice, ...]) -> "Copy":
-        return self._replace(offset=self.offset_of(index), out=self.out[index])
-
-    def offset_of(self, index: tuple[slice, ...]) -> int:
-        return self.offset + sum(part.start * stride for part, stride in zip(index, self.strides, strict=False))
-
-    def in_file_order(self) -> "Copy":
-        """The same copy with strides that are positive and falling, on at least one axis."""
-        offset, out = self.offset, self.out
-        if any(stride < 0 for stride in self.strides):
-            offset += sum((size - 1) * min(s, 0) for size, s in zip(out.shape, self.strides, strict=True))
-            out = out[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in self.strides)]
-        order = sorted(range(out.ndim), key=lambda axis: -abs(self.strides[axis]))
-        kept = [axis for axis in order if out.shape[axis] > 1]
-        out = out.transpose(order).reshape([out.shape[axis] for axis in kept] or [1])
-        strides = tuple(abs(self.strides[axis]) for axis in kept) or (self.stored.itemsize,)
-        return self._replace(offset=offset, strides=strides, out=out)
-
-    def run_axis(self) -> int:
-        """The first axis from which on the window is dense enough to fetch in one request."""
-        span = self.stored.itemsize
-        for axis in reversed(range(self.out.ndim)):
-            if self.out.shape[axis] > 1 and self.strides[axis] - span >= self.storage.gap_bytes:
-                return axis + 1
-            span += (self.out.shape[axis] - 1) * self.strides[axis]
-        return 0
-
-    def fetched_bytes(self, start: int = 0) -> int:
-        """The bytes fetched for one index of the axes before `start`."""
-        shape, run = self.out.shape, max(self.run_axis(), start)
-        span = shapes.extent(shape[run:], self.strides[run:], self.stored.itemsize)
-        return math.prod(shape[start:run]) * span
-
-    def is_transposing(self) -> bool:
-        return self.out.ndim > 1 and abs(self.out.strides[-1]) > self.out.itemsize
-
-    def tiles(self) -> Iterator[tuple[slice, ...]]:
-        """Cut a copy that is in file order into blocks of about one request each."""
-        return shapes.blocks(self.out.shape, *self._tiling())
-
-    def tasks(self, task_bytes: int) -> Iterator["Copy"]:
-        """Cut a copy that is in file order into runs of whole tiles, of at most about `task_bytes`."""
-        axis, count = self._tiling()
-        tile_bytes = count * math.prod(self.out.shape[axis + 1 :]) * self.out.itemsize
-        return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // tile_bytes)))
-
-    def _tiling(self) -> tuple[int, int]:
-        """The axis along which to cut, and how many of its indices make a tile."""
-        budget = self.storage.block_bytes
-        if self.is_transposing():
-            fastest = min(range(self.out.ndim), key=lambda axis: abs(self.out.strides[axis]))
-            rows = _TRANSPOSED_ROWS * self._step_bytes(fastest)
-            budget = min(max(rows, budget), _LARGEST_TILE)
-        last = self.out.ndim - 1
-        axis = next((axis for axis in range(last) if self.fetched_bytes(axis + 1) <= budget), last)
-        return axis, max(1, budget // max(1, self._step_bytes(axis)))
-
-    def _step_bytes(self, axis: int) -> int:
-        return self.strides[axis] if axis >= self.run_axis() else self.fetched_bytes(axis + 1)
-
-
 def copy_at_once(copy: Copy) -> bool:
     """Carry out a small copy without tiling, if its window has no gaps and needs no cast. Say whether it did."""
     storage, offset, strides, stored, out, _ = copy
-    if stored != out.dtype or min(strides, default=0) < 0:
+    if stored != out.dtype or isinstance(storage, RegionStorage) or min(strides, default=0) < 0:
         return False
     if (span := shapes.extent(out.shape, strides, stored.itemsize)) > out.nbytes:
         return False
@@ -122,9 +50,14 @@ class TileReader:
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
         self._stagings: dict[tuple[Any, ...], _Staging] = {}
 
-    def run(self, copy: Copy) -> None:
-        """Carry out a copy that is in file order."""
+    def run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
+        """Carry out a copy that is in file order. `resolved` stands in for the storages under a computed one."""
         storage, is_transposing = copy.storage, copy.is_transposing()
+        if isinstance(storage, RegionStorage):
+            for tile, region in storage.tiles(copy):
+                arrays = [self._read(part, resolved) for part in storage.parts_for(region)]
+                self._write(tile.out, storage.values(tile, region, arrays), is_transposing, copy.name)
+            return
         if not isinstance(storage, MemoryStorage) and _is_verbatim(copy):
             storage.read_into(copy.offset, [copy.out.reshape(-1).view(np.uint8).data])
             return
@@ -137,15 +70,24 @@ class TileReader:
                 requests, values = self._stagings.get(key) or self._stage(key, copy._replace(out=out))
                 for skipped, buffers in requests:
                     storage.read_into(offset + skipped, buffers)
-            if values.dtype != out.dtype:
-                # Casting is fastest on rows as they lie, so it comes before a transposition.
-                cast = self._padded(1, out.shape, out.dtype) if is_transposing else out
-                cast_into(cast, values, copy.name)
-                values = cast
-            if values is not out:
-                # NumPy's fast strided loops serve its own dtypes only.
-                bits = _UNSIGNED.get(out.itemsize, out.dtype)
-                np.copyto(out.view(bits), values.view(bits))
+            self._write(out, values, is_transposing, copy.name)
+
+    def _read(self, tensor: Readable, resolved: Mapping[Storage, Storage]) -> NDArray[Any]:
+        out = np.empty(tensor.shape, tensor.dtype)
+        for copy in tensor.copies(out):
+            self.run(copy._replace(storage=resolved[copy.storage]).in_file_order(), resolved)
+        return out
+
+    def _write(self, out: NDArray[Any], values: NDArray[Any], is_transposing: bool, name: str) -> None:
+        if values.dtype != out.dtype:
+            # Casting is fastest on rows as they lie, so it comes before a transposition.
+            cast = self._padded(1, out.shape, out.dtype) if is_transposing else out
+            cast_into(cast, values, name)
+            values = cast
+        if values is not out:
+            # NumPy's fast strided loops serve its own dtypes only.
+            bits = _UNSIGNED.get(out.itemsize, out.dtype)
+            np.copyto(out.view(bits), values.view(bits))
 
     def _stage(self, key: tuple[Any, ...], tile: Copy) -> _Staging:
         shape, itemsize = tile.out.shape, tile.stored.itemsize

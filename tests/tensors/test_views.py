@@ -45,7 +45,7 @@ def fresh(rng, shape, dtype):
 
 def random_operation(rng, tensor, array):
     axis = int(rng.integers(array.ndim))
-    match rng.integers(6):
+    match rng.integers(7):
         case 0:
             axes = rng.permutation(array.ndim).tolist()
             return tensor.transpose(axes), array.transpose(axes)
@@ -56,6 +56,9 @@ def random_operation(rng, tensor, array):
         case 2 | 3:
             shape = random_shape(rng, array.size)
             return tensor.reshape(shape), array.reshape(shape)
+        case 5:
+            indices = rng.integers(array.shape[axis], size=rng.integers(1, 13))
+            return tensor.take(axis, indices), array.take(indices, axis)
         case 4:
             shape = (*array.shape[:axis], int(rng.integers(1, 5)), *array.shape[axis + 1 :])
             other, values = fresh(rng, shape, array.dtype)
@@ -136,13 +139,19 @@ def test_runs_merge_when_their_gap_is_under_a_page(columns, requests, share):
         (1e300, np.float64, np.float32),
         (500, np.float32, ml_dtypes.float8_e4m3fn),
         (math.inf, np.float32, ml_dtypes.float8_e4m3fn),
+        (7, np.float32, ml_dtypes.float4_e2m1fn),
+        (math.nan, np.float32, ml_dtypes.float4_e2m1fn),
+        (-1, np.float32, ml_dtypes.float8_e8m0fnu),
+        (0, np.float32, ml_dtypes.float8_e8m0fnu),
+        (2.0**31, np.float32, np.int32),
+        (1j, np.complex64, np.float32),
         (2**31, np.int64, np.int32),
         (-1, np.int32, np.uint32),
         (1e300j, np.complex128, np.complex64),
     ],
 )
 def test_a_cast_that_overflows_is_an_error(value, source, target):
-    tensor = stored(np.array([[0, 1], [value, 2]], source)).astype(target, "layer/kernel")
+    tensor = stored(np.array([[4, 1], [value, 2]], source)).astype(target, "layer/kernel")
     for view in (tensor, tensor.transpose([1, 0])):
         with pytest.raises(RuleError, match=r"layer/kernel.*overflows"):
             view.read()

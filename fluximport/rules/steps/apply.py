@@ -33,9 +33,16 @@ class _Apply(Step):
         if self._inverse is None:
             raise Misfit(f"{self!r} has no inverse. Give it one: fx.apply(function, inverse=...).")
         name = f"the result of the inverse of {self!r}"
-        wide = np.dtype(np.float64) if is_floating(original.dtype) else original.dtype
-        # Wide, so that it is the export's checked cast that narrows the values.
-        return computed(self._inverse, [result], original.shape, wide, name=name)
+        inverse = self._inverse
+        if is_floating(original.dtype):
+            # Wide, so that it is the export's checked cast that narrows the values.
+            return computed(inverse, [result], original.shape, np.float64, name=name)
+
+        def nearest(values: NDArray[Any]) -> NDArray[Any]:
+            restored = np.asarray(inverse(values))
+            return np.rint(restored) if is_floating(restored.dtype) and original.dtype.kind != "c" else restored
+
+        return computed(nearest, [result], original.shape, original.dtype, name=name)
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         raise Misfit(
@@ -61,6 +68,7 @@ def apply(function: ArrayFunction, inverse: ArrayFunction | None = None) -> Step
     """Pass the whole tensor, as a NumPy array, through `function`. An export needs the `inverse`.
 
     The array has the file's dtype, so widen a 16-bit one before any arithmetic.
-    Planning calls `function` on made-up values, to learn the shape and dtype of its result.
+    Planning calls `function` on made-up values, to learn the shape and dtype of its result. An import or a save
+    then calls it once for each tensor. For integers in the file, the result of `inverse` is rounded to the nearest.
     """
     return _Apply(function, inverse)

@@ -1,6 +1,6 @@
 """Operations that make one tensor from several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fluximport.errors import RuleError, warn
 from fluximport.rules.values import Misfit, Operation
-from fluximport.tensors import LazyTensor, computed, concatenate, constant, stack, widened
+from fluximport.tensors import LazyTensor, computed, concatenate, constant, elementwise, regionwise, stack, widened
 from fluximport.text import format_shape
 
 
@@ -59,10 +59,11 @@ class BiasSum(Operation):
         return "sum"
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        shape, dtype = inputs[0].shape, inputs[0].dtype
-        return computed(
-            lambda a, b: widened(a) + widened(b), inputs, shape, dtype, name="a summed bias", is_arithmetic=True
-        )
+        if inputs[0].shape != inputs[1].shape:
+            raise Misfit(f"cannot add {format_shape(inputs[0].shape)} and {format_shape(inputs[1].shape)}")
+        wide = _wide_dtype(inputs[0])
+        terms = [tensor.astype(wide) for tensor in inputs]
+        return elementwise(np.add, terms, inputs[0].dtype, held=wide, name="a summed bias")
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         return [result, constant(0, result.shape, result.dtype)]
@@ -114,21 +115,25 @@ class WeightNorm(Operation):
             norm = _norm(v, axes)
             if not norm.all():
                 raise RuleError("a weight-normed tensor has a direction of length zero, so it has no value")
-            return np.asarray(widened(v) * (widened(g) / norm))
+            return np.asarray(v * (g / norm))
 
-        return computed(combine, inputs, direction.shape, direction.dtype, name="a merged weight", is_arithmetic=True)
+        wide = _wide_dtype(direction)
+        operands = [direction.astype(wide), length.astype(_wide_dtype(length))]
+        return _by_rows(combine, operands, axes, direction.dtype, wide)
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
-        axes, shape = self._axes(*inputs), inputs[1].shape
-        return [
+        axes, wide = self._axes(*inputs), np.dtype(np.float64)
+
+        def direction(w: NDArray[Any]) -> NDArray[Any]:
             # Any direction serves for a length of zero, except zero itself.
-            computed(
-                lambda w: np.where(_norm(w, axes) > 0, w, np.ones_like(w)),
-                [result],
-                result.shape,
-                result.dtype,
-            ),
-            computed(lambda w: _norm(w, axes).reshape(shape), [result], shape, np.float64),
+            return np.where(_norm(w, axes) > 0, w, np.ones_like(w))
+
+        # Tiles are sized by their results, so each length is repeated for all the elements that it is the norm of.
+        lengths = _by_rows(lambda w: np.broadcast_to(_norm(w, axes), w.shape), [result], axes, wide, wide)
+        first = [slice(1 if axis in axes else None) for axis in range(result.ndim)]
+        return [
+            _by_rows(direction, [result], axes, result.dtype, result.dtype),
+            lengths.region(first).reshape(inputs[1].shape),
         ]
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
@@ -145,6 +150,35 @@ class WeightNorm(Operation):
                 f"the length {format_shape(length.shape)} does not fit the direction {format_shape(direction.shape)}"
             )
         return tuple(axis for axis, size in enumerate(sizes) if size == 1)
+
+
+def _by_rows(
+    function: Callable[..., Any],
+    inputs: Sequence[LazyTensor],
+    axes: tuple[int, ...],
+    dtype: np.dtype[Any],
+    held: np.dtype[Any],
+) -> LazyTensor:
+    """A result of the first input's shape, in tiles that are whole from the first of `axes` on."""
+    shape, name = inputs[0].shape, "a weight-normed tensor"
+    # Where a norm spans the first axis, every tile would need the whole tensor.
+    if 0 in axes and shape[0] > 1:
+        return computed(function, inputs, shape, dtype, held=held, name=name)
+    cut = min((axis for axis in axes if shape[axis] > 1), default=len(shape))
+    return regionwise(
+        lambda _, *arrays: function(*arrays),
+        inputs,
+        shape,
+        dtype,
+        needs=lambda region: [region[: min(cut, tensor.ndim)] for tensor in inputs],
+        grain=(1,) * cut + shape[cut:],
+        held=held,
+        name=name,
+    )
+
+
+def _wide_dtype(tensor: LazyTensor) -> np.dtype[Any]:
+    return widened(np.empty(0, tensor.dtype)).dtype
 
 
 def _norm(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:

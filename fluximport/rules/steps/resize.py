@@ -31,43 +31,34 @@ class _Take(Step):
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         axis = self.axis_of(tensor, self.axis)
-        return concatenate([tensor.narrow(axis, run) for run in self._runs(tensor, axis)], axis)
+        kept = self._kept(tensor, axis)
+        return tensor.narrow(axis, kept) if isinstance(kept, range) else tensor.take(axis, kept)
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         axis = self.axis_of(original, self.axis)
-        placed = []
-        position = 0
-        for run in self._runs(original, axis):
-            for part in [run] if abs(run.step) == 1 else [range(i, i + 1) for i in run]:
-                rows = range(position, position + len(part))[:: part.step]
-                placed.append((min(part[0], part[-1]), result.narrow(axis, rows)))
-                position += len(part)
-        parts = []
-        done = 0
-        for start, rows_taken in sorted(placed, key=lambda item: item[0]):
-            if start < done:
-                raise Misfit(f"{self!r} takes index {start} twice, so it has no inverse")
-            parts += [original.narrow(axis, range(done, start)), rows_taken]
-            done = start + rows_taken.shape[axis]
-        return concatenate([*parts, original.narrow(axis, range(done, original.shape[axis]))], axis)
+        kept = np.asarray(self._kept(original, axis))
+        counts = np.bincount(kept, minlength=original.shape[axis])
+        if counts.max() > 1:
+            raise Misfit(f"{self!r} takes index {np.argmax(counts > 1)} twice, so it has no inverse")
+        others = np.flatnonzero(counts == 0)
+        both = concatenate([result, original.take(axis, others)], axis) if others.size else result
+        return both.take(axis, np.argsort(np.concatenate([kept, others])))
 
-    def _runs(self, tensor: LazyTensor, axis: int) -> list[range]:
+    def _kept(self, tensor: LazyTensor, axis: int) -> range | NDArray[np.intp]:
         size = tensor.shape[axis]
+        kept: range | NDArray[np.intp]
         if isinstance(self.indices, slice):
             # Python would clip the bounds, and so hide a tensor that is smaller than the rule expects.
             if any(bound is not None and abs(bound) > size for bound in (self.indices.start, self.indices.stop)):
                 raise self.misfit(tensor, f"axis {axis} has only {size} entries")
-            runs = [range(size)[self.indices]]
+            kept = range(size)[self.indices]
+        elif outside := [index for index in self.indices if not -size <= index < size]:
+            raise self.misfit(tensor, f"axis {axis} has no index {outside[0]}")
         else:
-            runs = []
-            for index in self.indices:
-                if not -size <= index < size:
-                    raise self.misfit(tensor, f"axis {axis} has no index {index}")
-                start = runs.pop().start if runs and runs[-1].stop == index % size else index % size
-                runs.append(range(start, index % size + 1))
-        if not any(runs):
+            kept = np.array(self.indices, np.intp) % max(size, 1)
+        if not len(kept):
             raise self.misfit(tensor, "it selects nothing")
-        return runs
+        return kept
 
 
 def take(indices: slice | Sequence[int] | NDArray[np.integer], axis: int = 0) -> Step:
@@ -109,7 +100,7 @@ class _Pad(Step):
         shape[axis] = self.size - shape[axis]
         if shape[axis] < 0:
             raise self.misfit(tensor, f"axis {axis} is already longer than {self.size}; take() shortens it")
-        return concatenate([tensor, constant(value, shape, tensor.dtype)], axis)
+        return concatenate([tensor, constant(value, shape, tensor.dtype, f"the padding of {self!r}")], axis)
 
 
 def pad(size: int, axis: int = 0, *, value: float = 0) -> Step:

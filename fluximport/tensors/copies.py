@@ -1,0 +1,102 @@
+"""One strided copy, and how to cut it into tiles that suit the storage and the processor's caches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.tensors import shapes
+from fluximport.tensors.shapes import Shape
+from fluximport.tensors.storage import Storage
+
+# A transposing tile takes this many source rows, so that it writes runs of whole cache lines.
+_TRANSPOSED_ROWS = 256
+LARGEST_TILE = 16 << 20
+
+
+class Copy(NamedTuple):
+    """Fill `out` from a strided window of the same shape. `name` is for errors."""
+
+    storage: Storage
+    offset: int
+    strides: Shape
+    stored: np.dtype[Any]
+    out: NDArray[Any]
+    name: str
+
+    def part(self, index: tuple[slice, ...]) -> "Copy":
+        return self._replace(offset=self.offset_of(index), out=self.out[index])
+
+    def offset_of(self, index: tuple[slice, ...]) -> int:
+        return self.offset + sum(part.start * stride for part, stride in zip(index, self.strides, strict=False))
+
+    def in_file_order(self) -> "Copy":
+        """The same copy with strides that are positive and falling, on at least one axis."""
+        offset, out = self.offset, self.out
+        if any(stride < 0 for stride in self.strides):
+            offset += sum((size - 1) * min(s, 0) for size, s in zip(out.shape, self.strides, strict=True))
+            out = out[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in self.strides)]
+        order = sorted(range(out.ndim), key=lambda axis: -abs(self.strides[axis]))
+        kept = [axis for axis in order if out.shape[axis] > 1]
+        out = out.transpose(order).reshape([out.shape[axis] for axis in kept] or [1])
+        strides = tuple(abs(self.strides[axis]) for axis in kept) or (self.stored.itemsize,)
+        return self._replace(offset=offset, strides=strides, out=out)
+
+    def run_axis(self) -> int:
+        """The first axis from which on the window is dense enough to fetch in one request."""
+        span = self.stored.itemsize
+        for axis in reversed(range(self.out.ndim)):
+            if self.out.shape[axis] > 1 and self.strides[axis] - span >= self.storage.gap_bytes:
+                return axis + 1
+            span += (self.out.shape[axis] - 1) * self.strides[axis]
+        return 0
+
+    def fetched_bytes(self, start: int = 0) -> int:
+        """The bytes fetched for one index of the axes before `start`."""
+        shape, run = self.out.shape, max(self.run_axis(), start)
+        span = shapes.extent(shape[run:], self.strides[run:], self.stored.itemsize)
+        return math.prod(shape[start:run]) * span
+
+    def is_transposing(self) -> bool:
+        return self.out.ndim > 1 and abs(self.out.strides[-1]) > self.out.itemsize
+
+    def tiles(self) -> Iterator[tuple[slice, ...]]:
+        """Cut a copy that is in file order into blocks of about one request each."""
+        return shapes.blocks(self.out.shape, *self._tiling())
+
+    def tasks(self, task_bytes: int) -> Iterator["Copy"]:
+        """Cut a copy that is in file order into runs of whole tiles, of at most about `task_bytes`."""
+        axis, count = self._tiling()
+        tile_bytes = count * math.prod(self.out.shape[axis + 1 :]) * self.out.itemsize
+        return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // tile_bytes)))
+
+    def _tiling(self) -> tuple[int, int]:
+        """The axis along which to cut, and how many of its indices make a tile."""
+        budget = self.storage.block_bytes
+        if self.is_transposing():
+            fastest = min(range(self.out.ndim), key=lambda axis: abs(self.out.strides[axis]))
+            rows = _TRANSPOSED_ROWS * self._step_bytes(fastest)
+            budget = min(max(rows, budget), LARGEST_TILE)
+        last = self.out.ndim - 1
+        axis = next((axis for axis in range(last) if self.fetched_bytes(axis + 1) <= budget), last)
+        return axis, max(1, budget // max(1, self._step_bytes(axis)))
+
+    def _step_bytes(self, axis: int) -> int:
+        return self.strides[axis] if axis >= self.run_axis() else self.fetched_bytes(axis + 1)
+
+
+class Readable(Protocol):
+    """What the copying code needs of a lazy tensor."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def storages(self) -> Iterator[Storage]: ...
+
+    def copies(self, out: NDArray[Any]) -> Iterator[Copy]: ...
+
+    def region(self, index: Sequence[slice]) -> "Readable": ...
+
+    def slabs(self, max_bytes: int) -> Iterator["Readable"]: ...

@@ -1,0 +1,79 @@
+"""Threads that can be abandoned.
+
+`ThreadPoolExecutor` joins its threads when the interpreter exits, so one stalled request would keep the process alive.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+
+Task = Callable[[], None]
+
+
+class Workers:
+    """Runs groups of tasks on daemon threads. The first error stops them all, and every `wait` raises it."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, queue.SimpleQueue[tuple[Task, Pending] | None]] = {}
+        self._started: dict[int, int] = {}
+        self._changed = threading.Condition()
+        self._error: BaseException | None = None
+        self._is_stopped = False
+
+    def submit(self, task: Task, group: "Pending", width: int) -> None:
+        """Queue a task for the pool that has up to `width` threads."""
+        with self._changed:
+            self._raise_error()
+            group.left += 1
+        if width not in self._queues:
+            self._queues[width], self._started[width] = queue.SimpleQueue(), 0
+        self._queues[width].put((task, group))
+        if self._started[width] < width:
+            self._started[width] += 1
+            threading.Thread(target=self._work, args=(self._queues[width],), name="fluximport", daemon=True).start()
+
+    def wait(self, group: "Pending") -> None:
+        with self._changed:
+            group.is_awaited = True
+            self._changed.wait_for(lambda: not group.left or self._error is not None)
+            self._raise_error()
+
+    def stop(self) -> None:
+        """Drop the tasks that have not begun, and return without waiting for those that have."""
+        self._is_stopped = True
+        for width, tasks in self._queues.items():
+            for _ in range(self._started[width]):
+                tasks.put(None)
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _work(self, tasks: "queue.SimpleQueue[tuple[Task, Pending] | None]") -> None:
+        while (item := tasks.get()) is not None:
+            group = item[1]
+            try:
+                if not self._is_stopped and self._error is None:
+                    item[0]()
+            except BaseException as error:
+                self._error = self._error or error
+            # The task refers to large arrays, which must be free by the time that its group is done.
+            del item
+            with self._changed:
+                group.left -= 1
+                if self._error is not None or (group.is_awaited and not group.left):
+                    self._changed.notify_all()
+
+
+class Pending:
+    """A group of tasks that are under way."""
+
+    __slots__ = ("_workers", "is_awaited", "left")
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self.left = 0
+        self.is_awaited = False
+
+    def wait(self) -> None:
+        self._workers.wait(self)
