@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,29 @@ class _Affine(Step):
         return np.dtype(np.float32 if fits and is_ordinary else np.float64)
 
 
+@dataclass(frozen=True, repr=False)
+class _ScaleByShape(Step):
+    factor_of: Callable[[tuple[int, ...]], float]
+
+    def __repr__(self) -> str:
+        return f"scale({getattr(self.factor_of, '__name__', 'function')})"
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        return self._step_for(tensor).do(tensor)
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        return self._step_for(original).undo(result, original)
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return self._step_for(inputs[0]).forward_moments(inputs)
+
+    def _step_for(self, tensor: LazyTensor) -> Step:
+        try:
+            return scale(self.factor_of(tensor.shape))
+        except Exception as error:
+            raise self.misfit(tensor, f"working out the factor raised {error!r}") from error
+
+
 def _checked(name: str, number: Any) -> float:
     value = np.asarray(number)
     is_real = isinstance(number, numbers.Real) or value.dtype.kind in "iu" or is_floating(value.dtype)
@@ -84,14 +107,17 @@ def _checked(name: str, number: Any) -> float:
     return float(number)
 
 
-def scale(factor: float) -> Step:
+def scale(factor: float | Callable[[tuple[int, ...]], float]) -> Step:
     """Multiply by `factor`, in float32 or wider, and round once, to the leaf's dtype. An export divides.
 
+    `factor` is a number, or a function that gives one from the shape of the tensor at this step.
     Integers and 8-bit floats become float32. Optimizer moments cannot follow this step.
 
     >>> fx.scale(0.125)
     scale(0.125)
     """
+    if callable(factor):
+        return _ScaleByShape(factor)
     if not (number := _checked("scale", factor)):
         raise RuleError("scale(0) would erase the tensor, and has no inverse. To start a leaf anew, use fx.fresh.")
     return _Affine("scale", np.multiply, np.divide, number)
