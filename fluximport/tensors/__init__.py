@@ -9,7 +9,7 @@ from fluximport.tensors.lazy import LazyTensor
 from fluximport.tensors.regions import Region
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
 from fluximport.tensors.views import Strided, concatenate, from_array, stack
-from fluximport.tensors.workers import Pending
+from fluximport.tensors.workers import Pending, map_on_threads
 
 __all__ = [
     "ComputedStorage",
@@ -27,6 +27,7 @@ __all__ = [
     "elementwise",
     "from_array",
     "is_floating",
+    "map_on_threads",
     "reading_cost",
     "regionwise",
     "request_cost",

@@ -5,9 +5,15 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Task = Callable[[], None]
+
+_SIGNAL_SECONDS = 0.2
 
 
 class Workers:
@@ -35,7 +41,9 @@ class Workers:
     def wait(self, group: "Pending") -> None:
         with self._changed:
             group.is_awaited = True
-            self._changed.wait_for(lambda: not group.left or self._error is not None)
+            while group.left and self._error is None:
+                # A signal that lands on another thread, or just before the wait, does not interrupt it.
+                self._changed.wait(_SIGNAL_SECONDS)
             self._raise_error()
 
     def stop(self) -> None:
@@ -77,3 +85,21 @@ class Pending:
 
     def wait(self) -> None:
         self._workers.wait(self)
+
+
+def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], width: int) -> list[Result]:
+    """`function` of each item, on up to `width` threads. An error or Ctrl-C ends the call at once."""
+    results: dict[int, Result] = {}
+
+    def run(index: int) -> None:
+        results[index] = function(items[index])
+
+    workers = Workers()
+    try:
+        pending = Pending(workers)
+        for index in range(len(items)):
+            workers.submit(partial(run, index), pending, width)
+        pending.wait()
+    finally:
+        workers.stop()
+    return [results[index] for index in range(len(items))]
