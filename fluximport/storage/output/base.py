@@ -104,7 +104,7 @@ class Output(os.PathLike[str], ABC):
         return output
 
     def forced(self) -> Self:
-        """The same output, which may also replace a file of another kind. This is what `--force` asks for."""
+        """The same output, whose file may also replace a file of another kind. This is what `--force` asks for."""
         output = copy.copy(self)
         output._is_forced = True
         return output
@@ -143,7 +143,9 @@ class Output(os.PathLike[str], ABC):
     def check_files(self, names: Iterable[str], replaces: Collection[str]) -> None:
         """Raise unless these files may be written into this folder in place of those."""
         if not self.is_folder():
-            self.check_file(Kind("a folder", lambda _: False))
+            self.check_file(None)
+            if self.exists() and not self._holds_nothing():
+                raise self.error("it is a file, and this output is a folder. Remove it, or choose another path.")
             return
         self._check_place()
         for name in replaces:
