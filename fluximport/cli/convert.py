@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", help="a .safetensors file, or else an Orbax folder")
     options.add_mapping_options(parser)
     options.add_reading_options(parser)
-    parser.add_argument("--dtype", type=_dtype, help="cast floating leaves, for example to bfloat16")
+    parser.add_argument("--dtype", type=floating_dtype, help="cast floating leaves, for example to bfloat16")
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
 
 
-def _dtype(name: str) -> str:
+def floating_dtype(name: str) -> str:
     name = _DTYPE_ALIASES.get(name, name)
     if not name.startswith(("float", "bfloat")):
         raise argparse.ArgumentTypeError("it must be a floating type, such as bfloat16, float16 or float32")

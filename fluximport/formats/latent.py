@@ -14,7 +14,7 @@ from fluximport.formats.reading import Contents, Reading, Refusal, blame, checke
 from fluximport.formats.streams import read_exactly
 from fluximport.formats.tensor_bytes import write_data
 from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
-from fluximport.tensors import LazyTensor, Storage, Strided
+from fluximport.tensors import Copier, LazyTensor, Storage, Strided
 
 _NAMES = (
     *("float16", "bfloat16", "float32", "float64"),
@@ -71,6 +71,6 @@ def write_latent(
     if tensor.ndim > limits.RANK or any(size >= 1 << 31 for size in tensor.shape):
         raise output.error(f"a latent has at most {limits.RANK} axes, each under 2**31")
     header = struct.pack(f"<{tensor.ndim + 3}i", _VERSION, tensor.ndim, *tensor.shape, len(name))
-    with output.write(Kind("a latent file", _is_latent)) as file:
+    with output.write(Kind("a latent file", _is_latent)) as file, Copier([tensor]) as copier:
         file.write(header + name.encode())
-        write_data(file, tensor)
+        write_data(file, tensor, copier)

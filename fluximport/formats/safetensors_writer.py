@@ -13,7 +13,7 @@ from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_d
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
 from fluximport.storage.output import Kind, Output, resolve_output
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 
@@ -31,8 +31,8 @@ def write_safetensors(
 ) -> None:
     """Write one file, which replaces an earlier one of this kind only once it is whole."""
     header = _header(path, tensors, metadata)
-    with resolve_output(path).write(kind) as file:
-        _write(file, header, tensors, advance)
+    with resolve_output(path).write(kind) as file, Copier(tensors.values()) as copier:
+        _write(file, header, tensors, copier, advance)
 
 
 def write_safetensors_shards(
@@ -68,10 +68,13 @@ def write_safetensors_shards(
         (output / name).check_file(None if name.endswith(_INDEX) else STATE_DICT)
     replaces = {*earlier, *names, *files, *also_remove}
     output.check_files(names, replaces)
-    with output.write_files(replaces=replaces, entry_points=(single, single + _INDEX)) as staging:
+    with (
+        output.write_files(replaces=replaces, entry_points=(single, single + _INDEX)) as staging,
+        Copier(tensors.values()) as copier,
+    ):
         for name, shard in shards.items():
             with staging.write(name) as file:
-                _write(file, headers[name], shard, advance)
+                _write(file, headers[name], shard, copier, advance)
         for name, data in files.items():
             with staging.write(name) as file:
                 file.write(data)
@@ -121,7 +124,7 @@ def _header(path: str | os.PathLike[str], tensors: Tensors, metadata: Mapping[st
     return len(text).to_bytes(8, "little") + text
 
 
-def _write(file: IO[bytes], header: bytes, tensors: Tensors, advance: Advance) -> None:
+def _write(file: IO[bytes], header: bytes, tensors: Tensors, copier: Copier, advance: Advance) -> None:
     file.write(header)
     for name in _data_order(tensors):
-        write_data(file, tensors[name], advance)
+        write_data(file, tensors[name], copier, advance)

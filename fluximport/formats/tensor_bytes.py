@@ -10,7 +10,7 @@ from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.tensors import ComputedStorage, LazyTensor, Strided
+from fluximport.tensors import Copier, LazyTensor
 
 _SLAB_BYTES = 32 << 20
 
@@ -31,11 +31,14 @@ def stored_bytes(tensor: LazyTensor) -> int:
     return tensor.size // 2 if tensor.dtype.name == dtypes.FLOAT4 else tensor.nbytes
 
 
-def write_data(file: IO[bytes], tensor: LazyTensor, advance: Advance = unreported) -> None:
-    """Write a tensor's row-major bytes, a slab at a time. `advance` counts them as `tensor.nbytes` does."""
-    # A computed tensor is worked out whole on each read, so slabs would only repeat that.
-    is_computed = isinstance(tensor, Strided) and isinstance(tensor.storage, ComputedStorage)
-    for slab in (tensor,) if is_computed else tensor.slabs(_SLAB_BYTES):
-        data = slab.read().reshape(-1).view(np.uint8)
+def write_data(file: IO[bytes], tensor: LazyTensor, copier: Copier, advance: Advance = unreported) -> None:
+    """Write a tensor's row-major bytes, a slab at a time. `advance` counts them as `tensor.nbytes` does.
+
+    One `copier` serves all the tensors of a save, so that what they share is computed once.
+    """
+    for slab in copier.slabs(tensor, _SLAB_BYTES):
+        data = slab.reshape(-1).view(np.uint8)
         file.write((data[::2] & 15 | data[1::2] << 4 if tensor.dtype.name == dtypes.FLOAT4 else data).data)
         advance(slab.nbytes)
+        # Otherwise this slab would stay in memory while the next is read.
+        del slab, data

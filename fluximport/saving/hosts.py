@@ -45,7 +45,7 @@ def on_first_process(
         def elsewhere(name: str, corner: Corner) -> LazyTensor:
             leaf, owner = leaves[name], min(holders[name][corner])
             fetch = partial(requests.fetch, owner, name, corner, leaf.dtype)
-            return fetched_in_parts(fetch, leaf.sharding.shard_shape(leaf.shape), leaf.dtype)
+            return fetched_in_parts(fetch, leaf)
 
         def run() -> None:
             try:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Sharding
+from numpy.typing import NDArray
 
 from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats.orbax_files import ENTRY_POINTS, earlier_files
@@ -22,7 +23,7 @@ from fluximport.storage.messages import about
 from fluximport.storage.output import Output, Staging, resolve_output
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import entries_of
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor
 
 # Chunks of this size let each host of a later restore read little more than its own shard.
 _CHUNK_BYTES = 16 << 20
@@ -32,9 +33,9 @@ _BATCH_BYTES = 32 << 20
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
     """Reads lazy leaves a batch at a time, and lets each batch go before the next."""
 
-    def __init__(self, advance: Advance) -> None:
+    def __init__(self, copier: Copier, advance: Advance) -> None:
         super().__init__(deepcopy_host_arrays=False)
-        self._advance = advance
+        self._copier, self._advance = copier, advance
 
     async def serialize(self, values: Sequence[LazyTensor], infos: Sequence[Any], args: Any = None) -> list[Any]:
         start = 0
@@ -47,11 +48,15 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
             # A shared context would cache every version of the folder's index, and so grow with the model.
             context = type(infos[start].ts_context)(infos[start].ts_context.spec)
             batch = [info.replace(ts_context=context) for info in infos[start:stop]]
-            for write in await super().serialize([v.read() for v in values[start:stop]], batch, chunking):
+            for write in await super().serialize(list(map(self._read, values[start:stop])), batch, chunking):
                 await asyncio.to_thread(write.result)
             self._advance(size)
             start = stop
         return []
+
+    def _read(self, tensor: LazyTensor) -> NDArray[Any]:
+        (array,) = self._copier.slabs(tensor, tensor.nbytes)
+        return array
 
 
 def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
@@ -90,15 +95,16 @@ def _staging(output: Output) -> contextlib.AbstractContextManager[Staging]:
 
 
 def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advance, processes: Any) -> None:
+    copier = Copier(value for value in values.values() if isinstance(value, LazyTensor))
     registry = ocp.type_handlers.create_type_handler_registry(
-        (LazyTensor, _StreamingHandler(advance)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
+        (LazyTensor, _StreamingHandler(copier, advance)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
     )
     tree = structure.unflatten(layout, lambda name, _: values[name], freeze=False)
     # Weights hardly compress, and trying takes several times as long as writing them.
     handler = ocp.PyTreeCheckpointHandler(
         type_handler_registry=registry, use_compression=False, multiprocessing_options=processes
     )
-    with jax.set_mesh(None), ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer:
+    with copier, jax.set_mesh(None), ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer:
         checkpointer.save(location, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))
 
 

@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError
 from fluximport.tensors import LazyTensor, computed, concatenate, from_array, unreadable
 
-# An array comes from an accelerator, or from another process, in parts of about this size.
+# An array comes from an accelerator, or from another process, in parts of at most this size.
 _FETCH_BYTES = 32 << 20
+# Smaller parts than this share of it would cost more in requests than in bytes.
+_MOST_SHARING = 32
 
 Corner = tuple[int, ...]
 """The index of a shard's first element."""
@@ -32,12 +34,12 @@ def as_lazy(leaf: Any, name: str = "an array", elsewhere: Callable[[Corner], Laz
             raise RuleError(f"{name} is a {type(leaf).__name__}, not an array of numbers")
         return from_array(array)
     if leaf.is_fully_replicated and leaf.addressable_shards:
-        return _on_one_device(leaf.addressable_shards[0].data)
+        return _on_one_device(leaf.addressable_shards[0].data, leaf)
     here = {corner_of(shard.index): shard.data for shard in leaf.addressable_shards}
 
     def shard(corner: Corner) -> LazyTensor:
         if corner in here:
-            return _on_one_device(here[corner])
+            return _on_one_device(here[corner], leaf)
         if elsewhere is not None:
             return elsewhere(corner)
         cause = f"{name} is spread over several processes, and this one cannot read all of it"
@@ -63,10 +65,10 @@ def is_on_host(array: jax.Array) -> bool:
     return all(device.platform == "cpu" for device in array.devices())
 
 
-def _on_one_device(array: jax.Array) -> LazyTensor:
-    if is_on_host(array):
-        return from_array(np.asarray(array))
-    return fetched_in_parts(partial(fetch_region, array), array.shape, array.dtype)
+def _on_one_device(shard: jax.Array, whole: jax.Array) -> LazyTensor:
+    if is_on_host(shard):
+        return from_array(np.asarray(shard))
+    return fetched_in_parts(partial(fetch_region, shard), whole)
 
 
 def fetch_region(array: jax.Array, region: Region) -> NDArray[Any]:
@@ -80,14 +82,21 @@ def fetch_region(array: jax.Array, region: Region) -> NDArray[Any]:
         return np.asarray(jax.lax.dynamic_slice(array, starts, sizes))
 
 
-def fetched_in_parts(fetch: Callable[[Region], NDArray[Any]], shape: Sequence[int], dtype: np.dtype[Any]) -> LazyTensor:
-    """A tensor whose regions `fetch` gives."""
-    whole = [(0, size) for size in shape]
-    if not math.prod(shape):
+def fetched_in_parts(fetch: Callable[[Region], NDArray[Any]], whole: jax.Array) -> LazyTensor:
+    """One shard of `whole`, whose regions `fetch` gives."""
+    shape, dtype = whole.sharding.shard_shape(whole.shape), whole.dtype
+    if not whole.size:
         return from_array(np.empty(shape, dtype))
-    if not shape:
-        return computed(partial(fetch, whole), [], shape, dtype)
-    rows = max(1, _FETCH_BYTES // (math.prod(shape[1:]) * dtype.itemsize))
-    spans = [(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
-    parts = [computed(partial(fetch, [(a, b), *whole[1:]]), [], (b - a, *shape[1:]), dtype) for a, b in spans]
-    return concatenate(parts, 0)
+    # A writer needs the same rows of every shard that lies beside this one, so they share the budget.
+    beside = math.prod(whole.shape[1:]) // math.prod(shape[1:])
+    most = max(1, _FETCH_BYTES // min(beside, _MOST_SHARING) // dtype.itemsize)
+
+    def parts(region: Region, axis: int) -> LazyTensor:
+        sizes = [stop - start for start, stop in region]
+        if math.prod(sizes) <= most:
+            return computed(partial(fetch, region), [], sizes, dtype)
+        step = max(1, most // math.prod(sizes[axis + 1 :]))
+        spans = [(start, min(start + step, shape[axis])) for start in range(0, shape[axis], step)]
+        return concatenate([parts([*region[:axis], span, *region[axis + 1 :]], axis + 1) for span in spans], axis)
+
+    return parts([(0, size) for size in shape], 0)

@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
 from fluximport.saving.orbax_folder import OrbaxFolder
+from fluximport.targets import arrays
 from tests.support import assert_same_trees, normal
 
 
@@ -98,6 +99,33 @@ def test_a_plan_saves_what_it_would_load(path):
     plan.save(path)
     loaded = fx.load_params(path, like=plan.load())
     assert_same_trees(nnx.state(loaded, nnx.Param), nnx.state(plan.load(), nnx.Param))
+
+
+def test_a_function_runs_once_for_all_the_slabs_of_a_save(path, monkeypatch):
+    def doubled(values):
+        calls.append(values.any())
+        return 2 * values
+
+    calls = []
+    monkeypatch.setattr("fluximport.formats.tensor_bytes._SLAB_BYTES", 16)
+    rules = [fx.param("w", [fx.apply(doubled), fx.transpose(1, 0)])]
+    fx.plan_import({"w": normal(8, 4)}, rules).save(path)
+    assert sum(calls) == 1
+    np.testing.assert_array_equal(fx.load_params(path)["params"]["w"], 2 * normal(8, 4).T)
+
+
+def test_a_stack_that_is_cut_by_columns_leaves_its_devices_a_layer_at_a_time(accelerator, monkeypatch):
+    def counting(array, region):
+        fetched.append((part := fetch_region(array, region)).nbytes)
+        return part
+
+    fetched, fetch_region = [], arrays.fetch_region
+    monkeypatch.setattr(arrays, "fetch_region", counting)
+    stack = arrays.as_lazy(
+        jax.device_put(normal(6, 2, 8), NamedSharding(jax.make_mesh((8,), ("x",)), P(None, None, "x")))
+    )
+    np.testing.assert_array_equal(stack[3], normal(6, 2, 8)[3])
+    assert sum(fetched) == normal(2, 8).nbytes
 
 
 def test_the_plain_libraries_read_what_we_write_and_we_read_theirs(tmp_path):

@@ -15,7 +15,7 @@ from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_d
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
 from fluximport.storage.output import Kind, resolve_output
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor
 from fluximport.tensors.shapes import row_major_strides
 
 _ALIGNMENT = 64
@@ -35,11 +35,13 @@ def write_torch_zip(
     """Write a file for `torch.load`. Tensors of equal identity share a storage, and so stay tied."""
     check_tensors(path, tensors)
     keys: dict[Hashable, str] = {}
+    stored: dict[str, LazyTensor] = {}
     entries = []
     for name, tensor in tensors.items():
         if tensor.dtype.name not in _TORCH_NAMES:
             raise CheckpointError(about(str(path), f"{name} is {tensor.dtype}, which PyTorch cannot save"))
-        entries.append(_text(name) + _tensor(tensor, keys.setdefault(tensor.identity, str(len(keys)))))
+        stored.setdefault(key := keys.setdefault(tensor.identity, str(len(keys))), tensor)
+        entries.append(_text(name) + _tensor(tensor, key))
     state_dict = _ordered_dict() + pickle.MARK + b"".join(entries) + pickle.SETITEMS
     records = {
         "data.pkl": pickle.PROTO + b"\x02" + state_dict + pickle.STOP,
@@ -49,16 +51,15 @@ def write_torch_zip(
     with (
         resolve_output(path).write(kind) as file,
         zipfile.ZipFile(file, "w") as archive,
+        Copier(stored.values()) as copier,
     ):
         for name, data in records.items():
             with _open_aligned(archive, file.tell(), name, len(data)) as member:
                 member.write(data)
-        for tensor in tensors.values():
-            if (key := keys.pop(tensor.identity, None)) is not None:
-                with _open_aligned(archive, file.tell(), f"data/{key}", stored_bytes(tensor)) as member:
-                    write_data(member, tensor, advance)
-            else:
-                advance(tensor.nbytes)
+        for key, tensor in stored.items():
+            with _open_aligned(archive, file.tell(), f"data/{key}", stored_bytes(tensor)) as member:
+                write_data(member, tensor, copier, advance)
+    advance(sum(tensor.nbytes for tensor in tensors.values()) - sum(tensor.nbytes for tensor in stored.values()))
 
 
 def _open_aligned(archive: zipfile.ZipFile, offset: int, name: str, size: int) -> IO[bytes]:
