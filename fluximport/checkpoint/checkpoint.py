@@ -1,39 +1,20 @@
-"""Opening a checkpoint, whatever holds it."""
+"""An open checkpoint."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
-
-from numpy.typing import NDArray
+from functools import cached_property
+from typing import Self
 
 from fluximport.checkpoint import names, weights
-from fluximport.checkpoint.deepspeed import mark_placeholders
-from fluximport.checkpoint.names import Entry
-from fluximport.collector import collector_paused
+from fluximport.checkpoint.adapters.merged import Factors
+from fluximport.checkpoint.choices import Choices, Chosen, narrowed
+from fluximport.checkpoint.quantized.config import QuantizationConfig
+from fluximport.checkpoint.quantized.stored import stored_weights
+from fluximport.checkpoint.source import Opened
 from fluximport.errors import CheckpointError
-from fluximport.formats import live
-from fluximport.formats.detect import read_file
-from fluximport.formats.folders import open_source
-from fluximport.formats.latent import read_latent_file
-from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
-from fluximport.formats.reading import Contents, Reading, blame
+from fluximport.formats.reading import Refusal
 from fluximport.storage.messages import about
-from fluximport.storage.sources import source_name
-from fluximport.tensors import Copier, LazyTensor, aligned_empty
+from fluximport.tensors import LazyTensor, Storage
 from fluximport.text import listing
-
-Source = str | os.PathLike[str] | Mapping[Any, Any]
-
-
-@dataclass(frozen=True)
-class _Opened:
-    """A source, before any choice among its tensors."""
-
-    name: str
-    contents: Contents
-    reading: Reading
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -52,18 +33,12 @@ class Checkpoint(Mapping[str, LazyTensor]):
         remarks: sentences about the file that are worth showing, such as other weights that it holds.
     """
 
-    def __init__(
-        self,
-        opened: _Opened,
-        path: weights.Path,
-        entries: list[Entry],
-        extras: dict[Any, Any],
-        release: Callable[[], None],
-    ) -> None:
-        self._opened, self._path, self._entries, self._release = opened, path, entries, release
+    def __init__(self, opened: Opened, choices: Choices, chosen: Chosen, release: Callable[[], None]) -> None:
+        self._opened, self._choices, self._chosen, self._release = opened, choices, chosen, release
+        path, entries = chosen.path, narrowed(chosen.entries, choices)
         self.source = opened.name
         self.key = weights.dotted(path)
-        self.extras = extras
+        self.extras = chosen.extras
         self.metadata = dict(opened.contents.metadata)
         named = names.by_name(entries)
         self._tensors = {name: entry.tensor for name, entry in named.items() if entry.kept is None}
@@ -76,6 +51,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
         ]
         if others := weights.other_weights(opened.contents.tree, path):
             self.remarks.append(f"it also holds weights under {listing(others)}; choose those with key=")
+        if opened.axes is not None:
+            self.remarks.append(f"it is joined from {len(opened.parts)} parts, and its extras are those of the first")
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self._tensors[name]
@@ -96,140 +73,48 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return f"<Checkpoint {about(self.source, '; '.join([f'{len(self)} tensors', *self.remarks]))}>"
 
     def note(self, name: str) -> str | None:
-        """How a tensor is stored, where that differs from how it reads: sparse, quantized or packed."""
+        """How a tensor is stored, where that differs from how it reads: sparse, quantized, packed or merged."""
         notes = self._opened.reading.notes
-        return notes.get(self[name].identity) if notes else None
+        stored = notes.get(self[name].identity) if notes else None
+        original = self.original_names[name]
+        if weight := self._chosen.dequantized.get(original):
+            stored = f"dequantized from {weight.scheme}"
+        factors = self._chosen.factors.get(original)
+        merged = None if factors is None else f"merged with LoRA of rank {factors.a.shape[1]}"
+        return "; ".join(filter(None, [stored, merged])) or None
 
     def close(self) -> None:
         """Close the files. Arrays that were read stay valid."""
         self._release()
 
+    @cached_property
+    def _factors(self) -> dict[str, Factors]:
+        """For each weight that an adapter was merged into, the same apart."""
+        factors = self._chosen.factors
+        return {name: factors[original] for name, original in self.original_names.items() if original in factors}
 
-def open_checkpoint(
-    source: Source,
-    *,
-    key: str | None = None,
-    select: str | None = None,
-    strip_prefix: str | None = None,
-    raw: bool = False,
-    verify: bool = False,
-) -> Checkpoint:
-    """Open a checkpoint as a mapping of lazy tensors. No tensor data is read, and no code in it is run.
+    @cached_property
+    def _packed(self) -> dict[str, tuple[str, ...]]:
+        """For each weight that `dequantize=` would decode, its stored tensors, with the codes first."""
+        if self._choices.dequantize:
+            return {}
+        packed = {stored.name: tuple(stored.weight_names) for stored in stored_weights(self._tensors) if stored.codes}
+        return packed if packed and self._described_scheme() else {}
 
-    Args:
-        source: a file, a folder, a shard index, `hf://org/repo[@revision][/file]` or an fsspec URL; or an
-            open checkpoint, or a mapping of NumPy, JAX or PyTorch arrays.
-        key: the dotted path of the dict to read. By default the weights are found.
-        select: keep only this subtree, and drop its prefix.
-        strip_prefix: drop this prefix from the names that have it, after `select`.
-        raw: give every tensor under its full path, with no name changed.
-        verify: check the CRCs of a zip file, which reads all of it.
+    @cached_property
+    def _scheme(self) -> str | None:
+        """How the weights are stored according to `config.json`, if any is quantized."""
+        return self._described_scheme() if self._packed or self._chosen.dequantized else None
 
-    >>> state = {"module.fc.weight": np.ones((2, 3), np.float32)}
-    >>> with fx.open_checkpoint({"epoch": 7, "state_dict": state}) as checkpoint:
-    ...     dict(checkpoint), checkpoint.extras
-    ({'fc.weight': LazyTensor(float32[2, 3])}, {'epoch': 7})
-    """
-    for option, value in (("key", key), ("select", select), ("strip_prefix", strip_prefix)):
-        if not isinstance(value, str | None):
-            raise TypeError(f"{option}= is one dotted name, as text, not {value!r}")
-    with collector_paused(), ExitStack() as on_failure:
-        opened, release = _open(source, verify)
-        on_failure.callback(release)
-        with blame(opened.name):
-            if isinstance(source, Checkpoint) and key is None and not raw:
-                path, entries, extras = source._path, source._entries, source.extras
-            else:
-                path, entries, extras = _choose(opened.contents, key, raw)
-            if select:
-                entries = names.select_subtree(entries, select)
-            if strip_prefix:
-                entries = names.without_prefix(entries, strip_prefix)
-            checkpoint = Checkpoint(opened, path, entries, extras, release)
-        on_failure.pop_all()
-        return checkpoint
+    def _described_scheme(self) -> str | None:
+        # Without dequantize=, a damaged config must not stop a read.
+        try:
+            return QuantizationConfig(self._opened.config).describe()
+        except (CheckpointError, Refusal):
+            return None
 
 
-def read_state_dict(
-    source: Source,
-    *,
-    key: str | None = None,
-    select: str | None = None,
-    strip_prefix: str | None = None,
-    raw: bool = False,
-    verify: bool = False,
-) -> dict[str, NDArray[Any]]:
-    """Read a checkpoint's tensors into new NumPy arrays. The options are those of `open_checkpoint`.
-
-    >>> fx.read_state_dict({"encoder.scale": np.ones(2), "head.bias": np.zeros(3)}, select="encoder")
-    {'scale': array([1., 1.])}
-    """
-    with open_checkpoint(
-        source, key=key, select=select, strip_prefix=strip_prefix, raw=raw, verify=verify
-    ) as checkpoint:
-        return _read_all(checkpoint)
-
-
-def read_latent(path: str | os.PathLike[str]) -> NDArray[Any]:
-    """Read the one array of a latent file. See `write_latent`."""
-    with closing(Reading()) as reading:
-        file = reading.adopt(open_source(path)[0])
-        with blame(file.name):
-            refuse_impostor(file.read(0, min(file.size, HEAD_BYTES)))
-            tensor: LazyTensor = read_latent_file(file, reading).tree
-        return tensor.read()
-
-
-@contextmanager
-def read_tree(source: Source) -> Iterator[Any]:
-    """The whole of a checkpoint as nested dicts, lists and tuples, with lazy tensors at the leaves."""
-    opened, release = _open(source, verify=False)
-    try:
-        yield opened.contents.tree
-    finally:
-        release()
-
-
-def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
-    """Read on one pool of threads, so that small tensors, and requests to a server, overlap."""
-    for tensor in tensors.values():
-        if tensor.problem is not None:
-            raise CheckpointError(tensor.problem)
-    arrays = {name: aligned_empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    with Copier() as copier:
-        for pending in [copier.start(tensors[name].copies(array)) for name, array in arrays.items()]:
-            pending.wait()
-    return arrays
-
-
-def _open(source: Source, verify: bool) -> tuple[_Opened, Callable[[], None]]:
-    """A source's contents, and a function that closes what this call opened."""
-    if isinstance(source, Checkpoint):
-        if verify and not source._opened.reading.verify:
-            raise CheckpointError(about(source.source, "it is open already; pass verify=True when opening it"))
-        return source._opened, lambda: None
-    reading = Reading(verify=verify)
-    if isinstance(source, Mapping):
-        with blame(live.SOURCE):
-            return _Opened(live.SOURCE, Contents(live.live_tree(source)), reading), reading.close
-    if not isinstance(source, str | os.PathLike):
-        hint = " Pass its state_dict()." if hasattr(source, "state_dict") else ""
-        raise CheckpointError(
-            f"a checkpoint is a path, a URL or a mapping of arrays, not a {type(source).__name__}.{hint}"
-        )
-    try:
-        file, folder = open_source(source)
-        contents = read_file(reading.adopt(file), reading, folder)
-        with blame(file.name):
-            mark_placeholders(contents.tree, file.name)
-    except BaseException:
-        reading.close()
-        raise
-    return _Opened(source_name(source), contents, reading), reading.close
-
-
-def _choose(contents: Contents, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
-    tree = contents.tree
-    path = weights.follow_key(tree, key) if key else () if raw or key == "" else weights.find_weights(tree)
-    entries, extras = names.split(tree, path, raw=raw)
-    return path, names.with_ties(entries, contents.metadata), contents.metadata | extras
+def files_of(checkpoint: Checkpoint) -> list[Storage]:
+    """Every file that the tensors come from: shards, their index, parts and adapters."""
+    sources = [checkpoint._opened, *(adapter.opened for adapter in checkpoint._choices.adapters)]
+    return [file for opened in sources for file in opened.reading.files]

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
@@ -32,20 +33,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = reading_options(arguments)
-    with names_only(), open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
+    # Decoding, merging and joining need the real dtypes.
+    dtypes = nullcontext() if arguments.dequantize or arguments.adapter or arguments.parts else names_only()
+    with dtypes, open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
         text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint, arguments.fold))
     show(text)
     return 0
 
 
 def _report(checkpoint: Checkpoint) -> dict[str, Any]:
+    notes = _notes(checkpoint)
     tensors = {
-        name: _describe(tensor) | {"note": checkpoint.note(name), "problem": tensor.problem}
+        name: _describe(tensor) | {"note": notes[name], "problem": tensor.problem}
         for name, tensor in checkpoint.items()
     }
     return {
         "source": checkpoint.source,
         "key": checkpoint.key,
+        "quantization": checkpoint._scheme,
         "tensors": tensors,
         "totals": {
             "tensors": len(checkpoint),
@@ -56,6 +61,11 @@ def _report(checkpoint: Checkpoint) -> dict[str, Any]:
         "extras": _as_json(checkpoint.extras),
         "remarks": checkpoint.remarks,
     }
+
+
+def _notes(checkpoint: Checkpoint) -> dict[str, str | None]:
+    codes = {stored[0] for stored in checkpoint._packed.values()}
+    return {name: "quantized codes" if name in codes else checkpoint.note(name) for name in checkpoint}
 
 
 def _describe(tensor: LazyTensor) -> dict[str, Any]:
@@ -86,6 +96,9 @@ def _lines(checkpoint: Checkpoint, is_folded: bool) -> Iterator[str]:
         yield from _columns([("name", "shape", "dtype", "size", ""), *rows])
         yield ""
     yield _totals(list(checkpoint.values()))
+    if checkpoint._scheme is not None:
+        advice = ". Pass --dequantize for the dense weights." if checkpoint._packed else ""
+        yield printable(f"Stored as {checkpoint._scheme}{advice}")
     sections = [(f"  {key}", _summary(value)) for key, value in checkpoint.extras.items()]
     if sections:
         yield from ("", "Also in the file:", *_columns(sections[:_MOST_SECTIONS]))
@@ -97,10 +110,11 @@ def _lines(checkpoint: Checkpoint, is_folded: bool) -> Iterator[str]:
 
 def _tensor_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, ...]]:
     first_names: dict[object, str] = {}
+    stored = _notes(checkpoint)
     for name in _in_reading_order(list(checkpoint)):
         tensor = checkpoint[name]
         first = first_names.setdefault(tensor.identity, name)
-        notes = [checkpoint.note(name), None if first == name else f"tied to {first}"]
+        notes = [stored[name], None if first == name else f"tied to {first}"]
         if tensor.problem is not None:
             notes = ["unreadable: " + tensor.problem.removeprefix(f"{checkpoint.source}: ")]
         size = format_bytes(tensor.nbytes)

@@ -1,8 +1,10 @@
 """Options that several commands share."""
 
 import argparse
+import re
 from typing import Any
 
+from fluximport.checkpoint.precision import DENSE_DTYPES
 from fluximport.cli.user_code import load_object, load_rules
 
 
@@ -11,10 +13,34 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--select", help="keep only this subtree, and drop its prefix")
     parser.add_argument("--strip-prefix", metavar="PREFIX", help="drop this prefix from the names that have it")
     parser.add_argument("--raw", action="store_true", help="every tensor in the file, under its full path")
+    parser.add_argument(
+        "--dequantize",
+        nargs="?",
+        const=True,
+        default=False,
+        choices=DENSE_DTYPES,
+        metavar="DTYPE",
+        help="decode the weights that config.json describes as quantized, by default to the model's dtype",
+    )
+    parser.add_argument("--adapter", metavar="FOLDER|FILE", help="merge this PEFT or kohya LoRA into the weights")
+    parser.add_argument(
+        "--parts",
+        action="append",
+        type=_cut,
+        metavar="PATTERN=AXIS",
+        help="join tensor-parallel files, in which these tensors are cut on this axis; may be repeated",
+    )
+
+
+def _cut(text: str) -> tuple[str, int | None]:
+    if (found := re.fullmatch(r"(.+)=(-?[0-9]+|none)", text)) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form PATTERN=AXIS, such as '**.wq.weight=0'")
+    return found[1], None if found[2] == "none" else int(found[2])
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in ("key", "select", "strip_prefix", "raw")}
+    names = ("key", "select", "strip_prefix", "raw", "dequantize", "adapter")
+    return {name: getattr(arguments, name) for name in names} | {"parts": arguments.parts and dict(arguments.parts)}
 
 
 def add_mapping_options(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading their files, finding their bases, and merging them."""

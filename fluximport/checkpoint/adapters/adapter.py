@@ -1,0 +1,58 @@
+"""An adapter, whatever file it came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fluximport.formats.reading import Refusal
+from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import format_shape
+
+
+@dataclass(frozen=True)
+class Update:
+    """The change to one weight: `scale * up @ down`, or its transpose."""
+
+    label: str
+    """The module's name as the file has it, for messages."""
+    down: LazyTensor
+    """`[rank, in, *kernel]`."""
+    up: LazyTensor
+    """`[out, rank, *ones]`."""
+    scale: float
+    is_transposed: bool = False
+    is_embedding: bool = False
+    magnitude: LazyTensor | None = None
+    """DoRA's length for each output."""
+
+
+def rank_of(label: str, down: LazyTensor, up: LazyTensor) -> int:
+    """The rank of two factors, once they are known to multiply."""
+    is_shaped = down.ndim >= 2 and up.ndim >= 2 and up.shape[1] == down.shape[0] and set(up.shape[2:]) <= {1}
+    if not (
+        is_shaped and all(part.size and is_floating(part.dtype) and part.dtype.itemsize > 1 for part in (down, up))
+    ):
+        kinds = " and ".join(f"{part.dtype.name}{format_shape(part.shape)}" for part in (down, up))
+        raise Refusal(f"the factors of {label} are {kinds}, not 16- to 64-bit floats [rank, in] and [out, rank]")
+    return down.shape[0]
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A whole tensor that takes the place of the base's."""
+
+    label: str
+    tensor: LazyTensor
+    is_saved_module: bool
+    """Whether it is in `modules_to_save`. Such a module is a copy, which shares no tensor, and it may be new."""
+
+
+@dataclass
+class Adapter:
+    """Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
+
+    updates: dict[str, Update] = field(default_factory=dict)
+    replacements: dict[str, Replacement] = field(default_factory=dict)
+    spell: Callable[[str], str] = str
+    extra_prefixes: Callable[[str], list[str]] = lambda name: []
+    """The prefixes of a key that the base's names may lack."""
+    is_language_model: bool = False

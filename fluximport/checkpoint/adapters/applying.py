@@ -1,0 +1,116 @@
+"""Applying an adapter to a checkpoint's entries."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fluximport.checkpoint.adapters.adapter import Adapter, Replacement
+from fluximport.checkpoint.adapters.bases import find_bases
+from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
+from fluximport.checkpoint.adapters.merged import Factors, factors_of, recast
+from fluximport.checkpoint.adapters.peft import CONFIG, read_peft
+from fluximport.checkpoint.names import Entry, by_name
+from fluximport.checkpoint.quantized.stored import stored_weights
+from fluximport.checkpoint.replacing import replaced
+from fluximport.checkpoint.settings import read_settings
+from fluximport.checkpoint.source import Opened
+from fluximport.formats.reading import Refusal
+from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import format_shape, listing
+
+
+@dataclass(frozen=True, eq=False)
+class OpenedAdapter:
+    opened: Opened
+    adapter: Adapter
+
+
+def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor]) -> OpenedAdapter:
+    if is_kohya(tensors):
+        return OpenedAdapter(opened, read_kohya(tensors))
+    if (config := read_settings(opened.folder, CONFIG)) is None:
+        raise Refusal(
+            f"it is not a kohya file, and has no {CONFIG} beside it to give the adapter's scale. "
+            "adapter= takes a folder that PEFT saved, or a kohya file."
+        )
+    adapter = read_peft(tensors, config)
+    if not adapter.updates:
+        raise Refusal("it holds no LoRA factors")
+    return OpenedAdapter(opened, adapter)
+
+
+def adapted(
+    entries: list[Entry], adapter: Adapter, dtype: np.dtype[Any] | None, selected: Collection[str]
+) -> tuple[list[Entry], dict[str, Factors]]:
+    """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
+    base = by_name(entries)
+    packed = {s.name: s.codes for s in stored_weights({n: e.tensor for n, e in base.items()}) if s.codes}
+    names = _names(adapter, base.keys() | packed.keys(), selected)
+    if codes := next((packed[name] for name in names.values() if name in packed), None):
+        raise Refusal(f"the base's {codes} holds quantized codes. Pass dequantize=True too.")
+    changes: dict[str, Entry] = {}
+    for key, replacement in adapter.replacements.items():
+        name = names[key]
+        if name not in base:
+            changes[name] = Entry(name, name, replacement.tensor)
+            continue
+        tensor = _replacement(replacement, base[name].tensor, dtype, name)
+        changes[name] = base[name]._replace(tensor=tensor, kept=None)
+        # PyTorch loads it into the base's own tensor, and so into every name that shares that.
+        if not replacement.is_saved_module and tensor.ndim > 1:
+            identity = base[name].tensor.identity
+            for twin in (entry for entry in entries if entry.tensor.identity == identity):
+                changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
+    factors = {}
+    for key, update in adapter.updates.items():
+        name = names[key]
+        entry = changes.get(name) or base[name]
+        if not is_floating(entry.tensor.dtype):
+            raise Refusal(f"{update.label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
+        factors[entry.original] = factors_of(entry.tensor, update, dtype or entry.tensor.dtype, name)
+        changes[name] = entry._replace(tensor=factors[entry.original].merged, kept=None)
+    return replaced(entries, changes), factors
+
+
+def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -> dict[str, str]:
+    """The name of the tensor that each key changes or adds."""
+    names = find_bases(adapter, sorted(base), selected)
+    for key, replacement in adapter.replacements.items():
+        # A new head, or one that the base's file leaves out since it is tied, lies beside the model's blocks.
+        is_head = not any(segment.isdigit() for segment in key.split(".")[1:-2])
+        if key not in names and is_head and (replacement.is_saved_module or _is_output_layer(key)):
+            names[key] = key
+    labels = {key: part.label for parts in (adapter.replacements, adapter.updates) for key, part in parts.items()}
+    if lost := [label for key, label in labels.items() if key not in names]:
+        advice = one_model_advice(lost[0]) if adapter.spell is not str else "Is it an adapter of this model?"
+        raise Refusal(
+            f"the base has no tensor for {listing(lost, 4)}. Its names are like {listing(sorted(base), 2)}. {advice}"
+        )
+    keys: dict[str, str] = {}
+    for key, name in names.items():
+        if keys.setdefault(name, key) != key:
+            raise Refusal(f"{labels[keys[name]]} and {labels[key]} both stand for {name}")
+    return names
+
+
+def _is_output_layer(name: str) -> bool:
+    return name.split(".")[-2:] in (["lm_head", "weight"], ["embed_out", "weight"], ["proj_out", "weight"])
+
+
+def unties_head(adapter: Adapter, entries: list[Entry]) -> bool:
+    """Whether the adapter changes an embedding that also serves as the output layer, which PEFT leaves as it was."""
+    has_embedding = any(update.is_embedding for update in adapter.updates.values())
+    has_head = any(_is_output_layer(entry.name) for entry in entries)
+    return adapter.is_language_model and has_embedding and not has_head
+
+
+def _replacement(replacement: Replacement, base: LazyTensor, dtype: np.dtype[Any] | None, name: str) -> LazyTensor:
+    tensor = replacement.tensor
+    # The first axis counts tokens or labels, which fine-tuning may change.
+    if tensor.ndim != base.ndim or tensor.shape[1:] != base.shape[1:]:
+        raise Refusal(f"{replacement.label} is {format_shape(tensor.shape)}, but {name} is {format_shape(base.shape)}")
+    if is_floating(tensor.dtype) != is_floating(base.dtype) or tensor.dtype.itemsize == 1 != base.dtype.itemsize:
+        raise Refusal(f"{replacement.label} is {tensor.dtype.name}, but {name} is {base.dtype.name}")
+    return recast(tensor, dtype or base.dtype, name) if is_floating(base.dtype) else tensor

@@ -1,0 +1,110 @@
+"""PEFT's LoRA adapters: `adapter_config.json`, and tensors under the base's names."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fluximport.checkpoint.adapters.adapter import Adapter, Replacement, Update, rank_of
+from fluximport.checkpoint.settings import Settings
+from fluximport.formats.reading import Refusal
+from fluximport.tensors import LazyTensor
+from fluximport.text import format_shape
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL)
+_HANDLED = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"),
+    *("modules_to_save", "init_lora_weights", "bias", "task_type"),
+}
+# These say where the factors were put or how they were trained, which the saved tensors show.
+_HARMLESS = {
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "eva_config"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "peft_version", "runtime_config"),
+    *("megatron_core", "qalora_group_size", "merge_weights", "ensure_weight_tying"),
+}
+# The other ways to start change the base's weights too, so their factors do not fit the published base.
+_INITIALIZATIONS = [True, False, "gaussian", "eva", "orthogonal"]
+
+
+def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> Adapter:
+    settings = Settings(config, f"{CONFIG}: ")
+    _check_options(settings)
+    is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+    adapter = Adapter(extra_prefixes=_prefixes, is_language_model=is_language_model)
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    saved = tuple(settings.names("modules_to_save"))
+    for label, tensor in tensors.items():
+        name = label.removeprefix(_PREFIX)
+        if factor := _FACTOR.fullmatch(name):
+            if modules.setdefault(factor[1], {}).setdefault(factor[2], tensor) is not tensor:
+                raise Refusal(f"{label} is in the adapter under two names")
+        elif any(segment.startswith("lora_") for segment in name.split(".")):
+            raise Refusal(f"{label} belongs to a kind of LoRA that is not supported")
+        else:
+            name = name.replace(".base_layer.", ".")
+            is_saved = any(prefix[:-1].endswith(saved) for prefix in _prefixes(name, past_numbers=True))
+            if adapter.replacements.setdefault(name, Replacement(label, tensor, is_saved)).label != label:
+                raise Refusal(f"{label} is in the adapter under two names")
+    for module, factors in modules.items():
+        adapter.updates[f"{module}.weight"] = _update(module, factors, settings)
+    return adapter
+
+
+def _check_options(settings: Settings) -> None:
+    settings.choice("peft_type", ["lora"])
+    settings.choice("bias", ["none", "all", "lora_only"], "none")
+    if settings.get("init_lora_weights", True) not in _INITIALIZATIONS:
+        raise settings.refusal(
+            "init_lora_weights",
+            "which is not supported, as such a start may change the base's weights. Convert the adapter to plain "
+            "LoRA with PEFT; or, if this base has those changes, set it to true.",
+        )
+    # An option that is off is harmless, even one from a later release.
+    for key, value in settings.values.items():
+        if value and key not in _HANDLED and key not in _HARMLESS:
+            raise settings.refusal(key, "and that option is not supported")
+
+
+def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> Update:
+    is_embedding = any(role.startswith("lora_embedding") for role in factors)
+    roles = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
+    roles += ["lora_magnitude_vector"] * settings.flag("use_dora")
+    for role in sorted(factors.keys() ^ set(roles)):
+        fault = "is missing" if role in roles else f"is there, but {CONFIG} does not call for it (see use_dora)"
+        raise Refusal(f"{module}.{role} {fault}")
+    down, up, magnitude = factors[roles[0]], factors[roles[1]], factors.get("lora_magnitude_vector")
+    rank = rank_of(module, down, up)
+    ranks, key = _setting_for(module, settings, "rank_pattern", "r")
+    if ranks.size(key) != rank:
+        raise ranks.refusal(key, f"but the factors of {module} have rank {rank}")
+    if magnitude is not None and magnitude.size != up.shape[0]:
+        raise Refusal(f"{module}.lora_magnitude_vector is {format_shape(magnitude.shape)}, not [{up.shape[0]}]")
+    alphas, key = _setting_for(module, settings, "alpha_pattern", "lora_alpha")
+    scale = alphas.number(key) / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
+    is_transposed = is_embedding or (settings.flag("fan_in_fan_out") and down.ndim == 2)
+    return Update(module, down, up, scale, is_transposed, is_embedding, magnitude)
+
+
+def _setting_for(module: str, settings: Settings, patterns: str, default: str) -> tuple[Settings, str]:
+    """Where a module's rank or alpha is: under the first pattern that matches the end of its name, or the default."""
+    section = settings.section(patterns)
+    if not section.values:
+        return settings, default
+    for key in section.values:
+        if settings.expression(patterns, rf"(.*\.)?({key})$").match(module):
+            return section, key
+    return settings, default
+
+
+def _prefixes(name: str, *, past_numbers: bool = False) -> list[str]:
+    """The modules that hold `name`, each with its dot. By default they stop short of a numbered block."""
+    prefixes = [""]
+    for segment in name.split(".")[:-1]:
+        if segment.isdigit() and not past_numbers:
+            return prefixes[1:-1]
+        prefixes.append(f"{prefixes[-1]}{segment}.")
+    return prefixes[1:] if past_numbers else prefixes[1:-1]

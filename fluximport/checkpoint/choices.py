@@ -1,0 +1,85 @@
+"""From a source and its reading options to named tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fluximport.checkpoint import names, weights
+from fluximport.checkpoint.adapters.applying import OpenedAdapter, adapted, unties_head
+from fluximport.checkpoint.adapters.merged import Factors
+from fluximport.checkpoint.names import Entry
+from fluximport.checkpoint.quantized.config import QuantizationConfig
+from fluximport.checkpoint.quantized.dense import dequantized
+from fluximport.checkpoint.quantized.weight import QuantizedWeight
+from fluximport.checkpoint.source import Opened
+from fluximport.errors import warn
+from fluximport.formats.dtypes import named
+from fluximport.formats.reading import Refusal, blame
+from fluximport.storage.messages import about
+
+Narrowing = tuple[str | None, str | None]
+"""A `select` and a `strip_prefix`."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The reading options of a checkpoint, together with those of any checkpoint that it was opened from."""
+
+    key: str | None = None
+    raw: bool = False
+    dequantize: bool | str = False
+    adapters: tuple[OpenedAdapter, ...] = ()
+    narrowings: tuple[Narrowing, ...] = ()
+
+
+@dataclass
+class Chosen:
+    """The tensors of the chosen dict, before any narrowing. The dicts about them go by original name."""
+
+    path: weights.Path
+    entries: list[Entry]
+    extras: dict[Any, Any]
+    dequantized: dict[str, QuantizedWeight] = field(default_factory=dict)
+    factors: dict[str, Factors] = field(default_factory=dict)
+
+
+def choose(opened: Opened, choices: Choices) -> Chosen:
+    """Weights are decoded and merged under their full names, which are the ones that configs and adapters use."""
+    chosen = Chosen(*opened.choose(choices.key, choices.raw))
+    if choices.dequantize:
+        config = QuantizationConfig(opened.config)
+        chosen.entries, chosen.dequantized = dequantized(chosen.entries, config, choices.dequantize)
+    dtype = named(choices.dequantize) if isinstance(choices.dequantize, str) else None
+    for adapter in choices.adapters:
+        selected = _selected(chosen.entries, choices)
+        with blame(adapter.opened.name):
+            chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected)
+        # A later adapter may replace a weight whole.
+        current = {entry.original: entry.tensor for entry in chosen.entries}
+        chosen.factors = {
+            name: pair for name, pair in (chosen.factors | factors).items() if current[name] is pair.merged
+        }
+        if unties_head(adapter.adapter, chosen.entries) and opened.config.get("tie_word_embeddings", True):
+            cause = (
+                "it changes the embedding, but not the output layer that is tied to it. A model that shares the two "
+                "will differ from PEFT's: give it an output layer of its own, from the base without the adapter."
+            )
+            warn(about(adapter.opened.name, cause))
+    return chosen
+
+
+def narrowed(entries: list[Entry], choices: Choices) -> list[Entry]:
+    for select, strip_prefix in choices.narrowings:
+        if select:
+            entries = names.select_subtree(entries, select)
+        if strip_prefix:
+            entries = names.without_prefix(entries, strip_prefix)
+    return entries
+
+
+def _selected(entries: list[Entry], choices: Choices) -> set[str]:
+    """The full names that the narrowing keeps. It may keep only what an adapter is about to add."""
+    try:
+        kept = {entry.original for entry in narrowed(entries, choices)}
+    except Refusal:
+        return set()
+    return {entry.name for entry in entries if entry.original in kept}

@@ -1,0 +1,148 @@
+"""Tensor-parallel parts: one file for each rank, with a slice or a copy of every tensor."""
+
+import os
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fluximport.checkpoint.names import Entry, by_name
+from fluximport.errors import CheckpointError
+from fluximport.formats.reading import Reading, Refusal, blame
+from fluximport.storage.folder import Folder
+from fluximport.storage.messages import about
+from fluximport.storage.sources import StorageOptions, locate, source_name
+from fluximport.tensors import LazyTensor, Storage, concatenate, elementwise
+from fluximport.text import format_shape, listing
+
+Axes = Mapping[str, int | None]
+
+_USUAL_NAMES = (
+    "consolidated.00.pth",
+    "consolidated.00.safetensors",
+    "mp_rank_00_model_states.pt",
+    "mp_rank_00/model_optim_rng.pt",
+    "mp_rank_00/model_rng.pt",
+)
+_NUMBERED = re.compile(r"(.*(?:consolidated\.|mp_rank_))(\d+)(.*)", re.DOTALL)
+_IN_RANK_FOLDER = re.compile(r"(.*/|)(mp_rank_[\d_]+/[^/]+)", re.DOTALL)
+# Not every store lists its files, so a gap is found by trying this many numbers past the last part.
+_LOOK_AHEAD = 8
+_MOST_PARTS = 1024
+
+
+def checked_axes(parts: Any) -> Axes | None:
+    if parts is not None and not (
+        isinstance(parts, Mapping)
+        and all(isinstance(pattern, str) and (axis is None or type(axis) is int) for pattern, axis in parts.items())
+    ):
+        raise TypeError(f"parts= maps patterns to axes, as in {{'**.wq.weight': 0, '**.wo.weight': 1}}; not {parts!r}")
+    return None if parts is None else dict(parts)
+
+
+def open_parts(
+    source: str | os.PathLike[str], storage_options: StorageOptions, reading: Reading
+) -> tuple[list[Storage], Folder]:
+    """The files of all ranks, in order, given their folder or any one of them."""
+    file, folder = locate(source, storage_options)
+    with blame(source_name(source)):
+        if file is None:
+            member = _first_part(folder)
+        else:
+            file.close()
+            if inside := _IN_RANK_FOLDER.fullmatch(os.fspath(source)):
+                folder, member = locate(inside[1] or ".", storage_options)[1], inside[2]
+            else:
+                member = source_name(source).rpartition("/")[2]
+        if (numbered := _NUMBERED.fullmatch(member)) is None:
+            raise Refusal("parts= is for files named like consolidated.00.pth or mp_rank_00, and this is not one")
+        before, number, after = numbered.groups()
+        if re.match(r"_\d", after):
+            raise Refusal("it is cut by pipeline stage or by expert too, and only tensor-parallel parts can be joined")
+        files: list[Storage] = []
+        absent: list[str] = []
+        while len(absent) < _LOOK_AHEAD and len(files) < _MOST_PARTS:
+            member = f"{before}{len(files) + len(absent):0{len(number)}}{after}"
+            try:
+                files.append(reading.adopt(folder.open(member)))
+            except FileNotFoundError:
+                absent.append(member)
+            else:
+                if absent:
+                    raise Refusal(f"the part {absent[0]} is missing")
+        if len(files) <= int(number):
+            raise Refusal(f"the part {before}{len(files):0{len(number)}}{after} is missing")
+    return files, folder
+
+
+def _first_part(folder: Folder) -> str:
+    for member in _USUAL_NAMES:
+        with suppress(FileNotFoundError):
+            folder.open(member).close()
+            return member
+    numbered = sorted(filter(None, map(_NUMBERED.fullmatch, folder.members())), key=lambda found: found.string)
+    if len({(found[1], found[3]) for found in numbered}) != 1:
+        raise Refusal(f"found no one set of parts, such as {listing(_USUAL_NAMES)}. Name the first part's file.")
+    return numbered[0].string
+
+
+def check_count(tree: Any, count: int) -> None:
+    """DeepSpeed and Megatron record the number of ranks, which shows a missing last part."""
+    match tree:
+        case {"mp_world_size": int(ranks)} | {"args": {"tensor_model_parallel_size": int(ranks)}} if ranks != count:
+            raise Refusal(f"it was saved in {ranks} parts, but {count} were found")
+
+
+def joined(parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes) -> list[Entry]:
+    """The first part's entries, each with the whole tensor. The first pattern that matches a name gives its axis."""
+    named = [by_name(entries) for entries in parts]
+    for file, other in zip(files, named, strict=True):
+        if odd := sorted(other.keys() ^ named[0].keys()):
+            raise Refusal(f"{files[0]} and {file} are not parts of one model: only one of them has {listing(odd)}")
+    for pattern in axes:
+        if not any(_matches(pattern, name) for name in named[0]):
+            raise Refusal(f"the pattern {pattern!r} in parts= matches no tensor. They are {listing(list(named[0]))}.")
+    # Tensors that share their bytes in every part stay tied.
+    wholes: dict[Hashable, LazyTensor] = {}
+    entries = []
+    for name, entry in named[0].items():
+        pieces = [other[name].tensor for other in named]
+        axis = next((axis for pattern, axis in axes.items() if _matches(pattern, name)), None)
+        if (key := (axis, *(piece.identity for piece in pieces))) not in wholes:
+            wholes[key] = _copy(name, pieces, files) if axis is None else _whole(name, pieces, axis)
+        entries.append(entry._replace(tensor=wholes[key]))
+    return entries
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, pattern)
+
+
+def _whole(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:
+    rank = pieces[0].ndim
+    if -rank <= axis < rank and len({(piece.ndim, piece.dtype) for piece in pieces}) == 1:
+        with suppress(ValueError):
+            return concatenate(pieces, axis % rank)
+    raise Refusal(f"the parts of {name} cannot be joined along axis {axis}: they are {_kinds(pieces)}")
+
+
+def _copy(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTensor:
+    """A tensor that every part has whole. The copies are compared as they are read."""
+    advice = "If it is cut, give its axis in parts=."
+    if len({(copy.shape, copy.dtype) for copy in copies}) > 1:
+        raise Refusal(f"the copies of {name} differ: they are {_kinds(copies)}. {advice}")
+
+    def compared(first: NDArray[Any], *others: NDArray[Any]) -> NDArray[Any]:
+        for file, other in zip(files[1:], others, strict=True):
+            if other.tobytes() != first.tobytes():
+                raise CheckpointError(about(file, f"its {name} differs from that in {files[0]}. {advice}"))
+        return first
+
+    return elementwise(compared, copies, copies[0].dtype, name=name)
+
+
+def _kinds(tensors: list[LazyTensor]) -> str:
+    return listing([f"{tensor.dtype.name}{format_shape(tensor.shape)}" for tensor in tensors])

@@ -1,0 +1,99 @@
+"""From `config.json` and the stored tensors to quantized weights."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fluximport.checkpoint.precision import DENSE_DTYPES
+from fluximport.checkpoint.quantized.bitsandbytes import Bitsandbytes
+from fluximport.checkpoint.quantized.compressed_tensors import CompressedTensors
+from fluximport.checkpoint.quantized.fp8 import Fp8
+from fluximport.checkpoint.quantized.gptq import Awq, Gptq
+from fluximport.checkpoint.quantized.mxfp4 import Mxfp4
+from fluximport.checkpoint.quantized.stored import StoredWeight, stored_weights
+from fluximport.checkpoint.quantized.weight import QuantizedWeight, Scheme
+from fluximport.checkpoint.settings import Settings
+from fluximport.formats.dtypes import name_of, named
+from fluximport.formats.reading import Refusal
+from fluximport.tensors import LazyTensor
+
+_SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
+    "fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
+    "gptq": Gptq,
+    "awq": Awq,
+    "bitsandbytes": Bitsandbytes,
+}
+_EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point")
+
+
+class QuantizationConfig:
+    """The part of a model's `config.json` that says how its weights are stored."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        top = Settings(config, "config.json: ")
+        self._levels = [top, top.section("text_config")] if isinstance(top.get("text_config"), dict) else [top]
+        sections = (
+            level.section(key) for key in ("quantization_config", "compression_config") for level in self._levels
+        )
+        self.settings = next((section for section in sections if section.values), None)
+
+    def describe(self) -> str | None:
+        """The scheme in a few words, even where it is not supported. None if there is none."""
+        if self.settings is None:
+            return None
+        try:
+            return _scheme(self.settings).description
+        except Refusal:
+            return str(self.settings.get("quant_method", "an unnamed scheme"))
+
+    def model_dtype(self, tensors: Mapping[str, LazyTensor]) -> np.dtype[Any]:
+        """The dtype that the config names, or else that of most of the floating values in the file."""
+        for level in self._levels:
+            for key in ("dtype", "torch_dtype"):
+                if (name := str(level.get(key)).removeprefix("torch.")) in DENSE_DTYPES:
+                    return named(name)
+        sizes = Counter({"float32": 0})
+        for tensor in tensors.values():
+            if (name := name_of(tensor.dtype)) in DENSE_DTYPES:
+                sizes[name] += tensor.size
+        return named(sizes.most_common(1)[0][0])
+
+    def weights(self, tensors: Mapping[str, LazyTensor]) -> list[tuple[StoredWeight, QuantizedWeight]]:
+        """Every quantized weight among `tensors`, checked against the config."""
+        found = stored_weights(tensors)
+        if self.settings is None:
+            if codes := next(filter(None, (stored.codes for stored in found)), None):
+                raise Refusal(
+                    f"{codes} holds quantized codes, but no quantization_config says how to read them. "
+                    "Open the folder that has the model's config.json."
+                )
+            return []
+        scheme = _scheme(self.settings)
+        if not found:
+            raise Refusal(f"config.json says {scheme.description}, but no tensor is quantized. Drop dequantize=.")
+        excluded = {name: key for key in _EXCLUSIONS for name in self.settings.names(key)}
+        weights = []
+        for stored in found:
+            try:
+                if stored.module in excluded:
+                    raise Refusal(f"the config lists {stored.module} under {excluded[stored.module]}")
+                weights.append((stored, scheme.weight(stored)))
+            except Refusal as refusal:
+                raise Refusal(f"cannot read {stored.name} as {scheme.description}: {refusal}") from None
+        return weights
+
+    def is_cache_scale(self, name: str) -> bool:
+        """Whether a tensor only serves a quantized cache of keys and values."""
+        return self.settings is not None and bool(self.settings.get("kv_cache_scheme")) and name.endswith(_CACHE_SCALES)
+
+
+def _scheme(settings: Settings) -> Scheme:
+    # The first files of bitsandbytes name no method.
+    if settings.get("quant_method") is None and {"load_in_4bit", "load_in_8bit"} & settings.values.keys():
+        return Bitsandbytes(settings)
+    return _SCHEMES[settings.choice("quant_method", _SCHEMES)](settings)

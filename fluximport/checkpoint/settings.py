@@ -1,0 +1,97 @@
+"""The JSON files that lie beside the weights, and typed access to their values."""
+
+import json
+import re
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from fluximport.formats import limits
+from fluximport.formats.reading import Refusal, parse_json
+from fluximport.storage.folder import Folder
+
+_REQUIRED: Any = object()
+
+
+def read_settings(folder: Folder | None, member: str) -> dict[str, Any] | None:
+    """The object in a JSON file, or None where there is no such file."""
+    if folder is None:
+        return None
+    try:
+        file = folder.open(member)
+    except FileNotFoundError:
+        return None
+    with closing(file):
+        if file.size > limits.HEADER_BYTES:
+            raise Refusal(f"{member} has {file.size} bytes, past the limit of {limits.HEADER_BYTES}")
+        values = parse_json(file.read(0, file.size), member)
+    if not isinstance(values, dict):
+        raise Refusal(f"{member} is not a JSON object")
+    return values
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. A null counts as absent, and a refusal names the key after `where`."""
+
+    values: Mapping[str, Any]
+    where: str
+
+    def get(self, key: str, default: Any = None) -> Any:
+        if (value := self.values.get(key)) is None and default is _REQUIRED:
+            raise Refusal(f"{self.where}{key} is missing")
+        return default if value is None else value
+
+    def refusal(self, key: str, cause: str) -> Refusal:
+        return Refusal(f"{self.where}{key} is {json.dumps(self.values.get(key))}, {cause}")
+
+    def choice(self, key: str, choices: Collection[Any], default: Any = _REQUIRED) -> Any:
+        value = self.get(key, default)
+        value = value.lower() if isinstance(value, str) else value
+        if not any(type(value) is type(choice) and value == choice for choice in choices):
+            raise self.refusal(key, f"which is not supported (only {', '.join(map(json.dumps, choices))})")
+        return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            raise self.refusal(key, "not true or false")
+        return value
+
+    def size(self, key: str, default: int = _REQUIRED) -> int:
+        if not _is_size(value := self.get(key, default)):
+            raise self.refusal(key, "not a positive whole number")
+        return int(value)
+
+    def pair(self, key: str) -> tuple[int, int]:
+        match self.get(key, _REQUIRED):
+            case [rows, columns] if _is_size(rows) and _is_size(columns):
+                return rows, columns
+        raise self.refusal(key, "not two positive whole numbers")
+
+    def number(self, key: str) -> float:
+        if type(value := self.get(key, _REQUIRED)) not in (int, float) or not abs(value) <= sys.float_info.max:
+            raise self.refusal(key, "not a finite number")
+        return float(value)
+
+    def names(self, key: str) -> list[str]:
+        if not isinstance(value := self.get(key, []), list) or not all(isinstance(name, str) for name in value):
+            raise self.refusal(key, "not a list of names")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(value := self.get(key, {}), dict):
+            raise self.refusal(key, "not an object")
+        return Settings(value, f"{self.where}{key}.")
+
+    def expression(self, key: str, text: str) -> re.Pattern[str]:
+        """Compile a regular expression that was found under `key`."""
+        try:
+            return re.compile(text)
+        except (re.error, OverflowError) as error:
+            raise Refusal(f"{self.where}{key} holds a bad regular expression, {text!r} ({error})") from None
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value < 1 << 62
