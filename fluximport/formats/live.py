@@ -1,7 +1,7 @@
 """Mappings of arrays that are already in memory: NumPy's, JAX's or PyTorch's."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ def live_tree(mapping: Mapping[Any, Any]) -> Any:
     """The mapping as nested dicts and lists, with a lazy tensor for each array."""
     # The original is kept beside its tensor, so that its id is not reused.
     known: dict[int, tuple[Any, LazyTensor | None]] = {}
+    # A meta tensor has no bytes by which to tell a tie, so tied ones become one object.
+    meta: dict[Hashable, LazyTensor] = {}
 
     def convert(node: Any, path: str) -> Any:
         if is_torch_module(node):
@@ -31,10 +33,21 @@ def live_tree(mapping: Mapping[Any, Any]) -> Any:
         if (tensor := known[id(node)][1]) is None:
             return node
         if tensor is not node and (cause := tensor.problem) is not None:
-            return unreadable(tensor.shape, tensor.dtype, about(SOURCE, f"cannot read {path[:-1]}: {cause}"))
+            named = unreadable(tensor.shape, tensor.dtype, about(SOURCE, f"cannot read {path[:-1]}: {cause}"))
+            return named if (view := _meta_view(node)) is None else meta.setdefault(view, named)
         return tensor
 
     return convert(mapping, "")
+
+
+def _meta_view(value: Any) -> Hashable | None:
+    """For a plain meta tensor, a value that is equal for those that are the same view of one storage."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if not value.is_meta or value.is_nested or value.layout != torch.strided:
+        return None
+    return value.untyped_storage()._cdata, value.storage_offset(), value.shape, value.stride(), value.dtype
 
 
 def is_torch_module(value: object) -> bool:

@@ -64,3 +64,11 @@ def test_what_is_no_source():
     cycle["a"] = cycle
     with pytest.raises(fx.CheckpointError, match="nested too deeply"):
         fx.open_checkpoint(cycle)
+
+
+def test_tied_meta_tensors_are_one_tensor():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False, device="meta") for _ in range(3)))
+    model[2].weight = model[0].weight
+    first, second, third = fx.open_checkpoint(model.state_dict()).values()
+    assert first is third
+    assert first.identity != second.identity
