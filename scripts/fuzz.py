@@ -29,6 +29,8 @@ STARTS = {
     "safetensors": rb".{4}\0{4}\s*\{",
     "tar": rb".{257}ustar",
     "distributed": rb"\x80.{,32}torch\.distributed",
+    "nemo": rb".{257}ustar",
+    "baselines": rb"PK\x03\x04.*policy\.pth",
     "zip": rb"PK\x03\x04",
 }
 

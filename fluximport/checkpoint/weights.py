@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fluximport.formats.bundles import BASELINES_VERSION
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
@@ -60,6 +61,8 @@ def state_dicts_in(node: Any) -> list[Any]:
 
 def find_weights(tree: Any) -> Path:
     """The path of the dict that holds the weights: the top level, or a usual wrapper."""
+    if isinstance(tree, dict) and BASELINES_VERSION in tree and isinstance(tree.get("policy"), dict):
+        return ("policy",)
     path: Path = ()
     while isinstance(tree, dict):
         sections = state_dicts_in(tree)

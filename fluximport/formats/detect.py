@@ -2,36 +2,44 @@
 
 import re
 
-from fluximport.formats import limits
+from fluximport.formats import bundles, limits
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
 from fluximport.formats.reading import Contents, Reading, Refusal, blame
 from fluximport.formats.safetensors import read_safetensors
 from fluximport.formats.shards import read_shards
+from fluximport.formats.tar_members import tar_members
 from fluximport.formats.torch.distributed import is_distributed, read_distributed
 from fluximport.formats.torch.legacy import load_pickled, tree_builder
-from fluximport.formats.torch.tar import read_torch_tar
-from fluximport.formats.torch.zip import read_torch_zip
+from fluximport.formats.torch.tar import TORCH_MEMBERS, read_torch_tar
+from fluximport.formats.torch.zip import open_archive, read_torch_archive
 from fluximport.storage.folder import Folder
 from fluximport.tensors import Storage
+from fluximport.text import listing
 
 _JSON = rb"(\xef\xbb\xbf)?\s*\{\s*[\"}]"
 # Protocols 0 and 1 have no mark of their own, only the usual first instructions.
 _PICKLE = rb"(?s)\x80[\x02-\x05]|L\d+L?\n|[}\]]q[\x00\x01]|\([dl]p\d|c[\w.]+\n[\w.]+\n|\([(c}\]X]"
 
 
-def read_file(file: Storage, reading: Reading, folder: Folder | None = None) -> Contents:
-    """Read any container. Given its `folder`, the file may be an index of others there."""
+def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, is_bundled: bool = False) -> Contents:
+    """Read any container. Given its `folder`, the file may be an index of others there.
+
+    A file that `is_bundled` in an archive cannot be a bundle itself, so the work stays bounded.
+    """
     with blame(file.name):
         head = file.read(0, min(file.size, HEAD_BYTES))
         is_json_inside = head[8:].lstrip().startswith(b"{")
         if is_json_inside and 2 <= int.from_bytes(head[:8], "little") <= limits.HEADER_BYTES:
             return read_safetensors(file, reading)
         if head.startswith(SIGNATURE):
-            return read_torch_zip(file, reading)
+            archive = open_archive(file, reading)
+            if bundles.is_baselines(archive) and not is_bundled:
+                return bundles.read_baselines(file, archive, reading, _read_bundled)
+            return read_torch_archive(file, archive, reading)
         if head[257:262] == b"ustar" and re.match(rb"[ -~]+\0", head):
-            return read_torch_tar(file, reading)
+            return _read_tar(file, reading, is_bundled)
         refuse_impostor(head)
         if head.startswith(bytes(4)) and int.from_bytes(head[4:8], "little") <= limits.RANK:
             return read_latent_file(file, reading)
@@ -47,3 +55,18 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None) -> 
         if file.size < 16 and not head.decode("latin-1").isprintable():
             raise Refusal(f"the file is cut short: it has only {file.size} bytes")
         raise Refusal(f"it is not a PyTorch, safetensors or latent file. It starts with {head[:48]!r}.")
+
+
+def _read_bundled(file: Storage, reading: Reading) -> Contents:
+    return read_file(file, reading, is_bundled=True)
+
+
+def _read_tar(file: Storage, reading: Reading, is_bundled: bool) -> Contents:
+    members = {}
+    for name, member in tar_members(file):
+        members[name] = member
+        if members.keys() >= TORCH_MEMBERS:
+            return read_torch_tar(file, members, reading)
+    if bundles.is_nemo(members) and not is_bundled:
+        return bundles.read_nemo(file, members, reading, _read_bundled)
+    raise Refusal(f"it is a tar archive of {listing(list(members))}, not a checkpoint. Extract it first.")

@@ -18,6 +18,9 @@ CHUNKS = 4_000_000
 METADATA_FACTOR = 8
 """The `.metadata` of a distributed checkpoint grows with the number of ranks, so it may have this many times
 the instructions and objects of another pickle."""
+TAR_HEADERS = 4096
+BUNDLED_FILES = 64
+"""The PyTorch files in a Stable-Baselines3 zip."""
 DEPTH = 200
 RANK = 32
 INTEGER_BYTES = 1024

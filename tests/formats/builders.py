@@ -111,8 +111,12 @@ def tar_file():
         "tensors": tensors,
         "storages": storages,
     }
+    return tarred(members)
+
+
+def tarred(members, format=tarfile.PAX_FORMAT):
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
+    with tarfile.open(fileobj=buffer, mode="w", format=format) as archive:
         for name, data in members.items():
             header = tarfile.TarInfo(name)
             header.size = len(data)

@@ -22,6 +22,7 @@ from tests.formats.builders import (
     safetensors_file,
     saved,
     tar_file,
+    tarred,
     without_crcs,
     zipped,
 )
@@ -106,7 +107,22 @@ def _latents(folder):
     return [latent_file((2, 3), "bfloat16", bytes(range(12))), latent_file((), "bool", b"\1")]
 
 
+def _nemos(folder):
+    weights = without_crcs(zipped(members_of(saved({"w": torch.ones(2)}))))
+    return [tarred({"./model_config.yaml": b"a: 1", "./model_weights.ckpt": weights, "./" + "long" * 30: b""})]
+
+
+def _baselines(folder):
+    members = {"policy.pth": saved({"w": torch.ones(2)}, legacy=True), "_stable_baselines3_version": b"2.0"}
+    members["policy.optimizer.pth"] = zipped(members_of(saved({"state": {}, "param_groups": []})))
+    return [
+        without_crcs(zipped(members, root="", compression=kind)) for kind in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    ]
+
+
 PARSERS = {
+    "nemo": _nemos,
+    "baselines": _baselines,
     "latent": _latents,
     "index": _indexes,
     "safetensors": _safetensors,

@@ -1,25 +1,20 @@
 """PyTorch's first format: a tar of storages, tensors and a pickle."""
 
 import struct
-import tarfile
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Contents, Reading, Refusal, cut_short
-from fluximport.formats.streams import Window, read_exactly
+from fluximport.formats.reading import Contents, Reading, Refusal
 from fluximport.formats.torch.legacy import storage_view, tree_builder
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.machine import Machine
 from fluximport.formats.torch.pickles.nodes import Global, TorchStorage
 from fluximport.tensors import LazyTensor, Storage
-from fluximport.text import listing
 
-_MEMBERS = ("storages", "tensors", "pickle")
-_MOST_HEADERS = 32
+TORCH_MEMBERS = {"storages", "tensors", "pickle"}
 
 
-def read_torch_tar(file: Storage, reading: Reading) -> Contents:
-    members = _members(file)
+def read_torch_tar(file: Storage, members: dict[str, Storage], reading: Reading) -> Contents:
     storages = _storages(Machine(members["storages"]))
     objects: dict[str, Any] = {**storages, **_tensors(Machine(members["tensors"]), storages)}
 
@@ -30,29 +25,6 @@ def read_torch_tar(file: Storage, reading: Reading) -> Contents:
         return _look_up(objects, identifier)
 
     return Contents(tree_builder(file, reading).build(Machine(members["pickle"]).load(resolve)))
-
-
-def _members(file: Storage) -> dict[str, Storage]:
-    """Walks the headers one by one: `tarfile.open` would also parse extensions of any size."""
-    members: dict[str, Storage] = {}
-    offset = 0
-    for _ in range(_MOST_HEADERS):
-        if members.keys() >= set(_MEMBERS):
-            return members
-        block = read_exactly(file, offset, tarfile.BLOCKSIZE)
-        if not any(block):
-            break
-        try:
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-        except tarfile.HeaderError as error:
-            raise Refusal(f"its tar header at byte {offset} is damaged ({error})") from None
-        offset += tarfile.BLOCKSIZE
-        if not 0 <= header.size <= file.size - offset:
-            raise cut_short(file.size, offset + abs(header.size))
-        if header.type in (tarfile.REGTYPE, tarfile.AREGTYPE):
-            members[header.name] = Window(file, offset, header.size)
-        offset += header.size + -header.size % tarfile.BLOCKSIZE
-    raise Refusal(f"it is a tar archive of {listing(list(members))}, not a checkpoint. Extract it first.")
 
 
 def _key(key: Any) -> str:

@@ -24,6 +24,10 @@ _OTHER_ARCHIVES = {
 
 
 def read_torch_zip(file: Storage, reading: Reading) -> Contents:
+    return read_torch_archive(file, open_archive(file, reading), reading)
+
+
+def open_archive(file: Storage, reading: Reading) -> Archive:
     try:
         archive = Archive(file, reading)
     except NoDirectory as error:
@@ -34,6 +38,10 @@ def read_torch_zip(file: Storage, reading: Reading) -> Contents:
         ) from None
     if reading.verify:
         archive.verify()
+    return archive
+
+
+def read_torch_archive(file: Storage, archive: Archive, reading: Reading) -> Contents:
     root = _root(archive)
     graph = _load(archive, root, "data")
     if root + "constants.pkl" not in archive.members:
