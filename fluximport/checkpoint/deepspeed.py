@@ -16,7 +16,7 @@ def mark_placeholders(tree: Any, file: str) -> None:
             pass
         case _:
             return
-    for group in groups:
+    for group in (*groups, tree.get("frozen_param_shapes")):
         for name, shape in group.items() if isinstance(group, dict) else ():
             tensor = state.get(name)
             if isinstance(tensor, LazyTensor) and tensor.shape == (0,) and shape != (0,):

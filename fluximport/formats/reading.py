@@ -3,14 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import limits
-from fluximport.storage.folder import Folder
+from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage, unreadable
 from fluximport.text import format_bytes, format_shape
@@ -56,6 +56,16 @@ def checked_shape(values: object) -> tuple[int, ...]:
     return shape
 
 
+def path_inside(member: object, role: str) -> str:
+    """A relative path from a file, in one spelling, once it is known to stay in its folder."""
+    if not isinstance(member, str) or not member:
+        raise Refusal(f"the name of a {role} is not text")
+    parts = [part for part in member.split("/") if part != "."]
+    if not member.isprintable() or not parts or {"", ".."} & set(parts) or re.search(r"[\\:]|%2[eEfF]|%5[cC]", member):
+        raise Refusal(f"the {role} name {member!r} points outside its folder")
+    return "/".join(parts)
+
+
 def parse_json(text: bytes, what: str) -> Any:
     """Parse JSON that has a bounded number of objects, and no name with two meanings."""
     if text.count(b"[") + text.count(b"{") > limits.OBJECTS or text.count(b",") > 2 * limits.OBJECTS:
@@ -89,7 +99,7 @@ class Reading:
     def __init__(self, *, verify: bool = False) -> None:
         self.verify = verify
         self.files: list[Storage] = []
-        self._named_files: dict[str, Storage] = {}
+        self._named_files: dict[tuple[Folder, str], Storage] = {}
         self.notes: dict[Hashable, str] = {}
         self.remarks: list[str] = []
         self.checked = self.unchecked = 0
@@ -105,17 +115,21 @@ class Reading:
 
         Links are followed, since the Hub's cache is made of them.
         """
-        if not isinstance(member, str) or not member:
-            raise Refusal(f"the name of a {role} is not text")
-        parts = [part for part in member.split("/") if part != "."]
-        if not member.isprintable() or {"", ".."} & set(parts) or re.search(r"[\\:]|%2[eEfF]|%5[cC]", member):
-            raise Refusal(f"the {role} name {member!r} points outside its folder")
-        if (path := "/".join(parts)) not in self._named_files:
+        path = path_inside(member, role)
+        if (folder, path) not in self._named_files:
             try:
-                self._named_files[path] = self.adopt(folder.open(path))
+                self._named_files[folder, path] = self.adopt(folder.open(path))
+            except Unavailable:
+                raise
             except FileNotFoundError:
                 raise Refusal(f"the {role} {member} is missing from {folder.name}") from None
-        return self._named_files[path]
+        return self._named_files[folder, path]
+
+    def open_named_files(self, folder: Folder, members: Iterable[object], role: str) -> list[Storage]:
+        """As `open_named` for each, but side by side on a server."""
+        paths = [path_inside(member, role) for member in members]
+        folder.map(lambda path: self.open_named(folder, path, role), list(dict.fromkeys(paths)))
+        return [self._named_files[folder, path] for path in paths]
 
     def note(self, tensor: LazyTensor, text: str) -> LazyTensor:
         """Record that a tensor is stored otherwise than it reads."""

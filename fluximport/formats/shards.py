@@ -13,11 +13,13 @@ def read_shards(
     index: Storage, folder: Folder, reading: Reading, read_file: Callable[[Storage, Reading], Contents]
 ) -> Contents:
     homes = _weight_map(index)
+    members = list(dict.fromkeys(homes.values()))
+    files = dict(zip(members, reading.open_named_files(folder, members, "shard"), strict=True))
+    distinct = list(dict.fromkeys(files.values()))
+    read = dict(zip(distinct, folder.map(lambda file: read_file(file, reading), distinct), strict=True))
+    folder.check_unchanged()
     shards: dict[str, dict[Any, Any]] = {}
-    read: dict[Storage, Contents] = {}
-    for member in dict.fromkeys(homes.values()):
-        if (file := reading.open_named(folder, member, "shard")) not in read:
-            read[file] = read_file(file, reading)
+    for member, file in files.items():
         if not isinstance(read[file].tree, dict):
             raise Refusal(f"the shard {member} is not a state dict")
         shards[member] = read[file].tree

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
-from fluximport.storage.messages import about
+from fluximport.storage.messages import changed_error
 from fluximport.storage.remote import RemoteFile, filesystem, retrying
+from fluximport.storage.retries import BadAnswer
 from fluximport.tensors import Storage
 
 _PATIENCE_SECONDS = 30
@@ -44,14 +44,23 @@ def locate_over_http(url: str, name: str, options: dict[str, Any]) -> tuple[Stor
 class HttpFolder(Folder):
     """HTTP has no listings, so only files with the usual names are found."""
 
+    readers = RemoteFile.readers
+
     def __init__(self, system: Any, url: str, path: str, name: str) -> None:
         self.name = name
         self._system = system
         self._url = urlsplit(url)._replace(path=path)
+        self._opened: list[_Resource] = []
 
     def open(self, member: str) -> Storage:
         url = self._url._replace(path=f"{self._url.path}/{quote(member)}").geturl()
-        return _Resource(self._system, url, f"{self.name}/{member}").open()
+        resource = _Resource(self._system, url, f"{self.name}/{member}")
+        file = resource.open()
+        self._opened.append(resource)
+        return file
+
+    def check_unchanged(self) -> None:
+        self.map(_Resource.check_copy, self._opened)
 
     def members(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -69,7 +78,7 @@ class _Resource:
         self._url = url
         self._name = name
         self._size: int | None = None
-        self._etag: str | None = None
+        self._validators: dict[str, str] | None = None
         self._copy: LocalFile | None = None
         self._copying = threading.Lock()
 
@@ -77,12 +86,22 @@ class _Resource:
         retrying(self._name, lambda: self._fetch(0, 1))
         return self._copy or RemoteFile(self._name, self._size or 0, self._fetch)
 
+    def check_copy(self) -> None:
+        """Raise if the file was downloaded whole, and the server now has another."""
+        if self._copy is not None:
+            retrying(self._name, lambda: self._range(0, 1))
+
+    def _range(self, start: int, stop: int) -> bytes | None:
+        """None if the server does not serve ranges."""
+        with suppress(_RangeIgnored):
+            options = self._options(lambda response: self._check_range(response, start))
+            data: bytes = self._system.cat_file(self._url, start=start, end=stop, **options)
+            return data
+        return None
+
     def _fetch(self, start: int, stop: int) -> bytes:
-        if self._copy is None:
-            with suppress(_RangeIgnored):
-                options = self._options(lambda response: self._check_range(response, start))
-                data: bytes = self._system.cat_file(self._url, start=start, end=stop, **options)
-                return data
+        if self._copy is None and (data := self._range(start, stop)) is not None:
+            return data
         copy = self._download()
         return copy.read(start, max(0, min(stop, copy.size) - start))
 
@@ -104,11 +123,10 @@ class _Resource:
         self.is_folder = response.url.path == f"{unquote(urlsplit(self._url).path)}/"
         if status in (404, 410) or self.is_folder:
             raise FileNotFoundError
-        answer = f"the server answered {status} {response.reason}"
-        if status in (408, 429) or status >= 500:
-            raise ConnectionError(answer)
         if status >= 300 and status != 416:
-            raise CheckpointError(about(self._name, answer))
+            raise BadAnswer(status, response.reason, response.headers)
+        if status != 416:
+            self._check_version(response.headers)
 
     def _check_range(self, response: Any, start: int) -> None:
         found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
@@ -117,25 +135,31 @@ class _Resource:
             raise _RangeIgnored
         if int(found[1]) != start:
             raise ConnectionError(f"asked for the bytes from {start} and got those from {found[1]}")
-        self._check_version(int(found[2]), response.headers.get("ETag"))
+        self._check_size(int(found[2]))
 
-    def _check_version(self, size: int, etag: str | None) -> None:
+    def _check_version(self, headers: Any) -> None:
+        """Compare the best validator that both answers have. Mirrors of one file may differ in its date."""
+        validators = {name: headers[name].removeprefix("W/") for name in ("ETag", "Last-Modified") if name in headers}
+        first = self._validators = self._validators or validators
+        shared = next((name for name in validators if name in first), None)
+        if shared is not None and validators[shared] != first[shared]:
+            raise changed_error(self._name)
+
+    def _check_size(self, size: int) -> None:
         if self._size is None:
-            self._size, self._etag = size, etag
-        if size != self._size or (etag and self._etag and etag != self._etag):
-            cause = f"the file changed after it was opened: it had {self._size} bytes, and has {size}"
-            raise CheckpointError(about(self._name, cause))
+            self._size = size
+        if size != self._size:
+            raise changed_error(self._name)
 
     def _download(self) -> LocalFile:
         """Fetch the whole file once, into a temporary one that goes when it is closed."""
-        etags: list[str | None] = []
-        options = self._options(lambda response: etags.append(response.headers.get("ETag")))
+        options = self._options(lambda response: None)
         with self._copying:
             if self._copy is None:
                 with tempfile.TemporaryDirectory(prefix="fluximport-", ignore_cleanup_errors=True) as folder:
                     path = Path(folder, "download")
                     self._system.get_file(self._url, str(path), **options)
                     copy = LocalFile(path, name=self._name)
-                self._check_version(copy.size, etags[-1])
+                self._check_size(copy.size)
                 self._copy = copy
             return self._copy

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
-from fluximport.storage.messages import about, closed_error
+from fluximport.storage.messages import about, changed_error, closed_error
 from fluximport.tensors import Storage
 
 # Shards past this count are reopened for each read, to stay under the limit on open files.
@@ -41,7 +41,7 @@ class LocalFile(Storage):
 
     def __init__(self, path: Path, *, name: str | None = None, hold_open: bool = True) -> None:
         self.name = name or str(path)
-        self._path = path.absolute()
+        self.path = path.absolute()
         try:
             descriptor = _Descriptor(path)
         except FileNotFoundError:
@@ -63,7 +63,7 @@ class LocalFile(Storage):
             raise closed_error(self.name)
         left = sum(map(len, buffers))
         try:
-            descriptor = self._held or _Descriptor(self._path)
+            descriptor = self._held or _Descriptor(self.path)
             while left and (count := descriptor.read_some(offset, buffers)):
                 offset, left = offset + count, left - count
                 buffers = _after(buffers, count) if left else ()
@@ -74,7 +74,14 @@ class LocalFile(Storage):
             cause = f"the file was cut short while it was open: it has {status.st_size} bytes of {self.size}"
             raise CheckpointError(about(self.name, cause))
         if _version(status) != self._version:
-            raise CheckpointError(about(self.name, "the file changed after it was opened. Open it again."))
+            raise changed_error(self.name)
+
+    def is_replaced(self) -> bool:
+        """Whether the path now leads to another file. A descriptor that is held goes on reading the old one."""
+        try:
+            return _version(self.path.stat()) != self._version
+        except OSError:
+            return True
 
     def close(self) -> None:
         self._closed = True
@@ -102,15 +109,25 @@ class LocalFolder(Folder):
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path
-        self._opened = 0
+        self._opened: list[weakref.ref[LocalFile]] = []
 
     def open(self, member: str) -> Storage:
-        file = LocalFile(self._path / member, hold_open=self._opened < _MOST_HELD_OPEN)
-        self._opened += 1
+        file = LocalFile(self._path / member, hold_open=len(self._opened) < _MOST_HELD_OPEN)
+        self._opened.append(weakref.ref(file))
         return file
 
     def members(self) -> list[str]:
         try:
             return [path.name for path in self._path.iterdir() if not path.is_dir()]
+        except FileNotFoundError:
+            raise
         except OSError as error:
             raise CheckpointError(about(self.name, f"cannot list it ({error.strerror})")) from error
+
+    def subfolder(self, member: str) -> Folder:
+        return LocalFolder(self._path / member)
+
+    def check_unchanged(self) -> None:
+        for reference in self._opened:
+            if (file := reference()) is not None and file.is_replaced():
+                raise changed_error(file.name)

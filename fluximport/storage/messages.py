@@ -15,3 +15,7 @@ def about(name: str, cause: object) -> str:
 def closed_error(name: str) -> CheckpointError:
     cause = "the checkpoint is closed. Read its tensors inside the `with` block, or use read_state_dict."
     return CheckpointError(about(name, cause))
+
+
+def changed_error(name: str) -> CheckpointError:
+    return CheckpointError(about(name, "the file changed after it was opened. Open it again."))

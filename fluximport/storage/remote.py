@@ -1,17 +1,13 @@
 """Files behind an fsspec URL, read by range with bounded retries."""
 
-import errno
-import posixpath
-import re
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import fsspec
 
 from fluximport.errors import CheckpointError
-from fluximport.storage.folder import Folder
 from fluximport.storage.messages import about, closed_error
+from fluximport.storage.retries import with_retries
 from fluximport.tensors import MemoryStorage, Storage
 
 Result = TypeVar("Result")
@@ -44,24 +40,7 @@ def filesystem(url: str, name: str, **options: Any) -> tuple[Any, str]:
 
 
 def retrying(name: str, request: Callable[[], Result]) -> Result:
-    """Clients raise errors of their own kinds, so all count as passing except those known to be final."""
-    attempt = 0
-    while True:
-        try:
-            return request()
-        except CheckpointError:
-            raise
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "No such file or directory", name) from None
-        except PermissionError as error:
-            raise CheckpointError(about(name, f"access was denied ({error})")) from error
-        except Exception as error:
-            attempt += 1
-            if attempt == ATTEMPTS:
-                # The client's message may repeat the URL, signature and all.
-                reason = re.sub(r"\?[^\s'\"]*", "", str(error)) or type(error).__name__
-                raise CheckpointError(about(name, f"gave up after {ATTEMPTS} attempts ({reason})")) from error
-        time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1))
+    return with_retries(name, request, ATTEMPTS, FIRST_WAIT_SECONDS)
 
 
 class RemoteFile(Storage):
@@ -107,39 +86,3 @@ class RemoteFile(Storage):
 
     def close(self) -> None:
         self._closed = True
-
-
-class RemoteFolder(Folder):
-    def __init__(self, system: Any, path: str, name: str) -> None:
-        self.name = name.rstrip("/")
-        self._system = system
-        self._path = path
-
-    def open(self, member: str) -> Storage:
-        name = f"{self.name}/{member}"
-        if (file := _open(self._system, posixpath.join(self._path, member), name)) is None:
-            raise FileNotFoundError(errno.ENOENT, "It is a folder", name)
-        return file
-
-    def members(self) -> list[str]:
-        listed = retrying(self.name, lambda: self._system.ls(self._path, detail=True))
-        return [posixpath.basename(entry["name"]) for entry in listed if entry["type"] != "directory"]
-
-
-def locate_remote(url: str, name: str, options: dict[str, Any]) -> tuple[Storage | None, Folder]:
-    system, path = filesystem(url, name, **options)
-    if (file := _open(system, path, name)) is None:
-        return None, RemoteFolder(system, path, name)
-    return file, RemoteFolder(system, posixpath.dirname(path), name.rpartition("/")[0])
-
-
-def _open(system: Any, path: str, name: str) -> RemoteFile | None:
-    """None for a folder."""
-    # fsspec keeps listings for the life of the process, and a stale size would cut a rewritten file short.
-    system.invalidate_cache(posixpath.dirname(path))
-    info = retrying(name, lambda: system.info(path))
-    if info["type"] == "directory":
-        return None
-    if info["size"] is None:
-        raise CheckpointError(about(name, "its size is unknown, so it cannot be read by range. Download it."))
-    return RemoteFile(name, info["size"], lambda start, stop: system.cat_file(path, start=start, end=stop))

@@ -27,7 +27,7 @@ def _is_url(source: str) -> bool:
 def locate(source: str | os.PathLike[str], storage_options: StorageOptions = None) -> tuple[Storage | None, Folder]:
     """The file that `source` names and the folder that it lies in; or, for a folder, None and that folder.
 
-    `storage_options` go to the URL's fsspec file system. A local path ignores them.
+    `storage_options` go to the URL's fsspec file system. A local path and the Hub ignore them.
     """
     source, options = os.fspath(source), dict(storage_options or {})
     # These import their clients, which a local file should not wait for.
@@ -40,9 +40,9 @@ def locate(source: str | os.PathLike[str], storage_options: StorageOptions = Non
 
         return locate_over_http(source, source_name(source), options)
     if _is_url(source) and not source.startswith("file://"):
-        from fluximport.storage.remote import locate_remote
+        from fluximport.storage.stores import locate_in_store
 
-        return locate_remote(source, source_name(source), options)
+        return locate_in_store(source, source_name(source), options)
     if not source:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
     path = Path(os.path.expanduser(source.removeprefix("file://")))  # noqa: PTH111 - this one never raises

@@ -7,6 +7,8 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
+from fluximport.formats.folders import open_source
+from fluximport.storage.local import LocalFolder
 from tests.formats.builders import assert_same
 
 SAVERS = {"model.safetensors": safetensors.torch.save_file, "pytorch_model.bin": torch.save}
@@ -32,8 +34,11 @@ def test_shards_by_their_folder_or_their_index(tmp_path, base):
 @pytest.mark.parametrize(
     ("winner", "others"),
     [
-        ("model.safetensors", ["pytorch_model.bin", "training_args.bin", "adapter_model.safetensors"]),
-        ("pytorch_model.bin", ["optimizer.pt", "adapter_model.safetensors"]),
+        ("model.safetensors", ["pytorch_model.bin", "training_args.bin"]),
+        ("pytorch_model.bin", ["optimizer.pt"]),
+        ("adapter_model.safetensors", ["optimizer.pt"]),
+        ("latest", []),
+        ("best.pt", ["latest"]),
         ("best.safetensors", ["best.pt", "._best.safetensors"]),
         ("best.pth.tar", ["training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_0.pth", "a.json"]),
         ("checkpoint", []),
@@ -52,6 +57,8 @@ def test_which_file_stands_for_a_folder(tmp_path, winner, others):
         (["a.pt", "b.pt"], "several weight files: a.pt, b.pt"),
         (["model-00001-of-00002.safetensors"], "index.*is missing"),
         (["config.json", "flax_model.msgpack", "tf_model.h5"], "no PyTorch or safetensors.*flax_model"),
+        (["consolidated.00.pth", "consolidated.01.pth"], "tensor-parallel parts.*parts="),
+        (["m.a-00001-of-00002.bin", "m.bin.index.a.json", "m.bin.index.b.json"], r"several.*index\.a.*index\.b"),
         (["__0_0.distcp"], ".metadata is missing"),
         ([], "no PyTorch or safetensors"),
     ],
@@ -110,3 +117,82 @@ def test_a_thousand_shards_hold_few_files_open(tmp_path):
         with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
             np.asarray(checkpoint["w999"])
     assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
+
+
+def test_local_shards_come_from_one_save(tmp_path, monkeypatch):
+    (new := tmp_path / "new").mkdir()
+    write_shards(tmp_path)
+    write_shards(new)
+    open_member = LocalFolder.open
+
+    def save_again_before_the_second_shard(folder, member):
+        for path in new.iterdir() if "00002-of" in member else ():
+            path.replace(tmp_path / path.name)
+        return open_member(folder, member)
+
+    monkeypatch.setattr(LocalFolder, "open", save_again_before_the_second_shard)
+    with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+        fx.open_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("adapter", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_beside_a_model_is_remarked_on(tmp_path, adapter):
+    safetensors.torch.save_file({"lora": torch.ones(1)}, tmp_path / adapter)
+    assert open_source(tmp_path, warn_of_adapter=True)[0].name.endswith(adapter)
+    write_shards(tmp_path)
+    with pytest.warns(UserWarning, match="both a model and an adapter.*adapter="):
+        assert open_source(tmp_path, warn_of_adapter=True)[0].name.endswith("index.json")
+
+
+def test_a_variant_that_transformers_wrote(tmp_path):
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(
+        GPT2Config(vocab_size=8, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    )
+    model.half().save_pretrained(tmp_path, variant="fp16", max_shard_size=600)
+    assert (tmp_path / "model.safetensors.index.fp16.json").exists()
+    assert_same(dict(sorted(fx.read_state_dict(tmp_path).items())), dict(sorted(model.state_dict().items())))
+
+
+@pytest.mark.parametrize("spelling", ["index.fp16", "fp16.index"])
+@pytest.mark.parametrize("ending", ["safetensors", "bin"])
+def test_a_variant_that_diffusers_wrote(tmp_path, spelling, ending):
+    from diffusers.models import PriorTransformer
+
+    model = PriorTransformer(1, 4, 1, 4, 2, 2).half()
+    model.save_pretrained(tmp_path, variant="fp16", max_shard_size=400, safe_serialization=ending != "bin")
+    (index,) = tmp_path.glob("*index*")
+    index.rename(tmp_path / f"diffusion_pytorch_model.{ending}.{spelling}.json")
+    assert_same(dict(sorted(fx.read_state_dict(tmp_path).items())), dict(sorted(model.state_dict().items())))
+
+
+def deepspeed_step(folder, state, names=("mp_rank_00_model_states.pt",), **extras):
+    folder.mkdir()
+    for name in names:
+        torch.save({"module": state, "optimizer": None, "ds_version": "0.18.0"} | extras, folder / name)
+    torch.save({"optimizer_state_dict": {}}, folder / "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
+    (folder.parent / "latest").write_text(folder.name)
+    (folder.parent / "zero_to_fp32.py").touch()
+
+
+def test_deepspeed_says_which_step_is_the_latest(tmp_path):
+    deepspeed_step(tmp_path / "global_step9", {"w": torch.randn(2, 2)})
+    deepspeed_step(tmp_path / "global_step10", state := {"w": torch.randn(2, 2)})
+    assert_same(fx.read_state_dict(tmp_path), state)
+    assert_same(fx.read_state_dict(tmp_path / "global_step10"), state)
+    for tag, message in (("global_step11\n", "global_step11, which is missing"), ("../other", "outside its folder")):
+        (tmp_path / "latest").write_text(tag)
+        with pytest.raises(fx.CheckpointError, match=message):
+            fx.open_checkpoint(tmp_path)
+
+
+def test_a_deepspeed_step_in_parts_is_never_read_as_whole(tmp_path):
+    deepspeed_step(tmp_path / "a", {"w": torch.ones(2)}, [f"mp_rank_0{n}_model_states.pt" for n in range(2)])
+    with pytest.raises(fx.CheckpointError, match="parts="):
+        fx.open_checkpoint(tmp_path)
+    names = [f"zero_pp_rank_{n}_mp_rank_00_model_states.pt" for n in range(2)]
+    shapes = {"param_shapes": [{"w": torch.Size([2, 2])}], "frozen_param_shapes": {"f": torch.Size([3])}}
+    deepspeed_step(tmp_path / "b", {"w": torch.ones(0), "f": torch.ones(0)}, names, **shapes)
+    with fx.open_checkpoint(tmp_path) as checkpoint:
+        assert ["zero_to_fp32" in tensor.problem for tensor in checkpoint.values()] == [True, True]

@@ -9,7 +9,11 @@ from urllib.parse import unquote, urlsplit
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """`server.fault(number)` says how to answer each request, in turn: None is faithfully."""
+    """`server.fault(number)` says how to answer each request, in turn: None is faithfully.
+
+    A fault is a status, a status with headers, or the name of a way to misbehave. `server.describe(path, data)` gives
+    the headers that say which version a file is.
+    """
 
     def do_HEAD(self):
         self.do_GET()
@@ -19,12 +23,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
         with server.lock:
             server.requests += 1
             fault = server.fault(server.requests)
+        if fault == "stall":
+            server.stalled.set()
+            return server.stopping.wait()
+        if isinstance(fault, tuple):
+            return self.answer(*fault)
         if server.has_folders and any(name.startswith(f"{path}/") for name in server.files):
             return self.answer(301, {"Location": f"{path}/"})
-        if isinstance(fault, int) or path not in server.files:
-            return self.answer(fault if isinstance(fault, int) else 404, {"X-Error-Code": "EntryNotFound"})
+        if isinstance(fault, int):
+            return self.answer(fault, {})
+        if path not in server.files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"} | server.describe(path, None))
         data = server.files[path]
-        headers = {"ETag": f'"{zlib.crc32(data)}"', "X-Repo-Commit": "c" * 40}
+        headers = server.describe(path, data)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted or fault in ("no ranges", "no length"):
             return self.answer(200, headers, data, fault)
@@ -58,6 +69,9 @@ class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
     has_folders = True
 
+    def describe(self, path, data):
+        return {} if data is None else {"ETag": f'"{zlib.crc32(data)}"', "X-Repo-Commit": "c" * 40}
+
 
 @contextmanager
 def serving():
@@ -65,10 +79,12 @@ def serving():
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.files, server.fault, server.lock = {}, lambda number: None, threading.Lock()
         server.requests = server.sent = 0
+        server.stalled, server.stopping = threading.Event(), threading.Event()
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
         try:
             yield server
         finally:
+            server.stopping.set()
             server.shutdown()
             thread.join()

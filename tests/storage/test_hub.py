@@ -1,5 +1,7 @@
 """`hf://` against a stand-in for the Hub on loopback, through the real client."""
 
+import json
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -7,8 +9,9 @@ import torch
 from huggingface_hub import constants
 
 import fluximport as fx
-from fluximport.storage import hub
+from fluximport.storage import hub, remote
 from tests.formats.builders import assert_same, saved
+from tests.storage.test_remote_files import negated, sharded
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +24,7 @@ def _local_hub(server, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(hub, "_SMALL_FILE_BYTES", 1000)
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
 
 
 @pytest.fixture
@@ -63,3 +67,104 @@ def test_what_is_not_on_the_hub():
         fx.open_checkpoint("hf://org/repo/absent.pt")
     with pytest.raises(fx.CheckpointError, match="has the form"):
         fx.open_checkpoint("hf://")
+
+
+FIRST, SECOND = "1" * 40, "2" * 40
+GATED = (401, {"X-Error-Code": "GatedRepo"})
+
+
+def push(server, commit, files):
+    """Make `commit` the head of main. Earlier commits stay."""
+    server.has_folders = False
+    server.files = {path: data for path, data in server.files.items() if "/main/" not in path}
+    for revision in ("main", commit):
+        server.files |= {f"/org/repo/resolve/{revision}/{name}": data for name, data in files.items()}
+        listed = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+        server.files[f"/api/models/org/repo/tree/{revision}"] = json.dumps(listed).encode()
+
+    def describe(path, data):
+        asked = path.split("/")[4]
+        return type(server).describe(server, path, data) | {"X-Repo-Commit": commit if asked == "main" else asked}
+
+    server.describe = describe
+
+
+@pytest.mark.parametrize("moment", range(2, 18))
+def test_every_shard_comes_from_the_commit_that_was_opened(server, moment):
+    state = {name: torch.randn(size, size) for name, size in zip("abc", (30, 3, 30), strict=True)}
+    push(server, FIRST, sharded(state))
+    server.fault = lambda number: push(server, SECOND, sharded(negated(state))) if number == moment else None
+    assert_same(fx.read_state_dict("hf://org/repo"), state)
+    assert server.requests >= moment
+    assert_same(fx.read_state_dict("hf://org/repo"), negated(state))
+
+
+def test_what_was_read_can_be_read_offline(server, state, monkeypatch):
+    for commit, values in ((FIRST, negated(state)), (SECOND, state)):
+        push(server, commit, {"model.safetensors": safetensors.torch.save(values)})
+        fx.read_state_dict("hf://org/repo")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(fx.read_state_dict("hf://org/repo"), state)
+    assert_same(fx.read_state_dict(f"hf://org/repo@{FIRST}"), negated(state))
+
+
+def test_a_commit_that_is_gone_is_an_error(server, state):
+    push(server, FIRST, {"model.safetensors": safetensors.torch.save(state)})
+    with fx.open_checkpoint("hf://org/repo") as checkpoint:
+        server.files.clear()
+        push(server, SECOND, {"model.safetensors": safetensors.torch.save(negated(state))})
+        with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+            np.asarray(checkpoint["w"])
+
+
+@pytest.mark.parametrize("address", ["hf://org/repo", "hf://org/repo/unet", "hf://org/repo/model.safetensors"])
+@pytest.mark.parametrize(("fault", "message", "most"), [(503, "503", 6), (403, "403", 1), (GATED, "gated", 1)])
+def test_a_failing_hub_is_not_a_missing_file(server, address, fault, message, most):
+    server.fault = lambda number: fault
+    with pytest.raises(fx.CheckpointError, match=message) as raised:
+        fx.open_checkpoint(address)
+    assert not isinstance(raised.value, FileNotFoundError)
+    assert server.requests == most
+
+
+def test_a_passing_failure_does_not_choose_other_weights(server, state):
+    push(
+        server, FIRST, {"model.safetensors": safetensors.torch.save(state), "pytorch_model.bin": saved(negated(state))}
+    )
+    server.fault = lambda number: 503 if number <= 2 else None
+    assert_same(fx.read_state_dict("hf://org/repo"), state)
+
+
+def cache(tmp_path, files):
+    """A snapshot as `hf download --include` leaves it: some of the files, and no record of those that are absent."""
+    root = tmp_path / "models--org--repo"
+    for name, data in {"refs/main": FIRST.encode(), **{f"snapshots/{FIRST}/{n}": d for n, d in files.items()}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+
+
+@pytest.fixture(params=["offline", 503, GATED], ids=["offline", "down", "gated"])
+def out_of_reach(request, server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline")
+    server.fault = lambda number: request.param
+
+
+@pytest.mark.parametrize("folder", ["", "unet/"])
+@pytest.mark.parametrize("layout", [sharded, lambda state: {"best.pt": saved(state)}], ids=["shards", "unusual name"])
+def test_a_partial_cache_serves_when_the_hub_does_not(out_of_reach, tmp_path, state, folder, layout):
+    cache(tmp_path, {folder + name: data for name, data in layout(state).items()})
+    assert_same(fx.read_state_dict(f"hf://org/repo/{folder}"), state)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_weights_that_are_not_cached_are_blamed_on_the_connection(out_of_reach, tmp_path, state, name):
+    cache(tmp_path, {name: sharded(state)["model.safetensors.index.json"]})
+    with pytest.raises(fx.CheckpointError, match=r"HF_HUB_OFFLINE|503|gated"):
+        fx.open_checkpoint("hf://org/repo")
+
+
+def test_offline_a_file_that_is_not_cached_is_not_found(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for address in ("hf://org/repo", "hf://org/repo/best.pt"):
+        with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
+            fx.open_checkpoint(address)

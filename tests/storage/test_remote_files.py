@@ -1,5 +1,7 @@
 import json
 import threading
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -9,8 +11,9 @@ import torch
 
 import fluximport as fx
 from fluximport.cli.main import main
-from fluximport.storage import remote
-from tests.formats.builders import assert_same, saved
+from fluximport.storage import remote, retries
+from fluximport.storage.sources import locate
+from tests.formats.builders import assert_same, saved, zipped
 
 CONTAINERS = {"safetensors": safetensors.torch.save, "zip": saved, "legacy": lambda s: saved(s, legacy=True)}
 
@@ -23,6 +26,10 @@ def _no_waiting(monkeypatch):
 @pytest.fixture
 def state():
     return {name: torch.randn(400, 400) for name in "abc"}
+
+
+def negated(state):
+    return {name: -tensor for name, tensor in state.items()}
 
 
 def sharded(state):
@@ -77,7 +84,13 @@ def test_a_server_that_ignores_range_is_downloaded_from_once(server, state, faul
 
 @pytest.mark.parametrize(
     ("fault", "message", "requests"),
-    [(500, "6 attempts.*500", 6), ("drop", "6 attempts", 6), (403, "403 Forbidden", 1)],
+    [
+        (500, "6 attempts.*500", 6),
+        ("drop", "6 attempts", 6),
+        (403, "403 Forbidden.*Authorization", 1),
+        (400, "400", 1),
+        ((503, {"Retry-After": "86400"}), "a wait of 86400 seconds", 1),
+    ],
 )
 def test_retries_are_bounded(server, state, fault, message, requests):
     server.files["/w"], server.fault = saved(state), lambda number: fault
@@ -93,9 +106,51 @@ def test_missing_empty_and_changed_files(server, state):
     with pytest.raises(fx.CheckpointError, match="empty"):
         fx.open_checkpoint(f"{server.url}/empty")
     with fx.open_checkpoint(f"{server.url}/w") as checkpoint:
-        server.files["/w"] = saved({name: -tensor for name, tensor in state.items()})
+        server.files["/w"] = saved(negated(state))
         with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
             np.asarray(checkpoint["a"])
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(("header", "wait"), [("7", 7), (formatdate(1_000_020, usegmt=True), 20), ("soon", 0)])
+def test_retry_after_is_honoured(server, state, monkeypatch, status, header, wait):
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, time=lambda: 1_000_000))
+    server.files["/w"] = saved(state)
+    server.fault = lambda number: (status, {"Retry-After": header}) if number in (1, 9) else None
+    assert_same(fx.read_state_dict(f"{server.url}/w"), state)
+    assert waits == [wait, wait]
+
+
+@pytest.mark.parametrize("fault", [None, "no ranges"])
+def test_a_file_with_only_a_date_is_pinned_by_it(server, state, fault):
+    server.files["/w"] = safetensors.torch.save(state)
+    server.describe = lambda path, data: {"Last-Modified": formatdate(1000, usegmt=True)}
+    with fx.open_checkpoint(f"{server.url}/w") as checkpoint:
+        assert_same(checkpoint, state)
+        server.files["/w"], server.fault = safetensors.torch.save(negated(state)), lambda number: fault
+        server.describe = lambda path, data: {"Last-Modified": formatdate(1001, usegmt=True)}
+        with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+            np.asarray(checkpoint["a"])
+
+
+def test_mirrors_that_agree_on_the_etag_may_differ_in_the_date(server, state):
+    server.files["/w"] = saved(state)
+    server.describe = lambda path, data: {"ETag": '"1"', "Last-Modified": formatdate(server.requests, usegmt=True)}
+    assert_same(fx.read_state_dict(f"{server.url}/w"), state)
+
+
+def test_downloaded_shards_come_from_one_save(server, state, monkeypatch):
+    def save_again_after_the_first_shard(number):
+        if number == 5:
+            server.files |= {f"/m/{name}": data for name, data in sharded(negated(state)).items()}
+        return "no ranges"
+
+    monkeypatch.setattr("fluximport.storage.http.HttpFolder.readers", 1)
+    server.files |= {f"/m/{name}": data for name, data in sharded(state).items()}
+    server.fault = save_again_after_the_first_shard
+    with pytest.raises(fx.CheckpointError, match=r"a 1\.safetensors: the file changed after it was opened"):
+        fx.open_checkpoint(f"{server.url}/m/model.safetensors.index.json")
 
 
 @pytest.mark.parametrize("path", ["/m", "/m/", "/m/model.safetensors.index.json"])
@@ -118,6 +173,23 @@ def test_any_fsspec_url(memory, state):
         assert_same(fx.read_state_dict(f"memory://bucket/{path}"), state)
     with pytest.raises(FileNotFoundError):
         fx.open_checkpoint("memory://bucket/absent")
+
+
+@pytest.mark.parametrize("keep", [None, 100])
+def test_a_replaced_file_of_any_store_is_an_error(memory, state, keep):
+    memory.pipe("/bucket/w", safetensors.torch.save(state))
+    with fx.open_checkpoint("memory://bucket/w") as checkpoint:
+        memory.pipe("/bucket/w", safetensors.torch.save(negated(state))[:keep])
+        with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+            np.asarray(checkpoint["b"])
+
+
+def test_chained_urls(memory, state, tmp_path):
+    memory.pipe("/bucket/a.zip", zipped({"w.pt": saved(state)}, root=""))
+    memory.pipe("/bucket/w.pt", saved(state))
+    assert_same(fx.read_state_dict("zip://w.pt::memory://bucket/a.zip"), state)
+    file, _ = locate("simplecache::memory://bucket/w.pt", {"simplecache": {"cache_storage": str(tmp_path)}})
+    assert file.read(0, file.size) == saved(state)
 
 
 def test_requests_overlap(memory, state, monkeypatch):

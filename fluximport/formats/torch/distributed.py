@@ -40,17 +40,21 @@ def read_distributed(graph: Call, name: str, folder: Folder, reading: Reading) -
     done = set()
     for rank in ranks:
         paths = _field(rank, "planner_data")
-        for key, entry in _dict(rank, "state_dict_metadata").named().items():
-            if key in done:
+        paths = paths.named() if isinstance(paths, Pairs) else {}
+        entries = _dict(rank, "state_dict_metadata").named()
+        # The entries are in the order of the ranks that wrote them. The paths keep that of the state dict.
+        for key in (*paths, *entries):
+            if key in done or key not in entries:
                 continue
             done.add(key)
             try:
-                value = records.value(key, entry)
+                value = records.value(key, entries[key])
                 if isinstance(value, LazyTensor):
                     value = reading.admit(value, folder.name, key.__str__)
-                _insert(tree, paths.named().get(key) if isinstance(paths, Pairs) else None, key, value, branches)
+                _insert(tree, paths.get(key), key, value, branches)
             except Refusal as refusal:
                 raise Refusal(f"{key}: {refusal}") from None
+    folder.check_unchanged()
     return Contents(_with_lists(tree, branches | {id(tree)}))
 
 

@@ -68,7 +68,7 @@ class LocalOutput(Output):
     def is_among(self, files: Iterable[Storage]) -> bool:
         for file in files:
             with suppress(OSError):
-                if isinstance(file, LocalFile) and self._path.samefile(file._path):
+                if isinstance(file, LocalFile) and self._path.samefile(file.path):
                     return True
         return False
 

@@ -1,0 +1,112 @@
+"""Which failed requests are tried again, and when."""
+
+import errno
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, TypeVar
+
+from fluximport.errors import CheckpointError
+from fluximport.storage.messages import about
+
+Result = TypeVar("Result")
+
+LONGEST_WAIT_SECONDS = 300
+# By name, since the packages that define them are optional.
+_CREDENTIAL_ERRORS = {
+    *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "SSOError", "TokenRetrievalError"),
+    *("DefaultCredentialsError", "ClientAuthenticationError"),
+}
+_ANONYMOUS = 'To read a public bucket without credentials, pass storage_options={{"{}": {}}} or set {}.'
+_ADVICE = {
+    ("s3", "s3a"): _ANONYMOUS.format("anon", "True", "FSSPEC_S3_ANON=true"),
+    ("gs", "gcs"): _ANONYMOUS.format("token", '"anon"', "FSSPEC_GS_TOKEN=anon"),
+    ("http", "https"): 'If it needs a login, pass storage_options={"headers": {"Authorization": ...}}.',
+}
+
+
+class BadAnswer(Exception):
+    """An HTTP answer with an error status."""
+
+    def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
+        super().__init__(f"the server answered {status} {reason}")
+        self.status, self.headers = status, headers
+
+
+def with_retries(name: str, request: Callable[[], Result], attempts: int, first_wait: float) -> Result:
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except CheckpointError:
+            raise
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", name) from None
+        except Exception as error:
+            attempt += 1
+            asked = _retry_after(error)
+            if (cause := _final_cause(name, error)) is not None:
+                raise CheckpointError(about(name, cause)) from error
+            if asked > LONGEST_WAIT_SECONDS:
+                cause = f"{_reason(error)}, and asks for a wait of {asked:.0f} seconds. Try again then."
+                raise CheckpointError(about(name, cause)) from error
+            if attempt == attempts:
+                raise CheckpointError(about(name, f"gave up after {attempts} attempts ({_reason(error)})")) from error
+        time.sleep(max(asked, first_wait * 2 ** (attempt - 1)))
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error of any client."""
+    return _answer(error)[0]
+
+
+def _final_cause(name: str, error: Exception) -> str | None:
+    """Why another attempt is of no use. Clients raise errors of their own kinds, so an unknown one may pass."""
+    status = status_of(error)
+    protocol = name.rpartition("::")[2].partition("://")[0]
+    advice = next((f" {text}" for protocols, text in _ADVICE.items() if protocol in protocols), "")
+    if any(kind.__name__ in _CREDENTIAL_ERRORS for each in _causes(error) for kind in type(each).__mro__):
+        return f"found no credentials ({_reason(error)}).{advice}"
+    # gcsfs marks a 403 only by its message.
+    if status in (401, 403) or isinstance(error, PermissionError) or str(error).startswith("Forbidden"):
+        return f"access was denied ({_reason(error)}).{advice}"
+    if isinstance(error, TypeError):
+        return f"its client refused the request ({_reason(error)}). Check storage_options."
+    if status is not None and 300 <= status < 500 and status not in (408, 429):
+        return _reason(error)
+    return None
+
+
+def _reason(error: BaseException) -> str:
+    # The client's message may repeat the URL, signature and all.
+    return " ".join(re.sub(r"\?[^\s'\"]*", "", str(error)).split()) or type(error).__name__
+
+
+def _causes(error: BaseException | None) -> Iterator[Any]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _answer(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
+    """The status and the headers, from where aiohttp, botocore, httpx and gcsfs keep them."""
+    for each in _causes(error):
+        response = getattr(each, "response", None)
+        if isinstance(response, dict) and (found := response.get("ResponseMetadata")):
+            return found.get("HTTPStatusCode"), found.get("HTTPHeaders", {})
+        # aiohttp gives a broken transfer a `code` too, which no server sent.
+        own = "code" if type(each).__module__.startswith("gcsfs") else "status"
+        for holder, attribute in ((response, "status_code"), (each, own)):
+            if isinstance(status := getattr(holder, attribute, None), int):
+                return status, getattr(holder, "headers", None) or {}
+    return None, {}
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that the server asks a client to wait, as a number or as a date."""
+    value = _answer(error)[1].get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    date = parsedate_tz(value)
+    return mktime_tz(date) - time.time() if date and date[0] <= 9999 else 0
