@@ -8,6 +8,7 @@ from fluximport.tensors.costs import reading_cost, request_cost
 from fluximport.tensors.lazy import LazyTensor
 from fluximport.tensors.regions import Region
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
+from fluximport.tensors.tables import look_up
 from fluximport.tensors.views import Strided, concatenate, from_array, stack
 from fluximport.tensors.workers import Pending, map_on_threads
 
@@ -27,6 +28,7 @@ __all__ = [
     "elementwise",
     "from_array",
     "is_floating",
+    "look_up",
     "map_on_threads",
     "reading_cost",
     "regionwise",

@@ -13,7 +13,7 @@ from fluximport.tensors.storage import Storage
 
 # A transposing tile takes this many source rows, so that it writes runs of whole cache lines.
 _TRANSPOSED_ROWS = 256
-LARGEST_TILE = 16 << 20
+LARGEST_TILE = 8 << 20
 
 
 class Copy(NamedTuple):
@@ -81,7 +81,9 @@ class Copy(NamedTuple):
             budget = min(max(rows, budget), LARGEST_TILE)
         last = self.out.ndim - 1
         axis = next((axis for axis in range(last) if self.fetched_bytes(axis + 1) <= budget), last)
-        return axis, max(1, budget // max(1, self._step_bytes(axis)))
+        count = max(1, budget // max(1, self._step_bytes(axis)))
+        # Tiles of a multiple of 64 rows share no cache line of a transposed result.
+        return axis, count - count % 64 or count
 
     def _step_bytes(self, axis: int) -> int:
         return self.strides[axis] if axis >= self.run_axis() else self.fetched_bytes(axis + 1)

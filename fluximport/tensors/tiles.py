@@ -12,6 +12,7 @@ from fluximport.tensors import shapes
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import cast_into
 from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import MemoryStorage, Storage
@@ -47,6 +48,7 @@ class TileReader:
     """Carries out copies on one thread, through scratch memory that stays warm in its cache."""
 
     def __init__(self) -> None:
+        self._kernel = kernel.best_kernel()
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
         self._stagings: dict[tuple[Any, ...], _Staging] = {}
 
@@ -79,19 +81,23 @@ class TileReader:
         return out
 
     def _write(self, out: NDArray[Any], values: NDArray[Any], is_transposing: bool, name: str) -> None:
+        if self._kernel and self._kernel.copy(out, values):
+            return
         if values.dtype != out.dtype:
             # Casting is fastest on rows as they lie, so it comes before a transposition.
             cast = self._padded(1, out.shape, out.dtype) if is_transposing else out
             cast_into(cast, values, name)
+            if cast is out or (self._kernel and self._kernel.copy(out, cast)):
+                return
             values = cast
-        if values is not out:
-            # NumPy's fast strided loops serve its own dtypes only.
-            bits = _UNSIGNED.get(out.itemsize, out.dtype)
-            np.copyto(out.view(bits), values.view(bits))
+        # NumPy's fast strided loops serve its own dtypes only.
+        bits = _UNSIGNED.get(out.itemsize, out.dtype)
+        np.copyto(out.view(bits), values.view(bits))
 
     def _stage(self, key: tuple[Any, ...], tile: Copy) -> _Staging:
         shape, itemsize = tile.out.shape, tile.stored.itemsize
-        if tile.is_transposing() and shape[0] <= _MOST_BUFFERS and _is_dense(tile):
+        # The kernel pads rows for itself.
+        if not self._kernel and tile.is_transposing() and shape[0] <= _MOST_BUFFERS and _is_dense(tile):
             values = self._padded(0, shape, tile.stored)
             requests = [(0, _rows(self._scratch[0], shape[0], values.strides[0], values.nbytes // shape[0]))]
         else:

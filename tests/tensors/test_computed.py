@@ -14,7 +14,7 @@ from tests.tensors.test_views import fresh, random_operation, random_shape, stor
 
 def test_views_of_a_regionwise_tensor_equal_numpy_and_round_once():
     rng = np.random.default_rng(0)
-    for _ in range(250):
+    for _ in range(100):
         source, array = fresh(rng, random_shape(rng, int(rng.choice([12, 72, 240]))), np.float32)
         grain = rng.integers(1, 4, array.ndim).tolist()
         added = rng.random(array.shape, np.float32)

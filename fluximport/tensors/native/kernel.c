@@ -1,0 +1,383 @@
+/* The inner loops of a copy: transposition with the common casts fused in, and table look-up.
+ *
+ * Plain C with no Python in it, called through ctypes. On x86-64 it is compiled twice, with and without AVX2.
+ */
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { LINE = 64, MOST_AXES = 64 };
+/* A block of a transposition fills BLOCK_RUN bytes in each of BLOCK_WIDTH / size rows of the result. */
+enum { BLOCK_RUN = 512, BLOCK_WIDTH = 64 };
+/* A result that spans this much will not stay in the cache, so it is written past it. */
+enum { STREAMED_SPAN = 512 << 10 };
+/* These match `_FLOATS` in kernel.py. */
+enum { BITS, FLOAT32, BFLOAT16, FLOAT16 };
+enum { DONE, DECLINED };
+
+typedef int64_t Index;
+typedef unsigned char Byte;
+
+/* Vectors. A vector has lanes of 16 bytes, and `zip` interleaves the low or high halves of two, lane by lane. */
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+typedef __m256i Vector;
+#define X86(name) _mm256_##name
+
+INLINE Vector load_lanes(const Byte *first, Index step) {
+    Vector low = _mm256_castsi128_si256(_mm_load_si128((const __m128i *)first));
+    return _mm256_inserti128_si256(low, _mm_load_si128((const __m128i *)(first + step)), 1);
+}
+INLINE void stream(Byte *to, Vector value) { _mm256_stream_si256((Vector *)to, value); }
+
+#elif defined(__SSE2__)
+#include <emmintrin.h>
+typedef __m128i Vector;
+#define X86(name) _mm_##name
+
+INLINE void stream(Byte *to, Vector value) { _mm_stream_si128((Vector *)to, value); }
+
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+typedef uint8x16_t Vector;
+#define ZIP(bits, type) (Vector)(high ? vzip2q_u##bits((type)a, (type)b) : vzip1q_u##bits((type)a, (type)b))
+
+INLINE Vector zip(Vector a, Vector b, int size, int high) {
+    if (size == 1) return ZIP(8, uint8x16_t);
+    if (size == 2) return ZIP(16, uint16x8_t);
+    return size == 4 ? ZIP(32, uint32x4_t) : ZIP(64, uint64x2_t);
+}
+INLINE void stream(Byte *to, Vector value) { vst1q_u8(to, value); }
+INLINE void finish_streaming(void) {}
+
+#else
+#error "The kernel needs x86-64 or 64-bit ARM."
+#endif
+
+#ifdef X86
+#define ZIP(bits) (high ? X86(unpackhi_epi##bits)(a, b) : X86(unpacklo_epi##bits)(a, b))
+
+INLINE Vector zip(Vector a, Vector b, int size, int high) {
+    return size == 1 ? ZIP(8) : size == 2 ? ZIP(16) : size == 4 ? ZIP(32) : ZIP(64);
+}
+INLINE void finish_streaming(void) { _mm_sfence(); }
+#endif
+
+#ifndef __AVX2__
+INLINE Vector load_lanes(const Byte *first, Index step) {
+    (void)step;
+    Vector value;
+    memcpy(&value, first, sizeof value);
+    return value;
+}
+#endif
+
+int has_avx2(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx2") != 0;
+#else
+    return 0;
+#endif
+}
+
+/* Casts. They round to the nearest even value, and have no branches, so that the compiler vectorises them. */
+
+INLINE uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t choose(int condition, uint32_t yes, uint32_t no) {
+    uint32_t mask = -(uint32_t)condition;
+    return (yes & mask) | (no & ~mask);
+}
+
+/* The bits of an element as a float32. */
+INLINE uint32_t load_float(const Byte *from, int type) {
+    uint32_t word;
+    uint16_t half;
+    if (type == FLOAT32) return memcpy(&word, from, sizeof word), word;
+    memcpy(&half, from, sizeof half);
+    if (type == BFLOAT16) return (uint32_t)half << 16;
+    int32_t magnitude = half & 0x7fff;
+    uint32_t normal = ((uint32_t)magnitude << 13) + choose(magnitude >= 0x7c00, 224u << 23, 112u << 23);
+    return (uint32_t)(half & 0x8000) << 16 | choose(magnitude < 0x400, bits_of((float)magnitude * 0x1p-24f), normal);
+}
+
+INLINE void store_float(Byte *to, uint32_t word, int type) {
+    uint16_t half;
+    if (type == FLOAT32) {
+        memcpy(to, &word, sizeof word);
+        return;
+    }
+    if (type == BFLOAT16) {
+        half = (uint16_t)((word + 0x7fff + (word >> 16 & 1)) >> 16);
+    } else {
+        uint32_t magnitude = word & 0x7fffffff;
+        /* Adding 0.5 leaves a subnormal's digits, rounded, at the low end of the sum. */
+        uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+        uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+        half = (uint16_t)((word >> 16 & 0x8000) | choose((int32_t)magnitude < 113 << 23, subnormal, normal));
+    }
+    memcpy(to, &half, sizeof half);
+}
+
+/* What happens to each element. Every function that takes one is compiled anew for its constant values. */
+typedef struct {
+    int from_type, from_size, to_type, to_size;
+} Cast;
+
+/* Returns the bits of the largest magnitude, as a float32, or 0 where nothing is cast. */
+INLINE int32_t cast_run(Byte *restrict to, const Byte *restrict from, Index count, Cast cast) {
+    int32_t largest = 0;
+    if (cast.from_type == BITS) {
+        memcpy(to, from, (size_t)count * cast.to_size);
+        return 0;
+    }
+    for (Index i = 0; i < count; i++) {
+        uint32_t word = load_float(from + i * cast.from_size, cast.from_type);
+        int32_t magnitude = word & 0x7fffffff;
+        largest = magnitude > largest ? magnitude : largest;
+        store_float(to + i * cast.to_size, word, cast.to_type);
+    }
+    return largest;
+}
+
+/* The bits of the smallest float32 that is not finite after the cast. */
+INLINE int32_t first_overflow(Cast cast) {
+    return cast.to_type == FLOAT16 ? 0x477ff000 : cast.to_type == BFLOAT16 ? 0x7f7f8000 : 0x7f800000;
+}
+
+/* Axes. */
+
+typedef struct {
+    Index size, to_stride, from_stride;
+} Axis;
+
+/* Some axes that are counted through as one, the first fastest. */
+typedef struct {
+    int count;
+    Index size;
+    Axis axes[MOST_AXES];
+} Group;
+
+static void add_axis(Group *group, Axis axis) {
+    group->axes[group->count++] = axis;
+    group->size *= axis.size;
+}
+
+/* Move to `group` the axis of `rest` that carries on its contiguous run, in the result or in the source. */
+static int extend_run(Group *group, Group *rest, Index element_size, int in_result) {
+    for (int i = 0; i < rest->count; i++) {
+        Axis axis = rest->axes[i];
+        if ((in_result ? axis.to_stride : axis.from_stride) == group->size * element_size) {
+            add_axis(group, axis);
+            rest->size /= axis.size;
+            memmove(&rest->axes[i], &rest->axes[i + 1], (size_t)(--rest->count - i) * sizeof axis);
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* The byte offsets of `count` consecutive positions of a group, in the result or in the source. */
+static __attribute__((noinline)) void list_offsets(Index *offsets, const Group *group, Index position, Index count, int in_result) {
+    Index index[MOST_AXES], offset = 0;
+    for (int a = 0; a < group->count; a++) {
+        const Axis *axis = &group->axes[a];
+        index[a] = position % axis->size;
+        position /= axis->size;
+        offset += index[a] * (in_result ? axis->to_stride : axis->from_stride);
+    }
+    for (Index i = 0; i < count; i++) {
+        offsets[i] = offset;
+        for (int a = 0; a < group->count; a++) {
+            Index stride = in_result ? group->axes[a].to_stride : group->axes[a].from_stride;
+            offset += stride;
+            if (++index[a] < group->axes[a].size) break;
+            offset -= index[a] * stride;
+            index[a] = 0;
+        }
+    }
+}
+
+/* Transposition. */
+
+INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
+
+/* Transpose the first 16 bytes of each of a block's rows into the rows of `strip`. */
+INLINE void transpose_strip(Byte *strip, const Byte *block, int rows, int size) {
+    const int side = 16 / size;
+    for (int row = 0; row < rows; row += sizeof(Vector) / size) {
+        Vector now[16], next[16];
+        const Byte *first = block + row * BLOCK_WIDTH;
+        UNROLLED for (int i = 0; i < side; i++) now[i] = load_lanes(first + i * BLOCK_WIDTH, side * BLOCK_WIDTH);
+        UNROLLED for (int round = 0; round < __builtin_ctz(side); round++) {
+            UNROLLED for (int i = 0; i < side; i++) next[i] = zip(now[i / 2], now[(i + side) / 2], size, i % 2);
+            UNROLLED for (int i = 0; i < side; i++) now[i] = next[i];
+        }
+        UNROLLED for (int i = 0; i < side; i++) memcpy(strip + i * BLOCK_RUN + row * size, &now[i], sizeof(Vector));
+    }
+}
+
+/* Streaming is fast only for whole cache lines that follow each other. */
+INLINE void stream_run(Byte *to, const Byte *from, int length) {
+    int at = smaller(-(uintptr_t)to % LINE, length);
+    if (at) memcpy(to, from, at);
+    for (; at + LINE <= length; at += LINE) {
+        UNROLLED for (size_t part = 0; part < LINE; part += sizeof(Vector)) {
+            Vector value;
+            memcpy(&value, from + at + part, sizeof value);
+            stream(to + at + part, value);
+        }
+    }
+    if (at < length) memcpy(to + at, from + at, length - at);
+}
+
+static __attribute__((noinline)) void write_block(Byte *to, const Index *offsets, const Byte *block, int rows,
+                                                  int columns, int size, int streams) {
+    _Alignas(LINE) Byte strip[16 * BLOCK_RUN];
+    const int side = 16 / size;
+    for (int column = 0; column < columns; column += side) {
+        const Byte *first = block + column * size;
+        if (size == 1) transpose_strip(strip, first, rows, 1);
+        if (size == 2) transpose_strip(strip, first, rows, 2);
+        if (size == 4) transpose_strip(strip, first, rows, 4);
+        if (size == 8) transpose_strip(strip, first, rows, 8);
+        for (int i = 0; i < smaller(side, columns - column); i++) {
+            if (streams) {
+                stream_run(to + offsets[column + i], strip + i * BLOCK_RUN, rows * size);
+            } else {
+                memcpy(to + offsets[column + i], strip + i * BLOCK_RUN, rows * size);
+            }
+        }
+    }
+}
+
+/* `columns` is contiguous in the source and `rows` in the result.
+ *
+ * Each block is first cast into a small buffer, where its rows cannot evict each other from the cache as they do at
+ * a stride that is a power of two.
+ */
+INLINE int32_t transpose(Byte *to, const Byte *from, const Group *rows, const Group *columns, Byte *block, Cast cast,
+                         int streams) {
+    const int size = cast.to_size, most_rows = BLOCK_RUN / size, most_columns = BLOCK_WIDTH / size;
+    Index from_offsets[BLOCK_RUN], to_offsets[BLOCK_WIDTH];
+    int32_t largest = 0;
+    for (Index row = 0; row < rows->size; row += most_rows) {
+        int height = smaller(most_rows, rows->size - row);
+        list_offsets(from_offsets, rows, row, height, 0);
+        for (Index column = 0; column < columns->size; column += most_columns) {
+            int width = smaller(most_columns, columns->size - column);
+            for (int i = 0; i < height; i++) {
+                const Byte *run = from + from_offsets[i] + column * cast.from_size;
+                int32_t found = width == most_columns ? cast_run(block + i * BLOCK_WIDTH, run, most_columns, cast)
+                                                      : cast_run(block + i * BLOCK_WIDTH, run, width, cast);
+                largest = found > largest ? found : largest;
+            }
+            list_offsets(to_offsets, columns, column, width, 1);
+            write_block(to + row * size, to_offsets, block, height, width, size, streams);
+        }
+    }
+    return largest;
+}
+
+/* How to go through a copy. `columns` has no axes where the source's runs are the result's. */
+typedef struct {
+    Group outer, rows, columns;
+    int streams;
+} Walk;
+
+static int plan_walk(Walk *walk, int from_size, int to_size) {
+    Group *outer = &walk->outer, *rows = &walk->rows, *columns = &walk->columns;
+    if (!extend_run(rows, outer, to_size, 1)) return 0;
+    if (rows->axes[0].from_stride == from_size) return 1;
+    if (!extend_run(columns, outer, from_size, 0)) return 0;
+    while (rows->size * to_size < BLOCK_RUN && extend_run(rows, outer, to_size, 1)) {}
+    while (extend_run(columns, outer, from_size, 0)) {}
+    return 1;
+}
+
+INLINE int copy_as(Byte *to, const Byte *from, Walk *walk, Byte *block, Cast cast) {
+    enum { BATCH = 64 };
+    Index to_offsets[BATCH], from_offsets[BATCH];
+    int32_t largest = 0;
+    if (!plan_walk(walk, cast.from_size, cast.to_size)) return DECLINED;
+    for (Index position = 0; position < walk->outer.size && largest < first_overflow(cast); position++) {
+        int at = position % BATCH;
+        if (at == 0) {
+            list_offsets(to_offsets, &walk->outer, position, smaller(BATCH, walk->outer.size - position), 1);
+            list_offsets(from_offsets, &walk->outer, position, smaller(BATCH, walk->outer.size - position), 0);
+        }
+        Byte *target = to + to_offsets[at];
+        const Byte *source = from + from_offsets[at];
+        largest = walk->columns.count
+                      ? transpose(target, source, &walk->rows, &walk->columns, block, cast, walk->streams)
+                      : cast_run(target, source, walk->rows.size, cast);
+    }
+    finish_streaming();
+    return largest < first_overflow(cast) ? DONE : DECLINED;
+}
+
+/* Copy one strided array into another. `layout` is the shape, then the result's byte strides, then the source's.
+ *
+ * `size` is that of the result's elements. The copy is declined, perhaps part done, if either array has no contiguous
+ * axis, or if a cast gives a value that is not finite.
+ */
+int copy(Byte *to, const Byte *from, int ndim, const Index *layout, int size, int from_type, int to_type) {
+    /* At the edges of a copy, the stale parts of a block are transposed too, and then left behind. */
+    _Alignas(LINE) Byte block[BLOCK_RUN * BLOCK_WIDTH];
+    Walk walk = {.outer.size = 1, .rows.size = 1, .columns.size = 1};
+    if (ndim > MOST_AXES) return DECLINED;
+    for (int a = ndim - 1; a >= 0; a--) {
+        Axis axis = {layout[a], layout[ndim + a], layout[2 * ndim + a]};
+        if (axis.size == 0) return DONE;
+        if (axis.size > 1) add_axis(&walk.outer, axis);
+        walk.streams |= axis.size > 1 && axis.size * axis.to_stride >= STREAMED_SPAN;
+    }
+#define CASE(FROM, FROM_SIZE, TO, TO_SIZE)                     \
+    if (from_type == FROM && to_type == TO && size == TO_SIZE) \
+    return copy_as(to, from, &walk, block, (Cast){FROM, FROM_SIZE, TO, TO_SIZE})
+    CASE(BITS, 1, BITS, 1);
+    CASE(BITS, 2, BITS, 2);
+    CASE(BITS, 4, BITS, 4);
+    CASE(BITS, 8, BITS, 8);
+    CASE(FLOAT32, 4, BFLOAT16, 2);
+    CASE(FLOAT32, 4, FLOAT16, 2);
+    CASE(BFLOAT16, 2, FLOAT32, 4);
+    CASE(BFLOAT16, 2, FLOAT16, 2);
+    CASE(FLOAT16, 2, FLOAT32, 4);
+    CASE(FLOAT16, 2, BFLOAT16, 2);
+    return DECLINED;
+}
+
+/* Table look-up. */
+
+INLINE void look_up_row(Byte *restrict to, const Byte *restrict codes, const Byte *restrict tables,
+                        const int32_t *restrict starts, Index columns, int mask, int size) {
+    _Pragma("GCC unroll 8") for (Index j = 0; j < columns; j++) {
+        memcpy(to + j * size, tables + (Index)(starts[j] + (codes[j] & mask)) * size, size);
+    }
+}
+
+/* to[i, j] = tables[row_starts[i] + column_starts[j] + (codes[i, j] & mask)], for elements of 2 or 4 bytes. */
+void look_up(Byte *to, const Byte *codes, const Byte *tables, const Index *row_starts, const int32_t *column_starts,
+             Index rows, Index columns, int mask, int size) {
+    for (Index i = 0; i < rows; i++, to += columns * size, codes += columns) {
+        const Byte *row_tables = tables + row_starts[i] * size;
+        if (size == 2) look_up_row(to, codes, row_tables, column_starts, columns, mask, 2);
+        if (size == 4) look_up_row(to, codes, row_tables, column_starts, columns, mask, 4);
+    }
+}
