@@ -28,30 +28,29 @@ _PARTS_ADVICE = " If they are tensor-parallel parts, say how each tensor is cut 
 _LONGEST_TAG = 255
 
 
-def open_source(
-    source: str | os.PathLike[str], storage_options: StorageOptions = None, *, warn_of_adapter: bool = False
-) -> tuple[Storage, Folder]:
+def open_source(source: str | os.PathLike[str], storage_options: StorageOptions = None) -> tuple[Storage, Folder]:
     """The file that `source` names, or the one that stands for it if it is a folder; and the folder of that file."""
     file, folder = locate(source, storage_options)
-    if file is not None:
-        return file, folder
     with blame(folder.name):
-        file, folder = _open_in(folder)
-    if warn_of_adapter and not file.name.endswith(_ADAPTER_NAMES) and any(folder.map(folder.holds, _ADAPTER_NAMES)):
+        return locate_weights(folder) if file is None else (file, folder)
+
+
+def warn_of_adapter(folder: Folder, file: Storage) -> None:
+    """Warn if the folder has an adapter beside `file`, which was chosen to stand for it."""
+    if not file.name.endswith(_ADAPTER_NAMES) and any(folder.map(folder.holds, _ADAPTER_NAMES)):
         cause = (
             "the folder has both a model and an adapter, and only the model is read. "
             f"Pass adapter={folder.name!r} to apply the adapter, or name {file.name} to read the model alone."
         )
         warn(about(folder.name, cause))
-    return file, folder
 
 
 def open_weights(folder: Folder) -> Storage:
-    """The file, or the index of shards, that stands for a model's folder."""
-    return _open_in(folder)[0]
+    return locate_weights(folder)[0]
 
 
-def _open_in(folder: Folder, *, follow_latest: bool = True) -> tuple[Storage, Folder]:
+def locate_weights(folder: Folder, *, follow_latest: bool = True) -> tuple[Storage, Folder]:
+    """The file, or the index of shards, that stands for a model's folder; and the folder that it lies in."""
     unavailable = None
     for name in (*_SAFETENSORS_NAMES, *_TORCH_NAMES):
         for member in (name, name + _INDEX):
@@ -64,8 +63,8 @@ def _open_in(folder: Folder, *, follow_latest: bool = True) -> tuple[Storage, Fo
     try:
         members = sorted(folder.members())
         if (only := _only_weights(members)) is None:
-            if follow_latest and "latest" in members and (latest := _latest_step(folder)):
-                return _open_in(latest, follow_latest=False)
+            if follow_latest and "latest" in members and (latest := latest_step(folder)):
+                return locate_weights(latest, follow_latest=False)
             only = _lone_file(members)
         return folder.open(only), folder
     except Refusal as refusal:
@@ -101,7 +100,7 @@ def _candidates(members: list[str]) -> list[str]:
     return others if any(name.endswith("_model_states.pt") for name in others) else candidates
 
 
-def _latest_step(folder: Folder) -> Folder | None:
+def latest_step(folder: Folder) -> Folder | None:
     """The folder that DeepSpeed's `latest` names. None if that file is no such name, as a checkpoint is not."""
     with closing(folder.open("latest")) as file:
         tag = file.read(0, file.size).decode(errors="replace").strip() if file.size <= _LONGEST_TAG else ""
