@@ -1,7 +1,49 @@
-"""The exceptions and warnings that fluximport raises."""
+"""The exceptions and warnings that fluximport raises, and the problems that they carry."""
 
 import inspect
 import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+ProblemKind = Literal[
+    "unused",
+    "missing",
+    "shape",
+    "unsuited_rule",
+    "unsuited_leaf",
+    "layout",
+    "collision",
+    "stack_gap",
+    "leaf_and_subtree",
+    "empty_target",
+    "ambiguous_target",
+    "fresh_without_model",
+    "dropped_by_fresh",
+    "unturned_weight",
+    "lost_scale",
+    "lost_statistics",
+    "packed",
+    "unmatched_rule",
+    "assumption",
+]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a mapping, as plain data. docs/importing.md lists the kinds and their facts."""
+
+    kind: ProblemKind
+    source: str | None = None
+    """The name of a tensor or a module in the checkpoint."""
+    target: str | None = None
+    """The path of a leaf."""
+    facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+def unsuited(target: str | None, reason: str) -> Problem:
+    """A leaf cannot be made, placed or exported as asked."""
+    return Problem("unsuited_leaf", target=target, facts={"reason": reason})
 
 
 class FluxImportError(Exception):
@@ -13,7 +55,15 @@ class CheckpointError(FluxImportError):
 
 
 class RuleError(FluxImportError):
-    """A checkpoint does not map onto a model. The message lists every problem, each with its likely fix."""
+    """A checkpoint does not map onto a model. The message gives the main problems and their likely fixes.
+
+    Attributes:
+        problems: Every problem that planning found, each with a `kind`, a `source`, a `target` and `facts`.
+    """
+
+    def __init__(self, *message: object, problems: Iterable[Problem] = ()) -> None:
+        super().__init__(*message)
+        self.problems = list(problems)
 
 
 def warn(message: str) -> None:

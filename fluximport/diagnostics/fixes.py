@@ -1,65 +1,92 @@
 """Finding the one change of prefix, or the one rule, that would make a failed import match."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from fluximport.rules.engine.matching import Matching
-from fluximport.rules.layers.attention import attention
+from fluximport.patterns import for_every_block, is_plain, join
+from fluximport.rules.engine.matching import Matching, Request
+from fluximport.rules.engine.pipeline import match
+from fluximport.rules.layers.attention import PROJECTIONS, attention
 from fluximport.rules.layers.projections import separate_projections
 from fluximport.rules.model import spellings
 from fluximport.rules.moves import is_index, rename, stack
-from fluximport.rules.patterns import for_every_block, is_plain, join
 from fluximport.rules.rule import Rule
+from fluximport.text import listing
 
 # Each candidate costs a whole planning run, so large checkpoints try fewer.
 _TRIAL_TENSORS = 150_000
 _MOST_TRIALS = 12
 
 
+class _Fix(NamedTuple):
+    text: str
+    request: Request
+    caveat: str = ""
+
+
 def likely_fix(matching: Matching) -> str | None:
     """Try the likely fixes by planning again with each, and describe the best if it is worth having."""
     before = _faults(matching)
-    best, advice = before * 3 // 4 + 1, None
+    fewest, best = before * 3 // 4 + 1, None
     trials = min(_MOST_TRIALS, max(1, _TRIAL_TENSORS // max(1, len(matching.tensors))))
-    for (text, trial), _ in zip(_trials(matching), range(trials), strict=False):
-        if (faults := _faults(trial)) < best:
-            best, advice = faults, text
-        if best == 0:
-            return f"{advice} makes everything match."
-    return advice and f"{advice} settles {before - best} of the {before} problems."
+    for fix in itertools.islice(_fixes(matching), trials):
+        trial = match(fix.request)
+        # A rule that fails on a whole module also lowers the count, so a fix must fill more of the model.
+        if (faults := _faults(trial)) < fewest and _filled(trial) > _filled(matching) and _is_safe(trial, matching):
+            fewest, best = faults, fix
+            if not faults:
+                return f"{fix.text} makes everything match.{fix.caveat}"
+    return best and f"{best.text} settles {before - fewest} of the {before} problems.{best.caveat}"
 
 
 def _faults(matching: Matching) -> int:
-    wrong = sum(leaf.slot is not None and leaf.slot.shape != leaf.value.shape for leaf in matching.leaves)
-    return wrong + len(matching.unused) + len(matching.missing) + len(matching.problems.errors)
+    return len(matching.errors) + len(matching.unused) + len(matching.missing)
 
 
-def _trials(matching: Matching) -> Iterator[tuple[str, Matching]]:
-    def planned(rules: Sequence[Rule]) -> Matching:
-        return Matching(matching.tensors, rules, matching.model, infer=matching.infer, ties=matching.file_ties)
+def _filled(matching: Matching) -> int:
+    return sum(leaf.slot is None or leaf.slot.shape == leaf.value.shape for leaf in matching.leaves)
 
-    def with_rule(rule: Rule) -> tuple[str, Matching]:
-        others = [other for other in matching.rules if repr(other) != repr(rule)]
-        text = f"Adding fx.{rule!r}" if len(others) == len(matching.rules) else f"Moving fx.{rule!r} to the end"
-        return text, planned([*others, rule])
 
-    for rule in _attention_rules(matching):
-        yield f"Putting fx.{rule!r} first", planned([rule, *matching.rules])
+def _is_safe(trial: Matching, matching: Matching) -> bool:
+    """Whether the fix keeps every tensor that the model may yet need."""
+    if len(trial.tensors) == len(matching.tensors):
+        return True
+    if trial.request.model is None:
+        return not trial.unused
+    kept = set(map(id, trial.tensors.values()))
+    dropped = {tensor.size for tensor in matching.tensors.values() if id(tensor) not in kept}
+    return not any(math.prod(slot.shape) in dropped for slot in trial.missing)
+
+
+def _fixes(matching: Matching) -> Iterator[_Fix]:
+    request, tensors = matching.request, matching.tensors
+
+    def with_rule(rule: Rule) -> _Fix:
+        others = [other for other in request.rules if repr(other) != repr(rule)]
+        text = f"Adding fx.{rule!r}" if len(others) == len(request.rules) else f"Moving fx.{rule!r} to the end"
+        return _Fix(text, replace(request, rules=[*others, rule]))
+
+    prefixes = _common_prefixes(matching.unused)
+    for prefix in prefixes[:2]:
+        stripped = {name.removeprefix(f"{prefix}."): tensor for name, tensor in tensors.items()}
+        if len(stripped) == len(tensors):
+            yield _Fix(f"Passing strip_prefix={prefix + '.'!r}", replace(request, tensors=stripped, ties={}))
     bound = [matching.destination(name) for name in matching.unused]
     wanted = [spellings(slot.places[0])[-1] for slot in matching.missing]
-    for prefix in _common_prefixes(matching.unused)[:2]:
-        stripped = {name.removeprefix(f"{prefix}."): tensor for name, tensor in matching.tensors.items()}
-        if len(stripped) == len(matching.tensors):
-            trial = Matching(stripped, matching.rules, matching.model, infer=matching.infer, ties={})
-            yield f"Passing strip_prefix={prefix + '.'!r}", trial
-    for old, new in _prefix_pairs(bound, wanted)[:3]:
-        yield with_rule(rename(old, new))
-    for prefix in _common_prefixes(matching.unused):
-        kept = {n.removeprefix(f"{prefix}."): t for n, t in matching.tensors.items() if n.startswith(f"{prefix}.")}
-        trial = Matching(kept, matching.rules, matching.model, infer=matching.infer, ties={})
-        # Dropping tensors always lowers the count, so this must also fill more of the model.
-        if len(trial.leaves) > len(matching.leaves) and len(kept) < len(matching.tensors):
-            yield f"Passing select={prefix!r}", trial
+    renames = [with_rule(rename(old, new)) for old, new in _prefix_pairs(bound, wanted)[:3]]
+    yield from renames[:1]
+    for rule in _attention_rules(matching):
+        yield _Fix(f"Putting fx.{rule!r} first", replace(request, rules=[rule, *request.rules]))
+    yield from renames[1:]
+    for prefix in prefixes:
+        kept = {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
+        if left_out := [name for name in tensors if not name.startswith(f"{prefix}.")]:
+            caveat = f" It leaves out {listing(left_out, 3)}."
+            yield _Fix(f"Passing select={prefix!r}", replace(request, tensors=kept, ties={}), caveat)
     indexed = Counter(parent for path in bound for parent in _before_first_index(path))
     for parent, _ in indexed.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):
@@ -68,11 +95,14 @@ def _trials(matching: Matching) -> Iterator[tuple[str, Matching]]:
 
 def _attention_rules(matching: Matching) -> list[Rule]:
     """Rules for the first few kinds of attention module that have an unused weight."""
+    # In a file that mixes layouts, a square projection that fits may still be the wrong way round.
+    if matching.request.mixed_layouts or not any(set(PROJECTIONS) & set(slot.places[0]) for slot in matching.missing):
+        return []
     entries, unused = matching.state.entries, set(matching.unused)
     layers = [n.removesuffix(".weight") for n in entries if n.endswith(".weight") and len(entries[n].shape) == 2]
     kinds = {
         (for_every_block(module), tuple(qkv), out): None
-        for module, qkv, out in separate_projections(layers if matching.model else [])
+        for module, qkv, out in separate_projections(layers)
         if is_plain(module) and any(join(module, f"{layer}.weight") in unused for layer in (*qkv, out))
     }
     return [attention(pattern, qkv=list(qkv), out=out) for pattern, qkv, out in list(kinds)[:3]]

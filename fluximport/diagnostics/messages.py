@@ -1,174 +1,141 @@
-"""Turning what is wrong with a matching into one error that says how to put it right."""
+"""Problems put into words: one error that fits a screen or two, or a few warnings."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from fluximport.diagnostics.advice import Advice
 from fluximport.diagnostics.fixes import likely_fix
-from fluximport.diagnostics.near_names import describe_idle_rule, nearest_missing
-from fluximport.name_groups import fold, folded_name, summarize
-from fluximport.rules.engine.assembly import Leaf
+from fluximport.diagnostics.near_names import NearNames
+from fluximport.errors import Problem, ProblemKind, RuleError, warn
+from fluximport.name_groups import fold, folded_name
 from fluximport.rules.engine.matching import Matching
-from fluximport.rules.model import Kind, Slot
-from fluximport.rules.patterns import as_pattern, for_every_block, join, prefixes
-from fluximport.rules.problems import error_of
-from fluximport.rules.steps.arithmetic import Stack
-from fluximport.rules.steps.resize import pad, take
-from fluximport.rules.steps.step import Step, reshape, transpose
-from fluximport.text import format_shape
+from fluximport.rules.model import Slot
+from fluximport.text import format_shape, listing, printable
 
-# Looking for a near name takes time in proportion to the model, so only the first groups get one.
-_MOST_SUGGESTIONS = 40
+_MOST_LINES = 10
+_LONGEST_LINE = 1000
+_WORDING: Mapping[ProblemKind, str] = {
+    "unused": "{source} {shape}",
+    "missing": "{target} {shape}",
+    "shape": "{source} {stored}{becomes} but {target} is {wanted}.",
+    "unsuited_rule": "{source}: under {rule}, {reason}",
+    "unsuited_leaf": "{target}: {reason}",
+    "layout": "{source}: {reason}",
+    "collision": "{target} is the target of more than one source: {sources}. Skip or move all but one. "
+    "For numbered blocks, keep the index in the target, or use fx.stack.",
+    "stack_gap": "{target}: {rule} has a gap: index {index} is missing. If only some blocks have this tensor, "
+    "move it out with fx.rename before the stack. If the numbers start at 1, pass the model as like=.",
+    "leaf_and_subtree": "{target} is both a leaf and a subtree. Move one with to= or fx.rename.",
+    "empty_target": "{source} is moved to the empty path, and a leaf needs a name.",
+    "ambiguous_target": "{target} could be any of {choices}. Name one with to= or fx.rename.",
+    "fresh_without_model": "{rule} keeps the initial values of like=, and none was given. Or use fx.skip.",
+    "dropped_by_fresh": "{source} would be dropped, as the model shares {target} with a fresh layer. "
+    "Narrow that fx.fresh to keep it, or add fx.fresh({path!r}) to drop it.",
+    "unturned_weight": "{source} is renamed to kernel, which would copy it in PyTorch's layout. "
+    "Drop that rename: a layer's rule, written or inferred, renames its weight as it rearranges it.",
+    "lost_scale": "{source} is unused, and may hold the scale of the {dtype} tensor {codes}. Import it too, or pass "
+    "dequantize=True if a config.json describes it. To drop it all the same, fx.skip it.",
+    "lost_statistics": "{source} {shape} has no leaf, and PyTorch normalises with it in eval mode, in an instance norm "
+    "too. The model needs a BatchNorm that uses running averages there, and fx.batch_norm unless rules are inferred.",
+    "packed": "{source} is quantized, and stored as {tensors}. Pass dequantize=True to read it as a dense weight.",
+    "unmatched_rule": "{rule}",
+    "assumption": "{source}: {reason}",
+}
+
+
+def words(problem: Problem) -> str:
+    """What is wrong, without the advice that takes a search."""
+    facts = dict(problem.facts)
+    if problem.kind == "shape":
+        facts["becomes"] = "" if facts["stored"] == facts["shape"] else f" becomes {format_shape(facts['shape'])},"
+    for key, value in facts.items():
+        if isinstance(value, tuple | list):
+            facts[key] = listing(value) if value and isinstance(value[0], str) else format_shape(value)
+    facts["rule"] = facts.get("rule") or "inference"
+    names = {"source": problem.source or "(top level)", "target": problem.target or "the model"}
+    return _WORDING[problem.kind].format_map(facts | names)
+
+
+def lines(problems: Iterable[Problem], advise: Callable[[Problem], str] = lambda problem: "") -> list[str]:
+    """A line for each of the first groups of problems that differ only in their indices."""
+    groups = fold({words(problem): problem for problem in problems}.items(), lambda item: item[0])
+    shown, given = [], set()
+    for group in groups[:_MOST_LINES]:
+        text, first = group[0]
+        # The wording starts with the name that it is about.
+        is_about_source = _WORDING[first.kind].startswith("{source}")
+        names = ((problem.source if is_about_source else problem.target) or "" for _, problem in group)
+        alike = f" [{len(group)} alike: {folded_name(names)}]" if group[1:] else ""
+        advice = advise(first)
+        line = text + advice * (advice not in given) + alike if first.kind == "shape" else text + alike + advice
+        given.add(advice)
+        shown.append(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} ...")
+    rest = sum(map(len, groups[_MOST_LINES:]))
+    return shown + [f"and {rest} more, which `problems` lists on the error or the plan"] * bool(rest)
+
+
+def rule_error(heading: str, sections: Mapping[str, Sequence[str]], problems: Iterable[Problem] = ()) -> RuleError:
+    text = [heading]
+    for title, items in sections.items():
+        if items:
+            text += ["", *([title] if title else []), *(f"  - {item}" for item in items)]
+    return RuleError("\n".join(map(printable, text)), problems=problems)
+
+
+def error_of(heading: str, problems: Sequence[Problem]) -> RuleError:
+    """An error for problems that need no advice beyond their own words."""
+    return rule_error(heading, {"": lines(problems)}, problems)
 
 
 def check(
     matching: Matching,
     heading: str,
     *,
-    unused: Sequence[str],
-    missing: Sequence[Slot],
-    others: Sequence[str] = (),
+    unused: Iterable[str],
+    missing: Iterable[Slot],
+    others: Sequence[Problem] = (),
+    is_export: bool = False,
     for_unused: str = "Claim them with a rule, fx.skip them, or pass unused='ignore'",
     for_missing: str = "Fill them with a rule, or keep the model's initial values with fx.fresh or missing='keep'",
 ) -> None:
     """Raise the error for a matching, if one is due. `unused` and `missing` are those that count against it."""
-    misfits = summarize([*matching.problems.errors, *_shape_problems(matching), *_lost_scales(matching), *others])
-    if not (misfits or unused or missing):
+    sources, targets = set(unused), {slot.path for slot in missing}
+    errors = [*matching.errors, *others]
+    if not (errors or sources or targets):
         return
-    advice = likely_fix(matching) if unused or missing else None
+    errors += [p for p in matching.problems if p.kind == "lost_statistics" and p.source in sources]
+    # What a quantized file lacks or has to spare follows from that one cause.
+    packed = [problem for problem in errors if problem.kind == "packed"]
+    spare = [p for p in matching.problems if p.kind == "unused" and p.source in sources]
+    absent = [p for p in matching.problems if p.kind == "missing" and p.target in targets]
+    unmatched = [problem for problem in matching.problems if problem.kind == "unmatched_rule"]
+    problems = [*errors, *spare, *absent, *unmatched]
+    if packed:
+        raise rule_error(heading, {"": lines(packed)}, problems)
+    advice = Advice(matching, is_export=is_export)
     sections = {
-        "Likely fix:": [advice] if advice else [],
-        "These do not fit:": misfits,
-        f"Unused tensors ({len(unused)}). {for_unused}:": list(_unused_lines(matching, unused)),
-        f"Missing from the file ({len(missing)}). {for_missing}:": list(_missing_lines(matching, missing)),
-        "Rules that matched nothing:": [describe_idle_rule(matching, rule) for rule in matching.idle_rules],
+        "Likely fix:": [fix] if (spare or absent) and (fix := likely_fix(matching)) else [],
+        "These do not fit:": lines(errors, advice.about),
+        f"Unused tensors ({len(spare)}). {for_unused}:": lines(spare, advice.about),
+        f"Missing from the file ({len(absent)}). {for_missing}:": lines(absent),
+        "Rules that matched nothing:": unmatched_lines(matching),
     }
-    raise error_of(heading, sections)
+    raise rule_error(heading, sections, problems)
 
 
-def _lost_scales(matching: Matching) -> Iterator[str]:
-    """An 8-bit weight means nothing without the scales beside it, so `unused=` may not drop those."""
-    unused = set(matching.unused)
-    for name in matching.unused:
-        weight = matching.state.entries.get(join(name.rpartition(".")[0], "weight"))
-        if weight and weight.tensor.dtype.itemsize == 1 and weight.name not in unused and not name.endswith("bias"):
-            yield (
-                f"{name} is unused, and may hold the scale of the {weight.tensor.dtype.name} weight beside it. "
-                "Import it too, or dequantize in PyTorch first. To drop it all the same, fx.skip it."
-            )
+def unmatched_lines(matching: Matching) -> list[str]:
+    rules, near = matching.unmatched_rules, NearNames(matching)
+    shown = [
+        f"{rule!r}. The nearest name is {name}." if (name := near.for_rule(rule)) else repr(rule)
+        for rule in rules[:_MOST_LINES]
+    ]
+    return shown + [f"and {len(rules) - len(shown)} more"] * (len(rules) > len(shown))
 
 
-def _shape_problems(matching: Matching) -> Iterator[str]:
-    first_needing: dict[str, str] = {}
-    for leaf in matching.leaves:
-        for value in (leaf.value, *leaf.twins):
-            if leaf.slot is not None and value.shape != leaf.slot.shape:
-                name = value.entries()[0]
-                stored = matching.state.entries[name].shape
-                becomes = "" if stored == value.shape else f" becomes {format_shape(value.shape)},"
-                fix = _shape_fix(leaf._replace(value=value), leaf.slot.shape, is_convolution=len(stored) > 2)
-                # Each fix is given once, but on every line that will be folded into one.
-                pattern = for_every_block(name)
-                is_first = first_needing.setdefault(fix, pattern) == pattern
-                yield (
-                    f"{name} {format_shape(stored)}{becomes} but {leaf.path} is {format_shape(leaf.slot.shape)}."
-                    + f" {fix}" * is_first
-                )
-
-
-def _shape_fix(leaf: Leaf, wanted: tuple[int, ...], *, is_convolution: bool) -> str:
-    found = leaf.value.shape
-    operations = list(leaf.value.operations())
-    steps = [operation for operation in operations if isinstance(operation, Step)]
-    module, _, tensor = leaf.value.entries()[0].rpartition(".")
-    module = as_pattern(module)
-    is_stacked = any(isinstance(operation, Stack) for operation in operations)
-    matrix, wanted_matrix = (shape[1:] if is_stacked else shape for shape in (found, wanted))
-
-    def with_step(step: Step) -> str:
-        if len(steps) != len(operations):
-            return f"the step fx.{step!r}, counting axes before any stack"
-        listed = ", ".join(f"fx.{each!r}" for each in (*steps, step))
-        return f"fx.layer({module!r}, {{{tensor!r}: ({leaf.keys[-1]!r}, [{listed}])}}) first"
-
-    if isinstance(stack := leaf.value.operation, Stack):
-        entry = list(found)
-        count = entry.pop(stack.axis)
-        for axis in range(len(found)):
-            if (*entry[:axis], count, *entry[axis:]) == wanted:
-                return f"If the model scans over axis {axis}, pass axis={axis} to fx.stack."
-    if is_stacked and found[:1] != wanted[:1] and matrix == wanted_matrix:
-        return f"The file has {found[0]} blocks to stack, and the model {wanted[0]}."
-    if leaf.keys[-1] == "kernel" and len(matrix) == 2 and matrix[::-1] == wanted_matrix:
-        if transpose() in steps:
-            return f"If the file stores it as [in, out], as GPT-2 does, add fx.linear({module!r}, stored='in_out')."
-        return f"If it is a torch.nn.Linear, use fx.linear({module!r}) with the default stored='out_in'."
-    differing = [axis for axis, (a, b) in enumerate(zip(matrix, wanted_matrix, strict=False)) if a != b]
-    if len(found) == len(wanted) and len(differing) == 1:
-        axis = differing[0]
-        size = wanted_matrix[axis]
-        # A layer's inputs follow from what the model is given, so resizing them would only hide a mistake.
-        if leaf.keys[-1] == "kernel" and axis == len(matrix) - 2 and (len(matrix) == 2 or is_convolution):
-            layout = " Flax's convolutions take channels last, so PyTorch's input needs a transpose." * is_convolution
-            return (
-                f"The model's layer has {size} inputs, and the file's {matrix[axis]}. Check what the model is given."
-                f"{layout} For a new layer, use fx.fresh."
-            )
-        step = take(slice(0, size), axis) if size < matrix[axis] else pad(size, axis)
-        return f"For a new layer, use fx.fresh. To resize this one, add {with_step(step)}."
-    if wanted[1:] == found and wanted[0] > 1:
-        return "If the model scans over blocks, join them with fx.stack."
-    if math.prod(found) != math.prod(wanted):
-        return "Check the model's sizes; for a new layer, use fx.fresh."
-    if [size for size in matrix if size != 1] == [size for size in wanted_matrix if size != 1]:
-        return f"Add {with_step(reshape(wanted_matrix))}."
-    return "The sizes agree: say how the axes map, with fx.attention, layout= on fx.linear, or fx.rearrange."
-
-
-def _unused_lines(matching: Matching, unused: Sequence[str]) -> Iterator[str]:
-    entries = matching.state.entries
-    used = {entries[name].tensor.identity: name for name in entries.keys() - set(unused)} if unused else {}
-    for count, group in enumerate(fold(unused, lambda name: f"{name} {entries[name].shape}")):
-        name = group[0]
-        line = f"{name} {format_shape(entries[name].shape)}{_alike(group)}"
-        if name in matching.homeless:
-            line += f": it is bound for {matching.homeless[name]}, which the model lacks"
-        if twin := used.get(entries[name].tensor.identity):
-            line += f". It is tied to {twin}: say so with fx.tie({name!r}, {twin!r})."
-        elif advice := _claiming_advice(matching, name):
-            line += f". {advice}"
-        elif count < _MOST_SUGGESTIONS and (slot := nearest_missing(matching, name)):
-            line += f". Did you mean {slot.path} {format_shape(slot.shape)}?"
-        yield line
-
-
-def _claiming_advice(matching: Matching, name: str) -> str | None:
-    module, _, leaf = name.rpartition(".")
-    model, destination = matching.model, matching.destination(name)
-    if name not in matching.homeless and (leaf.startswith("running_") or leaf == "num_batches_tracked"):
-        return None if matching.infer else f"Use fx.batch_norm({as_pattern(module)!r})."
-    if f"{module}.weight_orig" in matching.state.entries or f"{module}.0._u" in matching.state.entries:
-        return "It is spectrally normalised or pruned: remove that in PyTorch before saving, or use fx.layer."
-    if leaf in ("weight_g", "weight_v") or module.endswith("parametrizations.weight"):
-        return f"Add fx.weight_norm({as_pattern(module.removesuffix('.parametrizations.weight'))!r})."
-    if model is None:
-        return None
-    parent = destination.rpartition(".")[0]
-    layers = (model.layer_at(path) for path in prefixes(parent))
-    if leaf == "weight" and any(layer and layer.kind is Kind.ATTENTION for layer in layers):
-        return "The model has an attention layer here: name its projections in fx.attention."
-    if not matching.infer and name not in matching.homeless and leaf == "weight" and model.find(parent):
-        return "No rule claims it, and rules are inferred only where like= is an fx.blueprint or an NNX model."
-    return None
-
-
-def _missing_lines(matching: Matching, missing: Sequence[Slot]) -> Iterator[str]:
-    for group in fold(missing, lambda slot: f"{slot.path} {slot.shape}"):
-        line = f"{group[0].path} {format_shape(group[0].shape)}{_alike([slot.path for slot in group])}"
-        owner = matching.model and matching.model.layer_at(".".join(group[0].places[0][:-2]))
-        if owner and owner.kind is Kind.WEIGHT_NORM:
-            line += ". PyTorch's length and direction are merged into one kernel, so drop the nnx.WeightNorm wrapper."
-        yield line
-
-
-def _alike(names: Sequence[str]) -> str:
-    return "" if len(names) == 1 else f" [{len(names)} alike: {folded_name(names)}]"
+def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool) -> None:
+    messages = lines(problem for problem in matching.problems if problem.kind in ("assumption", "lost_statistics"))
+    messages += NearNames(matching).suspect_rules(_MOST_LINES)
+    if warn_of_unused and matching.unused:
+        names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
+        messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")
+    for message in messages:
+        warn(printable(message))

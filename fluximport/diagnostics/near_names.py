@@ -1,17 +1,20 @@
 """Finding the name that a user probably meant."""
 
 import difflib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
+from fluximport.patterns import for_every_block, last_word
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Slot, spellings
 from fluximport.rules.moves import Fresh
-from fluximport.rules.patterns import for_every_block
 from fluximport.rules.rule import Rule
 
-_MOST_CANDIDATES = 2000
+_MOST_CANDIDATES = 500
+_MOST_SUSPECTS = 50
 _LEAST_LIKENESS = 0.6
 _TORCH_NAMES = {
     "kernel": "weight",
@@ -36,29 +39,19 @@ def _as_torch_name(path: str) -> str:
     return parent + dot + _TORCH_NAMES.get(leaf, leaf)
 
 
-def nearest_missing(matching: Matching, name: str) -> Slot | None:
-    """The unfilled leaf of the same size whose name is a near miss for an unused tensor's."""
-    size, wanted = matching.state.entries[name].tensor.size, _as_torch_name(matching.destination(name))
+def _layer_word(name: str) -> str:
+    return last_word(name.rpartition(".")[0])
 
-    def likeness(other: str) -> float:
-        # A near miss is in the module's name or in the tensor's. With both, a bias would be offered a weight.
-        ours, theirs = wanted.rpartition("."), other.rpartition(".")
-        return _likeness(wanted, other) if ours[0] == theirs[0] or ours[2] == theirs[2] else 0
 
-    scores = {
-        slot: max(likeness(_as_torch_name(spelling)) for spelling in spellings(slot.places[0]))
-        for slot in matching.missing[:_MOST_CANDIDATES]
-        if math.prod(slot.shape) == size
-    }
-    best = max(scores, key=scores.__getitem__, default=None)
-    return best if best is not None and scores[best] >= _LEAST_LIKENESS else None
+def _patterns(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(for_every_block(name) for name in names if name))[:_MOST_CANDIDATES]
 
 
 def _nearest_to_pattern(pattern: str, names: Iterable[str]) -> str | None:
     """The name that `pattern` nearly is, or is but for leading segments. Indices count as `{i}` on both sides."""
     text = for_every_block(pattern.rpartition("**.")[2])
     scores = {}
-    for name in list(dict.fromkeys(for_every_block(name) for name in names if name))[:_MOST_CANDIDATES]:
+    for name in names:
         tail = ".".join(name.split(".")[-text.count(".") - 1 :]) if "**." in pattern else name
         is_shifted = tail != text and (tail.endswith(f".{text}") or text.endswith(f".{tail}"))
         scores[name] = 1.0 if is_shifted else _likeness(text, tail)
@@ -66,26 +59,85 @@ def _nearest_to_pattern(pattern: str, names: Iterable[str]) -> str | None:
     return best if best is not None and scores[best] >= _LEAST_LIKENESS else None
 
 
-def describe_idle_rule(matching: Matching, rule: Rule) -> str:
-    near = _nearest_to_pattern(rule.pattern_text, (*matching.state.modules(), *matching.unused))
-    return f"{rule!r}. The nearest name is {near}." if near else repr(rule)
+class NearNames:
+    def __init__(self, matching: Matching) -> None:
+        self._matching = matching
 
+    def missing_leaf(self, name: str) -> Slot | None:
+        """The unfilled leaf of the same size that has an unused tensor's name, or nearly."""
+        wanted = _as_torch_name(self._matching.destination(name))
+        module, _, tensor = wanted.rpartition(".")
+        word = _layer_word(wanted)
 
-def suspect_rules(matching: Matching) -> Iterator[str]:
-    """Warnings for the rules that matched nothing where that changes the result without leaving anything unused."""
-    inferred = (
-        [name for leaf in matching.leaves if leaf.inferred for name in leaf.value.entries()]
-        if matching.idle_rules
-        else []
-    )
-    for rule in matching.idle_rules:
-        if isinstance(rule, Fresh):
-            yield f"{rule!r} matched no leaf of the model. It takes the dotted path of a Flax module or leaf."
-        elif isinstance(rule, LayerRule) and inferred:
-            names = inferred if rule.matches_tensors else [name.rpartition(".")[0] for name in inferred]
-            moved = (name for name in names if rule.pattern.match(matching.destination(name)) is not None)
-            if near := next(moved, None) or _nearest_to_pattern(rule.pattern_text, names):
+        def likeness(other: str) -> float:
+            if other == wanted:
+                return 2
+            # A layer that has a namesake on the other side belongs to that one, however alike another name is.
+            theirs = _layer_word(other)
+            if theirs != word and (word in self._words_in_model or theirs in self._words_in_file):
+                return 0
+            # A near miss is in the module's name or in the tensor's. With both, a bias would be offered a weight.
+            return (
+                _likeness(wanted, other)
+                if module == other.rpartition(".")[0] or tensor == other.rpartition(".")[2]
+                else 0
+            )
+
+        slots = self._missing_by_size.get(self._matching.state.entries[name].tensor.size, [])[:_MOST_CANDIDATES]
+        scores = {
+            slot: max(likeness(_as_torch_name(spelling)) for spelling in spellings(slot.places[0])) for slot in slots
+        }
+        best = max(scores, key=scores.__getitem__, default=None)
+        return best if best is not None and scores[best] >= _LEAST_LIKENESS else None
+
+    def for_rule(self, rule: Rule) -> str | None:
+        """The name in the file that an unmatched rule nearly matches."""
+        return _nearest_to_pattern(rule.pattern_text, self._patterns_in_file)
+
+    def suspect_rules(self, most: int) -> list[str]:
+        """Warnings for the rules that matched nothing where that changes the result without leaving anything unused."""
+        return list(itertools.islice(self._suspect_rules(), most))
+
+    def _suspect_rules(self) -> Iterator[str]:
+        matching = self._matching
+        for rule in matching.unmatched_rules:
+            if isinstance(rule, Fresh):
+                yield f"{rule!r} matched no leaf of the model. It takes the dotted path of a Flax module or leaf."
+        # Rules that differ only in their indices are one mistake.
+        rules = {
+            for_every_block(r.pattern_text): r for r in reversed(matching.unmatched_rules) if isinstance(r, LayerRule)
+        }
+        inferred = [name for leaf in matching.leaves if leaf.inferred for name in leaf.value.entries()] if rules else []
+        if not inferred:
+            return
+        moved = {True: {matching.destination(name): name for name in inferred}}
+        moved[False] = {path.rpartition(".")[0]: name.rpartition(".")[0] for path, name in moved[True].items()}
+        patterns = {is_tensor: _patterns(names.values()) for is_tensor, names in moved.items()}
+        for rule in list(reversed(rules.values()))[:_MOST_SUSPECTS]:
+            names = moved[rule.matches_tensors]
+            near = next((names[path] for path, _ in rule.pattern.select(names)), None)
+            if near := near or _nearest_to_pattern(rule.pattern_text, patterns[rule.matches_tensors]):
                 yield (
                     f"{rule!r} matched nothing, and {near} was inferred instead. A layer rule sees the names of the "
                     "file after select= and strip_prefix=, and before any rename."
                 )
+
+    @cached_property
+    def _patterns_in_file(self) -> list[str]:
+        return _patterns([*self._matching.state.modules(), *self._matching.unused])
+
+    @cached_property
+    def _missing_by_size(self) -> dict[int, list[Slot]]:
+        found: dict[int, list[Slot]] = {}
+        for slot in self._matching.missing:
+            found.setdefault(math.prod(slot.shape), []).append(slot)
+        return found
+
+    @cached_property
+    def _words_in_file(self) -> set[str]:
+        return {_layer_word(name) for name in self._matching.state.entries}
+
+    @cached_property
+    def _words_in_model(self) -> set[str]:
+        modules = {slot.places[0][:-1] for slot in self._matching.missing}
+        return {last_word(spellings(module[-2:])[-1]) for module in modules}

@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from fluximport.checkpoint import Checkpoint, Source, open_checkpoint
-from fluximport.diagnostics.messages import check
-from fluximport.errors import CheckpointError, warn
+from fluximport.diagnostics.messages import check, error_of, report_warnings
+from fluximport.errors import CheckpointError, unsuited, warn
 from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch.zip_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices, checked_reading_options
-from fluximport.loading.importer import match, report_warnings
-from fluximport.name_groups import summarize
+from fluximport.loading.importer import match
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
-from fluximport.rules.engine.matching import checked_rules
 from fluximport.rules.moves import Fresh
-from fluximport.rules.problems import error_of
+from fluximport.rules.rule import checked_rules
 from fluximport.saving import structure
 from fluximport.saving.params import check_output_path
 from fluximport.saving.saved import open_params
@@ -126,19 +124,24 @@ def _state_dict(
     heading = f"Cannot export to the layout of {template.source}."
     if matching.unused and not target.infers:
         heading += " If the import inferred rules from like=, pass the same like= here."
-    if len(matching.rules) < len(listed):
+    if len(matching.request.rules) < len(listed):
         heading += " fx.fresh has no effect on an export: the template must have those layers, at their new sizes."
     check(
         matching,
         heading,
         unused=matching.unused if unused == "error" else [],
         missing=[slot for slot in matching.missing if slot in given],
-        others=[f"{leaf.path} is in like= and not in params." for leaf in matching.leaves if leaf.slot not in given],
+        others=[
+            unsuited(leaf.path, "it is in like= and not in params.")
+            for leaf in matching.leaves
+            if leaf.slot not in given
+        ],
+        is_export=True,
         for_missing="They would be lost. Add a rule, use a template that has them, or take them out of params",
     )
-    report_warnings(matching, template.source, unused)
+    report_warnings(matching, template.source, warn_of_unused=unused == "warn")
     slots = [leaf.slot for leaf in matching.leaves if leaf.slot]
     tensors, problems = reverse(matching, {slot: as_lazy(given[slot].leaf, slot.path) for slot in slots})
     if problems:
-        raise error_of(heading, {"": summarize(problems)})
+        raise error_of(heading, problems)
     return tensors

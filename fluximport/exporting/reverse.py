@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 
-from fluximport.errors import warn
+from fluximport.errors import Problem, unsuited, warn
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
@@ -38,7 +38,7 @@ class _TiedTensors(MutableMapping[str, LazyTensor]):
         return len(self._base)
 
 
-def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict[str, LazyTensor], list[str]]:
+def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict[str, LazyTensor], list[Problem]]:
     """The state dict whose import gives `leaves`, and what stands in its way."""
     template = matching.tensors
     groups = matching.tied_groups()
@@ -55,7 +55,7 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
         try:
             value.put(tensor, state)
         except Misfit as misfit:
-            problems.append(f"{path}: {misfit}")
+            problems.append(unsuited(path, str(misfit)))
     if not problems:
         tied = {group[0] for group in groups if len(group) > 1} | {leaders[s] for s in matching.state.tied_sources}
         problems = list(_broken_ties(writes, state, leaders, tied))
@@ -71,7 +71,7 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
 
 def _broken_ties(
     writes: list[tuple[str, Value, LazyTensor]], state: _TiedTensors, leaders: Mapping[str, str], tied: set[str]
-) -> Iterator[str]:
+) -> Iterator[Problem]:
     """A leaf that a later one overwrote would change the state dict if it were written again."""
     writers = Counter(leaders[name] for _, value, _ in writes for name in value.sources())
     contested = {leader for leader in tied if writers[leader] > 1}
@@ -82,9 +82,10 @@ def _broken_ties(
             value.put(tensor, again)
             if not all(are_equal(again[name], state[name]) for name in names):
                 group = [name for name, leader in leaders.items() if leader == leaders[names[0]]]
-                yield (
-                    f"{path}: it differs from another leaf, or from another part of itself, and the template has one "
-                    f"tied tensor for both ({listing(group)}). Use a template whose weights are not tied."
+                yield unsuited(
+                    path,
+                    "it differs from another leaf, or from another part of itself, and the template has one "
+                    f"tied tensor for both ({listing(group)}). Use a template whose weights are not tied.",
                 )
 
 

@@ -6,29 +6,30 @@ from typing import Any
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.fixes import likely_fix
-from fluximport.diagnostics.messages import check
-from fluximport.diagnostics.near_names import suspect_rules
+from fluximport.diagnostics.messages import check, report_warnings
 from fluximport.errors import CheckpointError, warn
 from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
 from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_problems
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
-from fluximport.name_groups import fold, folded_name, summarize
 from fluximport.rules import Rule
-from fluximport.rules.engine.matching import Matching, checked_rules
-from fluximport.rules.steps.arithmetic import Stack
+from fluximport.rules.engine import pipeline
+from fluximport.rules.engine.matching import Matching, Request
+from fluximport.rules.rule import checked_rules
 from fluximport.saving import structure
 from fluximport.targets import Target, target_of
 from fluximport.targets.shardings import mesh_of
-from fluximport.text import listing, printable
+from fluximport.text import printable
+
+
+def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
+    model, infers = (target.model, target.infers) if target else (None, False)
+    return pipeline.match(
+        Request(dict(checkpoint), checked_rules(rules), model, infers, checkpoint.ties, checkpoint._packed)
+    )
 
 
 @collector_paused()
-def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
-    model, infers = (target.model, target.infers) if target else (None, False)
-    return Matching(dict(checkpoint), checked_rules(rules), model, infer=infers, ties=checkpoint.ties)
-
-
 def plan_import(
     source: Any,
     rules: Iterable[Rule] = (),
@@ -62,7 +63,7 @@ def plan_import(
         outputs = Outputs(target, dtype, sharding)
         imported = []
         for leaf in matching.leaves:
-            tensor, is_stacked = leaf.value.tensor, isinstance(leaf.value.operation, Stack)
+            tensor, is_stacked = leaf.value.tensor, bool(leaf.positions)
             imported.append(outputs.settle(leaf.path, tensor.shape, tensor.dtype, leaf.slot, is_stacked=is_stacked))
             if (problem := tensor.problem) is not None:
                 raise CheckpointError(problem)
@@ -75,9 +76,9 @@ def plan_import(
             _heading(checkpoint, fits_nothing),
             unused=matching.unused if unused == "error" or fits_nothing else [],
             missing=absent,
-            others=outputs.problems + ([] if absent or matching.problems.errors else abstract_leaf_problems(kept)),
+            others=outputs.problems + ([] if absent or matching.errors else abstract_leaf_problems(kept)),
         )
-        report_warnings(matching, checkpoint.source, unused)
+        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn")
         if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
             warn(printable(f"most of the model keeps its initial values. {fix}"))
     except BaseException:
@@ -90,15 +91,6 @@ def _heading(checkpoint: Checkpoint, fits_nothing: bool) -> str:
     if checkpoint.metadata.get("format") == structure.FORMAT:
         return f"Cannot import {checkpoint.source}. It holds Flax parameters already: read it with fx.load_params."
     return f"Cannot import {checkpoint.source}{': none of its tensors reaches the model' if fits_nothing else ''}."
-
-
-def report_warnings(matching: Matching, source: str, unused: Unused) -> None:
-    messages = [*summarize(matching.problems.warnings), *suspect_rules(matching)]
-    if unused == "warn" and matching.unused:
-        names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
-        messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")
-    for message in messages:
-        warn(printable(message))
 
 
 def import_torch_ckpt(
@@ -129,13 +121,13 @@ def import_torch_ckpt(
         missing: What to do about leaves of `like` that no tensor reaches. `"keep"` keeps their initial values.
         progress: Whether to show a progress bar. By default, large imports show one on a terminal.
         max_host_bytes: A bound on the host memory that is on its way to the devices. One shard may exceed it.
-        reading_options: `key`, `select`, `strip_prefix`, `raw` and `verify`, as for `open_checkpoint`.
+        reading_options: Those of `open_checkpoint`, such as `select`, `dequantize` and `adapter`.
 
     Returns:
         Linen variables, or whatever `like` describes. Nothing in it aliases the source.
 
     Raises:
-        RuleError: The checkpoint does not map onto the model. It lists every problem.
+        RuleError: The checkpoint does not map onto the model. Its `problems` has every problem.
         CheckpointError: The file cannot be read.
 
     >>> state_dict = {"blocks.0.fc.weight": np.ones((2, 3), np.float32)}

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from fluximport.errors import RuleError
+from fluximport.errors import Problem, RuleError, unsuited
 from fluximport.loading.placement import place
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Misfit
@@ -49,7 +49,7 @@ class Outputs:
     """Applies `dtype=` and `sharding=`, and notes in `problems` the leaves that they do not fit."""
 
     def __init__(self, target: Target | None, dtype: DTypeChoice, sharding: Any) -> None:
-        self.problems = [target.problem] if target and target.problem else []
+        self.problems = [unsuited(None, target.problem)] if target and target.problem else []
         self._target = target
         self._jax_dtype = cache(_jax_dtype)
         self._shardings = Shardings(sharding)
@@ -71,10 +71,12 @@ class Outputs:
             chosen = _floating_dtype(self._by_path(path)) if self._by_path else self._for_all
             wanted = wanted if chosen is None else chosen
         if stored.kind == "c" and wanted.kind != "c":
-            self.problems.append(f"{path} is {wanted.name}, and would lose the imaginary part of a {stored.name}.")
+            self.problems.append(
+                unsuited(path, f"it is {wanted.name}, and would lose the imaginary part of a {stored.name}.")
+            )
         elif is_floating(stored) and wanted.kind in "biu":
             self.problems.append(
-                f"{path} is {wanted.name}, and the file holds {stored.name}. Convert it with fx.apply."
+                unsuited(path, f"it is {wanted.name}, and the file holds {stored.name}. Convert it with fx.apply.")
             )
         dtype, sharding = wanted, None
         try:
@@ -82,7 +84,7 @@ class Outputs:
             like = self._target.entries[slot] if self._target and slot else None
             sharding = self._shardings.choose(path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked)
         except Misfit as misfit:
-            self.problems.append(f"{path}: {misfit}")
+            self.problems.append(unsuited(path, str(misfit)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
         return Output(shape, dtype, sharding, is_narrowed)
 
@@ -102,13 +104,12 @@ def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[str]:
-    return [
-        f"{slot.path} is not imported, and like= has only its shape, so it would be left abstract. "
-        "Pass real arrays, an fx.blueprint, or a function that builds the NNX module."
-        for slot in kept
-        if not slot.has_initial
-    ]
+def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[Problem]:
+    reason = (
+        "it is not imported, and like= has only its shape, so it would be left abstract. "
+        "Pass real arrays, an fx.blueprint, or a function that builds the module."
+    )
+    return [unsuited(slot.path, reason) for slot in kept if not slot.has_initial]
 
 
 def kept_values(target: Target, kept: Mapping[Slot, Output]) -> dict[Slot, Any]:

@@ -11,16 +11,16 @@ from rich.console import RenderableType
 
 from fluximport.checkpoint import Checkpoint
 from fluximport.collector import collector_paused
-from fluximport.diagnostics.near_names import describe_idle_rule
+from fluximport.diagnostics.messages import unmatched_lines
 from fluximport.loading.outputs import Output, kept_values
 from fluximport.loading.placement import cost, local_bytes, place
 from fluximport.loading.table import Row, plain_text, plan_display
 from fluximport.progress import byte_progress
 from fluximport.rules.engine.agreement import check_agreement
-from fluximport.rules.engine.assembly import Leaf
-from fluximport.rules.engine.matching import Matching
+from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
 from fluximport.saving import save_params
+from fluximport.storage.output import StorageOptions, resolve_output
 from fluximport.targets import Target
 from fluximport.targets.trees import is_random_key, nest
 from fluximport.tensors import LazyTensor
@@ -38,6 +38,7 @@ class Plan:
         unused: The names of the tensors that reach no leaf.
         missing: The paths of the model's weights that no tensor reaches, and that no `fresh` rule names.
         unmatched_rules: The rules that matched nothing.
+        problems: Those three as data, like the `problems` of a `RuleError`, and whatever planning had to assume.
     """
 
     def __init__(
@@ -59,7 +60,8 @@ class Plan:
         self._max_host_bytes = max_host_bytes
         self.unused = list(matching.unused)
         self.missing = [slot.path for slot in matching.missing]
-        self.unmatched_rules = list(matching.idle_rules)
+        self.unmatched_rules = list(matching.unmatched_rules)
+        self.problems = list(matching.problems)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -85,9 +87,10 @@ class Plan:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
             return self._result(arrays, self._kept_values())
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
-        save_params(self._tree(self._tensors(), self._kept_values()), path, progress=self._progress)
+        output = resolve_output(path, storage_options).protecting(self._checkpoint._opened.reading.files)
+        save_params(self._tree(self._tensors(), self._kept_values()), output, progress=self._progress)
 
     def host_cost(self, devices: Iterable[jax.Device] | None = None) -> tuple[int, int]:
         """The bytes that a host with these devices would read, and a bound on the bytes that it would hold in flight.
@@ -108,8 +111,8 @@ class Plan:
             "Unused": self.unused,
             "Kept from the model": [slot.path for slot in self._kept if slot.places],
         }
-        idle = [f"Matched nothing: {describe_idle_rule(self._matching, rule)}" for rule in self.unmatched_rules]
-        return plan_display(self.rows, notes, [*idle, *(f"The file: {text}" for text in self._checkpoint.remarks)])
+        unmatched = [f"Matched nothing: {line}" for line in unmatched_lines(self._matching)]
+        return plan_display(self.rows, notes, [*unmatched, *(f"The file: {text}" for text in self._checkpoint.remarks)])
 
     def __str__(self) -> str:
         return plain_text(self)

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from fluximport.errors import warn
+from fluximport.diagnostics.messages import error_of, lines, rule_error
+from fluximport.errors import Problem, warn
 from fluximport.loading.arguments import Missing, Unused, check_choices
 from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems, kept_values
 from fluximport.loading.placement import place
-from fluximport.name_groups import summarize
-from fluximport.rules.problems import error_of
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
 from fluximport.storage.sources import StorageOptions
@@ -22,7 +21,7 @@ from fluximport.targets.arrays import as_lazy
 from fluximport.targets.shardings import mesh_of
 from fluximport.targets.trees import is_random_key
 from fluximport.tensors import LazyTensor
-from fluximport.text import format_shape, listing
+from fluximport.text import listing
 
 # Orbax reads whole arrays, so a load asks it for about this much at a time.
 _BATCH_BYTES = 128 << 20
@@ -65,7 +64,7 @@ def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> 
             if not (output.is_narrowed and output.sharding is None and keep_wide):
                 wanted[name] = output
     if outputs.problems:
-        raise error_of(f"Cannot load {saved.source}.", {"": summarize(outputs.problems)})
+        raise error_of(f"Cannot load {saved.source}.", outputs.problems)
     arrays = _read(saved, wanted)
     on_host = saved.fetch(dict.fromkeys(records.keys() - wanted.keys())) if len(wanted) < len(records) else {}
 
@@ -86,26 +85,32 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
     if extra and not slots:
         # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
         unused, missing = "error", "error"
-    absent = [slot.path for slot in target.entries if slot.required and slot.path not in slots and missing == "error"]
+    absent = {
+        slot.path: slot.shape
+        for slot in target.entries
+        if slot.required and slot.path not in slots and missing == "error"
+    }
     wanted = {}
     for name, slot in slots.items():
         tensor = saved.tensors[name]
         if tensor.shape != slot.shape:
-            outputs.problems.append(
-                f"{name} is {format_shape(tensor.shape)} in the file and {format_shape(slot.shape)} in the model."
-            )
+            facts = {"stored": tensor.shape, "shape": tensor.shape, "wanted": slot.shape}
+            outputs.problems.append(Problem("shape", name, name, facts))
         wanted[name] = outputs.settle(name, slot.shape, tensor.dtype, slot)
     kept = outputs.settle_kept(set(slots.values()))
+    unfit = outputs.problems + ([] if absent else abstract_leaf_problems(kept))
+    spare = [Problem("unused", name, facts={"shape": saved.tensors[name].shape}) for name in extra if unused == "error"]
+    lacking = [Problem("missing", target=path, facts={"shape": shape}) for path, shape in absent.items()]
     sections = {
-        "These do not fit:": summarize(outputs.problems + ([] if absent else abstract_leaf_problems(kept))),
-        "Only in the file. Pass unused='ignore' to leave them:": summarize(extra if unused == "error" else []),
-        "Only in the model. Pass missing='keep' to keep their values:": summarize(absent),
+        "These do not fit:": lines(unfit),
+        "Only in the file. Pass unused='ignore' to leave them:": lines(spare),
+        "Only in the model. Pass missing='keep' to keep their values:": lines(lacking),
     }
     if any(sections.values()):
-        near = difflib.get_close_matches(absent[0], extra[:2000], 1) if absent else []
-        hint = f" The model's {absent[0]} is nearest to the file's {near[0]}." if near else ""
+        near = difflib.get_close_matches(first := next(iter(absent)), extra[:2000], 1) if absent else []
+        hint = f" The model's {first} is nearest to the file's {near[0]}." if near else ""
         nothing = "" if slots else ": none of its paths is in the model"
-        raise error_of(f"Cannot load {saved.source}{nothing}.{hint}", sections)
+        raise rule_error(f"Cannot load {saved.source}{nothing}.{hint}", sections, [*unfit, *spare, *lacking])
     if extra and unused == "warn":
         warn(f"{saved.source} has {len(extra)} unused arrays: {listing(extra)}")
     values = kept_values(target, kept)

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.checkpoint.names import unwrapped
-from fluximport.diagnostics.messages import check
-from fluximport.errors import RuleError, warn
+from fluximport.diagnostics.messages import check, error_of
+from fluximport.errors import RuleError, unsuited, warn
 from fluximport.loading.importer import match
-from fluximport.name_groups import summarize
 from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order
 from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
 from fluximport.rules import Rule
 from fluximport.rules.model import Slot
-from fluximport.rules.problems import error_of
 from fluximport.rules.steps.arithmetic import BiasSum
 from fluximport.rules.values import Misfit
 from fluximport.targets import Target
@@ -82,14 +80,14 @@ def leaf_states(
                 for field in MOMENTS[optimizer.kind]
             }
         except Misfit as misfit:
-            problems.append(f"{leaf.path}: {misfit}")
+            problems.append(unsuited(leaf.path, str(misfit)))
             continue
         states[leaf.slot] = LeafState(moments, {p.step for p in parameters if p.step is not None})
         cold += [name for name in leaf.value.sources() if name not in trained]
         if any(isinstance(operation, BiasSum) for operation in leaf.value.operations()):
             summed.append(leaf.path)
     if problems:
-        raise error_of(heading, {"": summarize(problems)})
+        raise error_of(heading, problems)
     if cold:
         warn_of_zero_moments(source, list(dict.fromkeys(cold)))
     if summed:

@@ -18,9 +18,8 @@ from fluximport.parity.diagnose.tolerances import Judge
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report, Row
 from fluximport.parity.trace import recording_of
-from fluximport.rules.engine.matching import checked_rules
-from fluximport.rules.patterns import prefixes
-from fluximport.rules.rule import Rule
+from fluximport.patterns import prefixes
+from fluximport.rules.rule import Rule, checked_rules
 from fluximport.text import listing
 
 
@@ -150,7 +149,7 @@ def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str
     for (side, left), place in zip(_unpaired(a, b, pairs), ("first", "second"), strict=True):
         which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
         where = which if a.recording.framework != b.recording.framework and which else f"the {place} trace"
-        for name in filter(side.shapes.__contains__, left):
+        for name in filter(side.output_shapes.__contains__, left):
             what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
             why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
             groups.setdefault(f"{what} in {where} {why}", []).append(name)

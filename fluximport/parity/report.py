@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fluximport.storage.output import StorageOptions
 from fluximport.text import listing, printable
 
 _WIDTH = 110
@@ -74,11 +75,11 @@ class Report:
         """The modules of either trace that were not compared. The printed report says why."""
         return list(dict.fromkeys(name for names in self._left_out.values() for name in names))
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
+    def plot(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Draw relative error against depth, into a PNG, SVG or PDF file. It needs `fluximport[plot]`."""
         from fluximport.parity.plot import plot
 
-        plot(self.rows, path)
+        plot(self.rows, path, storage_options)
 
     def __bool__(self) -> bool:
         return self.ok

@@ -1,22 +1,18 @@
 """The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
 
-from fluximport.rules.edits import skip, tie, weight_norm
+from fluximport.rules.edits import skip, tie
 from fluximport.rules.fusion import concat, split
 from fluximport.rules.layers.attention import attention
-from fluximport.rules.layers.basic import (
-    batch_norm,
-    conv,
-    conv_transpose,
-    embedding,
-    layer,
-    linear,
-    norm,
-    param,
-    patch_embed,
-)
+from fluximport.rules.layers.conv import conv, conv_transpose, patch_embed
+from fluximport.rules.layers.custom import layer, param
+from fluximport.rules.layers.embedding import embedding
+from fluximport.rules.layers.linear import linear
+from fluximport.rules.layers.norm import batch_norm, norm
 from fluximport.rules.layers.recurrent import gru, lstm
 from fluximport.rules.moves import fresh, rename, stack
+from fluximport.rules.reparametrizations import weight_norm
 from fluximport.rules.rule import Rule
+from fluximport.rules.steps.affine import offset, scale
 from fluximport.rules.steps.apply import apply
 from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.resize import pad, take
@@ -39,12 +35,14 @@ __all__ = [
     "linear",
     "lstm",
     "norm",
+    "offset",
     "pad",
     "param",
     "patch_embed",
     "rearrange",
     "rename",
     "reshape",
+    "scale",
     "skip",
     "split",
     "stack",

@@ -1,19 +1,15 @@
-"""The first stage: rules that edit the PyTorch state dict."""
+"""The state dict that rules edit, and the rules `skip` and `tie`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from fluximport.rules.patterns import Pattern, Template, join, prefixes
-from fluximport.rules.problems import Problems
+from fluximport.errors import Problem
+from fluximport.patterns import Pattern, Template, join, prefixes, with_spanning_captures
+from fluximport.rules.indexes import NameIndex
 from fluximport.rules.rule import Rule, call_text
-from fluximport.rules.steps.arithmetic import WeightNorm
 from fluximport.rules.values import Misfit, Value
 from fluximport.tensors import LazyTensor
-
-WEIGHT_NORM_SPELLINGS = (
-    ("weight_v", "weight_g"),
-    ("parametrizations.weight.original1", "parametrizations.weight.original0"),
-)
 
 
 class StateDict:
@@ -27,6 +23,7 @@ class StateDict:
         """Names that a tie added, which no model is obliged to use."""
         self.tied_sources: set[str] = set()
         """The file's tensors behind the ties, which may be on names that an earlier edit made."""
+        self._index = NameIndex(self.entries)
 
     def modules(self) -> dict[str, None]:
         """Every name that has tensors below it, in file order."""
@@ -38,6 +35,10 @@ class StateDict:
                 found[prefix] = None
         return found
 
+    def candidates(self, pattern: Pattern) -> list[str]:
+        """Some of the entries, among them all that lie at or below a match of the pattern."""
+        return [name for name in self._index.candidates(pattern) if name in self.entries]
+
     def add(self, name: str, value: Value, *, in_out: bool = False) -> None:
         if name in self.entries:
             raise Misfit(
@@ -45,6 +46,7 @@ class StateDict:
                 "capture what varies, as in 'blocks.{i}.q'."
             )
         self.entries[name] = value.named(name, in_out=in_out)
+        self._index.add(name)
 
     def tie(self, name: str, source: str) -> None:
         self.ties.append((name, source))
@@ -54,10 +56,22 @@ class StateDict:
             self.optional.add(name)
 
 
+SizeInModel = Callable[[str], int | None]
+"""From the name of an entry to the number of elements in the leaf that it is bound for, where that is known."""
+
+
+class EditResult(NamedTuple):
+    matched: bool
+    problems: Sequence[Problem] = ()
+
+
 class Edit(Rule, ABC):
     @abstractmethod
-    def edit(self, state: StateDict, problems: Problems) -> bool:
-        """Change `state`, and say whether the rule matched anything."""
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        """Change `state`."""
+
+    def problem(self, source: str, misfit: Misfit) -> Problem:
+        return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": str(misfit)})
 
 
 class _Skip(Edit):
@@ -65,11 +79,11 @@ class _Skip(Edit):
         super().__init__(call_text("skip", pattern), pattern)
         self._pattern = Pattern(pattern)
 
-    def edit(self, state: StateDict, problems: Problems) -> bool:
-        names = [name for name in state.entries if self._pattern.match_start(name)]
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        names = [name for name in state.candidates(self._pattern) if self._pattern.match_start(name)]
         for name in names:
             del state.entries[name]
-        return bool(names)
+        return EditResult(bool(names))
 
 
 def skip(pattern: str) -> Rule:
@@ -80,52 +94,28 @@ def skip(pattern: str) -> Rule:
 class _Tie(Edit):
     def __init__(self, name: str, source: str) -> None:
         super().__init__(call_text("tie", name, source), source)
+        Template(name, Pattern(source))
+        name, source = with_spanning_captures(name, source)
         self._ways = [(Pattern(source), Template(name, Pattern(source)))]
         if "*" not in source.replace("**}", "") and set(Pattern(name).captures) == set(Pattern(source).captures):
             self._ways.append((Pattern(name), Template(source, Pattern(name))))
 
-    def edit(self, state: StateDict, problems: Problems) -> bool:
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         matched = False
         for is_reverse, (pattern, template) in enumerate(self._ways):
-            for source in list(state.entries):
+            for source in state.candidates(pattern):
                 if found := pattern.match_start(source):
                     matched = True
                     name = join(template.fill(found[0]), found[1])
                     if name != source and not (is_reverse and (name in state.in_file or name in state.entries)):
                         state.tie(name, source)
-        return matched
+        return EditResult(matched)
 
 
 def tie(name: str, source: str) -> Rule:
     """Declare two tensors, or two modules, to be one. Whichever the file lacks is taken from the other.
 
-    The model may use either name, or both. If it uses one and the file holds two that differ, that is an error.
+    Either may capture what the other uses, as in `tie("{m**}.v", "{m}.w")`. The model may use either name, or both.
+    If it uses one and the file holds two that differ, that is an error.
     """
     return _Tie(name, source)
-
-
-class _WeightNorm(Edit):
-    def __init__(self, name: str) -> None:
-        super().__init__(call_text("weight_norm", name), name)
-        self._pattern = Pattern(name)
-
-    def edit(self, state: StateDict, problems: Problems) -> bool:
-        matched = False
-        for module, _ in self._pattern.select(state.modules()):
-            for spelling in WEIGHT_NORM_SPELLINGS:
-                names = [join(module, part) for part in spelling]
-                if all(name in state.entries for name in names):
-                    matched = True
-                    try:
-                        state.add(
-                            join(module, "weight"),
-                            Value.of(WeightNorm(), [state.entries.pop(n) for n in names]),
-                        )
-                    except Misfit as misfit:
-                        problems.misfit(self, module, misfit)
-        return matched
-
-
-def weight_norm(name: str) -> Rule:
-    """Merge a module's weight-norm length and direction, in either of PyTorch's spellings, into its `weight`."""
-    return _WeightNorm(name)

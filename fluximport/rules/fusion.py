@@ -1,11 +1,10 @@
 """Rules that cut fused layers apart, and fuse separate ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from fluximport.errors import RuleError
-from fluximport.rules.edits import Edit, StateDict
-from fluximport.rules.patterns import Pattern, Template
-from fluximport.rules.problems import Problems
+from fluximport.errors import Problem, RuleError
+from fluximport.patterns import Captures, Pattern, Template
+from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import Concat
 from fluximport.rules.steps.resize import take
@@ -14,34 +13,65 @@ from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
 
 # How a layer's name leads to its tensors: `fc.weight`, `in_proj_weight`, or the name is a tensor's own.
-_SUFFIXES = {".weight": ".weight", ".bias": ".bias", "_weight": ".weight", "_bias": ".bias", "": ""}
+_SUFFIXES = {".weight": ".weight", "_weight": ".weight", "": "", ".bias": ".bias", "_bias": ".bias"}
 
 
-def _layers(state: StateDict) -> dict[str, list[str]]:
-    """For each name that a rule here can take, the suffixes that lead to its tensors."""
-    found: dict[str, list[str]] = {}
-    for name in state.entries:
-        for suffix in _SUFFIXES:
-            if name.endswith(suffix):
-                found.setdefault(name.removesuffix(suffix), []).append(suffix)
-    return found
+def _tensors_of(state: StateDict, layer: str) -> dict[str, Value]:
+    """A layer's tensors by suffix, the weight first."""
+    return {suffix: state.entries[layer + suffix] for suffix in _SUFFIXES if layer + suffix in state.entries}
 
 
 class _Fusion(Edit):
-    """What `split` and `concat` share: they work on a layer's output axis, which may be cut into groups."""
+    """What `split` and `concat` share: they work on one axis of a layer, which may be cut into groups."""
 
-    def __init__(self, call: str, pattern: str, groups: int, stored: Stored) -> None:
+    def __init__(self, call: str, pattern: str, groups: int, stored: Stored, axis: int | None) -> None:
         super().__init__(call, pattern)
         if groups < 1:
             raise RuleError(f"{call}: groups= must be at least 1")
+        if not isinstance(axis, int | None):
+            raise RuleError(f"{call}: axis= is one whole number")
         self._pattern = Pattern(pattern)
         self._groups = groups
+        self._axis = axis
         self.mixes_layouts = is_in_out(stored)
 
-    def _output_axis(self, value: Value) -> int:
+    def _layers(self, state: StateDict) -> list[tuple[str, Captures]]:
+        names = state.candidates(self._pattern)
+        layers = {name.removesuffix(suffix): None for name in names for suffix in _SUFFIXES if name.endswith(suffix)}
+        return self._pattern.select(layers)
+
+    def _axis_of(self, tensors: Mapping[str, Value], suffix: str) -> int:
+        """The axis to work on, in one of a layer's tensors."""
+        value, weight = tensors[suffix], next(iter(tensors.values()))
         if not value.shape:
             raise Misfit("it has rank 0, and so no output axis")
-        return len(value.shape) - 1 if self.mixes_layouts or value.in_out else 0
+        output_axis = len(weight.shape) - 1 if self.mixes_layouts or weight.in_out else 0
+        if self._axis is None:
+            return len(value.shape) - 1 if self.mixes_layouts or value.in_out else 0
+        if not -len(weight.shape) <= self._axis < len(weight.shape):
+            raise Misfit(f"the weight has rank {len(weight.shape)}, and so no axis {self._axis}")
+        axis = self._axis % len(weight.shape)
+        if value is weight:
+            return axis
+        # A bias has the weight's leading axes, such as the experts, and then the outputs.
+        bias_axis = min(axis, len(value.shape) - 1)
+        if value.shape[bias_axis] != weight.shape[axis] or (len(weight.shape) == 2 and axis != output_axis):
+            raise Misfit(
+                f"the bias {format_shape(value.shape)} does not run along axis {axis} of the weight "
+                f"{format_shape(weight.shape)}. Name the weight itself, and give the bias a rule of its own."
+            )
+        return bias_axis
+
+    def _doubts(self, layer: str, tensors: Mapping[str, Value], size_in_model: int | None) -> Iterator[Problem]:
+        """A convolution has its outputs first, but a bare tensor of the same rank may have experts there."""
+        bare = tensors.get("")
+        is_unchecked = self._axis is None and not self.mixes_layouts and size_in_model is None
+        if is_unchecked and bare is not None and len(bare.shape) > 2 and not layer.endswith("weight"):
+            reason = (
+                f"{self!r} takes axis 0 of {format_shape(bare.shape)} for the outputs. If that axis counts experts, "
+                "pass the right axis=. axis=0 silences this warning."
+            )
+            yield Problem("assumption", layer, facts={"reason": reason})
 
 
 def _grouped(value: Value, axis: int, groups: int) -> Value:
@@ -63,10 +93,10 @@ def cut(value: Value, sizes: Sequence[int], axis: int = 0) -> Iterator[Value]:
 
 class _Split(_Fusion):
     def __init__(
-        self, name: str, into: Sequence[str], sizes: Sequence[int] | None, groups: int, stored: Stored
+        self, name: str, into: Sequence[str], sizes: Sequence[int] | None, groups: int, stored: Stored, axis: int | None
     ) -> None:
         options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
-        super().__init__(call_text("split", name, into, **options), name, groups, stored)
+        super().__init__(call_text("split", name, into, **options, axis=axis), name, groups, stored, axis)
         if (
             not isinstance(into, list | tuple)
             or not into
@@ -76,39 +106,49 @@ class _Split(_Fusion):
         self._into = [Template(part, self._pattern) for part in into]
         self._sizes = sizes
 
-    def edit(self, state: StateDict, problems: Problems) -> bool:
-        layers = _layers(state)
-        matches = self._pattern.select(layers)
-        for layer, captures in matches:
-            for suffix in layers[layer]:
-                if (value := state.entries.pop(layer + suffix, None)) is None:
-                    continue
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        layers, problems = self._layers(state), list[Problem]()
+        for layer, captures in layers:
+            tensors, sizes = _tensors_of(state, layer), self._sizes
+            for suffix, value in tensors.items():
+                del state.entries[layer + suffix]
                 names = [template.fill(captures) + _SUFFIXES[suffix] for template in self._into]
                 try:
-                    for name, part in zip(names, self._parts(value), strict=True):
+                    axis = self._axis_of(tensors, suffix)
+                    sizes = sizes or _sizes_in_model(value, axis, [size_in_model(name) for name in names])
+                    for name, part in zip(names, self._parts(value, axis, sizes), strict=True):
                         state.add(name, part, in_out=self.mixes_layouts or value.in_out)
                 except Misfit as misfit:
-                    problems.misfit(self, f"{layer}{suffix} {format_shape(value.shape)}", misfit)
-        return bool(matches)
+                    problems.append(self.problem(f"{layer}{suffix}", misfit))
+            problems += self._doubts(layer, tensors, size_in_model(self._into[0].fill(captures)))
+        return EditResult(bool(layers), problems)
 
-    def _parts(self, value: Value) -> list[Value]:
-        axis = self._output_axis(value)
-        sizes = self._sizes_per_group(value.shape[axis])
+    def _parts(self, value: Value, axis: int, sizes: Sequence[int] | None) -> list[Value]:
+        sizes = self._sizes_per_group(value.shape[axis], sizes)
         if self._groups == 1:
             return list(cut(value, sizes, axis))
         return [_ungrouped(part, axis) for part in cut(_grouped(value, axis, self._groups), sizes, axis + 1)]
 
-    def _sizes_per_group(self, total: int) -> Sequence[int]:
+    def _sizes_per_group(self, total: int, sizes: Sequence[int] | None) -> Sequence[int]:
         count = len(self._into)
-        if self._sizes is None:
+        if sizes is None:
             if total % (count * self._groups):
                 raise Misfit(f"its {total} outputs do not divide into {count * self._groups} equal parts. Pass sizes=.")
             return [total // (count * self._groups)] * count
-        if sum(self._sizes) * self._groups == total:
-            return self._sizes
-        if sum(self._sizes) != total or any(size % self._groups for size in self._sizes):
+        if sum(sizes) * self._groups == total:
+            return sizes
+        if sum(sizes) != total or any(size % self._groups for size in sizes):
             raise Misfit(f"it has {total} outputs, which sizes= and groups= do not add up to")
-        return [size // self._groups for size in self._sizes]
+        return [size // self._groups for size in sizes]
+
+
+def _sizes_in_model(value: Value, axis: int, leaves: Sequence[int | None]) -> list[int] | None:
+    """The parts' lengths along `axis`, if leaves of these sizes take exactly the whole tensor."""
+    known = [size for size in leaves if size]
+    if len(known) < len(leaves) or sum(known) != value.tensor.size:
+        return None
+    row = value.tensor.size // value.shape[axis]
+    return None if any(size % row for size in known) else [size // row for size in known]
 
 
 def split(
@@ -118,57 +158,62 @@ def split(
     sizes: Sequence[int] | None = None,
     groups: int = 1,
     stored: Stored = "out_in",
+    axis: int | None = None,
 ) -> Rule:
     """Cut a fused layer, weight and bias, into several along its output axis.
 
     Args:
         name: A pattern for the layer, or for one tensor.
         into: The whole names of the parts, which may use the pattern's captures.
-        sizes: The outputs of each part, in all or per group. By default they are equal.
+        sizes: The outputs of each part, in all or per group. By default they are read from `like`, or else equal.
         groups: How many times the parts take turns: with one group per head, the file has q, k, v, q, k, v...
         stored: `"in_out"` if the output axis of the weight is its last.
+        axis: The weight's axis to cut, if it is another, as in fused experts. The bias follows.
     """
-    return _Split(name, into, sizes, groups, stored)
+    return _Split(name, into, sizes, groups, stored, axis)
 
 
 class _Concat(_Fusion):
-    def __init__(self, names: Sequence[str], into: str, groups: int, stored: Stored) -> None:
-        call = call_text("concat", names, into, groups=groups if groups != 1 else None, stored=shown_stored(stored))
+    def __init__(self, names: Sequence[str], into: str, groups: int, stored: Stored, axis: int | None) -> None:
+        options = {"groups": groups if groups != 1 else None, "stored": shown_stored(stored), "axis": axis}
+        call = call_text("concat", names, into, **options)
         if not isinstance(names, list | tuple) or not names:
             raise RuleError(f"{call}: the first argument is a list of names")
-        super().__init__(call, names[0], groups, stored)
+        super().__init__(call, names[0], groups, stored, axis)
         self._others = [Template(name, self._pattern) for name in names[1:]]
         self._into = Template(into, self._pattern)
 
-    def edit(self, state: StateDict, problems: Problems) -> bool:
-        layers = _layers(state)
-        matches = self._pattern.select(layers)
-        for first, captures in matches:
-            members = [first, *(template.fill(captures) for template in self._others)]
-            for suffix in dict.fromkeys(suffix for member in members for suffix in layers.get(member, ())):
-                names = [member + suffix for member in members]
-                values = [state.entries.pop(name) for name in names if name in state.entries]
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        layers, problems = self._layers(state), list[Problem]()
+        for first, captures in layers:
+            names, into = [first, *(template.fill(captures) for template in self._others)], self._into.fill(captures)
+            parts = [_tensors_of(state, name) for name in names]
+            for suffix in dict.fromkeys(suffix for part in parts for suffix in part):
+                absent = [name + suffix for name in names if state.entries.pop(name + suffix, None) is None]
                 try:
-                    if absent := [name for name in names if all(name != value.name for value in values)]:
+                    if absent:
                         raise Misfit(f"{absent[0]} is absent, and every part needs the same tensors")
-                    in_out = self.mixes_layouts or values[0].in_out
-                    state.add(self._into.fill(captures) + _SUFFIXES[suffix], self._joined(values), in_out=in_out)
+                    in_out = self.mixes_layouts or parts[0][suffix].in_out
+                    state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix), in_out=in_out)
                 except Misfit as misfit:
-                    problems.misfit(self, names[0], misfit)
-        return bool(matches)
+                    problems.append(self.problem(first + suffix, misfit))
+            problems += self._doubts(first, parts[0], size_in_model(into))
+        return EditResult(bool(layers), problems)
 
-    def _joined(self, values: Sequence[Value]) -> Value:
-        axis = self._output_axis(values[0])
-        if len({(len(value.shape), self._output_axis(value)) for value in values}) > 1:
+    def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str) -> Value:
+        values, axis = [part[suffix] for part in parts], self._axis_of(parts[0], suffix)
+        if len({(len(part[suffix].shape), self._axis_of(part, suffix)) for part in parts}) > 1:
             raise Misfit("the parts differ in rank or in how they are stored")
         if self._groups == 1:
             return Value.of(Concat(axis), values)
         return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, self._groups) for v in values]), axis)
 
 
-def concat(names: Sequence[str], into: str, *, groups: int = 1, stored: Stored = "out_in") -> Rule:
-    """Fuse layers, weights and biases, into one along their output axis. The opposite of `split`.
+def concat(
+    names: Sequence[str], into: str, *, groups: int = 1, stored: Stored = "out_in", axis: int | None = None
+) -> Rule:
+    """Fuse layers, weights and biases, into one along their output axis, or along `axis`. The opposite of `split`.
 
     The first of `names` is a pattern; the others and `into` may use its captures.
     """
-    return _Concat(names, into, groups, stored)
+    return _Concat(names, into, groups, stored, axis)

@@ -1,55 +1,18 @@
-"""What a Flax model expects, described without Flax: its leaves, its layers, and how names find them."""
+"""What a model expects, described without JAX: its leaves, its layers, and how names find them."""
 
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fluximport.rules.moves import Fresh, is_index
+from fluximport.rules.moves import is_index
+
+if TYPE_CHECKING:
+    from fluximport.rules.layers.kind import Layer
 
 Path = tuple[str, ...]
-
-
-class Kind(Enum):
-    LINEAR = auto()
-    EINSUM = auto()
-    CONV = auto()
-    CONV_TRANSPOSE = auto()
-    EMBEDDING = auto()
-    NORM = auto()
-    BATCH_NORM = auto()
-    PRELU = auto()
-    ATTENTION = auto()
-    LSTM = auto()
-    GRU = auto()
-    WEIGHT_NORM = auto()
-
-
-@dataclass(frozen=True)
-class Layer:
-    kind: Kind
-    input_axes: int = 1
-    """How many leading axes of a linear kernel are contracted. 0 if it has batch axes."""
-    equation: str = ""
-    transpose_kernel: bool = False
-    runs_backward: bool = False
-    flattened: tuple[int, ...] = ()
-    """The channels-last feature map that a linear layer's input, or part of it, is known to be flattened from."""
-    may_follow_flatten: bool = False
-    """Set where the data flow is unknown, and the widths suggest such an input."""
-
-    def einsum_axes(self) -> tuple[list[int], list[int]] | None:
-        """The kernel's input and output axes, in the activations' order. None unless it is a plain linear map."""
-        if parts := re.fullmatch(r"([\w.]*),(\w+)->([\w.]*)", self.equation.replace(" ", "")):
-            before, kernel, after = parts.groups()
-            inputs = [kernel.index(axis) for axis in before if axis in kernel and axis not in after]
-            outputs = [kernel.index(axis) for axis in after if axis in kernel and axis not in before]
-            if sorted(inputs + outputs) == list(range(len(kernel))):
-                return inputs, outputs
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +50,21 @@ class Node:
 class Model:
     """Finds a model's leaves and layers by dotted name, however the model spells its indices."""
 
-    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, Layer]) -> None:
+    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, "Layer"]) -> None:
         self.slots = slots
+        self.layers = layers
         self._root = Node(())
         self._found: dict[str, list[Node]] = {"": [self._root]}
         for slot in slots:
             for place in slot.places:
-                self._grow(place).slots.append(slot)
+                self.node(place).slots.append(slot)
         for path, layer in layers.items():
-            self._grow(path).layer = layer
+            self.node(path).layer = layer
+        for path, layer in layers.items():
+            # PyTorch adds no name for a wrapper, so the wrapper's name also finds what is inside it.
+            if inner := self.node(path).children.get(layer.wrapped_child):
+                wrapper = self.node(path)
+                wrapper.children, wrapper.layer = inner.children | wrapper.children, inner.layer
 
     def find(self, name: str) -> list[Node]:
         """The nodes that `name` may mean: `x.0` is any of `x_0`, `x/0`, `x/layers_0` and `x/layers/0`."""
@@ -103,7 +72,7 @@ class Model:
             self._found[name] = list(dict.fromkeys(self._search(name)))
         return self._found[name]
 
-    def layer_at(self, name: str) -> Layer | None:
+    def layer_at(self, name: str) -> "Layer | None":
         layers = [node.layer for node in self.find(name) if node.layer]
         return layers[0] if len(layers) == 1 else None
 
@@ -134,7 +103,8 @@ class Model:
             key = f"{previous}_{key}"
         yield from (node.children[key] for node in self.find(parent) if key in node.children)
 
-    def _grow(self, path: Path) -> Node:
+    def node(self, path: Path) -> Node:
+        """The node at exactly this path, made if need be."""
         node = self._root
         for key in path:
             for segment in key.split("."):
@@ -162,8 +132,3 @@ def spellings(path: Iterable[str]) -> list[str]:
     literal = ".".join(path)
     indexed = re.sub(r"_(\d+)(?=(?:_\d+)*(?:\.|$))", r".\1", literal)
     return list(dict.fromkeys([literal, indexed, re.sub(r"(?<![^.])layers\.(?=\d+(?![^.]))", "", indexed)]))
-
-
-def covers_place(rule: Fresh, path: Iterable[str]) -> bool:
-    """Whether the rule names this path of a model, however it spells the indices."""
-    return any(map(rule.covers, spellings(path)))

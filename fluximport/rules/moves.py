@@ -1,10 +1,11 @@
-"""The third stage: rules that move target paths. Also `fresh`, which names target paths."""
+"""The rules that work on target paths: `rename`, `stack` and `fresh`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fluximport.errors import RuleError
-from fluximport.rules.patterns import Pattern, Template, join
+from fluximport.patterns import Pattern, Template, join
+from fluximport.rules.indexes import PatternIndex
 from fluximport.rules.rule import Rule, call_text
 
 
@@ -28,10 +29,10 @@ def dotted(path: str) -> str:
 class Move(Rule):
     def __init__(self, call: str, pattern: str, to: str, stack_axis: int | None = None) -> None:
         super().__init__(call, pattern)
-        self._pattern = Pattern(pattern)
-        self._to = Template(dotted(to), self._pattern)
+        self.pattern = Pattern(pattern)
+        self.to = Template(dotted(to), self.pattern)
         self._axis = stack_axis
-        self._dropped = [name for name in self._pattern.captures if name not in self._to.fields]
+        self._dropped = [name for name in self.pattern.captures if name not in self.to.fields]
         if stack_axis is not None and len(self._dropped) != 1:
             raise RuleError(
                 f"{call}: the pattern must capture the index, and the target must leave out that capture alone, "
@@ -39,11 +40,11 @@ class Move(Rule):
             )
 
     def move(self, path: str) -> tuple[str, Positions] | None:
-        found = self._pattern.match_start(path)
+        found = self.pattern.match_start(path)
         if found is None:
             return None
         captures, rest = found
-        root = self._to.fill(captures)
+        root = self.to.fill(captures)
         moved = join(root, rest)
         if self._axis is None:
             return moved, ()
@@ -55,15 +56,30 @@ def is_index(segment: str) -> bool:
     return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 
-def follow(path: str, moves: Sequence[Move], matched: set[Rule] | None = None) -> tuple[str, Positions]:
-    """Where the moves take `path`, in turn. Those that apply are added to `matched`."""
+class Moved(NamedTuple):
+    path: str
     positions: Positions = ()
-    for rule in moves:
-        if found := rule.move(path):
-            path, positions = found[0], positions + found[1]
-            if matched is not None:
-                matched.add(rule)
-    return path, positions
+    rules: tuple[Move, ...] = ()
+
+
+class Moves:
+    """The `rename` and `stack` rules of a list."""
+
+    def __init__(self, rules: Iterable[Rule] = ()) -> None:
+        self._rules = [rule for rule in rules if isinstance(rule, Move)]
+        self._index = PatternIndex([rule.pattern for rule in self._rules])
+
+    def follow(self, path: str) -> Moved:
+        """Where the rules take `path`, in turn."""
+        moved, done = Moved(path), 0
+        while done < len(self._rules):
+            for at in self._index.candidates(moved.path):
+                if at >= done and (found := self._rules[at].move(moved.path)):
+                    moved, done = Moved(found[0], moved.positions + found[1], (*moved.rules, self._rules[at])), at + 1
+                    break
+            else:
+                break
+        return moved
 
 
 def rename(pattern: str, to: str) -> Rule:
@@ -88,10 +104,20 @@ def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
 class Fresh(Rule):
     def __init__(self, target: str) -> None:
         super().__init__(call_text("fresh", target), target)
-        self._pattern = Pattern(dotted(target.removeprefix("params/")))
+        self.pattern = Pattern(dotted(target.removeprefix("params/")))
 
-    def covers(self, path: str) -> bool:
-        return self._pattern.match_start(path) is not None
+
+class FreshRules:
+    """The `fresh` rules of a list."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules = [rule for rule in rules if isinstance(rule, Fresh)]
+        self._index = PatternIndex([rule.pattern for rule in self.rules])
+
+    def covering(self, paths: Iterable[str]) -> list[Fresh]:
+        """The rules that name any of these dotted paths, or a module above one."""
+        candidates = ((self.rules[at], path) for path in paths for at in self._index.candidates(path))
+        return [rule for rule, path in candidates if rule.pattern.match_start(path) is not None]
 
 
 def fresh(target: str) -> Rule:

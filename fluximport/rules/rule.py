@@ -1,6 +1,6 @@
 """What all rules and steps have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from fluximport.errors import RuleError
@@ -20,6 +20,18 @@ class Rule:
 
     def __repr__(self) -> str:
         return self._call
+
+
+def checked_rules(rules: object) -> list[Rule]:
+    """The rules as a flat list."""
+    if isinstance(rules, Rule):
+        return [rules]
+    if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
+        raise RuleError(
+            f"a {type(rules).__name__} is not a rule. Rules are a list such as [fx.linear('fc'), fx.norm('ln')], "
+            "and a model goes in like=."
+        )
+    return [rule for item in rules for rule in checked_rules(item)]
 
 
 def call_text(function: str, *arguments: Any, **options: Any) -> str:

@@ -7,7 +7,7 @@ from fluximport.tensors import LazyTensor
 
 
 class Misfit(Exception):
-    """A tensor does not suit a rule or a step. The planner gathers these into one `RuleError`."""
+    """Why a tensor does not suit a rule or a step. The stage that catches it makes a `Problem` of it."""
 
 
 class Operation(ABC):

@@ -12,7 +12,10 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from fluximport.rules.model import Kind, Layer, Path, suggests_flatten
+from fluximport.rules.layers.conv import Conv
+from fluximport.rules.layers.kind import Layer
+from fluximport.rules.layers.linear import Linear
+from fluximport.rules.model import Path, suggests_flatten
 
 _MARK = "fluximport:"
 # After one of these, the order of the features is the model's own doing.
@@ -62,14 +65,14 @@ def _feature_map(variable: Any, makers: Mapping[Var, JaxprEqn]) -> tuple[int, ..
 def suspects(layers: Mapping[Path, Layer], shapes: Mapping[Path, tuple[int, ...]]) -> list[Path]:
     """Where the data flow is unknown: linear layers whose input width only a flattened map explains."""
 
-    def kernels(*kinds: Kind) -> dict[Path, tuple[int, ...]]:
-        found = {path: shapes.get((*path, "kernel"), ()) for path, layer in layers.items() if layer.kind in kinds}
+    def kernels(kind: type[Layer]) -> dict[Path, tuple[int, ...]]:
+        found = {path: shapes.get((*path, "kernel"), ()) for path, layer in layers.items() if type(layer) is kind}
         return {path: shape for path, shape in found.items() if len(shape) >= 2}
 
-    channels = {shape[-1] for shape in kernels(Kind.CONV).values()}
+    channels = {shape[-1] for shape in kernels(Conv).values()}
     widths = {shape[-1] for shape in shapes.values() if shape} if channels else set()
     return [
         path
-        for path, shape in kernels(Kind.LINEAR).items()
-        if suggests_flatten(math.prod(shape[: layers[path].input_axes]), channels, widths)
+        for path, shape in kernels(Linear).items()
+        if suggests_flatten(math.prod(shape[: getattr(layers[path], "input_axes", 1)]), channels, widths)
     ]

@@ -9,10 +9,11 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from fluximport.rules.model import Layer, Path
+from fluximport.rules.layers.kind import Layer, describe
+from fluximport.rules.layers.recurrent import Cell
+from fluximport.rules.model import Path
 from fluximport.targets import flattening
 from fluximport.targets.blueprints import Blueprint
-from fluximport.targets.layer_kinds import backward_cell, describe
 from fluximport.targets.leaves import reaches
 from fluximport.targets.target import Parts, Target, under
 
@@ -38,7 +39,7 @@ def _walk(node: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
 def _survey(module: Any) -> dict[str, Any]:
     """The layers of a module, and the aliases of its shared variables, as arguments for `Parts`."""
     nodes = list(_walk(module))
-    backward = {id(backward_cell(node)) for _, node in nodes}
+    backward = {id(Cell.run_backward_by(node)) for _, node in nodes}
     layers: dict[Path, Layer] = {}
     paths: dict[int, list[Path]] = {}
     shapes = {}
@@ -47,9 +48,9 @@ def _survey(module: Any) -> dict[str, Any]:
             paths.setdefault(id(node), []).append(path)
             shapes[path] = getattr(node.get_value(), "shape", ())
         elif layer := describe(node):
-            layers[path] = replace(layer, runs_backward=True) if id(node) in backward else layer
+            layers[path] = Cell(runs_backward=True) if isinstance(layer, Cell) and id(node) in backward else layer
     for path in flattening.suspects(layers, shapes):
-        layers[path] = replace(layers[path], may_follow_flatten=True)
+        layers[path] = replace(layers[path], may_follow_flatten=True)  # type: ignore[call-arg]
     aliases = {path: [other for other in group if other != path] for group in paths.values() for path in group}
     return {"layers": layers, "aliases": aliases}
 

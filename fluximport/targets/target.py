@@ -14,7 +14,9 @@ from jax.sharding import Mesh, Sharding
 
 from fluximport.collector import collector_paused
 from fluximport.errors import RuleError
-from fluximport.rules.model import Kind, Layer, Model, Path, Slot
+from fluximport.rules.layers.kind import Layer
+from fluximport.rules.layers.weight_norm import WeightNormWrapper
+from fluximport.rules.model import Model, Path, Slot
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.leaves import is_array, is_scalar
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
@@ -191,6 +193,6 @@ class Target:
             # A bare array on an NNX module is a constant, which a checkpoint may or may not hold.
             owner = self._layers.get(keys[:-2])
             is_weight = self._parts.bare_arrays_are_weights and not is_scalar(entry.leaf)
-            collection, required = "params", is_weight or (owner is not None and owner.kind is Kind.WEIGHT_NORM)
+            collection, required = "params", is_weight or isinstance(owner, WeightNormWrapper)
         places = (keys, *self._parts.aliases.get(keys, ()))
         return Slot(entry.path, places, collection, tuple(leaf.shape), np.dtype(leaf.dtype), required, has_initial)

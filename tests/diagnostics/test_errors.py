@@ -254,12 +254,6 @@ def test_a_flattened_map_beside_other_features_is_not_guessed(is_channels_first)
         assert "part of this layer's input is a channels-last feature map [3, 3, 4]" in message(source, like=like)
 
 
-def test_nnx_weight_norm_is_not_left_with_scales_of_one():
-    like = nnx.Dict(fc=nnx.WeightNorm(linear(3, 3), rngs=nnx.Rngs(0)))
-    source = {"fc.weight_v": normal(3, 3), "fc.weight_g": normal(3, 1)}
-    assert "drop the nnx.WeightNorm" in message(source, [fx.rename("fc", "fc.layer_instance")], like=like)
-
-
 def test_a_part_named_kernel_is_not_copied_unturned():
     rules = [fx.split("fused.weight", ["a.kernel", "b.kernel"])]
     like = nnx.Dict(a=linear(3, 3), b=linear(3, 3))

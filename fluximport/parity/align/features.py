@@ -10,7 +10,6 @@ import numpy as np
 
 from fluximport.parity.recording import Array
 from fluximport.rules.edits import Edit, StateDict
-from fluximport.rules.problems import Problems
 from fluximport.rules.rule import Rule
 from fluximport.tensors import from_array
 
@@ -50,7 +49,7 @@ class Features:
         state = StateDict({name + _WEIGHT: from_array(np.arange(start, end)) for name, start, end in bounds})
         for rule in rules:
             if isinstance(rule, Edit):
-                rule.edit(state, Problems())
+                rule.edit(state, lambda name: None)
         return {
             name.removesuffix(_WEIGHT): value.tensor.read()
             for name, value in state.entries.items()

@@ -1,27 +1,18 @@
 """Which Flax module stands for which PyTorch module, going by names and rules."""
 
-import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fluximport.parity.align.features import Cut, Features
-from fluximport.parity.recording import ROOT, Array, Recording
-from fluximport.rules.layers.attention import PROJECTIONS, AttentionConversion
-from fluximport.rules.layers.basic import CustomConversion, LinearConversion
-from fluximport.rules.layers.layer_rule import LayerRule
-from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES
-from fluximport.rules.layers.recurrent import RecurrentConversion
-from fluximport.rules.model import Model, Slot, covers_place
-from fluximport.rules.moves import Fresh, Move, dotted, follow
-from fluximport.rules.patterns import join, prefixes
+from fluximport.parity.recording import ROOT, Recording
+from fluximport.patterns import prefixes
+from fluximport.rules.layers.kind import KINDS
+from fluximport.rules.layers.layer_rule import LayerRule, TracedLayer, Twin
+from fluximport.rules.model import Model, Slot, spellings
+from fluximport.rules.moves import FreshRules, Moves, dotted
 from fluximport.rules.rule import Rule
-from fluximport.rules.values import Misfit, Value
-from fluximport.tensors import from_array
-
-_RECURRENT = ("LSTM", "GRU")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +35,7 @@ class Side:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.names = list(dict.fromkeys(call.module for call in recording.calls))
-        self.shapes = {c.module: next(iter(c.outputs.values())).shape for c in recording.calls if c.outputs}
+        self.output_shapes = {c.module: [x.shape for x in c.outputs.values()] for c in recording.calls if c.outputs}
         self.parents = {prefix for name in self.names if name in recording.modules for prefix in prefixes(name)}
         self.parents -= {name.removesuffix(".attend") for name in self.names if name.endswith(".attend")}
         slots = [Slot(name, [(dotted(name),)], "", (), np.dtype(bool)) for name in self.names]
@@ -55,7 +46,7 @@ class Side:
 
     def width(self, name: str) -> int:
         """The number of output features, or 1 if it is unknown."""
-        shape = self.shapes.get(name) or (1,)
+        shape = self.output_shapes.get(name, [()])[0] or (1,)
         return shape[1 if self.recording.module(name).is_convolution and len(shape) > 2 else -1] or 1
 
     def find(self, path: str) -> str | None:
@@ -67,11 +58,13 @@ class Side:
 
 
 class Linker:
+    """It is also the `OtherTrace` that layer rules ask about the second trace."""
+
     def __init__(self, a: Side, b: Side, rules: Sequence[Rule]) -> None:
         self._a, self._b, self._rules = a, b, rules
-        self._moves = [rule for rule in rules if isinstance(rule, Move)]
+        self._moves = Moves(rules)
         self._layer_rules = [rule for rule in rules if isinstance(rule, LayerRule)]
-        self._fresh = [rule for rule in rules if isinstance(rule, Fresh)]
+        self._fresh = FreshRules(rules)
 
     def links(self, file_names: Mapping[str, str], pairs: Mapping[str, str]) -> list[Link]:
         """`file_names` are the names that the rules know the modules by. `pairs` need no rules."""
@@ -85,8 +78,8 @@ class Linker:
         taken = {link.b for link in links}
         for name, file_name in rest.items():
             if not a.is_layer(name):
-                rule = self._attention_rule(file_name)
-                twin, stacks = self._find(file_name if rule is None else _target(rule, file_name))
+                paths = (rule.convert.container_twin(rule, file_name) for rule in self._layer_rules)
+                twin, stacks = self._find(next((path for path in paths if path is not None), file_name))
                 holds_the_same = twin is not None and layers_in_a.get(name) == layers_in_b.get(twin)
                 if twin is not None and twin not in taken and holds_the_same and self._are_alike(name, twin):
                     links.append(Link(name, twin, stacks))
@@ -99,7 +92,7 @@ class Linker:
         return links
 
     def is_fresh(self, path: str) -> bool:
-        return any(covers_place(rule, [path]) for rule in self._fresh)
+        return bool(self._fresh.covering(spellings([path])))
 
     def _tied_heads(self, links: Sequence[Link]) -> list[Link]:
         """A head that shares an embedding's table is, in Flax, that embedding's `attend`."""
@@ -116,11 +109,11 @@ class Linker:
         if theirs.has_weights and not ours.has_weights:
             return False
         return ("Dropout" in ours.kind) == ("Dropout" in theirs.kind) and not any(
-            self.is_fresh(other) for other in self._b.names if self._fresh and other.startswith(f"{twin}.")
+            self.is_fresh(other) for other in self._b.names if self._fresh.rules and other.startswith(f"{twin}.")
         )
 
     def _find(self, path: str) -> tuple[str | None, int]:
-        moved, positions = follow(path, self._moves)
+        moved, positions, _ = self._moves.follow(path)
         twin = self._b.find(moved)
         return None if twin is None or self.is_fresh(twin) else twin, len(positions)
 
@@ -128,112 +121,27 @@ class Linker:
         features = Features({file_name: self._a.width(name) for file_name, name in layers.items()})
         for edited, numbers in features.edited(self._rules).items():
             kind = self._a.recording.module(layers.get(edited, "")).kind
-            for path, part, is_sure in self._destinations(edited, numbers, kind):
+            for path, part, is_sure in self._twins(TracedLayer(edited, kind, numbers)):
                 twin, stacks = self._find(path)
                 for file_name, a_cut, b_cut in features.sources(part) if twin else ():
                     yield Link(layers[file_name], twin or "", stacks, is_sure, a_cut, b_cut, has_steps=not is_sure)
 
-    def _destinations(self, name: str, numbers: Array, kind: str) -> Iterator[tuple[str, Array, bool]]:
-        """The paths that a layer's features go to, before any move."""
-        for rule in self._layer_rules:
-            convert = rule.convert
-            if isinstance(convert, AttentionConversion):
-                for parent in prefixes(name):
-                    child = name.removeprefix(parent).removeprefix(".")
-                    if child in (*convert.qkv, convert.out) and rule.pattern.match(parent) is not None:
-                        yield from self._projections(_target(rule, parent), child, convert.qkv, numbers)
-                        return
-            claimed = join(name, "weight") if rule.matches_tensors else name
-            if rule.pattern.match(claimed) is None or not _suits(rule, kind):
-                continue
-            if isinstance(convert, RecurrentConversion):
-                yield self._last_recurrent_layer(name, rule, kind, len(numbers)), numbers, True
-            elif isinstance(convert, CustomConversion):
-                # Steps of the user's own may rescale, reorder or trim the features.
-                target = _target(rule, claimed)
-                yield target.rpartition(".")[0] if rule.matches_tensors else target, numbers, False
-            else:
-                arranged = _arranged(rule, numbers)
-                yield _target(rule, name), arranged, np.array_equal(arranged, numbers)
-            return
-        yield from self._inferred(name, numbers, kind)
+    def _twins(self, layer: TracedLayer) -> list[Twin]:
+        """Where a layer's features go, before any move: by the first rule that takes it, or as inference would."""
+        by_rule = (rule.convert.twins(rule, layer, self) for rule in self._layer_rules)
+        by_kind = (kind.inferred_twins(layer, self) for kind in KINDS)
+        found = (twins for each in (by_rule, by_kind) for twins in each if twins is not None)
+        return next(found, [Twin(layer.name, layer.features)])
 
-    def _inferred(self, name: str, numbers: Array, kind: str) -> Iterator[tuple[str, Array, bool]]:
-        parent, _, child = name.rpartition(".")
-        qkv = next((names for names in QKV_NAMES if child in names), ())
-        if kind in _RECURRENT:
-            yield self._last_recurrent_layer(name, None, kind, len(numbers)), numbers, True
-        elif self._find(name)[0] is None and (qkv or child in OUT_NAMES):
-            yield from self._projections(parent, child, qkv, numbers)
-        else:
-            yield name, numbers, True
+    def holds(self, path: str) -> bool:
+        return self._b.has(self._moves.follow(path).path)
 
-    def _attention_rule(self, name: str) -> LayerRule | None:
-        rules = (rule for rule in self._layer_rules if isinstance(rule.convert, AttentionConversion))
-        return next((rule for rule in rules if rule.pattern.match(name) is not None), None)
+    def module_class(self, path: str) -> str | None:
+        twin = self._find(path)[0]
+        return None if twin is None else self._b.recording.module(twin).kind
 
-    def _projections(
-        self, target: str, child: str, qkv: Sequence[str], numbers: Array
-    ) -> Iterator[tuple[str, Array, bool]]:
-        paths = [join(target, projection) for projection in PROJECTIONS[:3]]
-        if child not in qkv:
-            yield join(target, "out"), numbers, True
-        elif len(qkv) == 3:
-            yield paths[qkv.index(child)], numbers, True
-        else:
-            widths = [math.prod(self._b.shapes.get(self._find(path)[0] or "", ())[-2:]) for path in paths]
-            is_known = sum(widths) == len(numbers)
-            parts = np.split(numbers, np.cumsum(widths)[:2]) if is_known else [numbers] * 3
-            # A layer that the filter left out has no width, but its calls must still be counted.
-            if is_known or len(numbers) == 1:
-                yield from ((path, part, True) for path, part in zip(paths, parts, strict=True))
-
-    def _last_recurrent_layer(self, name: str, rule: LayerRule | None, kind: str, width: int) -> str:
-        """PyTorch gives the output of its last layer alone. In Flax that comes from a wrapper around the cells."""
-
-        def cell(layer: int) -> str:
-            if rule is not None and rule.to is not None and "layer" in rule.to.fields:
-                return _target(rule, name, layer=str(layer), direction="forward")
-            return join(name if rule is None else _target(rule, name, direction="forward"), str(layer))
-
-        layers = itertools.takewhile(
-            lambda path: self._b.has(follow(path, self._moves)[0]), map(cell, itertools.count())
-        )
-        last = [cell(0).removesuffix(".0"), *layers][-1]
-        if kind.endswith("Cell"):
-            return last
-        wrappers = (
-            path for path in (last, *prefixes(last)) if (twin := self._find(path)[0]) and self._wraps(twin, width)
-        )
-        return next(wrappers, last)
-
-    def _wraps(self, twin: str, width: int) -> bool:
-        outputs = (array for call in self._b.recording.calls if call.module == twin for array in call.outputs.values())
-        is_wrapper = self._b.recording.module(twin).kind in ("RNN", "Bidirectional")
-        return is_wrapper and any(array.shape[-1:] == (width,) for array in outputs)
-
-
-def _target(rule: LayerRule, name: str, **fields: str) -> str:
-    return name if rule.to is None else rule.to.fill({**(rule.pattern.match(name) or {}), **fields})
-
-
-def _suits(rule: LayerRule, kind: str) -> bool:
-    """A rule passes over a module without its tensors. A trace has no tensors, but it has the module's class."""
-    if isinstance(rule.convert, RecurrentConversion):
-        return not any(word in kind for word in ("Linear", "Conv", "Norm", "Embedding", "Attention"))
-    if isinstance(rule.convert, AttentionConversion):
-        return not any(word in kind for word in ("Linear", "Conv", "Norm", "Embedding", *_RECURRENT))
-    return isinstance(rule.convert, CustomConversion) or kind not in (*_RECURRENT, "MultiheadAttention")
-
-
-def _arranged(rule: LayerRule, numbers: Array) -> Array:
-    """The features in the order that a `layout=` leaves them in, which is how it treats a bias."""
-    if not isinstance(rule.convert, LinearConversion) or not (steps := rule.convert.output_steps()):
-        return numbers
-    try:
-        return Value(from_array(numbers)).then(*steps).tensor.read().reshape(-1)
-    except Misfit:
-        return numbers
+    def output_shapes(self, path: str) -> list[tuple[int, ...]]:
+        return self._b.output_shapes.get(self._find(path)[0] or "", [])
 
 
 def _below(links: Sequence[Link], side: str) -> dict[str, set[str]]:

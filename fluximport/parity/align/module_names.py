@@ -6,8 +6,8 @@ from fluximport.checkpoint.names import unwrapped
 from fluximport.errors import warn
 from fluximport.parity.align.links import Link, Linker, Side
 from fluximport.parity.recording import ROOT
+from fluximport.patterns import is_plain, join, prefixes
 from fluximport.rules.moves import Move
-from fluximport.rules.patterns import is_plain, join, prefixes
 from fluximport.rules.rule import Rule
 from fluximport.text import listing
 

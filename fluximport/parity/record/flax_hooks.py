@@ -13,9 +13,10 @@ from flax import linen, nnx
 from fluximport.parity.record.callbacks import Send, wait_for
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
 from fluximport.parity.recording import Module
-from fluximport.rules.model import Kind
-from fluximport.rules.patterns import join, prefixes
-from fluximport.targets.layer_kinds import describe
+from fluximport.patterns import join, prefixes
+from fluximport.rules.layers.conv import Conv, ConvTranspose
+from fluximport.rules.layers.kind import describe
+from fluximport.rules.layers.recurrent import Cell
 
 METHODS = {"__call__": "", "attend": "attend"}
 """The methods that are recorded, and what each adds to the module's name."""
@@ -57,7 +58,7 @@ class Watcher:
             if outer.module is module or not isinstance(outer.module, type(module)):
                 return function(*args, **kwargs)
             outer.is_wrapper = True
-        if (layer := describe(module)) and layer.kind in (Kind.LSTM, Kind.GRU):
+        if isinstance(describe(module), Cell):
             self._cells.add(path)
         running = _Running(path, module, list(filter(_is_numeric, inputs_in(args, kwargs))))
         self._running.append(running)
@@ -108,7 +109,7 @@ def _is_numeric(array: Any) -> bool:
 
 
 def _window(module: Any) -> dict[str, str]:
-    if not (layer := describe(module)) or layer.kind not in (Kind.CONV, Kind.CONV_TRANSPOSE):
+    if not isinstance(describe(module), Conv | ConvTranspose):
         return {}
     return {name: repr(getattr(module, name)) for name in ("strides", "padding", "kernel_dilation")}
 

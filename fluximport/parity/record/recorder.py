@@ -13,9 +13,9 @@ from fluximport.errors import FluxImportError, warn
 from fluximport.formats.live import lazy_tensor
 from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
 from fluximport.parity.trace import Trace, trace_of
+from fluximport.patterns import Pattern, join, prefixes
 from fluximport.rules.model import spellings
 from fluximport.rules.moves import dotted
-from fluximport.rules.patterns import Pattern, join, prefixes
 from fluximport.text import listing
 
 # Enough for a query, a key, a value and a mask, and too few for a cache.

@@ -9,7 +9,7 @@ from fluximport.formats.live import is_torch_module
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
 from fluximport.parity.recording import Array, Module
 from fluximport.parity.trace import Trace
-from fluximport.rules.patterns import prefixes
+from fluximport.patterns import prefixes
 
 
 def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | None = None, **kwargs: Any) -> Trace:

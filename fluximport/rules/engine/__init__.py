@@ -1,1 +1,1 @@
-"""The stages that run a rule list: edit, claim, move, infer and validate."""
+"""The stages that run a rule list. `pipeline` calls them in order, and none changes what it is given."""

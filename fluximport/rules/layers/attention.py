@@ -1,12 +1,27 @@
-"""The rule for multi-head attention."""
+"""Multi-head attention."""
 
-from collections.abc import Iterator, Sequence, Set
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
+import numpy as np
+
 from fluximport.errors import RuleError
+from fluximport.patterns import for_every_block, join, prefixes
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, require_rank
-from fluximport.rules.moves import follow
+from fluximport.rules.layers.kind import Guess, Layer
+from fluximport.rules.layers.layer_rule import (
+    Claim,
+    Conversion,
+    LayerRule,
+    Module,
+    OtherTrace,
+    TracedLayer,
+    Twin,
+    require_rank,
+)
+from fluximport.rules.layers.linear import require_known_orientation
+from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES, separate_projections
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
@@ -15,14 +30,16 @@ from fluximport.rules.values import Misfit, Value
 PROJECTIONS = ("query", "key", "value", "out")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
 _UNPACKED = ("q_proj", "k_proj", "v_proj")
+_USUAL_HEAD_SIZE = 64
+_OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "LSTM", "GRU", "RNN")
 
 
-def tensor_of(module: Module, layer: str, kind: str) -> str | None:
+def _tensor_of(module: Module, layer: str, kind: str) -> str | None:
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
 @dataclass(frozen=True)
-class AttentionConversion:
+class AttentionConversion(Conversion):
     qkv: Sequence[str]
     out: str
     heads: int | None = None
@@ -36,8 +53,8 @@ class AttentionConversion:
         if not weights:
             return
         biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
-        weights.append(tensor_of(module, self.out, "weight"))
-        biases.append(tensor_of(module, self.out, "bias"))
+        weights.append(_tensor_of(module, self.out, "weight"))
+        biases.append(_tensor_of(module, self.out, "bias"))
         matrices, vectors = ([module.take(name) if name else None for name in names] for names in (weights, biases))
         if not module.took:
             return
@@ -57,9 +74,21 @@ class AttentionConversion:
                     module.target(f"{projection}.bias"), bias if projection == "out" else _by_head(bias, 0, heads)
                 )
 
+    def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        for parent in prefixes(layer.name):
+            child = layer.name.removeprefix(parent).removeprefix(".")
+            if child in (*self.qkv, self.out) and rule.pattern.match(parent) is not None:
+                return _projection_twins(rule.target(parent), child, self.qkv, layer, other)
+        if rule.pattern.match(layer.name) is None or any(word in layer.torch_class for word in _OTHER_CLASSES):
+            return None
+        return [Twin(rule.target(layer.name), layer.features)]
+
+    def container_twin(self, rule: LayerRule, name: str) -> str | None:
+        return None if rule.pattern.match(name) is None else rule.target(name)
+
     @staticmethod
     def _tensors(module: Module, layers: Sequence[str], kind: str) -> list[str | None]:
-        names = [tensor_of(module, layer, kind) for layer in layers]
+        names = [_tensor_of(module, layer, kind) for layer in layers]
         return names if any(names) else []
 
     def _in_out(self, weight: Value) -> Value:
@@ -77,13 +106,26 @@ class AttentionConversion:
         heads = self.heads or found
         if heads is None and module.scope.model is not None:
             raise Misfit(
-                f"it is bound for {follow(module.target(), module.scope.moves)[0]!r}, where the model has no attention "
-                "layer to give the number of heads. Send it to one with to=, fx.rename or fx.stack."
+                f"it is bound for {module.scope.moves.follow(module.target()).path!r}, where the model has no "
+                "attention layer to give the number of heads. Send it to one with to=, fx.rename or fx.stack."
             )
         if heads is None:
             raise Misfit("no shape in the file gives the number of heads. Pass heads=, or the model as like=.")
         kv_heads = self.kv_heads or in_model("key") or heads
         return heads, kv_heads, kv_heads
+
+
+def _projection_twins(target: str, child: str, qkv: Sequence[str], layer: TracedLayer, other: OtherTrace) -> list[Twin]:
+    paths = [join(target, projection) for projection in PROJECTIONS[:3]]
+    if child not in qkv:
+        return [Twin(join(target, "out"), layer.features)]
+    if len(qkv) == 3:
+        return [Twin(paths[qkv.index(child)], layer.features)]
+    widths = [math.prod(next(iter(other.output_shapes(path)), ())[-2:]) for path in paths]
+    if sum(widths) == len(layer.features):
+        return list(map(Twin, paths, np.split(layer.features, np.cumsum(widths)[:2])))
+    # A layer that `record_only` left out has no width, but its calls must still be counted.
+    return [Twin(path, layer.features) for path in paths] if len(layer.features) == 1 else []
 
 
 def _by_projection(values: Sequence[Value | None], counts: Sequence[int]) -> Sequence[Value | None]:
@@ -160,3 +202,46 @@ def attention(
         raise RuleError(f"{call}: qkv= is one name or a list of three, and the numbers of heads are positive")
     convert = AttentionConversion(names, out, heads, kv_heads, is_in_out(stored))
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
+
+
+class Attention(Layer):
+    classes = ("flax.linen.MultiHeadDotProductAttention", "flax.nnx.MultiHeadAttention")
+
+    def infer(self, module: Module) -> list[Claim]:
+        qkv = next((names for names in QKV_NAMES if _tensor_of(module, names[0], "weight")), None)
+        if qkv is None:
+            return []
+        out = next((name for name in OUT_NAMES if _tensor_of(module, name, "weight")), OUT_NAMES[0])
+        claims = list(AttentionConversion(qkv, out)(module))
+        for name in module.took:
+            require_known_orientation(module, module.scope.values[name], "an fx.attention rule")
+        return claims
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        query = module.peek("in_proj_weight") or module.peek("q_proj_weight")
+        if query is None or len(query.shape) != 2:
+            return None
+        for layer in ("in_proj_", "q_proj_", "k_proj_", "v_proj_", "out_proj."):
+            module.take(f"{layer}weight")
+            module.take(f"{layer}bias")
+        heads = 1 if query.shape[1] % _USUAL_HEAD_SIZE else query.shape[1] // _USUAL_HEAD_SIZE
+        return Guess("attention", f", heads={heads}", "no shape gives the number of heads")
+
+    @classmethod
+    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
+        """Mark the linear layers that are queries, as Flax's own layer holds them in another shape."""
+        found = {}
+        for module, qkv, out in separate_projections([name for name in guesses if guesses[name].rule == "linear"]):
+            call = f"fx.attention({for_every_block(module)!a}, qkv={qkv!a}, out={out!a})"
+            query = join(module, qkv[0])
+            found[query] = guesses[query]._replace(doubt=f"for Flax's attention layer, put first {call}")
+        return found
+
+    @classmethod
+    def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        parent, _, child = layer.name.rpartition(".")
+        qkv = next((names for names in QKV_NAMES if child in names), ())
+        if other.module_class(layer.name) is None and (qkv or child in OUT_NAMES):
+            return _projection_twins(parent, child, qkv, layer, other)
+        return None

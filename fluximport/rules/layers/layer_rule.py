@@ -1,16 +1,23 @@
-"""The second stage: how a layer rule takes a module's tensors and says where they go."""
+"""How a layer rule takes a module's tensors, and says where they and the module's outputs go."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from fluximport.rules.model import Layer, Model
-from fluximport.rules.moves import Move, Positions, dotted, follow
-from fluximport.rules.patterns import Captures, Pattern, Template, join
-from fluximport.rules.problems import Problems
+from numpy.typing import NDArray
+
+from fluximport.errors import RuleError
+from fluximport.patterns import Captures, Pattern, Template, join
+from fluximport.rules.model import Model
+from fluximport.rules.moves import Moves, Positions, dotted
 from fluximport.rules.rule import Rule
+from fluximport.rules.steps.step import Step, fitted
 from fluximport.rules.values import Misfit, Value
 from fluximport.text import format_shape
+
+LeafNames = str | Sequence[str] | None
 
 
 class Claim(NamedTuple):
@@ -23,28 +30,33 @@ class Claim(NamedTuple):
 class Scope:
     """The tensors that are on offer, and the model as it looks from before the moves."""
 
-    values: dict[str, Value]
-    taken: set[str]
-    model: Model | None
-    problems: Problems
-    moves: Sequence[Move] = ()
+    values: Mapping[str, Value]
+    model: Model | None = None
+    moves: Moves = field(default_factory=Moves)
     positions: Positions = ()
+    mixed_layouts: bool = False
+    """Whether the file is known to store some linear weights as [in, out]."""
+    taken: set[str] = field(default_factory=set)
 
-    def layer_at(self, path: str) -> Layer | None:
-        return self.model.layer_at(follow(path, self.moves)[0]) if self.model else None
+    def layer_at(self, path: str) -> object:
+        return self.model.layer_at(self.moves.follow(path).path) if self.model else None
 
     def shape_at(self, path: str) -> tuple[int, ...] | None:
         """The shape that the model expects of one tensor, before any stacking."""
-        moved, positions = follow(path, self.moves)
-        slots = self.model.slots_at(moved) if self.model else []
-        if len(slots) != 1:
+        if self.model is None:
+            return None
+        moved = self.moves.follow(path)
+        if len(slots := self.model.slots_at(moved.path)) != 1:
             return None
         shape = list(slots[0][0].shape)
-        for position in reversed(self.positions + positions):
+        for position in reversed(self.positions + moved.positions):
             if not -len(shape) <= position.axis < len(shape):
                 return None
             del shape[position.axis]
         return tuple(shape)
+
+    def size_at(self, path: str) -> int | None:
+        return None if (shape := self.shape_at(path)) is None else math.prod(shape)
 
 
 class Module:
@@ -56,6 +68,8 @@ class Module:
         self.to = to
         self.captures = captures or {}
         self.took: list[str] = []
+        self.assumptions: list[str] = []
+        """What the rule had to assume, as sentences for a warning."""
 
     def target(self, leaf: str = "", **fields: str) -> str:
         return join(self.name if self.to is None else self.to.fill({**self.captures, **fields}), leaf)
@@ -73,8 +87,77 @@ class Module:
         self.took.append(name)
         return self.scope.values[name]
 
+    def weight_and_bias(self) -> tuple[Value | None, Value | None]:
+        """Take both, as far as they are unclaimed. A module with no weight is not that kind of layer."""
+        if self.peek("weight") is None:
+            return None, None
+        return self.take("weight"), self.take("bias")
 
-Conversion = Callable[[Module], Iterable[Claim]]
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        """Those of the weight, empty if there is none or it is taken, and of the bias."""
+        weight, bias = self.peek("weight"), self.peek("bias")
+        is_free = weight is not None and join(self.name, "weight") not in self.scope.taken
+        return weight.shape if weight and is_free else (), bias.shape if bias else None
+
+    def fitted(self, leaf: str, value: Value, steps: Sequence[Step]) -> Sequence[Step]:
+        """The steps, with the sizes that they leave out taken from the model's leaf."""
+        is_open = any(step.needs_model for step in steps)
+        return fitted(steps, value.tensor, self.scope.shape_at(self.target(leaf))) if is_open else steps
+
+    def claim(self, leaf: str, value: Value, *steps: Step) -> Claim:
+        return Claim(self.target(leaf), value.then(*self.fitted(leaf, value, steps)))
+
+
+class TracedLayer(NamedTuple):
+    """A layer of a PyTorch trace, which has no tensors to go by."""
+
+    name: str
+    torch_class: str
+    features: NDArray[Any]
+    """A number for each of its output features."""
+
+
+class Twin(NamedTuple):
+    """A JAX module that gives these features of a traced layer."""
+
+    path: str
+    features: NDArray[Any]
+    is_sure: bool = True
+    """False if steps of the user's own may have changed the outputs."""
+
+
+class OtherTrace(Protocol):
+    """The JAX model's trace, by paths from before the moves."""
+
+    def holds(self, path: str) -> bool:
+        """Whether a module at or below `path` was called."""
+
+    def module_class(self, path: str) -> str | None:
+        """The class's name of the module at `path`, if that was called."""
+
+    def output_shapes(self, path: str) -> list[tuple[int, ...]]: ...
+
+
+class Conversion(ABC):
+    """What a layer rule does to each module that it matches."""
+
+    @abstractmethod
+    def __call__(self, module: Module) -> Iterable[Claim]: ...
+
+    def leaves(self) -> Mapping[str, str]:
+        """The leaf that each tensor becomes, for those that become one leaf."""
+        return {}
+
+    def twins(self, rule: "LayerRule", layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        """Where the layer's outputs are in JAX, or None if the rule would pass over the layer."""
+        # These PyTorch layers have no tensor called `weight`.
+        if layer.torch_class in ("LSTM", "GRU", "RNN", "MultiheadAttention") or rule.pattern.match(layer.name) is None:
+            return None
+        return [Twin(rule.target(layer.name), layer.features)]
+
+    def container_twin(self, rule: "LayerRule", name: str) -> str | None:
+        """The JAX module for a PyTorch module whose layers the rule takes together."""
+        return None
 
 
 class LayerRule(Rule):
@@ -96,6 +179,26 @@ class LayerRule(Rule):
         self.matches_tensors = matches_tensors
         self.mixes_layouts = mixes_layouts
 
+    def target(self, name: str, **fields: str) -> str:
+        """Where a name that the pattern matches goes, before any move."""
+        return name if self.to is None else self.to.fill({**(self.pattern.match(name) or {}), **fields})
+
+    def leaf_for(self, entry: str) -> str | None:
+        """The path that the rule gives one tensor, if it makes one leaf of it."""
+        for tensor, leaf in self.convert.leaves().items():
+            module = entry.removesuffix(tensor).removesuffix(".") if tensor else entry
+            if join(module, tensor) == entry and self.pattern.match(module) is not None:
+                return join(self.target(module), leaf)
+        return None
+
+
+def leaf_names(call: str, leaf: LeafNames, default: str) -> tuple[str, str]:
+    """The names of the weight's leaf and of the bias's, from a `leaf=` option."""
+    names = (default, "bias") if leaf is None else (leaf, "bias") if isinstance(leaf, str) else leaf
+    if not isinstance(names, list | tuple) or len(names) != 2 or not all(isinstance(name, str) for name in names):
+        raise RuleError(f"{call}: leaf= is the name of the weight's leaf, or the names of the weight's and the bias's")
+    return dotted(names[0]), dotted(names[1])
+
 
 def require_rank(value: Value, fits: bool, wanted: str) -> None:
     if fits:
@@ -106,3 +209,10 @@ def require_rank(value: Value, fits: bool, wanted: str) -> None:
         f"{value.entries()[0]} has rank {rank}, shape {format_shape(value.shape)}, and the rule needs {wanted}. "
         f"Claim it with an earlier rule (perhaps {likely}), or narrow the pattern."
     )
+
+
+def require_bias_fits(weight: Value, bias: Value | None, axis: int, advice: str) -> None:
+    if bias is not None and bias.shape != (weight.shape[axis],):
+        raise Misfit(
+            f"the bias {format_shape(bias.shape)} does not fit the weight {format_shape(weight.shape)}. {advice}"
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from fluximport.rules.patterns import join
+from fluximport.patterns import join
 
 # A fused projection under any other name may interleave its heads, so it needs a rule.
 QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))

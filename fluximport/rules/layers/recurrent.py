@@ -1,17 +1,26 @@
-"""Rules for LSTMs and GRUs."""
+"""LSTMs, GRUs and plain RNNs."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from fluximport.errors import RuleError
+from fluximport.patterns import join, prefixes
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, require_rank
-from fluximport.rules.model import Kind, Node
-from fluximport.rules.moves import follow
-from fluximport.rules.patterns import join
+from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.layer_rule import (
+    Claim,
+    Conversion,
+    LayerRule,
+    Module,
+    OtherTrace,
+    TracedLayer,
+    Twin,
+    require_rank,
+)
+from fluximport.rules.model import Node
 from fluximport.rules.rule import Rule, call_text
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import transpose
@@ -20,6 +29,9 @@ from fluximport.text import format_shape
 
 LstmCell = Literal["linen", "nnx", "nnx_optimized"]
 GruCell = Literal["linen", "nnx"]
+_NAMES = {4: "LSTM", 3: "GRU", 1: "RNN"}
+_TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "Attention")
 _BACKWARD = re.compile(r"(?<![a-z])(backward|bwd|bw|reverse|reversed|rev)(?![a-z])")
 
 
@@ -38,7 +50,7 @@ class _Weights(NamedTuple):
     hidden_bias: Value | None
 
 
-def cells_of(module: Module) -> list[_Cell]:
+def _cells_of(module: Module) -> list[_Cell]:
     if module.peek("weight_ih") is not None:
         return [_Cell("", 0, "forward")]
     cells = []
@@ -49,9 +61,9 @@ def cells_of(module: Module) -> list[_Cell]:
     return cells
 
 
-def gate_count(module: Module) -> int | None:
+def _gate_count(module: Module) -> int | None:
     """4 for an LSTM, 3 for a GRU and 1 for a plain RNN. None for any other module."""
-    cells = cells_of(module)
+    cells = _cells_of(module)
     hidden = module.peek(f"weight_hh{cells[0].suffix}") if cells else None
     if hidden is None or len(hidden.shape) != 2 or not hidden.shape[1]:
         return None
@@ -59,14 +71,13 @@ def gate_count(module: Module) -> int | None:
 
 
 @dataclass(frozen=True)
-class RecurrentConversion:
-    kind: Kind
+class _RecurrentConversion(Conversion):
+    gates: int
     cell: str | None = None
 
     def __call__(self, module: Module) -> Iterator[Claim]:
-        cells = cells_of(module)
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        taken = [[module.take(name + cell.suffix) for name in names] for cell in cells]
+        cells = _cells_of(module)
+        taken = [[module.take(name + cell.suffix) for name in _TENSORS] for cell in cells]
         if not module.took:
             return
         if module.peek("weight_hr_l0") is not None:
@@ -74,25 +85,30 @@ class RecurrentConversion:
         for path, values in zip(self._paths(module, cells), taken, strict=True):
             weights = self._checked(*values)
             layout = self.cell or self._layout_in_model(module, path)
-            leaves = _lstm_leaves if self.kind is Kind.LSTM else _gru_leaves
+            leaves = {4: _lstm_leaves, 3: _gru_leaves, 1: _rnn_leaves}[self.gates]
             yield from (Claim(join(path, leaf), value) for leaf, value in leaves(weights, layout, module.name))
+
+    def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        if rule.pattern.match(layer.name) is None or any(word in layer.torch_class for word in _OTHER_CLASSES):
+            return None
+        return [_last_layer(rule, layer, other)]
 
     def _checked(self, input: Value | None, hidden: Value | None, *biases: Value | None) -> _Weights:
         if input is None or hidden is None or (biases[0] is None) != (biases[1] is None):
             raise Misfit("some of its weights or biases are absent, skipped, or claimed by an earlier rule")
         for weight in (input, hidden):
             require_rank(weight, len(weight.shape) == 2, "rank 2")
-        rows = (4 if self.kind is Kind.LSTM else 3) * hidden.shape[1]
+        rows = self.gates * hidden.shape[1]
         if {input.shape[0], hidden.shape[0]} != {rows} or any(b is not None and b.shape != (rows,) for b in biases):
             raise Misfit(
                 f"{hidden.entries()[0]} is {format_shape(hidden.shape)}, and for this width every tensor of "
-                f"{'an LSTM' if self.kind is Kind.LSTM else 'a GRU'} has {rows} rows. Is it another kind of layer?"
+                f"PyTorch's {_NAMES[self.gates]} has {rows} rows. Is it another kind of layer?"
             )
         return _Weights(input, hidden, *biases)
 
     def _layout_in_model(self, module: Module, path: str) -> str:
         if module.scope.shape_at(join(path, "dense_i.kernel")):
-            return "nnx_optimized" if self.kind is Kind.LSTM else "nnx"
+            return "nnx_optimized" if self.gates == 4 else "nnx"
         return "nnx" if module.scope.shape_at(join(path, "if_.kernel")) else "linen"
 
     def _paths(self, module: Module, cells: list[_Cell]) -> list[str]:
@@ -111,7 +127,7 @@ class RecurrentConversion:
         model = module.scope.model
         found: dict[Node, tuple[str, str]] = {}
         for root in (base, *(join(base, str(layer)) for layer in range(cells[-1].layer + 1))):
-            for top in model.find(follow(root, module.scope.moves)[0]) if model else ():
+            for top in model.find(module.scope.moves.follow(root).path) if model else ():
                 for node in top.walk():
                     if _is_cell(node):
                         found.setdefault(node, (root, ".".join(node.path[len(top.path) :])))
@@ -119,33 +135,62 @@ class RecurrentConversion:
             return []
         by_direction: dict[str, list[str]] = {"forward": [], "backward": []}
         for node, (root, below) in found.items():
-            is_backward = (node.layer and node.layer.runs_backward) or _BACKWARD.search(below.lower())
+            is_backward = (isinstance(node.layer, Cell) and node.layer.runs_backward) or _BACKWARD.search(below.lower())
             by_direction["backward" if is_backward and len(found) > 1 else "forward"].append(join(root, below))
         for direction, paths in by_direction.items():
             wanted = sum(cell.direction == direction for cell in cells)
             if len(paths) != wanted or len({re.sub(r"\d+", "", path) for path in paths}) > 1:
+                rule = f"fx.{_NAMES[self.gates].lower()}({module.name!r}, to='rnn_{{layer}}.{{direction}}_rnn.cell')"
                 raise Misfit(
                     f"its {len(cells)} cells do not pair up plainly with the model's "
-                    f"({', '.join('/'.join(node.path) for node in found)}). Say where each goes, as in "
-                    f"fx.{self.kind.name.lower()}({module.name!r}, to='rnn_{{layer}}.{{direction}}_rnn.cell')."
+                    f"({', '.join('/'.join(node.path) for node in found)}). "
+                    + ("Number them in order." if self.gates == 1 else f"Say where each goes, as in {rule}.")
                 )
             paths.sort(key=lambda path: [int(number) for number in re.findall(r"\d+", path)])
         return [by_direction[cell.direction][cell.layer] for cell in cells]
 
 
 def _is_cell(node: Node) -> bool:
-    return any(names <= node.children.keys() for names in ({"ii", "hi"}, {"ir", "hr"}, {"dense_i", "dense_h"}))
+    layouts = ({"ii", "hi"}, {"ir", "hr"}, {"i", "h"}, {"dense_i", "dense_h"})
+    return any(names <= node.children.keys() for names in layouts)
+
+
+def _last_layer(rule: LayerRule | None, layer: TracedLayer, other: OtherTrace) -> Twin:
+    """PyTorch gives the output of its last layer alone. In Flax that comes from a wrapper around the cells."""
+
+    def cell(number: int) -> str:
+        if rule is not None and rule.to is not None and "layer" in rule.to.fields:
+            return rule.target(layer.name, layer=str(number), direction="forward")
+        return join(layer.name if rule is None else rule.target(layer.name, direction="forward"), str(number))
+
+    def is_wrapper(path: str) -> bool:
+        widths = (shape[-1:] for shape in other.output_shapes(path))
+        return other.module_class(path) in ("RNN", "Bidirectional") and layer.features.shape in widths
+
+    last = [cell(0).removesuffix(".0"), *itertools.takewhile(other.holds, map(cell, itertools.count()))][-1]
+    wrappers = filter(is_wrapper, () if layer.torch_class.endswith("Cell") else (last, *prefixes(last)))
+    return Twin(next(wrappers, last), layer.features)
 
 
 def _gates(value: Value, count: int) -> list[Value]:
     return list(cut(value, [value.shape[0] // count] * count))
 
 
-def _lstm_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+def _summed_bias(weights: _Weights, name: str) -> Value:
     if weights.input_bias is None or weights.hidden_bias is None:
-        bias = weights.hidden.then(AbsentBias(name))
-    else:
-        bias = Value.of(BiasSum(), [weights.input_bias, weights.hidden_bias])
+        return weights.hidden.then(AbsentBias(name))
+    return Value.of(BiasSum(), [weights.input_bias, weights.hidden_bias])
+
+
+def _rnn_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+    prefix = "dense_" * (layout == "nnx")
+    yield f"{prefix}i.kernel", weights.input.then(transpose())
+    yield f"{prefix}i.bias", _summed_bias(weights, name)
+    yield f"{prefix}h.kernel", weights.hidden.then(transpose())
+
+
+def _lstm_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+    bias = _summed_bias(weights, name)
     if layout == "nnx_optimized":
         yield "dense_i.kernel", weights.input.then(transpose())
         yield "dense_h.kernel", weights.hidden.then(transpose())
@@ -187,11 +232,11 @@ def _gru_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str
     yield "hn.bias", new_hidden_bias
 
 
-def _rule(kind: Kind, name: str, to: str | None, cell: str | None, layouts: tuple[str, ...]) -> Rule:
-    call = call_text(kind.name.lower(), name, to=to, cell=cell)
+def _rule(gates: int, name: str, to: str | None, cell: str | None, layouts: tuple[str, ...]) -> Rule:
+    call = call_text(_NAMES[gates].lower(), name, to=to, cell=cell)
     if cell is not None and cell not in layouts:
         raise RuleError(f"{call}: cell= is one of {', '.join(map(repr, layouts))}")
-    return LayerRule(call, name, to, RecurrentConversion(kind, cell), fields=("layer", "direction"))
+    return LayerRule(call, name, to, _RecurrentConversion(gates, cell), fields=("layer", "direction"))
 
 
 def lstm(name: str, *, to: str | None = None, cell: LstmCell | None = None) -> Rule:
@@ -206,7 +251,7 @@ def lstm(name: str, *, to: str | None = None, cell: LstmCell | None = None) -> R
 
     >>> rule = fx.lstm("rnn", to="rnn_{layer}.{direction}_rnn.cell")
     """
-    return _rule(Kind.LSTM, name, to, cell, get_args(LstmCell))
+    return _rule(4, name, to, cell, get_args(LstmCell))
 
 
 def gru(name: str, *, to: str | None = None, cell: GruCell | None = None) -> Rule:
@@ -214,4 +259,43 @@ def gru(name: str, *, to: str | None = None, cell: GruCell | None = None) -> Rul
 
     `nnx.GRUCell` lacks PyTorch's bias `b_hn`, so for that cell planning reads it, and refuses unless it is zero.
     """
-    return _rule(Kind.GRU, name, to, cell, get_args(GruCell))
+    return _rule(3, name, to, cell, get_args(GruCell))
+
+
+@dataclass(frozen=True)
+class Cell(Layer):
+    classes = in_flax("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
+
+    runs_backward: bool = False
+
+    def infer(self, module: Module) -> Iterable[Claim]:
+        return self.infer_below(module)
+
+    @classmethod
+    def infer_below(cls, module: Module) -> Iterable[Claim]:
+        if (gates := _gate_count(module) or 0) not in _NAMES:
+            return ()
+        # A model that keeps PyTorch's own parameter names gets the tensors as they are.
+        if any(module.scope.shape_at(module.target(name)) for name in ("weight_ih", "weight_ih_l0")):
+            return ()
+        return _RecurrentConversion(gates)(module)
+
+    @classmethod
+    def run_backward_by(cls, wrapper: Any) -> Any:
+        """The cell that a module runs from the end of the sequence, or None."""
+        names = {base.__name__ for base in type(wrapper).__mro__ if base.__module__.startswith("flax.")}
+        if "Bidirectional" in names:
+            return getattr(wrapper.backward_rnn, "cell", None)
+        return wrapper.cell if "RNN" in names and wrapper.reverse else None
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        if (gates := _gate_count(module) or 0) not in (3, 4) or module.peek("weight_hr_l0") is not None:
+            return None
+        for cell, name in itertools.product(_cells_of(module), _TENSORS):
+            module.take(name + cell.suffix)
+        return Guess(_NAMES[gates].lower())
+
+    @classmethod
+    def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        return [_last_layer(None, layer, other)] if layer.torch_class in _NAMES.values() else None

@@ -1,5 +1,6 @@
 """Layouts in einops notation, turned into reshapes and transposes so that they stay views."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -9,7 +10,7 @@ from einops import EinopsError, array_api
 
 from fluximport.errors import RuleError
 from fluximport.rules.rule import call_text
-from fluximport.rules.steps.step import Step, reshape, transpose
+from fluximport.rules.steps.step import Step, Wanted, reshape, transpose
 from fluximport.tensors import LazyTensor
 
 _AXIS = re.compile(r"\([^()]*\)|[^\s()]+")
@@ -65,6 +66,26 @@ class Layout(Step):
             result = step.undo(result, before)
         return result
 
+    @property
+    def needs_model(self) -> bool:
+        return True
+
+    @property
+    def result_rank(self) -> int:
+        return len(self._after)
+
+    def fit(self, shape: tuple[int, ...], wanted: Wanted) -> "Layout":
+        before, sizes = _equations(self._before, shape), dict(self._sizes)
+        if _solve(before, sizes).keys() >= {name for names, _ in before for name in names}:
+            return self
+        solved = _solve(before + _equations(self._after, wanted or ()), sizes)
+        # einops finds the last size in each group by itself, and says so plainly if it does not divide.
+        implied = {max(names, key=lambda name: name not in sizes) for names, _ in before if names}
+        return Layout(self._pattern, {n: size for n, size in solved.items() if n in sizes or n not in implied})
+
+    def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
+        return None
+
     def of_axis(self, axis: int) -> "Layout":
         """The layout of a vector that runs along one axis of the input, as a bias does."""
         names = self._before[axis].strip("()").split()
@@ -81,8 +102,32 @@ class Layout(Step):
             raise self.misfit(tensor, str(error).splitlines()[-1].strip()) from error
 
 
+Equation = tuple[list[str], int]
+"""The names of some axes, and the product of their sizes."""
+
+
+def _equations(groups: Sequence[str], shape: Sequence[int | None]) -> list[Equation]:
+    if "..." in groups:
+        at = groups.index("...")
+        groups = [*groups[:at], *["..."] * (len(shape) - len(groups) + 1), *groups[at + 1 :]]
+    pairs = zip(groups, shape, strict=True) if len(groups) == len(shape) else ()
+    known = ((group.strip("()").split(), size) for group, size in pairs if size and "..." not in group)
+    return [([name for name in names if name != "1"], size) for names, size in known]
+
+
+def _solve(equations: Sequence[Equation], given: Mapping[str, int]) -> dict[str, int]:
+    """Every size that the equations settle, one unknown at a time."""
+    sizes = dict(given)
+    for _ in equations:
+        for names, product in equations:
+            known = math.prod(sizes[name] for name in names if name in sizes)
+            if len(unknown := [name for name in names if name not in sizes]) == 1 and known and not product % known:
+                sizes[unknown[0]] = product // known
+    return sizes
+
+
 def rearrange(pattern: str, /, **sizes: int) -> Step:
-    """Split, permute and merge axes, in einops notation.
+    """Split, permute and merge axes, in einops notation. Sizes that the leaf's shape in `like` gives may be left out.
 
     >>> fx.rearrange("(n h) d -> d n h", h=64)
     rearrange('(n h) d -> d n h', h=64)

@@ -1,23 +1,58 @@
 """The steps that shorten or lengthen an axis."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.errors import RuleError
+from fluximport.errors import RuleError, warn
 from fluximport.rules.rule import call_text
-from fluximport.rules.steps.step import Step
+from fluximport.rules.steps.step import Step, Wanted
 from fluximport.rules.values import Misfit
 from fluximport.tensors import LazyTensor, concatenate, constant
+from fluximport.text import format_shape
+
+_SLAB_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, repr=False)
-class _Take(Step):
-    indices: slice | tuple[int, ...]
+class _Resize(Step):
     axis: int
+
+    def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
+        return tuple(None if self.axis in (axis, axis - len(wanted)) else size for axis, size in enumerate(wanted))
+
+
+@dataclass(frozen=True, repr=False)
+class _ToSizeOfLeaf(_Resize):
+    """A `take` or a `pad` whose size the model's leaf has yet to give."""
+
+    call: str
+    with_size: Callable[[int], Step]
+
+    def __repr__(self) -> str:
+        return self.call
+
+    @property
+    def needs_model(self) -> bool:
+        return True
+
+    def fit(self, shape: tuple[int, ...], wanted: Wanted) -> Step:
+        size = wanted[self.axis] if wanted and -len(wanted) <= self.axis < len(wanted) else None
+        return self if size is None else self.with_size(size)
+
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        raise self.misfit(tensor, "no leaf of like= gives the size. Check the rule's target, or pass a size.")
+
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        return self.do(result)
+
+
+@dataclass(frozen=True, repr=False)
+class _Take(_Resize):
+    indices: slice | tuple[int, ...]
 
     def __repr__(self) -> str:
         if isinstance(self.indices, slice):
@@ -61,24 +96,27 @@ class _Take(Step):
         return kept
 
 
-def take(indices: slice | Sequence[int] | NDArray[np.integer], axis: int = 0) -> Step:
+def take(indices: slice | Sequence[int] | NDArray[np.integer] | None, axis: int = 0) -> Step:
     """Keep a slice of one axis, or the listed indices in that order. An export takes the rest from its template.
+
+    `None` keeps as many leading entries as the leaf in `like` has.
 
     >>> fx.take(slice(0, 50257), axis=0)
     take(slice(0, 50257), axis=0)
     """
+    if indices is None:
+        return _ToSizeOfLeaf(axis, f"take(None, axis={axis})", lambda size: take(slice(0, size), axis))
     if isinstance(indices, slice):
-        return _Take(indices, axis)
+        return _Take(axis, indices)
     listed = np.asarray(indices)
     if listed.ndim != 1 or listed.dtype.kind not in "iu":
         raise RuleError(f"take needs a slice or a list of integers, such as slice(0, 10), not {indices!r}")
-    return _Take(tuple(listed.tolist()), axis)
+    return _Take(axis, tuple(listed.tolist()))
 
 
 @dataclass(frozen=True, repr=False)
-class _Pad(Step):
+class _Pad(_Resize):
     size: int
-    axis: int
     value: float
 
     def __repr__(self) -> str:
@@ -89,6 +127,14 @@ class _Pad(Step):
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         axis = self.axis_of(original, self.axis)
+        dropped = result.narrow(axis, range(original.shape[axis], result.shape[axis]))
+        parts = (slab.read(np.float64) for slab in dropped.slabs(_SLAB_BYTES) if slab.dtype.kind != "c")
+        # The leaf may have rounded the value to a narrow dtype.
+        if not all(np.allclose(part, self.value, rtol=1e-2, atol=0, equal_nan=True) for part in parts):
+            warn(
+                f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export drops it. "
+                "To keep it, leave that step out and pass resize=True."
+            )
         return result.narrow(axis, range(original.shape[axis]))
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
@@ -103,6 +149,13 @@ class _Pad(Step):
         return concatenate([tensor, constant(value, shape, tensor.dtype, f"the padding of {self!r}")], axis)
 
 
-def pad(size: int, axis: int = 0, *, value: float = 0) -> Step:
-    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended."""
-    return _Pad(operator.index(size), axis, value)
+def pad(size: int | None, axis: int = 0, *, value: float = 0) -> Step:
+    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended.
+
+    `None` stands for the size of the leaf in `like`.
+    """
+    if size is None:
+        return _ToSizeOfLeaf(
+            axis, call_text("pad", None, axis=axis, value=value or None), lambda n: pad(n, axis, value=value)
+        )
+    return _Pad(axis, operator.index(size), value)

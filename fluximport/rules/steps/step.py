@@ -15,9 +15,25 @@ from fluximport.rules.values import Misfit, Operation
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape
 
+Wanted = tuple[int | None, ...] | None
+"""A shape that the model asks for, as far as it is known."""
+
 
 class Step(Operation):
     """One rearrangement of a tensor, made by a function such as `transpose` or `reshape`."""
+
+    @property
+    def needs_model(self) -> bool:
+        """Whether the step may leave out sizes, for the model's leaf to give."""
+        return False
+
+    def fit(self, shape: tuple[int, ...], wanted: Wanted) -> "Step":
+        """The step with the sizes that turn `shape` into `wanted`, if it left any out."""
+        return self
+
+    def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
+        """What the input's shape must be, for the result to have the shape `wanted`."""
+        return wanted
 
     @abstractmethod
     def do(self, tensor: LazyTensor) -> LazyTensor: ...
@@ -48,6 +64,18 @@ def checked_steps(steps: Sequence[Step] | Step) -> tuple[Step, ...]:
     return listed
 
 
+def fitted(steps: Sequence[Step], tensor: LazyTensor, wanted: Wanted) -> list[Step]:
+    """The steps, with the sizes that they leave out solved so that `tensor` ends with the shape `wanted`."""
+    goals = [wanted]
+    for step in reversed(steps[1:]):
+        goals.append(None if goals[-1] is None else step.wanted_before(goals[-1]))
+    solved: list[Step] = []
+    for step in steps:
+        tensor = solved[-1].do(tensor) if solved else tensor
+        solved.append(step.fit(tensor.shape, goals.pop()))
+    return solved
+
+
 def _integers(values: tuple[Any, ...]) -> tuple[int, ...]:
     """Accept both `f(1, 0)` and `f((1, 0))`, as NumPy does."""
     unpacked = values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values
@@ -66,6 +94,12 @@ class _Transpose(Step):
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         return result.transpose(np.argsort(self._order(original)).tolist())
+
+    def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
+        if not self.axes:
+            return wanted[::-1]
+        sizes = {axis % len(self.axes): size for axis, size in zip(self.axes, wanted, strict=False)}
+        return tuple(sizes.get(axis) for axis in range(len(self.axes)))
 
     def _order(self, tensor: LazyTensor) -> Sequence[int]:
         if not self.axes:
@@ -97,6 +131,9 @@ class _Reshape(Step):
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         return result.reshape(original.shape)
+
+    def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
+        return None
 
 
 def reshape(*shape: int | Sequence[int]) -> Step:

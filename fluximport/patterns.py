@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 
 from fluximport.errors import RuleError
 
@@ -23,6 +24,11 @@ def prefixes(name: str) -> Iterator[str]:
     while name:
         name = name.rpartition(".")[0]
         yield name
+
+
+def last_word(name: str) -> str:
+    """The last segment that is not a number."""
+    return next((segment for segment in reversed(name.split(".")) if not segment.isdigit()), "")
 
 
 def is_plain(name: str) -> bool:
@@ -52,16 +58,28 @@ class Pattern:
         self.is_literal = is_plain(text)
         self.captures: list[str] = []
         # Names are matched with a dot before every segment, which lets `**` match none.
-        expression = "".join(map(self._translate, text.split("."))) if text else ""
-        self._whole = re.compile(expression, re.DOTALL)
-        self._leading = re.compile(expression + r"(?![^.])", re.DOTALL)
+        self._expression = "" if self.is_literal else "".join(map(self._translate, text.split(".")))
+
+    @cached_property
+    def _whole(self) -> re.Pattern[str]:
+        return re.compile(self._expression, re.DOTALL)
+
+    @cached_property
+    def _leading(self) -> re.Pattern[str]:
+        return re.compile(self._expression + r"(?![^.])", re.DOTALL)
 
     def match(self, name: str) -> Captures | None:
+        if self.is_literal:
+            return {} if name == self.text else None
         found = self._whole.fullmatch(f".{name}" if name else "")
         return None if found is None else _captured(found)
 
     def match_start(self, name: str) -> tuple[Captures, str] | None:
         """Match the leading segments of `name`, as few as possible, and give the rest too."""
+        if self.is_literal:
+            if not self.text:
+                return {}, name
+            return ({}, name[len(self.text) + 1 :]) if f"{name}.".startswith(f"{self.text}.") else None
         found = self._leading.match(f".{name}" if name else "")
         return None if found is None else (_captured(found), name[found.end() :])
 
@@ -119,3 +137,9 @@ class Template:
         parts = self._parts.copy()
         parts[1::2] = [captures[field] for field in self.fields]
         return ".".join(filter(None, "".join(parts).split(".")))
+
+
+def with_spanning_captures(*texts: str) -> list[str]:
+    """The texts as patterns, where a capture that spans segments in one of them does so in all."""
+    spanning = {name for text in texts for name in _ANY_SEGMENTS.findall(text) if name}
+    return [_FIELD.sub(lambda field: f"{{{field[1]}**}}" if field[1] in spanning else field[0], text) for text in texts]

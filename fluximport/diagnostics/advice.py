@@ -1,0 +1,210 @@
+"""Advice about a single problem. A rule is offered only once it has been tried on the tensors in question."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from fluximport.diagnostics.near_names import NearNames
+from fluximport.errors import Problem
+from fluximport.patterns import as_pattern, is_plain, prefixes
+from fluximport.rules import Rule, Step, layer, linear, pad, reshape, stack, take, transpose
+from fluximport.rules.engine.matching import Leaf, Matching
+from fluximport.rules.engine.pipeline import match
+from fluximport.rules.layers.attention import Attention
+from fluximport.text import format_shape
+
+Shape = tuple[int, ...]
+# A table for a grid may also have rows for a class token and a few registers.
+_MOST_EXTRA_TOKENS = 9
+
+
+class Advice:
+    def __init__(self, matching: Matching, *, is_export: bool) -> None:
+        self._matching = matching
+        self._is_export = is_export
+        self._near = NearNames(matching)
+
+    def about(self, problem: Problem) -> str:
+        """Text to follow the problem's own words, or none."""
+        if problem.kind == "shape" and problem.target in self._leaves:
+            leaf = self._leaves[problem.target]
+            value = next(value for value in (leaf.value, *leaf.twins) if value.entries()[0] == problem.source)
+            return f" {self._shape(leaf._replace(value=value), problem.facts['wanted'])}"
+        if problem.kind == "unused" and problem.source is not None:
+            bound = f": it is bound for {problem.target}, which the model lacks" if problem.target else ""
+            return bound + (f". {advice}" if (advice := self._unused(problem.source)) else "")
+        return ""
+
+    def _unused(self, name: str) -> str | None:
+        request, destination = self._matching.request, self._matching.destination(name)
+        if twin := self._used.get(self._matching.state.entries[name].tensor.identity):
+            return f"It is tied to {twin}: say so with fx.tie({name!r}, {twin!r})."
+        if request.model is None:
+            return None
+        parent = destination.rpartition(".")[0]
+        if name.endswith("weight") and any(isinstance(request.model.layer_at(p), Attention) for p in prefixes(parent)):
+            return "The model has an attention layer here: name its projections in fx.attention."
+        if (
+            not request.infer
+            and name not in self._matching.unplaced
+            and name.endswith("weight")
+            and request.model.find(parent)
+        ):
+            return "No rule claims it, and rules are inferred only where like= is an fx.blueprint or a module."
+        slot = self._near.missing_leaf(name)
+        return f"Did you mean {slot.path} {format_shape(slot.shape)}?" if slot else None
+
+    def _shape(self, leaf: Leaf, wanted: Shape) -> str:
+        found = leaf.value.shape
+        if leaf.positions:
+            if (axis := next(self._stack_axes(leaf), None)) is not None:
+                return f"If the model scans over axis {axis}, pass axis={axis} to fx.stack."
+            if found[:1] != wanted[:1] and found[1:] == wanted[1:]:
+                return f"The file has {found[0]} blocks to stack, and the model {wanted[0]}."
+        block, wanted_block = found[len(leaf.positions) :], wanted[len(leaf.positions) :]
+        if len(block) == 2 and block[::-1] == wanted_block and (text := self._turned(leaf)):
+            return text
+        differing = [axis for axis, (a, b) in enumerate(zip(block, wanted_block, strict=False)) if a != b]
+        if len(found) == len(wanted) and len(differing) == 1:
+            return self._resized(leaf, block, wanted_block, differing[0])
+        if wanted[1:] == found and wanted[0] > 1:
+            return "If the model scans over blocks, join them with fx.stack."
+        if math.prod(found) != math.prod(wanted):
+            return "Check the model's sizes." + " For a new layer, use fx.fresh." * (not self._is_export)
+        if [size for size in block if size != 1] == [size for size in wanted_block if size != 1] and (
+            rule := self._with_step(leaf, reshape(wanted_block))
+        ):
+            return f"Add {rule} first."
+        return "The sizes agree: say how the axes map, with layout= on fx.linear, or with fx.rearrange."
+
+    def _stack_axes(self, leaf: Leaf) -> Iterator[int]:
+        rules, last = self._matching.request.rules, leaf.positions[-1].rule
+        for axis in range(len(leaf.value.shape)):
+            turned = stack(last.pattern.text, last.to.text, axis=axis)
+            if self._fills(leaf, [turned if rule is last else rule for rule in rules]):
+                yield axis
+
+    def _turned(self, leaf: Leaf) -> str | None:
+        is_turned = transpose() in leaf.value.operations()
+        for name, to in self._ways_to_name(leaf):
+            options = {"to": to, "leaf": None if leaf.keys[-1] == "kernel" else leaf.keys[-1]}
+            rule = linear(name, stored="in_out" if is_turned else "out_in", **options)  # type: ignore[arg-type]
+            if self._fills(leaf, [rule, *self._matching.request.rules]):
+                cause = "the file stores it as [in, out], as GPT-2 does" if is_turned else "it is a torch.nn.Linear"
+                return f"If {cause}, add fx.{rule!r}."
+        return None
+
+    def _resized(self, leaf: Leaf, found: Shape, wanted: Shape, axis: int) -> str:
+        size, new_size = found[axis], wanted[axis]
+        is_input = self._is_input_axis(leaf, found, axis)
+        if self._is_export:
+            return "If training changed its size, pass resize=True. Otherwise use a template of the model's sizes."
+        if (
+            new_size > size > 0
+            and new_size % size == 0
+            and self._share_of_model == new_size // size
+            and not (is_input and len(self._wrong) == 1)
+        ):
+            return (
+                f"The file has 1/{new_size // size} of each tensor that differs. If it is one tensor-parallel part, "
+                "open them all with parts=. Otherwise check the model's sizes."
+            )
+        # A layer's inputs follow from what the model is given, so resizing them would only hide a mistake.
+        if is_input:
+            layout = " Flax's convolutions take channels last, so PyTorch's input needs a transpose." * (len(found) > 2)
+            return (
+                f"The model's layer has {new_size} inputs, and the file's {size}. Check what the model is given."
+                f"{layout} For a new layer, use fx.fresh."
+            )
+        is_bare = leaf.value.entries()[0].rpartition(".")[2] not in ("weight", "bias")
+        if leaf.keys[-1] not in ("kernel", "bias") and (_are_grids(size, new_size) or (is_bare and len(found) > 2)):
+            return (
+                "If it is a table of positions for another grid or length, interpolate it in fx.apply: "
+                "cutting or padding would put its rows in the wrong places. To start it anew, use fx.fresh."
+            )
+        step = take(slice(0, new_size), axis) if new_size < size else pad(new_size, axis)
+        is_alone = not self._inputs_differ and (new_size < size or new_size % max(size, 1))
+        rule = self._with_step(leaf, step) if is_alone else None
+        return (
+            f"For a new layer, use fx.fresh. To resize this one, add {rule} first."
+            if rule
+            else "Check the model's sizes. For a new layer, use fx.fresh."
+        )
+
+    def _is_input_axis(self, leaf: Leaf, block: Shape, axis: int) -> bool:
+        stored = self._matching.state.entries[leaf.value.entries()[0]].shape
+        is_turned = leaf.keys[-1] == "kernel" or transpose() in leaf.value.operations()
+        return is_turned and axis == len(block) - 2 and (len(block) == 2 or len(stored) > 2)
+
+    def _with_step(self, leaf: Leaf, step: Step) -> str | None:
+        """The source of a rule that is the leaf's with one more step, if that fills the leaf."""
+        entry = leaf.value.entries()[0]
+        operations = list(leaf.value.operations())[len(list(self._matching.state.entries[entry].operations())) :]
+        steps = [*(operation for operation in operations if isinstance(operation, Step)), step]
+        listed = ", ".join(f"fx.{each!r}" for each in steps)
+        tensor = entry.rpartition(".")[2]
+        for name, to in self._ways_to_name(leaf):
+            if self._fills(leaf, [layer(name, {tensor: (leaf.keys[-1], steps)}, to=to), *self._matching.request.rules]):
+                option = "" if to is None else f", to={to!r}"
+                return f"fx.layer({name!r}, {{{tensor!r}: ({leaf.keys[-1]!r}, [{listed}])}}{option})"
+        return None
+
+    def _ways_to_name(self, leaf: Leaf) -> Iterator[tuple[str, str | None]]:
+        """A pattern for the leaf's module and a `to=`: for every block if that will do, and else for this one."""
+        module, path = leaf.value.entries()[0].rpartition(".")[0], self._claimed_path(leaf)
+        if is_plain(module):
+            yield as_pattern(module), None
+            if path is not None and is_plain(path):
+                yield module, path.rpartition(".")[0]
+
+    @staticmethod
+    def _claimed_path(leaf: Leaf) -> str | None:
+        return leaf.rule.leaf_for(leaf.value.entries()[0]) if leaf.rule else None
+
+    def _fills(self, leaf: Leaf, rules: Sequence[Rule]) -> bool:
+        """Whether these rules, run on the leaf's own tensors, give it its shape."""
+        request = self._matching.request
+        trial = match(
+            replace(request, tensors={name: request.tensors[name] for name in leaf.value.sources()}, rules=rules)
+        )
+        return any(new.slot is leaf.slot and new.slot and new.value.shape == new.slot.shape for new in trial.leaves)
+
+    @cached_property
+    def _leaves(self) -> dict[str, Leaf]:
+        return {leaf.path: leaf for leaf in self._matching.leaves}
+
+    @cached_property
+    def _used(self) -> dict[Hashable, str]:
+        unused = set(self._matching.unused)
+        return {
+            value.tensor.identity: name for name, value in self._matching.state.entries.items() if name not in unused
+        }
+
+    @cached_property
+    def _wrong(self) -> list[Leaf]:
+        return [leaf for leaf in self._matching.leaves if leaf.slot and leaf.slot.shape != leaf.value.shape]
+
+    @cached_property
+    def _inputs_differ(self) -> bool:
+        """Then the model has other widths than the file, and no one layer is to be resized."""
+        pairs = ((leaf, leaf.value.shape, leaf.slot.shape) for leaf in self._wrong if leaf.slot)
+        return any(
+            len(found) == len(wanted) > 1
+            and found[::-1] != wanted
+            and found[-2] != wanted[-2]
+            and self._is_input_axis(leaf, found, len(found) - 2)
+            for leaf, found, wanted in pairs
+        )
+
+    @cached_property
+    def _share_of_model(self) -> int | None:
+        """How many times larger each differing leaf is than its tensor, if several layers agree on that."""
+        ratios = {math.prod(leaf.slot.shape) / max(leaf.value.tensor.size, 1) for leaf in self._wrong if leaf.slot}
+        return int(ratio) if len(ratios) == 1 and (ratio := ratios.pop()).is_integer() else None
+
+
+def _are_grids(first: int, second: int) -> bool:
+    """Whether both numbers are squares, give or take the same few extra tokens."""
+    sides = ((first - extra, second - extra) for extra in range(_MOST_EXTRA_TOKENS))
+    return any(min(pair) >= 4 and all(math.isqrt(count) ** 2 == count for count in pair) for pair in sides)

@@ -1,0 +1,89 @@
+"""Stage 2: layer rules claim tensors, and say where each goes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fluximport.errors import Problem
+from fluximport.rules.edits import StateDict
+from fluximport.rules.engine.matching import Request
+from fluximport.rules.indexes import NameIndex
+from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, Scope
+from fluximport.rules.moves import Positions
+from fluximport.rules.rule import Rule
+from fluximport.rules.values import Misfit, Value
+
+
+class Item(NamedTuple):
+    """A value that is bound for a leaf, or for one entry of a stacked leaf."""
+
+    path: str
+    value: Value
+    collection: str
+    rule: LayerRule | None
+    positions: Positions = ()
+
+
+class Failure(NamedTuple):
+    """A module that did not suit its rule."""
+
+    path: str
+    entries: list[str]
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Claimed:
+    items: list[Item] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)
+    """The entries that are accounted for, with or without a leaf."""
+    matched: set[Rule] = field(default_factory=set)
+    problems: list[Problem] = field(default_factory=list)
+    rivals: list[tuple[str, Value, Value]] = field(default_factory=list)
+    """Pairs of unclaimed tensors that were moved to one path."""
+    left: list[Item] = field(default_factory=list)
+    """The tensors that inference found no leaf for."""
+
+    def plus(self, other: "Claimed") -> "Claimed":
+        return Claimed(
+            self.items + other.items,
+            self.failures + other.failures,
+            self.used | other.used,
+            self.matched | other.matched,
+            self.problems + other.problems,
+            self.rivals + other.rivals,
+            self.left + other.left,
+        )
+
+    def record(self, module: Module, convert: Callable[[Module], Iterable[Claim]], rule: LayerRule | None) -> None:
+        """Run a conversion, written or inferred, and add its outcome."""
+        scope, reason = module.scope, None
+        try:
+            self.items.extend([Item(*claim, rule, scope.positions) for claim in convert(module)])
+        except Misfit as misfit:
+            reason = str(misfit)
+        if not module.took and reason is None:
+            return
+        entries = [entry for name in module.took for entry in scope.values[name].entries()]
+        self.used.update(entries)
+        if rule is not None and entries:
+            self.matched.add(rule)
+        if reason is not None:
+            problem = Problem("unsuited_rule", module.name, facts={"rule": rule and repr(rule), "reason": reason})
+            self.failures.append(Failure(module.target(layer="0", direction="forward"), entries, problem))
+        self.problems.extend(Problem("assumption", module.name, facts={"reason": text}) for text in module.assumptions)
+
+
+def claim(request: Request, state: StateDict) -> Claimed:
+    """The paths in the result are from before the moves. The first claim on a tensor wins."""
+    claimed, scope = Claimed(), Scope(state.entries, request.model, request.moves)
+    if request.layer_rules:
+        tensors, modules = NameIndex(state.entries), NameIndex(state.modules())
+        for rule in request.layer_rules:
+            names = tensors if rule.matches_tensors else modules
+            for name, captures in rule.pattern.select(
+                names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
+            ):
+                claimed.record(Module(scope, name, rule.to, captures), rule.convert, rule)
+    return claimed

@@ -1,0 +1,62 @@
+"""Stage 6: account for every tensor and every leaf, and run the checks against a silently wrong weight."""
+
+from collections.abc import Iterator, Sequence
+
+from fluximport.errors import Problem
+from fluximport.rules.edits import StateDict
+from fluximport.rules.engine.assemble import Assembled
+from fluximport.rules.engine.companions import lost_scales, lost_statistics, packed_weights
+from fluximport.rules.engine.edit import Edited
+from fluximport.rules.engine.matching import Leaf, Matching, Request
+from fluximport.rules.values import Value
+
+
+def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching:
+    state, leaves, unplaced = edited.state, assembled.leaves, assembled.unplaced
+    unused, spare_ties = _unused(state, assembled.used - unplaced.keys())
+    slots = request.model.slots if request.model else ()
+    missing = [slot for slot in slots if slot.required and slot not in assembled.settled]
+    matched = edited.matched | assembled.matched
+    unmatched = [rule for rule in request.rules if rule not in matched]
+    statistics = {problem.source: problem for problem in lost_statistics(request, state, unused)}
+    problems = [
+        *edited.problems,
+        *assembled.problems,
+        *_subtree_clashes(leaves),
+        *_wrong_shapes(state, leaves),
+        *(list(packed_weights(request, state, leaves, unused)) or lost_scales(state, leaves, unused)),
+        *(
+            statistics.get(name) or Problem("unused", name, unplaced.get(name), {"shape": state.entries[name].shape})
+            for name in unused
+        ),
+        *(Problem("missing", target=slot.path, facts={"shape": slot.shape}) for slot in missing),
+        *(Problem("unmatched_rule", facts={"rule": repr(rule)}) for rule in unmatched),
+    ]
+    must_agree = assembled.must_agree + spare_ties
+    return Matching(request, state, leaves, must_agree, unused, missing, unmatched, unplaced, problems)
+
+
+def _unused(state: StateDict, used: set[str]) -> tuple[list[str], list[tuple[Value, Value]]]:
+    """The unused entries. One that is tied to a used one is not among them, but must equal that one."""
+    entries, must_agree = state.entries, []
+    pairs = [way for pair in state.ties for way in (pair, pair[::-1]) if way[0] in entries]
+    # Ties form chains, so each round may account for more.
+    while spares := {spare: twin for spare, twin in pairs if spare not in used and twin in used}:
+        used = used | spares.keys()
+        must_agree += [(entries[spare], entries[twin]) for spare, twin in spares.items()]
+    return [name for name in entries if name not in used and name not in state.optional], must_agree
+
+
+def _subtree_clashes(leaves: Sequence[Leaf]) -> Iterator[Problem]:
+    branches = {leaf.keys[:-1] for leaf in leaves if leaf.slot is None}
+    branches |= {branch[:end] for branch in branches for end in range(2, len(branch))}
+    return (Problem("leaf_and_subtree", leaf.value.entries()[0], leaf.path) for leaf in leaves if leaf.keys in branches)
+
+
+def _wrong_shapes(state: StateDict, leaves: Sequence[Leaf]) -> Iterator[Problem]:
+    for leaf in leaves:
+        for value in (leaf.value, *leaf.twins):
+            if leaf.slot is not None and value.shape != leaf.slot.shape:
+                name = value.entries()[0]
+                facts = {"stored": state.entries[name].shape, "shape": value.shape, "wanted": leaf.slot.shape}
+                yield Problem("shape", name, leaf.path, facts)

@@ -1,0 +1,125 @@
+"""Convolutions, plain and transposed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fluximport.patterns import last_word
+from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_bias_fits, require_rank
+from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.steps.step import flip, reshape, transpose
+from fluximport.rules.values import Misfit
+
+_TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-z])up", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ConvConversion(Conversion):
+    as_dense: bool = False
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weight, bias = module.weight_and_bias()
+        if weight is not None:
+            require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
+            require_bias_fits(weight, bias, 0, "For a transposed convolution, use fx.conv_transpose.")
+            if isinstance(module.scope.layer_at(module.target()), ConvTranspose):
+                raise Misfit("the model's layer is a ConvTranspose. Use fx.conv_transpose.")
+            steps = [transpose(*range(2, len(weight.shape)), 1, 0)] + [reshape(-1, weight.shape[0])] * self.as_dense
+            yield module.claim("kernel", weight, *steps)
+        if bias is not None:
+            yield module.claim("bias", bias)
+
+    def leaves(self) -> Mapping[str, str]:
+        return {"weight": "kernel", "bias": "bias"}
+
+
+def conv(name: str, *, to: str | None = None) -> Rule:
+    """A convolution of any rank, grouped or not: `[out, in, *window]` becomes `[*window, in, out]`."""
+    return LayerRule(call_text("conv", name, to=to), name, to, ConvConversion())
+
+
+def patch_embed(name: str, *, to: str | None = None) -> Rule:
+    """A convolution whose stride is its window, as a dense layer on patches flattened with channels last."""
+    return LayerRule(call_text("patch_embed", name, to=to), name, to, ConvConversion(as_dense=True))
+
+
+@dataclass(frozen=True)
+class ConvTransposeConversion(Conversion):
+    transpose_kernel: bool | None = None
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weight, bias = module.weight_and_bias()
+        if weight is not None:
+            require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
+            require_bias_fits(weight, bias, 1, "Flax has no grouped transposed convolution: use fx.layer for your own.")
+            window = range(2, len(weight.shape))
+            if self._transposes_kernel(module, weight.shape):
+                yield module.claim("kernel", weight, transpose(*window, 1, 0))
+            else:
+                yield module.claim("kernel", weight, flip(*window), transpose(*window, 0, 1))
+        if bias is not None:
+            yield module.claim("bias", bias)
+
+    def _transposes_kernel(self, module: Module, shape: tuple[int, ...]) -> bool:
+        found = module.scope.layer_at(module.target())
+        if isinstance(found, Conv):
+            raise Misfit("the model's layer is a plain Conv. Use fx.conv, or change the layer.")
+        if isinstance(found, ConvTranspose):
+            if self.transpose_kernel not in (None, found.transpose_kernel):
+                raise Misfit(f"the model's layer has transpose_kernel={found.transpose_kernel}. Drop the option.")
+            return found.transpose_kernel
+        if self.transpose_kernel is None and shape[0] == shape[1]:
+            module.assumptions.append(
+                "it has as many inputs as outputs, so its kernel fits a Flax layer with either value of "
+                "transpose_kernel. False is assumed. Pass that option to fx.conv_transpose, or the model as like=."
+            )
+        return bool(self.transpose_kernel)
+
+    def leaves(self) -> Mapping[str, str]:
+        return {"weight": "kernel", "bias": "bias"}
+
+
+def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool | None = None) -> Rule:
+    """A transposed convolution of any rank.
+
+    `transpose_kernel` must be that of the Flax layer. It is read from the layer when `like` is a blueprint or
+    an NNX module, and otherwise defaults to False, as in Flax.
+    """
+    call = call_text("conv_transpose", name, to=to, transpose_kernel=transpose_kernel)
+    return LayerRule(call, name, to, ConvTransposeConversion(transpose_kernel))
+
+
+class Conv(Layer):
+    classes = in_flax("Conv")
+
+    def infer(self, module: Module) -> Iterator[Claim]:
+        return ConvConversion()(module)
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        """Guesses a transposed convolution too, as its tensors often have the same shapes."""
+        weight, bias = module.shapes()
+        if len(weight) < 3 or bias not in (None, weight[:1], weight[1:2]):
+            return None
+        module.weight_and_bias()
+        if bias is not None and weight[0] != weight[1]:
+            return Guess("conv" if bias == weight[:1] else "conv_transpose")
+        if _TRANSPOSED_NAMES.search(last_word(module.name)):
+            return Guess("conv_transpose", ", transpose_kernel=False", "by its name; or fx.conv")
+        return Guess("conv", doubt="or fx.conv_transpose; the shapes fit both")
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Layer):
+    classes = in_flax("ConvTranspose")
+
+    transpose_kernel: bool = False
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        return cls(module.transpose_kernel)
+
+    def infer(self, module: Module) -> Iterator[Claim]:
+        return ConvTransposeConversion()(module)

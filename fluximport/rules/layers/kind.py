@@ -1,0 +1,93 @@
+"""What a kind of layer tells the rest of the library."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, Self
+
+from fluximport.rules.layers.layer_rule import Claim, Module, OtherTrace, TracedLayer, Twin
+from fluximport.rules.model import Model, Path, Slot
+from fluximport.rules.values import Value
+
+KINDS: list[type["Layer"]] = []
+
+
+class Guess(NamedTuple):
+    """One line of a draft: a rule's function, the source of its options, and what makes it a guess."""
+
+    rule: str
+    options: str = ""
+    doubt: str = ""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer of the JAX model. Each subclass is a kind, and its fields are the settings that decide its layout.
+
+    A kind's `Conversion` is made of steps that run backwards too, so export and optimizer state need no more code.
+    """
+
+    classes: ClassVar[Sequence[str]] = ()
+    """The JAX classes of this kind, by the names that users import them under."""
+    wrapped_child: ClassVar[str] = ""
+    """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
+
+    def __init_subclass__(cls) -> None:
+        KINDS.append(cls)
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        """Read the settings from an instance of one of `classes`."""
+        return cls()
+
+    def infer(self, module: Module) -> Iterable[Claim]:
+        """Claim the tensors of the PyTorch module that has this layer's path."""
+        return ()
+
+    @classmethod
+    def infer_below(cls, module: Module) -> Iterable[Claim]:
+        """Claim the tensors of a PyTorch module whose path leads to no known layer, though it may hold some."""
+        return ()
+
+    def complete(self, path: Path, model: Model, values: Mapping[Slot, Value]) -> Mapping[Slot, Value]:
+        """Values for leaves that follow from other leaves, given those that the file fills."""
+        return {}
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        """With no model: take the module's tensors and guess their rule, if they look like this kind."""
+        return None
+
+    @classmethod
+    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
+        """Guesses to replace in a draft, in the light of the whole file."""
+        return {}
+
+    @classmethod
+    def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        """Where a recorded layer that no rule names has its outputs in JAX, if not under its own name."""
+        return None
+
+
+def describe(module: Any) -> Layer | None:
+    """The layer that a JAX module is, or None if it is of no known kind."""
+    cls: type = type(module)
+    kind = _kind_of(cls)
+    return None if kind is None else kind.of(module)
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> type[Layer] | None:
+    known = {}
+    for kind in KINDS:
+        for name in vars(kind).get("classes", ()):
+            # A library that was never imported has no instances, so none is imported here.
+            library, _, attribute = name.rpartition(".")
+            known[getattr(sys.modules.get(library), attribute, None)] = kind
+    return next((known[base] for base in cls.__mro__ if base in known), None)
+
+
+def in_flax(*names: str) -> list[str]:
+    """Classes that linen and NNX both have."""
+    return [f"flax.{api}.{name}" for api in ("linen", "nnx") for name in names]

@@ -1,0 +1,273 @@
+"""Linear layers: plain, with several axes, or written as an einsum."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fluximport.errors import RuleError
+from fluximport.patterns import as_pattern
+from fluximport.rules.layers.embedding import looks_like_embedding
+from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.layer_rule import (
+    Claim,
+    Conversion,
+    LayerRule,
+    LeafNames,
+    Module,
+    OtherTrace,
+    TracedLayer,
+    Twin,
+    leaf_names,
+    require_bias_fits,
+    require_rank,
+)
+from fluximport.rules.model import suggests_flatten
+from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
+from fluximport.rules.steps.layout import Layout
+from fluximport.rules.steps.step import Step, reshape, transpose
+from fluximport.rules.values import Misfit, Value
+from fluximport.tensors import from_array
+from fluximport.text import format_shape
+
+_TRANSPOSE = transpose()
+
+
+@dataclass(frozen=True)
+class LinearConversion(Conversion):
+    in_out: bool
+    layout: Layout | None
+    kernel: str = "kernel"
+    bias: str = "bias"
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weight, bias = module.weight_and_bias()
+        in_out, layout = self.in_out or (weight is not None and weight.in_out), self.layout
+        if weight is not None:
+            require_rank(weight, layout is not None or len(weight.shape) == 2, "rank 2")
+            if layout is not None:
+                layout = layout.fit(weight.shape, module.scope.shape_at(module.target(self.kernel)))
+                yield module.claim(self.kernel, weight, layout)
+            else:
+                found = module.scope.layer_at(module.target())
+                wants_in_out = not (isinstance(found, Linear) and found.stores_outputs_first)
+                yield module.claim(self.kernel, weight, *([] if in_out == wants_in_out else [_TRANSPOSE]))
+            advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
+            require_bias_fits(weight, bias, -1 if in_out else 0, advice)
+        if bias is not None:
+            yield module.claim(self.bias, bias, *([layout.of_axis(-1 if in_out else 0)] if layout else []))
+
+    def leaves(self) -> Mapping[str, str]:
+        return {"weight": self.kernel, "bias": self.bias}
+
+    def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
+        """A layout reorders the outputs as it does the bias."""
+        found = super().twins(rule, layer, other)
+        if found is None or self.layout is None:
+            return found
+        layout, path = self.layout.of_axis(-1 if self.in_out else 0), found[0].path
+        output = next(iter(other.output_shapes(path)), None)
+        try:
+            step = layout.fit(layer.features.shape, output and output[-layout.result_rank :])
+            features = step.do(from_array(layer.features)).read().reshape(-1)
+        except Misfit:
+            return found
+        return [Twin(path, features, np.array_equal(features, layer.features))]
+
+
+def linear(
+    name: str,
+    *,
+    to: str | None = None,
+    stored: Stored = "out_in",
+    layout: str | None = None,
+    leaf: LeafNames | int = None,
+    **sizes: int,
+) -> Rule:
+    """A linear layer: `weight` becomes `kernel`, and the bias follows.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax module, if it differs.
+        stored: `"out_in"` for `torch.nn.Linear`, or `"in_out"` for GPT-2's `Conv1D`.
+        layout: How the weight, as stored, becomes the kernel, in einops notation.
+        leaf: Another name for the kernel's leaf, such as `"w"`, or a pair that names the bias's too.
+        sizes: The axis sizes that `layout` needs, and that the leaf's shape in `like` does not give.
+
+    >>> heads = fx.linear("**.q_proj", layout="(n h) d -> d n h", h=64)
+    >>> after_flatten = fx.linear("fc1", layout="o (c h w) -> (h w c) o", c=16, h=5)
+    """
+    call = call_text("linear", name, to=to, stored=shown_stored(stored), layout=layout, leaf=leaf, **sizes)
+    if isinstance(leaf, int):
+        # It is the size of an axis that the layout calls `leaf`.
+        sizes, leaf = sizes | {"leaf": leaf}, None
+    if sizes and layout is None:
+        raise RuleError(f"{call}: {', '.join(sizes)} is no option of linear, and there is no layout= to use it")
+    names = leaf_names(call, leaf, "kernel")
+    convert = LinearConversion(is_in_out(stored), Layout(layout, sizes) if layout else None, *names)
+    return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
+
+
+def require_known_orientation(module: Module, weight: Value, rule: str) -> None:
+    is_square = len(weight.shape) == 2 and weight.shape[0] == weight.shape[1] > 1
+    if module.scope.mixed_layouts and is_square and not weight.in_out:
+        raise Misfit(
+            f"{weight.entries()[0]} is square, {format_shape(weight.shape)}, and this file stores some weights "
+            f"as [in, out], so it could be either way round. Add {rule}, with stored='in_out' if it is one of them."
+        )
+
+
+def is_stored_in_out(module: Module) -> bool:
+    """Whether the bias shows that the weight is [in, out]."""
+    weight, bias = module.shapes()
+    return len(weight) == 2 and bias == weight[1:] != weight[:1]
+
+
+@dataclass(frozen=True)
+class Linear(Layer):
+    classes: ClassVar[Sequence[str]] = (
+        "flax.linen.Dense",
+        "flax.linen.DenseGeneral",
+        "flax.nnx.Linear",
+        "flax.nnx.LinearGeneral",
+    )
+
+    input_axes: int = 1
+    """How many leading axes of the kernel are contracted. 0 if it has batch axes."""
+    flattened: tuple[int, ...] = ()
+    """The channels-last feature map that the input, or part of it, is known to be flattened from."""
+    may_follow_flatten: bool = False
+    """Set where the data flow is unknown, and the widths suggest such an input."""
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        if not hasattr(module, "batch_dims") and not hasattr(module, "batch_axis"):
+            return cls()
+        has_batch_axes = getattr(module, "batch_dims", None) or getattr(module, "batch_axis", None)
+        return cls(0 if has_batch_axes else len(module.axis) if isinstance(module.axis, Sequence) else 1)
+
+    @property
+    def stores_outputs_first(self) -> bool:
+        return False
+
+    def kernel_axes(self, rank: int) -> tuple[list[int], list[int]]:
+        """The kernel's input and output axes, in the activations' order."""
+        if not self.input_axes:
+            raise Misfit("the model's layer has batch axes, so it needs fx.linear with layout=.")
+        return list(range(self.input_axes)), list(range(self.input_axes, rank))
+
+    def infer(self, module: Module) -> Iterator[Claim]:
+        weight, bias = module.weight_and_bias()
+        if weight is not None:
+            self._require_plain(module, weight)
+            matrix = weight if weight.in_out else weight.then(_TRANSPOSE)
+            kernel = module.scope.shape_at(module.target("kernel")) or ()
+            yield module.claim("kernel", matrix, *self._kernel_steps(matrix.shape, kernel))
+        if bias is not None:
+            shape = module.scope.shape_at(module.target("bias")) or ()
+            fits = len(shape) > 1 and math.prod(shape) == bias.tensor.size
+            yield module.claim("bias", bias, *([reshape(shape)] if fits else []))
+
+    def _kernel_steps(self, matrix: tuple[int, ...], kernel: tuple[int, ...]) -> list[Step]:
+        """Steps from `[in, out]` to the kernel's axes. There are none if the sizes disagree: validation reports it."""
+        inputs, outputs = self.kernel_axes(len(kernel))
+        order = inputs + outputs
+        if len(order) != len(kernel) or matrix != tuple(math.prod(kernel[a] for a in x) for x in (inputs, outputs)):
+            return []
+        steps = [] if len(inputs) == len(outputs) == 1 else [reshape([kernel[axis] for axis in order])]
+        return steps if order == sorted(order) else [*steps, transpose([order.index(a) for a in range(len(order))])]
+
+    def _require_plain(self, module: Module, weight: Value) -> None:
+        name = as_pattern(weight.entries()[0].rpartition(".")[0])
+        if len(weight.shape) != 2:
+            raise Misfit(
+                f"the model has a linear layer here, and {weight.entries()[0]} has rank {len(weight.shape)}, shape "
+                f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "
+                f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
+            )
+        require_known_orientation(module, weight, f"fx.linear({name!r})")
+        if self.flattened and math.prod(self.flattened) not in weight.shape:
+            raise Misfit(
+                f"part of this layer's input is a channels-last feature map {format_shape(self.flattened)}, and "
+                "PyTorch flattens channels first. Transpose the map to channels first in the model, or reorder the "
+                f"weight's columns with fx.layer and fx.take, or add fx.linear({name!r}) if the orders do agree."
+            )
+        if self.flattened:
+            *window, channels = self.flattened
+            axes = "dhw"[-len(window) :]
+            inputs = f"({' '.join(axes)} c)" if self.input_axes == 1 else f"{' '.join(axes)} c"
+            sizes = "".join(f", {axis}={size}" for axis, size in zip(axes, window, strict=False))
+            raise Misfit(
+                f"the model flattens a channels-last feature map {format_shape(self.flattened)} into this layer, "
+                f"and PyTorch flattens channels first. Add fx.linear({name!r}, layout='o (c {' '.join(axes)}) -> "
+                f"{inputs} o', c={channels}{sizes}), or fx.linear({name!r}) if the orders do agree."
+            )
+        if self.may_follow_flatten:
+            layout = "o (c s) -> (s c) o" if self.input_axes == 1 else "o (c h w) -> h w c o"
+            sizes = "c=CHANNELS" if self.input_axes == 1 else "c=CHANNELS, h=HEIGHT"
+            module.assumptions.append(
+                "it may take a flattened feature map, which PyTorch orders channels first. If the Flax model "
+                f"flattens channels last, add fx.linear({name!r}, layout={layout!r}, {sizes}). "
+                f"If not, fx.linear({name!r}) silences this warning."
+            )
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        weight, bias = module.shapes()
+        if len(weight) != 2 or bias not in (None, weight[:1], weight[1:]) or looks_like_embedding(module):
+            return None
+        in_out = is_stored_in_out(module)
+        module.weight_and_bias()
+        if bias is None:
+            return Guess("linear", doubt="no bias, so it could be an embedding")
+        if module.scope.mixed_layouts and weight[0] == weight[1]:
+            return Guess("linear", ', stored="in_out"', "square, in a file that stores other weights as [in, out]")
+        return Guess("linear", ', stored="in_out"' * in_out)
+
+    @classmethod
+    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
+        """Mark the layers whose input width only a flattened feature map explains."""
+        shapes = {name: weight.shape for name in guesses if (weight := modules[name].peek("weight")) and weight.shape}
+        channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv"}
+        widths = {shape[1] if guesses[name].rule == "embedding" else shape[0] for name, shape in shapes.items()}
+        doubt = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
+        return {
+            name: guesses[name]._replace(doubt=doubt)
+            for name, shape in shapes.items()
+            if guesses[name][:2] == ("linear", "") and suggests_flatten(shape[1], channels, widths)
+        }
+
+
+@dataclass(frozen=True)
+class Einsum(Linear):
+    classes = in_flax("Einsum")
+
+    equation: str = ""
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        return cls(equation=module.einsum_str or "")
+
+    @property
+    def stores_outputs_first(self) -> bool:
+        return self._axes() == ([1], [0])
+
+    def kernel_axes(self, rank: int) -> tuple[list[int], list[int]]:
+        if (axes := self._axes()) is None:
+            raise Misfit(
+                f"the model's Einsum ({self.equation or 'its equation is given per call'}) is not a plain linear "
+                "map, so it needs fx.linear with layout=, or fx.param."
+            )
+        return axes
+
+    def _axes(self) -> tuple[list[int], list[int]] | None:
+        if parts := re.fullmatch(r"([\w.]*),(\w+)->([\w.]*)", self.equation.replace(" ", "")):
+            before, kernel, after = parts.groups()
+            inputs = [kernel.index(axis) for axis in before if axis in kernel and axis not in after]
+            outputs = [kernel.index(axis) for axis in after if axis in kernel and axis not in before]
+            if sorted(inputs + outputs) == list(range(len(kernel))):
+                return inputs, outputs
+        return None

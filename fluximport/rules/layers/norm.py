@@ -1,0 +1,100 @@
+"""Layer, RMS, group, instance and batch norms."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fluximport.patterns import last_word
+from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, LeafNames, Module, leaf_names, require_rank
+from fluximport.rules.rule import Rule, call_text
+
+STATISTICS = {"running_mean": "mean", "running_var": "var"}
+COUNTER = "num_batches_tracked"
+
+
+@dataclass(frozen=True)
+class _NormConversion(Conversion):
+    scale: str = "scale"
+    bias: str = "bias"
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        weight, bias = module.weight_and_bias()
+        # Files that began in TensorFlow say `gamma` and `beta`. So does layer scale, which has no leaf of a norm's.
+        if module.peek("weight") is None and module.peek("gamma") is not None and self._means_gamma(module):
+            weight, bias = module.take("gamma"), module.take("beta")
+        if weight is not None:
+            require_rank(weight, bias is None or bias.shape == weight.shape, "a weight of the same shape as the bias")
+            yield module.claim(self.scale, weight)
+        if bias is not None:
+            yield module.claim(self.bias, bias)
+
+    def _means_gamma(self, module: Module) -> bool:
+        if module.scope.model is None:
+            return module.peek("beta") is not None
+        return module.scope.shape_at(module.target(self.scale)) is not None
+
+    def leaves(self) -> Mapping[str, str]:
+        return {"weight": self.scale, "bias": self.bias}
+
+
+def norm(name: str, *, to: str | None = None, leaf: LeafNames = None) -> Rule:
+    """A layer, group, instance or RMS norm: `weight`, or `gamma`, becomes `scale`.
+
+    `leaf` is another name for the scale's leaf, such as `"w"`, or a pair that names the bias's too.
+    """
+    call = call_text("norm", name, to=to, leaf=leaf)
+    return LayerRule(call, name, to, _NormConversion(*leaf_names(call, leaf, "scale")))
+
+
+@dataclass(frozen=True)
+class _BatchNormConversion(Conversion):
+    needs_statistics: bool
+
+    def __call__(self, module: Module) -> Iterator[Claim]:
+        if self.needs_statistics and module.peek("running_mean") is None:
+            return
+        module.take(COUNTER)
+        statistics = {leaf: module.take(tensor) for tensor, leaf in STATISTICS.items()}
+        yield from _NormConversion()(module)
+        for leaf, value in statistics.items():
+            if value is not None:
+                yield Claim(module.target(leaf), value, "batch_stats")
+
+
+def batch_norm(name: str, *, to: str | None = None) -> Rule:
+    """A batch norm. Its running statistics go to `batch_stats`, and its batch counter is dropped."""
+    return LayerRule(call_text("batch_norm", name, to=to), name, to, _BatchNormConversion(needs_statistics=True))
+
+
+def _has_norm_shapes(module: Module) -> bool:
+    weight, bias = module.shapes()
+    return bool(weight) and (bias == weight or (len(weight) == 1 and bias is None))
+
+
+class Norm(Layer):
+    classes = in_flax("LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm")
+
+    def infer(self, module: Module) -> Iterator[Claim]:
+        return _NormConversion()(module)
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        if module.peek("running_mean") is not None:
+            return None
+        if not _has_norm_shapes(module):
+            return Guess("norm") if module.peek("weight") is None and list(_NormConversion()(module)) else None
+        is_sure = module.weight_and_bias()[1] is not None or re.search("norm|ln", last_word(module.name), re.IGNORECASE)
+        return Guess("norm", doubt="" if is_sure else "or PReLU, or a plain scale")
+
+
+class BatchNorm(Layer):
+    classes = in_flax("BatchNorm")
+
+    def infer(self, module: Module) -> Iterator[Claim]:
+        return _BatchNormConversion(needs_statistics=False)(module)
+
+    @classmethod
+    def draft(cls, module: Module) -> Guess | None:
+        fits = module.peek("weight") is None or _has_norm_shapes(module)
+        return Guess("batch_norm") if fits and list(_BatchNormConversion(needs_statistics=True)(module)) else None
