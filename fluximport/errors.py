@@ -12,6 +12,8 @@ ProblemKind = Literal[
     "shape",
     "unsuited_rule",
     "unsuited_leaf",
+    "dtype",
+    "abstract_leaf",
     "layout",
     "collision",
     "stack_gap",
@@ -69,6 +71,6 @@ class RuleError(FluxImportError):
 def warn(message: str) -> None:
     """Issue a `UserWarning` that points at the caller's line, however deep in the package it arose."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fluximport."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("fluximport.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -19,6 +19,10 @@ _WORDING: Mapping[ProblemKind, str] = {
     "shape": "{source} {stored}{becomes} but {target} is {wanted}.",
     "unsuited_rule": "{source}: under {rule}, {reason}",
     "unsuited_leaf": "{target}: {reason}",
+    "dtype": "{target} is {wanted}, and the file holds {stored}. A cast would lose its fraction or its imaginary part: "
+    "convert it with fx.apply.",
+    "abstract_leaf": "{target} is not imported, and like= has only its shape, so it would be left abstract. "
+    "Pass real arrays, an fx.blueprint, or a function that builds the module.",
     "layout": "{source}: {reason}",
     "collision": "{target} is the target of more than one source: {sources}. Skip or move all but one. "
     "For numbered blocks, keep the index in the target, or use fx.stack.",
@@ -45,6 +49,9 @@ _WORDING: Mapping[ProblemKind, str] = {
 def words(problem: Problem) -> str:
     """What is wrong, without the advice that takes a search."""
     facts = dict(problem.facts)
+    if problem.kind == "shape" and problem.source == problem.target and facts["stored"] == facts["shape"]:
+        found, wanted = format_shape(facts["shape"]), format_shape(facts["wanted"])
+        return f"{problem.source} is {found} in the file and {wanted} in the model."
     if problem.kind == "shape":
         facts["becomes"] = "" if facts["stored"] == facts["shape"] else f" becomes {format_shape(facts['shape'])},"
     for key, value in facts.items():

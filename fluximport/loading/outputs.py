@@ -70,14 +70,8 @@ class Outputs:
         if may_cast and is_floating(wanted):
             chosen = _floating_dtype(self._by_path(path)) if self._by_path else self._for_all
             wanted = wanted if chosen is None else chosen
-        if stored.kind == "c" and wanted.kind != "c":
-            self.problems.append(
-                unsuited(path, f"it is {wanted.name}, and would lose the imaginary part of a {stored.name}.")
-            )
-        elif is_floating(stored) and wanted.kind in "biu":
-            self.problems.append(
-                unsuited(path, f"it is {wanted.name}, and the file holds {stored.name}. Convert it with fx.apply.")
-            )
+        if (stored.kind == "c" and wanted.kind != "c") or (is_floating(stored) and wanted.kind in "biu"):
+            self.problems.append(Problem("dtype", target=path, facts={"stored": stored.name, "wanted": wanted.name}))
         dtype, sharding = wanted, None
         try:
             dtype = self._jax_dtype(wanted)
@@ -105,11 +99,7 @@ def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[Problem]:
-    reason = (
-        "it is not imported, and like= has only its shape, so it would be left abstract. "
-        "Pass real arrays, an fx.blueprint, or a function that builds the module."
-    )
-    return [unsuited(slot.path, reason) for slot in kept if not slot.has_initial]
+    return [Problem("abstract_leaf", target=slot.path) for slot in kept if not slot.has_initial]
 
 
 def kept_values(target: Target, kept: Mapping[Slot, Output]) -> dict[Slot, Any]:
