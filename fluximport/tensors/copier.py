@@ -26,7 +26,7 @@ class Copier:
     """A context manager that runs copies in the background. Leaving it abandons those that are not done.
 
     `tensors` are those that will be read. A result that exists only whole is computed once for all of them, and is
-    dropped when the last one that uses it has been through `parts` or `slabs`.
+    dropped when the last one that uses it has been through `parts`, `slabs` or `release`.
     """
 
     def __init__(self, tensors: Iterable[Readable] = ()) -> None:
@@ -58,10 +58,10 @@ class Copier:
         """Yield the parts in which one of the copier's tensors is read. Start each before taking the next."""
         for part in parts:
             self._hold(part)
-        self._release(tensor)
+        self.release(tensor)
         for part in parts:
             yield part
-            self._release(part)
+            self.release(part)
 
     def start(self, copies: Iterable[Copy]) -> Pending:
         pending = Pending(self._workers)
@@ -70,8 +70,8 @@ class Copier:
             storage = self._resolve(copy.storage, resolved)
             if storage is not copy.storage:
                 copy = copy._replace(storage=storage)
-            # A storage that reads through wide gaps is slow to answer, and wants its requests side by side.
-            is_distant = storage.gap_bytes > Storage.gap_bytes
+            # A distant storage wants even small requests side by side.
+            is_distant = storage.is_distant
             if not is_distant and copy.out.nbytes <= _INLINE_BYTES:
                 if not copy_at_once(copy):
                     self._run(copy.in_file_order(), resolved)
@@ -108,7 +108,7 @@ class Copier:
         if result is not storage and storage in self._users:
             self._resolved[storage] = result
             for tensor in storage.inputs:
-                self._release(tensor)
+                self.release(tensor)
         return result
 
     def _hold(self, tensor: Readable) -> None:
@@ -117,7 +117,8 @@ class Copier:
             for below in storage.inputs if count == 1 else ():
                 self._hold(below)
 
-    def _release(self, tensor: Readable) -> None:
+    def release(self, tensor: Readable) -> None:
+        """Say that every copy of one of the copier's tensors has been started."""
         for storage in tensor.storages():
             if (count := self._users.get(storage, 0)) > 1:
                 self._users[storage] = count - 1
@@ -125,7 +126,7 @@ class Copier:
                 del self._users[storage]
                 # A storage that was computed has released its inputs already.
                 for below in () if self._resolved.pop(storage, None) else storage.inputs:
-                    self._release(below)
+                    self.release(below)
 
 
 def _tasks(copy: Copy, task_bytes: int) -> Iterator[Copy]:

@@ -69,8 +69,10 @@ class Copy(NamedTuple):
     def tasks(self, task_bytes: int) -> Iterator["Copy"]:
         """Cut a copy that is in file order into runs of whole tiles, of at most about `task_bytes`."""
         axis, count = self._tiling()
-        tile_bytes = count * math.prod(self.out.shape[axis + 1 :]) * self.out.itemsize
-        return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // tile_bytes)))
+        sizes = shapes.row_major_strides(self.out.shape, self.out.itemsize)
+        if (outer := next((a for a in range(axis) if sizes[a] <= task_bytes), None)) is not None:
+            axis, count = outer, 1
+        return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // (count * sizes[axis]))))
 
     def _tiling(self) -> tuple[int, int]:
         """The axis along which to cut, and how many of its indices make a tile."""

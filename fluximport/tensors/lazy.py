@@ -76,8 +76,8 @@ class LazyTensor(ABC):
         """Cast on reading. An overflow is then an error about `name`."""
 
     @abstractmethod
-    def whole(self, *, is_final: bool = False) -> "LazyTensor":
-        """The same values, read all at once before any part is taken. `is_final` says that no cast will follow."""
+    def whole(self) -> "LazyTensor":
+        """The same values, read all at once before any part is taken."""
 
     def region(self, index: Sequence[slice]) -> "LazyTensor":
         """Slice the leading axes."""

@@ -38,6 +38,11 @@ class Storage(ABC):
     is_unrounded: bool = False
     """Whether the values have more digits than their tensor's dtype. A cast starts from these, and so rounds once."""
 
+    @property
+    def is_distant(self) -> bool:
+        """Whether it is slow to answer, which is what makes wide gaps worth reading through."""
+        return self.gap_bytes > Storage.gap_bytes
+
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill up to 1,024 buffers, in turn, with the bytes from `offset` on."""

@@ -81,8 +81,8 @@ class View(LazyTensor):
     def astype(self, dtype: DTypeLike, name: str = "a tensor") -> LazyTensor:
         return self if np.dtype(dtype) == self.dtype else self._astype(np.dtype(dtype), name)
 
-    def whole(self, *, is_final: bool = False) -> LazyTensor:
-        held = self.dtype if is_final else self._precise_dtype()
+    def whole(self) -> LazyTensor:
+        held = self._precise_dtype()
         return window_on(WholeStorage(self.astype(held)), self.shape, held, self.dtype)
 
     def _regroup(self, shape: Shape) -> LazyTensor | None:

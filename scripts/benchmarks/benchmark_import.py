@@ -52,6 +52,7 @@ class Case:
     stack: bool = False
     cold: bool = False
     devices: int = 1
+    by_rows: bool = False
     contenders: tuple[str, ...] = ("fluximport", "recipe", "plain read")
 
 
@@ -67,7 +68,10 @@ CASES = {
     "cold cache": Case("linear.safetensors", cold=True),
     "4 shard files": Case("linear-in-4-files"),
     "4 devices": Case("linear.safetensors", devices=4),
-    "embedding on 4 devices": Case("embedding.safetensors", "embedding", devices=4, contenders=WITH_ORBAX),
+    "4 devices, by inputs": Case("linear.safetensors", devices=4, by_rows=True),
+    "embedding on 4 devices": Case(
+        "embedding.safetensors", "embedding", devices=4, by_rows=True, contenders=WITH_ORBAX
+    ),
 }
 
 
@@ -98,7 +102,7 @@ def sharding_for(case: Case) -> Callable[[int], Any]:
 
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
     by_rank = {1: jax.sharding.NamedSharding(mesh, jax.P("x")), 2: jax.sharding.NamedSharding(mesh, jax.P(None, "x"))}
-    if case.rule == "embedding":
+    if case.by_rows:
         by_rank[2] = by_rank[1]
     return lambda rank: by_rank[rank] if case.devices > 1 else None
 
@@ -253,14 +257,18 @@ def main() -> None:
     if arguments.one:
         print(json.dumps(measure(CASES[arguments.cases[0]], arguments.one, arguments.folder)))
         return
+    from fluximport.tensors.native.kernel import best_kernel
+
+    print(f"Copies by {f'the {kernel.name} kernel' if (kernel := best_kernel()) else 'NumPy: no kernel is built'}")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.folder or Path(scratch)).mkdir(exist_ok=True)
         for name in arguments.cases:
             figures = results[name] = benchmark(name, folder, arguments.repeats)
-            ratio = figures["recipe"]["seconds"] / figures["fluximport"]["seconds"]
-            cells = "; ".join(f"{c} {f['seconds']:.2f} s, {f['peak']:.0f} MiB" for c, f in figures.items())
-            print(f"{name} ({figures['fluximport']['result']:.0f} MiB): {cells}; {ratio:.1f}x the recipe", flush=True)
+            ours, recipe, plain = (figures[c]["seconds"] for c in ("fluximport", "recipe", "plain read"))
+            ratios = f"{recipe / ours:.1f}x as fast as the recipe, {ours / plain:.1f}x the time of a plain read"
+            cells = "; ".join(f"{c} {f['seconds']:.3f} s, {f['peak']:.0f} MiB" for c, f in figures.items())
+            print(f"{name} ({figures['fluximport']['result']:.0f} MiB): {cells}; {ratios}", flush=True)
     if arguments.plot:
         plot(results, arguments.plot)
 

@@ -15,6 +15,7 @@ import fluximport as fx
 from fluximport.loading import placement
 from fluximport.storage import local
 from tests.rule_chains import random_case
+from tests.storage.server import serving
 from tests.support import assert_same_trees, by_path, normal
 
 WEIGHTS = {"fc.weight": normal(8, 8), "fc.bias": normal(8)}
@@ -186,3 +187,32 @@ def test_replicas_can_be_donated_and_updated(mesh):
     updated = jax.jit(lambda x: x + 1, donate_argnums=0)(bias)
     for shard in updated.addressable_shards:
         np.testing.assert_array_equal(shard.data, WEIGHTS["fc.bias"] + 1)
+
+
+@pytest.mark.parametrize("spec", [P(None, "y"), P(None, "y", "x"), P("x", "y"), P(None, None, "y")])
+@pytest.mark.parametrize("max_host_bytes", [2 << 20, 512 << 20])
+def test_a_stacked_remote_tensor_is_fetched_once_within_the_setting(mesh, spec, max_host_bytes):
+    weights = {f"l.{i}.weight": normal(512, 512) + i for i in range(6)}
+    rules, sharding = [fx.linear("l.*"), fx.stack("l.{i}", "l")], NamedSharding(mesh, spec)
+    with serving() as server, jax.set_mesh(mesh):
+        server.files["/m.safetensors"] = safetensors.numpy.save(weights)
+        url = f"{server.url}/m.safetensors"
+        with fx.plan_import(url, rules, sharding=sharding, max_host_bytes=max_host_bytes) as plan:
+            server.sent = 0
+            kernel = plan.load()["params"]["l"]["kernel"]
+            assert plan.host_cost()[0] == server.sent == kernel.nbytes
+            assert plan.host_cost()[1] <= 1.5 * max_host_bytes
+    assert kernel.sharding == sharding
+    np.testing.assert_array_equal(kernel, np.stack([weight.T for weight in weights.values()]))
+
+
+def test_a_users_function_runs_once_for_all_shards_and_is_counted(mesh):
+    calls = []
+    step = fx.apply(lambda values: calls.append(values.any()) or values + 1)
+    weight = normal(512, 512)
+    plan = fx.plan_import(
+        {"w": weight}, [fx.param("w", steps=[step])], sharding=NamedSharding(mesh, P("x", "y")), max_host_bytes=1
+    )
+    np.testing.assert_array_equal(plan.load()["params"]["w"], weight + 1)
+    assert sum(calls) == 1
+    assert plan.host_cost()[1] == 2 * weight.nbytes + weight.nbytes // 8
