@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fluximport.rules import (
         Rule,
         Step,
+        add,
         apply,
         attention,
         batch_norm,
@@ -82,6 +83,7 @@ __all__ = [
     "RuleError",
     "Step",
     "Trace",
+    "add",
     "apply",
     "attention",
     "batch_norm",

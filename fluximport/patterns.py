@@ -9,6 +9,9 @@ from fluximport.errors import RuleError
 _WILDCARD = re.compile(r"(\*|\{\w+\})")
 _ANY_SEGMENTS = re.compile(r"\*\*|\{(\w+)\*\*\}")
 _FIELD = re.compile(r"\{(\w+)(?:\*\*)?\}")
+_FIELD_OR_SUM = re.compile(r"\{(?:(\d+) ?\* ?)?(\w+)(?:\*\*| ?([+-]) ?(\d+))?\}")
+FROM_END = re.compile(r"\{-([1-9]\d*)\}(?![^.])")
+"""In a target, a number that counts from the highest that the model has. Filling a target leaves it in place."""
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _INDEX_FIELDS = "ijklmn"
 
@@ -24,6 +27,10 @@ def prefixes(name: str) -> Iterator[str]:
     while name:
         name = name.rpartition(".")[0]
         yield name
+
+
+def is_index(segment: str) -> bool:
+    return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 
 def last_word(name: str) -> str:
@@ -116,15 +123,14 @@ def _captured(found: re.Match[str]) -> Captures:
 
 
 class Template:
-    """A dotted name with `{name}` fields, which take a pattern's captures."""
+    """A dotted name with fields that take a pattern's captures: `{name}`, or a sum such as `{4*i+1}`."""
 
     def __init__(self, text: str, pattern: Pattern, extra_fields: Collection[str] = ()) -> None:
         if not isinstance(text, str):
             raise RuleError(f"a target is a dotted name such as 'layers.{{i}}.fc', not {text!r}")
         self.text = text
-        self._parts = _FIELD.split(text)
-        self.fields = self._parts[1::2]
-        if any(char in "".join(self._parts[::2]) for char in "*{}"):
+        self.fields = [field[2] for field in _FIELD_OR_SUM.finditer(text)]
+        if any(char in FROM_END.sub("", _FIELD_OR_SUM.sub("", text)) for char in "*{}"):
             raise RuleError(
                 f"the target {text!r} has a wildcard or a stray brace. Capture that part in the pattern, "
                 "as `{i}` or `{path**}`, and write the same in the target."
@@ -134,9 +140,15 @@ class Template:
                 raise RuleError(f"the target {text!r} uses {{{field}}}, which {pattern.text!r} does not capture")
 
     def fill(self, captures: Captures) -> str:
-        parts = self._parts.copy()
-        parts[1::2] = [captures[field] for field in self.fields]
-        return ".".join(filter(None, "".join(parts).split(".")))
+        def value(field: re.Match[str]) -> str:
+            factor, name, sign, amount = field.groups()
+            if factor is None and sign is None:
+                return captures[name]
+            if not is_index(captures[name]):
+                raise RuleError(f"the target {self.text!r} needs a number for {{{name}}}, not {captures[name]!r}")
+            return str(int(factor or 1) * int(captures[name]) + (int(sign + amount) if sign else 0))
+
+        return ".".join(filter(None, _FIELD_OR_SUM.sub(value, self.text).split(".")))
 
 
 def with_spanning_captures(*texts: str) -> list[str]:

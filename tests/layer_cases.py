@@ -313,6 +313,16 @@ CASES = {
     "deep optimized lstm": deep_recurrent(nn.LSTM, linen.OptimizedLSTMCell, nnx.OptimizedLSTMCell, fx.lstm),
     "deep gru": deep_recurrent(nn.GRU, linen.GRUCell, None, fx.gru),
     "deep gru without biases": deep_recurrent(nn.GRU, linen.GRUCell, nnx.GRUCell, fx.gru),
+    "deep rnn": replace(deep_recurrent(nn.RNN, linen.SimpleCell, nnx.SimpleCell, fx.gru), rules=[]),
+    "rnn cell": Case(
+        lambda: nn.RNNCell(4, 4),
+        lambda: linen.SimpleCell(4),
+        lambda r: nnx.SimpleCell(4, 4, rngs=r),
+        [],
+        (2, 4),
+        lambda module, x: module(x, -x),
+        lambda module, x: module(-x, x)[1],
+    ),
     "lstm without biases": Case(
         lambda: nn.LSTM(4, 4, batch_first=True, bias=False),
         lambda: linen.RNN(linen.LSTMCell(4, parent=None)),

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fluximport.patterns import for_every_block, is_plain, join
+from fluximport.patterns import for_every_block, is_index, is_plain, join
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import PROJECTIONS, attention
 from fluximport.rules.layers.projections import separate_projections
 from fluximport.rules.model import spellings
-from fluximport.rules.moves import is_index, rename, stack
+from fluximport.rules.moves import rename, stack
 from fluximport.rules.rule import Rule
 from fluximport.text import listing
 

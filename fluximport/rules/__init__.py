@@ -1,7 +1,7 @@
 """The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
 
 from fluximport.rules.edits import skip, tie
-from fluximport.rules.fusion import concat, split
+from fluximport.rules.fusion import add, concat, split
 from fluximport.rules.layers.attention import attention
 from fluximport.rules.layers.conv import conv, conv_transpose, patch_embed
 from fluximport.rules.layers.custom import layer, param
@@ -21,6 +21,7 @@ from fluximport.rules.steps.step import Step, flip, reshape, transpose
 __all__ = [
     "Rule",
     "Step",
+    "add",
     "apply",
     "attention",
     "batch_norm",

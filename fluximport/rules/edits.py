@@ -1,8 +1,8 @@
 """The state dict that rules edit, and the rules `skip` and `tie`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from fluximport.errors import Problem
 from fluximport.patterns import Pattern, Template, join, prefixes, with_spanning_captures
@@ -56,8 +56,9 @@ class StateDict:
             self.optional.add(name)
 
 
-SizeInModel = Callable[[str], int | None]
-"""From the name of an entry to the number of elements in the leaf that it is bound for, where that is known."""
+class SizeInModel(Protocol):
+    def __call__(self, entry: str, axis: str = "", /) -> int | None:
+        """The size of the leaf that an entry is bound for, or of an axis that its rule's layout names, if known."""
 
 
 class EditResult(NamedTuple):

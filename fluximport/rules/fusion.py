@@ -1,4 +1,4 @@
-"""Rules that cut fused layers apart, and fuse separate ones."""
+"""Rules that cut fused layers apart, and make one of several."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -6,14 +6,16 @@ from fluximport.errors import Problem, RuleError
 from fluximport.patterns import Captures, Pattern, Template
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
-from fluximport.rules.steps.arithmetic import Concat
+from fluximport.rules.steps.arithmetic import BiasSum, Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape
 from fluximport.rules.values import Misfit, Value
-from fluximport.text import format_shape
+from fluximport.text import format_shape, listing
 
 # How a layer's name leads to its tensors: `fc.weight`, `in_proj_weight`, or the name is a tensor's own.
 _SUFFIXES = {".weight": ".weight", "_weight": ".weight", "": "", ".bias": ".bias", "_bias": ".bias"}
+
+Groups = int | str | None
 
 
 def _tensors_of(state: StateDict, layer: str) -> dict[str, Value]:
@@ -24,9 +26,9 @@ def _tensors_of(state: StateDict, layer: str) -> dict[str, Value]:
 class _Fusion(Edit):
     """What `split` and `concat` share: they work on one axis of a layer, which may be cut into groups."""
 
-    def __init__(self, call: str, pattern: str, groups: int, stored: Stored, axis: int | None) -> None:
+    def __init__(self, call: str, pattern: str, groups: Groups, stored: Stored, axis: int | None) -> None:
         super().__init__(call, pattern)
-        if groups < 1:
+        if not isinstance(groups, str | None) and groups < 1:
             raise RuleError(f"{call}: groups= must be at least 1")
         if not isinstance(axis, int | None):
             raise RuleError(f"{call}: axis= is one whole number")
@@ -62,6 +64,13 @@ class _Fusion(Edit):
             )
         return bias_axis
 
+    def _group_count(self, entries: Sequence[str], size_in_model: SizeInModel) -> int | None:
+        if not isinstance(self._groups, str):
+            return self._groups
+        if count := next(filter(None, (size_in_model(entry, self._groups) for entry in entries)), None):
+            return count
+        raise Misfit(f"like= gives no size for {self._groups!r} in the layout of a rule for {listing(entries)}")
+
     def _doubts(self, layer: str, tensors: Mapping[str, Value], size_in_model: int | None) -> Iterator[Problem]:
         """A convolution has its outputs first, but a bare tensor of the same rank may have experts there."""
         bare = tensors.get("")
@@ -93,7 +102,13 @@ def cut(value: Value, sizes: Sequence[int], axis: int = 0) -> Iterator[Value]:
 
 class _Split(_Fusion):
     def __init__(
-        self, name: str, into: Sequence[str], sizes: Sequence[int] | None, groups: int, stored: Stored, axis: int | None
+        self,
+        name: str,
+        into: Sequence[str],
+        sizes: Sequence[int] | None,
+        groups: Groups,
+        stored: Stored,
+        axis: int | None,
     ) -> None:
         options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
         super().__init__(call_text("split", name, into, **options, axis=axis), name, groups, stored, axis)
@@ -103,43 +118,50 @@ class _Split(_Fusion):
             or (sizes is not None and (len(sizes) != len(into) or min(sizes) < 1))
         ):
             raise RuleError(f"{self!r}: `into` is a list of names, and sizes= has one positive size for each")
+        if groups is None and sizes is None:
+            raise RuleError(f"{self!r}: groups=None takes as many groups as fit, so it needs their sizes=")
         self._into = [Template(part, self._pattern) for part in into]
         self._sizes = sizes
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         layers, problems = self._layers(state), list[Problem]()
         for layer, captures in layers:
-            tensors, sizes = _tensors_of(state, layer), self._sizes
+            tensors, sizes, groups = _tensors_of(state, layer), self._sizes, None
             for suffix, value in tensors.items():
                 del state.entries[layer + suffix]
                 names = [template.fill(captures) + _SUFFIXES[suffix] for template in self._into]
                 try:
                     axis = self._axis_of(tensors, suffix)
                     sizes = sizes or _sizes_in_model(value, axis, [size_in_model(name) for name in names])
-                    for name, part in zip(names, self._parts(value, axis, sizes), strict=True):
+                    groups = (
+                        groups
+                        or self._group_count(names, size_in_model)
+                        or max(1, value.shape[axis] // sum(sizes or ()))
+                    )
+                    for name, part in zip(names, self._parts(value, axis, sizes, groups), strict=True):
                         state.add(name, part, in_out=self.mixes_layouts or value.in_out)
                 except Misfit as misfit:
                     problems.append(self.problem(f"{layer}{suffix}", misfit))
             problems += self._doubts(layer, tensors, size_in_model(self._into[0].fill(captures)))
         return EditResult(bool(layers), problems)
 
-    def _parts(self, value: Value, axis: int, sizes: Sequence[int] | None) -> list[Value]:
-        sizes = self._sizes_per_group(value.shape[axis], sizes)
-        if self._groups == 1:
+    def _parts(self, value: Value, axis: int, sizes: Sequence[int] | None, groups: int) -> list[Value]:
+        sizes = self._sizes_per_group(value.shape[axis], sizes, groups)
+        if groups == 1:
             return list(cut(value, sizes, axis))
-        return [_ungrouped(part, axis) for part in cut(_grouped(value, axis, self._groups), sizes, axis + 1)]
+        return [_ungrouped(part, axis) for part in cut(_grouped(value, axis, groups), sizes, axis + 1)]
 
-    def _sizes_per_group(self, total: int, sizes: Sequence[int] | None) -> Sequence[int]:
+    def _sizes_per_group(self, total: int, sizes: Sequence[int] | None, groups: int) -> Sequence[int]:
         count = len(self._into)
         if sizes is None:
-            if total % (count * self._groups):
-                raise Misfit(f"its {total} outputs do not divide into {count * self._groups} equal parts. Pass sizes=.")
-            return [total // (count * self._groups)] * count
-        if sum(sizes) * self._groups == total:
+            if total % (count * groups):
+                raise Misfit(f"its {total} outputs do not divide into {count * groups} equal parts. Pass sizes=.")
+            return [total // (count * groups)] * count
+        if sum(sizes) * groups == total:
             return sizes
-        if sum(sizes) != total or any(size % self._groups for size in sizes):
+        if sum(sizes) != total or any(size % groups for size in sizes):
             raise Misfit(f"it has {total} outputs, which sizes= and groups= do not add up to")
-        return [size // self._groups for size in sizes]
+        return [size // groups for size in sizes]
 
 
 def _sizes_in_model(value: Value, axis: int, leaves: Sequence[int | None]) -> list[int] | None:
@@ -156,7 +178,7 @@ def split(
     into: Sequence[str],
     *,
     sizes: Sequence[int] | None = None,
-    groups: int = 1,
+    groups: Groups = 1,
     stored: Stored = "out_in",
     axis: int | None = None,
 ) -> Rule:
@@ -167,6 +189,7 @@ def split(
         into: The whole names of the parts, which may use the pattern's captures.
         sizes: The outputs of each part, in all or per group. By default they are read from `like`, or else equal.
         groups: How many times the parts take turns: with one group per head, the file has q, k, v, q, k, v...
+            It may be the name of an axis in a part's `layout=`, or None for as many as `sizes` allow.
         stored: `"in_out"` if the output axis of the weight is its last.
         axis: The weight's axis to cut, if it is another, as in fused experts. The bias follows.
     """
@@ -174,7 +197,7 @@ def split(
 
 
 class _Concat(_Fusion):
-    def __init__(self, names: Sequence[str], into: str, groups: int, stored: Stored, axis: int | None) -> None:
+    def __init__(self, names: Sequence[str], into: str, groups: Groups, stored: Stored, axis: int | None) -> None:
         options = {"groups": groups if groups != 1 else None, "stored": shown_stored(stored), "axis": axis}
         call = call_text("concat", names, into, **options)
         if not isinstance(names, list | tuple) or not names:
@@ -187,33 +210,65 @@ class _Concat(_Fusion):
         layers, problems = self._layers(state), list[Problem]()
         for first, captures in layers:
             names, into = [first, *(template.fill(captures) for template in self._others)], self._into.fill(captures)
-            parts = [_tensors_of(state, name) for name in names]
+            parts, groups = [_tensors_of(state, name) for name in names], None
             for suffix in dict.fromkeys(suffix for part in parts for suffix in part):
                 absent = [name + suffix for name in names if state.entries.pop(name + suffix, None) is None]
                 try:
                     if absent:
                         raise Misfit(f"{absent[0]} is absent, and every part needs the same tensors")
+                    groups = groups or self._group_count([into + _SUFFIXES[suffix]], size_in_model) or 1
                     in_out = self.mixes_layouts or parts[0][suffix].in_out
-                    state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix), in_out=in_out)
+                    state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix, groups), in_out=in_out)
                 except Misfit as misfit:
                     problems.append(self.problem(first + suffix, misfit))
             problems += self._doubts(first, parts[0], size_in_model(into))
         return EditResult(bool(layers), problems)
 
-    def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str) -> Value:
+    def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str, groups: int) -> Value:
         values, axis = [part[suffix] for part in parts], self._axis_of(parts[0], suffix)
         if len({(len(part[suffix].shape), self._axis_of(part, suffix)) for part in parts}) > 1:
             raise Misfit("the parts differ in rank or in how they are stored")
-        if self._groups == 1:
+        if groups == 1:
             return Value.of(Concat(axis), values)
-        return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, self._groups) for v in values]), axis)
+        return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, groups) for v in values]), axis)
 
 
 def concat(
-    names: Sequence[str], into: str, *, groups: int = 1, stored: Stored = "out_in", axis: int | None = None
+    names: Sequence[str], into: str, *, groups: int | str = 1, stored: Stored = "out_in", axis: int | None = None
 ) -> Rule:
     """Fuse layers, weights and biases, into one along their output axis, or along `axis`. The opposite of `split`.
 
     The first of `names` is a pattern; the others and `into` may use its captures.
     """
     return _Concat(names, into, groups, stored, axis)
+
+
+class _Add(Edit):
+    def __init__(self, names: Sequence[str], into: str) -> None:
+        call = call_text("add", names, into)
+        if not isinstance(names, list | tuple) or len(names) != 2:
+            raise RuleError(f"{call}: the first argument is a list of two tensors' names")
+        super().__init__(call, names[0])
+        self._pattern = Pattern(names[0])
+        self._other, self._into = Template(names[1], self._pattern), Template(into, self._pattern)
+
+    def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        matches, problems = self._pattern.select(state.candidates(self._pattern)), list[Problem]()
+        for name, captures in matches:
+            first, second = (state.entries.pop(each, None) for each in (name, self._other.fill(captures)))
+            try:
+                if first is None or second is None or first.shape != second.shape:
+                    raise Misfit(f"{self._other.fill(captures)} is absent, or has another shape")
+                state.add(self._into.fill(captures), Value.of(BiasSum(), [first, second]))
+            except Misfit as misfit:
+                problems.append(self.problem(name, misfit))
+        return EditResult(bool(matches), problems)
+
+
+def add(names: Sequence[str], into: str) -> Rule:
+    """Sum two tensors that the model holds as one, such as a recurrent cell's biases.
+
+    The first of `names` is a pattern, and the other names may use its captures. An export puts the sum in the first,
+    and zeros in the second.
+    """
+    return _Add(names, into)

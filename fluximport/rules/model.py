@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fluximport.rules.moves import is_index
+from fluximport.patterns import FROM_END, is_index
 
 if TYPE_CHECKING:
     from fluximport.rules.layers.kind import Layer
@@ -69,7 +69,7 @@ class Model:
     def find(self, name: str) -> list[Node]:
         """The nodes that `name` may mean: `x.0` is any of `x_0`, `x/0`, `x/layers_0` and `x/layers/0`."""
         if name not in self._found:
-            self._found[name] = list(dict.fromkeys(self._search(name)))
+            self._found[name] = list(dict.fromkeys(self._search(self._counted(name))))
         return self._found[name]
 
     def layer_at(self, name: str) -> "Layer | None":
@@ -78,7 +78,7 @@ class Model:
 
     def slots_at(self, name: str, collection: str = "params") -> list[tuple[Slot, Path]]:
         """The leaves that `name` may mean, and where. The collection only breaks a tie."""
-        parent, _, leaf = name.rpartition(".")
+        parent, _, leaf = self._counted(name).rpartition(".")
         nodes = (
             self.find(name) if is_index(leaf) else [n.children[leaf] for n in self.find(parent) if leaf in n.children]
         )
@@ -86,6 +86,19 @@ class Model:
         if len(found) > 1:
             return [item for item in found.items() if item[0].collection == collection] or list(found.items())
         return list(found.items())
+
+    def _counted(self, name: str) -> str:
+        """The name with a number in place of each `{-n}`: the n-th highest among the siblings."""
+        while "{-" in name and (field := FROM_END.search(name)):
+            parent, _, stem = name[: field.start()].rpartition(".")
+            keys = (
+                key.removeprefix(stem) for node in self.find(parent) for key in node.children if key.startswith(stem)
+            )
+            numbers = sorted({int(key) for key in keys if is_index(key)})
+            if len(numbers) < int(field[1]):
+                break
+            name = f"{name[: field.start()]}{numbers[-int(field[1])]}{name[field.end() :]}"
+        return name
 
     def _search(self, name: str) -> Iterator[Node]:
         parent, _, key = name.rpartition(".")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fluximport.errors import RuleError
-from fluximport.patterns import Pattern, Template, join
+from fluximport.patterns import Pattern, Template, is_index, join
 from fluximport.rules.indexes import PatternIndex
 from fluximport.rules.rule import Rule, call_text
 
@@ -50,10 +50,6 @@ class Move(Rule):
             return moved, ()
         index = captures[self._dropped[0]]
         return (moved, (Position(self, root, self._axis, int(index)),)) if is_index(index) else None
-
-
-def is_index(segment: str) -> bool:
-    return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 
 class Moved(NamedTuple):

@@ -17,7 +17,7 @@ def test_a_layer_computes_what_pytorch_does(name, api):
     model = case.torch_model()
     like, run = case.flax_model(api)
     explicit = fx.plan_import(model.state_dict(), case.always + case.rules, like=like)
-    assert not any(row.inferred for row in explicit.rows)
+    assert all(row.inferred != bool(case.always + case.rules) for row in explicit.rows)
     for plan in (explicit, fx.plan_import(model.state_dict(), case.always, like=like)):
         np.testing.assert_allclose(run(plan.load()), case.expected(model), atol=1e-5)
 

@@ -49,7 +49,7 @@ class Features:
         state = StateDict({name + _WEIGHT: from_array(np.arange(start, end)) for name, start, end in bounds})
         for rule in rules:
             if isinstance(rule, Edit):
-                rule.edit(state, lambda name: None)
+                rule.edit(state, lambda *_: None)
         return {
             name.removesuffix(_WEIGHT): value.tensor.read()
             for name, value in state.entries.items()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fluximport.errors import Problem, unsuited
+from fluximport.patterns import FROM_END
 from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.claim import Claimed, Failure, Item
 from fluximport.rules.engine.matching import Leaf, Request
@@ -84,6 +85,8 @@ class _Placement:
         if not path:
             problems.append(Problem("empty_target", item.value.entries()[0]))
         elif self._model is None:
+            if "{-" in path and FROM_END.search(path) and not FROM_END.search(item.value.entries()[0]):
+                problems.append(unsuited(path, "its number counts from the end of the model, so pass that as like=."))
             place = (item.collection, *linen_path(path))
             self.items.setdefault(place, {}).setdefault(place, []).append(item)
         elif len(slots := self._model.slots_at(path, item.collection)) > 1:

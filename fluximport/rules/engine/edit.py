@@ -11,6 +11,7 @@ from fluximport.rules.layers.conv import ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.layer_rule import LayerRule, Scope
 from fluximport.rules.reparametrizations import Parts, find_parts, merge
 from fluximport.rules.rule import Rule
+from fluximport.rules.steps.layout import named_size
 from fluximport.rules.values import Misfit
 
 
@@ -49,7 +50,11 @@ class _LaterStages:
         self._scope = Scope({}, request.model, request.moves)
         self._index = PatternIndex([rule.pattern for rule in request.layer_rules])
 
-    def size_in_model(self, entry: str) -> int | None:
+    def size_in_model(self, entry: str, axis: str = "") -> int | None:
+        if axis:
+            rule = next((rule for rule in self._rules_near(entry) if rule.leaf_for(entry) is not None), None)
+            shape = self._scope.shape_at(rule.leaf_for(entry) or "") if rule else None
+            return named_size(rule.steps_for(entry), shape, axis) if rule and shape else None
         if (leaf := self._leaf_by_rule(entry)) is not None:
             return self._scope.size_at(leaf)
         module, _, tensor = entry.rpartition(".")

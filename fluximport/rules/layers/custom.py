@@ -25,6 +25,9 @@ class CustomConversion(Conversion):
     def leaves(self) -> Mapping[str, str]:
         return {tensor: leaf for tensor, (leaf, _) in self.tensors.items()}
 
+    def steps(self, tensor: str) -> Sequence[Step]:
+        return self.tensors[tensor][1]
+
     def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         claimed = join(layer.name, "weight") if rule.matches_tensors else layer.name
         if rule.pattern.match(claimed) is None:

@@ -148,6 +148,10 @@ class Conversion(ABC):
         """The leaf that each tensor becomes, for those that become one leaf."""
         return {}
 
+    def steps(self, tensor: str) -> Sequence[Step]:
+        """The steps that the user wrote for one of `leaves`."""
+        return ()
+
     def twins(self, rule: "LayerRule", layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         """Where the layer's outputs are in JAX, or None if the rule would pass over the layer."""
         # These PyTorch layers have no tensor called `weight`.
@@ -185,10 +189,18 @@ class LayerRule(Rule):
 
     def leaf_for(self, entry: str) -> str | None:
         """The path that the rule gives one tensor, if it makes one leaf of it."""
-        for tensor, leaf in self.convert.leaves().items():
+        found = self._split(entry)
+        return found and join(self.target(found[0]), self.convert.leaves()[found[1]])
+
+    def steps_for(self, entry: str) -> Sequence[Step]:
+        return self.convert.steps(found[1]) if (found := self._split(entry)) else ()
+
+    def _split(self, entry: str) -> tuple[str, str] | None:
+        """The module that the rule matches, and the tensor's name in it."""
+        for tensor in self.convert.leaves():
             module = entry.removesuffix(tensor).removesuffix(".") if tensor else entry
             if join(module, tensor) == entry and self.pattern.match(module) is not None:
-                return join(self.target(module), leaf)
+                return module, tensor
         return None
 
 

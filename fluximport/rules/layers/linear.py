@@ -63,6 +63,11 @@ class LinearConversion(Conversion):
     def leaves(self) -> Mapping[str, str]:
         return {"weight": self.kernel, "bias": self.bias}
 
+    def steps(self, tensor: str) -> Sequence[Step]:
+        if self.layout is None:
+            return ()
+        return [self.layout if tensor == "weight" else self.layout.of_axis(-1 if self.in_out else 0)]
+
     def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         """A layout reorders the outputs as it does the bias."""
         found = super().twins(rule, layer, other)

@@ -126,6 +126,16 @@ def _solve(equations: Sequence[Equation], given: Mapping[str, int]) -> dict[str,
     return sizes
 
 
+def named_size(steps: Sequence[Step], result: tuple[int, ...], axis: str) -> int | None:
+    """The size of an axis that the last layout among the steps names, given the shape of their result."""
+    wanted: Wanted = result
+    for step in reversed(steps):
+        if isinstance(step, Layout) and wanted:
+            return _solve(_equations(step._after, wanted), dict(step._sizes)).get(axis)
+        wanted = wanted and step.wanted_before(wanted)
+    return None
+
+
 def rearrange(pattern: str, /, **sizes: int) -> Step:
     """Split, permute and merge axes, in einops notation. Sizes that the leaf's shape in `like` gives may be left out.
 
