@@ -66,7 +66,7 @@ def open_checkpoint(
     dense, axes = checked_dequantize(dequantize), checked_axes(parts)
     with collector_paused(), ExitStack() as on_failure:
         stack = on_failure.enter_context(ExitStack())
-        opened = _open(source, stack, verify, storage_options, axes)
+        opened = _open(source, stack, verify, storage_options, axes, warn_of_adapter=adapter is None)
         earlier = source._choices if isinstance(source, Checkpoint) else Choices()
         choices = replace(earlier, dequantize=dense or earlier.dequantize)
         if key is not None or raw:
@@ -154,14 +154,9 @@ def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
 
 
 def _open(
-    source: Source,
-    stack: ExitStack,
-    verify: bool,
-    storage_options: StorageOptions,
-    axes: Axes | None,
-    preferred: tuple[str, ...] = (),
+    source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions, axes: Axes | None, **how: Any
 ) -> Opened:
-    """A source's contents. `stack` closes what this call opens."""
+    """A source's contents. `stack` closes what this call opens, and `how` goes to `open_files`."""
     if isinstance(source, Checkpoint):
         opened = source._opened
         if axes is None or axes == opened.axes:
@@ -170,7 +165,7 @@ def _open(
             return opened
         # The other parts are further files, so all are opened anew.
         source, storage_options = opened.address or ({}, None)
-    opened = open_files(source, verify=verify, storage_options=storage_options, axes=axes, preferred=preferred)
+    opened = open_files(source, verify=verify, storage_options=storage_options, axes=axes, **how)
     stack.callback(opened.reading.close)
     return opened
 
@@ -178,7 +173,7 @@ def _open(
 def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions) -> OpenedAdapter:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TypeError(f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}")
-    opened = _open(source, stack, verify and not isinstance(source, Checkpoint), storage_options, None, peft.WEIGHTS)
+    opened = _open(source, stack, verify, storage_options, None, preferred=peft.WEIGHTS)
     with blame(opened.name):
         if isinstance(source, Checkpoint):
             return read_adapter(opened, source)

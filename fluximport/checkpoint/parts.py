@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.errors import CheckpointError
 from fluximport.formats.reading import Reading, Refusal, blame
-from fluximport.storage.folder import Folder
+from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions, locate, source_name
 from fluximport.tensors import LazyTensor, Storage, concatenate, elementwise
@@ -68,7 +68,10 @@ def open_parts(
             member = f"{before}{len(files) + len(absent):0{len(number)}}{after}"
             try:
                 files.append(reading.adopt(folder.open(member)))
-            except FileNotFoundError:
+            except (FileNotFoundError, Unavailable) as error:
+                # Only the file after the last part must be known to be absent.
+                if isinstance(error, Unavailable) and not absent:
+                    raise
                 absent.append(member)
             else:
                 if absent:
@@ -79,10 +82,8 @@ def open_parts(
 
 
 def _first_part(folder: Folder) -> str:
-    for member in _USUAL_NAMES:
-        with suppress(FileNotFoundError):
-            folder.open(member).close()
-            return member
+    if usual := next(filter(folder.holds, _USUAL_NAMES), None):
+        return usual
     numbered = sorted(filter(None, map(_NUMBERED.fullmatch, folder.members())), key=lambda found: found.string)
     if len({(found[1], found[3]) for found in numbered}) != 1:
         raise Refusal(f"found no one set of parts, such as {listing(_USUAL_NAMES)}. Name the first part's file.")

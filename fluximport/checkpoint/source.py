@@ -15,9 +15,9 @@ from fluximport.checkpoint.settings import read_settings
 from fluximport.errors import CheckpointError
 from fluximport.formats import live
 from fluximport.formats.detect import read_file
-from fluximport.formats.folders import open_weights
+from fluximport.formats.folders import open_source
 from fluximport.formats.reading import Contents, Reading, Refusal, blame
-from fluximport.storage.folder import Folder
+from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.sources import StorageOptions, locate, source_name
 from fluximport.tensors import Storage
 
@@ -67,6 +67,7 @@ def open_files(
     storage_options: StorageOptions = None,
     axes: Axes | None = None,
     preferred: tuple[str, ...] = (),
+    warn_of_adapter: bool = False,
 ) -> Opened:
     """Open a source that is not a checkpoint yet. In a folder, the `preferred` files come before the usual ones."""
     reading = Reading(verify=verify)
@@ -84,8 +85,10 @@ def open_files(
         on_failure.callback(reading.close)
         if axes is None:
             file, folder = locate(source, storage_options)
-            with blame(folder.name):
-                files, is_folder = [reading.adopt(file or _weights_in(folder, preferred))], file is None
+            is_folder = file is None
+            if (file := file or _first_of(folder, preferred)) is None:
+                file, folder = open_source(source, storage_options, warn_of_adapter=warn_of_adapter)
+            files = [reading.adopt(file)]
         else:
             (files, folder), is_folder = open_parts(source, storage_options, reading), False
         parts = [read_file(file, reading, folder) for file in files]
@@ -94,15 +97,17 @@ def open_files(
                 mark_placeholders(contents.tree, file.name)
                 if axes is not None:
                     check_count(contents.tree, len(files))
+        if axes is not None:
+            folder.check_unchanged()
         on_failure.pop_all()
     return Opened(source_name(source), parts, reading, folder, files, is_folder, axes, (source, storage_options))
 
 
-def _weights_in(folder: Folder, preferred: tuple[str, ...]) -> Storage:
+def _first_of(folder: Folder, preferred: tuple[str, ...]) -> Storage | None:
     for member in preferred:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, Unavailable):
             return folder.open(member)
-    return open_weights(folder)
+    return None
 
 
 def _choose(contents: Contents, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
