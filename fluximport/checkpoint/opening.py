@@ -17,7 +17,7 @@ from fluximport.checkpoint.precision import checked_dequantize
 from fluximport.checkpoint.source import Opened, Source, open_files
 from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
-from fluximport.formats.folders import open_source
+from fluximport.formats.folders import open_source, warn_of_adapter
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
 from fluximport.formats.reading import Reading, blame
@@ -66,7 +66,15 @@ def open_checkpoint(
     dense, axes = checked_dequantize(dequantize), checked_axes(parts)
     with collector_paused(), ExitStack() as on_failure:
         stack = on_failure.enter_context(ExitStack())
-        opened = _open(source, stack, verify, storage_options, axes, warn_of_adapter=adapter is None)
+        opened = _open(source, stack, verify, storage_options, axes)
+        if (
+            adapter is None
+            and opened.is_folder
+            and opened.folder
+            and opened.file
+            and not isinstance(source, Checkpoint)
+        ):
+            warn_of_adapter(opened.folder, opened.file)
         earlier = source._choices if isinstance(source, Checkpoint) else Choices()
         choices = replace(earlier, dequantize=dense or earlier.dequantize)
         if key is not None or raw:
@@ -154,9 +162,14 @@ def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
 
 
 def _open(
-    source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions, axes: Axes | None, **how: Any
+    source: Source,
+    stack: ExitStack,
+    verify: bool,
+    storage_options: StorageOptions,
+    axes: Axes | None,
+    preferred: tuple[str, ...] = (),
 ) -> Opened:
-    """A source's contents. `stack` closes what this call opens, and `how` goes to `open_files`."""
+    """A source's contents. `stack` closes what this call opens."""
     if isinstance(source, Checkpoint):
         opened = source._opened
         if axes is None or axes == opened.axes:
@@ -165,7 +178,7 @@ def _open(
             return opened
         # The other parts are further files, so all are opened anew.
         source, storage_options = opened.address or ({}, None)
-    opened = open_files(source, verify=verify, storage_options=storage_options, axes=axes, **how)
+    opened = open_files(source, verify=verify, storage_options=storage_options, axes=axes, preferred=preferred)
     stack.callback(opened.reading.close)
     return opened
 
@@ -173,7 +186,7 @@ def _open(
 def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions) -> OpenedAdapter:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TypeError(f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}")
-    opened = _open(source, stack, verify, storage_options, None, preferred=peft.WEIGHTS)
+    opened = _open(source, stack, verify, storage_options, None, peft.WEIGHTS)
     with blame(opened.name):
         if isinstance(source, Checkpoint):
             return read_adapter(opened, source)

@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any
 
 from numpy.typing import NDArray
 
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.errors import CheckpointError
+from fluximport.formats.folders import latest_step
 from fluximport.formats.reading import Reading, Refusal, blame
+from fluximport.patterns import Pattern
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions, locate, source_name
@@ -50,6 +51,7 @@ def open_parts(
     file, folder = locate(source, storage_options)
     with blame(source_name(source)):
         if file is None:
+            folder = (latest_step(folder) if folder.holds("latest") else None) or folder
             member = _first_part(folder)
         else:
             file.close()
@@ -103,23 +105,21 @@ def joined(parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes) -> li
     for file, other in zip(files, named, strict=True):
         if odd := sorted(other.keys() ^ named[0].keys()):
             raise Refusal(f"{files[0]} and {file} are not parts of one model: only one of them has {listing(odd)}")
-    for pattern in axes:
-        if not any(_matches(pattern, name) for name in named[0]):
+    axis_of: dict[str, int | None] = {}
+    for pattern, axis in axes.items():
+        if not (matches := Pattern(pattern).select(named[0])):
             raise Refusal(f"the pattern {pattern!r} in parts= matches no tensor. They are {listing(list(named[0]))}.")
+        axis_of = {name: axis for name, _ in matches} | axis_of
     # Tensors that share their bytes in every part stay tied.
     wholes: dict[Hashable, LazyTensor] = {}
     entries = []
     for name, entry in named[0].items():
         pieces = [other[name].tensor for other in named]
-        axis = next((axis for pattern, axis in axes.items() if _matches(pattern, name)), None)
+        axis = axis_of.get(name)
         if (key := (axis, *(piece.identity for piece in pieces))) not in wholes:
             wholes[key] = _copy(name, pieces, files) if axis is None else _whole(name, pieces, axis)
         entries.append(entry._replace(tensor=wholes[key]))
     return entries
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(name, pattern)
 
 
 def _whole(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:

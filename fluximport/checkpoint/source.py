@@ -15,7 +15,7 @@ from fluximport.checkpoint.settings import read_settings
 from fluximport.errors import CheckpointError
 from fluximport.formats import live
 from fluximport.formats.detect import read_file
-from fluximport.formats.folders import open_source
+from fluximport.formats.folders import locate_weights
 from fluximport.formats.reading import Contents, Reading, Refusal, blame
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.sources import StorageOptions, locate, source_name
@@ -67,7 +67,6 @@ def open_files(
     storage_options: StorageOptions = None,
     axes: Axes | None = None,
     preferred: tuple[str, ...] = (),
-    warn_of_adapter: bool = False,
 ) -> Opened:
     """Open a source that is not a checkpoint yet. In a folder, the `preferred` files come before the usual ones."""
     reading = Reading(verify=verify)
@@ -87,7 +86,8 @@ def open_files(
             file, folder = locate(source, storage_options)
             is_folder = file is None
             if (file := file or _first_of(folder, preferred)) is None:
-                file, folder = open_source(source, storage_options, warn_of_adapter=warn_of_adapter)
+                with blame(folder.name):
+                    file, folder = locate_weights(folder)
             files = [reading.adopt(file)]
         else:
             (files, folder), is_folder = open_parts(source, storage_options, reading), False

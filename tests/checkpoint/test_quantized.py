@@ -146,7 +146,7 @@ def test_other_spellings_give_the_same_weights(name, settings, change, tmp_path)
     ("name", "section", "settings", "message"),
     [
         ("gptq_int4", "", {"quant_method": "hqq"}, 'quant_method is "hqq"'),
-        ("gptq_int4", "", {"quant_method": "awq"}, "g_idx is no part"),
+        ("gptq_int4", "", {"quant_method": "awq", "format": None}, "g_idx is no part"),
         ("gptq_int4", "", {"quant_method": "mxfp4"}, "is no part"),
         ("gptq_int4", "", {"checkpoint_format": "gptq_v2"}, "gptq_v2"),
         ("gptq_int4", "", {"format": "marlin"}, "marlin"),

@@ -20,6 +20,10 @@ from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import format_shape, listing
 
+# A file does not say which layers a model ties, so these go by the names that transformers gives them.
+_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared")
+_OUTPUT_LAYERS = ("lm_head", "embed_out", "proj_out")
+
 
 @dataclass(frozen=True, eq=False)
 class OpenedAdapter:
@@ -53,16 +57,15 @@ def adapted(
     changes: dict[str, Entry] = {}
     for key, replacement in adapter.replacements.items():
         name = names[key]
-        if name not in base:
+        if name in base:
+            tensor = _replacement(replacement, base[name].tensor, dtype, name)
+            changes[name] = base[name]._replace(tensor=tensor, kept=None)
+        else:
             changes[name] = Entry(name, name, replacement.tensor)
-            continue
-        tensor = _replacement(replacement, base[name].tensor, dtype, name)
-        changes[name] = base[name]._replace(tensor=tensor, kept=None)
         # PyTorch loads it into the base's own tensor, and so into every name that shares that.
-        if not replacement.is_saved_module and tensor.ndim > 1:
-            identity = base[name].tensor.identity
-            for twin in (entry for entry in entries if entry.tensor.identity == identity):
-                changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
+        for twin in () if replacement.is_saved_module else _tied_to(name, base):
+            tensor = _replacement(replacement, twin.tensor, dtype, twin.name)
+            changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
     factors = {}
     for key, update in adapter.updates.items():
         name = names[key]
@@ -96,12 +99,26 @@ def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -
 
 
 def _is_output_layer(name: str) -> bool:
-    return name.split(".")[-2:] in (["lm_head", "weight"], ["embed_out", "weight"], ["proj_out", "weight"])
+    return name.split(".")[-2:] in ([module, "weight"] for module in _OUTPUT_LAYERS)
+
+
+def _is_embedding(name: str) -> bool:
+    return name.split(".")[-2:] in ([module, "weight"] for module in _EMBEDDINGS)
+
+
+def _tied_to(name: str, base: Mapping[str, Entry]) -> list[Entry]:
+    if name not in base:
+        # A file leaves out an output layer only where that is its one embedding.
+        embeddings = [entry for entry in base.values() if _is_embedding(entry.name)]
+        return embeddings if len(embeddings) == 1 else []
+    identity = base[name].tensor.identity
+    return [entry for entry in base.values() if entry.tensor.identity == identity] if base[name].tensor.ndim > 1 else []
 
 
 def unties_head(adapter: Adapter, entries: list[Entry]) -> bool:
     """Whether the adapter changes an embedding that also serves as the output layer, which PEFT leaves as it was."""
     has_embedding = any(update.is_embedding for update in adapter.updates.values())
+    has_embedding |= any(part.is_saved_module and _is_embedding(key) for key, part in adapter.replacements.items())
     has_head = any(_is_output_layer(entry.name) for entry in entries)
     return adapter.is_language_model and has_embedding and not has_head
 

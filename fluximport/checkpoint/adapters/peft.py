@@ -34,8 +34,9 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> A
     settings = Settings(config, f"{CONFIG}: ")
     _check_options(settings)
     is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
-    adapter = Adapter(extra_prefixes=_prefixes, is_language_model=is_language_model)
+    adapter = Adapter(extra_prefixes=_outer_prefixes, is_language_model=is_language_model)
     modules: dict[str, dict[str, LazyTensor]] = {}
+    copies: dict[str, Replacement] = {}
     saved = tuple(settings.names("modules_to_save"))
     for label, tensor in tensors.items():
         name = label.removeprefix(_PREFIX)
@@ -44,11 +45,15 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> A
                 raise Refusal(f"{label} is in the adapter under two names")
         elif any(segment.startswith("lora_") for segment in name.split(".")):
             raise Refusal(f"{label} belongs to a kind of LoRA that is not supported")
-        else:
+        elif ".modules_to_save." in name:
+            # These repeat a saved module, but are all that there is of an output layer that was tied to one.
+            copies[name.replace(".modules_to_save.", ".")] = Replacement(label, tensor, is_saved_module=True)
+        elif ".original_module." not in name:
             name = name.replace(".base_layer.", ".")
-            is_saved = any(prefix[:-1].endswith(saved) for prefix in _prefixes(name, past_numbers=True))
+            is_saved = any(prefix[:-1].endswith(saved) for prefix in _holders(name))
             if adapter.replacements.setdefault(name, Replacement(label, tensor, is_saved)).label != label:
                 raise Refusal(f"{label} is in the adapter under two names")
+    adapter.replacements |= copies
     for module, factors in modules.items():
         adapter.updates[f"{module}.weight"] = _update(module, factors, settings)
     return adapter
@@ -100,11 +105,11 @@ def _setting_for(module: str, settings: Settings, patterns: str, default: str) -
     return settings, default
 
 
-def _prefixes(name: str, *, past_numbers: bool = False) -> list[str]:
-    """The modules that hold `name`, each with its dot. By default they stop short of a numbered block."""
-    prefixes = [""]
-    for segment in name.split(".")[:-1]:
-        if segment.isdigit() and not past_numbers:
-            return prefixes[1:-1]
-        prefixes.append(f"{prefixes[-1]}{segment}.")
-    return prefixes[1:] if past_numbers else prefixes[1:-1]
+def _holders(name: str) -> list[str]:
+    """The modules that hold `name`, from the outermost, each with its dot."""
+    return [name[: at + 1] for at, char in enumerate(name) if char == "."]
+
+
+def _outer_prefixes(name: str) -> list[str]:
+    """The prefixes that may stand for a whole model: they leave a layer's name, and all numbered blocks."""
+    return [prefix for prefix in _holders(name.rpartition(".")[0]) if not re.search(r"(^|\.)\d+\.", prefix)]

@@ -52,7 +52,8 @@ class CompressedTensors:
         self._by_class = [by_target[target] for target in ordered if re.fullmatch(r"[A-Z]\w*", target)]
         ignored = settings.names("ignore")
         self._ignored = [_expression(settings, "ignore", name) for name in ignored if name.startswith("re:")]
-        self.description = "; ".join(dict.fromkeys(group.description for group in by_target.values()))
+        kinds = dict.fromkeys(group.description for group in by_target.values())
+        self.description = next(iter(kinds)) if len(kinds) == 1 else f"compressed-tensors, in {len(kinds)} schemes"
 
     def weight(self, stored: StoredWeight) -> QuantizedWeight:
         if any(expression.match(stored.module) for expression in self._ignored):
@@ -66,11 +67,11 @@ class CompressedTensors:
             try:
                 fits[group.description] = group.weight(stored)
             except Refusal as refusal:
-                refusals.append(refusal)
+                refusals.append(str(refusal))
         if len(fits) > 1:
             raise Refusal(f"it fits several of the config's groups, which differ by class: {listing(list(fits))}")
         if not fits:
-            raise refusals[-1] if refusals else Refusal(f"none of the config's groups targets {stored.module}")
+            raise Refusal("; or ".join(refusals) or f"none of the config's groups targets {stored.module}")
         return next(iter(fits.values()))
 
 

@@ -11,8 +11,8 @@ from fluximport.checkpoint.precision import held_dtype
 from fluximport.checkpoint.quantized.packed import Packed, tiles_under
 from fluximport.errors import CheckpointError
 from fluximport.formats.dtypes import BYTE
-from fluximport.tensors import LazyTensor, Region, regionwise
-from fluximport.text import printable
+from fluximport.storage.messages import about
+from fluximport.tensors import LazyTensor, Region, look_up, regionwise
 
 Array = NDArray[Any]
 
@@ -77,7 +77,7 @@ class TiledMatrix:
         if levels is None:
             values = codes.astype(held)
         elif scales is not None and zeros is None and _TABLE_GAIN * scales.size * levels.size <= codes.size:
-            return _look_up(codes.view(BYTE), levels.astype(held) * scales.astype(held)[..., None], rows, columns)
+            return look_up(codes.view(BYTE), levels.astype(held) * scales.astype(held)[..., None], rows, columns)
         else:
             values = levels.astype(held).take(codes.view(BYTE))
         if zeros is not None:
@@ -91,11 +91,14 @@ class TiledMatrix:
     def _checked_groups(self, groups: Array, in_order: Array, rows: slice, name: str) -> Array:
         if not self.is_reordered:
             if not np.array_equal(groups, in_order + rows.start // self.tile[0]):
-                raise CheckpointError(printable(f"the g_idx of {name} is out of order, but desc_act is false"))
+                raise self._error(f"the g_idx of {name} is out of order, but desc_act is false")
             return in_order
         if groups.min() < 0 or groups.max() >= self.scales.shape[0]:
-            raise CheckpointError(printable(f"the g_idx of {name} names a group that has no scale"))
+            raise self._error(f"the g_idx of {name} names a group that has no scale")
         return groups
+
+    def _error(self, cause: str) -> CheckpointError:
+        return CheckpointError(about(next(self.codes.words.storages()).name, cause))
 
 
 def _tile_of_each(part: slice, size: int) -> Array:
@@ -114,7 +117,3 @@ def _apply(operation: np.ufunc, values: Array, per_tile: Array, rows: Array, col
         shape += [count, size]
     blocks = values.reshape(shape)
     operation(blocks, per_tile[:, None, :, None], out=blocks)
-
-
-def _look_up(codes: Array, tables: Array, rows: Array, columns: Array) -> Array:
-    return tables[rows[:, None], columns, codes]
