@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from fluximport.checkpoint import Source, open_checkpoint, read_tree
+from fluximport.checkpoint import Source, open_checkpoint
 from fluximport.errors import RuleError, warn
 from fluximport.loading.arguments import checked_reading_options
 from fluximport.loading.placement import place
+from fluximport.optimizers.adamax import adamax_parameters
 from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
 from fluximport.optimizers.optax_state import Field, fields_of
 from fluximport.optimizers.torch_state import Kind, find_optimizer
+from fluximport.optimizers.training_folder import read_run
 from fluximport.rules import Rule
 from fluximport.targets import target_of
 from fluximport.targets.trees import Keys, as_tree, path_of
@@ -41,7 +43,7 @@ def import_optimizer_state(
     are in `open_checkpoint(source).extras`, under the optimizer's `param_groups`.
 
     Args:
-        source: A training checkpoint, or a file of the optimizer's state alone.
+        source: A training checkpoint, a Trainer's folder, or a file of the optimizer's state alone.
         rules: The rules of the import.
         optimizer: An optax transformation, or an `nnx.Optimizer`.
         params: The imported parameters, as the optimizer sees them, or the NNX module.
@@ -60,19 +62,28 @@ def import_optimizer_state(
     narrowing = {option: reading_options.pop(option, None) for option in ("select", "strip_prefix")}
     target = target_of(params if like is None else like)
     given = target.slots_of(as_tree(params))
-    with open_checkpoint(source, **checked_reading_options(reading_options)) as whole, read_tree(whole) as tree:
+    with open_checkpoint(source, **checked_reading_options(reading_options)) as whole, read_run(whole) as run:
+        tree = run.tree
         found = find_optimizer(tree, whole.source, optimizer_key)
-        states = leaf_states(found, whole, narrowing, rules, target, names)
-        if isinstance(optimizer, nnx.Optimizer):
-            state = optimizer.opt_state
-        else:
-            state = optimizer.init(nnx.state(params, nnx.Param) if isinstance(params, nnx.Pytree) else params)
+        in_file = leaf_states(found, whole, narrowing, rules, target, names, run.is_in_model_order)
+        states = {given[slot].keys: leaf for slot, leaf in in_file.items() if slot in given}
+        if not states and any(parameter.moments for parameter in found.parameters):
+            raise RuleError(
+                f"{whole.source}: none of its optimizer's state reaches params. Check optimizer_key=, select=, names= "
+                "and the rules, or start from optimizer.init(params)."
+            )
+        is_nnx = isinstance(optimizer, nnx.Optimizer)
+        if isinstance(params, nnx.Pytree):
+            params = nnx.state(params, optimizer.wrt if is_nnx else nnx.Param)
+        if found.kind == "Adam":
+            _refuse_adamax(optimizer.tx if is_nnx else optimizer, params, states, whole.source)
+        state = optimizer.opt_state if is_nnx else optimizer.init(params)
         filling = _Filling(state, found.kind, whole.source)
         # The filling drops each array of zeros before it reads the moment that replaces it.
         del state
         filling.set_moments(
             {entry.keys: entry.leaf for slot, entry in given.items() if slot.collection == "params"},
-            {given[slot].keys: leaf for slot, leaf in states.items() if slot in given},
+            states,
         )
     steps = [parameter.step for parameter in found.parameters if parameter.step is not None]
     recorded = max(steps) if steps else tree.get("global_step") if isinstance(tree, dict) else None
@@ -82,6 +93,14 @@ def import_optimizer_state(
     nnx.update(optimizer, nnx.state({"opt_state": filling.state()}))
     optimizer.step[...] = jnp.full_like(optimizer.step[...], filling.latest_step)
     return optimizer
+
+
+def _refuse_adamax(transformation: Any, params: Any, states: Mapping[Keys, LeafState], source: str) -> None:
+    if found := sorted(map(path_of, adamax_parameters(transformation, params) & states.keys())):
+        raise RuleError(
+            f"{source}: its optimizer is Adam, and optimizer= is Adamax for {listing(found, 3)}. Adamax keeps the "
+            f"largest gradient where Adam keeps the mean square. Use {_EQUIVALENTS['Adam']}."
+        )
 
 
 class _Filling:
@@ -102,7 +121,8 @@ class _Filling:
         jobs, cold = {}, []
         for at, field in enumerate(self._fields):
             if not field.is_moment(self._kind):
-                if field.below in params and field.owner_type is not optax.MultiStepsState:
+                is_statistic = field.below in params and field.owner_type is not optax.MultiStepsState
+                if is_statistic or field.is_other_count():
                     self._unfilled[field.owner] = field.owner_type
             elif field.below in states:
                 moment = states[field.below].moments[field.name]
@@ -122,7 +142,7 @@ class _Filling:
         if cold and states:
             warn_of_zero_moments(self._source, sorted(set(cold)))
         if self._unfilled:
-            kinds = sorted({owner.__name__ for owner in self._unfilled.values()})
+            kinds = sorted({"state" if owner is type(None) else owner.__name__ for owner in self._unfilled.values()})
             warn(f"{self._source} has nothing for optax's {listing(kinds)}, which starts afresh.")
         for at, array in zip(jobs, place(jobs.values()), strict=True):
             self._leaves[at] = array
@@ -130,7 +150,7 @@ class _Filling:
     def set_counts(self, chosen: int | None, recorded: int | None) -> None:
         latest = recorded if chosen is None else chosen
         self.latest_step = latest or 0
-        counts = {at: field for at, field in enumerate(self._fields) if field.is_count()}
+        counts = {at: field for at, field in enumerate(self._fields) if field.is_step_count()}
         if counts and latest is None:
             warn(f"{self._source} does not say how many steps were taken, so schedules restart. Pass step=.")
         for at, field in counts.items():

@@ -9,7 +9,7 @@ from fluximport.checkpoint.names import unwrapped
 from fluximport.diagnostics.messages import check, error_of
 from fluximport.errors import RuleError, unsuited, warn
 from fluximport.loading.importer import match
-from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order
+from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order, names_from_shapes
 from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
 from fluximport.rules import Rule
 from fluximport.rules.model import Slot
@@ -34,6 +34,7 @@ def leaf_states(
     rules: Iterable[Rule],
     target: Target,
     names: Names | None,
+    is_in_model_order: bool,
 ) -> dict[Slot, LeafState]:
     """The state of each leaf that PyTorch has trained. `narrowing` holds `select` and `strip_prefix`."""
     source, has_weights = whole.source, bool(optimizer.key) and len(whole) > 0
@@ -43,7 +44,9 @@ def leaf_states(
     in_whole = {original: name for name, original in whole.original_names.items()}
     full_names = {name: in_whole[original] for name, original in checkpoint.original_names.items()}
     known = full_names | in_whole | {name: name for name in whole}
-    by_name = dict(zip(_names(optimizer, whole, known, names, source), optimizer.parameters, strict=True))
+    if (positions := _names(optimizer, whole, known, names, source)) is None:
+        positions = (names_from_order if is_in_model_order else names_from_shapes)(optimizer.parameters, whole, source)
+    by_name = dict(zip(positions, optimizer.parameters, strict=True))
 
     matching = match(checkpoint, rules, target)
     trained: dict[str, Parameter] = {}
@@ -122,13 +125,15 @@ def _given_names(optimizer: TorchOptimizer, names: Names | None, source: str) ->
 
 def _names(
     optimizer: TorchOptimizer, whole: Checkpoint, known: Mapping[str, str], names: Names | None, source: str
-) -> Names:
+) -> Names | None:
+    """The name at each position, if the file or the caller gives them."""
+
     def resolve(name: str) -> str:
         return known.get(name) or known.get(unwrapped(name)) or unwrapped(name).removeprefix("module.")
 
     offers = [[name and resolve(name) for name in offer] for offer in _given_names(optimizer, names, source)]
     if not offers:
-        return names_from_order(optimizer.parameters, whole, source)
+        return None
     # The file's names may be those of a submodule, which only names= can place.
     chosen = next((offer for offer in offers if all(name in whole for name in offer)), offers[-1])
     check_names(optimizer.parameters, chosen, whole, source)

@@ -10,7 +10,19 @@ from fluximport.optimizers.torch_state import MOMENTS, Kind
 from fluximport.targets.trees import Keys, entries_of, is_box, key_of
 
 STATE_TYPES: dict[Kind, type] = {"Adam": optax.ScaleByAdamState, "SGD": optax.TraceState}
-_COUNTS = ("count", "gradient_step")
+# The fields that count the steps of the whole run. Any other count goes with statistics that start afresh.
+_STEP_COUNTS = {
+    "ScaleByAdamState": "count",
+    "ScaleByScheduleState": "count",
+    "InjectHyperparamsState": "count",
+    "InjectStatefulHyperparamsState": "count",
+    "WrappedScheduleState": "count",
+    "WeightDecaySchedule": "count",
+    "AddNoiseState": "count",
+    "MultiStepsState": "gradient_step",
+    "ConditionallyTransformState": "step",
+    "ConditionallyMaskState": "step",
+}
 
 
 class Field(NamedTuple):
@@ -26,8 +38,11 @@ class Field(NamedTuple):
     def is_moment(self, kind: Kind) -> bool:
         return self.owner_type is STATE_TYPES[kind] and self.name in MOMENTS[kind]
 
-    def is_count(self) -> bool:
-        return self.name in _COUNTS and not self.below
+    def is_step_count(self) -> bool:
+        return not self.below and self.name is not None and self.name == _STEP_COUNTS.get(self.owner_type.__name__)
+
+    def is_other_count(self) -> bool:
+        return not self.below and self.name == "count" and not self.is_step_count()
 
 
 def _is_state(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """Giving a name to each position in `param_groups`, without ever choosing between two readings."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from fluximport.errors import RuleError
@@ -12,6 +13,7 @@ HOW_TO_NAME = (
     "name = {p: n for n, p in model.named_parameters()}; "
     "[name[p] for group in optimizer.param_groups for p in group['params']]"
 )
+_BLOCK_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _BUFFERS = ("running_mean", "running_var")
 
 
@@ -37,12 +39,7 @@ def names_from_order(
     parameters: Sequence[Parameter], tensors: Mapping[str, LazyTensor], source: str
 ) -> list[str | None]:
     """Read each group as a subsequence of the state dict, and accept only what every such reading agrees on."""
-    first_names = {tensor.identity: name for name, tensor in reversed(list(tensors.items()))}
-    candidates = [
-        name
-        for name, tensor in tensors.items()
-        if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(_BUFFERS)
-    ]
+    candidates = _candidates(tensors)
     names = _only_reading(parameters, candidates, tensors, source)
     # Groups are made by hand, and a recipe that is often copied sorts each by name.
     if len({parameter.group for parameter in parameters}) > 1:
@@ -54,6 +51,43 @@ def names_from_order(
             if name != other and parameters[at].moments:
                 raise _unsettled(f"position {at} could be {name} or, if its groups are sorted by name, {other}", source)
     return names
+
+
+def names_from_shapes(
+    parameters: Sequence[Parameter], tensors: Mapping[str, LazyTensor], source: str
+) -> list[str | None]:
+    """Name each position by its shape, where the weights' file has lost the model's order.
+
+    Several of one shape are settled only if they are the same parameter of numbered blocks, all in one group.
+    """
+    positions: dict[tuple[int, ...], list[int]] = {}
+    for at, parameter in enumerate(parameters):
+        if parameter.shape is not None:
+            positions.setdefault(parameter.shape, []).append(at)
+    names: dict[int, str] = {}
+    candidates = _candidates(tensors)
+    for shape, places in positions.items():
+        fitting = sorted(name for name in candidates if tensors[name].shape == shape)
+        in_order = sorted(fitting, key=lambda name: [int(number) for number in _BLOCK_NUMBER.findall(name)])
+        is_one_series = len({_BLOCK_NUMBER.sub("0", name) for name in fitting}) == 1
+        is_one_group = len({parameters[at].group for at in places}) == 1
+        # A group may also be sorted by name, which puts block 10 before block 2.
+        if not (len(fitting) == len(places) and is_one_series and is_one_group and fitting == in_order):
+            could_be = f"any of {listing(fitting, 4)}" if fitting else "none of them"
+            doubt = f"its weights are not in the model's order, so position {places[0]} could be {could_be}"
+            raise _unsettled(doubt, source)
+        names |= zip(places, fitting, strict=True)
+    return [names.get(at) for at in range(len(parameters))]
+
+
+def _candidates(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """The names that may be parameters, and of tied ones the first."""
+    first_names = {tensor.identity: name for name, tensor in reversed(list(tensors.items()))}
+    return [
+        name
+        for name, tensor in tensors.items()
+        if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(_BUFFERS)
+    ]
 
 
 def _unsettled(doubt: str, source: str) -> RuleError:

@@ -59,6 +59,10 @@ class TorchOptimizer:
     parameters: list[Parameter]
 
 
+def holds_optimizer(tree: Any) -> bool:
+    return next(_optimizers(tree, ()), None) is not None
+
+
 def find_optimizer(tree: Any, source: str, key: str | None) -> TorchOptimizer:
     found = dict(_optimizers(tree, ()))
     if not found:
@@ -78,12 +82,33 @@ def _optimizers(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(node, dict) and {"state", "param_groups"} <= node.keys():
         yield dotted(path), node
         return
+    if isinstance(node, dict) and (nested := _unflattened(node)) is not None:
+        yield dotted(path), nested
+        return
     for key, child in children(node):
         yield from _optimizers(child, (*path, key))
 
 
+def _unflattened(node: dict[Any, Any]) -> dict[str, Any] | None:
+    """Undo `flatten_optimizer_state_dict`, whose keys are `state.NAME.exp_avg` and `param_groups.NAME.lr`."""
+    sections: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for key, value in node.items():
+        section, _, rest = key.partition(".") if isinstance(key, str) else ("", "", "")
+        name, _, entry = rest.rpartition(".")
+        if section in sections and name:
+            sections[section].setdefault(name, {})[entry] = value
+    if not any("lr" in settings for settings in sections["param_groups"].values()):
+        return None
+    groups = [settings | {"params": [name], "param_names": None} for name, settings in sections["param_groups"].items()]
+    return {"state": sections["state"], "param_groups": groups}
+
+
 def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
-    groups, state = [group for _, group in children(optimizer["param_groups"])], optimizer["state"]
+    groups = [group for _, group in children(optimizer["param_groups"])]
+    # A distributed checkpoint turns the positions that are the state's keys into text.
+    state = {str(identifier): own for identifier, own in children(optimizer["state"])}
+    if len(state) != len(optimizer["state"]):
+        raise ValueError("two entries of its state have one key")
     kind = _kind(groups, state, source)
     if any(group.get("maximize") for group in groups):
         warn(
@@ -94,12 +119,18 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
     for number, group in enumerate(groups):
         names = group.get("param_names") or [each if isinstance(each, str) else None for each in group["params"]]
         for identifier, name in zip(group["params"], names, strict=True):
-            own = state.get(identifier, {})
+            own = state.get(str(identifier), {})
             moments = {field: own[entry] for field, entry in MOMENTS[kind].items() if own.get(entry) is not None}
             if len({moment.shape for moment in moments.values()}) > 1 or 0 < len(moments) < len(MOMENTS[kind]):
                 raise ValueError(f"the moments of parameter {identifier} do not agree")
             step = own.get("step", group.get("step")) if moments else None
             parameters.append(Parameter(number, name, moments, None if step is None else int(np.asarray(step).item())))
+    listed = {str(identifier) for group in groups for identifier in group["params"]}
+    if strays := [identifier for identifier, own in state.items() if own and identifier not in listed]:
+        raise CheckpointError(
+            f"{source}: its optimizer has state for {listing(strays)}, which no entry of param_groups lists, "
+            "so that state would reach no parameter."
+        )
     return TorchOptimizer(key, kind, parameters)
 
 

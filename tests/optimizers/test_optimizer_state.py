@@ -1,19 +1,25 @@
 """Resuming a PyTorch run in optax, against PyTorch's own continuation."""
 
 import copy
+import io
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import fluximport as fx
+from tests.formats.builders import quietly
+from tests.formats.test_bundles import PPO, ppo_members
 from tests.support import assert_same_trees, normal, randomized
 
 
@@ -327,3 +333,114 @@ def test_the_wrong_optax_optimizer_or_a_scaling_step_is_refused():
         fx.import_optimizer_state(
             checkpoint, rules, optimizer=optax.adam(0.01), params=fx.import_torch_ckpt(checkpoint, rules)
         )
+
+
+@pytest.mark.parametrize("layout", ["by position", "by name", "flattened"])
+def test_a_distributed_checkpoint(tmp_path, layout):
+    def make(model):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+        def save(*_):
+            if optimizer.state[model.a.bias]["step"] == 3:
+                options = StateDictOptions(flatten_optimizer_state_dict=layout == "flattened")
+                named = layout != "by position"
+                state = get_optimizer_state_dict(model, optimizer, options=options) if named else optimizer.state_dict()
+                with quietly():
+                    dcp.save({"model": model.state_dict(), "optim": state}, checkpoint_id=tmp_path, no_dist=True)
+
+        optimizer.register_step_post_hook(save)
+        return optimizer
+
+    assert_continues(tmp_path, trained(make)[1], optax.adam(late_rate))
+
+
+def test_state_that_reaches_no_parameter_is_an_error():
+    checkpoint, model = trained()
+    with pytest.raises(fx.RuleError, match="none of its optimizer's state reaches params"):
+        assert_continues(checkpoint, model, optax.adam(0.01), names=[None] * 4)
+    state = checkpoint["optimizer"]["state"]
+    state[7] = state.pop(1)
+    with pytest.raises(fx.CheckpointError, match="state for 7, which no entry of param_groups lists"):
+        assert_continues(checkpoint, model, optax.adam(0.01))
+
+
+def test_a_count_that_is_not_the_step_starts_afresh():
+    checkpoint, _ = trained()
+    params = fx.import_torch_ckpt(checkpoint, RULES)
+    tx = optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau(factor=0.5, patience=1))
+    with pytest.warns(UserWarning, match="ReduceLROnPlateauState, which starts afresh"):
+        state = fx.import_optimizer_state(checkpoint, RULES, optimizer=tx, params=params)
+    assert state[0][0].count == 3
+    for _ in range(2):
+        _, state = tx.update(params, state, params, value=1.0)
+    assert state[1].scale == 0.5
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adamax(0.01),
+        optax.inject_hyperparams(lambda rate: optax.adamaxw(rate))(late_rate),
+        optax.apply_if_finite(optax.adamax(0.01), 3),
+        optax.MultiSteps(optax.adamax(0.01), 4),
+        optax.chain(optax.adamax(0.01), optax.contrib.reduce_on_plateau()),
+        optax.partition({True: optax.adamax(0.01), False: optax.adam(0.01)}, only("b")),
+    ],
+)
+def test_adamax_does_not_take_adams_moments(tx):
+    with pytest.raises(fx.RuleError, match="is Adamax for"):
+        assert_continues(*trained(), tx)
+
+
+def test_adamax_in_an_nnx_optimizer():
+    checkpoint, _ = trained()
+    model = nnx.Dict({name: nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for name in "ab"})
+    optimizer = nnx.Optimizer(model, optax.adamax(0.01), wrt=nnx.Param)
+    with pytest.raises(fx.RuleError, match="is Adamax for"):
+        fx.import_optimizer_state(checkpoint, optimizer=optimizer, params=model)
+
+
+def assert_moments(state, expected):
+    """`expected` has the first moment of each linear layer's parameter, by its name in PyTorch."""
+    assert_same_trees(state[0].mu, fx.import_torch_ckpt(expected, [fx.linear("**")]))
+
+
+def test_a_folder_that_a_trainer_wrote(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Linear(3, 4, bias=False)
+            self.blocks = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+        def forward(self, x):
+            return {"loss": self.blocks(self.stem(x)).square().mean()}
+
+    arguments = TrainingArguments(tmp_path, max_steps=3, save_steps=3, use_cpu=True, report_to=[], disable_tqdm=True)
+    with quietly():
+        trainer = Trainer(model := randomized(Model()), arguments, train_dataset=[{"x": x} for x in torch.randn(8, 3)])
+        trainer.train()
+    folder, rules = tmp_path / "checkpoint-3", [fx.linear("**")]
+    params = fx.import_torch_ckpt(folder, rules)
+    state = fx.import_optimizer_state(folder, rules, optimizer=optax.adamw(0.01), params=params)
+    assert state[0].count == 3
+    assert_moments(state, {name: trainer.optimizer.state[p]["exp_avg"] for name, p in model.named_parameters()})
+
+
+def test_the_sorted_names_of_safetensors_are_not_taken_for_the_models_order(tmp_path):
+    checkpoint, model = trained(model=randomized(nn.ModuleDict([("b", nn.Linear(4, 4)), ("a", nn.Linear(4, 4))])))
+    torch.save(checkpoint["optimizer"], tmp_path / "optimizer.pt")
+    torch.save(checkpoint["model"], tmp_path / "pytorch_model.bin")
+    assert_continues(tmp_path, model, optax.adam(0.01))
+    safetensors.torch.save_file(checkpoint["model"], tmp_path / "model.safetensors")
+    with pytest.raises(fx.RuleError, match=r"not in the model's order.*Pass names="):
+        assert_continues(tmp_path, model, optax.adam(0.01))
+    assert_continues(tmp_path, model, optax.adam(0.01), names=list(checkpoint["model"]))
+
+
+def test_the_optimizer_in_a_stable_baselines_zip():
+    policy, optimizer = (torch.load(io.BytesIO(ppo_members()[f"policy{name}.pth"])) for name in ("", ".optimizer"))
+    rules = [fx.linear("**")]
+    state = fx.import_optimizer_state(PPO, rules, optimizer=optax.adam(0.01), params=fx.import_torch_ckpt(PPO, rules))
+    assert_moments(state, {name: optimizer["state"][at]["exp_avg"] for at, name in enumerate(policy)})
