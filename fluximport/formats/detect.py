@@ -32,7 +32,7 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
         head = file.read(0, min(file.size, HEAD_BYTES))
         is_json_inside = head[8:].lstrip().startswith(b"{")
         if is_json_inside and 2 <= int.from_bytes(head[:8], "little") <= limits.HEADER_BYTES:
-            return read_safetensors(file, reading)
+            return read_safetensors(file, head, reading)
         if head.startswith(SIGNATURE):
             archive = open_archive(file, reading)
             if bundles.is_baselines(archive) and not is_bundled:
@@ -51,7 +51,7 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
                 return read_distributed(graph, file.name, folder, reading)
             return Contents(tree_builder(file, reading).build(graph))
         if is_json_inside:
-            return read_safetensors(file, reading)
+            return read_safetensors(file, head, reading)
         if file.size < 16 and not head.decode("latin-1").isprintable():
             raise Refusal(f"the file is cut short: it has only {file.size} bytes")
         raise Refusal(f"it is not a PyTorch, safetensors or latent file. It starts with {head[:48]!r}.")

@@ -13,8 +13,9 @@ _FLOAT6 = {"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
 _PACKED_BITS = {"F4": 4} | dict.fromkeys(_FLOAT6, 6)
 
 
-def read_safetensors(file: Storage, reading: Reading) -> Contents:
-    length = int.from_bytes(read_exactly(file, 0, 8), "little")
+def read_safetensors(file: Storage, head: bytes, reading: Reading) -> Contents:
+    """`head` is at least the file's first 8 bytes."""
+    length = int.from_bytes(head[:8], "little")
     if length > limits.HEADER_BYTES:
         raise Refusal(
             f"its safetensors header claims {length} bytes, past the limit of {limits.HEADER_BYTES}; "

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from fsspec.asyn import sync
+
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
 from fluximport.storage.messages import changed_error
-from fluximport.storage.remote import RemoteFile, filesystem, retrying
+from fluximport.storage.remote import RemoteFile, Write, filesystem, retrying
 from fluximport.storage.retries import BadAnswer
 from fluximport.tensors import Storage
 
 _PATIENCE_SECONDS = 30
+# The request that finds a file's size also brings as much as tells its format.
+_HEAD_BYTES = 512
 
 
 class _RangeIgnored(Exception):
@@ -83,27 +87,39 @@ class _Resource:
         self._copying = threading.Lock()
 
     def open(self) -> Storage:
-        retrying(self._name, lambda: self._fetch(0, 1))
-        return self._copy or RemoteFile(self._name, self._size or 0, self._fetch)
+        def probe() -> bytes:
+            pieces: list[bytes] = []
+            self._fetch(0, _HEAD_BYTES, pieces.append)
+            return b"".join(pieces)
+
+        head = retrying(self._name, probe)
+        return self._copy or RemoteFile(self._name, self._size or 0, self._fetch, head)
 
     def check_copy(self) -> None:
         """Raise if the file was downloaded whole, and the server now has another."""
         if self._copy is not None:
-            retrying(self._name, lambda: self._range(0, 1))
+            retrying(self._name, lambda: self._fetch_range(0, 1, lambda piece: None))
 
-    def _range(self, start: int, stop: int) -> bytes | None:
-        """None if the server does not serve ranges."""
+    def _fetch(self, start: int, stop: int, write: Write) -> None:
+        if self._copy is not None or not self._fetch_range(start, stop, write):
+            copy = self._download()
+            write(copy.read(start, max(0, min(stop, copy.size) - start)))
+
+    def _fetch_range(self, start: int, stop: int, write: Write) -> bool:
+        """False if the server does not serve ranges."""
+        options = self._system.kwargs | self._options(lambda response: self._check_range(response, start, stop))
+        options["headers"] |= {"Range": f"bytes={start}-{stop - 1}"}
+
+        async def fetch() -> None:
+            session = await self._system.set_session()
+            async with session.get(self._system.encode_url(self._url), **options) as response:
+                async for piece, _ in response.content.iter_chunks():
+                    write(piece)
+
         with suppress(_RangeIgnored):
-            options = self._options(lambda response: self._check_range(response, start))
-            data: bytes = self._system.cat_file(self._url, start=start, end=stop, **options)
-            return data
-        return None
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if self._copy is None and (data := self._range(start, stop)) is not None:
-            return data
-        copy = self._download()
-        return copy.read(start, max(0, min(stop, copy.size) - start))
+            sync(self._system.loop, fetch)
+            return True
+        return False
 
     def _options(self, examine: Callable[[Any], None]) -> dict[str, Any]:
         async def check(response: Any) -> None:
@@ -128,14 +144,14 @@ class _Resource:
         if status != 416:
             self._check_version(response.headers)
 
-    def _check_range(self, response: Any, start: int) -> None:
-        found = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    def _check_range(self, response: Any, start: int, stop: int) -> None:
+        found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", response.headers.get("Content-Range", ""))
         # This also covers an empty file, of which no range can be given.
         if response.status != 206 or not found or response.headers.get("Content-Encoding", "identity") != "identity":
             raise _RangeIgnored
-        if int(found[1]) != start:
-            raise ConnectionError(f"asked for the bytes from {start} and got those from {found[1]}")
-        self._check_size(int(found[2]))
+        if int(found[1]) != start or int(found[2]) >= stop:
+            raise ConnectionError(f"asked for the bytes {start}-{stop - 1} and got {found[1]}-{found[2]}")
+        self._check_size(int(found[3]))
 
     def _check_version(self, headers: Any) -> None:
         """Compare the best validator that both answers have. Mirrors of one file may differ in its date."""

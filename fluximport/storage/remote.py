@@ -1,5 +1,6 @@
 """Files behind an fsspec URL, read by range with bounded retries."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +12,11 @@ from fluximport.storage.retries import with_retries
 from fluximport.tensors import MemoryStorage, Storage
 
 Result = TypeVar("Result")
+Write = Callable[[bytes], None]
+Fetch = Callable[[int, int, Write], None]
+"""Passes the bytes from a start to a stop, or the first of them, to a function, in pieces."""
 
+PIECE_BYTES = 1 << 18
 ATTEMPTS = 6
 FIRST_WAIT_SECONDS = 0.1
 _SMALLEST_REQUEST = 1 << 14
@@ -49,35 +54,37 @@ class RemoteFile(Storage):
     block_bytes = 8 << 20
     readers = 16
 
-    def __init__(self, name: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        """`fetch(start, stop)` gives those bytes, or the first of them."""
+    def __init__(self, name: str, size: int, fetch: Fetch, head: bytes = b"") -> None:
+        """`head` is the start of the file, if opening it brought that. It serves the first read only."""
         self.name = name
         self.size = size
         self._fetch = fetch
+        self._head = head
         self._closed = False
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        parts = []
-        stop = offset + sum(map(len, buffers))
-        while offset < stop:
-            parts.append(self._read_some(offset, stop - offset))
-            offset += len(parts[-1])
-        MemoryStorage(self.name, b"".join(parts)).read_into(0, buffers)
+        head, self._head = self._head, b""
+        left = sum(map(len, buffers))
+        if offset + left <= len(head):
+            MemoryStorage(self.name, head).read_into(offset, buffers)
+            return
+        while left:
+            filling = self._read_some(offset, left, buffers)
+            offset, left, buffers = offset + filling.count, left - filling.count, filling.rest()
 
-    def _read_some(self, offset: int, length: int) -> bytes:
+    def _read_some(self, offset: int, length: int, buffers: Sequence[memoryview]) -> "_Filling":
         # A link that drops long transfers may still carry shorter ones.
         lengths = (min(length, max(length >> 2 * n, _SMALLEST_REQUEST)) for n in range(ATTEMPTS))
 
-        def request() -> bytes:
+        def request() -> _Filling:
             if self._closed:
                 raise closed_error(self.name)
             wanted = next(lengths)
-            data = self._fetch(offset, offset + wanted)
-            if not data:
+            filling = _Filling(buffers, wanted)
+            self._fetch(offset, offset + wanted, filling.write)
+            if not filling.count:
                 raise EOFError(f"the file is cut short: it ends at byte {offset} of {self.size}")
-            if len(data) > wanted:
-                raise ValueError(f"asked for {wanted} bytes and got {len(data)}")
-            return data
+            return filling
 
         try:
             return retrying(self.name, request)
@@ -86,3 +93,27 @@ class RemoteFile(Storage):
 
     def close(self) -> None:
         self._closed = True
+
+
+class _Filling:
+    """Buffers that take an answer as it arrives. Gathering it first would cost more than the transfer does."""
+
+    def __init__(self, buffers: Sequence[memoryview], limit: int) -> None:
+        self.count = 0
+        self._limit = limit
+        self._unfilled = deque(buffers)
+
+    def write(self, data: bytes) -> None:
+        self.count += len(data)
+        if self.count > self._limit:
+            raise ValueError(f"asked for {self._limit} bytes and got more")
+        rest = memoryview(data)
+        while rest:
+            buffer = self._unfilled.popleft()
+            count = min(len(buffer), len(rest))
+            buffer[:count], rest = rest[:count], rest[count:]
+            if count < len(buffer):
+                self._unfilled.appendleft(buffer[count:])
+
+    def rest(self) -> list[memoryview]:
+        return list(self._unfilled)

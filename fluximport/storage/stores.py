@@ -2,7 +2,6 @@
 
 import errno
 import posixpath
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from fsspec.asyn import sync
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.messages import about, changed_error
-from fluximport.storage.remote import RemoteFile, filesystem, retrying
+from fluximport.storage.remote import PIECE_BYTES, RemoteFile, Write, filesystem, retrying
 from fluximport.storage.retries import status_of
 from fluximport.tensors import Storage
 
@@ -68,7 +67,7 @@ def _open(system: Any, path: str, name: str) -> RemoteFile | None:
         return None
     if info["size"] is None:
         raise CheckpointError(about(name, "its size is unknown, so it cannot be read by range. Download it."))
-    fetch: Callable[..., bytes] = _fetch_from_s3 if _is_s3(system) and info.get("ETag") else _fetch_and_compare
+    fetch = _fetch_from_s3 if _is_s3(system) and info.get("ETag") else _fetch_and_compare
     return RemoteFile(name, info["size"], partial(fetch, system, path, name, info))
 
 
@@ -86,7 +85,9 @@ def _version(info: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     return info["size"], among(_VERSION_FIELDS) or among(_TIME_FIELDS)
 
 
-def _fetch_and_compare(system: Any, path: str, name: str, opened: dict[str, Any], start: int, stop: int) -> bytes:
+def _fetch_and_compare(
+    system: Any, path: str, name: str, opened: dict[str, Any], start: int, stop: int, write: Write
+) -> None:
     """fsspec does not say which version it read. If the file is still the same afterwards, it was that one."""
 
     def compare() -> None:
@@ -99,29 +100,31 @@ def _fetch_and_compare(system: Any, path: str, name: str, opened: dict[str, Any]
         compare()
         raise
     compare()
-    return data
+    write(data)
 
 
-def _fetch_from_s3(system: Any, path: str, name: str, opened: dict[str, Any], start: int, stop: int) -> bytes:
+def _fetch_from_s3(
+    system: Any, path: str, name: str, opened: dict[str, Any], start: int, stop: int, write: Write
+) -> None:
     """S3 names the version in its answer, which saves a request. Asking for a version needs a further permission."""
     bucket, key, version = system.split_path(path)
     request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"} | system.req_kw
 
-    async def fetch() -> bytes:
+    async def fetch() -> None:
         answer = await system._call_s3("get_object", **request, **({"VersionId": version} if version else {}))
         try:
             if answer.get("ETag", opened["ETag"]).strip('"') != opened["ETag"].strip('"'):
                 raise changed_error(name)
             if not (span := answer.get("ContentRange", "bytes 0-")).startswith(f"bytes {start}-"):
                 raise ConnectionError(f"asked for the bytes from {start} and got {span}")
-            return bytes(await answer["Body"].read())
+            while piece := await answer["Body"].read(PIECE_BYTES):
+                write(piece)
         finally:
             answer["Body"].close()
 
     try:
-        data: bytes = sync(system.loop, fetch)
+        sync(system.loop, fetch)
     except OSError as error:
         if status_of(error) == 416:
             raise changed_error(name) from error
         raise
-    return data
