@@ -1,30 +1,31 @@
 """`export_torch_ckpt`."""
 
+import json
 import os
+import sys
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from fluximport.checkpoint import Checkpoint, Source, open_checkpoint
-from fluximport.diagnostics.messages import check, error_of, report_warnings
-from fluximport.errors import CheckpointError, unsuited, warn
+import numpy as np
+from jax.typing import DTypeLike
+
+from fluximport.checkpoint import Source
+from fluximport.errors import CheckpointError, RuleError, unsuited
+from fluximport.exporting import rounding
+from fluximport.exporting.config import Config, Weights
+from fluximport.exporting.lora import merged
+from fluximport.exporting.model_folder import ADAPTER, folder_contents
+from fluximport.exporting.pairing import Pairing, with_pairing
+from fluximport.exporting.replacing import check_in_place, files_behind
 from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch.zip_writer import write_torch_zip
-from fluximport.loading.arguments import Unused, check_byte_count, check_choices, checked_reading_options
-from fluximport.loading.importer import match
+from fluximport.loading.arguments import Unused, check_byte_count, check_choices
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
-from fluximport.rules.moves import Fresh
-from fluximport.rules.rule import checked_rules
-from fluximport.saving import structure
-from fluximport.saving.params import check_output_path
-from fluximport.saving.saved import open_params
-from fluximport.targets import target_of
-from fluximport.targets.arrays import as_lazy
-from fluximport.targets.trees import as_tree
-from fluximport.tensors import LazyTensor
+from fluximport.rules.values import Misfit
+from fluximport.storage.output import Output, resolve_output
+from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
 _DEFAULT_SHARD_BYTES = 5 * 10**9
@@ -38,25 +39,35 @@ def export_torch_ckpt(
     *,
     template: Source,
     like: Any = None,
+    dtype: DTypeLike | None = None,
+    resize: bool = False,
+    config: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, str] | None = None,
     unused: Unused = "error",
     max_shard_bytes: int | None = None,
     progress: bool | None = None,
     **reading_options: Any,
 ) -> None:
-    """Write Flax parameters as a PyTorch state dict, by running the rules of their import backwards.
+    """Write JAX parameters as a PyTorch state dict, by running the rules of their import backwards.
 
     Args:
-        params: A pytree of arrays, an NNX module, or the path of what `save_params` wrote.
+        params: A pytree of arrays, a module, or the path of what `save_params` wrote. LoRA factors are merged.
         path: A `.safetensors` file; a `.pt`, `.pth`, `.bin`, `.ckpt` or `.tar` file for `torch.load`; or else a
-            folder, which gets safetensors under transformers' file names and keeps its other files.
+            folder for `from_pretrained`, which keeps its other files. Each may be an fsspec URL.
         rules: The rules of the import. `fresh` rules are set aside, so that a trained head is never left out.
-        template: Any checkpoint of the PyTorch model. It gives the names, dtypes and ties, and the values of
-            whatever the rules skip.
-        like: The `like` of the import, where that inferred rules and `params` is not an NNX module itself.
+        template: Any checkpoint of the PyTorch model, or a mapping of shapes and dtypes. It gives the names, dtypes
+            and ties, and the values of whatever the rules skip. A folder or a Hub repository also gives its config,
+            tokenizer and processor files.
+        like: The `like` of the import, where that inferred rules and `params` is not a module itself.
+        dtype: The dtype of the floating tensors, instead of the template's.
+        resize: Whether tensors take the parameters' size where that differs, as with added tokens.
+        config: For a folder, keys to change in its `config.json`.
+        metadata: Text to add to the header of each safetensors file.
         unused: What to do about tensors of the template that no rule claims. If allowed, they are copied.
         max_shard_bytes: For a folder, the size at which a new shard starts. The default is 5 GB.
         progress: Whether to show a progress bar. By default, large exports show one on a terminal.
-        reading_options: How to read the template, as for `open_checkpoint`. What `strip_prefix` drops is put back.
+        reading_options: How to read the template, as for `open_checkpoint`. What `strip_prefix` drops is put back,
+            and `storage_options` serves `params` and `path` too.
 
     >>> template, rules = {"fc.weight": np.zeros((1, 2), np.float32)}, [fx.linear("fc")]
     >>> fx.export_torch_ckpt({"fc": {"kernel": np.array([[3.0], [4.0]])}}, "fc.pt", rules, template=template)
@@ -64,84 +75,110 @@ def export_torch_ckpt(
     {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
     check_choices(unused, "error")
-    is_folder = _is_folder(path, max_shard_bytes)
-    with ExitStack() as stack:
-        if isinstance(params, str | os.PathLike):
-            saved = stack.enter_context(open_params(params))
-            params = structure.unflatten(saved.structure, lambda name, _: saved.tensors[name])
-        prefix = reading_options.pop("strip_prefix", None)
-        whole = stack.enter_context(open_checkpoint(template, **checked_reading_options(reading_options)))
-        if _is_same_file(path, template) and (reading_options.get("select") or whole.extras != whole.metadata):
-            raise CheckpointError(
-                f"{path}: it is the template, and holds more than these weights. Choose another path."
-            )
-        if is_folder and reading_options.get("select"):
-            warn(
-                f"{path} gets only the selected tensors, without their prefix. For a whole model that "
-                "from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
-            )
-        checkpoint = open_checkpoint(whole, strip_prefix=prefix)
-        exported = _state_dict(params, checkpoint, rules, like, unused)
-        tensors = dict(zip(whole, exported.values(), strict=True))
-        metadata = {"format": "pt"} | whole.ties
-        with byte_progress("Writing", sum(tensor.nbytes for tensor in tensors.values()), progress) as advance:
-            if is_folder:
-                size = max_shard_bytes or _DEFAULT_SHARD_BYTES
-                write_safetensors_shards(path, tensors, max_shard_bytes=size, metadata=metadata, advance=advance)
-            elif Path(path).suffix == ".safetensors":
-                write_safetensors(path, tensors, metadata=metadata, advance=advance)
+    output = resolve_output(path, reading_options.get("storage_options"))
+    is_folder = _is_folder(output, max_shard_bytes, config)
+    wanted, changes = rounding.floating_dtype(dtype), _checked_config(config)
+    added = _checked_metadata(metadata, output, is_folder)
+
+    def write(pairing: Pairing) -> None:
+        whole, place = pairing.template, output.protecting(pairing.params_files)
+        weights = _weights(pairing, wanted)
+        tensors = weights.tensors
+        header = {"format": "pt"} | added | whole.ties
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        if is_folder:
+            contents = folder_contents(output, whole, weights, changes)
+            # PEFT reads no index of shards.
+            size = sys.maxsize if contents.stem == ADAPTER else max_shard_bytes or _DEFAULT_SHARD_BYTES
+            with byte_progress("Writing", total, progress) as advance:
+                write_safetensors_shards(
+                    place,
+                    tensors,
+                    max_shard_bytes=size,
+                    stem=contents.stem,
+                    files=contents.files,
+                    metadata=contents.kept_metadata | header,
+                    advance=advance,
+                )
+            return
+        if output.is_among(files_behind(whole)):
+            header, place = check_in_place(output, output, tensors) | header, place.forced()
+        with byte_progress("Writing", total, progress) as advance:
+            if output.suffix == ".safetensors":
+                write_safetensors(place, tensors, metadata=header, advance=advance)
             else:
-                write_torch_zip(path, tensors, advance=advance)
+                write_torch_zip(place, tensors, advance=advance)
+
+    with_pairing(write, params, rules, template, like, unused, reading_options, resize=resize)
 
 
-def _is_folder(path: str | os.PathLike[str], max_shard_bytes: int | None) -> bool:
-    check_output_path(path)
-    suffix = Path(path).suffix
+def _is_folder(output: Output, max_shard_bytes: int | None, config: object) -> bool:
+    suffix = output.suffix
     if max_shard_bytes is not None:
         check_byte_count("max_shard_bytes", max_shard_bytes)
         if suffix in _FILE_SUFFIXES:
-            raise CheckpointError(f"{path}: shards go into a folder. Give a folder's name, or drop max_shard_bytes=.")
-    elif suffix[1:].isalpha() and suffix not in _FILE_SUFFIXES and not Path(path).is_dir():
-        raise CheckpointError(
-            f"{path}: end a file's name in one of {listing(_FILE_SUFFIXES)}, or make the folder first."
-        )
+            raise output.error("shards go into a folder. Give a folder's name, or drop max_shard_bytes=.")
+    elif suffix[1:].isalpha() and suffix not in _FILE_SUFFIXES and not output.is_folder():
+        raise output.error(f"end a file's name in one of {listing(_FILE_SUFFIXES)}, or make the folder first.")
+    if config and suffix in _FILE_SUFFIXES:
+        raise output.error("a config.json goes into a folder. Give a folder's name, or drop config=.")
     return suffix not in _FILE_SUFFIXES
 
 
-def _is_same_file(path: str | os.PathLike[str], template: Source) -> bool:
-    return (
-        not isinstance(template, Mapping) and Path(path).is_file() and Path(path).resolve() == Path(template).resolve()
-    )
+def _checked_config(config: Mapping[str, Any] | None) -> Config:
+    try:
+        changes: Config = json.loads(json.dumps({**(config or {})}))
+    except (TypeError, ValueError) as error:
+        raise RuleError(
+            f"config= is a mapping of keys to JSON values, such as {{'use_cache': False}}: {error}"
+        ) from None
+    return changes
 
 
-def _state_dict(
-    params: Any, template: Checkpoint, rules: Iterable[Rule], like: Any, unused: Unused
-) -> Mapping[str, LazyTensor]:
-    target = target_of(params if like is None else like)
-    given = target.slots_of(as_tree(params))
-    listed = checked_rules(rules)
-    matching = match(template, [rule for rule in listed if not isinstance(rule, Fresh)], target)
-    heading = f"Cannot export to the layout of {template.source}."
-    if matching.unused and not target.infers:
-        heading += " If the import inferred rules from like=, pass the same like= here."
-    if len(matching.request.rules) < len(listed):
-        heading += " fx.fresh has no effect on an export: the template must have those layers, at their new sizes."
-    check(
-        matching,
-        heading,
-        unused=matching.unused if unused == "error" else [],
-        missing=[slot for slot in matching.missing if slot in given],
-        others=[
-            unsuited(leaf.path, "it is in like= and not in params.")
-            for leaf in matching.leaves
-            if leaf.slot not in given
-        ],
-        is_export=True,
-        for_missing="They would be lost. Add a rule, use a template that has them, or take them out of params",
-    )
-    report_warnings(matching, template.source, warn_of_unused=unused == "warn")
-    slots = [leaf.slot for leaf in matching.leaves if leaf.slot]
-    tensors, problems = reverse(matching, {slot: as_lazy(given[slot].leaf, slot.path) for slot in slots})
-    if problems:
-        raise error_of(heading, problems)
-    return tensors
+def _checked_metadata(metadata: Mapping[str, str] | None, output: Output, is_folder: bool) -> dict[str, str]:
+    added = dict(metadata or {})
+    if "format" in added or not all(isinstance(text, str) for item in added.items() for text in item):
+        raise RuleError("metadata= maps text to text, and cannot set 'format'.")
+    if added and not is_folder and output.suffix != ".safetensors":
+        raise output.error("only safetensors has a place for metadata=.")
+    return added
+
+
+def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
+    """The tensors to write, under the template's names and in its order."""
+    template, names = pairing.template, pairing.names
+    if dtype is not None and template._packed:
+        raise RuleError(f"{pairing.heading} The parameters stay quantized, so dtype= has no weights to cast.")
+
+    def base(name: str) -> LazyTensor:
+        """The parameters' factors take the place of those that `adapter=` merged."""
+        imported = template._factors.get(names[name])
+        return imported.base if imported else pairing.matching.tensors[name]
+
+    leaves, problems = dict(pairing.leaves), []
+    for leaf in pairing.matching.leaves:
+        if leaf.slot is not None and leaf.slot in pairing.factors:
+            try:
+                kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
+                leaves[leaf.slot] = merged(leaf.value, kernel, pairing.factors[leaf.slot])
+            except Misfit as misfit:
+                problems.append(unsuited(leaf.path, f"{misfit}."))
+    pairing.refuse(problems)
+    changed, problems = reverse(pairing.matching, leaves)
+    pairing.refuse(problems)
+    exact = {names[name]: tensor for name, tensor in changed.items()}
+    copied = {name: _copied(name, tensor) for name, tensor in template.items() if name not in exact}
+    if empty := [name for name, tensor in copied.items() if tensor.problem]:
+        raise CheckpointError(
+            f"{copied[empty[0]].problem}. No leaf gives {listing(empty, 3)}, so the template must. "
+            "Give it those values, leave those names out of it, or declare a tied weight with fx.tie."
+        )
+    tensors = rounding.cast(dict(template) | copied | exact, template, dtype)
+    rounding.warn_about_erased_changes(exact, tensors, template)
+    return Weights(tensors, template, exact.keys())
+
+
+def _copied(name: str, tensor: LazyTensor) -> LazyTensor:
+    """A template of shapes has no value for a batch norm's counter, which no rule imports."""
+    is_counter = tensor.problem is not None and name.rpartition(".")[2] == "num_batches_tracked"
+    return constant(0, tensor.shape, tensor.dtype) if is_counter else tensor

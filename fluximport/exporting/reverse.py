@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
 
 from fluximport.errors import Problem, unsuited, warn
+from fluximport.exporting.shared_bytes import SharedBytes
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
@@ -39,7 +40,7 @@ class _TiedTensors(MutableMapping[str, LazyTensor]):
 
 
 def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict[str, LazyTensor], list[Problem]]:
-    """The state dict whose import gives `leaves`, and what stands in its way."""
+    """The tensors that must change for an import to give `leaves`, not yet cast, and what stands in the way."""
     template = matching.tensors
     groups = matching.tied_groups()
     leaders = {name: group[0] for group in groups for name in group}
@@ -57,31 +58,37 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
         except Misfit as misfit:
             problems.append(unsuited(path, str(misfit)))
     if not problems:
+        views = SharedBytes({group[0]: template[group[0]] for group in groups})
+        writers = Counter(leaders[name] for _, value, _ in writes for name in value.sources())
         tied = {group[0] for group in groups if len(group) > 1} | {leaders[s] for s in matching.state.tied_sources}
-        problems = list(_broken_ties(writes, state, leaders, tied))
+        contested = {leader: [leader] for leader in tied if writers[leader] > 1}
+        for leader, others in views.overlaps.items():
+            if any(writers[other] for other in others):
+                contested[leader] = [leader, *others]
+        state.changed |= views.updated(state.changed)
+        problems = list(_broken_ties(writes, state, leaders, contested))
         # The model may have only one side of a tie, and the file both.
         for spare, twin in matching.must_agree:
             if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
                 spare.put(twin.evaluate(state.__getitem__), state)
     _warn_about_stale_copies(template, leaders, state.changed)
-    # One cast for each tied group, so that the writer sees the same tensor under each name.
-    cast = {name: tensor.astype(template[name].dtype, name) for name, tensor in state.changed.items()}
-    return {name: cast.get(leaders[name], old).astype(old.dtype, name) for name, old in template.items()}, problems
+    return {name: state[name] for name in template if leaders[name] in state.changed}, problems
 
 
 def _broken_ties(
-    writes: list[tuple[str, Value, LazyTensor]], state: _TiedTensors, leaders: Mapping[str, str], tied: set[str]
+    writes: list[tuple[str, Value, LazyTensor]],
+    state: _TiedTensors,
+    leaders: Mapping[str, str],
+    contested: Mapping[str, list[str]],
 ) -> Iterator[Problem]:
     """A leaf that a later one overwrote would change the state dict if it were written again."""
-    writers = Counter(leaders[name] for _, value, _ in writes for name in value.sources())
-    contested = {leader for leader in tied if writers[leader] > 1}
     for path, value, tensor in writes:
         if names := [name for name in value.sources() if leaders[name] in contested]:
             # Untied, so that two parts of one leaf cannot overwrite each other either.
             again = _TiedTensors(state, {name: name for name in value.sources()})
             value.put(tensor, again)
             if not all(are_equal(again[name], state[name]) for name in names):
-                group = [name for name, leader in leaders.items() if leader == leaders[names[0]]]
+                group = [name for name, leader in leaders.items() if leader in contested[leaders[names[0]]]]
                 yield unsuited(
                     path,
                     "it differs from another leaf, or from another part of itself, and the template has one "

@@ -21,12 +21,17 @@ def zeros_like(weights):
     return {name: np.zeros_like(array) for name, array in weights.items()}
 
 
+def shapes_of(weights):
+    return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in weights.items()}
+
+
 def test_export_after_import_is_the_original_bit_for_bit(tmp_path):
     rng = np.random.default_rng(0)
     for at in range(200):
         weights, rules, _ = random_case(rng, lossless=True)
         path = tmp_path / ["m.pt", "m.safetensors"][at % 2]
-        fx.export_torch_ckpt(fx.import_torch_ckpt(weights, rules), path, rules, template=zeros_like(weights))
+        template = zeros_like(weights) if at % 3 else shapes_of(weights)
+        fx.export_torch_ckpt(fx.import_torch_ckpt(weights, rules), path, rules, template=template)
         result = fx.read_state_dict(path)
         assert list(result) == list(weights)
         assert_same_trees(result, weights)
@@ -40,6 +45,9 @@ def test_every_layer_comes_back_as_the_same_function(tmp_path, name, api):
     params = fx.import_torch_ckpt(original.state_dict(), case.always, like=like)
     like = like if api == "linen" else None
     fx.export_torch_ckpt(params, tmp_path / "m.pt", case.always, template=other.state_dict(), like=like)
+    shapes = {name: tensor.to("meta") for name, tensor in other.state_dict().items()}
+    fx.export_torch_ckpt(params, tmp_path / "meta.pt", case.always, template=shapes, like=like)
+    assert (tmp_path / "meta.pt").read_bytes() == (tmp_path / "m.pt").read_bytes()
     other.load_state_dict(torch.load(tmp_path / "m.pt", weights_only=True, mmap=True), strict=True)
     np.testing.assert_allclose(case.expected(other), case.expected(original), atol=1e-5)
 
@@ -52,7 +60,8 @@ def exported(tmp_path, params, rules, template, **options):
 def test_what_the_model_does_not_hold_comes_from_the_template(tmp_path):
     template = {"a": torch.arange(5.0).half(), "b": torch.zeros(2), "ids": torch.arange(3)}
     rules = [fx.param("a", [fx.take([3, 0])]), fx.param("b", [fx.pad(3)]), fx.skip("ids")]
-    result = exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 3])}, rules, template)
+    with pytest.warns(UserWarning, match="the export drops it"):
+        result = exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 3])}, rules, template)
     expected = {"a": torch.tensor([10.0, 1, 2, 30, 4]).half(), "b": torch.tensor([1.0, 2]), "ids": torch.arange(3)}
     torch.testing.assert_close(dict(result), expected, rtol=0, atol=0)
 
@@ -69,7 +78,7 @@ def test_a_summed_bias_comes_back_in_the_input_bias(tmp_path):
     [
         ({"w": normal(2)}, [fx.param("w", [fx.apply(np.exp)])], "has no inverse"),
         ({"w": normal(2)}, [fx.param("w", [fx.take([0, 0])])], "takes index 0 twice"),
-        ({"w": normal(3)}, [fx.param("w")], r"w \[2\] but w is \[3\]"),
+        ({"w": normal(3)}, [fx.param("w")], r"w is \[2\] in the file and \[3\] in the model"),
         ({"w": normal(2), "adapter": normal(2)}, [fx.param("w"), fx.fresh("adapter")], "(?s)would be lost.*adapter"),
         ({"w": np.array([1e9, 0])}, [fx.param("w")], "overflows"),
     ],
@@ -165,13 +174,6 @@ def test_a_key_bias_that_drifted_is_dropped_with_a_warning(tmp_path):
     np.testing.assert_allclose(case.expected(original), run(model), atol=1e-5)
 
 
-def test_an_export_never_replaces_a_template_that_holds_more(tmp_path):
-    torch.save({"model": {"w": torch.zeros(2)}, "epoch": 3}, path := tmp_path / "run.pt")
-    with pytest.raises(fx.CheckpointError, match="it is the template"):
-        fx.export_torch_ckpt({"w": normal(2)}, path, [fx.param("w")], template=path)
-    assert torch.load(path)["epoch"] == 3
-
-
 def test_a_doubtful_output_is_pointed_out(tmp_path):
     params, rules, template = {"w": normal(2)}, [fx.param("w")], {"body.w": torch.zeros(2)}
     with pytest.raises(fx.CheckpointError, match="end a file's name"):
@@ -180,3 +182,109 @@ def test_a_doubtful_output_is_pointed_out(tmp_path):
         fx.save_params(params, tmp_path / "m.pt")
     with pytest.warns(UserWarning, match="strip_prefix="):
         fx.export_torch_ckpt(params, tmp_path / "folder", rules, template=template, select="body")
+
+
+def test_a_template_of_shapes_cannot_supply_what_is_skipped(tmp_path):
+    with pytest.raises(fx.CheckpointError, match="No leaf gives v"):
+        exported(tmp_path, {"w": normal(2)}, [fx.param("w"), fx.skip("v")], shapes_of({"w": normal(2), "v": normal(2)}))
+
+
+@pytest.mark.parametrize("rule", [fx.skip("head"), fx.tie("head", "wte")], ids=repr)
+def test_a_model_on_the_meta_device_keeps_its_ties(tmp_path, rule):
+    with torch.device("meta"):
+        model = nn.ModuleDict({"wte": nn.Embedding(3, 3), "head": nn.Linear(3, 3, bias=False)})
+    model.head.weight = model.wte.weight
+    result = exported(tmp_path, {"wte": {"embedding": normal(3, 3)}}, [rule, fx.embedding("wte")], model.state_dict())
+    np.testing.assert_array_equal(result["head.weight"], normal(3, 3))
+
+
+VIEWS = {
+    "transposed": lambda w: w.t(),
+    "rows": lambda w: w[1:3],
+    "every other column": lambda w: w[:, ::2].t(),
+    "flat": lambda w: w.view(-1),
+    "diagonal": lambda w: w.diagonal(),
+}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("trained", ["whole", "view"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_weight_that_is_tied_through_a_view_follows_its_twin(tmp_path, view, trained, saved):
+    whole = torch.randn(4, 4)
+    template = live = {"whole": whole, "view": VIEWS[view](whole)}
+    if saved:
+        torch.save(live, template := tmp_path / "template.pt")
+    new, rules = normal(*live[trained].shape), [fx.param(trained), fx.skip("whole" if trained == "view" else "view")]
+    result = exported(tmp_path, {trained: new}, rules, template)
+    live[trained].copy_(torch.tensor(new))
+    torch.testing.assert_close(dict(result), live, rtol=0, atol=0)
+
+
+def test_two_leaves_over_the_same_bytes_must_agree(tmp_path):
+    whole = torch.randn(3, 3)
+    template, rules = {"a": whole, "b": whole.t()}, [fx.param("*")]
+    result = exported(tmp_path, {"a": normal(3, 3), "b": normal(3, 3).T}, rules, template)
+    np.testing.assert_array_equal(result["b"], normal(3, 3).T)
+    for other in (normal(3, 3), whole.t().numpy()):
+        with pytest.raises(fx.RuleError, match="one tied tensor"):
+            exported(tmp_path, {"a": normal(3, 3), "b": other}, rules, template)
+
+
+def test_views_of_one_storage_that_share_no_trained_byte_are_independent(tmp_path):
+    whole = torch.randn(3, 4)
+    template = {"left": whole[:, :2], "right": whole[:, 2:], "whole": whole}
+    rules = [fx.param("left"), fx.param("whole", [fx.take([3], 1)]), fx.skip("right")]
+    result = exported(tmp_path, {"left": normal(3, 2), "whole": normal(3, 1)}, rules, template)
+    whole[:, :2], whole[:, 3:] = torch.tensor(normal(3, 2)), torch.tensor(normal(3, 1))
+    torch.testing.assert_close(dict(result), template, rtol=0, atol=0)
+
+
+def test_training_that_rounding_erases_draws_a_warning_and_dtype_keeps_it(tmp_path):
+    template = {"w": torch.randn(64, 64).bfloat16(), "head": torch.zeros(4), "ids": torch.arange(2)}
+    base, rules = template["w"].float().numpy(), [fx.skip("ids"), fx.param("*")]
+    params = {"w": base + 1e-5 * normal(64, 64), "head": 100 * normal(4)}
+    with pytest.warns(UserWarning, match=r"rounding to bfloat16 returns about (9\d|100)% .* dtype='float32'"):
+        exported(tmp_path, params, rules, template)
+    with pytest.warns(UserWarning, match="rounding to float16"):
+        exported(tmp_path, params, rules, template | {"w": base}, dtype="float16")
+    result = exported(tmp_path, params, rules, template, dtype="float32")
+    np.testing.assert_array_equal(result["w"], params["w"], strict=True)
+    assert result["ids"].dtype == torch.int64
+    # Neither an untrained model nor a large change draws it.
+    for step in (0, 0.1):
+        exported(tmp_path, params | {"w": base + step * normal(64, 64)}, rules, template)
+
+
+def test_arithmetic_in_a_rule_does_not_pass_for_training(tmp_path):
+    template = {"w": (0.1 * torch.randn(256)).bfloat16()}
+    rules = [fx.param("w", [fx.apply(lambda w: w.astype(np.float32) * 3.3, lambda w: w / 3.3)])]
+    assert torch.equal(exported(tmp_path, fx.import_torch_ckpt(template, rules), rules, template)["w"], template["w"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "leaf", "expected"),
+    [
+        (fx.param("w", [fx.transpose()]), normal(5, 7), normal(5, 7).T),
+        (fx.param("w", [fx.pad(6), fx.transpose()]), normal(4, 6), normal(4, 6).T),
+        (fx.param("w", [fx.pad(None), fx.offset(1)]), np.ones((6, 4), np.float32), np.zeros((6, 4))),
+        (fx.param("w", [fx.take(slice(0, 3))]), normal(3, 4), normal(3, 4)),
+        (fx.param("w", [fx.rearrange("(n h) d -> d n h", h=2)]), normal(4, 3, 2), normal(4, 3, 2).reshape(4, 6).T),
+    ],
+    ids=["both axes", "padded", "padded to the leaf", "cut", "heads"],
+)
+def test_resize_gives_a_tensor_and_its_tie_the_parameters_size(tmp_path, rule, leaf, expected):
+    template = dict.fromkeys(["w", "tied"], torch.zeros(4, 4))
+    result = exported(tmp_path, {"w": leaf}, [rule, fx.skip("tied")], template, resize=True)
+    np.testing.assert_array_equal(result["w"], expected)
+    assert result["tied"].data_ptr() == result["w"].data_ptr()
+
+
+def test_resize_reaches_stacked_layers_and_leaves_fused_ones_whole(tmp_path):
+    template = {"l.0.w": normal(2), "l.1.w": normal(2, seed=1), "qk": normal(4)}
+    rules = [fx.split("qk", ["q", "k"]), fx.skip("k"), fx.param("**"), fx.stack("l.{i}", "l")]
+    result = exported(tmp_path, {"l": {"w": normal(2, 3)}, "q": normal(2)}, rules, template, resize=True)
+    np.testing.assert_array_equal(result["l.1.w"], normal(2, 3)[1])
+    np.testing.assert_array_equal(result["qk"], [*normal(2), *normal(4)[2:]])
+    with pytest.raises(fx.RuleError, match=r"q is \[2\] in the file"):
+        exported(tmp_path, {"l": {"w": normal(2, 3)}, "q": normal(3)}, rules, template, resize=True)

@@ -1,0 +1,173 @@
+"""`export_adapter`."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fluximport.checkpoint import Source
+from fluximport.errors import RuleError, unsuited, warn
+from fluximport.exporting import lora
+from fluximport.exporting.model_folder import ADAPTER, ADAPTER_CONFIG, config_bytes
+from fluximport.exporting.pairing import Pairing, with_pairing
+from fluximport.exporting.peft_layout import AdaptedLayer, peft_files
+from fluximport.exporting.replacing import files_behind
+from fluximport.exporting.reverse import reverse
+from fluximport.formats.safetensors_writer import write_safetensors_shards
+from fluximport.loading.arguments import Unused, check_choices
+from fluximport.rules import Rule
+from fluximport.rules.values import Misfit, Value
+from fluximport.storage.output import resolve_output
+from fluximport.tensors import LazyTensor
+from fluximport.text import listing
+
+_SLAB_ELEMENTS = 1 << 22
+_MERGE = "fx.export_torch_ckpt can merge the factors into the base instead."
+
+
+def export_adapter(
+    params: Any,
+    folder: str | os.PathLike[str],
+    rules: Iterable[Rule] = (),
+    *,
+    template: Source,
+    like: Any = None,
+    unused: Unused = "error",
+    **reading_options: Any,
+) -> None:
+    """Write the LoRA factors among `params` as a folder that PEFT loads onto the base model.
+
+    Any other leaf that differs from the base, such as a trained head, is written whole, so no training is lost.
+
+    Args:
+        params: A module, a pytree of arrays, or the path of what `save_params` wrote. With `like`, it may leave
+            out the frozen base.
+        folder: A local folder or an fsspec URL. An earlier adapter there is replaced, and other files stay.
+        rules: The rules that import the base.
+        template: The base model's checkpoint. A folder or a Hub repository is named in the adapter's config.
+        like: The `like` of the import, where that inferred rules and `params` is not a module itself.
+        unused: What to do about tensors of the base that no rule claims.
+        reading_options: How to read the base, as for `open_checkpoint`. `storage_options` serves `params` and
+            `folder` too.
+
+    >>> from flax import nnx
+    >>> model = nnx.Dict(fc=nnx.LoRALinear(3, 2, lora_rank=1, use_bias=False, rngs=nnx.Rngs(0)))
+    >>> fx.export_adapter(model, "adapter", template={"fc.weight": model.fc.kernel[...].T})
+    >>> list(fx.read_state_dict("adapter"))
+    ['base_model.model.fc.lora_A.weight', 'base_model.model.fc.lora_B.weight']
+    """
+    check_choices(unused, "error")
+    output = resolve_output(folder, reading_options.get("storage_options"))
+    if output.suffix in (".safetensors", ".bin", ".pt") and not output.is_folder():
+        raise output.error("an adapter is a folder of weights and a config. Give a folder's name.")
+
+    def write(pairing: Pairing) -> None:
+        if not pairing.factors:
+            raise RuleError(
+                f"{pairing.heading} The parameters have no LoRA factors, such as nnx.LoRALinear's lora_a and lora_b. "
+                "For a whole model, use fx.export_torch_ckpt."
+            )
+        if pairing.template._choices.adapters:
+            raise RuleError(f"{pairing.heading} It has an adapter merged in, and the template must be the base alone.")
+        layers = _layers(pairing)
+        tensors, config = peft_files(pairing.template, layers, _trained(pairing))
+        write_safetensors_shards(
+            output.protecting([*pairing.params_files, *files_behind(pairing.template)]),
+            tensors,
+            # PEFT reads no index of shards.
+            max_shard_bytes=sys.maxsize,
+            stem=ADAPTER,
+            files={ADAPTER_CONFIG: config_bytes(config)},
+            metadata={"format": "pt"},
+        )
+
+    # The new adapter takes the place of the one that was imported.
+    reading_options.pop("adapter", None)
+    with_pairing(write, params, rules, template, like, unused, reading_options)
+
+
+def _layers(pairing: Pairing) -> dict[str, AdaptedLayer]:
+    """By the names of the PyTorch modules."""
+    template, names = pairing.matching.tensors, pairing.names
+    parts: dict[str, list[lora.Update]] = {}
+    kinds = {}
+    problems = []
+    for leaf in pairing.matching.leaves:
+        if leaf.slot is None or leaf.slot not in pairing.factors:
+            continue
+        try:
+            for value in (leaf.value, *leaf.twins):
+                for layer, source, update in lora.updates(value, pairing.factors[leaf.slot], template):
+                    module = _module(layer, source, names)
+                    parts.setdefault(module, []).append(update)
+                    kinds[module] = template[source].shape, leaf.keys[-1] == "embedding"
+        except Misfit as misfit:
+            problems.append(unsuited(leaf.path, f"{misfit}. {_MERGE}"))
+    layers = {}
+    for module, updates in parts.items():
+        try:
+            layers[module] = AdaptedLayer(lora.joined(updates), *kinds[module])
+        except Misfit as misfit:
+            problems.append(unsuited(module, f"{misfit}. {_MERGE}"))
+    pairing.refuse(problems)
+    return layers
+
+
+def _module(layer: Value, source: str, names: Mapping[str, str]) -> str:
+    """The PyTorch module whose weight a kernel is made from."""
+    entry = layer
+    while entry.name is None and len(entry.inputs) == 1:
+        entry = entry.inputs[0]
+    # A tied head has a module of its own, though the file may hold its weight under the embedding's name only.
+    is_alias = entry.name is not None and next(entry.operations(), None) is None
+    name = entry.name if is_alias and entry.name else source
+    module, _, tensor = names.get(name, name).rpartition(".")
+    if tensor != "weight" or not module:
+        raise Misfit(f"PEFT adapts the weights of layers, and {name} is a bare parameter")
+    if name.removesuffix("out_proj.weight") + "in_proj_weight" in names:
+        raise Misfit(f"nn.MultiheadAttention never calls {module}, so an adapter there has no effect")
+    return module
+
+
+def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
+    """The base's tensors that the parameters have changed, not rounded to the base's dtype."""
+    matching, names = pairing.matching, pairing.names
+    sources: set[str] = set()
+    unknown = []
+    for leaf in matching.leaves:
+        if leaf.slot is None or leaf.slot not in pairing.leaves:
+            continue
+        if leaf.value.tensor.problem is not None:
+            unknown.append(leaf.path)
+        elif not _is_as_imported(leaf.value.tensor, pairing.leaves[leaf.slot]):
+            sources.update(name for value in (leaf.value, *leaf.twins) for name in value.sources())
+    if unknown:
+        warn(
+            f"the template has no values, so any training of {listing(unknown, 3)} cannot be seen, and is left out. "
+            "Pass the base's checkpoint, or only the LoRA factors with like=."
+        )
+    if not sources:
+        return {}
+    changed, problems = reverse(matching, pairing.leaves)
+    pairing.refuse(problems)
+    sources.update(*(group for group in matching.tied_groups() if sources.intersection(group)))
+    trained = {}
+    for name, tensor in changed.items():
+        old = matching.tensors[name]
+        if name in sources and not _is_as_imported(old, tensor):
+            # Arithmetic on the way back gives float64, which is more than the parameters held.
+            is_widened = tensor.dtype == np.float64 != old.dtype
+            trained[names[name]] = tensor.astype(np.float32, name) if is_widened else tensor
+    return trained
+
+
+def _is_as_imported(original: LazyTensor, leaf: LazyTensor) -> bool:
+    """Whether a cast is all that separates the two. A computed value may or may not have been rounded first."""
+    for candidate in (original.astype(leaf.dtype), original):
+        slabs = (tensor.slabs(_SLAB_ELEMENTS * tensor.dtype.itemsize) for tensor in (candidate, leaf))
+        pairs = ((first.read().astype(leaf.dtype), second.read()) for first, second in zip(*slabs, strict=True))
+        if all(first.tobytes() == second.tobytes() for first, second in pairs):
+            return True
+    return False

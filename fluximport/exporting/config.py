@@ -1,0 +1,222 @@
+"""Making a model's `config.json` agree with the weights that are written beside it."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fluximport.errors import RuleError, warn
+from fluximport.rules.engine.agreement import are_equal
+from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import format_shape, listing, printable
+
+Config = dict[str, Any]
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_TIE_KEY = "tie_word_embeddings"
+_HEAD = "lm_head.weight"
+# The keys that may give the length of a tensor's first axis, by the tensor's name. The first match counts.
+_LENGTH_KEYS = {
+    r"token_type": ("type_vocab_size",),
+    r"pos(ition)?s?(_|\.)|wpe": ("max_position_embeddings", "n_positions"),
+    r"": ("vocab_size", "num_classes", "num_labels"),
+}
+_OTHER_SIZE_KEY = re.compile(
+    r"model_type|_class_name|(hidden|intermediate)_size|(num|n)_\w*(layers?|heads?|embd)|d_model"
+)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a config must describe."""
+
+    tensors: Mapping[str, LazyTensor]
+    template: Mapping[str, LazyTensor]
+    exported: Collection[str]
+    """The names that do not simply come from the template."""
+
+    @property
+    def are_dense(self) -> bool:
+        """Every scheme stores its codes as matrices of 8-bit numbers, or packs them into int32."""
+        kinds = {tensor.dtype for tensor in self.tensors.values() if tensor.ndim > 1}
+        return not any(kind.name == "int32" or (kind.itemsize == 1 and kind.kind != "b") for kind in kinds)
+
+    @property
+    def dtype(self) -> str | None:
+        """The floating dtype that most values have."""
+        sizes: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            if is_floating(tensor.dtype):
+                sizes[tensor.dtype.name] += tensor.size
+        return next((name for name, _ in sizes.most_common(1) if name in _MODEL_DTYPES), None)
+
+
+def agreeing_config(own: Config | None, template: Config | None, weights: Weights, changes: Config) -> Config:
+    """The output's `own` config, or else the template's, with `changes` and with what the weights require."""
+    config = copy.deepcopy((own if template is None else template) or {})
+    _change(config, changes)
+    if own or template:
+        _set_lengths(config, weights, changes)
+    if _TIE_KEY not in changes:
+        _untie_head(config, weights)
+    if own is not None and template is not None:
+        described, config = config, copy.deepcopy(own)
+        _change(config, changes)
+        _carry_over(described, config, _keys_from_weights(weights))
+    if weights.are_dense:
+        if given := [key for key in _QUANTIZATION_KEYS if changes.get(key)]:
+            raise RuleError(f"config= sets {given[0]}, and the exported weights are not quantized.")
+        for section in _sections(config):
+            for key in _QUANTIZATION_KEYS:
+                section.pop(key, None)
+        _set_dtype(config, next((changes[key] for key in _DTYPE_KEYS if key in changes), weights.dtype))
+    # It names a weights file, which would be loaded instead of the new one.
+    config.pop("transformers_weights", None)
+    return config
+
+
+def _is_section(key: str, value: object) -> bool:
+    """Whether this is the config of one part of a model, such as `text_config`."""
+    is_part = key.endswith("_config") or key in ("encoder", "decoder")
+    return isinstance(value, dict) and is_part and key not in _QUANTIZATION_KEYS
+
+
+def _sections(config: Config) -> Iterator[Config]:
+    yield config
+    for key, value in list(config.items()):
+        if _is_section(key, value):
+            yield from _sections(value)
+
+
+def _change(config: Config, changes: Config) -> None:
+    for key, value in changes.items():
+        if _is_section(key, value) and _is_section(key, config.get(key)):
+            _change(config[key], value)
+        else:
+            config[key] = copy.deepcopy(value)
+    if isinstance(labels := changes.get("id2label"), dict):
+        if "label2id" not in changes and all(map(str.isdecimal, labels)):
+            config["label2id"] = {str(label): int(number) for number, label in labels.items()}
+    elif isinstance(count := changes.get("num_labels"), int):
+        _set_label_count(config, count)
+
+
+def _is_classifier(config: Config) -> bool:
+    return "Classification" in str(config.get("architectures"))
+
+
+def _label_count(config: Config) -> int:
+    """As transformers counts: a config that names no labels has two."""
+    labels = config.get("id2label")
+    return len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
+
+
+def _set_label_count(config: Config, count: int) -> None:
+    if _label_count(config) != count:
+        _change(config, {"id2label": {str(number): f"LABEL_{number}" for number in range(count)}})
+    if "num_labels" in config:
+        config["num_labels"] = count
+
+
+def _set_dtype(config: Config, dtype: object) -> None:
+    for section in _sections(config):
+        for key in _DTYPE_KEYS:
+            if dtype and section.get(key) in _MODEL_DTYPES:
+                section[key] = dtype
+
+
+def _is_outside_blocks(name: str) -> bool:
+    return not any(map(str.isdecimal, name.split(".")))
+
+
+def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
+    unexplained = []
+    for name, tensor in weights.tensors.items():
+        before = weights.template[name].shape
+        if tensor.shape == before:
+            continue
+        old, new = before[0], tensor.shape[0]
+        if tensor.shape[1:] == before[1:] and _set_length(config, name, old, new):
+            _warn_about_unresized(config, weights, name)
+        elif not changes:
+            unexplained.append(f"{name} from {format_shape(before)} to {format_shape(tensor.shape)}")
+    if unexplained:
+        warn(
+            f"the export resizes {listing(unexplained, 3)}, and no key of config.json is known to hold that size. "
+            "Set it with config=, or from_pretrained will expect the old one."
+        )
+
+
+def _length_keys(name: str) -> tuple[str, ...]:
+    return next(keys for pattern, keys in _LENGTH_KEYS.items() if re.search(pattern, name))
+
+
+def _set_length(config: Config, name: str, old: int, new: int) -> bool:
+    """Whether the config now has the new length of this tensor."""
+    keys = _length_keys(name)
+    is_head = "num_labels" in keys and "embed" not in name and _is_outside_blocks(name)
+    if is_head and _is_classifier(config) and _label_count(config) in (old, new):
+        _set_label_count(config, new)
+        return True
+    found = [(section, key) for section in _sections(config) for key in keys if section.get(key) in (old, new)]
+    for section, key in found:
+        section[key] = new
+    return bool(found)
+
+
+def _warn_about_unresized(config: Config, weights: Weights, resized: str) -> None:
+    old = weights.template[resized].shape
+    if any(value == old[0] for section in _sections(config) for value in section.values()):
+        return
+    left = [n for n, t in weights.tensors.items() if t.shape in (old, old[:1]) and _is_outside_blocks(n)]
+    if left and old[0] not in old[1:]:
+        warn(
+            f"{printable(resized)} is resized, and config.json with it, but the old length of {old[0]} remains in "
+            f"{listing(left)}. If the two go together, resize that too, or fx.tie it."
+        )
+
+
+def _untie_head(config: Config, weights: Weights) -> None:
+    """A file may hold a tied head as a copy, which training can then move away from the embedding."""
+    if config.get(_TIE_KEY) is not True or _HEAD not in weights.exported:
+        return
+    head = weights.tensors[_HEAD]
+    tables = [t for n, t in weights.tensors.items() if n != _HEAD and t.shape == head.shape and _is_outside_blocks(n)]
+    if not tables or any(are_equal(head, table) for table in tables):
+        return
+    if config.get("is_encoder_decoder"):
+        warn(
+            f"{_HEAD} differs from the embedding, and config.json ties the two. In models such as T5, {_TIE_KEY} "
+            "also scales the logits, so it is left as it is. Choose its value with config=."
+        )
+    else:
+        config[_TIE_KEY] = False
+
+
+def _keys_from_weights(weights: Weights) -> set[str]:
+    """Without a table of positions, as in a rotary model, their number is the user's to choose."""
+    tables = [name for name, tensor in weights.tensors.items() if tensor.ndim == 2]
+    return {_TIE_KEY}.union(*map(_length_keys, tables))
+
+
+def _carry_over(described: Config, config: Config, keys: Collection[str]) -> None:
+    """Give a config that was in the output those `keys` of the `described` one that it has too."""
+    differing = []
+    for key, value in described.items():
+        if key in _QUANTIZATION_KEYS or (key in keys and key in config):
+            config[key] = value
+        elif _is_section(key, value) and _is_section(key, config.get(key)):
+            _carry_over(value, config[key], keys)
+        elif _OTHER_SIZE_KEY.fullmatch(key) and config.get(key, value) != value:
+            differing.append(key)
+    if _is_classifier(config) and _is_classifier(described):
+        _set_label_count(config, _label_count(described))
+    if differing:
+        warn(
+            f"the config.json in the output stays, and it differs from the template's in {listing(differing)}, so it "
+            "may describe another model. Delete it to get the template's, or set those keys with config=."
+        )

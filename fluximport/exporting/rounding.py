@@ -1,0 +1,94 @@
+"""The dtypes of an export, and the warning for training that they round away."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fluximport.checkpoint import read_state_dict
+from fluximport.errors import warn
+from fluximport.loading import outputs
+from fluximport.tensors import LazyTensor, is_floating, widened
+from fluximport.tensors.casts import is_lossless
+from fluximport.text import listing
+
+_SAMPLE_ELEMENTS = 1 << 15
+# A rule that computes in float32 moves an untrained value by up to this share of its tensor's largest.
+_NOISE = 2.0**-20
+
+
+def floating_dtype(choice: Any) -> np.dtype[Any] | None:
+    """The `dtype=` of an export, which may be PyTorch's name for one."""
+    is_torch = type(choice).__module__ == "torch"
+    return outputs._floating_dtype(str(choice).removeprefix("torch.") if is_torch else choice)
+
+
+def cast(
+    tensors: Mapping[str, LazyTensor], template: Mapping[str, LazyTensor], dtype: np.dtype[Any] | None
+) -> dict[str, LazyTensor]:
+    """The tensors in the template's dtypes, or the floating ones in `dtype`."""
+    casts: dict[tuple[int, np.dtype[Any]], LazyTensor] = {}
+    result = {}
+    for name, tensor in tensors.items():
+        wanted = dtype if dtype is not None and is_floating(template[name].dtype) else template[name].dtype
+        # One cast for each tied group, so that the writer sees the same tensor under each name.
+        result[name] = casts.setdefault((id(tensor), wanted), tensor.astype(wanted, name))
+    return result
+
+
+def warn_about_erased_changes(
+    exact: Mapping[str, LazyTensor], written: Mapping[str, LazyTensor], template: Mapping[str, LazyTensor]
+) -> None:
+    """Estimate, from a corner of each narrowed tensor, how much of its distance from the template the cast undoes."""
+    corners = {
+        name: _corner(tuple(map(min, tensor.shape, template[name].shape)))
+        for name, tensor in exact.items()
+        if is_floating(tensor.dtype)
+        and is_floating(written[name].dtype)
+        and not is_lossless(tensor.dtype, written[name].dtype)
+        and tensor.size
+        and template[name].problem is None
+    }
+    # In one call, so that requests to a server overlap.
+    bases = read_state_dict({name: _wide(template[name], corner) for name, corner in corners.items()}, raw=True)
+    changed = erased = 0.0
+    dtypes: dict[str, None] = {}
+    for (name, corner), base in zip(corners.items(), bases.values(), strict=True):
+        moved, share = _erased(base, _wide(exact[name], corner).read(), template[name].dtype, written[name].dtype)
+        changed += moved * exact[name].size
+        erased += moved * exact[name].size * share
+        if share:
+            dtypes[written[name].dtype.name] = None
+    if erased > changed / 2:
+        warn(
+            f"rounding to {listing(list(dtypes))} returns about {erased / changed:.0%} of the trained values to what "
+            "they are in the template. Pass dtype='float32' to keep the training."
+        )
+
+
+def _corner(shape: tuple[int, ...]) -> list[slice]:
+    corner, room = [], _SAMPLE_ELEMENTS
+    for size in reversed(shape):
+        corner.append(slice(min(size, room)))
+        room = max(1, room // max(size, 1))
+    return corner[::-1]
+
+
+def _wide(tensor: LazyTensor, corner: list[slice]) -> LazyTensor:
+    return tensor.region(corner).astype(np.float64)
+
+
+def _erased(base: NDArray[Any], new: NDArray[Any], stored: np.dtype[Any], dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The share of the values that training moved, and the share of that movement that rounding undoes."""
+    with np.errstate(all="ignore"):
+        distance = np.abs(new - base)
+        rounded_base = widened(base.astype(dtype))
+        noise = _NOISE * np.abs(base).max(initial=0, where=np.isfinite(base))
+        # A value that was only rounded on its way in has not been trained.
+        is_rounded = (new == rounded_base) | (new == widened(base.astype(stored)))
+        moved = np.isfinite(distance) & (distance > noise) & ~is_rounded
+        returned = moved & (widened(new.astype(dtype)) == rounded_base)
+    if not moved.any():
+        return 0, 0
+    return float(moved.mean()), float(distance[returned].sum() / distance[moved].sum())

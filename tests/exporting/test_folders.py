@@ -1,0 +1,241 @@
+"""An exported folder loads in its library with no step by hand."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from flax import nnx
+
+import fluximport as fx
+from tests.exporting.tiny_models import RULES, assert_same_logits, config_of, contents, like, llama, load, moved
+from tests.support import normal, randomized
+
+AS_IT_IS = [fx.param("**")]
+
+
+def as_they_are(source):
+    return jax.tree.map(lambda leaf: leaf + 1, fx.import_torch_ckpt(source, AS_IT_IS))
+
+
+def test_the_config_and_the_tokenizer_come_along_and_nothing_else(base, ported, tmp_path):
+    from transformers import AutoTokenizer
+
+    expected = set(contents(base))
+    for name in ("README.md", "optimizer.pt", "trainer_state.json", "train.py", "notes.txt", "pytorch_model.bin"):
+        (base / name).write_text("{}")
+    fx.export_torch_ckpt(trained := moved(ported, 1e-3), out := tmp_path / "out", RULES, template=base, dtype="float32")
+    assert set(contents(out)) == expected
+    assert config_of(out) == config_of(base) | {"dtype": "float32"}
+    assert_same_logits(load(out), trained)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    assert (tokenizer.encode("c b"), tokenizer.chat_template) == ([2, 1], "{{ messages }}")
+
+
+def test_a_single_file_brings_no_neighbours(published, ported, tmp_path):
+    fx.export_torch_ckpt(ported, tmp_path, RULES, template=published / "model.safetensors")
+    assert list(contents(tmp_path)) == ["model.safetensors"]
+
+
+def test_custom_code_and_sentence_transformers_modules_come_along(base, ported, tmp_path):
+    (base / "config.json").write_text(json.dumps(config_of(base) | {"auto_map": {"AutoModel": "mine.Mine"}}))
+    (base / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Normalize"}]))
+    (base / "1_Pooling").mkdir()
+    for name in ("mine.py", "1_Pooling/config.json"):
+        (base / name).write_text("raise SystemExit")
+    fx.export_torch_ckpt(ported, tmp_path / "out", RULES, template=base)
+    assert set(contents(tmp_path / "out")) == set(contents(base))
+    (base / "modules.json").write_text(json.dumps([{"path": "../base"}]))
+    with pytest.raises(fx.CheckpointError, match=r"modules\.json: .* not the name of a subfolder"):
+        fx.export_torch_ckpt(ported, tmp_path / "other", RULES, template=base)
+
+
+def test_the_users_files_stay_and_their_config_changes_only_where_it_must(published, ported, tmp_path):
+    own = config_of(published) | {"mine": 1, "max_position_embeddings": 99}
+    (tmp_path / "config.json").write_text(json.dumps(own))
+    (tmp_path / "generation_config.json").write_text('{"max_length": 7}')
+    before = contents(tmp_path)
+    fx.export_torch_ckpt(ported, tmp_path, RULES, template=published)
+    assert before.items() <= contents(tmp_path).items()
+
+    stale = {"vocab_size": 24, "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(own | stale))
+    fx.export_torch_ckpt(ported, tmp_path, RULES, template=published, dtype=torch.float32, config={"use_cache": False})
+    assert config_of(tmp_path) == own | {"dtype": "float32", "use_cache": False}
+    assert load(tmp_path).generation_config.max_length == 7
+
+
+def test_the_config_of_another_model_in_the_output_draws_a_warning(published, ported, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(published) | {"num_hidden_layers": 3}))
+    with pytest.warns(UserWarning, match="differs from the template's in num_hidden_layers"):
+        fx.export_torch_ckpt(ported, tmp_path, RULES, template=published)
+
+
+def test_config_changes_one_key_of_a_section_and_the_dtype_changes_in_all(tmp_path):
+    safetensors.numpy.save_file({"w": normal(2)}, tmp_path / "model.safetensors")
+    text = {"torch_dtype": "float32", "a": 1, "b": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"torch_dtype": "float32", "text_config": text}))
+    options = {"template": tmp_path, "dtype": "float16", "config": {"text_config": {"b": 3}}}
+    fx.export_torch_ckpt(as_they_are(tmp_path), tmp_path / "out", AS_IT_IS, **options)
+    expected = {"torch_dtype": "float16", "text_config": {"torch_dtype": "float16", "a": 1, "b": 3}}
+    assert config_of(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "cause"),
+    [
+        ("m.pt", {"config": {"a": 1}}, "goes into a folder"),
+        ("out", {"config": {"a": object()}}, "JSON values"),
+        ("out", {"config": {"quantization_config": {"bits": 4}}}, "not quantized"),
+        ("out", {"dtype": "int8"}, "floating type"),
+        ("m.pt", {"metadata": {"a": "b"}}, "only safetensors"),
+        ("m.safetensors", {"metadata": {"a": 1}}, "text to text"),
+    ],
+)
+def test_a_bad_option_is_refused_and_nothing_is_written(tmp_path, out, options, cause):
+    with pytest.raises(fx.FluxImportError, match=cause):
+        fx.export_torch_ckpt({"w": normal(2)}, tmp_path / out, AS_IT_IS, template={"w": normal(2)}, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("way", ["new", "in place", "over a .bin", "from a mapping"])
+def test_diffusers_loads_the_new_weights(tmp_path, way):
+    from diffusers import AutoencoderKL
+
+    vae = randomized(AutoencoderKL(block_out_channels=[4], norm_num_groups=2))
+    vae.save_pretrained(source := tmp_path / "vae", safe_serialization=way != "over a .bin")
+    out, template = tmp_path / "out" if way == "new" else source, vae.state_dict() if "mapping" in way else source
+    fx.export_torch_ckpt(as_they_are(source), out, AS_IT_IS, template=template, max_shard_bytes=5000)
+    assert not list(out.glob("model*"))
+    expected = {name: tensor + 1 for name, tensor in vae.state_dict().items()}
+    torch.testing.assert_close(dict(AutoencoderKL.from_pretrained(out).state_dict()), expected, rtol=0, atol=0)
+
+
+def test_a_diffusers_pipeline_is_not_a_models_folder(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(fx.CheckpointError, match="one of its models"):
+        fx.export_torch_ckpt({"w": normal(2)}, tmp_path, AS_IT_IS, template={"w": normal(2)})
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(llama(), config).save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize("out", ["adapter", "base", "new"])
+def test_an_adapters_tensors_go_where_peft_reads_them_and_the_base_stays(adapter, base, tmp_path, out):
+    from peft import PeftModel, get_peft_model_state_dict
+
+    before, old = contents(base), fx.read_state_dict(adapter)
+    fx.export_torch_ckpt(as_they_are(adapter), tmp_path / out, AS_IT_IS, template=adapter, max_shard_bytes=100)
+    assert before.items() <= contents(base).items()
+    loaded = get_peft_model_state_dict(PeftModel.from_pretrained(llama(), tmp_path / out))
+    torch.testing.assert_close(loaded, {name: torch.tensor(array + 1) for name, array in old.items()}, rtol=0, atol=0)
+
+
+def test_factors_from_a_plain_mapping_leave_the_base_too(base):
+    before, template = contents(base), {"fc.lora_A.weight": normal(1, 2), "fc.lora_B.weight": normal(2, 1)}
+    fx.export_torch_ckpt(as_they_are(template), base, AS_IT_IS, template=template)
+    assert contents(base) == before | {"adapter_model.safetensors": contents(base)["adapter_model.safetensors"]}
+
+
+def test_a_whole_model_does_not_go_under_an_old_adapter(adapter, published, ported):
+    before = contents(adapter)
+    with pytest.raises(fx.CheckpointError, match="would stay in force"):
+        fx.export_torch_ckpt(ported, adapter, RULES, template=published)
+    assert contents(adapter) == before
+
+
+def test_a_quantized_template_gives_dense_weights_and_a_config_that_says_so(shared, tmp_path):
+    for sample in sorted((shared / "packed" / "quantized").iterdir()):
+        source = shutil.copytree(sample, tmp_path / sample.name, ignore=shutil.ignore_patterns("expected*"))
+        params = fx.import_torch_ckpt(source, AS_IT_IS, dequantize="float32")
+        fx.export_torch_ckpt(params, out := tmp_path / "out" / sample.name, AS_IT_IS, template=source, dtype="float32")
+        written = safetensors.numpy.load_file(out / "model.safetensors")
+        for name, array in safetensors.numpy.load_file(sample / "expected.safetensors").items():
+            np.testing.assert_allclose(written[name], array, atol=1e-6, err_msg=sample.name)
+        assert "quantization_config" not in config_of(out)
+        # Rounding what was only dequantized loses no training, and so draws no warning.
+        fx.export_torch_ckpt(params, out, AS_IT_IS, template=source, dtype="bfloat16")
+        with pytest.raises(fx.CheckpointError, match="it is the template"):
+            fx.export_torch_ckpt(params, source, AS_IT_IS, template=source)
+
+
+def test_codes_and_scales_stay_quantized(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    codes = normal(4, 4).astype(jax.numpy.float8_e4m3fn)
+    template = {"fc.weight": codes, "fc.weight_scale_inv": np.ones((1, 1), np.float32)}
+    params = fx.import_torch_ckpt(template, AS_IT_IS)
+    config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
+    fx.export_torch_ckpt(params, source, AS_IT_IS, template=template, config=config)
+    fx.export_torch_ckpt(params, out := tmp_path / "out", AS_IT_IS, template=source)
+    assert contents(out) == contents(source)
+    assert config_of(out) == config
+    with pytest.raises(fx.RuleError, match="stay quantized"):
+        fx.export_torch_ckpt(params, out, AS_IT_IS, template=source, dtype="float16")
+
+
+def test_added_tokens_change_the_config_and_the_head_stays_tied(published, ported, tmp_path):
+    model = nnx.clone(ported)
+    model.embed_tokens.embedding = nnx.Param(normal(24, 16))
+    with pytest.raises(fx.RuleError, match="resize=True"):
+        fx.export_torch_ckpt(model, tmp_path, RULES, template=published)
+    fx.export_torch_ckpt(model, tmp_path, RULES, template=published, resize=True, dtype="float32")
+    loaded = load(tmp_path)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert_same_logits(loaded, model, np.array([[23, 1, 21]]))
+
+
+@pytest.mark.parametrize("labels", [None, {0: "a", 1: "b", 2: "c"}])
+def test_a_resized_classifier_gets_its_labels(tmp_path, labels):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4, "num_hidden_layers": 2}
+    BertForSequenceClassification(BertConfig(vocab_size=9, **sizes)).save_pretrained(tmp_path)
+    params = as_they_are(tmp_path)
+    params["params"]["classifier"] = {"weight": normal(3, 4), "bias": normal(3)}
+    config = labels and {"id2label": labels}
+    fx.export_torch_ckpt(params, tmp_path, AS_IT_IS, template=tmp_path, resize=True, config=config)
+    loaded = BertForSequenceClassification.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(loaded.classifier.weight.detach(), normal(3, 4))
+    assert loaded.config.id2label[2] == ("c" if labels else "LABEL_2")
+
+
+def test_a_size_that_the_config_cannot_follow_draws_a_warning(tmp_path):
+    llama(tie_word_embeddings=False).save_pretrained(tmp_path)
+    params = as_they_are(tmp_path)
+    params["params"]["model"]["embed_tokens"]["weight"] = normal(24, 16)
+    with pytest.warns(UserWarning, match=r"20 remains in lm_head\.weight"):
+        fx.export_torch_ckpt(params, tmp_path / "a", AS_IT_IS, template=tmp_path, resize=True)
+    params = as_they_are(tmp_path)
+    params["params"]["model"]["norm"]["weight"] = normal(5)
+    with pytest.warns(UserWarning, match="Set it with config="):
+        fx.export_torch_ckpt(params, tmp_path / "b", AS_IT_IS, template=tmp_path, resize=True)
+
+
+def test_a_head_that_was_stored_as_a_copy_and_trained_apart_is_untied(tmp_path):
+    (model := llama()).config.save_pretrained(tmp_path)
+    safetensors.numpy.save_file({k: v.numpy() for k, v in model.state_dict().items()}, tmp_path / "model.safetensors")
+    fx.export_torch_ckpt(as_they_are(tmp_path), tmp_path / "a", AS_IT_IS, template=tmp_path)
+    fx.export_torch_ckpt(moved(as_they_are(tmp_path), 1), tmp_path / "b", AS_IT_IS, template=tmp_path)
+    assert [config_of(tmp_path / name)["tie_word_embeddings"] for name in "ab"] == [True, False]
+
+
+def test_a_bucket_serves_for_the_template_the_parameters_and_the_output(published, ported, bucket, tmp_path):
+    for name, data in contents(published).items():
+        bucket.put(f"base/{name}", data)
+    bucket.put("out/generation_config.json", b"{}")
+    fx.save_params(ported, f"{bucket.url}/p.safetensors", storage_options=bucket.options)
+    options = {"template": f"{bucket.url}/base", "like": like, "storage_options": bucket.options}
+    fx.export_torch_ckpt(f"{bucket.url}/p.safetensors", f"{bucket.url}/out", RULES, dtype="float32", **options)
+    for name in contents(published):
+        (tmp_path / name).write_bytes(bucket.get(f"out/{name}"))
+    assert config_of(tmp_path, "generation_config.json") == {}
+    assert_same_logits(load(tmp_path), ported)
