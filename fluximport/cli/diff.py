@@ -1,17 +1,15 @@
 """Compare two traces layer by layer, or two checkpoints tensor by tensor. Exits 1 on a difference."""
 
 import argparse
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
 import fluximport as fx
+from fluximport.cli.diff_sources import open_both
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
 from fluximport.cli.user_code import load_rules
 from fluximport.formats.orbax_files import find_orbax_folder
 from fluximport.formats.output_kinds import TRACE_VERSION_KEY
-from fluximport.tensors import LazyTensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
     tolerances = {"rtol": arguments.rtol, "atol": arguments.atol}
     if _are_traces(arguments):
         if any(reading_options(arguments).values()):
-            raise argparse.ArgumentError(None, "--key, --select, --strip-prefix and --raw are for checkpoints")
+            raise argparse.ArgumentError(None, "the reading options, such as --key, are for checkpoints")
         a, b = fx.Trace.load(arguments.a), fx.Trace.load(arguments.b)
         report = fx.compare_traces(a, b, load_rules(arguments.rules), names=dict(arguments.name), **tolerances)
         text = str(report)
     else:
         with ExitStack() as stack:
-            tensors = _open_both(arguments, stack)
+            tensors = open_both(arguments.a, arguments.b, reading_options(arguments), stack)
             report = Report(compare_checkpoints(*tensors, **tolerances))
         failed, total = [row for row in report.rows if not row.ok], len(report.rows)
         text = (
@@ -70,59 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _are_traces(arguments: argparse.Namespace) -> bool:
     if arguments.traces or arguments.rules or arguments.name:
         return True
+    if arguments.parts or arguments.adapter or arguments.dequantize:
+        return False
     if find_orbax_folder(arguments.a) or find_orbax_folder(arguments.b):
         return False
     with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
         return TRACE_VERSION_KEY in a.metadata or TRACE_VERSION_KEY in b.metadata
-
-
-def _open_both(arguments: argparse.Namespace, stack: ExitStack) -> list[Mapping[str, LazyTensor]]:
-    """Each reading option need fit only one side, since an export of a part holds nothing else."""
-    options = {name: value for name, value in reading_options(arguments).items() if value not in (None, False)}
-    both: list[Mapping[str, LazyTensor]] = []
-    left_out: list[dict[str, fx.CheckpointError]] = []
-    for source in (arguments.a, arguments.b):
-        if folder := find_orbax_folder(source):
-            from fluximport.saving.saved import open_orbax
-
-            left_out.append(dict.fromkeys(options, folder.error("the reading options do not apply to an Orbax folder")))
-            both.append(stack.enter_context(open_orbax(folder)).tensors)
-        else:
-            left_out.append(_absent_parts(source, options))
-            fitting = {name: value for name, value in options.items() if name not in left_out[-1]}
-            both.append(stack.enter_context(fx.open_checkpoint(source, **fitting)))
-    for name, error in left_out[0].items():
-        if name in left_out[1]:
-            raise error
-    return both
-
-
-def _absent_parts(source: str, options: Mapping[str, Any]) -> dict[str, fx.CheckpointError]:
-    """Which of `key` and `select` name a part that this source lacks, each with its error. Others are raised."""
-    absent: dict[str, fx.CheckpointError] = {}
-    key, select, raw = options.get("key"), options.get("select"), options.get("raw", False)
-    if not (key or select):
-        return absent
-    with fx.open_checkpoint(source, raw=True) as whole:
-        try:
-            weights = fx.open_checkpoint(whole, key=key, raw=raw) if key or raw else _found_weights(source)
-        except fx.CheckpointError as error:
-            # Only a flat file stands for a key. One with other keys holds other weights.
-            if not key or any(f"{name}.".startswith(f"{key}.") for name in whole):
-                raise
-            if (weights := _found_weights(source)).key:
-                raise
-            absent["key"] = error
-        try:
-            fx.open_checkpoint(weights, select=select)
-        except fx.CheckpointError as error:
-            if any(f"{name}.".startswith(f"{select}.") for name in weights):
-                raise
-            absent["select"] = error
-    return absent
-
-
-def _found_weights(source: str) -> fx.Checkpoint:
-    """The source's weights, for their names alone."""
-    with fx.open_checkpoint(source) as weights:
-        return weights

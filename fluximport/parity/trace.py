@@ -77,9 +77,7 @@ class Trace(Mapping[str, Array]):
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> "Trace":
         """Read a saved trace, or any other safetensors file, whose arrays then come in the file's order."""
-        with open_checkpoint(
-            path, raw=True, **({"storage_options": storage_options} if storage_options else {})
-        ) as file:
+        with open_checkpoint(path, raw=True, storage_options=storage_options) as file:
             version = file.metadata.get(TRACE_VERSION_KEY)
             if version not in (None, _VERSION):
                 cause = f"it is a trace of version {version}, and this fluximport reads version {_VERSION}. Upgrade."

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.sharding import Sharding
 
-from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.checkpoint import Checkpoint, files_of, open_checkpoint
 from fluximport.errors import CheckpointError
 from fluximport.formats.orbax_files import find_orbax_folder, orbax_files
 from fluximport.saving import structure
@@ -48,13 +48,13 @@ def open_params(path: str | os.PathLike[str], storage_options: StorageOptions = 
             layout or _structure_from_names(checkpoint),
             checkpoint,
             lambda wanted: {name: checkpoint[name] for name in wanted},
-            checkpoint._opened.reading.files,
+            files_of(checkpoint),
         )
 
 
 def _open_file(path: str | os.PathLike[str], storage_options: StorageOptions) -> Checkpoint:
     try:
-        return open_checkpoint(path, raw=True, **({"storage_options": storage_options} if storage_options else {}))
+        return open_checkpoint(path, raw=True, storage_options=storage_options)
     except CheckpointError:
         # The reader's advice for an Orbax folder that is out of reach, as on the Hub, would be to call this.
         with contextlib.suppress(CheckpointError, FileNotFoundError):

@@ -1,6 +1,7 @@
 """`fluximport diff` on traces and on checkpoints."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +126,22 @@ def test_only_a_part_that_one_side_lacks_is_passed_over(diff):
     torch.save({"ema": weights, "model": {"w": torch.zeros(2)}}, "run.pt")
     torch.save(weights, "ema.pt")
     assert diff("run.pt", "ema.pt", "--key", "ema", "--select", "encoder") == (0, "All 1 tensors agree.\n")
+
+
+def test_an_adapter_is_merged_into_the_first_side_alone(diff):
+    sample = Path(__file__).parents[1] / "checkpoint/samples/lora/gpt2"
+    merged = fx.read_state_dict(sample / "base", adapter=sample)
+    torch.save({name: torch.from_numpy(array) for name, array in merged.items()}, "merged.pt")
+    assert diff(str(sample / "base"), "merged.pt")[0] == 1
+    assert diff(str(sample / "base"), "merged.pt", "--adapter", str(sample))[0] == 0
+
+
+def test_parts_meet_their_joined_copy(diff):
+    whole = torch.rand(4, 2)
+    torch.save({"w": whole}, "whole.pt")
+    Path("cut").mkdir()
+    for rank in range(2):
+        torch.save({"w": whole.chunk(2)[rank].clone()}, f"cut/consolidated.0{rank}.pth")
+    assert diff("whole.pt", "cut", "--parts", "w=0")[0] == 0
+    assert "matches no tensor" in diff("whole.pt", "cut/consolidated.00.pth", "--parts", "v=0")[1]
+    assert "--parts is for" in diff("whole.pt", "whole.pt", "--parts", "w=0")[1]

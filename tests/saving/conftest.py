@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.storage.s3 import s3, s3_server  # noqa: F401
-
 
 @pytest.fixture
 def accelerator(monkeypatch):
