@@ -129,7 +129,9 @@ class Template:
         if not isinstance(text, str):
             raise RuleError(f"a target is a dotted name such as 'layers.{{i}}.fc', not {text!r}")
         self.text = text
-        self.fields = [field[2] for field in _FIELD_OR_SUM.finditer(text)]
+        self._start, *pieces = _FIELD_OR_SUM.split(text)
+        self._parts = [pieces[at : at + 5] for at in range(0, len(pieces), 5)]
+        self.fields: list[str] = [name for _, name, *_ in self._parts]
         if any(char in FROM_END.sub("", _FIELD_OR_SUM.sub("", text)) for char in "*{}"):
             raise RuleError(
                 f"the target {text!r} has a wildcard or a stray brace. Capture that part in the pattern, "
@@ -140,15 +142,15 @@ class Template:
                 raise RuleError(f"the target {text!r} uses {{{field}}}, which {pattern.text!r} does not capture")
 
     def fill(self, captures: Captures) -> str:
-        def value(field: re.Match[str]) -> str:
-            factor, name, sign, amount = field.groups()
-            if factor is None and sign is None:
-                return captures[name]
-            if not is_index(captures[name]):
-                raise RuleError(f"the target {self.text!r} needs a number for {{{name}}}, not {captures[name]!r}")
-            return str(int(factor or 1) * int(captures[name]) + (int(sign + amount) if sign else 0))
-
-        return ".".join(filter(None, _FIELD_OR_SUM.sub(value, self.text).split(".")))
+        text = self._start
+        for factor, name, sign, amount, after in self._parts:
+            value = captures[name]
+            if factor or sign:
+                if not is_index(value):
+                    raise RuleError(f"the target {self.text!r} needs a number for {{{name}}}, not {value!r}")
+                value = str(int(factor or 1) * int(value) + (int(sign + amount) if sign else 0))
+            text += value + after
+        return ".".join(filter(None, text.split(".")))
 
 
 def with_spanning_captures(*texts: str) -> list[str]:

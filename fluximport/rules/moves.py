@@ -65,17 +65,22 @@ class Moves:
         self._rules = [rule for rule in rules if isinstance(rule, Move)]
         self._index = PatternIndex([rule.pattern for rule in self._rules])
 
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
     def follow(self, path: str) -> Moved:
         """Where the rules take `path`, in turn."""
-        moved, done = Moved(path), 0
+        positions: Positions = ()
+        applied: tuple[Move, ...] = ()
+        done = 0
         while done < len(self._rules):
-            for at in self._index.candidates(moved.path):
-                if at >= done and (found := self._rules[at].move(moved.path)):
-                    moved, done = Moved(found[0], moved.positions + found[1], (*moved.rules, self._rules[at])), at + 1
+            for at in self._index.candidates(path):
+                if at >= done and (found := self._rules[at].move(path)):
+                    path, positions, applied, done = found[0], positions + found[1], (*applied, self._rules[at]), at + 1
                     break
             else:
                 break
-        return moved
+        return Moved(path, positions, applied)
 
 
 def rename(pattern: str, to: str) -> Rule:

@@ -37,11 +37,8 @@ def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     result.used.update(name for item in claimed.left if placement.is_fresh(item.path) for name in item.value.entries())
     for item in claimed.items:
         placement.add(item)
-    joiner = _Joiner(
-        state,
-        Stacks(request, [item for places in placement.items.values() for items in places.values() for item in items]),
-        result,
-    )
+    placed = (item for places in placement.items.values() for items in places.values() for item in items)
+    joiner = _Joiner(state, Stacks(request, placed), result)
     for path, *values in claimed.rivals:
         if not placement.is_fresh(path):
             joiner.collide(path, values)
@@ -113,12 +110,16 @@ class _Joiner:
 
     def add_leaf(self, key: Slot | Path, places: dict[Path, list[Item]]) -> None:
         slot, path = (key, key.path) if isinstance(key, Slot) else (None, "/".join(key))
+        place, items = next(iter(places.items()))
+        if len(places) == len(items) == 1 and not items[0].positions:
+            self._result.leaves.append(Leaf(path, place, slot, items[0].value, items[0].rule))
+            return
         values = [self._value(path, items) for items in places.values()]
         if len(whole := [value for value in values if value is not None]) == len(values):
             rules = [item.rule for items in places.values() for item in items]
             self._result.must_agree.extend((whole[0], twin) for twin in whole[1:])
-            place, rule = next(iter(places)), None if None in rules else rules[0]
-            self._result.leaves.append(Leaf(path, place, slot, whole[0], rule, whole[1:], places[place][0].positions))
+            rule = None if None in rules else rules[0]
+            self._result.leaves.append(Leaf(path, place, slot, whole[0], rule, whole[1:], items[0].positions))
 
     def collide(self, path: str, values: Sequence[Value]) -> None:
         """Two values have one target. That is an error, unless they are the two sides of a declared tie."""

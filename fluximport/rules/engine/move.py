@@ -17,6 +17,8 @@ def move(request: Request, state: StateDict, claimed: Claimed) -> MovedClaims:
     matched = set(claimed.matched)
 
     def moved(item: Item) -> Item:
+        if not request.moves:
+            return item
         path, positions, rules = request.moves.follow(item.path)
         matched.update(rules)
         return Item(path, item.value, item.collection, item.rule, positions) if rules else item

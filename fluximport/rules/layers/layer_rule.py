@@ -99,13 +99,13 @@ class Module:
         is_free = weight is not None and join(self.name, "weight") not in self.scope.taken
         return weight.shape if weight and is_free else (), bias.shape if bias else None
 
-    def fitted(self, leaf: str, value: Value, steps: Sequence[Step]) -> Sequence[Step]:
-        """The steps, with the sizes that they leave out taken from the model's leaf."""
-        is_open = any(step.needs_model for step in steps)
-        return fitted(steps, value.tensor, self.scope.shape_at(self.target(leaf))) if is_open else steps
-
     def claim(self, leaf: str, value: Value, *steps: Step) -> Claim:
-        return Claim(self.target(leaf), value.then(*self.fitted(leaf, value, steps)))
+        """The value after the steps, bound for a leaf, whose shape gives the sizes that they leave out."""
+        path = self.target(leaf)
+        for step in steps:
+            if step.needs_model:
+                return Claim(path, value.then(*fitted(steps, value.tensor, self.scope.shape_at(path))))
+        return Claim(path, value.then(*steps) if steps else value)
 
 
 class TracedLayer(NamedTuple):
