@@ -7,7 +7,7 @@ from fluximport.errors import CheckpointError, FluxImportError, RuleError
 
 if TYPE_CHECKING:
     from fluximport.checkpoint import Checkpoint, open_checkpoint, read_latent, read_state_dict
-    from fluximport.exporting import export_torch_ckpt
+    from fluximport.exporting import export_adapter, export_torch_ckpt
     from fluximport.formats.latent import write_latent
     from fluximport.loading import Plan, import_torch_ckpt, load_params, plan_import
     from fluximport.optimizers import import_optimizer_state
@@ -58,7 +58,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that reading a file or recording in PyTorch never loads JAX.
 # Those not listed here are rules and steps.
 _EXPORTS = {
-    "fluximport.exporting": ["export_torch_ckpt"],
+    "fluximport.exporting": ["export_adapter", "export_torch_ckpt"],
     "fluximport.checkpoint": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict"],
     "fluximport.formats.latent": ["write_latent"],
     "fluximport.loading": ["Plan", "import_torch_ckpt", "load_params", "plan_import"],
@@ -93,6 +93,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "embedding",
+    "export_adapter",
     "export_torch_ckpt",
     "flip",
     "fresh",

@@ -99,7 +99,7 @@ class Advice:
         size, new_size = found[axis], wanted[axis]
         is_input = self._is_input_axis(leaf, found, axis)
         if self._is_export:
-            return "If training changed its size, pass resize=True. Otherwise use a template of the model's sizes."
+            return "If training changed its size, use fx.export_torch_ckpt(resize=True). Otherwise check the template."
         if (
             new_size > size > 0
             and new_size % size == 0

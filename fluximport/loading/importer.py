@@ -25,7 +25,7 @@ from fluximport.text import printable
 def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
     return pipeline.match(
-        Request(dict(checkpoint), checked_rules(rules), model, infers, checkpoint.ties, checkpoint._packed)
+        Request(dict(checkpoint), checked_rules(rules), model, infers, checkpoint.ties, lambda: checkpoint._packed)
     )
 
 

@@ -19,11 +19,11 @@ def packed_weights(
     request: Request, state: StateDict, leaves: Sequence[Leaf], unused: Sequence[str]
 ) -> Iterator[Problem]:
     """Quantized weights, known from the file's config, that would be dropped or taken for dense ones."""
-    if not request.packed:
+    if not unused or not (packed := request.packed()):
         return
     imported, dropped = _imported(leaves), {source for name in unused for source in state.entries[name].sources()}
     filled = {leaf.slot for leaf in leaves}
-    for dense, names in request.packed.items():
+    for dense, names in packed.items():
         lost = [name for name in names if name in dropped and name not in imported]
         # A whole layer may go unused, but not one that the model has a place for.
         module = dense.rpartition(".")[0] if dense.endswith(".weight") else dense

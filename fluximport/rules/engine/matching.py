@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -26,8 +26,8 @@ class Request:
     infer: bool = False
     ties: Mapping[str, str] = field(default_factory=dict)
     """For each tied name that the file dropped, the name that it kept."""
-    packed: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For each quantized weight that the file's config declares, the tensors that make it up, the codes first."""
+    packed: Callable[[], Mapping[str, Sequence[str]]] = dict
+    """Gives, for each quantized weight that the file's config declares, the tensors that make it up, the codes first."""
 
     @cached_property
     def moves(self) -> Moves:

@@ -133,7 +133,7 @@ class _Pad(_Resize):
         if not all(np.allclose(part, self.value, rtol=1e-2, atol=0, equal_nan=True) for part in parts):
             warn(
                 f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export drops it. "
-                "To keep it, leave that step out and pass resize=True."
+                "To keep it, pass resize=True."
             )
         return result.narrow(axis, range(original.shape[axis]))
 
