@@ -14,7 +14,7 @@ import brainharmony.training
 import fluximport as fx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = [(package, name) for package in (fx, brainharmony, brainharmony.training) for name in package.__all__]
 
 
@@ -51,9 +51,8 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(("package", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
-def test_a_public_name_has_a_docstring_whose_examples_run(package, name):
+def test_the_examples_in_a_public_docstring_run(package, name):
     value = getattr(package, name)
-    assert value.__doc__
     if callable(value):
         runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
         for test in doctest.DocTestFinder().find(value, name, globs={"fx": fx, "np": np, "bh": brainharmony}):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 from rich.console import RenderableType
 
-from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint import Checkpoint, files_of
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.messages import unmatched_lines
 from fluximport.loading.outputs import Output, kept_values
@@ -89,7 +89,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
-        output = resolve_output(path, storage_options).protecting(self._checkpoint._opened.reading.files)
+        output = resolve_output(path, storage_options).protecting(files_of(self._checkpoint))
         save_params(self._tree(self._tensors(), self._kept_values()), output, progress=self._progress)
 
     def host_cost(self, devices: Iterable[jax.Device] | None = None) -> tuple[int, int]:

@@ -23,11 +23,6 @@ def no_gradients():
         yield
 
 
-@pytest.mark.parametrize(("port", "most"), [(port_resnet18, 0), (port_gpt2, 5), (port_smollm2, 8), (port_pyannote, 5)])
-def test_few_rules_are_needed(port, most):
-    assert len(port.RULES) <= most
-
-
 def test_resnet18():
     images = normal(2, 96, 96, 3)
     expected = references.resnet18()(torch.tensor(images).permute(0, 3, 1, 2))

@@ -27,7 +27,7 @@ class Request:
     ties: Mapping[str, str] = field(default_factory=dict)
     """For each tied name that the file dropped, the name that it kept."""
     packed: Callable[[], Mapping[str, Sequence[str]]] = dict
-    """Gives, for each quantized weight that the file's config declares, the tensors that make it up, the codes first."""
+    """Gives the tensors that make up each quantized weight in the file's config, the codes first."""
 
     @cached_property
     def moves(self) -> Moves:
