@@ -18,10 +18,6 @@ from fluximport.storage.output import Kind, StorageOptions, resolve_output
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetensor")
 
 
-def check_output_path(path: Any) -> None:
-    resolve_output(path)
-
-
 def save_params(
     params: Any, path: str | os.PathLike[str], *, progress: bool | None = None, storage_options: StorageOptions = None
 ) -> None:

@@ -1,10 +1,14 @@
 """Saving and exporting arrays that span two real processes."""
 
 import json
+from collections import ChainMap
 
 import safetensors.numpy
+import safetensors.torch
+import torch
 
 import fluximport as fx
+from tests.formats.builders import tensor_bytes
 from tests.saving.processes import run_two_processes
 from tests.saving.writing_process import PART_BYTES, values
 from tests.support import assert_same_trees, by_path
@@ -18,6 +22,11 @@ def test_two_processes_write_one_output_a_part_at_a_time(tmp_path, s3):
         assert data == s3.get("p.safetensors")
     assert_same_trees(safetensors.numpy.load_file(tmp_path / "p.safetensors"), by_path(values()))
     assert_same_trees(fx.load_params(f"{s3.url}/orbax"), values())
+    shards = [safetensors.torch.load(s3.get(key)) for key in s3.keys() if key.startswith("shards/model-")]  # noqa: SIM118
+    assert len(shards) == 4
+    for exported in (torch.load(tmp_path / "m.pt"), ChainMap(*shards)):
+        for name, leaves in values().items():
+            assert tensor_bytes(exported[f"{name}.weight"]) == leaves["kernel"].T.tobytes()
     first, second = (json.loads((tmp_path / f"report{rank}.json").read_text()) for rank in range(2))
     assert first == second
     assert first["largest"] <= PART_BYTES

@@ -49,6 +49,9 @@ def main(rank, port, folder, bucket):
         np.testing.assert_array_equal(fx.load_params(path)["rows"]["kernel"], values()["rows"]["kernel"])
     arrays.is_on_host = lambda array: False
     fx.save_params(params, folder / "accelerator.safetensors")
+    template = {f"{name}.weight": np.zeros_like(leaves["kernel"]) for name, leaves in values().items()}
+    fx.export_torch_ckpt(params, folder / "m.pt", [fx.linear("*")], template=template)
+    fx.export_torch_ckpt(params, f"{bucket}/shards", [fx.linear("*")], template=template, max_shard_bytes=20_000)
     (folder / f"report{rank}.json").write_text(json.dumps({"refusals": refusals, "largest": max(sizes)}))
 
 
