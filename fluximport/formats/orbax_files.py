@@ -23,10 +23,10 @@ def find_orbax_folder(source: str | os.PathLike[str], storage_options: StorageOp
     """The Orbax folder that `source` names: itself, or the one tree of a `CheckpointManager`'s step."""
     try:
         folder = resolve_output(source, storage_options)
-        entries = folder.entries()
     except CheckpointError:
-        # Nothing was saved there. The readers can say what is wrong, or may read it still.
+        # An address that is only for reading, or a wrong one, which the readers explain.
         return None
+    entries = folder.entries()
     if "_METADATA" in entries:
         return folder
     inner = [name for name, is_folder in entries.items() if is_folder and not is_temporary(name)]

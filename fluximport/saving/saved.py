@@ -16,7 +16,7 @@ from fluximport.formats.orbax_files import find_orbax_folder, orbax_files
 from fluximport.saving import structure
 from fluximport.storage.messages import about
 from fluximport.storage.output import Output, resolve_output
-from fluximport.storage.sources import StorageOptions, locate, source_name
+from fluximport.storage.sources import StorageOptions, source_name
 from fluximport.targets.trees import nest
 from fluximport.tensors import LazyTensor, Storage, computed
 
@@ -55,14 +55,12 @@ def open_params(path: str | os.PathLike[str], storage_options: StorageOptions = 
 def _open_file(path: str | os.PathLike[str], storage_options: StorageOptions) -> Checkpoint:
     try:
         return open_checkpoint(path, raw=True, storage_options=storage_options)
-    except CheckpointError:
-        # The reader's advice for an Orbax folder that is out of reach, as on the Hub, would be to call this.
-        with contextlib.suppress(CheckpointError, FileNotFoundError):
-            file, folder = locate(path, storage_options)
-            if file is None and {"_METADATA", "_CHECKPOINT_METADATA"} & set(folder.members()):
-                cause = "an Orbax folder cannot be read from this address. Download it, and give the local path."
-                error = CheckpointError(about(source_name(path), cause))
-        raise error from error.__cause__
+    except CheckpointError as error:
+        # For an Orbax folder on the Hub or behind a chained URL, the reader would advise this very call.
+        if str(error).endswith("Read it with load_params."):
+            cause = "an Orbax folder cannot be read from this address. Download it, and give the local path."
+            raise CheckpointError(about(source_name(path), cause)) from None
+        raise
 
 
 def _structure_from_names(checkpoint: Any) -> Any:

@@ -159,6 +159,11 @@ def test_a_file_that_is_not_our_parameters_is_refused(tmp_path, name, metadata, 
         fx.load_params(tmp_path / "p.safetensors")
 
 
+def test_a_file_that_is_no_checkpoint_is_refused_with_the_cause(write):
+    with pytest.raises(fx.CheckpointError, match="an HTML page"):
+        fx.load_params(write(b"<html>"))
+
+
 def test_a_folder_of_other_files_is_never_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("keep me")
     with pytest.raises(fx.CheckpointError, match="other files"):

@@ -205,3 +205,9 @@ def test_an_orbax_folder_is_whole_after_an_upload_that_fails_at_the_last(memory,
     with pytest.raises(KeyboardInterrupt):
         fx.save_params(NEW, f"{memory}/run")
     assert stored(memory) == before
+
+
+def test_an_orbax_folder_at_an_address_for_reading_gets_advice_that_helps(memory, tmp_path):
+    fx.save_params(OLD, f"{memory}/run")
+    with pytest.raises(fx.CheckpointError, match="Download it"):
+        fx.load_params(f"simplecache::{memory}/run", storage_options={"simplecache": {"cache_storage": str(tmp_path)}})

@@ -41,7 +41,8 @@ def remote_output(url: str, name: str, options: dict[str, Any]) -> Output:
         raise CheckpointError(about(name, "a chained URL cannot be written. Give the store's own URL."))
     protocol, _, rest = url.partition("://")
     host, _, inside = rest.partition("/")
-    return RemoteOutput(name, f"{protocol}://{host}{posixpath.normpath('/' + inside.lstrip('/'))}".rstrip("/"), options)
+    inside = posixpath.normpath("/" + inside.lstrip("/")).rstrip("/")
+    return RemoteOutput(name, f"{protocol}://{host}{inside}", options)
 
 
 class RemoteOutput(Output):
