@@ -118,7 +118,7 @@ class _Filling:
         return jax.tree.unflatten(self._structure, self._leaves)
 
     def set_moments(self, params: Mapping[Keys, Any], states: Mapping[Keys, LeafState]) -> None:
-        jobs, cold = {}, []
+        jobs, stateless = {}, []
         for at, field in enumerate(self._fields):
             if not field.is_moment(self._kind):
                 is_statistic = field.below in params and field.owner_type is not optax.MultiStepsState
@@ -133,14 +133,14 @@ class _Filling:
                 self._steps.setdefault(field.owner, set()).update(states[field.below].steps)
                 self._leaves[at] = None
             elif field.below in params:
-                cold.append(path_of(field.below))
+                stateless.append(path_of(field.below))
         if states and not jobs:
             raise RuleError(
                 f"{self._source}: its optimizer is {self._kind}, and optimizer= has no such state for params. "
                 f"Use {_EQUIVALENTS[self._kind]}, and not under optax.flatten."
             )
-        if cold and states:
-            warn_of_zero_moments(self._source, sorted(set(cold)))
+        if stateless and states:
+            warn_of_zero_moments(self._source, sorted(set(stateless)))
         if self._unfilled:
             kinds = sorted({"state" if owner is type(None) else owner.__name__ for owner in self._unfilled.values()})
             warn(f"{self._source} has nothing for optax's {listing(kinds)}, which starts afresh.")

@@ -70,7 +70,7 @@ def leaf_states(
         return trained[name].moments[field] if name in trained else constant(0, tensor.shape, tensor.dtype)
 
     states, problems, summed = {}, [], []
-    cold: list[str] = []
+    stateless: list[str] = []
     for leaf in matching.leaves:
         parameters = [trained[name] for name in leaf.value.sources() if name in trained]
         if leaf.slot is None or not parameters:
@@ -86,13 +86,13 @@ def leaf_states(
             problems.append(unsuited(leaf.path, str(misfit)))
             continue
         states[leaf.slot] = LeafState(moments, {p.step for p in parameters if p.step is not None})
-        cold += [name for name in leaf.value.sources() if name not in trained]
+        stateless += [name for name in leaf.value.sources() if name not in trained]
         if any(isinstance(operation, BiasSum) for operation in leaf.value.operations()):
             summed.append(leaf.path)
     if problems:
         raise error_of(heading, problems)
-    if cold:
-        warn_of_zero_moments(source, list(dict.fromkeys(cold)))
+    if stateless:
+        warn_of_zero_moments(source, list(dict.fromkeys(stateless)))
     if summed:
         warn(
             f"{listing(summed, 3)}: each is the sum of two PyTorch biases that both took a step, "

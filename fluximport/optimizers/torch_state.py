@@ -16,8 +16,8 @@ MOMENTS: dict[Kind, dict[str, str]] = {
     "Adam": {"mu": "exp_avg", "nu": "exp_avg_sq"},
     "SGD": {"trace": "momentum_buffer"},
 }
-# A file does not name its optimizer, but each has a state entry or a setting that gives it away.
-_TELLTALES = {
+# A file does not name its optimizer, but each has a state entry or a setting that no other has.
+_DISTINCTIVE_KEYS = {
     "max_exp_avg_sq": "Adam with amsgrad",
     "mu_product": "NAdam",
     "momentum_decay": "NAdam",
@@ -137,7 +137,7 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
 def _kind(groups: list[Any], state: Mapping[Any, Any], source: str) -> Kind:
     entries = {entry for own in state.values() for entry, value in own.items() if value is not None} - {"step"}
     settings = {setting for group in groups for setting in group}
-    name = next((name for telltale, name in _TELLTALES.items() if telltale in entries | settings), None)
+    name = next((name for key, name in _DISTINCTIVE_KEYS.items() if key in entries | settings), None)
     if (
         name is None
         and entries <= set(MOMENTS["Adam"].values())
