@@ -2,7 +2,7 @@
 
     python scripts/fuzz.py zip --seconds 600
 
-The run fails on any exception but CheckpointError, on an input that takes 10 seconds, and on 2 GiB of memory.
+The run fails on any exception but the library's own, on an input that takes 10 seconds, and on 2 GiB of memory.
 The input at fault is saved in the work folder.
 """
 
@@ -11,6 +11,8 @@ import re
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import atheris
@@ -18,9 +20,11 @@ import atheris
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 with atheris.instrument_imports(include=["fluximport"]):
+    import fluximport.checkpoint  # noqa: F401 - a later import would not be instrumented
+    from fluximport.errors import FluxImportError
     from fluximport.formats import limits
 
-from tests.formats.samples import PARSERS, read_everything, samples_for
+from tests.formats.samples import DESCRIPTIONS, PARSERS, described_samples, read_described, read_everything, samples_for
 
 # These keep a run on its own parser. The pickle run takes any input, and so covers detection too.
 STARTS = {
@@ -35,9 +39,40 @@ STARTS = {
 }
 
 
+Target = tuple[list[bytes], Callable[[bytes], None]]
+
+
+def container(parser: str, files: Path) -> Target:
+    path = files / "input"
+    start = re.compile(STARTS.get(parser, b""), re.DOTALL)
+
+    def attempt(data: bytes) -> None:
+        if start.match(data):
+            path.unlink(missing_ok=True)
+            path.write_bytes(data)
+            read_everything(path)
+
+    return samples_for(parser, files), attempt
+
+
+def description(parser: str, files: Path) -> Target:
+    """An input's first byte picks a sample, and the rest replaces one of its files."""
+    paths = described_samples(parser, files)
+
+    def attempt(data: bytes) -> None:
+        if data:
+            path = paths[data[0] % len(paths)]
+            path.unlink()
+            path.write_bytes(data[1:])
+            with suppress(FluxImportError), warnings.catch_warnings(action="ignore", category=UserWarning):
+                read_described(path)
+
+    return [bytes([number]) + path.read_bytes() for number, path in enumerate(paths)], attempt
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parser", choices=PARSERS)
+    parser.add_argument("parser", choices=[*PARSERS, *DESCRIPTIONS])
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--work", type=Path, help="folder for the corpus; by default a new temporary one")
     arguments = parser.parse_args()
@@ -46,22 +81,13 @@ def main() -> None:
     corpus, files = work / "corpus", work / "files"
     corpus.mkdir(parents=True, exist_ok=True)
     files.mkdir(exist_ok=True)
-    for number, sample in enumerate(samples_for(arguments.parser, files)):
+    samples, attempt = (description if arguments.parser in DESCRIPTIONS else container)(arguments.parser, files)
+    for number, sample in enumerate(samples):
         (corpus / f"sample-{number}").write_bytes(sample)
 
     # A small file may rightly expand to 1 GiB, and writing that out again and again would find nothing.
     limits.EXPANSION_BYTES = 16 << 20
     warnings.simplefilter("error")
-    path = files / "input"
-    start = re.compile(STARTS.get(arguments.parser, b""), re.DOTALL)
-
-    def attempt(data: bytes) -> None:
-        if not start.match(data):
-            return
-        path.unlink(missing_ok=True)
-        path.write_bytes(data)
-        read_everything(path)
-
     options = [f"-max_total_time={arguments.seconds}", "-timeout=10", "-rss_limit_mb=2048"]
     atheris.Setup([sys.argv[0], str(corpus), *options, f"-artifact_prefix={work}/"], attempt)
     atheris.Fuzz()

@@ -6,6 +6,7 @@ import io
 import json
 import pathlib
 import pickle
+import shutil
 import zipfile
 from contextlib import suppress
 
@@ -137,3 +138,28 @@ def samples_for(parser, folder):
     """Valid contents for a file in `folder`, where the files that they refer to are written."""
     with quietly():
         return PARSERS[parser](folder)
+
+
+_PACKED = pathlib.Path(__file__).parents[1] / "checkpoint" / "samples"
+# Parsers of a file that describes others: the samples' folders, and that file's name.
+DESCRIPTIONS = {
+    "quantization_config": ("quantized/*", "config.json"),
+    "quantized_tensors": ("quantized/*", "model.safetensors"),
+    "adapter_config": ("lora/*", "adapter_config.json"),
+    "adapter_tensors": ("lora/*", "adapter_model.safetensors"),
+    "kohya": ("lora/kohya", "lora.safetensors"),
+}
+
+
+def described_samples(parser, folder):
+    """Copy the parser's samples into `folder`. The result has the path of the file to vary in each."""
+    pattern, name = DESCRIPTIONS[parser]
+    originals = sorted(_PACKED.glob(f"{pattern}/{name}"))
+    return [shutil.copytree(path.parent, folder / path.parent.name, dirs_exist_ok=True) / name for path in originals]
+
+
+def read_described(path):
+    """Read the sample that `path` belongs to."""
+    if (base := path.parent / "base").exists():
+        return fx.read_state_dict(base, adapter=path if path.name == "lora.safetensors" else path.parent)
+    return fx.read_state_dict(path.parent, dequantize=True)
