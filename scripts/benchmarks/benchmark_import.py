@@ -38,6 +38,7 @@ FILES: dict[str, tuple[Shapes, str]] = {
     "linear.pt": (layers(24, *BLOCK), "float32"),
     "linear.safetensors": (layers(48, *BLOCK), "bfloat16"),
     "linear-in-4-files": (layers(48, *BLOCK), "bfloat16"),
+    "wide.safetensors": (layers(5, (14336, 4096), (4096, 14336)), "bfloat16"),
     "conv.pt": (layers(128, (512, 512, 3, 3)), "float32"),
     "embedding.safetensors": ({"embed.weight": (147_456, 2048)}, "float32"),
     "tiny.safetensors": (layers(5000, (32, 32)), "float32"),
@@ -61,6 +62,7 @@ CASES = {
     "f32 .pt": Case("linear.pt"),
     "bf16 safetensors": Case("linear.safetensors"),
     "cast to bf16": Case("linear.pt", cast=True),
+    "large matrices": Case("wide.safetensors"),
     "convolutions": Case("conv.pt", "conv"),
     "stacked layers": Case("linear.safetensors", stack=True),
     "one embedding": Case("embedding.safetensors", "embedding", contenders=WITH_ORBAX),
@@ -249,7 +251,7 @@ def plot(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of: {'; '.join(CASES)}")
-    parser.add_argument("--folder", type=Path, help="keep the 6 GB of checkpoints here between runs")
+    parser.add_argument("--folder", type=Path, help="keep the 7 GB of checkpoints here between runs")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each; the median is shown")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     parser.add_argument("--one", choices=list(RUNS), help=argparse.SUPPRESS)
