@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
 from fluximport.tensors.storage import ComputedStorage, Storage
 from fluximport.tensors.tiles import TileReader, copy_at_once
-from fluximport.tensors.workers import Pending, Workers
+from fluximport.tensors.workers import Pending, Task, Workers
 
 Part = TypeVar("Part", bound=Readable)
 
@@ -76,8 +78,13 @@ class Copier:
                 if not copy_at_once(copy):
                     self._run(copy.in_file_order(), resolved)
                 continue
-            for task in _tasks(copy.in_file_order(), 0 if is_distant else _TASK_BYTES):
-                self._workers.submit(partial(self._run, task, resolved), pending, storage.readers)
+            ordered = copy.in_file_order()
+            tasks = list(_tasks(ordered, 0 if is_distant else _TASK_BYTES))
+            if len(tasks) > 1 and ordered.is_transposing() and not is_distant:
+                for task in _page_tasks(ordered.out):
+                    self._workers.submit(task, pending, storage.readers)
+            for part in tasks:
+                self._workers.submit(partial(self._run, part, resolved), pending, storage.readers)
         if pending.left and any(isinstance(storage, ComputedStorage) for storage in resolved):
             self._using_results.append(pending)
         return pending
@@ -89,13 +96,13 @@ class Copier:
 
     def _resolve(self, storage: Storage, resolved: dict[Storage, Storage]) -> Storage:
         """Prepare a storage and those under it, so that no copy thread downloads a file or runs a user's function."""
-        if storage not in resolved:
-            if isinstance(storage, RegionStorage):
+        if (result := resolved.get(storage)) is None:
+            if storage.inputs and isinstance(storage, RegionStorage):
                 for tensor in storage.inputs:
                     for below in tensor.storages():
                         self._resolve(below, resolved)
-            resolved[storage] = self._resolved.get(storage) or self._resolve_anew(storage)
-        return resolved[storage]
+            result = resolved[storage] = self._resolved.get(storage) or self._resolve_anew(storage)
+        return result
 
     def _resolve_anew(self, storage: Storage) -> Storage:
         if isinstance(storage, ComputedStorage):
@@ -134,3 +141,15 @@ def _tasks(copy: Copy, task_bytes: int) -> Iterator[Copy]:
         # Computing takes longer than copying, so shorter tasks are worth handing over.
         return (part for part, _ in copy.storage.tiles(copy, task_bytes // 2))
     return copy.tasks(task_bytes)
+
+
+def _page_tasks(out: NDArray[Any]) -> Iterator[Task]:
+    """Tasks that each fault in a part of `out`.
+
+    Every tile of a transposition writes to every page. Threads that met at a new page would each clear one for it.
+    """
+    dense = out.transpose(sorted(range(out.ndim), key=lambda axis: -out.strides[axis]))
+    if (native := kernel.best_kernel()) and dense.flags.c_contiguous:
+        data = dense.ravel().view(np.uint8)
+        for start in range(0, data.size, _TASK_BYTES // 2):
+            yield partial(native.fault_in, data[start : start + _TASK_BYTES // 2])

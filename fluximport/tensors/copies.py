@@ -1,7 +1,7 @@
 """One strided copy, and how to cut it into tiles that suit the storage and the processor's caches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +11,8 @@ from fluximport.tensors import shapes
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.storage import Storage
 
-# A transposing tile takes this many source rows, so that it writes runs of whole cache lines.
-_TRANSPOSED_ROWS = 256
+# A transposing tile takes enough source rows to write runs of this many bytes.
+_TRANSPOSED_RUN = 512
 LARGEST_TILE = 8 << 20
 
 
@@ -79,7 +79,7 @@ class Copy(NamedTuple):
         budget = self.storage.block_bytes
         if self.is_transposing():
             fastest = min(range(self.out.ndim), key=lambda axis: abs(self.out.strides[axis]))
-            rows = _TRANSPOSED_ROWS * self._step_bytes(fastest)
+            rows = _TRANSPOSED_RUN // self.out.itemsize * self._step_bytes(fastest)
             budget = min(max(rows, budget), LARGEST_TILE)
         last = self.out.ndim - 1
         axis = next((axis for axis in range(last) if self.fetched_bytes(axis + 1) <= budget), last)
@@ -97,9 +97,9 @@ class Readable(Protocol):
     shape: Shape
     dtype: np.dtype[Any]
 
-    def storages(self) -> Iterator[Storage]: ...
+    def storages(self) -> Iterable[Storage]: ...
 
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]: ...
+    def copies(self, out: NDArray[Any]) -> Iterable[Copy]: ...
 
     def region(self, index: Sequence[slice]) -> "Readable": ...
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,11 @@ class LazyTensor(ABC):
         return id(self)
 
     @abstractmethod
-    def storages(self) -> Iterator[Storage]:
+    def storages(self) -> Iterable[Storage]:
         """The storage of each window that the tensor is made of."""
 
     @abstractmethod
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
+    def copies(self, out: NDArray[Any]) -> Iterable[Copy]:
         """The copies that fill `out`, which has the tensor's shape and dtype."""
 
     @abstractmethod

@@ -4,14 +4,16 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 Shape = tuple[int, ...]
 
 
+@lru_cache(maxsize=256)
 def row_major_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for size in reversed(shape):
-        strides.append(itemsize)
+        strides.append(int(itemsize))
         itemsize *= size
     return tuple(reversed(strides))
 
@@ -19,6 +21,12 @@ def row_major_strides(shape: Shape, itemsize: int) -> Shape:
 def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     """Bytes from the first element to the end of the last, for a non-empty view with no negative stride."""
     return itemsize + sum(map(operator.mul, shape, strides)) - sum(strides)
+
+
+@lru_cache(maxsize=256)
+def has_no_gaps(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    """Whether a non-empty view lies, in any order, within as many bytes from its first element as it has."""
+    return min(strides, default=0) >= 0 and extent(shape, strides, itemsize) <= math.prod(shape) * itemsize
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:

@@ -26,11 +26,14 @@ _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 def copy_at_once(copy: Copy) -> bool:
     """Carry out a small copy without tiling, if its window has no gaps and needs no cast. Say whether it did."""
     storage, offset, strides, stored, out, _ = copy
-    if stored != out.dtype or isinstance(storage, RegionStorage) or min(strides, default=0) < 0:
+    if stored != out.dtype or isinstance(storage, RegionStorage):
         return False
-    if (span := shapes.extent(out.shape, strides, stored.itemsize)) > out.nbytes:
+    if strides == out.strides and out.flags.c_contiguous:
+        storage.read_into(offset, [out.ravel().view(np.uint8).data])
+        return True
+    if not shapes.has_no_gaps(out.shape, strides, stored.itemsize):
         return False
-    data = bytearray(span)
+    data = bytearray(out.nbytes)
     storage.read_into(offset, [memoryview(data)])
     out[...] = np.ndarray(out.shape, stored, data, 0, strides)
     return True

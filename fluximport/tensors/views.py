@@ -7,7 +7,7 @@ Transposing, slicing, reshaping and casting are pushed down to the windows, so t
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class View(LazyTensor):
     @abstractmethod
     def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor: ...
 
-    def storages(self) -> Iterator[Storage]:
+    def storages(self) -> Iterable[Storage]:
         return (window.storage for window in self.windows())
 
     def narrow(self, axis: int, indices: range) -> LazyTensor:
@@ -134,8 +134,8 @@ class Strided(View):
 
     @classmethod
     def row_major(cls, storage: Storage, offset: int, shape: Sequence[int], dtype: DTypeLike) -> "Strided":
-        strides = shapes.row_major_strides(tuple(shape), np.dtype(dtype).itemsize)
-        return cls(storage, offset, shape, strides, dtype)
+        shape, dtype = tuple(shape), np.dtype(dtype)
+        return cls(storage, offset, shape, shapes.row_major_strides(shape, dtype.itemsize), dtype)
 
     @property
     def problem(self) -> str | None:
@@ -156,8 +156,8 @@ class Strided(View):
         """Whether the stored bytes are the array's own: in order, and neither swapped nor cast."""
         return self._stored == self.dtype and shapes.is_row_major(self.shape, self.strides, self.dtype.itemsize)
 
-    def storages(self) -> Iterator[Storage]:
-        yield self.storage
+    def storages(self) -> Iterable[Storage]:
+        return (self.storage,)
 
     def windows(self) -> Iterator["Strided"]:
         yield self
@@ -169,9 +169,8 @@ class Strided(View):
         """The axes, from the one that steps furthest through the storage."""
         return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))
 
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
-        if self.size:
-            yield Copy(self.storage, self.offset, self.strides, self._stored, out, self._name)
+    def copies(self, out: NDArray[Any]) -> Iterable[Copy]:
+        return [Copy(self.storage, self.offset, self.strides, self._stored, out, self._name)] if out.size else []
 
     def transpose(self, axes: Sequence[int]) -> LazyTensor:
         return self._view(self.offset, [self.shape[a] for a in axes], [self.strides[a] for a in axes])
@@ -239,8 +238,9 @@ class Strided(View):
         return window_on(storage, shape, held, dtype).transpose(shapes.inverse(order))
 
     def _view(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> "Strided":
-        view = Strided(self.storage, offset, shape, strides, self._stored)
-        view.dtype, view._name = self.dtype, self._name
+        view = object.__new__(Strided)
+        view.storage, view.offset, view.shape, view.strides = self.storage, offset, tuple(shape), tuple(strides)
+        view._stored, view.dtype, view._name = self._stored, self.dtype, self._name
         return view
 
 
@@ -266,7 +266,7 @@ class _Joined(View):
         ]
         return _Joined(parts, self._axis)
 
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
+    def copies(self, out: NDArray[Any]) -> Iterable[Copy]:
         for part, start, stop in self._spans():
             yield from part.copies(out[(slice(None),) * self._axis + (slice(start, stop),)])
 
@@ -328,7 +328,7 @@ class _Merged(View):
         split = [other.reshape(self._inner.shape) for other in others]
         return _Merged(as_view(self._inner).map_windows(change, split), self._counts)
 
-    def copies(self, out: NDArray[Any]) -> Iterator[Copy]:
+    def copies(self, out: NDArray[Any]) -> Iterable[Copy]:
         # Splitting axes never makes NumPy copy.
         return self._inner.copies(out.reshape(self._inner.shape))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fluximport import RuleError
-from fluximport.tensors import from_array, look_up
+from fluximport.tensors import copier, from_array, look_up
 from fluximport.tensors.native import build, kernel
 from tests.tensors.test_views import stored
 
@@ -23,7 +23,7 @@ PAIRS = [(np.dtype(f"u{size}"),) * 2 for size in (1, 2, 4, 8)] + CASTS
 @pytest.fixture(scope="session")
 def kernels(tmp_path_factory):
     folder = Path(os.environ.get("KERNEL_FOLDER", build.FOLDER))
-    if not kernel.usable_kernels(folder):
+    if folder == build.FOLDER and not kernel.usable_kernels(folder):
         if not shutil.which("cc"):
             pytest.skip("there is no C compiler")
         build.build(folder := tmp_path_factory.mktemp("kernel"))
@@ -108,6 +108,12 @@ def test_both_paths_read_the_same_tensor(either_path, source, target):
     for tensor in (stored(array, block_bytes=1 << 16), from_array(array)):
         for axes in ([2, 3, 1, 0], [1, 0, 2, 3]):
             assert tensor.transpose(axes).read(target).tobytes() == array.transpose(axes).astype(target).tobytes()
+
+
+def test_both_paths_transpose_a_tensor_of_several_tasks(either_path, monkeypatch):
+    monkeypatch.setattr(copier, "_TASK_BYTES", 1 << 18)
+    array = random_values(np.random.default_rng(0), (1000, 1031), np.dtype("u2"))
+    np.testing.assert_array_equal(stored(array).transpose([1, 0]), array.T)
 
 
 def test_both_paths_keep_infinities_and_refuse_overflow(either_path):

@@ -40,4 +40,4 @@ def build(folder: Path = FOLDER) -> list[Path]:
 
 
 if __name__ == "__main__":
-    build()
+    build(*map(Path, sys.argv[1:]))

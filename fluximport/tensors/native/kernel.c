@@ -6,6 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -82,6 +86,17 @@ int has_avx2(void) {
     return __builtin_cpu_supports("avx2") != 0;
 #else
     return 0;
+#endif
+}
+
+/* Give memory its pages, and leave its contents alone. It is only a hint: Linux before 5.14 refuses it. */
+void fault_in(Byte *start, Index length) {
+#ifdef __linux__
+    enum { POPULATE_WRITE = 23 };
+    uintptr_t skipped = (uintptr_t)start % (uintptr_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)((uintptr_t)start - skipped), (size_t)length + skipped, POPULATE_WRITE);
+#else
+    (void)start, (void)length;
 #endif
 }
 

@@ -23,7 +23,9 @@ class Kernel:
         self._copy, self._look_up = library.copy, library.look_up
         self._copy.argtypes = [pointer, pointer, number, pointer, number, number, number]
         self._look_up.argtypes = [pointer] * 5 + [index, index, number, number]
-        self._look_up.restype = None
+        self._fault_in = library.fault_in
+        self._fault_in.argtypes = [pointer, index]
+        self._look_up.restype = self._fault_in.restype = None
 
     def copy(self, out: NDArray[Any], values: NDArray[Any]) -> bool:
         """Assign `values` to `out`, which has the same shape and other memory.
@@ -34,6 +36,9 @@ class Kernel:
             return False
         layout = struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *values.strides)
         return not self._copy(out.ctypes.data, values.ctypes.data, out.ndim, layout, out.itemsize, *types)
+
+    def fault_in(self, data: NDArray[np.uint8]) -> None:
+        self._fault_in(data.ctypes.data, data.size)
 
     def look_up(
         self, codes: NDArray[np.uint8], tables: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]
