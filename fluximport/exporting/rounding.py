@@ -21,7 +21,7 @@ _NOISE = 2.0**-20
 def floating_dtype(choice: Any) -> np.dtype[Any] | None:
     """The `dtype=` of an export, which may be PyTorch's name for one."""
     is_torch = type(choice).__module__ == "torch"
-    return outputs._floating_dtype(str(choice).removeprefix("torch.") if is_torch else choice)
+    return outputs.floating_dtype(str(choice).removeprefix("torch.") if is_torch else choice)
 
 
 def cast(

@@ -33,7 +33,7 @@ class Output(NamedTuple):
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
 
 
-def _floating_dtype(choice: Any) -> np.dtype[Any] | None:
+def floating_dtype(choice: Any) -> np.dtype[Any] | None:
     if choice is None:
         return None
     try:
@@ -54,7 +54,7 @@ class Outputs:
         self._jax_dtype = cache(_jax_dtype)
         self._shardings = Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
-        self._for_all = None if self._by_path else _floating_dtype(dtype)
+        self._for_all = None if self._by_path else floating_dtype(dtype)
 
     def settle(
         self,
@@ -68,7 +68,7 @@ class Outputs:
     ) -> Output:
         wanted = stored if slot is None else slot.dtype
         if may_cast and is_floating(wanted):
-            chosen = _floating_dtype(self._by_path(path)) if self._by_path else self._for_all
+            chosen = floating_dtype(self._by_path(path)) if self._by_path else self._for_all
             wanted = wanted if chosen is None else chosen
         if (stored.kind == "c" and wanted.kind != "c") or (is_floating(stored) and wanted.kind in "biu"):
             self.problems.append(Problem("dtype", target=path, facts={"stored": stored.name, "wanted": wanted.name}))

@@ -17,6 +17,7 @@ from fluximport.rules.steps.apply import apply
 from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.resize import pad, take
 from fluximport.rules.steps.step import Step, flip, reshape, transpose
+from fluximport.rules.tensor_edit import edit
 
 __all__ = [
     "Rule",
@@ -28,6 +29,7 @@ __all__ = [
     "concat",
     "conv",
     "conv_transpose",
+    "edit",
     "embedding",
     "flip",
     "fresh",

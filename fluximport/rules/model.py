@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fluximport.patterns import FROM_END, is_index
+from fluximport.rules.uses import Flow
 
 if TYPE_CHECKING:
     from fluximport.rules.layers.kind import Layer
@@ -50,7 +51,8 @@ class Node:
 class Model:
     """Finds a model's leaves and layers by dotted name, however the model spells its indices."""
 
-    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, "Layer"]) -> None:
+    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, "Layer"], flow: Flow | None = None) -> None:
+        self.flow = flow
         self.slots = slots
         self.layers = layers
         self._root = Node(())

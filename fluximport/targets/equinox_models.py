@@ -6,28 +6,61 @@ from typing import Any
 
 import jax
 
+from fluximport.rules.layers.kind import describe
 from fluximport.rules.model import Path
 from fluximport.targets.target import Parts
-from fluximport.targets.trees import key_of
+from fluximport.targets.trees import entries_of, key_of
+
+_BATCH_NORM_STATE = {
+    "ema_state_index": ("mean", "var"),
+    "batch_state_index": ("mean", "var"),
+    "ema_first_time_index": ("progress",),
+    "batch_counter": ("progress",),
+}
 
 
 def for_inference(model: Any) -> Any:
     """A copy with dropout off and batch statistics fixed."""
     equinox = sys.modules.get("equinox")
-    return equinox.nn.inference_mode(model) if equinox and next(_modules(model), None) else model
+    return equinox.nn.inference_mode(model) if equinox and next(_nodes(model, equinox.Module), None) else model
 
 
-def _modules(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each Equinox module inside `tree`, outer ones first."""
-    base = sys.modules["equinox"].Module
-    if isinstance(tree, base):
+def _nodes(tree: Any, cls: type, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each instance of `cls` in `tree`, outer ones first."""
+    if isinstance(tree, cls):
         yield path, tree
-    for keys, node in jax.tree.leaves_with_path(tree, lambda node: node is not tree and isinstance(node, base)):
-        if isinstance(node, base):
-            yield from _modules(node, (*path, *(str(key_of(key)) for key in keys)))
+    for keys, node in jax.tree.leaves_with_path(tree, lambda node: node is not tree and isinstance(node, cls)):
+        if isinstance(node, cls):
+            yield from _nodes(node, cls, (*path, *(str(key_of(key)) for key in keys)))
+
+
+def _paths(tree: Any, path: Path) -> list[Path]:
+    return [(*path, *map(str, entry.keys)) for entry in entries_of(tree)]
 
 
 def describe_modules(parts: Parts) -> None:
-    """Note in `parts` the Equinox layers of its tree, if it has any."""
-    if "equinox" in sys.modules and next(_modules(parts.tree), None):
-        parts.layers, parts.has_settings = {}, True
+    """Note in `parts` the Equinox layers of its tree, if it has any, and whose state each leaf of a `State` is."""
+    equinox, tree = sys.modules.get("equinox"), parts.tree
+    if equinox is None or not (modules := dict(_nodes(tree, equinox.Module))):
+        return
+    # The pair from `make_with_state` stands for its model, so that PyTorch's names need no prefix.
+    is_pair = isinstance(tree, tuple) and len(tree) == 2 and isinstance(tree[1], equinox.nn.State)
+    start = int(is_pair)
+    parts.has_settings = True
+    parts.layers = {path[start:]: layer for path, module in modules.items() if (layer := describe(module))}
+    if is_pair:
+        parts.places.update({path: path[start:] for path in _paths(tree[0], ("0",))})
+    in_states: dict[Any, list[Path]] = {}
+    for path, state in _nodes(tree, equinox.nn.State):
+        values, markers = state.tree_flatten()
+        in_states |= {marker: _paths(values[at], (*path, str(at))) for at, marker in enumerate(markers)}
+    for path, index in modules.items():
+        if not isinstance(index, equinox.nn.StateIndex):
+            continue
+        initial = _paths(index.init, (*path, "init"))
+        leaves = in_states.get(index.marker, initial)
+        parts.optional.update(initial, leaves)
+        if path and isinstance(modules.get(path[:-1]), equinox.nn.BatchNorm):
+            for leaf, name in zip(leaves, _BATCH_NORM_STATE[path[-1]], strict=False):
+                parts.places[leaf] = (*path[start:-1], name)
+                parts.optional -= {leaf} if name != "progress" else set()

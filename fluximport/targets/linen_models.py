@@ -11,10 +11,9 @@ from flax import linen
 from jax.sharding import Mesh
 
 from fluximport.rules.layers.kind import Layer, describe
-from fluximport.rules.layers.linear import Einsum, Linear
+from fluximport.rules.layers.linear import Einsum
 from fluximport.rules.layers.recurrent import Cell
 from fluximport.rules.model import Path
-from fluximport.targets import flattening
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.target import Parts, Target, under
 from fluximport.targets.trees import entries_of
@@ -46,11 +45,9 @@ class _Survey:
         self._seen: set[Path] = set()
         self._backward: set[Path] = set()
         with linen.intercept_methods(self._intercept):
-            program, self.variables = jax.make_jaxpr(lambda: _init(plan), return_shape=True)()
+            _, self.variables = jax.make_jaxpr(lambda: _init(plan), return_shape=True)()
         for path in self._backward & self.layers.keys():
             self.layers[path] = Cell(runs_backward=True) if isinstance(self.layers[path], Cell) else self.layers[path]
-        for path, feature_map in flattening.flattened_inputs(program.jaxpr):
-            self.layers[path] = replace(self.layers[path], flattened=feature_map)  # type: ignore[call-arg]
 
     def is_complete(self) -> bool:
         owners = (tuple(map(str, entry.keys[1:-1])) for entry in entries_of(self.variables))
@@ -65,8 +62,6 @@ class _Survey:
         if layer is not None and context.method_name != "setup":
             if isinstance(layer, Einsum) and not layer.equation and context.method_name == "__call__":
                 layer = replace(layer, equation=kwargs.get("einsum_str") or "".join(args[1:2]))
-            if type(layer) is Linear and args and context.method_name == "__call__":
-                flattening.mark(args[0], module.path, layer.input_axes)
             self.layers[module.path] = layer
         elif layer is not None:
             self.layers.setdefault(module.path, layer)

@@ -1,7 +1,6 @@
 """Learning an NNX model's variables and layers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from jax.sharding import Mesh
 from fluximport.rules.layers.kind import Layer, describe
 from fluximport.rules.layers.recurrent import Cell
 from fluximport.rules.model import Path
-from fluximport.targets import flattening
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.leaves import reaches
 from fluximport.targets.target import Parts, Target, under
@@ -42,15 +40,11 @@ def _survey(module: Any) -> dict[str, Any]:
     backward = {id(Cell.run_backward_by(node)) for _, node in nodes}
     layers: dict[Path, Layer] = {}
     paths: dict[int, list[Path]] = {}
-    shapes = {}
     for path, node in nodes:
         if isinstance(node, nnx.Variable):
             paths.setdefault(id(node), []).append(path)
-            shapes[path] = getattr(node.get_value(), "shape", ())
         elif layer := describe(node):
             layers[path] = Cell(runs_backward=True) if isinstance(layer, Cell) and id(node) in backward else layer
-    for path in flattening.suspects(layers, shapes):
-        layers[path] = replace(layers[path], may_follow_flatten=True)  # type: ignore[call-arg]
     aliases = {path: [other for other in group if other != path] for group in paths.values() for path in group}
     return {"layers": layers, "aliases": aliases}
 

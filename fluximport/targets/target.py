@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, Sharding
 
@@ -17,7 +17,9 @@ from fluximport.errors import RuleError
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.weight_norm import WeightNormWrapper
 from fluximport.rules.model import Model, Path, Slot
+from fluximport.rules.uses import Flow, Untraceable, Use
 from fluximport.targets.blueprints import Blueprint
+from fluximport.targets.flow import as_input, uses_in
 from fluximport.targets.leaves import is_array, is_scalar
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
@@ -46,6 +48,10 @@ class Parts:
     """The layer at each path. Rules are inferred only if this is given."""
     aliases: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
     """The other paths of each shared leaf."""
+    places: dict[Path, Path] = field(default_factory=dict)
+    """The path by which rules find a leaf, where that is not its own."""
+    optional: set[Path] = field(default_factory=set)
+    """The bare arrays that are state and no weights."""
     finish: Callable[[Any], Any] = _unchanged
     """Makes the result from the filled tree."""
     ready: Callable[[Any], Any] = _unchanged
@@ -92,24 +98,51 @@ class Target:
         self.entries = {slot: entry for slot, entry in self._leaves if slot}
         self.carried = {entry.path for slot, entry in self._leaves if not slot}
         """The paths of the leaves that are not arrays, such as functions, which the result takes from the model."""
-        self.model = Model(list(self.entries), self._layers)
+        self.model = Model(list(self.entries), self._layers, self._flow())
+
+    def _flow(self) -> Flow | None:
+        example = self.example
+        is_linen = example is not None and isinstance(example.module, linen.Module)
+        if example is None or not (is_linen or example.args or example.kwargs or example.call):
+            return None
+        return Flow(self._uses, is_lenient=is_linen)
+
+    def _uses(self) -> dict[Slot, Use]:
+        # The second try is for a model that needs the values of its example.
+        for prepare in (as_input, _unchanged):
+            try:
+                program = self.trace(prepare=prepare)[0]
+            except Exception as error:  # The model's own code may raise anything.
+                failure = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            else:
+                return uses_in(program.jaxpr, list(self.entries))
+        raise Untraceable(failure)
 
     def tree(self, leaves: Mapping[Slot, Any]) -> Any:
         return jax.tree.unflatten(self._structure, [leaves[s] if s else entry.leaf for s, entry in self._leaves])
 
-    def forward(self, leaves: Mapping[Slot, Any], args: Sequence[Any] | None = None) -> Any:
+    def forward(
+        self,
+        leaves: Mapping[Slot, Any],
+        args: Sequence[Any] | None = None,
+        *,
+        prepare: Callable[[Any], Any] = _unchanged,
+    ) -> Any:
         """The model's output with these leaves, in inference mode. It is pure, and can be traced.
 
-        A slot that is left out has the model's own leaf. `args` replaces the example's positional arguments.
+        A slot that is left out has the model's own leaf. `args` replaces the example's positional arguments,
+        and each leaf of the arguments passes through `prepare`.
         Enter `context()` around this, or around the outermost transform.
         """
         assert self.example is not None
         model = self._parts.ready(self.tree({slot: entry.leaf for slot, entry in self.entries.items()} | dict(leaves)))
         example = self.example if args is None else replace(self.example, args=tuple(args))
-        args, kwargs = example.arguments()
+        args, kwargs = jax.tree.map(prepare, example.arguments())
         return example.call(model, *args, **kwargs) if example.call else model(*args, **kwargs)
 
-    def trace(self, args: Sequence[Any] | None = None) -> tuple[ClosedJaxpr, Any]:
+    def trace(
+        self, args: Sequence[Any] | None = None, *, prepare: Callable[[Any], Any] = _unchanged
+    ) -> tuple[ClosedJaxpr, Any]:
         """The program of `forward`, with one input for each slot of `entries`, and the shapes of its output."""
         shapes = [
             jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype)
@@ -126,7 +159,7 @@ class Target:
 
         def run(*values: Any) -> Any:
             leaves = {slot: value for slot, value in zip(self.entries, values, strict=True) if slot not in constants}
-            output = as_tree(self.forward(leaves, args))
+            output = as_tree(self.forward(leaves, args, prepare=prepare))
             return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, output)
 
         with self.context():
@@ -193,6 +226,7 @@ class Target:
             # A bare array on an NNX module is a constant, which a checkpoint may or may not hold.
             owner = self._layers.get(keys[:-2])
             is_weight = self._parts.bare_arrays_are_weights and not is_scalar(entry.leaf)
+            is_weight &= keys not in self._parts.optional
             collection, required = "params", is_weight or isinstance(owner, WeightNormWrapper)
-        places = (keys, *self._parts.aliases.get(keys, ()))
+        places = (self._parts.places.get(keys, keys), *self._parts.aliases.get(keys, ()))
         return Slot(entry.path, places, collection, tuple(leaf.shape), np.dtype(leaf.dtype), required, has_initial)

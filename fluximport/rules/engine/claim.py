@@ -1,13 +1,16 @@
 """Stage 2: layer rules claim tensors, and say where each goes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from fluximport.errors import Problem
 from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.indexes import NameIndex
+from fluximport.rules.layers.custom import CustomConversion
+from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, Scope
 from fluximport.rules.moves import Positions
 from fluximport.rules.rule import Rule
@@ -85,5 +88,13 @@ def claim(request: Request, state: StateDict) -> Claimed:
             for name, captures in rule.pattern.select(
                 names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
             ):
-                claimed.record(Module(scope, name, rule.to, captures), rule.convert, rule)
+                claimed.record(Module(scope, name, rule.to, captures), partial(_adapted, rule), rule)
     return claimed
+
+
+def _adapted(rule: LayerRule, module: Module) -> Iterator[Claim]:
+    """The rule's claims, in the terms of the model's layer. `layer` and `param` name their own leaves."""
+    is_stock = not isinstance(rule.convert, CustomConversion)
+    for found in rule.convert(module):
+        layer = module.scope.layer_at(found.path.rpartition(".")[0]) if is_stock else None
+        yield layer.adapt(found) if isinstance(layer, Layer) else found

@@ -7,6 +7,7 @@ from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.companions import lost_scales, lost_statistics, packed_weights
 from fluximport.rules.engine.edit import Edited
+from fluximport.rules.engine.layouts import layout_problems
 from fluximport.rules.engine.matching import Leaf, Matching, Request
 from fluximport.rules.values import Value
 
@@ -24,6 +25,7 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
         *assembled.problems,
         *_subtree_clashes(leaves),
         *_wrong_shapes(state, leaves),
+        *layout_problems(request, leaves),
         *(list(packed_weights(request, state, leaves, unused)) or lost_scales(state, leaves, unused)),
         *(
             statistics.get(name) or Problem("unused", name, unplaced.get(name), {"shape": state.entries[name].shape})

@@ -34,7 +34,7 @@ _USUAL_HEAD_SIZE = 64
 _OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "LSTM", "GRU", "RNN")
 
 
-def _tensor_of(module: Module, layer: str, kind: str) -> str | None:
+def tensor_of(module: Module, layer: str, kind: str) -> str | None:
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
@@ -53,8 +53,8 @@ class AttentionConversion(Conversion):
         if not weights:
             return
         biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
-        weights.append(_tensor_of(module, self.out, "weight"))
-        biases.append(_tensor_of(module, self.out, "bias"))
+        weights.append(tensor_of(module, self.out, "weight"))
+        biases.append(tensor_of(module, self.out, "bias"))
         matrices, vectors = ([module.take(name) if name else None for name in names] for names in (weights, biases))
         if not module.took:
             return
@@ -88,7 +88,7 @@ class AttentionConversion(Conversion):
 
     @staticmethod
     def _tensors(module: Module, layers: Sequence[str], kind: str) -> list[str | None]:
-        names = [_tensor_of(module, layer, kind) for layer in layers]
+        names = [tensor_of(module, layer, kind) for layer in layers]
         return names if any(names) else []
 
     def _in_out(self, weight: Value) -> Value:
@@ -208,10 +208,10 @@ class Attention(Layer):
     classes = ("flax.linen.MultiHeadDotProductAttention", "flax.nnx.MultiHeadAttention")
 
     def infer(self, module: Module) -> list[Claim]:
-        qkv = next((names for names in QKV_NAMES if _tensor_of(module, names[0], "weight")), None)
+        qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
         if qkv is None:
             return []
-        out = next((name for name in OUT_NAMES if _tensor_of(module, name, "weight")), OUT_NAMES[0])
+        out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
         claims = list(AttentionConversion(qkv, out)(module))
         for name in module.took:
             require_known_orientation(module, module.scope.values[name], "an fx.attention rule")

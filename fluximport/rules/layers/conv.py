@@ -5,10 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from fluximport.patterns import last_word
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_bias_fits, require_rank
+from fluximport.rules.layers.linear import Linear
 from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.step import flip, reshape, transpose
 from fluximport.rules.values import Misfit
 
@@ -24,9 +28,11 @@ class ConvConversion(Conversion):
         if weight is not None:
             require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
             require_bias_fits(weight, bias, 0, "For a transposed convolution, use fx.conv_transpose.")
-            if isinstance(module.scope.layer_at(module.target()), ConvTranspose):
+            if isinstance(found := module.scope.layer_at(module.target()), ConvTranspose):
                 raise Misfit("the model's layer is a ConvTranspose. Use fx.conv_transpose.")
             steps = [transpose(*range(2, len(weight.shape)), 1, 0)] + [reshape(-1, weight.shape[0])] * self.as_dense
+            if self.as_dense and isinstance(found, Linear) and found.stores_outputs_first:
+                steps.append(transpose())
             yield module.claim("kernel", weight, *steps)
         if bias is not None:
             yield module.claim("bias", bias)
@@ -53,10 +59,17 @@ class ConvTransposeConversion(Conversion):
         weight, bias = module.weight_and_bias()
         if weight is not None:
             require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
-            require_bias_fits(weight, bias, 1, "Flax has no grouped transposed convolution: use fx.layer for your own.")
+            found = module.scope.layer_at(module.target())
+            groups = found.groups if isinstance(found, Conv | ConvTranspose) else 1
             window = range(2, len(weight.shape))
+            if groups == 1:
+                advice = "For groups, the model needs a Conv with input_dilation and feature_group_count, in like=."
+                require_bias_fits(weight, bias, 1, advice)
             if self._transposes_kernel(module, weight.shape):
                 yield module.claim("kernel", weight, transpose(*window, 1, 0))
+            elif groups > 1:
+                regrouped = weight.then(flip(*window), rearrange("(g i) o ... -> ... i (g o)", g=groups))
+                yield module.claim("kernel", regrouped)
             else:
                 yield module.claim("kernel", weight, flip(*window), transpose(*window, 0, 1))
         if bias is not None:
@@ -64,6 +77,10 @@ class ConvTransposeConversion(Conversion):
 
     def _transposes_kernel(self, module: Module, shape: tuple[int, ...]) -> bool:
         found = module.scope.layer_at(module.target())
+        if isinstance(found, Conv) and found.dilates_input:
+            if self.transpose_kernel:
+                raise Misfit("the model's layer is a Conv, which never transposes its kernel. Drop the option.")
+            return False
         if isinstance(found, Conv):
             raise Misfit("the model's layer is a plain Conv. Use fx.conv, or change the layer.")
         if isinstance(found, ConvTranspose):
@@ -82,7 +99,7 @@ class ConvTransposeConversion(Conversion):
 
 
 def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool | None = None) -> Rule:
-    """A transposed convolution of any rank.
+    """A transposed convolution of any rank, into a `ConvTranspose`, or a `Conv` with `input_dilation`.
 
     `transpose_kernel` must be that of the Flax layer. It is read from the layer when `like` is a blueprint or
     an NNX module, and otherwise defaults to False, as in Flax.
@@ -91,8 +108,17 @@ def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool |
     return LayerRule(call, name, to, ConvTransposeConversion(transpose_kernel))
 
 
+@dataclass(frozen=True)
 class Conv(Layer):
     classes = in_flax("Conv")
+
+    groups: int = 1
+    dilates_input: bool = False
+    """Set where it does the work of a transposed convolution."""
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        return cls(module.feature_group_count, bool(np.max(module.input_dilation or 1) > 1))
 
     def infer(self, module: Module) -> Iterator[Claim]:
         return ConvConversion()(module)
@@ -116,6 +142,7 @@ class ConvTranspose(Layer):
     classes = in_flax("ConvTranspose")
 
     transpose_kernel: bool = False
+    groups: int = 1
 
     @classmethod
     def of(cls, module: Any) -> Self:

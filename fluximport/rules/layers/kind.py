@@ -45,6 +45,10 @@ class Layer:
         """Claim the tensors of the PyTorch module that has this layer's path."""
         return ()
 
+    def adapt(self, claim: Claim) -> Claim:
+        """Turn what a stock rule claims for this layer, in Flax's names and layouts, into the layer's own."""
+        return claim
+
     @classmethod
     def infer_below(cls, module: Module) -> Iterable[Claim]:
         """Claim the tensors of a PyTorch module whose path leads to no known layer, though it may hold some."""

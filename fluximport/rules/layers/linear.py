@@ -142,10 +142,6 @@ class Linear(Layer):
 
     input_axes: int = 1
     """How many leading axes of the kernel are contracted. 0 if it has batch axes."""
-    flattened: tuple[int, ...] = ()
-    """The channels-last feature map that the input, or part of it, is known to be flattened from."""
-    may_follow_flatten: bool = False
-    """Set where the data flow is unknown, and the widths suggest such an input."""
 
     @classmethod
     def of(cls, module: Any) -> Self:
@@ -194,30 +190,6 @@ class Linear(Layer):
                 f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
             )
         require_known_orientation(module, weight, f"fx.linear({name!r})")
-        if self.flattened and math.prod(self.flattened) not in weight.shape:
-            raise Misfit(
-                f"part of this layer's input is a channels-last feature map {format_shape(self.flattened)}, and "
-                "PyTorch flattens channels first. Transpose the map to channels first in the model, or reorder the "
-                f"weight's columns with fx.layer and fx.take, or add fx.linear({name!r}) if the orders do agree."
-            )
-        if self.flattened:
-            *window, channels = self.flattened
-            axes = "dhw"[-len(window) :]
-            inputs = f"({' '.join(axes)} c)" if self.input_axes == 1 else f"{' '.join(axes)} c"
-            sizes = "".join(f", {axis}={size}" for axis, size in zip(axes, window, strict=False))
-            raise Misfit(
-                f"the model flattens a channels-last feature map {format_shape(self.flattened)} into this layer, "
-                f"and PyTorch flattens channels first. Add fx.linear({name!r}, layout='o (c {' '.join(axes)}) -> "
-                f"{inputs} o', c={channels}{sizes}), or fx.linear({name!r}) if the orders do agree."
-            )
-        if self.may_follow_flatten:
-            layout = "o (c s) -> (s c) o" if self.input_axes == 1 else "o (c h w) -> h w c o"
-            sizes = "c=CHANNELS" if self.input_axes == 1 else "c=CHANNELS, h=HEIGHT"
-            module.assumptions.append(
-                "it may take a flattened feature map, which PyTorch orders channels first. If the Flax model "
-                f"flattens channels last, add fx.linear({name!r}, layout={layout!r}, {sizes}). "
-                f"If not, fx.linear({name!r}) silences this warning."
-            )
 
     @classmethod
     def draft(cls, module: Module) -> Guess | None:

@@ -1,0 +1,76 @@
+"""How a model's forward pass uses a leaf, described without JAX. Every axis here is one of the leaf's own."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from fluximport.rules.model import Slot
+
+Axes = tuple[int, ...]
+Side = Literal["input", "output", "each"]
+
+
+class Product(NamedTuple):
+    """A matrix product or a convolution with the leaf as its weight. Axes of length 1 are left out."""
+
+    inputs: Axes
+    """The contracted axes, in the order of the activation's."""
+    outputs: Axes
+    batch: Axes = ()
+    window: Axes = ()
+    input_dilation: tuple[int, ...] = ()
+    groups: int = 1
+    is_flipped: bool = False
+    """Whether the model reverses the window first."""
+
+
+class FeatureMap(NamedTuple):
+    """A channels-last map that lies along some axes of the leaf."""
+
+    side: Side
+    """Whether the axes are a product's input or output, or meet the map element by element."""
+    axes: Axes
+    shape: tuple[int, ...]
+    """The map's spatial sizes, then its channels."""
+    start: int
+    """Where the flattened map begins, on an axis that holds other features too."""
+    is_certain: bool
+    """False if the model treats the map in a way that suggests PyTorch has it channels last too."""
+
+
+@dataclass
+class Use:
+    products: list[Product] = field(default_factory=list)
+    maps: list[FeatureMap] = field(default_factory=list)
+    loops: set[int] = field(default_factory=set)
+    """The axes that are taken one entry at a time: by a scan, by an index, or as the batch of a product."""
+    is_looked_up: bool = False
+    """Whether it serves as a table of vectors."""
+    is_scale: bool = False
+    """Whether it multiplies an activation element by element."""
+
+
+class Untraceable(Exception):
+    """Why the forward pass could not be traced."""
+
+
+class Flow:
+    """A model's data flow. It is read on first use, since tracing takes time and most imports need none."""
+
+    def __init__(self, read: "Callable[[], Mapping[Slot, Use]]", *, is_lenient: bool) -> None:
+        self._read = read
+        self.is_lenient = is_lenient
+        """Set for linen, where existing programs rely on the import of what is only likely to be wrong."""
+        self.failure = ""
+        """Set once `uses` has been asked for, if it is empty because tracing failed."""
+
+    @cached_property
+    def uses(self) -> "Mapping[Slot, Use]":
+        """The use of each leaf that the forward pass reads."""
+        try:
+            return self._read()
+        except Untraceable as error:
+            self.failure = str(error)
+            return {}

@@ -1,0 +1,343 @@
+"""A weight that meets a channels-last feature map comes out right, or is refused with a rule that works."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from flax import linen, nnx
+from torch import nn
+
+import fluximport as fx
+from tests.support import normal, randomized
+from tests.targets.pasting import refusal, warning
+
+X = normal(2, 4, 4, 3)
+W = 64
+
+
+def compact(forward):
+    return type("Net", (linen.Module,), {"__call__": linen.compact(lambda self, x: forward(self, x))})
+
+
+def conv(x, name="conv", features=4):
+    return linen.Conv(features, (3, 3), name=name)(x)
+
+
+def dense(x, name="fc", features=W):
+    return linen.Dense(features, name=name)(x)
+
+
+def flat(x):
+    return x.reshape(len(x), -1)
+
+
+def first(x):
+    return x.transpose(0, 3, 1, 2)
+
+
+def norm(x, **options):
+    return linen.LayerNorm(1e-5, name="ln", **options)(x)
+
+
+class Pair:
+    """A linen model and its PyTorch original, which by default has the layers `conv` and `fc`."""
+
+    def __init__(self, in_jax, in_torch, wrap=lambda cls: cls, rules=(), **layers):
+        layers = {"conv": nn.Conv2d(3, 4, 3, padding=1), "fc": nn.Linear(W, W)} | layers
+        self.torch = randomized(nn.ModuleDict({name: layer for name, layer in layers.items() if layer}))
+        self.source, self.rules, self.in_torch = self.torch.state_dict(), list(rules), in_torch
+        self.model = wrap(compact(in_jax))()
+        self.like = fx.blueprint(self.model, X)
+
+    def check(self, rules=()):
+        variables = fx.import_torch_ckpt(self.source, [*rules, *self.rules], like=self.like)
+        expected = self.in_torch(self.torch, torch.tensor(first(X))).detach()
+        expected = expected.movedim(1, -1) if expected.ndim == 4 else expected
+        found = jax.jit(self.model.apply)(variables, X)
+        np.testing.assert_allclose(found.reshape(expected.shape), expected, rtol=1e-4, atol=1e-3)
+        return variables
+
+
+def plain(m, x):
+    return m.fc(m.conv(x).flatten(1))
+
+
+def head(self, x):
+    return dense(flat(conv(x)))
+
+
+def generator(upsample=lambda x: x):
+    def forward(self, x):
+        return conv(upsample(linen.relu(dense(x.mean((1, 2)))).reshape(-1, 2, 8, 4)))
+
+    return forward
+
+
+def in_generator(scale=1):
+    return lambda m, x: m.conv(F.interpolate(m.fc(x.mean((2, 3))).relu().view(-1, 4, 2, 8), scale_factor=scale))
+
+
+DECODER = {"fc": nn.Linear(3, W), "conv": nn.Conv2d(4, 4, 3, padding=1)}
+
+
+def rows(self, x):
+    columns = conv(x).transpose(0, 2, 1, 3)
+    return linen.RNN(linen.OptimizedLSTMCell(16, name="rnn"))(columns.reshape(2, 4, 16))
+
+
+def in_rows(m, x):
+    return m.rnn(m.conv(x).flatten(1, 2).transpose(1, 2))[0]
+
+
+def squeezed(self, x):
+    x = conv(x)
+    return dense(flat(x * linen.sigmoid(dense(x.mean((1, 2)), "gate", 4))[:, None, None]))
+
+
+def two_maps(self, x):
+    y = conv(x)
+    return dense(jnp.concatenate([x[:, 0, 0], flat(y), flat(linen.max_pool(y, (2, 2), (2, 2))), y.mean((1, 2))], 1))
+
+
+def in_two_maps(m, x):
+    y = m.conv(x)
+    return m.fc(torch.cat([x[:, :, 0, 0], y.flatten(1), F.max_pool2d(y, 2).flatten(1), y.mean((2, 3))], 1))
+
+
+def forked(self, x):
+    y = dense(x.mean((1, 2)))
+    return conv(y.reshape(-1, 2, 8, 4)).mean((1, 2)) + dense(jnp.tanh(y), "side", 4)
+
+
+REFUSED = {
+    "remat": lambda: Pair(lambda s, x: linen.remat(lambda s, x: dense(x))(s, flat(conv(x))), plain),
+    "jit": lambda: Pair(lambda s, x: dense(flat(linen.jit(lambda s, x: conv(x))(s, x))), plain),
+    "all in remat": lambda: Pair(head, plain, linen.remat),
+    "vmap": lambda: Pair(
+        lambda s, x: dense(conv(x).ravel()),
+        plain,
+        lambda cls: linen.vmap(cls, variable_axes={"params": None}, split_rngs={"params": False}),
+    ),
+    "cond and while": lambda: Pair(
+        lambda s, x: dense(
+            jax.lax.while_loop(lambda y: y[0, 0] > 1e9, jnp.sin, jax.lax.cond(x.sum() < 1e9, flat, flat, conv(x)))
+        ),
+        plain,
+    ),
+    "einsum": lambda: Pair(lambda s, x: linen.Einsum((W, W), "bi,oi->bo", name="fc")(flat(conv(x))), plain),
+    "einsum of the map": lambda: Pair(
+        lambda s, x: linen.Einsum((4, W, 4, 4), "bhwc,cohw->bo", name="fc")(conv(x)), plain
+    ),
+    "general": lambda: Pair(lambda s, x: linen.DenseGeneral(W, (1, 2, 3), name="fc")(conv(x)), plain),
+    "lstm": lambda: Pair(rows, in_rows, fc=None, rnn=nn.LSTM(16, 16, batch_first=True)),
+    "lstm by rule": lambda: Pair(rows, in_rows, rules=[fx.lstm("rnn")], fc=None, rnn=nn.LSTM(16, 16, batch_first=True)),
+    "norm before": lambda: Pair(
+        lambda s, x: dense(norm(flat(conv(x)))), lambda m, x: m.fc(m.ln(m.conv(x).flatten(1))), ln=nn.LayerNorm(W)
+    ),
+    "batch norm before": lambda: Pair(
+        lambda s, x: dense(linen.BatchNorm(True, name="bn")(flat(conv(x)))),
+        lambda m, x: m.fc(m.bn(m.conv(x).flatten(1))),
+        bn=nn.BatchNorm1d(W),
+    ),
+    "group norm": lambda: Pair(
+        lambda s, x: dense(flat(linen.GroupNorm(2, epsilon=1e-5, name="gn")(conv(x)))),
+        lambda m, x: m.fc(m.gn(m.conv(x)).flatten(1)),
+        gn=nn.GroupNorm(2, 4),
+    ),
+    "weight norm": lambda: Pair(head, plain, fc=nn.utils.parametrizations.weight_norm(nn.Linear(W, W))),
+    "squeeze and excite": lambda: Pair(
+        squeezed,
+        lambda m, x: m.fc(((y := m.conv(x)) * m.gate(y.mean((2, 3))).sigmoid()[..., None, None]).flatten(1)),
+        gate=nn.Linear(4, 4),
+    ),
+    "residual": lambda: Pair(
+        lambda s, x: dense((y := flat(conv(x))) + dense(y, "inner")),
+        lambda m, x: m.fc((y := m.conv(x).flatten(1)) + m.inner(y)),
+        inner=nn.Linear(W, W),
+    ),
+    "beside other features": lambda: Pair(two_maps, in_two_maps, fc=nn.Linear(87, W)),
+    "decoder": lambda: Pair(generator(), in_generator(), **DECODER),
+    "decoder that repeats": lambda: Pair(generator(lambda x: x.repeat(2, 1).repeat(2, 2)), in_generator(2), **DECODER),
+    "decoder that resizes": lambda: Pair(
+        generator(lambda x: jax.image.resize(x, (2, 4, 16, 4), "nearest")), in_generator(2), **DECODER
+    ),
+    "decoder with a fork": lambda: Pair(
+        forked,
+        lambda m, x: m.conv((y := m.fc(x.mean((2, 3)))).view(-1, 4, 2, 8)).mean((2, 3)) + m.side(y.tanh()),
+        side=nn.Linear(W, 4),
+        **DECODER,
+    ),
+    "autoencoder": lambda: Pair(
+        lambda s, x: linen.ConvTranspose(4, (1, 1), name="up")(head(s, x).reshape(-1, 4, 4, 4)),
+        lambda m, x: m.up(plain(m, x).view(-1, 4, 4, 4)),
+        up=nn.ConvTranspose2d(4, 4, 1),
+    ),
+    "norm of the map": lambda: Pair(
+        lambda s, x: norm(conv(x), reduction_axes=(1, 2, 3), feature_axes=(1, 2, 3)),
+        lambda m, x: m.ln(m.conv(x)),
+        fc=None,
+        ln=nn.LayerNorm([4, 4, 4]),
+    ),
+    "norm of the input": lambda: Pair(
+        lambda s, x: conv(norm(x[:, 1:, 1:], reduction_axes=(1, 2, 3), feature_axes=(1, 2, 3))),
+        lambda m, x: m.conv(m.ln(x[:, :, 1:, 1:])),
+        fc=None,
+        ln=nn.LayerNorm([3, 3, 3]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_offered_rules_give_pytorchs_output_and_export_again(name, tmp_path):
+    pair = REFUSED[name]()
+    rules = refusal(pair.source, pair.rules, like=pair.like, match="channels-last feature map")
+    variables = pair.check(rules)
+    if name in ("lstm", "batch norm before", "beside other features"):
+        fx.export_torch_ckpt(variables, tmp_path / "m.pt", rules, template=pair.source, like=pair.like)
+        for key, tensor in torch.load(tmp_path / "m.pt").items():
+            assert "rnn.bias" in key or torch.equal(tensor, pair.source[key])
+
+
+def merged_patches(x):
+    return x.reshape(2, 2, 2, 2, 2, 4).transpose(0, 1, 3, 2, 4, 5).reshape(2, 4, 16)
+
+
+class Compensating(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        weight = self.param("weight", linen.initializers.zeros, (W, W))
+        return x @ weight.reshape(W, 4, 16).swapaxes(1, 2).reshape(W, W).T
+
+
+def tokens(self, x):
+    x = conv(x).reshape(2, 16, 4) + self.param("position", linen.initializers.zeros, (1, 16, 4))
+    return dense(norm(x), features=4)
+
+
+def with_position(pair):
+    pair.torch.position = nn.Parameter(torch.tensor(normal(1, 16, 4)))
+    pair.source = pair.torch.state_dict()
+    return pair
+
+
+def last(m, x):
+    return m.fc(m.conv(x).movedim(1, -1).flatten(1))
+
+
+ACCEPTED = {
+    "channels first": lambda: Pair(
+        lambda s, x: dense(norm(flat(first(conv(x))))),
+        lambda m, x: m.fc(m.ln(m.conv(x).flatten(1))),
+        ln=nn.LayerNorm(W),
+    ),
+    "decoder, channels first": lambda: Pair(
+        lambda s, x: conv(linen.relu(dense(x.mean((1, 2)))).reshape(-1, 4, 2, 8).transpose(0, 2, 3, 1)),
+        in_generator(),
+        **DECODER,
+    ),
+    "global pooling": lambda: Pair(
+        lambda s, x: dense(conv(x).mean((1, 2))), lambda m, x: m.fc(m.conv(x).mean((2, 3))), fc=nn.Linear(4, W)
+    ),
+    "one position": lambda: Pair(
+        lambda s, x: dense(flat(linen.max_pool(conv(x), (4, 4)))),
+        lambda m, x: m.fc(m.conv(x).amax((2, 3))),
+        fc=nn.Linear(4, W),
+    ),
+    "one channel": lambda: Pair(
+        lambda s, x: dense(flat(conv(x, features=1))), plain, conv=nn.Conv2d(3, 1, 3, padding=1), fc=nn.Linear(16, W)
+    ),
+    "tokens": lambda: with_position(
+        Pair(
+            tokens,
+            lambda m, x: m.fc(m.ln(m.conv(x).flatten(2).mT + m.position)),
+            fc=nn.Linear(4, 4),
+            ln=nn.LayerNorm(4),
+        )
+    ),
+    "merged patches": lambda: Pair(
+        lambda s, x: dense(merged_patches(conv(x))),
+        lambda m, x: m.fc(m.conv(x).view(2, 4, 2, 2, 2, 2).permute(0, 2, 4, 3, 5, 1).reshape(2, 4, 16)),
+        fc=nn.Linear(16, W),
+    ),
+    "a convolution as a dense layer": lambda: Pair(
+        head, lambda m, x: m.fc(m.conv(x)).flatten(1), rules=[fx.patch_embed("f*")], fc=nn.Conv2d(4, W, 4)
+    ),
+    "the model reorders its weight": lambda: Pair(
+        lambda s, x: Compensating(name="fc")(flat(conv(x))), plain, fc=nn.Linear(W, W, bias=False)
+    ),
+    "said to agree": lambda: Pair(head, last, rules=[fx.linear("fc")]),
+    "said to agree by an edit": lambda: Pair(head, last, rules=[fx.edit("fc", {"weight": []})]),
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_an_import_that_is_right_draws_no_complaint(name):
+    ACCEPTED[name]().check()
+
+
+def test_a_rule_for_many_layers_draws_a_warning():
+    pair = Pair(head, plain, rules=[fx.linear("f*")])
+    pair.check(warning(pair.source, pair.rules, like=pair.like, match="may have its channels first"))
+
+
+def test_a_map_that_dense_layers_work_on_draws_a_warning():
+    pair = Pair(
+        lambda s, x: dense(flat((y := conv(x)) + dense(y, "mix", 4))),
+        lambda m, x: m.fc(((y := m.conv(x).movedim(1, -1)) + m.mix(y)).flatten(1)),
+        mix=nn.Linear(4, 4),
+    )
+    pair.check(warning(pair.source, like=pair.like, key="otherwise"))
+
+
+class Nnx(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.conv, self.fc = nnx.Conv(3, 4, (3, 3), rngs=rngs), nnx.Linear(W, 5, rngs=rngs)
+        self.ln = nnx.LayerNorm(W, epsilon=1e-5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.fc(self.ln(flat(nnx.remat(lambda layer, x: layer(x))(self.conv, x))))
+
+
+def test_nnx_is_checked_with_an_example_and_warned_of_without():
+    net = Pair(head, None, fc=nn.Linear(W, 5), ln=nn.LayerNorm(W)).torch
+    like = fx.blueprint(Nnx, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    model = fx.import_torch_ckpt(net.state_dict(), refusal(net.state_dict(), like=like), like=like)
+    np.testing.assert_allclose(
+        model(X), net.fc(net.ln(net.conv(torch.tensor(first(X))).flatten(1))).detach(), atol=1e-4
+    )
+    with pytest.warns(UserWarning, match=r"may take a flattened feature map.*fx\.blueprint"):
+        fx.plan_import(net.state_dict(), like=Nnx)
+
+
+def test_a_pytree_is_checked_whatever_its_leaves_are_called():
+    def forward(p, x):
+        y = jax.lax.conv_general_dilated(
+            x, p["conv"]["kernel"], (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return flat(y + p["conv"]["bias"]) @ p["fc"]["w"] + p["fc"]["b"]
+
+    net = Pair(head, plain).torch
+    params = {"conv": {"kernel": normal(3, 3, 3, 4), "bias": normal(4)}, "fc": {"w": normal(W, W), "b": normal(W)}}
+    like, rules = fx.blueprint(params, X, call=forward), [fx.conv("conv"), fx.linear("fc", leaf=("w", "b"))]
+    params = fx.import_torch_ckpt(net.state_dict(), rules + refusal(net.state_dict(), rules, like=like), like=like)
+    np.testing.assert_allclose(forward(params, X), plain(net, torch.tensor(first(X))).detach(), atol=1e-4)
+
+
+def test_a_model_may_read_its_example_in_python():
+    pair = Pair(lambda s, x: head(s, x if np.asarray(x).any() else -x), plain)
+    assert len(refusal(pair.source, like=pair.like)) == 1
+
+
+def test_a_forward_pass_that_cannot_be_traced_still_imports():
+    def forward(self, x):
+        if not self.is_initializing():
+            raise NotImplementedError("only for init")
+        return dense(conv(x).mean((1, 2)))
+
+    pair = Pair(forward, None, fc=nn.Linear(4, W))
+    with pytest.warns(UserWarning, match=r"could not be traced \(NotImplementedError: only for init"):
+        variables = fx.import_torch_ckpt(pair.source, like=pair.like)
+    np.testing.assert_array_equal(variables["params"]["fc"]["kernel"], pair.source["fc.weight"].T)
