@@ -8,10 +8,11 @@ from fluximport.checkpoint import names, weights
 from fluximport.checkpoint.adapters.merged import Factors
 from fluximport.checkpoint.choices import Choices, Chosen, narrowed
 from fluximport.checkpoint.quantized.config import QuantizationConfig
+from fluximport.checkpoint.quantized.kept import KeptWeight, kept_weights
 from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.source import Opened
 from fluximport.errors import CheckpointError
-from fluximport.formats.reading import Refusal
+from fluximport.formats.reading import Refusal, blame
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage
 from fluximport.text import listing
@@ -100,6 +101,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
             return {}
         packed = {stored.name: tuple(stored.weight_names) for stored in stored_weights(self._tensors) if stored.codes}
         return packed if packed and self._described_scheme() else {}
+
+    @cached_property
+    def _kept_weights(self) -> dict[str, KeptWeight]:
+        """The quantized weights as codes and scales, whether or not they also read as dense ones."""
+        if self._choices.dequantize:
+            weights = {name: self._chosen.dequantized.get(original) for name, original in self.original_names.items()}
+            return {name: KeptWeight(w.scheme, w.apart(name), (name,)) for name, w in weights.items() if w is not None}
+        names = {original: name for name, original in self.original_names.items()}
+        current = {entry.name: names[entry.original] for entry in self._chosen.entries if entry.original in names}
+        with blame(self.source):
+            tensors = {entry.name: entry.tensor for entry in self._chosen.entries}
+            return kept_weights(QuantizationConfig(self._opened.config), tensors, current)
 
     @cached_property
     def _scheme(self) -> str | None:

@@ -51,13 +51,14 @@ def choose(opened: Opened, choices: Choices) -> Chosen:
     dtype = named(choices.dequantize) if isinstance(choices.dequantize, str) else None
     for adapter in choices.adapters:
         selected = _selected(chosen.entries, choices)
+        before = {entry.original: entry.tensor for entry in chosen.entries}
         with blame(adapter.opened.name):
             chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected)
-        # A later adapter may replace a weight whole.
-        current = {entry.original: entry.tensor for entry in chosen.entries}
-        chosen.factors = {
-            name: pair for name, pair in (chosen.factors | factors).items() if current[name] is pair.merged
-        }
+        same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
+        # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.
+        bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
+        chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
+        chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
         if unties_head(adapter.adapter, chosen.entries) and opened.config.get("tie_word_embeddings", True):
             cause = (
                 "it changes the embedding, but not the output layer that is tied to it. A model that shares the two "

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -35,7 +35,7 @@ def open_checkpoint(
     raw: bool = False,
     verify: bool = False,
     dequantize: bool | DTypeLike | None = False,
-    adapter: Source | None = None,
+    adapter: Source | Literal[False] | None = None,
     parts: Axes | None = None,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
@@ -51,7 +51,8 @@ def open_checkpoint(
         verify: check the CRCs of a zip file, which reads all of it.
         dequantize: give the weights that `config.json` describes as quantized as dense tensors, under their usual
             names. True gives them in the model's dtype, and a dtype such as `"float32"` in that.
-        adapter: a PEFT folder or a kohya file, whose LoRA is merged into the weights.
+        adapter: a PEFT folder or a kohya file, whose LoRA is merged into the weights. False reads a folder that
+            has both a model and an adapter as the model alone, with no warning.
         parts: join tensor-parallel files. It maps patterns of names to the axis on which those tensors are cut.
         storage_options: for a URL, the options of its fsspec file system, such as credentials.
 
@@ -79,7 +80,7 @@ def open_checkpoint(
         choices = replace(earlier, dequantize=dense or earlier.dequantize)
         if key is not None or raw:
             choices = replace(choices, key=key, raw=raw, narrowings=())
-        if adapter is not None:
+        if adapter is not None and adapter is not False:
             adapters = (*choices.adapters, _open_adapter(adapter, stack, verify, storage_options))
             choices = replace(choices, adapters=adapters)
         is_only_narrowed = isinstance(source, Checkpoint) and opened is source._opened and choices == earlier
@@ -100,7 +101,7 @@ def read_state_dict(
     raw: bool = False,
     verify: bool = False,
     dequantize: bool | DTypeLike | None = False,
-    adapter: Source | None = None,
+    adapter: Source | Literal[False] | None = None,
     parts: Axes | None = None,
     storage_options: StorageOptions = None,
 ) -> dict[str, NDArray[Any]]:

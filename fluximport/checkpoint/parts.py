@@ -28,7 +28,7 @@ _USUAL_NAMES = (
     "mp_rank_00/model_optim_rng.pt",
     "mp_rank_00/model_rng.pt",
 )
-_NUMBERED = re.compile(r"(.*(?:consolidated\.|mp_rank_))(\d+)(.*)", re.DOTALL)
+NUMBERED = re.compile(r"(.*(?:consolidated\.|mp_rank_))(\d+)(.*)", re.DOTALL)
 _IN_RANK_FOLDER = re.compile(r"(.*/|)(mp_rank_[\d_]+/[^/]+)", re.DOTALL)
 # Not every store lists its files, so a gap is found by trying this many numbers past the last part.
 _LOOK_AHEAD = 8
@@ -59,7 +59,7 @@ def open_parts(
                 folder, member = locate(inside[1] or ".", storage_options)[1], inside[2]
             else:
                 member = source_name(source).rpartition("/")[2]
-        if (numbered := _NUMBERED.fullmatch(member)) is None:
+        if (numbered := NUMBERED.fullmatch(member)) is None:
             raise Refusal("parts= is for files named like consolidated.00.pth or mp_rank_00, and this is not one")
         before, number, after = numbered.groups()
         if re.match(r"_\d", after):
@@ -86,7 +86,7 @@ def open_parts(
 def _first_part(folder: Folder) -> str:
     if usual := next(filter(folder.holds, _USUAL_NAMES), None):
         return usual
-    numbered = sorted(filter(None, map(_NUMBERED.fullmatch, folder.members())), key=lambda found: found.string)
+    numbered = sorted(filter(None, map(NUMBERED.fullmatch, folder.members())), key=lambda found: found.string)
     if len({(found[1], found[3]) for found in numbered}) != 1:
         raise Refusal(f"found no one set of parts, such as {listing(_USUAL_NAMES)}. Name the first part's file.")
     return numbered[0].string

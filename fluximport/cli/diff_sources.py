@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
-from fluximport.checkpoint.parts import _NUMBERED
+from fluximport.checkpoint.parts import NUMBERED
 from fluximport.errors import CheckpointError
 from fluximport.formats.folders import open_weights
 from fluximport.formats.orbax_files import find_orbax_folder
@@ -72,10 +72,10 @@ def _is_in_parts(source: str) -> bool:
     file, folder = locate(source)
     if file is not None:
         file.close()
-        return _NUMBERED.fullmatch("/".join(source.split("/")[-2:])) is not None
+        return NUMBERED.fullmatch("/".join(source.split("/")[-2:])) is not None
     try:
         with closing(open_weights(folder)) as weights:
-            return _NUMBERED.fullmatch(weights.name.removeprefix(folder.name)) is not None
+            return NUMBERED.fullmatch(weights.name.removeprefix(folder.name)) is not None
     except Refusal:
         # It has no one file of weights, and opening its parts says what is wrong, if anything is.
         return True

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.rules.engine.matching import Matching
-from fluximport.rules.model import Slot
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.values import Misfit, Value
 from fluximport.tensors import LazyTensor, from_array, regionwise, stack
@@ -31,21 +29,6 @@ class Update(NamedTuple):
     """[out, rank]"""
     is_in_out: bool
     """Whether the weight is stored as [in, out], as an embedding and GPT-2's `Conv1D` are."""
-
-
-def factor_slots(matching: Matching) -> dict[Slot, tuple[Slot, Slot]]:
-    """For each kernel of an `nnx.LoRALinear`, or of an `nnx.LoRA` with a base, the two leaves that no tensor fills."""
-    filled = {leaf.slot for leaf in matching.leaves}
-    slots = model.slots if (model := matching.request.model) else ()
-    empty = {place: slot for slot in slots if slot not in filled for place in slot.places}
-    found = {}
-    for slot in filter(filled.__contains__, slots):
-        for *owner, leaf in slot.places:
-            homes = [(*owner, "lora"), *([owner[:-1]] if owner[-1:] == ["base_module"] else [])]
-            for home in homes if leaf in ("kernel", "embedding") else ():
-                if (a := empty.get((*home, "lora_a"))) and (b := empty.get((*home, "lora_b"))):
-                    found[slot] = a, b
-    return found
 
 
 def merged(value: Value, kernel: LazyTensor, factors: Factors) -> LazyTensor:

@@ -11,12 +11,13 @@ import jax
 from fluximport.checkpoint import Checkpoint, Source, open_checkpoint
 from fluximport.diagnostics.messages import check, error_of, report_warnings
 from fluximport.errors import Problem, unsuited
-from fluximport.exporting.lora import Factors, factor_slots
+from fluximport.exporting.lora import Factors
 from fluximport.exporting.resize import resized_tensors
 from fluximport.loading.arguments import Unused, checked_reading_options
 from fluximport.loading.importer import match
 from fluximport.rules import Rule
 from fluximport.rules.engine import pipeline
+from fluximport.rules.engine.apart import factor_slots
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.moves import Fresh

@@ -13,6 +13,7 @@ from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_probl
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
+from fluximport.rules.apart.rules import Quantized
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.rule import checked_rules
@@ -22,11 +23,14 @@ from fluximport.targets.shardings import mesh_of
 from fluximport.text import printable
 
 
-def match(checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None) -> Matching:
+def match(
+    checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None, *, keep_factors: bool = True
+) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
-    return pipeline.match(
-        Request(dict(checkpoint), checked_rules(rules), model, infers, checkpoint.ties, lambda: checkpoint._packed)
-    )
+    listed = checked_rules(rules)
+    quantized = checkpoint._kept_weights if any(isinstance(rule, Quantized) for rule in listed) else {}
+    about_weights = checkpoint.ties, lambda: checkpoint._packed, quantized, checkpoint._factors if keep_factors else {}
+    return pipeline.match(Request(dict(checkpoint), listed, model, infers, *about_weights))
 
 
 @collector_paused()

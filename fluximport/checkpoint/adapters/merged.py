@@ -30,6 +30,8 @@ class Factors:
     """`[in, rank]`."""
     b: LazyTensor
     """`[rank, out]`, times the adapter's scale."""
+    is_in_out: bool
+    """Whether the weight has its inputs first."""
     obstacle: str | None
     """Why the factors cannot stand for the update, if so."""
 
@@ -39,8 +41,17 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
     b = elementwise(
         lambda values: values.astype(np.float64) * update.scale, [up], up.dtype, held=held_dtype(up.dtype), name=name
     )
-    obstacle = "it is a convolution" if base.ndim > 2 else None if update.magnitude is None else "it uses DoRA"
-    return Factors(_merged(base, update, dtype, name), base, down.transpose(_TURN), b.transpose(_TURN), obstacle)
+    is_in_out = _is_transposed(base, update, name)
+    obstacle = (
+        "the layer is a convolution"
+        if base.ndim > 2
+        else None
+        if update.magnitude is None
+        else "DoRA rescales the merged weight"
+    )
+    return Factors(
+        _merged(base, update, dtype, name), base, down.transpose(_TURN), b.transpose(_TURN), is_in_out, obstacle
+    )
 
 
 def _merged(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str) -> LazyTensor:

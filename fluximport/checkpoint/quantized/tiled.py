@@ -103,7 +103,7 @@ class TiledMatrix:
 
 def _tile_of_each(part: slice, size: int) -> Array:
     """For each index of an axis, its tile among those that `part` touches."""
-    return (np.arange(part.start, part.stop) // size - part.start // size).astype(np.int32)
+    return np.asarray(np.arange(part.start, part.stop) // size - part.start // size)
 
 
 def _apply(operation: np.ufunc, values: Array, per_tile: Array, rows: Array, columns: Array) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from fluximport.checkpoint.adapters.merged import Factors
+from fluximport.checkpoint.quantized.kept import KeptWeight
 from fluximport.errors import Problem
 from fluximport.rules.edits import StateDict
 from fluximport.rules.layers.layer_rule import LayerRule
@@ -28,6 +30,10 @@ class Request:
     """For each tied name that the file dropped, the name that it kept."""
     packed: Callable[[], Mapping[str, Sequence[str]]] = dict
     """Gives the tensors that make up each quantized weight in the file's config, the codes first."""
+    quantized: Mapping[str, KeptWeight] = field(default_factory=dict)
+    """The same weights as codes and scales, where a rule asks for those."""
+    factors: Mapping[str, Factors] = field(default_factory=dict)
+    """For each weight that an adapter is merged into, the base and the factors."""
 
     @cached_property
     def moves(self) -> Moves:
@@ -55,6 +61,9 @@ class Leaf(NamedTuple):
     """What the file holds for the other paths of a shared parameter."""
     positions: Positions = ()
     """For a stacked leaf, those of its first entry, from the innermost stack out."""
+    is_codes: bool = False
+    codes_path: str | None = None
+    """For a leaf of scales, the path of the leaf of codes that they scale."""
 
     @property
     def inferred(self) -> bool:

@@ -1,0 +1,32 @@
+"""Quantized weights as a rule needs them, to keep their codes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fluximport.checkpoint.quantized.config import QuantizationConfig
+from fluximport.checkpoint.quantized.weight import Codes
+from fluximport.tensors import LazyTensor
+
+
+class KeptWeight(NamedTuple):
+    scheme: str
+    codes: Codes | None
+    """None where codes and scales alone do not give the weight."""
+    stored: tuple[str, ...]
+    """The checkpoint's tensors that it stands for."""
+    activations: tuple[str, ...] = ()
+    """The scales of the layer's activations, which a model may go without."""
+
+
+def kept_weights(
+    config: QuantizationConfig, tensors: Mapping[str, LazyTensor], current: Mapping[str, str]
+) -> dict[str, KeptWeight]:
+    """`tensors` have their full names. `current` gives the names, after any narrowing, of those that are left."""
+    kept = {}
+    for stored, weight in config.weights(tensors):
+        if all(name in current for name in stored.names.values()):
+            names = tuple(current[name] for name in stored.weight_names)
+            activations = tuple(current[name] for name in stored.names.values() if current[name] not in names)
+            dense = names[0][: names[0].rfind(".") + 1] + stored.name.rpartition(".")[2]
+            kept[dense] = KeptWeight(weight.scheme, weight.apart(stored.name), names, activations)
+    return kept

@@ -1,0 +1,11 @@
+"""`nnx.LoRA`, alone, around a base module, or inside `nnx.LoRALinear`."""
+
+from dataclasses import dataclass
+
+from fluximport.rules.layers.kind import Layer
+
+
+@dataclass(frozen=True)
+class Lora(Layer):
+    classes = ("flax.nnx.LoRA",)
+    wrapped_child = "base_module"
