@@ -1,6 +1,7 @@
 """From a checkpoint, rules and a model to a plan, with every problem reported before any data is read."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
@@ -139,16 +140,23 @@ def import_torch_ckpt(
     >>> params["params"]["blocks_0"]["fc"]["kernel"].shape
     (3, 2)
     """
-    with plan_import(
-        source,
-        rules,
-        like=like,
-        dtype=dtype,
-        sharding=sharding,
-        unused=unused,
-        missing=missing,
-        progress=progress,
-        max_host_bytes=max_host_bytes,
-        **reading_options,
-    ) as plan:
-        return plan.load()
+    with ExitStack() as paused:
+        # One pause spans both halves, or the collector would scan the whole plan between them.
+        paused.enter_context(collector_paused())
+        with plan_import(
+            source,
+            rules,
+            like=like,
+            dtype=dtype,
+            sharding=sharding,
+            unused=unused,
+            missing=missing,
+            progress=progress,
+            max_host_bytes=max_host_bytes,
+            **reading_options,
+        ) as plan:
+            if not plan._is_small:
+                paused.close()
+            result = plan.load()
+        del plan
+    return result

@@ -79,11 +79,9 @@ class Plan:
 
     def load(self) -> Any:
         """Read the tensors, and give the result of the import."""
-        jobs = [(tensor, output.sharding) for tensor, (_, output) in zip(self._tensors(), self._imported, strict=True)]
-        total = sum(local_bytes(*job) for job in jobs)
-        # A small import is mostly the making of objects. In a large one, garbage could hold on to buffers.
-        with collector_paused() if total < _SMALL_IMPORT_BYTES else nullcontext():
-            with byte_progress("Importing", total, self._progress) as advance:
+        with collector_paused() if self._is_small else nullcontext():
+            jobs = list(zip(self._tensors(), (output.sharding for _, output in self._imported), strict=True))
+            with byte_progress("Importing", sum(local_bytes(*job) for job in jobs), self._progress) as advance:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
             return self._result(arrays, self._kept_values())
 
@@ -118,6 +116,11 @@ class Plan:
         return plain_text(self)
 
     __repr__ = __str__
+
+    @cached_property
+    def _is_small(self) -> bool:
+        """A small import is mostly the making of objects. In a large one, garbage could hold on to buffers."""
+        return sum(leaf.value.tensor.nbytes for leaf, _ in self._imported) < _SMALL_IMPORT_BYTES
 
     def _tensors(self) -> list[LazyTensor]:
         check_agreement(self._matching.must_agree)

@@ -1,5 +1,6 @@
 """The rule engine: from a checkpoint's names and shapes to the leaves of a model."""
 
+from fluximport.rules.apart.rules import lora, quantized
 from fluximport.rules.edits import skip, tie
 from fluximport.rules.fusion import add, concat, split
 from fluximport.rules.layers.attention import attention
@@ -36,12 +37,14 @@ __all__ = [
     "gru",
     "layer",
     "linear",
+    "lora",
     "lstm",
     "norm",
     "offset",
     "pad",
     "param",
     "patch_embed",
+    "quantized",
     "rearrange",
     "rename",
     "reshape",

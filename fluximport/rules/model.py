@@ -138,7 +138,8 @@ def linen_path(name: str) -> Path:
     """Join each index to its parent, as linen names the members of a list."""
     path: list[str] = []
     for segment in name.split("."):
-        path.append(f"{path.pop() if path else 'layers'}_{segment}" if is_index(segment) else segment)
+        is_number = segment.isdigit() and is_index(segment)
+        path.append(f"{path.pop() if path else 'layers'}_{segment}" if is_number else segment)
     return tuple(path)
 
 
