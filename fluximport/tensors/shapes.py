@@ -25,8 +25,8 @@ def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
 
 @lru_cache(maxsize=256)
 def has_no_gaps(shape: Shape, strides: Shape, itemsize: int) -> bool:
-    """Whether a non-empty view lies, in any order, within as many bytes from its first element as it has."""
-    return min(strides, default=0) >= 0 and extent(shape, strides, itemsize) <= math.prod(shape) * itemsize
+    """Whether a non-empty view spans, in any order, exactly as many bytes from its first element as it has."""
+    return min(strides, default=0) >= 0 and extent(shape, strides, itemsize) == math.prod(shape) * itemsize
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:

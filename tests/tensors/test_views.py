@@ -109,6 +109,15 @@ def test_indexing_equals_numpy(index):
     np.testing.assert_array_equal(stored(array)[index], array[index], strict=True)
 
 
+@pytest.mark.parametrize("strides", [(0, 0), (0, 4), (4, 0), (4, 4), (4, 12), (12, 4)])
+def test_a_view_whose_elements_overlap_reads_only_its_span(strides):
+    data = np.arange(1 + sum(strides) // 2, dtype=np.int32)
+    tensor = Strided(CountingStorage(data.tobytes()), 0, (3, 3), strides, np.int32)
+    array = np.lib.stride_tricks.as_strided(data, (3, 3), strides)
+    np.testing.assert_array_equal(tensor, array)
+    np.testing.assert_array_equal(tensor[:, 2], array[:, 2])
+
+
 def test_an_index_out_of_bounds_is_refused():
     with pytest.raises(IndexError):
         stored(np.zeros(3))[3]
