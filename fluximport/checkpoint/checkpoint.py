@@ -7,11 +7,13 @@ from typing import Self
 from fluximport.checkpoint import names, weights
 from fluximport.checkpoint.adapters.merged import Factors
 from fluximport.checkpoint.choices import Choices, Chosen, narrowed
+from fluximport.checkpoint.precision import DENSE_DTYPES
 from fluximport.checkpoint.quantized.config import QuantizationConfig
 from fluximport.checkpoint.quantized.kept import KeptWeight, kept_weights
 from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.source import Opened
 from fluximport.errors import CheckpointError
+from fluximport.formats.dtypes import name_of
 from fluximport.formats.reading import Refusal, blame
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage
@@ -97,7 +99,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
     @cached_property
     def _packed(self) -> dict[str, tuple[str, ...]]:
         """For each weight that `dequantize=` would decode, its stored tensors, with the codes first."""
-        if self._choices.dequantize:
+        # Every scheme stores something in another type, and most files have nothing else.
+        dtypes = {tensor.dtype for tensor in self._tensors.values()}
+        if self._choices.dequantize or all(name_of(dtype) in (*DENSE_DTYPES, "int64") for dtype in dtypes):
             return {}
         packed = {stored.name: tuple(stored.weight_names) for stored in stored_weights(self._tensors) if stored.codes}
         return packed if packed and self._described_scheme() else {}

@@ -79,7 +79,7 @@ class TiledMatrix:
         elif scales is not None and zeros is None and _TABLE_GAIN * scales.size * levels.size <= codes.size:
             return look_up(codes.view(BYTE), levels.astype(held) * scales.astype(held)[..., None], rows, columns)
         else:
-            values = levels.astype(held).take(codes.view(BYTE))
+            values = look_up(codes.view(BYTE), levels.astype(held)[None, None], 0 * rows, 0 * columns)
         if zeros is not None:
             _apply(np.subtract, values, zeros.astype(held) + self.offset, rows, columns)
         elif self.offset:
