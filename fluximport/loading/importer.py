@@ -10,7 +10,7 @@ from fluximport.diagnostics.fixes import likely_fix
 from fluximport.diagnostics.messages import check, report_warnings
 from fluximport.errors import CheckpointError, warn
 from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
-from fluximport.loading.outputs import DTypeChoice, Outputs, abstract_leaf_problems
+from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
@@ -66,10 +66,22 @@ def plan_import(
         target = None if like is None else target_of(like, mesh_of(sharding))
         matching = match(checkpoint, rules, target)
         outputs = Outputs(target, dtype, sharding)
-        imported = []
+        imported: list[Output] = []
         for leaf in matching.leaves:
             tensor, is_stacked = leaf.value.tensor, bool(leaf.positions)
-            imported.append(outputs.settle(leaf.path, tensor.shape, tensor.dtype, leaf.slot, is_stacked=is_stacked))
+            # Scales come right after their codes, and dtype= is for neither.
+            codes, may_cast = imported[-1] if leaf.codes_path else None, not (leaf.is_codes or leaf.codes_path)
+            imported.append(
+                outputs.settle(
+                    leaf.path,
+                    tensor.shape,
+                    tensor.dtype,
+                    leaf.slot,
+                    is_stacked=is_stacked,
+                    may_cast=may_cast,
+                    codes=codes,
+                )
+            )
             if (problem := tensor.problem) is not None:
                 raise CheckpointError(problem)
         kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})

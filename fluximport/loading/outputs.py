@@ -65,6 +65,7 @@ class Outputs:
         *,
         is_stacked: bool = False,
         may_cast: bool = True,
+        codes: Output | None = None,
     ) -> Output:
         wanted = stored if slot is None else slot.dtype
         if may_cast and is_floating(wanted):
@@ -76,7 +77,9 @@ class Outputs:
         try:
             dtype = self._jax_dtype(wanted)
             like = self._target.entries[slot] if self._target and slot else None
-            sharding = self._shardings.choose(path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked)
+            sharding = self._shardings.choose(
+                path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked, codes=codes and codes.sharding
+            )
         except Misfit as misfit:
             self.problems.append(unsuited(path, str(misfit)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)

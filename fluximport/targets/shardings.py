@@ -31,9 +31,19 @@ class Shardings:
             self._by_path = {entry.path: entry.leaf for entry in entries}
 
     def choose(
-        self, path: str, shape: tuple[int, ...], dtype: Any, like: Entry | None, *, is_stacked: bool = False
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        dtype: Any,
+        like: Entry | None,
+        *,
+        is_stacked: bool = False,
+        codes: Sharding | None = None,
     ) -> Sharding | None:
-        """The sharding of one leaf, or None for the default device. Raises `Misfit` if it cannot have it."""
+        """The sharding of one leaf, or None for the default device. Raises `Misfit` if it cannot have it.
+
+        For a leaf of scales, `codes` is the sharding of the quantized weight that they belong to.
+        """
         if like is None and self._given is None and self._mesh is None:
             return None
         if like is not None and (
@@ -53,6 +63,9 @@ class Shardings:
                 f"sharding= gave a {type(chosen).__name__} for {path}. It is a Sharding, a matching pytree of them, "
                 "a function (path, ShapeDtypeStruct) -> Sharding, or a Mesh."
             )
+        if isinstance(codes, NamedSharding) and isinstance(chosen, NamedSharding | None):
+            is_asked = self._by_path is not None or (callable(self._given) and not isinstance(self._given, Mesh))
+            chosen = _for_scales(chosen if chosen is not None and (is_asked or any(chosen.spec)) else codes, shape)
         if chosen is not None:
             _check_fit(chosen, shape)
         return chosen
@@ -110,6 +123,14 @@ def _annotation(box: Any, mesh: Mesh) -> PartitionSpec | None:
         if rules and is_logical:
             spec = linen.logical_to_mesh_axes(box.names, rules)
     return spec
+
+
+def _for_scales(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """An axis with too few scales to cut, as when shards cut through a block, is replicated."""
+    spec = sharding.spec if len(sharding.spec) <= len(shape) else ()
+    counts = [math.prod(sharding.mesh.shape[name] for name in _axis_names([names])) for names in spec]
+    kept = [None if size % count else names for names, count, size in zip(spec, counts, shape, strict=False)]
+    return NamedSharding(sharding.mesh, PartitionSpec(*kept))
 
 
 def _check_fit(sharding: Sharding, shape: tuple[int, ...]) -> None:

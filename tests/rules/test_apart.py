@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fluximport as fx
-from fluximport.rules.apart.rules import lora, quantized
 from fluximport.rules.apart.scales import Scales
 from fluximport.rules.values import Value
 from fluximport.tensors import from_array
@@ -55,13 +54,16 @@ def dense(params):
 @pytest.mark.parametrize("name", SYMMETRIC)
 @pytest.mark.parametrize("dequantize", [False, True])
 def test_multiplying_with_codes_and_scales_gives_the_dense_layer(name, dequantize):
-    rules = [fx.linear("*_proj"), quantized("**")]
+    rules = [fx.linear("*_proj"), fx.quantized("**")]
     layer = fx.import_torch_ckpt(QUANTIZED / name, rules, select=ATTENTION, dequantize=dequantize)["params"]["k_proj"]
     assert layer["kernel"].dtype == (jnp.float8_e4m3fn if "fp8" in name else np.int8)
     assert layer["kernel_scale"].size <= layer["kernel"].size // 32
     x = normal(5, 96)
     wanted = x @ expected(QUANTIZED / name)[f"{ATTENTION}.k_proj.weight"].T
-    assert_close({"y": x @ product(layer["kernel"], layer["kernel_scale"])}, {"y": wanted})
+    groups, blocks = layer["kernel_scale"].shape
+    codes = layer["kernel"].astype(np.float32).reshape(groups, -1, blocks, 32 // blocks)
+    y = jnp.einsum("ngi,gibo,gb->nbo", x.reshape(5, groups, -1), codes, layer["kernel_scale"].astype(np.float32))
+    assert_close({"y": y.reshape(5, 32)}, {"y": wanted})
 
 
 @pytest.mark.parametrize("name", ["ct_fp8_channel", "ct_fp8_tensor", "fp8_block", "gptq_int4", "fp8_block_ragged"])
@@ -78,7 +80,7 @@ def test_multiplying_with_codes_and_scales_gives_the_dense_layer(name, dequantiz
 )
 def test_the_scales_follow_whatever_the_rules_do(name, rules):
     options = {"select": ATTENTION, "unused": "ignore"}
-    kept = fx.import_torch_ckpt(QUANTIZED / name, [quantized("*"), *rules], **options)
+    kept = fx.import_torch_ckpt(QUANTIZED / name, [fx.quantized("*"), *rules], **options)
     wanted = by_path(fx.import_torch_ckpt(QUANTIZED / name / "expected.safetensors", rules, **options))
     if name == "fp8_block_ragged":
         # An axis that no rule cut still has the file's partial block.
@@ -127,10 +129,27 @@ def test_scales_stay_right_under_any_chain_of_rearrangements(data):
 
 
 def test_fused_experts_are_split_with_their_scales():
-    rules = [quantized("experts"), fx.split("experts.down_proj", ["a", "b"], axis=1), fx.param("a"), fx.param("b")]
+    rules = [fx.quantized("experts"), fx.split("experts.down_proj", ["a", "b"], axis=1), fx.param("a"), fx.param("b")]
     params = fx.import_torch_ckpt(QUANTIZED / "fp8_experts", [*rules, fx.skip("fc")])
     halves = np.split(expected(QUANTIZED / "fp8_experts")["experts.down_proj"], 2, axis=1)
     assert_close(dense(params), {"params/a": halves[0], "params/b": halves[1]})
+
+
+@pytest.mark.parametrize("how", ["one sharding", "function", "annotation"])
+def test_scales_shard_with_their_codes_and_dtype_casts_neither(how):
+    mesh, spec = jax.make_mesh((2, 3), ("x", "y")), jax.P("x", "y")
+    sharding = jax.NamedSharding(mesh, spec)
+    like = {
+        "kernel": jax.ShapeDtypeStruct((96, 96), jnp.float8_e4m3fn, sharding=sharding),
+        "kernel_scale": jax.ShapeDtypeStruct((3, 3), np.float32),
+    }
+    options = {"one sharding": {"sharding": sharding}, "function": {"sharding": lambda *_: sharding}}.get(how)
+    options = (options or {"like": {"params": like}, "sharding": mesh}) | {"select": f"{ATTENTION}.q_proj"}
+    rules = [fx.quantized("**"), fx.linear("")]
+    layer = fx.import_torch_ckpt(QUANTIZED / "fp8_block", rules, dtype=jnp.bfloat16, **options)["params"]
+    assert (layer["kernel"].dtype, layer["kernel"].sharding.spec) == (jnp.float8_e4m3fn, spec)
+    assert (layer["kernel_scale"].dtype, layer["kernel_scale"].sharding.spec) == (np.float32, jax.P(None, "y"))
+    assert_close(dense(layer), {"kernel": expected(QUANTIZED / "fp8_block")[f"{ATTENTION}.q_proj.weight"].T})
 
 
 class QuantizedLinear(nnx.Linear):
@@ -146,7 +165,7 @@ class QuantizedLinear(nnx.Linear):
 )
 def test_the_models_leaf_decides_the_shape_of_the_scales(name, shape):
     options = {"select": f"{ATTENTION}.k_proj", "like": QuantizedLinear(96, 32, shape)}
-    model = fx.import_torch_ckpt(QUANTIZED / name, [quantized("**")], **options)
+    model = fx.import_torch_ckpt(QUANTIZED / name, [fx.quantized("**")], **options)
     scales = model.kernel_scale[...].reshape((1,) * (2 - len(shape)) + shape)
     wanted = expected(QUANTIZED / name)[f"{ATTENTION}.k_proj.weight"].T
     assert_close({"kernel": product(model.kernel[...], scales)}, {"kernel": wanted})
@@ -169,19 +188,19 @@ def test_the_models_leaf_decides_the_shape_of_the_scales(name, shape):
 def test_what_cannot_stay_quantized_is_refused(name, rules, like, message):
     with pytest.raises(fx.RuleError, match=message):
         fx.plan_import(
-            QUANTIZED / name, [quantized("**"), *rules], like=like, select=f"{ATTENTION}.q_proj", unused="ignore"
+            QUANTIZED / name, [fx.quantized("**"), *rules], like=like, select=f"{ATTENTION}.q_proj", unused="ignore"
         )
 
 
 def test_codes_are_not_joined_with_a_dense_weight():
-    rules = [quantized("q_proj"), fx.concat(["q_proj.weight", "k_proj.weight"], "qk"), fx.param("qk")]
+    rules = [fx.quantized("q_proj"), fx.concat(["q_proj.weight", "k_proj.weight"], "qk"), fx.param("qk")]
     with pytest.raises(fx.RuleError, match="joined with a weight that does not stay quantized"):
         fx.plan_import(QUANTIZED / "fp8_block", rules, select=ATTENTION, dequantize=True, unused="ignore")
 
 
 def test_fp8_codes_and_scales_export_to_the_file_they_came_from(tmp_path):
     rules, source = (
-        [quantized("**"), fx.linear("**.*_proj"), fx.skip("model.norm"), fx.skip("**.embed_tokens")],
+        [fx.quantized("**"), fx.linear("**.*_proj"), fx.skip("model.norm"), fx.skip("**.embed_tokens")],
         QUANTIZED / "ct_fp8_tensor",
     )
     params = jax.tree.map(jnp.negative, fx.import_torch_ckpt(source, rules))
@@ -255,7 +274,7 @@ def test_nnx_layers_take_the_factors_with_no_rule(adapted):
 )
 def test_the_factors_follow_whatever_the_rules_do(rules, adapted):
     base, folder, model = adapted
-    leaves = by_path(fx.import_torch_ckpt(base, [*rules, lora("blocks")], adapter=folder))
+    leaves = by_path(fx.import_torch_ckpt(base, [*rules, fx.lora("blocks")], adapter=folder))
     factors = {path: leaves.pop(path) for path in list(leaves) if "lora" in path}
     for path, leaf in by_path(fx.import_torch_ckpt(base, rules)).items():
         np.testing.assert_array_equal(leaves[path], leaf)
@@ -265,14 +284,14 @@ def test_the_factors_follow_whatever_the_rules_do(rules, adapted):
 
 
 def test_a_rule_names_the_leaves_of_a_transposed_layer_and_of_an_embedding():
-    rules = [fx.linear("c_proj", stored="in_out"), lora("c_proj", a="../{module}_down/kernel", b="up.kernel")]
+    rules = [fx.linear("c_proj", stored="in_out"), fx.lora("c_proj", a="../{module}_down/kernel", b="up.kernel")]
     options = {"select": "transformer.h.0.attn", "unused": "ignore"}
     params = fx.import_torch_ckpt(LORA / "gpt2/base", rules, adapter=LORA / "gpt2", **options)["params"]
     kernel = params["c_proj"]["kernel"] + params["c_proj_down"]["kernel"] @ params["c_proj"]["up"]["kernel"]
     assert_close({"w": kernel}, {"w": expected(LORA / "gpt2")["transformer.h.0.attn.c_proj.weight"]})
 
     options = {"select": "model.embed_tokens", "adapter": LORA / "embed_tokens", "dtype": np.float32}
-    params = fx.import_torch_ckpt(LORA / "embed_tokens/base", [fx.embedding(""), lora("**")], **options)["params"]
+    params = fx.import_torch_ckpt(LORA / "embed_tokens/base", [fx.embedding(""), fx.lora("**")], **options)["params"]
     table = params["embedding"] + params["lora_a"] @ params["lora_b"]
     assert_close({"w": table}, {"w": expected(LORA / "embed_tokens")["model.embed_tokens.weight"]})
 
@@ -288,7 +307,7 @@ def test_a_rule_names_the_leaves_of_a_transposed_layer_and_of_an_embedding():
 )
 def test_factors_that_cannot_stay_apart_are_refused(name, module, rule, message):
     with pytest.raises(fx.RuleError, match=message):
-        fx.plan_import(LORA / name / "base", [rule, lora("**")], adapter=LORA / name, select=module)
+        fx.plan_import(LORA / name / "base", [rule, fx.lora("**")], adapter=LORA / name, select=module)
 
 
 def test_codes_scales_and_factors_stay_apart_together(tmp_path):
@@ -296,8 +315,8 @@ def test_codes_scales_and_factors_stay_apart_together(tmp_path):
     factors = {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
     safetensors.torch.save_file(factors, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 2}))
-    rules, options = [fx.linear(""), quantized("**")], {"dequantize": True, "adapter": tmp_path, "select": module}
-    params = fx.import_torch_ckpt(QUANTIZED / "ct_int4", [*rules, lora("**")], **options)["params"]
+    rules, options = [fx.linear(""), fx.quantized("**")], {"dequantize": True, "adapter": tmp_path, "select": module}
+    params = fx.import_torch_ckpt(QUANTIZED / "ct_int4", [*rules, fx.lora("**")], **options)["params"]
     kernel = product(params["kernel"], params["kernel_scale"]) + params["lora_a"] @ params["lora_b"]
     assert_close(
         {"w": kernel}, {"w": (expected(QUANTIZED / "ct_int4")[f"{module}.weight"] + (up @ down).numpy() / 2).T}

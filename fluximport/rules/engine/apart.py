@@ -33,11 +33,11 @@ def keep_apart(request: Request, codes: KeepCodes, assembled: Assembled) -> Asse
 def factor_slots(matching: Matching) -> dict[Slot, tuple[Slot, Slot]]:
     """For each weight that has LoRA factors in the model, those two leaves, if no tensor fills them.
 
-    Saved parameters have no layers to go by, so the paths that NNX gives the factors are enough.
+    Where the layers are unknown, as in saved parameters, the paths that NNX gives the factors are enough.
     """
     filled, found = {leaf.slot for leaf in matching.leaves}, {}
     for leaf in matching.leaves:
-        for places in _factor_places(matching.request, leaf, by_path=True):
+        for places in _factor_places(matching.request, leaf, by_path=not matching.request.infer):
             a, b = (_slot_at(matching.request, place) for place in places)
             if leaf.slot and a and b and filled.isdisjoint([a, b]):
                 found[leaf.slot] = a, b
