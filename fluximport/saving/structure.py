@@ -12,7 +12,7 @@ import jax
 from flax.core import FrozenDict
 
 from fluximport.errors import CheckpointError, RuleError
-from fluximport.targets.leaves import is_array, is_scalar
+from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Keys, as_tree, is_box, is_random_key, key_of, path_of
 
 FORMAT = "fluximport-params"
@@ -32,6 +32,7 @@ def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
         children, layout = jax.tree.flatten_with_path(node, lambda child: child is not node)
         if jax.tree_util.treedef_is_leaf(layout) and children:
             if keys and (in_model or callable(node)) and not (is_array(node) or is_scalar(node)):
+                require_no_weights(node, path_of(keys))
                 # A function or a setting belongs to the model's code, and `like=` brings it back.
                 return None
             if (path := path_of(keys)) in leaves or not keys:

@@ -1,11 +1,14 @@
 """Telling a model's arrays from the other things that it holds."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
+
+from fluximport.errors import RuleError
+from fluximport.text import printable
 
 
 def is_array(leaf: Any) -> bool:
@@ -20,6 +23,22 @@ def is_scalar(leaf: Any) -> bool:
 
 def holds_arrays(tree: Any) -> bool:
     return any(map(is_array, jax.tree.leaves(tree)))
+
+
+def require_no_weights(leaf: Any, path: str) -> None:
+    """Refuse an object that is no pytree but has floating arrays among its attributes, as they would be passed over."""
+    pending, seen = [leaf], set()
+    while pending:
+        item = pending.pop()
+        if is_array(item) and getattr(item.dtype, "kind", "f") in "fcV":
+            raise RuleError(
+                f"{printable(path) or 'the model'} is a {type(leaf).__name__} that holds arrays and is no pytree. "
+                "Make it a dataclass, or register it with jax.tree_util."
+            )
+        if id(item) not in seen and not isinstance(item, type | ModuleType | FunctionType):
+            seen.add(id(item))
+            children = item.values() if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else ()
+            pending += [*children, *getattr(item, "__dict__", {}).values()]
 
 
 def reaches(root: Any, is_sought: Callable[[Any], bool]) -> bool:

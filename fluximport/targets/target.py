@@ -20,7 +20,7 @@ from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.uses import Flow, Untraceable, Use
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.flow import as_input, uses_in
-from fluximport.targets.leaves import is_array, is_scalar
+from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
 
@@ -59,7 +59,7 @@ class Parts:
     problem: str | None = None
     """Why no result can be made, though the leaves can be read."""
     has_settings: bool = False
-    """Whether Python's numbers in the tree are settings, such as a dropout rate, which no file changes."""
+    """Whether Python's numbers in the tree are settings, such as a dropout rate, and so have no slots."""
     bare_arrays_are_weights: bool = True
     """False where the weights are in boxes or collections, so that any other array is a constant."""
 
@@ -98,6 +98,8 @@ class Target:
         self.entries = {slot: entry for slot, entry in self._leaves if slot}
         self.carried = {entry.path for slot, entry in self._leaves if not slot}
         """The paths of the leaves that are not arrays, such as functions, which the result takes from the model."""
+        self.numbers = {entry.path for slot, entry in self._leaves if not slot and is_scalar(entry.leaf)}
+        """Those of them that are Python's numbers, such as a dropout rate or a count of steps."""
         self.model = Model(list(self.entries), self._layers, self._flow())
 
     def _flow(self) -> Flow | None:
@@ -118,8 +120,11 @@ class Target:
                 return uses_in(program.jaxpr, list(self.entries))
         raise Untraceable(failure)
 
-    def tree(self, leaves: Mapping[Slot, Any]) -> Any:
-        return jax.tree.unflatten(self._structure, [leaves[s] if s else entry.leaf for s, entry in self._leaves])
+    def tree(self, leaves: Mapping[Slot, Any], numbers: Mapping[str, Any] | None = None) -> Any:
+        """The model's tree with these leaves, and with new values for some of its `numbers`."""
+        numbers = numbers or {}
+        values = [leaves[slot] if slot else numbers.get(entry.path, entry.leaf) for slot, entry in self._leaves]
+        return jax.tree.unflatten(self._structure, values)
 
     def forward(
         self,
@@ -213,6 +218,7 @@ class Target:
         if is_scalar(leaf) and (entry.box is not None or not self._parts.has_settings):
             leaf = np.asarray(leaf)
         if not is_array(leaf):
+            require_no_weights(leaf, entry.path)
             return None
         if entry.box is not None and isinstance(entry.box, nnx.Variable):
             if isinstance(entry.box, _RUNTIME_STATE):

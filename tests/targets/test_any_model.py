@@ -222,3 +222,17 @@ fx.import_torch_ckpt({"w": np.ones(2)}, like=fx.blueprint({"w": np.zeros(2)}, 1.
 assert "equinox" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_weights_that_no_tree_reaches_are_not_passed_over(tmp_path):
+    model = {"w": jnp.ones(2), "layer": torch.nn.Linear(2, 2)}
+    with pytest.raises(fx.RuleError, match="layer is a Linear that holds arrays"):
+        fx.save_params(model, tmp_path / "m.safetensors")
+    with pytest.raises(fx.RuleError, match="layer is a Linear that holds arrays"):
+        fx.plan_import({"w": np.ones(2)}, [fx.param("w")], like=model)
+
+
+def test_a_plan_is_saved_and_exported_without_a_model_in_memory(tmp_path):
+    fx.plan_import(TORCH.state_dict(), like=Equinox).save(saved := tmp_path / "m.safetensors")
+    fx.export_torch_ckpt(saved, tmp_path / "m.pt", template=TORCH.state_dict(), like=Equinox)
+    torch.testing.assert_close(torch.load(tmp_path / "m.pt"), TORCH.state_dict(), rtol=0, atol=0)

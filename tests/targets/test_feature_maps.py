@@ -282,6 +282,14 @@ def test_a_rule_for_many_layers_draws_a_warning():
     pair.check(warning(pair.source, pair.rules, like=pair.like, match="may have its channels first"))
 
 
+@pytest.mark.parametrize(("name", "rule"), [("decoder", fx.linear("fc")), ("norm of the map", fx.norm("ln"))])
+def test_a_rule_that_says_nothing_of_the_order_draws_a_warning(name, rule):
+    pair = REFUSED[name]()
+    pair.check([rule, *warning(pair.source, [rule], like=pair.like)])
+    rules = [rule, *warning(pair.source, [rule], like=pair.like, key="otherwise")]
+    assert not fx.plan_import(pair.source, rules, like=pair.like).problems
+
+
 def test_a_map_that_dense_layers_work_on_draws_a_warning():
     pair = Pair(
         lambda s, x: dense(flat((y := conv(x)) + dense(y, "mix", 4))),

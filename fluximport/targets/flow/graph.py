@@ -103,7 +103,9 @@ class Graph:
             for array, variable in zip(operands[whole:], body.jaxpr.invars[whole:], strict=True)
         ]
         results = self._inline(body, [*operands[:whole], *turn])
-        return results[:carried] + [
+        # One turn's carry is the next one's, so it has the same order going in and coming out.
+        carries = zip(equation.outvars, results, operands[whole - carried : whole], strict=False)
+        return [self._joined(arrays, variable) for variable, *arrays in carries] + [
             self._add("stack", _links("stack", {"axis": 0}, [array], _array(variable).shape), variable)
             for array, variable in zip(results[carried:], equation.outvars[carried:], strict=True)
         ]

@@ -42,12 +42,15 @@ def flattened_maps(model: Model, origins: Sequence[Origin]) -> Iterator[Advice]:
     modules: dict[str, list[_Meeting]] = {}
     unknown = []
     for origin in origins:
-        is_recurrent = origin.tensor.startswith(_RECURRENT)
-        if origin.is_custom or origin.is_laid_out_by_hand or (origin.is_confirmed and not is_recurrent):
+        if origin.is_laid_out_by_hand:
             continue
         if (use := origin.use) is None:
             unknown.append(origin)
+        # A plain fx.linear is how a user says that a flattened input has PyTorch's order.
+        is_input_settled = origin.is_confirmed and origin.tensor == "weight"
         for feature_map in use.maps if use else ():
+            if feature_map.side == "input" and is_input_settled:
+                continue
             for meeting in _meetings(origin, feature_map):
                 modules.setdefault(split_name(meeting.entry)[0], []).append(meeting)
     for meetings in modules.values():
@@ -98,16 +101,18 @@ def _advice(meetings: Sequence[_Meeting]) -> Advice | None:
         reason = f"the model reshapes this layer's output into a channels-last feature map {shape}"
     else:
         reason = f"the model applies {first.tensor} to each element of a channels-last feature map {shape}"
-    is_refusal = is_certain and (origin.leaf.inferred or is_recurrent or not origin.is_lenient)
+    may_be_meant = origin.is_lenient or origin.is_confirmed
+    is_refusal = is_certain and not origin.is_custom and (origin.leaf.inferred or is_recurrent or not may_be_meant)
     reason += f", and PyTorch {'has' if is_refusal else 'may have'} its channels first."
+    by_tensor: dict[str, list[_Meeting]] = {}
+    for meeting in meetings:
+        by_tensor.setdefault(meeting.tensor, []).append(meeting)
+    fix = edit_call({tensor: _steps(_distinct(group)) for tensor, group in by_tensor.items()})
+    otherwise = edit_call({tensor: [] for tensor in by_tensor})
     if (layout := _linear_layout(meetings)) is not None:
-        fix, otherwise = Call("linear", layout), Call("linear")
-    else:
-        by_tensor: dict[str, list[_Meeting]] = {}
-        for meeting in meetings:
-            by_tensor.setdefault(meeting.tensor, []).append(meeting)
-        fix = edit_call({tensor: _steps(_distinct(group)) for tensor, group in by_tensor.items()})
-        otherwise = edit_call({tensor: [] for tensor in by_tensor})
+        fix = Call("linear", layout)
+        if all(meeting.map.side == "input" for meeting in meetings):
+            otherwise = Call("linear")
     return Advice(origin, is_refusal, reason, fix, otherwise, "the orders do agree")
 
 

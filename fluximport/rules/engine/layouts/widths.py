@@ -40,7 +40,7 @@ def guesses_from_widths(model: Model, origins: Sequence[Origin]) -> Iterator[Adv
             if layer.input_axes > 1:
                 layout = "'o (c h w) -> h w c o', c=CHANNELS, h=HEIGHT"
             yield Advice(origin, False, _REASON, Call("linear", f"layout={layout}"), Call("linear"), "not")
-        elif is_plain or origin.tensor in _FIRST_RECURRENT:
+        elif is_plain or (origin.tensor in _FIRST_RECURRENT and not origin.is_custom):
             pattern = "(c s) o -> (s c) o" if entry.in_out else "o (c s) -> o (s c)"
             fix = edit_call({origin.tensor: [f"fx.rearrange({pattern!r}, c=CHANNELS)"]})
             yield Advice(origin, False, _REASON, fix, edit_call({origin.tensor: []}), "not")
