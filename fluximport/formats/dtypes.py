@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,7 @@ def named(name: str) -> DType:
     return from_ml_dtypes()[name]
 
 
+@lru_cache(maxsize=256)
 def name_of(dtype: DType) -> str:
     """`dtype.name`, for stand-ins too."""
     return dtype.names[0] if dtype.names else dtype.name

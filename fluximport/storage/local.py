@@ -101,10 +101,6 @@ def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
     return [buffers[index][count:], *buffers[index + 1 :]]
 
 
-def is_orbax_folder(path: Path) -> bool:
-    return (path / "_METADATA").is_file()
-
-
 class LocalFolder(Folder):
     def __init__(self, path: Path) -> None:
         self.name = str(path)
