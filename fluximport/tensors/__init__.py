@@ -4,7 +4,7 @@ from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import is_floating, widened
 from fluximport.tensors.computed import computed, constant, elementwise, regionwise, unreadable
 from fluximport.tensors.copier import Copier
-from fluximport.tensors.costs import reading_cost, request_cost
+from fluximport.tensors.costs import needs_whole_inputs, reading_cost, request_cost
 from fluximport.tensors.lazy import LazyTensor
 from fluximport.tensors.regions import Region
 from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
@@ -30,6 +30,7 @@ __all__ = [
     "is_floating",
     "look_up",
     "map_on_threads",
+    "needs_whole_inputs",
     "reading_cost",
     "regionwise",
     "request_cost",

@@ -49,6 +49,12 @@ def reading_cost(tensors: Sequence[Readable]) -> tuple[int, int]:
     return read, max(itertools.accumulate(changes)) + _working_bytes(everything)
 
 
+def needs_whole_inputs(tensor: Readable) -> bool:
+    """Whether reading even a small part means running a function, such as a user's, on whole tensors."""
+    computed = (storage for storage in _computed_storages([tensor]) if isinstance(storage, ComputedStorage))
+    return any(storage.inputs and not isinstance(storage, WholeStorage) for storage in computed)
+
+
 def _working_bytes(tensors: Iterable[Readable]) -> int:
     """A bound on the memory that the copy threads compute in."""
     total = largest = 0

@@ -287,9 +287,15 @@ class _Joined(View):
         return concatenate(kept[::direction], axis)
 
     def _take(self, axis: int, indices: NDArray[np.intp]) -> LazyTensor:
-        if axis == self._axis:
-            return super()._take(axis, indices)
-        return _Joined([part.take(axis, indices) for part in self._parts], self._axis)
+        if axis != self._axis:
+            return _Joined([part.take(axis, indices) for part in self._parts], self._axis)
+        starts = np.array([start for _, start, _ in self._spans()])
+        owners = np.searchsorted(starts, indices, side="right") - 1
+        visits = np.flatnonzero(np.diff(owners, prepend=-1))
+        if len(visits) > max(_FEW_RUNS, 2 * len(self._parts)):
+            return self._take_from_whole(axis, indices)
+        groups = zip(owners[visits], np.split(indices - starts[owners], visits[1:]), strict=True)
+        return concatenate([self._parts[owner].take(axis, local) for owner, local in groups], axis)
 
     def _reshape(self, shape: Shape) -> LazyTensor | None:
         # The seams survive if some new axis starts where the joined one does, and none cuts a row of it.

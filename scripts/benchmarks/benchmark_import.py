@@ -75,6 +75,8 @@ CASES = {
         "embedding.safetensors", "embedding", devices=4, by_rows=True, contenders=WITH_ORBAX
     ),
 }
+# These name functions of partial_reads.py.
+PARTIAL_READS = {"permuted columns": "permutation", "remote stack by columns": "stacked_by_columns"}
 
 
 def write_file(path: Path) -> None:
@@ -250,7 +252,8 @@ def plot(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of: {'; '.join(CASES)}")
+    names = [*CASES, *PARTIAL_READS]
+    parser.add_argument("cases", nargs="*", default=names, help=f"any of: {'; '.join(names)}")
     parser.add_argument("--folder", type=Path, help="keep the 7 GB of checkpoints here between runs")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each; the median is shown")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
@@ -261,11 +264,17 @@ def main() -> None:
         return
     from fluximport.tensors.native.kernel import best_kernel
 
-    print(f"Copies by {f'the {kernel.name} kernel' if (kernel := best_kernel()) else 'NumPy: no kernel is built'}")
+    kernel = best_kernel()
+    print(f"Copies by the {kernel.name} kernel" if kernel else "Copies by NumPy: no kernel is built", flush=True)
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.folder or Path(scratch)).mkdir(exist_ok=True)
         for name in arguments.cases:
+            if name in PARTIAL_READS:
+                program = f"import partial_reads; print({name!r} + ':', partial_reads.{PARTIAL_READS[name]}())"
+                environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+                subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, env=environment, check=True)
+                continue
             figures = results[name] = benchmark(name, folder, arguments.repeats)
             ours, recipe, plain = (figures[c]["seconds"] for c in ("fluximport", "recipe", "plain read"))
             ratios = f"{recipe / ours:.1f}x as fast as the recipe, {ours / plain:.1f}x the time of a plain read"

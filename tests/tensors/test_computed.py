@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fluximport import RuleError
-from fluximport.tensors import Copier, computed, concatenate, constant, elementwise, reading_cost, regionwise
+from fluximport.tensors import Copier, computed, concatenate, constant, elementwise, reading_cost, regionwise, stack
 from tests.tensors.test_views import fresh, random_operation, random_shape, stored
 
 
@@ -99,6 +99,13 @@ def test_a_few_rows_of_a_large_table_are_read_alone():
     source = stored(np.zeros((4096, 256), np.float32))
     source.take(0, np.array([4000, 3, 70])).read()
     assert sum(source.storage.requests) == 3 * 1024
+
+
+def test_layers_taken_from_a_stack_stay_views():
+    layers = [stored(np.full((4, 4), float(i))) for i in range(40)]
+    taken = stack(layers, 0).take(0, np.arange(39, 0, -2))
+    assert taken.read()[:, 0, 0].tolist() == list(range(39, 0, -2))
+    assert reading_cost([taken]) == (taken.nbytes, 0)
 
 
 def test_a_second_cast_starts_from_the_rounded_values():

@@ -11,7 +11,7 @@ from fluximport.errors import RuleError, warn
 from fluximport.rules.rule import call_text
 from fluximport.rules.steps.step import Step, Wanted
 from fluximport.rules.values import Misfit
-from fluximport.tensors import LazyTensor, concatenate, constant
+from fluximport.tensors import Copier, LazyTensor, concatenate, constant
 from fluximport.text import format_shape
 
 _SLAB_BYTES = 32 << 20
@@ -128,9 +128,7 @@ class _Pad(_Resize):
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         axis = self.axis_of(original, self.axis)
         dropped = result.narrow(axis, range(original.shape[axis], result.shape[axis]))
-        parts = (slab.read(np.float64) for slab in dropped.slabs(_SLAB_BYTES) if slab.dtype.kind != "c")
-        # The leaf may have rounded the value to a narrow dtype.
-        if not all(np.allclose(part, self.value, rtol=1e-2, atol=0, equal_nan=True) for part in parts):
+        if dropped.dtype.kind != "c" and not self._is_padding(dropped.astype(np.float64)):
             warn(
                 f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export drops it. "
                 "To keep it, pass resize=True."
@@ -139,6 +137,12 @@ class _Pad(_Resize):
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         return self._padded(inputs[0], 0)
+
+    def _is_padding(self, tensor: LazyTensor) -> bool:
+        with Copier([tensor]) as copier:
+            # The leaf may have rounded the value to a narrow dtype.
+            parts = copier.slabs(tensor, _SLAB_BYTES)
+            return all(np.allclose(part, self.value, rtol=1e-2, atol=0, equal_nan=True) for part in parts)
 
     def _padded(self, tensor: LazyTensor, value: float) -> LazyTensor:
         axis = self.axis_of(tensor, self.axis)
