@@ -18,6 +18,7 @@ from fluximport.storage.output import Output
 
 ADAPTER = "adapter_model"
 ADAPTER_CONFIG = "adapter_config.json"
+PEFT_ROOT = "base_model.model."
 _TRANSFORMERS = "model"
 _DIFFUSERS = "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model"
@@ -95,9 +96,10 @@ def _has_weights(members: Collection[str], stem: str) -> bool:
 
 def _stem(output: Output, template: Checkpoint, names: Collection[str], files: dict[str, bytes]) -> str:
     entry = [re.split(r"[/\\]", file.name)[-1]] if (file := template._opened.file) else []
-    if _has_weights(entry, ADAPTER) or _is_adapter(names):
-        return ADAPTER
     members = output.files()
+    is_beside_a_config = _CONFIG in members or ADAPTER_CONFIG in members
+    if _has_weights(entry, ADAPTER) or _is_peft(names) or (is_beside_a_config and all(map(_FACTOR.search, names))):
+        return ADAPTER
     config = (output / _CONFIG).read_bytes() if _CONFIG in members else files.get(_CONFIG, b"")
     if _has_weights(members, _DIFFUSERS) or b'"_diffusers_version"' in config:
         return _DIFFUSERS
@@ -108,12 +110,11 @@ def _stem(output: Output, template: Checkpoint, names: Collection[str], files: d
     return _TRANSFORMERS
 
 
-def _is_adapter(names: Collection[str]) -> bool:
-    """Factors without the weights that they change. Other tensors, such as a new head, may come with them."""
-    layers = {name[: found.start()] for name in names if (found := _FACTOR.search(name))}
-    bases = ("weight", "base_layer.weight", "linear.weight", "base.weight")
-    has_base = [any(f"{layer}.{base}".lstrip(".") in names for base in bases) for layer in layers]
-    return not all(has_base)
+def _is_peft(names: Collection[str]) -> bool:
+    """Whether PEFT named these, and they are not the state dict of a whole model, in which each layer has its base."""
+    adapted = {name[: found.start()] for name in names if (found := _FACTOR.search(name))}
+    bases = {name.partition(".base_layer.")[0] for name in names if ".base_layer." in name}
+    return all(name.startswith(PEFT_ROOT) for name in names) and not (bases and adapted <= bases)
 
 
 def _check_loads(output: Output, stem: str) -> None:

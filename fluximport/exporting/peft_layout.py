@@ -10,12 +10,11 @@ from urllib.parse import unquote
 from fluximport.checkpoint import Checkpoint
 from fluximport.exporting.config import Config
 from fluximport.exporting.lora import Update
-from fluximport.exporting.model_folder import model_folder
+from fluximport.exporting.model_folder import PEFT_ROOT, model_folder
 from fluximport.patterns import prefixes
 from fluximport.storage.local import LocalFolder
 from fluximport.tensors import LazyTensor, from_array
 
-_ROOT = "base_model.model."
 # Published files of these models lack the prefix that transformers adds on loading, and PEFT does not add it.
 _BODY_PREFIXES = {"gpt2": "transformer.", "openai-gpt": "transformer.", "bloom": "transformer.", "opt": "model."}
 _HUB = re.compile(r"hf://(?:models/)?(?P<repository>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?")
@@ -43,12 +42,12 @@ def peft_files(
 
     tensors: dict[str, LazyTensor] = {}
     for module, layer in layers.items():
-        tensors |= {f"{_ROOT}{loaded(module)}.{name}": tensor for name, tensor in _factors(layer).items()}
+        tensors |= {f"{PEFT_ROOT}{loaded(module)}.{name}": tensor for name, tensor in _factors(layer).items()}
     saved = _modules_to_save(base, trained, layers)
     whole = {name: base[name] for name in base if name.rpartition(".")[0] in saved} | dict(trained)
     for name, tensor in whole.items():
         module, _, leaf = name.rpartition(".")
-        tensors[_ROOT + loaded(f"{module}.base_layer.{leaf}" if module in layers else name)] = tensor
+        tensors[PEFT_ROOT + loaded(f"{module}.base_layer.{leaf}" if module in layers else name)] = tensor
 
     ranks = {loaded(module): len(layer.update.down) for module, layer in layers.items()}
     rank = Counter(ranks.values()).most_common(1)[0][0]

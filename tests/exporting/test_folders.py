@@ -146,6 +146,15 @@ def test_factors_from_a_plain_mapping_leave_the_base_too(base):
     assert contents(base) == before | {"adapter_model.safetensors": contents(base)["adapter_model.safetensors"]}
 
 
+def test_a_whole_model_with_low_rank_layers_is_no_adapter(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    wrapped = get_peft_model(llama(), LoraConfig(target_modules=["q_proj"])).state_dict()
+    for at, template in enumerate([wrapped, {"w_lora.lora.0.weight": normal(2, 2), "norm.weight": normal(2)}]):
+        fx.export_torch_ckpt(as_they_are(template), tmp_path / str(at), AS_IT_IS, template=template)
+        assert list(contents(tmp_path / str(at))) == ["model.safetensors"]
+
+
 def test_a_whole_model_does_not_go_under_an_old_adapter(adapter, published, ported):
     before = contents(adapter)
     with pytest.raises(fx.CheckpointError, match="would stay in force"):

@@ -1,7 +1,5 @@
 """Real checkpoints go in, take an optax step, come back, and give PyTorch the Flax model's outputs."""
 
-import shutil
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,11 +49,10 @@ def test_resnet18(tmp_path):
     assert_close_to_scale(outputs, reference(torch.tensor(images).permute(0, 3, 1, 2)).detach())
 
 
-def assert_transformers_agrees(folder, repository, outputs):
+def assert_transformers_agrees(folder, outputs):
     from transformers import AutoModelForCausalLM
 
-    shutil.copy(hub_file(repository, "config.json"), folder)
-    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not info["missing_keys"]
     assert not info["mismatched_keys"]
     assert all(name.endswith(".attn.bias") for name in info["unexpected_keys"])
@@ -64,23 +61,25 @@ def assert_transformers_agrees(folder, repository, outputs):
 
 
 def test_gpt2(tmp_path):
-    source = hub_file(port_gpt2.REPOSITORY)
+    hub_file(port_gpt2.REPOSITORY)
+    source = f"hf://{port_gpt2.REPOSITORY}"
     variables = fx.import_torch_ckpt(source, port_gpt2.RULES, like=port_gpt2.LIKE)
     variables, outputs = stepped(lambda variables: port_gpt2.GPT2().apply(variables, TOKENS), variables, 0.1)
     fx.export_torch_ckpt(
         variables, tmp_path, port_gpt2.RULES, template=source, like=port_gpt2.LIKE, max_shard_bytes=2 * 10**8
     )
     assert (tmp_path / "model.safetensors.index.json").exists()
-    assert_transformers_agrees(tmp_path, port_gpt2.REPOSITORY, outputs)
+    assert_transformers_agrees(tmp_path, outputs)
 
 
 def test_smollm2(tmp_path):
-    source = hub_file(port_smollm2.REPOSITORY)
-    model, _ = stepped_module(fx.import_torch_ckpt(source, port_smollm2.RULES, like=port_smollm2.like), TOKENS, 1.0)
-    fx.export_torch_ckpt(model, tmp_path, port_smollm2.RULES, template=source)
-    # The template is bfloat16, so the export rounds. The Flax model to compare with is the rounded one.
-    rounded = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16).astype(jnp.float32), model)
-    assert_transformers_agrees(tmp_path, port_smollm2.REPOSITORY, rounded(TOKENS))
+    from transformers import AutoTokenizer
+
+    hub_file(port_smollm2.REPOSITORY)
+    model, outputs = stepped_module(port_smollm2.load(), TOKENS, 1.0)
+    fx.export_torch_ckpt(model, tmp_path, port_smollm2.RULES, template=port_smollm2.SOURCE, dtype="float32")
+    assert_transformers_agrees(tmp_path, outputs)
+    assert "<|im_start|>" in AutoTokenizer.from_pretrained(tmp_path).chat_template
 
 
 def test_the_brain_harmony_encoder(tmp_path):
