@@ -40,6 +40,12 @@ def test_a_single_file_brings_no_neighbours(published, ported, tmp_path):
     assert list(contents(tmp_path)) == ["model.safetensors"]
 
 
+def test_a_folder_on_a_web_server_brings_the_usual_files(published, ported, server, tmp_path):
+    server.files.update({f"/m/{name}": data for name, data in contents(published).items()})
+    fx.export_torch_ckpt(ported, tmp_path, RULES, template=f"{server.url}/m/")
+    assert set(contents(tmp_path)) == set(contents(published))
+
+
 def test_custom_code_and_sentence_transformers_modules_come_along(base, ported, tmp_path):
     (base / "config.json").write_text(json.dumps(config_of(base) | {"auto_map": {"AutoModel": "mine.Mine"}}))
     (base / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Normalize"}]))

@@ -1,0 +1,242 @@
+"""LoRA factors go to PEFT as an adapter, or merged into the base."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from torch import nn
+
+import fluximport as fx
+from fluximport.cli.main import main
+from scripts.examples import finetune_smollm2
+from tests.exporting.tiny_models import RULES, TOKENS, assert_same_logits, config_of, contents, like, load, moved
+from tests.support import normal, randomized
+
+
+def peft_model(base, folder):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(copy.deepcopy(base), folder)
+
+
+def lora_linear(inputs, outputs, rank=2, seed=0, **options):
+    """With both factors as after training."""
+    options |= {"lora_rank": rank, "b_initializer": nnx.initializers.normal(1), "rngs": nnx.Rngs(seed)}
+    return nnx.LoRALinear(inputs, outputs, **options)
+
+
+def imported(base, rules, model):
+    return fx.import_torch_ckpt(base.state_dict(), rules, like=model, missing="keep")
+
+
+def llama_with_lora():
+    finetune_smollm2.add_lora(model := like(), 2, nnx.Rngs(0))
+    return model
+
+
+@pytest.fixture(scope="module")
+def adapted(published):
+    model = fx.import_torch_ckpt(published, RULES, like=llama_with_lora, missing="keep")
+    nnx.update(model, moved(nnx.state(model, nnx.LoRAParam), 0.1))
+    return model
+
+
+def test_the_example_trains_and_pytorch_gives_its_logits(published, ported, tmp_path):
+    results = finetune_smollm2.finetune(str(published), like, TOKENS, tmp_path, steps=2)
+    assert list(results) == ["full", "adapter", "merged"]
+    untrained = load(published).float()(torch.tensor(TOKENS)).logits.detach().numpy()
+    for name, logits in results.items():
+        np.testing.assert_allclose(finetune_smollm2.pytorch_logits(tmp_path / name, TOKENS), logits, atol=1e-5)
+        assert np.abs(logits - untrained).max() > 1e-4
+    assert config_of(tmp_path / "adapter", "adapter_config.json")["target_modules"] == ["q_proj", "v_proj"]
+    assert all("lora" in name for name in fx.read_state_dict(tmp_path / "adapter"))
+
+
+def test_the_factors_alone_serve_from_the_command_line(base, adapted, tmp_path):
+    fx.save_params(nnx.state(adapted, nnx.LoRAParam), tmp_path / "p.safetensors")
+    mapping = "--rules scripts.examples.port_smollm2:RULES --like tests.exporting.test_adapters:llama_with_lora"
+    command = f"export {tmp_path}/p.safetensors --template {base} {mapping}"
+    assert main([*f"{command} {tmp_path}/merged --dtype fp32".split(), "--config", '{"use_cache": false}']) == 0
+    assert_same_logits(merged := load(tmp_path / "merged"), adapted)
+    assert merged.config.use_cache is False
+
+    before, reference = contents(base), load(base).float()
+    assert [main(f"{command} {base} --as-adapter {flag}".split()) for flag in ("", "", "--force")] == [0, 1, 0]
+    assert before.items() <= contents(base).items()
+    assert_same_logits(peft_model(reference, base), adapted)
+
+
+def test_whatever_else_was_trained_comes_along(published, adapted, tmp_path):
+    model = nnx.clone(adapted)
+    for part in (model.norm, model.embed_tokens, model.layers.self_attn.q_proj, model.layers.input_layernorm):
+        nnx.update(part, moved(nnx.state(part), 1e-2))
+    fx.export_adapter(model, tmp_path, RULES, template=published)
+    assert_same_logits(peft_model(load(published).float(), tmp_path), model)
+    # The embedding is not among them, since a copy would no longer be tied to the head.
+    saved = ["model.layers.0.input_layernorm", "model.layers.1.input_layernorm", "model.norm"]
+    assert sorted(config_of(tmp_path, "adapter_config.json")["modules_to_save"]) == saved
+    again = fx.import_torch_ckpt(published, RULES, like=llama_with_lora, adapter=tmp_path)
+    assert_same_logits(peft_model(load(published).float(), tmp_path), again)
+
+
+def test_a_base_that_was_only_cast_is_not_trained(tmp_path):
+    base = randomized(nn.ModuleDict({"fc": nn.Linear(3, 3)}))
+    model = nnx.Dict(fc=lora_linear(3, 3, param_dtype=jax.numpy.bfloat16))
+    fx.export_adapter(imported(base, [], model), tmp_path, template=base.state_dict())
+    assert len(fx.read_state_dict(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("dequantize", [True, "float32"])
+def test_a_quantized_base_is_not_taken_for_trained(tmp_path, dequantize):
+    codes = normal(4, 4).astype(jax.numpy.float8_e4m3fn)
+    stored = {"fc.weight": codes, "fc.weight_scale_inv": np.full((1, 1), 0.37, np.float32)}
+    config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
+    fx.export_torch_ckpt(stored, base := tmp_path / "base", [fx.param("**")], template=stored, config=config)
+    model = nnx.Dict(fc=lora_linear(4, 4, use_bias=False))
+    model = fx.import_torch_ckpt(base, like=model, missing="keep", dequantize=dequantize)
+    fx.export_adapter(model, tmp_path / "adapter", template=base)
+    assert len(fx.read_state_dict(tmp_path / "adapter")) == 2
+    fx.export_torch_ckpt(model, tmp_path / "merged", template=base, dtype="float32")
+    np.testing.assert_allclose(X @ fx.read_state_dict(tmp_path / "merged")["fc.weight"].T, model.fc(X), atol=1e-5)
+    assert config_of(tmp_path / "merged") == {"dtype": "float32"}
+
+
+def assert_both_ways_agree(base, model, rules, tmp_path, run_torch, expected):
+    fx.export_adapter(model, tmp_path / "adapter", rules, template=base.state_dict())
+    np.testing.assert_allclose(run_torch(peft_model(base, tmp_path / "adapter")).detach(), expected, atol=1e-4)
+    fx.export_torch_ckpt(model, tmp_path / "merged.pt", rules, template=base.state_dict())
+    base.load_state_dict(torch.load(tmp_path / "merged.pt"))
+    np.testing.assert_allclose(run_torch(base).detach(), expected, atol=1e-4)
+
+
+X = normal(5, 4)
+
+
+@pytest.mark.parametrize("stored", ["out_in", "in_out"])
+def test_the_parts_of_a_fused_layer_become_one_adapter(tmp_path, stored):
+    from transformers.pytorch_utils import Conv1D
+
+    base = randomized(nn.ModuleDict({"qkv": nn.Linear(4, 12) if stored == "out_in" else Conv1D(12, 4)}))
+    rules = [fx.split("qkv", ["q", "k", "v"], groups=2, stored=stored)]
+    model = nnx.Dict(q=lora_linear(4, 4), k=nnx.Linear(4, 4, rngs=nnx.Rngs(0)), v=lora_linear(4, 4, 1, seed=1))
+    model = imported(base, rules, model)
+    expected = np.stack([model[name](X).reshape(5, 2, 2) for name in "qkv"], 2).reshape(5, 12)
+    assert_both_ways_agree(base, model, rules, tmp_path, lambda module: module.qkv(torch.tensor(X)), expected)
+
+
+def test_a_layer_that_was_fused_on_import_becomes_several_adapters(tmp_path):
+    base = randomized(nn.ModuleDict({"gate": nn.Linear(4, 4), "up": nn.Linear(4, 4)}))
+    rules = [fx.concat(["gate", "up"], "both")]
+    model = imported(base, rules, nnx.Dict(both=lora_linear(4, 8)))
+
+    def run(module):
+        return torch.cat([module.gate(torch.tensor(X)), module.up(torch.tensor(X))], 1)
+
+    assert_both_ways_agree(base, model, rules, tmp_path, run, model.both(X))
+
+
+def test_reordered_inputs_and_outputs_are_put_back(tmp_path):
+    base = randomized(nn.ModuleDict({"fc": nn.Linear(4, 4)}))
+    rules = [fx.linear("fc", layout="(a b) (c d) -> (d c) (b a)", a=2, c=2)]
+    model, order = imported(base, rules, nnx.Dict(fc=lora_linear(4, 4))), [0, 2, 1, 3]
+    assert_both_ways_agree(
+        base, model, rules, tmp_path, lambda m: m.fc(torch.tensor(X[:, order]))[:, order], model.fc(X)
+    )
+
+
+def test_a_patch_embedding_becomes_a_convolutions_adapter(tmp_path):
+    base, images = randomized(nn.ModuleDict({"patch": nn.Conv2d(3, 4, 2, 2)})), normal(5, 2, 2, 3)
+    model = imported(base, rules := [fx.patch_embed("patch")], nnx.Dict(patch=lora_linear(12, 4)))
+
+    def run(module):
+        return module.patch(torch.tensor(images).permute(0, 3, 1, 2)).flatten(1)
+
+    assert_both_ways_agree(base, model, rules, tmp_path, run, model.patch(images.reshape(5, 12)))
+
+
+def test_ranks_may_differ_and_only_the_adapted_layers_are_targets(tmp_path):
+    base = randomized(nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))))
+    wrapped = nnx.LoRA(4, 3, 4, base_module=nnx.Linear(4, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+    wrapped.lora_b[...] = normal(3, 4)
+    model = nnx.Sequential(lora_linear(4, 4), nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), wrapped))
+    model = imported(base, [], model)
+    assert_both_ways_agree(base, model, [], tmp_path, lambda module: module(torch.tensor(X)), model(X))
+
+
+def test_gpt2_gets_the_prefix_that_its_published_file_lacks(tmp_path):
+    import safetensors.torch
+    from peft import AutoPeftModelForCausalLM
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, architectures=["GPT2LMHeadModel"])
+    config.save_pretrained(tmp_path / "base")
+    base = randomized(GPT2LMHeadModel(config))
+    safetensors.torch.save_file(base.transformer.state_dict(), tmp_path / "base/model.safetensors", {"format": "pt"})
+    rules, options = [fx.linear("h.0.attn.c_proj", to="fc", stored="in_out")], {"unused": "ignore"}
+    model = fx.import_torch_ckpt(
+        tmp_path / "base", rules, like=nnx.Dict(fc=lora_linear(4, 4)), missing="keep", **options
+    )
+    fx.export_adapter(model, tmp_path / "adapter", rules, template=tmp_path / "base", **options)
+    layer = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").transformer.h[0].attn.c_proj
+    np.testing.assert_allclose(layer(torch.tensor(X)).detach(), model.fc(X), atol=1e-5)
+
+
+def test_an_adapter_on_a_tied_head_cannot_be_merged_and_stays_on_the_head(tmp_path):
+    base = randomized(nn.ModuleDict({"wte": nn.Embedding(4, 4), "head": nn.Linear(4, 4, bias=False)}))
+    base.head.weight = base.wte.weight
+    template, rules = {"wte.weight": base.wte.weight}, [fx.tie("head", "wte")]
+    model = nnx.Dict(wte=nnx.Embed(4, 4, rngs=nnx.Rngs(0)), head=lora_linear(4, 4, use_bias=False))
+    model = fx.import_torch_ckpt(template, rules, like=model, missing="keep")
+    with pytest.raises(fx.RuleError, match="one tied tensor"):
+        fx.export_torch_ckpt(model, tmp_path / "m.pt", rules, template=template)
+    fx.export_adapter(model, tmp_path, rules, template=template)
+    np.testing.assert_allclose(peft_model(base, tmp_path).head(torch.tensor(X)).detach(), model.head(X), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ([fx.apply(np.negative, np.negative)], "the rules compute its kernel"),
+        ([fx.rearrange("(a b) (c d) -> (a c) (b d)", a=2, c=2)], "mix the inputs and the outputs"),
+        ([fx.take([0, 1, 2]), fx.pad(4), fx.transpose()], "not zero on the padding"),
+    ],
+)
+def test_factors_that_peft_cannot_hold_are_refused(tmp_path, steps, cause):
+    template, rules = {"fc.weight": normal(4, 4)}, [fx.layer("fc", {"weight": ("kernel", steps)})]
+    model = fx.import_torch_ckpt(template, rules, like=nnx.Dict(fc=lora_linear(4, 4, use_bias=False)), missing="keep")
+    with pytest.raises(fx.RuleError, match=cause):
+        fx.export_adapter(model, tmp_path, rules, template=template)
+    assert not contents(tmp_path)
+
+
+def test_a_model_with_no_factors_is_refused(published, ported, tmp_path):
+    with pytest.raises(fx.RuleError, match="no LoRA factors"):
+        fx.export_adapter(ported, tmp_path, RULES, template=published)
+
+
+def test_an_adapter_from_peft_makes_a_round_trip(published, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    options = {"use_rslora": True, "alpha_pattern": {"v_proj": 3}, "modules_to_save": ["model.norm"]}
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **options)
+    original = get_peft_model(load(published).float(), config)
+    randomized(original.base_model.model.model.norm.modules_to_save, seed=1)
+    original.save_pretrained(tmp_path / "theirs")
+    model = fx.import_torch_ckpt(published, RULES, like=llama_with_lora, adapter=tmp_path / "theirs")
+    assert_same_logits(original, model)
+    # With the reading options of the import, and onto the adapter that it read.
+    options = {"template": published, "adapter": tmp_path / "theirs"}
+    factors = nnx.state(model, nnx.LoRAParam)
+    fx.export_torch_ckpt(factors, tmp_path / "merged", RULES, like=llama_with_lora, dtype="float32", **options)
+    assert_same_logits(load(tmp_path / "merged"), model)
+    fx.export_adapter(model, tmp_path / "theirs", RULES, **options)
+    assert_same_logits(peft_model(load(published).float(), tmp_path / "theirs"), model)
+
+
+def test_an_adapter_goes_to_a_bucket(published, adapted, bucket, tmp_path):
+    fx.export_adapter(adapted, f"{bucket.url}/out", RULES, template=published, storage_options=bucket.options)
+    fx.export_adapter(adapted, tmp_path, RULES, template=published)
+    assert {name: bucket.get(f"out/{name}") for name in contents(tmp_path)} == contents(tmp_path)
