@@ -155,10 +155,13 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
         imported = template._factors.get(names[name])
         return imported.base if imported else pairing.matching.tensors[name]
 
+    packed = {name for stored in template._packed.values() for name in stored}
     leaves, problems = dict(pairing.leaves), []
     for leaf in pairing.matching.leaves:
         if leaf.slot is not None and leaf.slot in pairing.factors:
             try:
+                if packed.intersection(names[name] for name in leaf.value.sources()):
+                    raise Misfit("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
                 kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
                 leaves[leaf.slot] = merged(leaf.value, kernel, pairing.factors[leaf.slot])
             except Misfit as misfit:

@@ -149,7 +149,9 @@ class _Probe:
             # Only pure rearrangements can carry an optimizer's moments, and the same holds for these numbers.
             kernel = value.evaluate(lambda name: from_array(numbers(name)), moments=True).reshape(shape)
         except Misfit:
-            raise Misfit("the rules compute its kernel, with fx.apply or a weight norm") from None
+            raise Misfit(
+                "the rules compute its kernel, as fx.apply, fx.scale, a weight norm and unpacking do"
+            ) from None
         picks = [sorted({0, 1 % size, size // 2, size - 1}) for size in shape]
         self._lines = np.stack([kernel[:, at] for at in picks[1]]), np.stack([kernel[at] for at in picks[0]])
 

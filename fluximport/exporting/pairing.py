@@ -66,6 +66,8 @@ def with_pairing(
     """Call `work` while the files are open. If the arrays span processes, it runs in the first one only."""
     options = dict(checked_reading_options(reading_options))
     prefix = options.pop("strip_prefix", None)
+    # False reads the base without a warning about an adapter in its folder, which may be an earlier export.
+    options["adapter"] = options.get("adapter") or False
     with ExitStack() as stack:
         files: Sequence[Storage] = ()
         if isinstance(params, str | os.PathLike):
@@ -104,7 +106,7 @@ def _pair(
 ) -> Pairing:
     rules = [rule for rule in listed if not isinstance(rule, Fresh)]
     checkpoint = open_checkpoint(whole, strip_prefix=prefix)
-    matching = match(checkpoint, rules, target)
+    matching = match(checkpoint, rules, target, keep_factors=False)
     if _needs_dense(checkpoint, matching, leaves):
         return _pair(open_checkpoint(whole, dequantize=True), prefix, listed, target, leaves, unused, resize)
     if resize and (resized := resized_tensors(matching)):
@@ -126,7 +128,8 @@ def _pair(
         missing=[slot for slot in matching.missing if slot in leaves and slot not in placed],
         others=[unsuited(path, "it is in like= and not in params.") for path in absent],
         is_export=True,
-        for_missing="They would be lost. Add a rule, use a template that has them, or take them out of params",
+        for_missing="They would be lost. Add a rule (fx.lora for LoRA factors), use a template that has them, "
+        "or take them out of params",
     )
     report_warnings(matching, whole.source, warn_of_unused=unused == "warn")
     factors = {base: Factors(leaves[a], leaves[b]) for base, (a, b) in pairs.items()}

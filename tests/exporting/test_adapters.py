@@ -89,12 +89,29 @@ def test_a_base_that_was_only_cast_is_not_trained(tmp_path):
     assert len(fx.read_state_dict(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("dequantize", [True, "float32"])
-def test_a_quantized_base_is_not_taken_for_trained(tmp_path, dequantize):
+@pytest.fixture
+def fp8_base(tmp_path):
     codes = normal(4, 4).astype(jax.numpy.float8_e4m3fn)
     stored = {"fc.weight": codes, "fc.weight_scale_inv": np.full((1, 1), 0.37, np.float32)}
     config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
-    fx.export_torch_ckpt(stored, base := tmp_path / "base", [fx.param("**")], template=stored, config=config)
+    fx.export_torch_ckpt(stored, tmp_path / "base", [fx.param("**")], template=stored, config=config)
+    return tmp_path / "base"
+
+
+def test_factors_beside_codes_make_an_adapter_and_cannot_be_merged(fp8_base, tmp_path):
+    rules = [fx.quantized("fc"), fx.lora("fc"), fx.linear("fc")]
+    params = fx.import_torch_ckpt(fp8_base, rules)
+    params["params"]["fc"] |= {"lora_a": normal(4, 2), "lora_b": normal(2, 4)}
+    with pytest.raises(fx.RuleError, match="cannot be merged into codes"):
+        fx.export_torch_ckpt(params, tmp_path / "merged", rules, template=fp8_base)
+    fx.export_adapter(params, tmp_path / "adapter", rules, template=fp8_base)
+    down, up = fx.read_state_dict(tmp_path / "adapter").values()
+    np.testing.assert_allclose(up @ down, (normal(4, 2) @ normal(2, 4)).T, atol=1e-6)
+
+
+@pytest.mark.parametrize("dequantize", [True, "float32"])
+def test_a_quantized_base_is_not_taken_for_trained(fp8_base, tmp_path, dequantize):
+    base = fp8_base
     model = nnx.Dict(fc=lora_linear(4, 4, use_bias=False))
     model = fx.import_torch_ckpt(base, like=model, missing="keep", dequantize=dequantize)
     fx.export_adapter(model, tmp_path / "adapter", template=base)
@@ -164,6 +181,18 @@ def test_ranks_may_differ_and_only_the_adapted_layers_are_targets(tmp_path):
     model = nnx.Sequential(lora_linear(4, 4), nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), wrapped))
     model = imported(base, [], model)
     assert_both_ways_agree(base, model, [], tmp_path, lambda module: module(torch.tensor(X)), model(X))
+
+
+def test_a_rule_names_the_factors_of_a_plain_tree_and_of_an_embedding(tmp_path):
+    base = randomized(nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4, bias=False)))
+    rules = [fx.lora("*", a="down", b="up"), fx.embedding("0", to="table"), fx.linear("1", to="fc")]
+    params = fx.import_torch_ckpt(base.state_dict(), rules)["params"]
+    weights = []
+    for seed, layer in enumerate([params["table"], params["fc"]]):
+        (weight,) = layer.values()
+        layer |= {"down": normal(4, 2, seed=seed), "up": normal(2, 4, seed=seed)}
+        weights.append(weight + layer["down"] @ layer["up"])
+    assert_both_ways_agree(base, params, rules, tmp_path, lambda module: module(torch.arange(4)), np.matmul(*weights))
 
 
 def test_gpt2_gets_the_prefix_that_its_published_file_lacks(tmp_path):
