@@ -134,6 +134,7 @@ def _is_outside_blocks(name: str) -> bool:
 
 
 def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
+    gives_sizes = any(type(value) in (int, list, dict) for value in changes.values())
     unexplained = []
     for name, tensor in weights.tensors.items():
         before = weights.template[name].shape
@@ -142,7 +143,7 @@ def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
         old, new = before[0], tensor.shape[0]
         if tensor.shape[1:] == before[1:] and _set_length(config, name, old, new):
             _warn_about_unresized(config, weights, name)
-        elif not changes:
+        elif not gives_sizes:
             unexplained.append(f"{name} from {format_shape(before)} to {format_shape(tensor.shape)}")
     if unexplained:
         warn(

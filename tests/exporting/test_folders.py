@@ -232,7 +232,7 @@ def test_a_size_that_the_config_cannot_follow_draws_a_warning(tmp_path):
     params = as_they_are(tmp_path)
     params["params"]["model"]["norm"]["weight"] = normal(5)
     with pytest.warns(UserWarning, match="Set it with config="):
-        fx.export_torch_ckpt(params, tmp_path / "b", AS_IT_IS, template=tmp_path, resize=True)
+        fx.export_torch_ckpt(params, tmp_path / "b", AS_IT_IS, template=tmp_path, resize=True, config={"a": True})
 
 
 def test_a_head_that_was_stored_as_a_copy_and_trained_apart_is_untied(tmp_path):
