@@ -241,6 +241,13 @@ def test_factors_that_peft_cannot_hold_are_refused(tmp_path, steps, cause):
     assert not contents(tmp_path)
 
 
+def test_a_layer_that_only_has_the_names_of_nnx_may_have_a_scale_and_needs_a_rule(tmp_path):
+    model = nnx.Dict(fc=nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0)))
+    model.fc.lora = nnx.Dict(lora_a=nnx.Param(normal(4, 2)), lora_b=nnx.Param(normal(2, 4)))
+    with pytest.raises(fx.RuleError, match=r"fx\.lora"):
+        fx.export_torch_ckpt(model, tmp_path / "m.pt", template={"fc.weight": normal(4, 4)})
+
+
 def test_a_model_with_no_factors_is_refused(published, ported, tmp_path):
     with pytest.raises(fx.RuleError, match="no LoRA factors"):
         fx.export_adapter(ported, tmp_path, RULES, template=published)
