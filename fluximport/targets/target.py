@@ -113,11 +113,9 @@ class Target:
         # The second try is for a model that needs the values of its example.
         for prepare in (as_input, _unchanged):
             try:
-                program = self.trace(prepare=prepare)[0]
-            except Exception as error:  # The model's own code may raise anything.
+                return uses_in(self.trace(prepare=prepare)[0].jaxpr, list(self.entries))
+            except Exception as error:  # The model's code may raise anything, and use any primitive.
                 failure = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-            else:
-                return uses_in(program.jaxpr, list(self.entries))
         raise Untraceable(failure)
 
     def tree(self, leaves: Mapping[Slot, Any], numbers: Mapping[str, Any] | None = None) -> Any:

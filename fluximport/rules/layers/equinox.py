@@ -66,25 +66,28 @@ class EquinoxLinear(Linear):
         return _renamed(claim, "kernel")
 
 
-def _adapted_conv(claim: Claim, spatial_axes: int) -> Claim:
-    """From Flax's `[*window, in, out]` to `[out, in, *window]`. The bias has an axis for each of the window's."""
-    value, leaf = claim.value, claim.path.rpartition(".")[2]
-    if leaf == "kernel" and len(value.shape) > 2:
-        value = value.then(transpose(-1, -2, *range(len(value.shape) - 2)))
-    elif leaf == "bias":
-        value = value.then(reshape(-1, *[1] * spatial_axes))
-    return _renamed(claim._replace(value=value), "kernel")
-
-
 @dataclass(frozen=True)
-class EquinoxConv(Conv):
-    classes = _in_equinox("Conv")
-
+class _Convolution(Layer):
+    groups: int = 1
     spatial_axes: int = 2
 
     @classmethod
     def of(cls, module: Any) -> Self:
         return cls(groups=module.groups, spatial_axes=module.num_spatial_dims)
+
+    def adapt(self, claim: Claim) -> Claim:
+        """From Flax's `[*window, in, out]` to `[out, in, *window]`. The bias has an axis for each of the window's."""
+        value, leaf = claim.value, claim.path.rpartition(".")[2]
+        if leaf == "kernel" and len(value.shape) > 2:
+            value = value.then(transpose(-1, -2, *range(len(value.shape) - 2)))
+        elif leaf == "bias":
+            value = value.then(reshape(-1, *[1] * self.spatial_axes))
+        return _renamed(claim._replace(value=value), "kernel")
+
+
+@dataclass(frozen=True)
+class EquinoxConv(_Convolution, Conv):
+    classes = _in_equinox("Conv")
 
     def infer(self, module: Module) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
@@ -93,27 +96,15 @@ class EquinoxConv(Conv):
         if bias is not None:
             yield self.adapt(module.claim("bias", bias))
 
-    def adapt(self, claim: Claim) -> Claim:
-        return _adapted_conv(claim, self.spatial_axes)
-
 
 @dataclass(frozen=True)
-class EquinoxConvTranspose(ConvTranspose):
+class EquinoxConvTranspose(_Convolution, ConvTranspose):
     """A convolution of the dilated input, as Flax's is by default."""
 
     classes = _in_equinox("ConvTranspose")
 
-    spatial_axes: int = 2
-
-    @classmethod
-    def of(cls, module: Any) -> Self:
-        return cls(groups=module.groups, spatial_axes=module.num_spatial_dims)
-
     def infer(self, module: Module) -> Iterator[Claim]:
         return _adapted(self, ConvTransposeConversion()(module))
-
-    def adapt(self, claim: Claim) -> Claim:
-        return _adapted_conv(claim, self.spatial_axes)
 
 
 class EquinoxEmbedding(Embedding):
