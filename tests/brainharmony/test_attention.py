@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from brainharmony.nn.attention import attend, default_implementation
 from brainharmony.nn.chunked_attention import Tiling, chunked_attention
 from brainharmony.nn.exponential import softmax_exp
 from brainharmony.nn.tiles import join_tokens, split_tokens
-from tests.brainharmony.samples import assert_close, encoder, jepa
+from tests.brainharmony.samples import GEOMETRY, assert_close, encoder, jepa
 
 
 def random_inputs(batch, tokens, masked):
@@ -146,21 +147,73 @@ def test_the_implementation_follows_the_backend(monkeypatch, backend, capability
     assert default_implementation(dtype, features) == wanted
 
 
-@pytest.mark.parametrize(("tokens", "masked"), [(40, False), (41, False), (41, True)])
-@pytest.mark.usefixtures("quick_compiles")
-def test_masks_become_lengths_for_cudnn(monkeypatch, tokens, masked):
-    """JAX's XLA kernel, which takes the same arguments, stands in for cuDNN's."""
-    calls, kernel = [], jax.nn.dot_product_attention
+@pytest.fixture
+def cudnn(monkeypatch, quick_compiles):
+    """JAX's own cuDNN path, with its typing, batching and partitioning rules. XLA stands in for the kernel alone."""
+    from jax._src.cudnn import fused_attention_stablehlo as fused
 
-    def stand_in(query, *others, implementation, **lengths):
-        calls.append((implementation, query.shape[1] % 2))
-        return kernel(query, *others, implementation="xla", **lengths)
+    def kernel(query, key, value, lengths):
+        assert query.shape[1] % 2 == 0
+        masks = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths} if lengths.size else {}
+        parts = (part.astype(np.float32) for part in (query, key, value))
+        return jax.nn.dot_product_attention(*parts, implementation="xla", **masks).astype(query.dtype)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    def forward(query, key, value, bias, lengths, *others, is_training, **settings):
+        output = kernel(query, key, value, lengths)
+        return [output, output[..., 0].mT.astype(np.float32)][: 1 + is_training]
+
+    def backward(query, key, value, bias, lengths, *others, **settings):
+        return list(jax.vjp(partial(kernel, lengths=lengths), query, key, value)[1](others[-1]))
+
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(fused, "_dot_product_attention_fwd_p", SimpleNamespace(bind=forward))
+    monkeypatch.setattr(fused, "_dot_product_attention_bwd_p", SimpleNamespace(bind=backward))
+
+
+def half_inputs(tokens, masked):
     parts, cotangent, valid = random_inputs(2, tokens, masked)
-    function = partial(attend, valid=valid if masked else None, implementation="cudnn")
-    assert_all_close(output_and_gradients(function, parts, cotangent), pytorch_attention(parts, cotangent, valid))
-    assert calls == [("cudnn", 0)]
+    *parts, cotangent = (array.astype(np.float16) for array in (*parts, cotangent))
+    return parts, cotangent, valid
+
+
+@pytest.mark.parametrize("context", [nullcontext, jax.set_mesh], ids=["arguments", "set_mesh"])
+@pytest.mark.parametrize(("tokens", "masked"), [(40, False), (41, False), (41, True)])
+def test_cudnn_and_its_gradient_under_explicit_axes(cudnn, context, tokens, masked):
+    parts, cotangent, valid = half_inputs(tokens, masked)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    *sharded, sharded_cotangent, mask = jax.device_put([*parts, cotangent, valid], NamedSharding(mesh, jax.P("data")))
+    with context(mesh):
+        function = partial(attend, valid=mask if masked else None, implementation="cudnn")
+        ours = output_and_gradients(function, sharded, sharded_cotangent)
+    assert {array.sharding.spec[0] for array in ours} == {"data"}
+    assert_all_close(ours, pytorch_attention(parts, cotangent, valid), 3e-3)
+
+
+@pytest.mark.parametrize(("tokens", "masked"), [(40, False), (41, False), (41, True)])
+def test_cudnn_under_vmap_with_no_mask_or_a_shared_one(cudnn, tokens, masked):
+    parts, cotangent, valid = half_inputs(tokens, masked)
+    function = jax.vmap(partial(attend, valid=valid[:1] if masked else None, implementation="cudnn"))
+    ours = output_and_gradients(function, [part[:, None] for part in parts], cotangent[:, None])
+    assert_all_close([array[:, 0] for array in ours], pytorch_attention(parts, cotangent, valid[[0, 0]]), 3e-3)
+
+
+@pytest.mark.parametrize(("attention", "backend"), [("cudnn", "gpu"), ("chunked", "cpu")])
+def test_the_models_gradients_are_well_typed_under_explicit_axes(cudnn, monkeypatch, attention, backend):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    sizes = {"width": 16, "depth": 1, "heads": 2, "dtype": jnp.float16, "attention": attention, "drop_path": 0.1}
+    online = bh.Encoder(**sizes, geometry=GEOMETRY, patch_size=2, class_token=True, predictor_width=16)
+    predictor = bh.Predictor(**sizes, geometry=GEOMETRY, encoder_width=16)
+    signal, indices, valid = np.ones((2, 12, 200), "f4"), np.zeros((2, 7), "i4"), np.ones((2, 1200), bool)
+    cases = [
+        (bh.Jepa(encoder=online, predictor=predictor, target_encoder=online), (signal, indices, indices, None, valid)),
+        (bh.Classifier(**sizes, tokens=9, latents=2, classes=2), (np.ones((2, 9, 16), "f4"), valid[:, :5])),
+    ]
+    for model, inputs in cases:
+        variables = jax.eval_shape(model.init, jax.random.key(0), *inputs)
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+            gradient = jax.grad(lambda variables, *inputs, model=model: model.apply(variables, *inputs).sum())
+            shapes = jax.eval_shape(gradient, variables, *jax.device_put(inputs, jax.P("data")))
+        assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, variables)
 
 
 @pytest.mark.parametrize(("platform", "backend"), [("tpu", "tpu"), ("cuda", "gpu")])

@@ -84,6 +84,16 @@ def _chunked(
 
 
 def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array:
+    sharding = jax.typeof(query).sharding
+    if not sharding.mesh.explicit_axes:
+        return _cudnn_by_length(query, key, value, valid)
+    # The kernel's results have no sharding in their types, so the compiler partitions it instead.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        partitioned = jax.sharding.auto_axes(_cudnn_by_length, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        return jnp.asarray(partitioned(query, key, value, valid))
+
+
+def _cudnn_by_length(query: Array, key: Array, value: Array, valid: Array | None) -> Array:
     """cuDNN masks by length in linear memory, so the valid tokens move to the front, and back afterwards."""
     batch, tokens = query.shape[:2]
     if valid is None and tokens % 2 == 0:
@@ -95,6 +105,8 @@ def _cudnn(query: Array, key: Array, value: Array, valid: Array | None) -> Array
     padding = [(0, 0), (0, tokens % 2), (0, 0), (0, 0)]
     query, key, value = (jnp.pad(jnp.take_along_axis(x, order, axis=1), padding) for x in (query, key, value))
     lengths = jnp.maximum(valid.sum(1, dtype=jnp.int32), 1)
+    # Under `vmap` the kernel needs lengths that are mapped whenever the queries are. This changes no value.
+    lengths = jnp.where(query[:, 0, 0, 0] > 0, lengths, lengths)
     output = jax.nn.dot_product_attention(
         query, key, value, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
     )

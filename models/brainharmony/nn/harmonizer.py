@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from brainharmony.errors import InputError
 from brainharmony.nn.block import Layers
 from brainharmony.nn.masks import as_mask, mark_valid, without_nan_padding
-from brainharmony.nn.network import Network
+from brainharmony.nn.network import Network, for_each_sample
 
 
 class Fusion(Network, kw_only=True):
@@ -46,7 +46,7 @@ class Fusion(Network, kw_only=True):
         x = self.prepend_class_token(x) + self.table("pos_embed", 1, 1 + self.tokens)
         latents = self.table("latent_tokens", self.latents)
         latents += self.table("enc_latent_token_positional_embedding", self.latents)
-        x = jnp.concatenate([x, jnp.broadcast_to(latents, (len(x), *latents.shape))], axis=1)
+        x = jnp.concatenate([x, for_each_sample(latents, x, self.latents)], axis=1)
         x = self.run_blocks(x, mask, train)
         return jnp.concatenate([x[:, :1], x[:, 1 + self.tokens :]], axis=1)
 

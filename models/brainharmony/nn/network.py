@@ -94,8 +94,14 @@ class Network(Layers, kw_only=True):
 
     @nn.nowrap
     def prepend_class_token(self, x: Array) -> Array:
-        token = jnp.broadcast_to(self.table("cls_token", 1, 1), (len(x), 1, self.width))
-        return jnp.concatenate([token, x], axis=1)
+        return jnp.concatenate([for_each_sample(self.table("cls_token", 1, 1), x, 1), x], axis=1)
+
+
+def for_each_sample(table: Array, x: Array, rows: int) -> Array:
+    """Broadcast a table to `rows` tokens for each sample of `x`, sharded as `x` is under explicit mesh axes."""
+    sharding = jax.typeof(x).sharding
+    shape = (len(x), rows, x.shape[-1])
+    return jnp.broadcast_to(table, shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
 
 
 def _recomputed(block: Block, x: Array, valid: Array | None) -> Array:

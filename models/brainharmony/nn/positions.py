@@ -1,6 +1,7 @@
 """Position vectors of fMRI tokens: a half for the time window, and a half for the brain region."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -60,8 +61,13 @@ class Positions(Layers, kw_only=True):
 
 def _join_halves(tokens: Array, time_patches: int, regions: Array | None, width: int) -> Array:
     region, time = jnp.divmod(tokens, time_patches)
-    time_half = sincos(jnp.arange(time_patches), width // 2)[time]
-    # `take` gives NaN past the last region, where indexing would silently repeat it.
-    region_half = sincos(region, width // 2) if regions is None else jnp.take(regions, region, axis=0)
+    time_half = _rows(sincos(jnp.arange(time_patches), width // 2), time)
+    region_half = sincos(region, width // 2) if regions is None else _rows(regions, region)
     # Under `jit` an index cannot be refused, and a negative one names no position.
     return jnp.where(tokens[..., None] < 0, jnp.nan, jnp.concatenate([time_half, region_half], axis=-1))
+
+
+def _rows(table: Array, indices: Array) -> Array:
+    """An index past the last row gives NaN, where plain indexing would silently repeat that row."""
+    sharding = jax.typeof(indices).sharding
+    return table.at[indices].get(mode="fill", out_sharding=sharding if sharding.mesh.explicit_axes else None)

@@ -11,7 +11,7 @@ from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
 from brainharmony.nn.block import names_below
 from brainharmony.nn.masks import as_indices, as_mask, mark_valid
-from brainharmony.nn.network import Network, Size, preset_sizes
+from brainharmony.nn.network import Network, Size, for_each_sample, preset_sizes
 from brainharmony.nn.positions import Positions
 
 
@@ -85,8 +85,8 @@ class Predictor(Network, kw_only=True):
         if mask is not None:
             mask = mark_valid(jnp.take_along_axis(mask, indices, axis=1), before=class_tokens)
 
-        blanks = jnp.broadcast_to(self.table("mask_token", 1, 1), (*wanted.shape, self.width))
-        x = jnp.concatenate([self.linear("predictor_embed", self.width)(tokens), blanks], axis=1)
+        x = self.linear("predictor_embed", self.width)(tokens)
+        x = jnp.concatenate([x, for_each_sample(self.table("mask_token", 1, 1), x, wanted.shape[1])], axis=1)
         vectors = (positions or self.predictor_pos_embed).for_predictor(indices, time_patches)
         x += jnp.pad(vectors, [(0, 0), (class_tokens, 0), (0, 0)])
         x = self.run_blocks(x, mask, train, prefix="predictor_blocks")
