@@ -1,26 +1,75 @@
-"""Writing safetensors files without ever leaving half of one."""
+"""Writing safetensors files and tables through the gate, which replaces only an earlier file of the same kind."""
 
-import os
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-from safetensors.numpy import save
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import fluximport as fx
+from fluximport.storage.output import Kind, Output
+
+_FORMULA = re.compile(r"[=@]|[+-].*[(|!]")
+_Value = TypeVar("_Value")
 
 
-def write_safetensors(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def open_tensors(file: Output) -> fx.Checkpoint:
+    return fx.open_checkpoint(file.location, raw=True, storage_options=file.storage_options)
+
+
+def read_metadata(file: Output) -> Mapping[str, str]:
+    with open_tensors(file) as tensors:
+        return tensors.metadata
+
+
+def safetensors_kind(description: str, format_name: str) -> Kind:
+    return Kind(description, lambda old: read_metadata(old).get("format") == format_name)
+
+
+@dataclass(frozen=True)
+class TableFile:
+    """A table with a row for each subject, whose other columns all match the regular expression `columns`."""
+
+    file: Output
+    description: str
+    columns: str
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.description, self._has_our_header)
+
+    @property
+    def _separator(self) -> str:
+        return "," if self.file.suffix.lower() == ".csv" else "\t"
+
+    def _has_our_header(self, old: Output) -> bool:
+        line = old.read_bytes(1 << 17).split(b"\n")[0].split(b"\r")[0].decode(errors="replace")
+        names = next(csv.reader([line], delimiter=self._separator), [])
+        # The last name of a long line may be cut short.
+        ours = [re.fullmatch(self.columns, name) for name in names[1:4096]]
+        return names[:1] == ["participant_id"] and bool(ours) and all(ours)
+
+    def check(self) -> None:
+        self.file.check_file(self.kind)
+
+    def write(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
+        for row in (["participant_id", *header], *rows):
+            # A spreadsheet must not run a name as a formula.
+            writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row)
+        with self.file.write(self.kind) as stream:
+            stream.write(text.getvalue().encode(errors="replace"))
+
+
+def stored_json(metadata: Mapping[str, str], key: str, kind: type[_Value], file: object) -> _Value:
+    """A JSON value in a file's metadata. An absent one is empty, or zero."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The library's own writer would make the file private, whatever the umask.
-        partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
-        partial.replace(path)
-    except OSError as error:
-        raise fx.CheckpointError(f"{path}: cannot be written: {error}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+        value = json.loads(metadata[key]) if key in metadata else kind()
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, kind) or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
+        raise fx.CheckpointError(f"{file}: its metadata is damaged: {key} is {metadata[key][:60]!r}")
+    return value

@@ -6,7 +6,6 @@ import numpy as np
 from training_options import REFERENCE, REFERENCE_HEADS, make_parser, pick_samples, train
 
 import brainharmony as bh
-from brainharmony.checkpoints.parts import region_count
 from brainharmony.training import Run, random_masks, train_jepa
 
 
@@ -45,7 +44,9 @@ def fit(options: argparse.Namespace, run: Run) -> tuple[bh.Jepa, dict]:
     geometry = bh.read_geometry(*tables) if all(tables) else None
     checkpoint = options.checkpoint or REFERENCE / "harmonix_f.pth"
     model, variables = bh.load_jepa(checkpoint, geometry, heads, dtype=options.dtype, remat=options.remat)
-    regions = geometry.regions if geometry else region_count(checkpoint, "online", options.regions)
+    regions = geometry.regions if geometry else model.encoder.regions or options.regions
+    if regions is None or (not geometry and options.regions not in (None, regions)):
+        raise bh.InputError(f"{checkpoint}: " + (f"it is for {regions} regions" if regions else "it needs --regions"))
     if options.scans:
         scans = read_scans(options, geometry or regions)
     else:

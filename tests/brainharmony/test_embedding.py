@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 import brainharmony as bh
 import fluximport as fx
 from brainharmony.cli import main
+from tests.brainharmony.cohorts import SCANS, TOKENS, TR
 from tests.brainharmony.samples import (
     CONVERTED,
     REFERENCE,
@@ -18,14 +19,10 @@ from tests.brainharmony.samples import (
     TABLES,
     assert_close,
     encoder,
-    expected,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-# Five windows of 12 samples, for which the authors' code gave tokens.
-SCANS, TOKENS = expected(RELEASED)["signal_patch12"][:, 0], expected(RELEASED)["target_encoder_patch12"]
-TR = 48 * 0.735 / 12
 FILLED = np.tile(np.arange(18) < 5, 12)
 OPTIONS = [f"--tr={TR}", "--heads=4", *(f"--{name}={path}" for name, path in TABLES.items())]
 

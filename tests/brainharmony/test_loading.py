@@ -160,3 +160,46 @@ def test_another_network_beside_the_model_is_refused_and_bookkeeping_is_not(tmp_
         bh.load_harmonizer(saved(stored | {"adapter": {"weight": torch.ones(2)}}, tmp_path), heads=4)
     sections = state_dict(SECTIONS) | {"loss": torch.ones(())}
     assert_same_tree(bh.load_encoder(saved(sections, tmp_path), heads=4)[1], encoder(SECTIONS)[1])
+
+
+def test_a_pth_name_gets_a_file_that_pytorch_loads(tmp_path):
+    (tmp_path / "m.pth").write_bytes((REFERENCE.parents[1] / "released" / "classifier.safetensors").read_bytes())
+    bh.save_checkpoint(*jepa(), tmp_path / "m.pth")
+    renamed = {"decoder": "predictor", "encoder_ema": "target_encoder", "encoder": "encoder"}
+    wanted = {".".join([renamed[name.split(".")[0]], *name.split(".")[1:]]): value for name, value in without_tables()}
+    torch.testing.assert_close(dict(torch.load(tmp_path / "m.pth", weights_only=True)), wanted, rtol=0, atol=0)
+
+
+def without_tables():
+    return [(name, tensor) for name, tensor in state_dict().items() if ".emb_" not in name]
+
+
+@pytest.mark.parametrize("name", ["notes", "notes.safetensors", "notes.pth"])
+def test_saving_replaces_only_a_saved_model(tmp_path, name):
+    (tmp_path / name).write_text("notes")
+    with pytest.raises(fx.CheckpointError, match="it exists, and is not"):
+        bh.save_checkpoint(*jepa(), tmp_path / name)
+    assert (tmp_path / name).read_text() == "notes"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        bh.Classifier(
+            width=8, depth=1, heads=2, tokens=3, latents=2, classes=1, head_widths=(5,), class_names=("a", "é")
+        ),
+        bh.Harmonizer(width=8, depth=2, heads=4, tokens=3, latents=2, without_bias=frozenset(["blocks_1.attn.qkv"])),
+    ],
+    ids=["classifier", "harmonizer"],
+)
+def test_a_fresh_model_comes_back_with_its_heads_its_names_and_its_dtypes(tmp_path, model):
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 3, 8)))
+    variables = jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype(f"f{2 * min(leaf.ndim, 2)}"), shapes)
+    for _ in range(2):
+        bh.save_checkpoint(model, variables, tmp_path / "m.safetensors")
+    load = bh.load_classifier if isinstance(model, bh.Classifier) else bh.load_harmonizer
+    loaded, weights = load(tmp_path / "m.safetensors")
+    assert (loaded.heads, getattr(loaded, "class_names", ())) == (model.heads, getattr(model, "class_names", ()))
+    assert_same_tree(weights, variables)
+    assert load_file(tmp_path / "m.safetensors")["blocks.0.norm1.bias"].dtype == torch.float16

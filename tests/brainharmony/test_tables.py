@@ -98,10 +98,12 @@ def test_every_way_of_saving_gives_the_same_scan(
         as_text().replace("-", "\N{MINUS SIGN}"),
         as_text(header="from 1", index="names").removeprefix(","),
         as_text(index="names").replace("Left", "Région").encode("cp1252"),
+        "a," * 12 + "time\n" + as_text(np.column_stack([SCAN.T, 0.8 * np.arange(9)])),
+        "time" + ",a" * 12 + "\ns" + ",-" * 12 + "\n" + as_text(SCAN.T, index="seconds"),
         npy(SCAN.T.astype(">f8")),
         gzip.compress(npy(SCAN[None, None])),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_other_forms(tmp_path, content):
     np.testing.assert_array_equal(read(tmp_path, content), SCAN)
@@ -130,7 +132,23 @@ def test_safetensors_and_latent_files(tmp_path):
         bh.read_scan(tmp_path / "a", 12)
 
 
+def with_index(index, table=SCAN.T, corner=""):
+    header = ",".join([corner, *labels("names", table.shape[1])])
+    return "\n".join([header, *(",".join(map(str, [label, *row])) for label, row in zip(index, table, strict=True))])
+
+
+KEPT = np.array([0, 1, 2, 5, 6, 7, 9, 10, 11])
 BAD_SCANS = {
+    "labelled with gaps, as from '2' to '5'": with_index(KEPT),
+    "labelled with gaps, as from 'vol_2' to 'vol_5'": with_index([f"vol_{number}" for number in KEPT]),
+    "only rises, from 0 to 8.8": with_index((0.8 * KEPT).round(1)),
+    "only rises, from 0 to 7.92": with_index((0.72 * KEPT).round(2), SCAN.T[:, 1:]),
+    "only rises, from 0 to 6.6": with_index([0, 0.7, 1.6, 2.1, 3.3, 4, 4.9, 5.5, 6.6], SCAN.T[:, 1:], "Time (s)"),
+    "volume 1 has no values": with_index("abcdefghi", np.where(np.arange(9)[:, None], SCAN.T, np.nan)),
+    "regions have no values: number 3": npy(np.where(np.arange(12)[:, None] == 2, np.nan, SCAN)),
+    "sorted as text": ",".join(["LH_Vis_1", *sorted(f"LH_Cont_Par_{n}" for n in range(1, 12))])
+    + "\n"
+    + as_text(SCAN.T),
     "the table is square": as_text(np.tile(SCAN[:, :6], 2)),
     "needs 12 regions, but the table has 11 rows by 9 columns": as_text(SCAN[1:]),
     "line 3, column 2 is empty": with_cell(""),
@@ -178,6 +196,29 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
         return
     assert len(scan) == 2
     assert np.isfinite(scan).all()
+
+
+def test_what_is_left_out_as_labels_is_logged(tmp_path, caplog):
+    read(tmp_path, as_text())
+    assert not caplog.messages
+    read(tmp_path, with_index(range(9)).replace("\n5,", "\n,,,\n5,"))
+    assert caplog.messages[0].endswith("left out line 1, column 1 as labels, and the rows of empty cells at line 7")
+
+
+def test_an_atlas_that_numbers_out_of_order_and_a_smooth_signal_still_read(tmp_path):
+    names = [f"L_{name}" for name in "V1 V6 V2 V3 V4 V8 VMV1 VMV3 VMV2 4 1 2".split()]  # noqa: SIM905
+    scan = np.vstack([np.sin(np.arange(9, dtype=np.float32) / 5.5), SCAN[1:]])
+    np.testing.assert_array_equal(read(tmp_path, ",".join(names) + "\n" + as_text(scan.T), GEOMETRY), scan)
+
+
+def test_the_schaefer_atlas_must_be_in_its_17_network_order(tmp_path):
+    geometry, scan = bh.Geometry(np.ones((400, 1)), np.ones((400, 1))), np.resize(SCAN, (7, 400))
+    networks = ["VisCent", "SomMotA", "ContA", "DefaultB"]
+    names = [f"17Networks_{side}H_{network}_{n}" for side in "LR" for network in networks for n in range(1, 51)]
+    assert read(tmp_path, ",".join(names) + "\n" + as_text(scan), geometry).shape == (400, 7)
+    for wrong, message in [(names[200:] + names[:200], "out of order"), ([name[1:] for name in names], "7-network")]:
+        with pytest.raises(bh.InputError, match=message):
+            read(tmp_path, ",".join(wrong) + "\n" + as_text(scan), geometry)
 
 
 def test_rows_settles_a_square_table(tmp_path):

@@ -1,13 +1,20 @@
+import dataclasses
+
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import torch
 from flax.traverse_util import flatten_dict
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 import brainharmony as bh
+import fluximport as fx
 from brainharmony.training import Run, finetune_classifier, random_masks, start_classifier, train_jepa
 from tests.brainharmony.samples import REFERENCE, RELEASED, assert_close, expected, jepa
+from tests.test_released_files import CLASSIFIER as TINY
+from tests.test_released_files import SUBJECTS as TINY_SUBJECTS
+from tests.test_released_files import classifier_weights
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -87,3 +94,64 @@ def test_a_bad_batch_stops_the_run(batch, devices, message):
 def test_context_and_target_share_no_token():
     masks = random_masks(np.random.default_rng(0), 3, 60)
     assert [len(set(row)) for row in np.hstack([masks["context"], masks["target"]])] == [42] * 3
+
+
+def tiny_run(run, batches=lambda step: TINY_SUBJECTS, variables=None, **options):
+    return finetune_classifier(TINY, variables or classifier_weights(), batches, run, **options)
+
+
+def test_a_second_fold_in_the_same_folder_is_refused_and_a_true_resume_is_not(tmp_path):
+    run = Run(steps=4, directory=tmp_path, mesh=mesh(1), save_every=1)
+    paused = tiny_run(dataclasses.replace(run, stop_after=3))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3"]
+    with pytest.raises(bh.InputError, match="step 3 had other data"):
+        tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": TINY_SUBJECTS["tokens"] + (step == 2)})
+    tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": TINY_SUBJECTS["tokens"] * (1 + 1e-6)}, paused)
+    with pytest.warns(UserWarning, match="began with other weights"):
+        tiny_run(run, variables=jax.tree.map(np.negative, classifier_weights()))
+    random = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="other data each time"):
+        tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": random.normal(size=(2, 2, 4))})
+
+
+def test_a_runs_folder_is_resolved_and_a_url_that_orbax_lacks_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with pytest.raises(fx.CheckpointError, match="only in a local folder, or at a gs://"):
+        tiny_run(Run(steps=1, directory="memory://run", mesh=mesh(1)))
+    folders = []
+
+    def manager(folder, options):
+        assert options.max_to_keep is None
+        folders.append(folder)
+        raise InterruptedError
+
+    # Orbax is replaced, so that no bucket is opened.
+    monkeypatch.setattr(ocp, "CheckpointManager", manager)
+    for directory in ("~/run", f"file://{tmp_path}/home/new/../run/"):
+        with pytest.raises(InterruptedError):
+            tiny_run(Run(steps=1, directory=directory, mesh=mesh(1)))
+    assert folders == [str(tmp_path / "home" / "run")] * 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_labels_are_smoothed_as_pytorch_smooths_them():
+    losses = {}
+    tiny_run(Run(steps=1, mesh=mesh(1), report=losses.__setitem__), label_smoothing=0.3)
+    logits = torch.tensor(np.array(jax.jit(TINY.apply)(classifier_weights(), TINY_SUBJECTS["tokens"])))
+    assert_close(losses[1], torch.nn.functional.cross_entropy(logits, torch.arange(2), label_smoothing=0.3), 1e-6)
+
+
+def test_no_batch_is_compared_across_hosts(monkeypatch):
+    """`device_put` gathers a host array from every process, to compare them, when its sharding spans hosts."""
+    put, device_put = [], jax.device_put
+
+    def watched(arrays, sharding=None, **options):
+        if isinstance(sharding, NamedSharding) and any(sharding.spec):
+            put.append(arrays)
+        return device_put(arrays, sharding, **options)
+
+    monkeypatch.setattr(jax, "device_put", watched)
+    losses = {}
+    tiny_run(Run(steps=1, mesh=mesh(2), report=losses.__setitem__))
+    assert (put, list(losses)) == ([], [1])

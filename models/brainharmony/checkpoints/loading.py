@@ -36,7 +36,7 @@ def load_encoder(
         path: A checkpoint in the released, the converted or the training layout.
         geometry: From `read_geometry`. A checkpoint with sine-cosine positions needs none.
         part: `"target"`, the averaged encoder that the authors embed with, or `"online"`.
-        heads: The head count, which no shape gives; the width / 64 by default.
+        heads: The head count, which no shape gives; by default the saved one, or else the width / 64.
         **options: `dtype` (to compute in), `precision`, `remat`, `drop_path` and `attention`.
     """
     if part not in ("target", "online"):
@@ -66,9 +66,10 @@ def load_jepa(
         parts = Parts(path, checkpoint)
         online, predictor, target = parts["online"], parts["predictor"], parts["target"]
         parts.require_shared_positions()
+        predictor_heads = predictor.heads(None, "predictor_heads") or heads
         model = Jepa(
             encoder=Encoder(**encoder_fields(online, geometry, heads), **options),
-            predictor=Predictor(**predictor_fields(predictor, geometry, heads), **options),
+            predictor=Predictor(**predictor_fields(predictor, geometry, predictor_heads), **options),
             target_encoder=Encoder(**encoder_fields(target, geometry, heads), **options),
         )
         named = {"encoder": online, "predictor": predictor, "target_encoder": target}
@@ -80,7 +81,7 @@ def load_jepa(
 def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[T1Encoder, Variables]:
     """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint)
+        weights = Weights(str(path), checkpoint, checkpoint.metadata)
         model = T1Encoder(**t1_fields(weights, heads), **options)
         x, y, z = model.patch_shape
         return model, weights.load(model, rules.T1_ENCODER_RULES, _batch_of(1, x * model.tokens, y, z))
@@ -89,7 +90,7 @@ def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Op
 def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Harmonizer, Variables]:
     """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint)
+        weights = Weights(str(path), checkpoint, checkpoint.metadata)
         model = Harmonizer(**fusion_fields(weights, heads), **options)
         return model, weights.load(model, rules.HARMONIZER_RULES, _tokens_for(model))
 
@@ -97,7 +98,7 @@ def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Op
 def load_classifier(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Classifier, Variables]:
     """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint)
+        weights = Weights(str(path), checkpoint, checkpoint.metadata)
         model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)
         unread = [fx.skip("norm")] if model.pooled else []
         return model, weights.load(model, [*unread, *rules.CLASSIFIER_RULES], _tokens_for(model))

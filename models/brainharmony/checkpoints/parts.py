@@ -8,8 +8,7 @@ import numpy as np
 import fluximport as fx
 from brainharmony.aliases import Source
 from brainharmony.checkpoints.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
-from brainharmony.checkpoints.weights import Weights, open_weights
-from brainharmony.errors import InputError
+from brainharmony.checkpoints.weights import Weights
 
 Part = Literal["online", "predictor", "target"]
 
@@ -28,8 +27,8 @@ _SHARED = [f"{layer}.{leaf}" for layer in POSITION_LAYERS for leaf in ("weight",
 class Parts:
     """The networks in an open checkpoint. Anything unknown in it is an error, whichever part is wanted."""
 
-    def __init__(self, path: Source, checkpoint: Mapping[str, Any]) -> None:
-        self._path = path
+    def __init__(self, path: Source, checkpoint: fx.Checkpoint) -> None:
+        self._path, self._metadata = path, checkpoint.metadata
         self._tensors: dict[Part, dict[str, Any]] = {}
         self._prefixes: dict[Part, str] = {}
         unknown = set()
@@ -57,7 +56,7 @@ class Parts:
             other = {"online": "target", "target": "online"}.get(part)
             hint = f"; part={other!r} (--part {other}) loads that encoder alone" if other in self._tensors else ""
             raise fx.CheckpointError(f"{self._path}: there is no {_DESCRIPTIONS[part]}; it holds {present}{hint}")
-        return Weights(f"{self._path} ({self._prefixes[part]})", self._tensors[part])
+        return Weights(f"{self._path} ({self._prefixes[part]})", self._tensors[part], self._metadata)
 
     def require_shared_positions(self) -> None:
         for name in _SHARED:
@@ -85,20 +84,3 @@ class Parts:
             raise fx.CheckpointError(
                 f"{self._path}: the online encoder and the predictor share {what}, but its stored copies differ"
             )
-
-
-def region_count(path: Source, part: Literal["target", "online"], given: int | None) -> int:
-    """The number of regions of a checkpoint with sine-cosine positions. A wrong one would transpose a scan."""
-    with open_weights(path) as checkpoint:
-        encoder, name = Parts(path, checkpoint)[part], "pos_embed.emb_h_encoder"
-        if name not in encoder.tensors:
-            if given is None:
-                raise InputError(f"{path}: it does not store its number of regions; pass regions= (--regions)")
-            return given
-        encoder.shape(name, 2)
-        table = np.asarray(encoder.tensors[name])
-    # The stored time table has one token at time 0 for each region.
-    stored = int((table == table[0]).all(axis=1).sum())
-    if given not in (None, stored):
-        raise InputError(f"{path}: it is for {stored} regions, not {given}; leave out regions= (--regions)")
-    return stored

@@ -79,6 +79,6 @@ HARMONIZER_RULES = [
 CLASSIFIER_RULES = [
     *HARMONIZER_RULES,
     fx.norm("fc_norm"),
-    *(fx.linear(name) for name in ("head", "head.lin1", "head.lin2", "head.lin3")),
+    *(fx.linear(name) for name in ("head", "head.lin*")),
 ]
 """Rules for a classifier, with either head."""

@@ -1,25 +1,31 @@
 """Each module's attributes, read from the shapes of its tensors."""
 
+from itertools import count, takewhile
 from typing import Any
+
+import numpy as np
 
 from brainharmony.checkpoints.weights import Weights
 from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
+from brainharmony.files import stored_json
 
 
 def encoder_fields(weights: Weights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
     projection = "pos_embed.decoder_pos_embed_proj"
     return {
-        **weights.network_fields(heads),
+        **weights.network_fields(weights.heads(heads)),
         "geometry": _fitting_geometry(weights, "pos_embed", geometry),
         "patch_size": weights.shape("patch_embed.proj.weight", 4)[-1],
         "class_token": weights.has("cls_token"),
         "predictor_width": 2 * weights.shape(f"{projection}.weight", 2)[0] if weights.has(projection) else None,
+        "regions": _stored_regions(weights),
     }
 
 
 def predictor_fields(weights: Weights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
     encoder_width = weights.shape("predictor_embed.weight", 2)[1]
+    heads = weights.heads(heads, "predictor_heads")
     heads = weights.default_heads(encoder_width) if heads is None else heads
     return {
         **weights.network_fields(heads, blocks="predictor_blocks"),
@@ -32,7 +38,7 @@ def t1_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
     return {
         "patch_shape": weights.shape("patch_embed.proj.weight", 5)[2:],
         "tokens": weights.shape("pos_embed", 3)[1] - 1,
-        **weights.network_fields(heads),
+        **weights.network_fields(weights.heads(heads)),
     }
 
 
@@ -41,14 +47,24 @@ def fusion_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
         "latents": weights.shape("latent_tokens", 2)[0],
         "tokens": weights.shape("pos_embed", 3)[1] - 1,
         "input_width": weights.shape("pre_map.weight", 2)[1] if weights.has("pre_map") else None,
-        **weights.network_fields(heads),
+        **weights.network_fields(weights.heads(heads)),
     }
 
 
 def head_fields(weights: Weights) -> dict[str, Any]:
-    layers = ["head.lin1", "head.lin2", "head.lin3"] if weights.has("head.lin1") else ["head"]
+    layers = list(takewhile(weights.has, (f"head.lin{number}" for number in count(1)))) or ["head"]
     *hidden, classes = (weights.shape(f"{layer}.weight", 2)[0] for layer in layers)
-    return {"classes": classes, "head_widths": tuple(hidden), "pooled": weights.has("fc_norm")}
+    names = tuple(stored_json(weights.metadata, "class_names", list, weights.origin))
+    return {"classes": classes, "head_widths": tuple(hidden), "pooled": weights.has("fc_norm"), "class_names": names}
+
+
+def _stored_regions(weights: Weights) -> int | None:
+    stored = weights.tensors.get("pos_embed.emb_h_encoder")
+    if weights.has("pos_embed.grad_proj") or stored is None or len(stored.shape) != 2 or 0 in stored.shape:
+        return None
+    # The time table has one token at time 0 for each region.
+    table = np.asarray(stored)
+    return int((table == table[0]).all(axis=1).sum())
 
 
 def _fitting_geometry(weights: Weights, module: str, geometry: Geometry | None) -> Geometry | None:

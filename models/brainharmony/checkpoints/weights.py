@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
@@ -18,6 +17,11 @@ from brainharmony.errors import InputError
 
 _HEAD_WIDTH = 64
 _BOOKKEEPING = re.compile("optim|sched|scaler|rng|ema")
+_WORDING = {
+    "unused": "this model has no place for {source!r}",
+    "missing": "nothing in the file gives {target}",
+    "shape": "{source!r} gives {target} the shape {shape}, and it needs {wanted}",
+}
 
 
 @contextmanager
@@ -41,6 +45,7 @@ class Weights:
 
     origin: str
     tensors: Mapping[str, Any]
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def has(self, layer: str) -> bool:
         return any(name == layer or name.startswith(f"{layer}.") for name in self.tensors)
@@ -53,6 +58,14 @@ class Weights:
         if len(shape) != rank or 0 in shape:
             raise fx.CheckpointError(f"{self.origin}: {name} has shape {shape}, but must have {rank} non-empty axes")
         return shape
+
+    def heads(self, given: int | None, key: str = "heads") -> int | None:
+        """The head count that `save_checkpoint` stored, or else the one given."""
+        text = self.metadata.get(key, "")
+        stored = int(text) if re.fullmatch("[0-9]{1,6}", text) else None
+        if stored and given not in (None, stored):
+            raise InputError(f"{self.origin}: it has {stored} heads, not {given}; leave out heads= (--heads)")
+        return stored or given
 
     def network_fields(self, heads: int | None, blocks: str = "blocks") -> dict[str, Any]:
         """The attributes of `Network` that the shapes settle."""
@@ -79,38 +92,32 @@ class Weights:
         return width // _HEAD_WIDTH
 
     def refuse_unknown(self, rules: Sequence[fx.Rule]) -> None:
-        with self._naming_the_origin():
-            unknown = fx.plan_import(self.tensors, rules, unused="ignore").unused
-        if unknown:
-            raise fx.RuleError(f"{self.origin}: this model has no place for {sorted(unknown)}")
+        with self._explaining("Brain-Harmony model"):
+            fx.plan_import(self.tensors, rules)
 
     def load(
         self, model: nn.Module, rules: Sequence[fx.Rule], *example: jax.ShapeDtypeStruct, **static: Any
     ) -> Variables:
         """Import into float32 variables, checked against those that `model` makes for the example inputs."""
         like = jax.eval_shape(partial(model.init, **static), jax.random.key(0), *example)
-        wanted = {path: leaf.shape for path, leaf in flatten_dict(like, sep="/").items()}
-        with self._naming_the_origin():
-            plan = fx.plan_import(self.tensors, rules, dtype=np.float32, unused="ignore")
-        # fluximport would make these checks too, but advise rules and options that a loader does not take.
-        problems = [f"this model has no place for {name!r}" for name in plan.unused]
-        for row in plan.rows:
-            if (shape := wanted.pop(row.target, None)) is None:
-                problems.append(f"this model has no place for {row.sources[0]!r}")
-            elif shape != row.shape:
-                problems.append(f"{row.sources[0]!r} gives {row.target} the shape {row.shape}, and it needs {shape}")
-            elif row.dtype != np.float32:
-                problems.append(f"{row.sources[0]!r} holds {row.dtype}, not floating-point weights")
-        problems += [f"nothing in the file gives {path}" for path in wanted]
-        if problems:
-            raise fx.RuleError("\n  ".join([f"{self.origin}: it does not fit a {type(model).__name__}:", *problems]))
-        with self._naming_the_origin():
-            variables: Variables = plan.load()
+        with self._explaining(type(model).__name__):
+            plan = fx.plan_import(self.tensors, rules, like=like, dtype=np.float32)
+        # fluximport casts whole numbers, but here they could only be quantized codes.
+        for name in (row.sources[0] for row in plan.rows):
+            if not jax.dtypes.issubdtype(dtype := self.tensors[name].dtype, np.floating):
+                raise fx.RuleError(f"{self.origin}: {name!r} holds {dtype}, not floating-point weights")
+        variables: Variables = plan.load()
         return variables
 
     @contextmanager
-    def _naming_the_origin(self) -> Iterator[None]:
+    def _explaining(self, model: str) -> Iterator[None]:
+        """Word the problems again, since fluximport advises rules and options that a loader does not take."""
         try:
             yield
         except fx.RuleError as error:
-            raise fx.RuleError(f"{self.origin}: {error}") from None
+            problems = [problem for problem in error.problems if problem.kind != "unmatched_rule"]
+            known = [problem for problem in problems if problem.kind in _WORDING]
+            lines = [_WORDING[p.kind].format(source=p.source, target=p.target, **p.facts) for p in known]
+            lines += [str(error)] if not known or len(known) < len(problems) else []
+            message = "\n  ".join([f"{self.origin}: it does not fit a {model}:", *lines])
+            raise fx.RuleError(message, problems=error.problems) from None

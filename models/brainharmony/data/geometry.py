@@ -9,6 +9,7 @@ from brainharmony.aliases import Source
 from brainharmony.data.tables.reading import read_table
 from brainharmony.data.tables.table import Table
 from brainharmony.errors import InputError
+from brainharmony.messages import note
 
 
 # Compared by identity, so that a module that holds one can be hashed.
@@ -43,7 +44,7 @@ def read_geometry(gradients: Source, eigenmodes: Source) -> Geometry:
     >>> bh.read_geometry("gradients.csv", "eigenmodes.npy")
     Geometry(gradients=(12, 3), eigenmodes=(12, 5))
     """
-    first, second = read_table(gradients), read_table(eigenmodes)
+    first, second = _read_whole(gradients), _read_whole(eigenmodes)
     shared = set(first.values.shape) & set(second.values.shape)
     if not shared:
         raise InputError(
@@ -54,6 +55,15 @@ def read_geometry(gradients: Source, eigenmodes: Source) -> Geometry:
     if any(map(first.has_rows_in_another_order, second.row_labels)):
         raise InputError(f"{gradients} and {eigenmodes} name the same regions in different orders")
     return Geometry(first.values, second.values, second.row_names or first.row_names)
+
+
+def _read_whole(path: Source) -> Table:
+    table = read_table(path)
+    if table.hole:
+        raise InputError(f"{path}: {table.hole}")
+    if table.left_out:
+        note(f"{path}: left out {table.left_out}")
+    return table
 
 
 def _by_region(path: Source, table: Table, regions: int) -> Table:

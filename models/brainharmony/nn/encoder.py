@@ -23,6 +23,7 @@ class Encoder(Network, kw_only=True):
         patch_size: The window length, in samples, that the weights are for.
         class_token: Whether a class token leads the output.
         predictor_width: The width of the predictor that shares this encoder's positions, if any.
+        regions: The number of regions that a checkpoint with sine-cosine positions stores. It limits no input.
 
     >>> import jax, brainharmony as bh
     >>> model = bh.Encoder.preset("small", depth=1)
@@ -35,6 +36,7 @@ class Encoder(Network, kw_only=True):
     patch_size: int = 48
     class_token: bool = False
     predictor_width: int | None = None
+    regions: int | None = None
 
     def setup(self) -> None:
         self.pos_embed = Positions(

@@ -67,11 +67,18 @@ class Classifier(Fusion, kw_only=True):
         classes: The number of logits.
         pooled: Read the mean of the latent tokens, through `fc_norm`; otherwise the class token, through `norm`.
         head_widths: The hidden widths of the head, with ReLU after each; empty for one linear layer.
+        class_names: What the classes are called, if that is known. A single logit has two.
     """
 
     classes: int
     pooled: bool = True
     head_widths: tuple[int, ...] = ()
+    class_names: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.class_names and len(self.class_names) != max(self.classes, 2):
+            raise InputError(f"there are {len(self.class_names)} class names for {max(self.classes, 2)} classes")
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, tokens: ArrayLike, valid: ArrayLike | None = None, *, train: bool = False) -> Array:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from brainharmony.errors import InputError
 
 
-def _known_values(array: ArrayLike) -> NDArray[np.generic]:
+def known_values(array: ArrayLike) -> NDArray[np.generic]:
     """Those values that can be checked: under `jit`, or across processes, there are none."""
     leaves = jax.tree.leaves(array)
     if any(isinstance(a, jax.core.Tracer) or not getattr(a, "is_fully_addressable", True) for a in leaves):
@@ -22,7 +22,7 @@ def as_mask(valid: ArrayLike, batch: int, tokens: int | None = None) -> Array:
     mask = jnp.asarray(valid)
     if mask.ndim != 2 or len(mask) != batch or tokens not in (None, mask.shape[1]):
         raise InputError(f"valid has shape {mask.shape}, but must be ({batch}, {tokens or 'tokens'})")
-    if mask.dtype != bool and not np.isin(_known_values(valid), (0, 1)).all():
+    if mask.dtype != bool and not np.isin(known_values(valid), (0, 1)).all():
         raise InputError("valid must be True or 1 for a token, and False or 0 for padding; is it an additive mask?")
     return mask.astype(bool)
 
@@ -34,7 +34,7 @@ def as_indices(name: str, indices: ArrayLike, batch: int, tokens: int | None) ->
         raise InputError(
             f"{name} is {array.dtype} of shape {array.shape}, but must be token indices of shape ({batch}, count)"
         )
-    known = _known_values(indices).astype(np.int64)
+    known = known_values(indices).astype(np.int64)
     if (outside := known[(known < 0) | (known >= (tokens or np.inf))]).size:
         last = f" to {tokens - 1}" if tokens else ""
         raise InputError(f"{name} holds the index {outside[0]}, but the tokens count from 0{last}")

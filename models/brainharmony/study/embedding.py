@@ -1,20 +1,22 @@
 """One scan's embedding, and the file that holds it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
 from brainharmony.data.scans import WINDOWS, pad_scan
 from brainharmony.errors import InputError
-from brainharmony.files import write_safetensors
+from brainharmony.files import open_tensors, read_metadata, safetensors_kind
 from brainharmony.nn.encoder import Encoder
+from brainharmony.nn.t1_encoder import T1Encoder
+from fluximport.storage.output import Output, resolve_output
 
 _FORMAT = "brainharmony-embedding"
 _VERSION = "1"
@@ -22,13 +24,13 @@ _VERSION = "1"
 
 @dataclass(frozen=True)
 class Embedding:
-    """What the encoder makes of a scan.
+    """What an encoder makes of a scan. A T1 volume has a token for each cube, and all are valid.
 
     Attributes:
-        tokens: `[regions * windows, width]`, zero in the padded windows.
-        valid: `[regions * windows]`, False in the padded windows.
+        tokens: `[regions * windows, width]`, zero in the padded windows and the masked regions.
+        valid: `[regions * windows]`, False there.
         pooled: `[width]`, the mean of the valid tokens.
-        class_token: `[width]`, if the encoder has one.
+        class_token: `[width]`, if the fMRI encoder has one.
     """
 
     tokens: NDArray[np.float32]
@@ -38,50 +40,87 @@ class Embedding:
 
 
 @partial(jax.jit, static_argnames=("model", "patch_size"))
-def _encode(model: Encoder, variables: Variables, signal: jax.Array, patch_size: int) -> jax.Array:
-    return jax.numpy.asarray(model.apply(variables, signal[None], patch_size))[0]
+def _encode(
+    model: Encoder, variables: Variables, signal: jax.Array, patch_size: int, valid: jax.Array | None
+) -> jax.Array:
+    mask = None if valid is None else valid[None]
+    return jax.numpy.asarray(model.apply(variables, signal[None], patch_size, mask))[0]
+
+
+@partial(jax.jit, static_argnames="model")
+def _encode_volume(model: T1Encoder, variables: Variables, voxels: jax.Array) -> jax.Array:
+    return jax.numpy.asarray(model.apply(variables, voxels[None, None]))[0]
 
 
 def embed_scan(
     model: Encoder, variables: Variables, scan: ArrayLike, *, tr: float, windows: int = WINDOWS
 ) -> Embedding:
     """Embed `[regions, samples]`, whose repetition time is `tr` seconds. Padded windows cost nothing."""
+    return embed_regions(model, variables, scan, None, tr=tr, windows=windows)
+
+
+def embed_regions(
+    model: Encoder, variables: Variables, scan: ArrayLike, present: NDArray[np.bool_] | None, *, tr: float, windows: int
+) -> Embedding:
+    """As `embed_scan`, but no token attends to a region that `present` marks False."""
     signal, valid, patch_size = pad_scan(scan, tr=tr, windows=windows)
     # No valid token attends to the padding, and no position depends on the scan's length.
     filled = int(valid[:windows].sum())
-    output = np.asarray(_encode(model, variables, signal[:, : filled * patch_size], patch_size), np.float32)
-    if not np.isfinite(output).all():
-        raise InputError("the embedding is not finite; the weights hold NaN, or the dtype is too narrow")
+    mask = None if present is None else np.repeat(present, filled)
+    output = np.asarray(_encode(model, variables, signal[:, : filled * patch_size], patch_size, mask), np.float32)
     tokens = np.zeros((len(valid), model.width), np.float32)
     tokens[valid] = output[int(model.class_token) :]
-    pooled = tokens[valid].mean(axis=0, dtype=np.float64).astype(np.float32)
-    return Embedding(tokens, valid, pooled, output[0] if model.class_token else None)
+    if present is not None:
+        valid &= np.repeat(present, windows)
+        tokens[~valid] = 0
+    return _with_pooled(tokens, valid, output[0] if model.class_token else None)
 
 
-def write_embedding(path: Path, embedding: Embedding, metadata: dict[str, str]) -> None:
-    arrays = {name: array for name, array in vars(embedding).items() if array is not None}
-    write_safetensors(path, arrays, {"format": _FORMAT, "format_version": _VERSION, **metadata})
+def embed_volume(model: T1Encoder, variables: Variables, voxels: NDArray[np.float32]) -> Embedding:
+    tokens = np.asarray(_encode_volume(model, variables, voxels), np.float32)
+    return _with_pooled(tokens, np.ones(len(tokens), bool), None)
 
 
-def read_metadata(path: Source) -> dict[str, str]:
-    try:
-        with safe_open(path, "np") as file:
-            metadata: dict[str, str] = file.metadata() or {}
-    except SafetensorError as error:
-        raise fx.CheckpointError(f"{path}: it is no safetensors file: {error}") from None
-    return metadata
+def _with_pooled(
+    tokens: NDArray[np.float32], valid: NDArray[np.bool_], class_token: NDArray[np.float32] | None
+) -> Embedding:
+    if not all(np.isfinite(array).all() for array in (tokens, class_token) if array is not None):
+        raise InputError("the embedding is not finite; the weights hold NaN, or the dtype is too narrow")
+    return Embedding(tokens, valid, tokens[valid].mean(axis=0, dtype=np.float64).astype(np.float32), class_token)
+
+
+def write_embedding(file: Output, embedding: Embedding, metadata: dict[str, str]) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in vars(embedding).items() if array is not None}
+    with file.write(safetensors_kind("an embedding", _FORMAT)) as stream:
+        stream.write(save(arrays, {"format": _FORMAT, "format_version": _VERSION, **metadata}))
+
+
+def list_embeddings(folder: Output) -> tuple[dict[str, Mapping[str, str]], list[str]]:
+    """The metadata of each embedding in a folder by its file's name, and the safetensors files that do not open."""
+    found, damaged = {}, []
+    for name in sorted(folder.files()):
+        if name.endswith(".safetensors") and not name.startswith("._"):
+            try:
+                if (metadata := read_metadata(folder / name)).get("format") == _FORMAT:
+                    found[name] = metadata
+            except fx.CheckpointError:
+                damaged.append(name)
+    return found, damaged
 
 
 def read_embedding(path: Source) -> Embedding:
     """Read a file that `embed` wrote."""
-    metadata = read_metadata(path)
-    if metadata.get("format") != _FORMAT:
-        raise fx.CheckpointError(f"{path}: it is not an embedding that brainharmony wrote")
-    if (version := metadata.get("format_version")) != _VERSION:
-        raise fx.CheckpointError(
-            f"{path}: its format version is {version!r}, and this release reads {_VERSION}; upgrade fluximport"
-        )
-    arrays = fx.read_state_dict(path, raw=True)
-    if missing := {"tokens", "valid", "pooled"} - set(arrays):
-        raise fx.CheckpointError(f"{path}: it lacks {', '.join(sorted(missing))}")
+    file = resolve_output(path)
+    if not file.exists():
+        raise FileNotFoundError(f"{path}: there is no such file")
+    with open_tensors(file) as tensors:
+        if tensors.metadata.get("format") != _FORMAT:
+            raise fx.CheckpointError(f"{path}: it is not an embedding that brainharmony wrote")
+        if (version := tensors.metadata.get("format_version")) != _VERSION:
+            raise fx.CheckpointError(
+                f"{path}: its format version is {version!r}, and this release reads {_VERSION}; upgrade fluximport"
+            )
+        if missing := {"tokens", "valid", "pooled"} - set(tensors):
+            raise fx.CheckpointError(f"{path}: it lacks {', '.join(sorted(missing))}")
+        arrays = {name: np.array(tensor) for name, tensor in tensors.items()}
     return Embedding(arrays["tokens"], arrays["valid"], arrays["pooled"], arrays.get("class_token"))

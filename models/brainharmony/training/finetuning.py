@@ -38,6 +38,7 @@ def finetune_classifier(
     learning_rate: float = 5e-4,
     weight_decay: float = 0.05,
     layer_decay: float = 0.65,
+    label_smoothing: float = 0.0,
 ) -> Variables:
     """Minimise cross-entropy with AdamW, and return the new variables. `pos_embed` stays fixed.
 
@@ -50,14 +51,17 @@ def finetune_classifier(
         learning_rate: The head's, at the peak of a warm-up and cosine schedule.
         weight_decay: For matrices only.
         layer_decay: Each block's rate is this share of the next one's, and the embeddings come before them all.
+        label_smoothing: The share of each label that is spread over all classes. The authors use 0.1.
     """
+    if not 0 <= label_smoothing < 1:
+        raise InputError(f"label_smoothing is {label_smoothing}, but must be a share from 0 to below 1")
     optimizer = optax.adamw(warmup_cosine(learning_rate, run.steps), weight_decay=weight_decay, mask=matrices)
 
     def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
         def mean_loss(params: Any) -> jax.Array:
             inputs = {name: array for name, array in batch.items() if name != "labels"}
             logits = model.apply({"params": params}, **inputs, train=True, rngs={"dropout": key})
-            return _cross_entropy(jnp.asarray(logits, jnp.float32), batch["labels"])
+            return _cross_entropy(jnp.asarray(logits, jnp.float32), batch["labels"], label_smoothing)
 
         loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
         updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
@@ -81,14 +85,16 @@ def finetune_classifier(
         "drop_path": model.drop_path,
         "heads": model.heads,
         "dtype": jnp.dtype(model.dtype).name,
+        "label_smoothing": label_smoothing or None,
     }
     return {"params": fit(update, state, checked, run, settings)["params"]}
 
 
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def _cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, max(logits.shape[1], 2)), smoothing)
     if logits.shape[1] == 1:
-        return jnp.mean(optax.sigmoid_binary_cross_entropy(logits[:, 0], labels))
-    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+        return jnp.mean(optax.sigmoid_binary_cross_entropy(logits[:, 0], targets[:, 1]))
+    return jnp.mean(optax.softmax_cross_entropy(logits, targets))
 
 
 def _rate_share(name: str, depth: int, decay: float) -> float:

@@ -27,7 +27,8 @@ class Run:
 
     Attributes:
         steps: The length of the whole run, which the schedules span.
-        directory: Where Orbax keeps the latest state. A run resumes from what it finds there.
+        directory: Where Orbax keeps the latest state: a local folder, or a `gs://` URL. A run resumes from what
+            it finds there, and refuses a run with other settings or data.
         save_every: The number of steps between saves. The last step is always saved.
         stop_after: Pause once this many of the steps are done.
         seed: The seed of stochastic depth.
@@ -77,9 +78,11 @@ def fit(update: Update, state: Any, batches: Batches, run: Run, settings: dict[s
     with jax.set_mesh(mesh), Snapshots(run.directory, settings) as snapshots:
         # A copy, since each step gives up its input's buffers and the caller's must survive.
         state = jax.tree.map(jnp.copy, jax.device_put(state, replicated))
-        done, state = snapshots.resume(state)
+        done, state = snapshots.resume(state, batches)
         for step in range(done, last):
-            batch = jax.device_put(_splittable(batches(step), mesh.size), split)
+            batch = _splittable(batches(step), mesh.size)
+            snapshots.record(step, batch)
+            batch = {name: _place(array, split) for name, array in batch.items()}
             key = jax.random.fold_in(jax.random.key(run.seed), step)
             state, device_loss = compiled(state, batch, step, key)
             if not math.isfinite(loss := float(device_loss)):
@@ -89,6 +92,14 @@ def fit(update: Update, state: Any, batches: Batches, run: Run, settings: dict[s
             if run.report is not None:
                 run.report(step + 1, loss)
     return state
+
+
+def _place(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Each host takes its own rows. `device_put` would first gather every host's whole array, to compare them."""
+    if isinstance(array, jax.Array) and (sharding.is_fully_addressable or not array.is_fully_addressable):
+        return jnp.asarray(jax.device_put(array, sharding))
+    host = np.asarray(array)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
 
 def _splittable(batch: Batch, devices: int) -> Batch:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from brainharmony.data.tables.table import TableError
+from brainharmony.data.content import ContentError
 
 _MISSING = re.compile(
     r"|[-?.]|[+-]?(nan|inf|infinity)|n/?a|null|none|missing|censored|scrubbed|excluded|#(n/a|nv|[a-z/0]+[!?])",
     re.IGNORECASE,
 )
+_TIME_NAME = re.compile(r"(time|times|timestamp|seconds|onset|volume|frame|index)([ _(\[].{0,8})?", re.IGNORECASE)
 _EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
 
 
@@ -27,6 +28,15 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
 
 
+def is_missing(cell: str) -> bool:
+    """Whether a cell says that it has no value. An infinite value is a fault, and does not."""
+    return bool(_MISSING.fullmatch(cell)) and "inf" not in cell.lower()
+
+
+def names_time(cell: str) -> bool:
+    return bool(_TIME_NAME.fullmatch(cell))
+
+
 def is_word(cell: str) -> bool:
     """Whether a cell is a name: neither a number nor a way to say that one is missing."""
     return not is_number(cell) and not _MISSING.fullmatch(cell)
@@ -41,7 +51,7 @@ def decimal_mark(cells: Sequence[str]) -> str:
         return ","
     if any("." in cell for cell in cells):
         return "."
-    raise TableError(
+    raise ContentError(
         f"the comma in {with_comma[0]!r} could mark decimals or thousands; "
         "save the table with decimal points and no thousands separator"
     )

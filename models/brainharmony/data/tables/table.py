@@ -1,17 +1,16 @@
 """A table of numbers, and which of its axes the regions run along."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from brainharmony.data.content import ContentError
+
 Names = tuple[str, ...]
-
-
-class TableError(Exception):
-    """What is wrong with a table. `read_table` adds the file's name."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,22 @@ class Table:
     row_labels: tuple[Names, ...] = ()
     """Each column of labels, such as region names and hemispheres."""
     column_labels: tuple[Names, ...] = ()
+    hole: str = ""
+    """Where the first NaN is, if whole rows or columns are missing. No other value is NaN."""
+    left_out: str = ""
+    """Which lines and columns of a text file are not among the values."""
+    is_text: bool = False
+    tr: float | None = None
+    """The repetition time of a CIFTI file, whose rows are known to be regions."""
 
     def __post_init__(self) -> None:
         for axis, labels in (("rows", self.row_labels), ("columns", self.column_labels)):
             for names in filter(_misnumbered, labels):
-                raise TableError(f"its {axis} are numbered but out of order, from {list(names[:4])}; sort them")
+                raise ContentError(f"its {axis} are numbered but out of order, from {list(names[:4])}; sort them")
 
     def transposed(self) -> Self:
-        return type(self)(np.ascontiguousarray(self.values.T), self.column_labels, self.row_labels)
+        values = np.ascontiguousarray(self.values.T)
+        return replace(self, values=values, row_labels=self.column_labels, column_labels=self.row_labels)
 
     @property
     def row_names(self) -> Names:
@@ -40,6 +47,15 @@ class Table:
     @property
     def size(self) -> str:
         return "{} rows by {} columns of numbers".format(*self.values.shape)
+
+
+def describe_holes(values: NDArray[np.float32], missing: NDArray[np.bool_], describe: Callable[[int, int], str]) -> str:
+    """Refuse any value that is not finite, unless its whole row or column is `missing`; then describe the first."""
+    bad = ~np.isfinite(values)
+    stray = bad & ~missing.all(axis=0) & ~missing.all(axis=1, keepdims=True)
+    if stray.any() or bad.all():
+        raise ContentError(describe(*np.argwhere(stray if stray.any() else bad)[0]))
+    return describe(*np.argwhere(bad)[0]) if bad.any() else ""
 
 
 def _misnumbered(names: Names) -> bool:

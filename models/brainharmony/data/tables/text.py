@@ -8,8 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from brainharmony.data.tables.cells import decimal_mark, describe_bad_cell, is_number, is_word, parse_number
-from brainharmony.data.tables.table import Names, Table, TableError
+from brainharmony.data.content import ContentError
+from brainharmony.data.tables.cells import (
+    decimal_mark,
+    describe_bad_cell,
+    is_missing,
+    is_number,
+    is_word,
+    names_time,
+    parse_number,
+)
+from brainharmony.data.tables.table import Names, Table, describe_holes
+from brainharmony.messages import listing
 
 # A comma may be a decimal mark and a space part of a name, so they are tried last.
 _SEPARATORS = "\t;|, "
@@ -24,14 +34,14 @@ def parse_text(text: str) -> Table:
     lines = re.split(r"\r\n|\r|\n", text.replace("\N{MINUS SIGN}", "-").rstrip("\x1a"))
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip() and line[:2] != "# "]
     if not numbered:
-        raise TableError("it is empty")
+        raise ContentError("it is empty")
     separator = _find_separator([line for _, line in numbered])
     rows = [_Row(number, cells) for number, line in numbered if any(cells := _split(line, separator))]
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     start = next((index for index, row in enumerate(rows) if not _is_heading(row.cells, width)), len(rows))
     header, body = rows[start - 1].cells if start else [], rows[start:]
     if not body:
-        raise TableError("it holds no rows of numbers")
+        raise ContentError("it holds no rows of numbers")
 
     grid = _as_grid(body)
     if separator == ",":
@@ -41,16 +51,26 @@ def parse_text(text: str) -> Table:
     top, left, right = _find_numbers(grid, values, header)
     with np.errstate(over="ignore"):
         numbers = values[top:, left:right].astype(np.float32)
-    if not np.isfinite(numbers).all():
-        row, column = np.argwhere(~np.isfinite(numbers))[0] + (top, left)
-        problem = describe_bad_cell(grid[row, column], mark)
-        raise TableError(f"the cell at line {body[row].line}, column {column + 1} {problem}")
+
+    def describe(row: int, column: int) -> str:
+        problem = describe_bad_cell(grid[top + row, left + column], mark)
+        return f"the cell at line {body[top + row].line}, column {left + column + 1} {problem}"
+
+    missing = np.isnan(numbers)
+    missing[missing] = [is_missing(cell) for cell in grid[top:, left:right][missing]]
+    hole = describe_holes(numbers, missing, describe)
     _refuse_codes(numbers)
     columns = [tuple(column) for column in (*grid[top:, :left].T, *grid[top:, right:].T) if any(column)]
     # A header may lack the cells above the row names.
     headers = [tuple(cells[left:right] if len(cells) >= right else cells) for _, cells in rows[:start]]
     headers = [names for names in (*headers, *map(tuple, grid[:top, left:right])) if len(names) == right - left]
-    return Table(numbers, _telling(columns), _telling(headers))
+    dropped = [f"line {row.line}" for row in rows[: start + top]]
+    dropped += [f"column {at + 1}" for at in (*range(left), *range(right, grid.shape[1])) if any(grid[:, at])]
+    left_out = [f"{listing(dropped)} as labels"] if dropped else []
+    filled = {row.line for row in body}
+    if empty := [number for number, _ in numbered if body[top].line < number < body[-1].line and number not in filled]:
+        left_out.append(f"the rows of empty cells at line {listing(empty)}")
+    return Table(numbers, _telling(columns), _telling(headers), hole, ", and ".join(left_out), is_text=True)
 
 
 def _telling(labels: list[Names]) -> tuple[Names, ...]:
@@ -65,7 +85,7 @@ def _refuse_codes(numbers: NDArray[np.float32]) -> None:
         for edge, at in (("first", 0), ("last", -1)):
             could_be_ids = len(table) > 2 and table.shape[1] >= 6 and whole[at].all() and np.ptp(table[at])
             if could_be_ids and np.delete(whole, at, axis=0).mean() < 0.1:
-                raise TableError(
+                raise ContentError(
                     f"its {edge} {line} of numbers holds only whole ones, so it could be labels or data; "
                     "remove it, or save the table as .npy"
                 )
@@ -87,12 +107,13 @@ def _find_separator(lines: list[str]) -> str:
         numeric = [len(row) > 1 and 2 * sum(map(is_word, row)) <= len(row) and any(row) for row in rows]
         if 2 * sum(numeric) >= max(len(sample), 1):
             return separator
-    raise TableError("it holds no columns of numbers separated by commas, tabs, semicolons, bars or spaces")
+    raise ContentError("it holds no columns of numbers separated by commas, tabs, semicolons, bars or spaces")
 
 
 def _is_heading(cells: list[str], width: int) -> bool:
     """A title or a header has words and few numbers. A row of data with one bad cell must not pass as one."""
-    return any(map(is_word, cells)) and 2 * sum(map(is_number, cells)) < width - 1
+    numbers = sum(is_number(cell) or cell.lower() in ("n/a", "na", "nan") for cell in cells)
+    return any(map(is_word, cells)) and 2 * numbers < width - 1
 
 
 def _as_grid(body: list[_Row]) -> NDArray[np.object_]:
@@ -102,7 +123,7 @@ def _as_grid(body: list[_Row]) -> NDArray[np.object_]:
         if index == 0 and cells == [str(number) for number in range(1, width)]:
             cells = ["", *cells]  # R writes no header cell above its row names.
         if len(cells) < width or any(cells[width:]):
-            raise TableError(f"line {line} has {len(cells)} cells, but the other rows have {width}")
+            raise ContentError(f"line {line} has {len(cells)} cells, but the other rows have {width}")
         grid[index] = cells[:width]
     return grid
 
@@ -111,7 +132,7 @@ def _refuse_split_decimals(grid: NDArray[np.object_]) -> None:
     """Unquoted `0,05,1,25` would pass as twice as many whole numbers, but for the zeros that lead some."""
     cells = grid[:, 1:].ravel().tolist()
     if not any("." in cell for cell in cells) and any(re.fullmatch("0[0-9]+|-0", cell) for cell in cells):
-        raise TableError("commas mark both its columns and its decimals; save it with decimal points")
+        raise ContentError("commas mark both its columns and its decimals; save it with decimal points")
 
 
 def _find_numbers(grid: NDArray[np.object_], values: NDArray[np.float64], header: list[str]) -> tuple[int, int, int]:
@@ -119,12 +140,14 @@ def _find_numbers(grid: NDArray[np.object_], values: NDArray[np.float64], header
     left, right = 0, grid.shape[1]
     while left < right and _is_names(grid[:, right - 1]):
         if any(header[right - 1 : right]) and not any(grid[:, right - 1]):
-            raise TableError(f"column {right}, {header[right - 1][:40]!r}, is empty")
+            raise ContentError(f"column {right}, {header[right - 1][:40]!r}, is empty; write n/a in a missing region")
+        right -= 1
+    if len(header) >= right > 1 and names_time(header[right - 1]) and _is_even_ramp(values[:, right - 1]):
         right -= 1
     while left < right and _is_names(grid[:, left]):
         left += 1
     if left == right:
-        raise TableError("it holds no columns of numbers")
+        raise ContentError("it holds no columns of numbers")
     # The corner cell of a header may be empty, or name a column of row numbers.
     corner = int(np.isnan(values[0, left]))
     top = int(_is_numbering(values[:, left + corner : right]))

@@ -1,0 +1,150 @@
+"""A folder of embeddings, joined by subject."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainharmony.data.axes import out_of_order
+from brainharmony.data.bids import ScanPath
+from brainharmony.data.participants import subject_key
+from brainharmony.data.tables.table import Names
+from brainharmony.errors import InputError
+from brainharmony.files import TableFile, stored_json
+from brainharmony.messages import differences, listing, note
+from brainharmony.nn.harmonizer import Fusion
+from brainharmony.study.embedding import list_embeddings, read_embedding
+from fluximport.storage.output import Output
+
+# In the order of the harmonizer's input.
+_MODALITIES = ("fmri", "t1")
+Sample = tuple[str, ...]
+"""The names of the embeddings that make one input of the harmonizer."""
+
+
+@dataclass
+class Subject:
+    name: str
+    files: dict[str, list[str]]
+    """The names of its embeddings, by modality."""
+
+
+def feature_table(file: Output) -> TableFile:
+    return TableFile(file, "a table of features", "(?:fmri|t1)_[0-9]+")
+
+
+def region_names(metadata: Mapping[str, str], file: str) -> Names:
+    return tuple(stored_json(metadata, "regions", list, file))
+
+
+class Cohort:
+    """Embeddings that are all alike: `settings` has the checkpoint and the settings of each modality."""
+
+    def __init__(self, folder: Output) -> None:
+        self.folder = folder
+        self.metadata, damaged = list_embeddings(folder)
+        if damaged:
+            raise InputError(f"{folder}: {listing(damaged)} cannot be read; remove them, and embed those scans again")
+        if not self.metadata:
+            raise InputError(f"{folder}: it holds no embeddings; make them with `brainharmony embed`")
+        self.subjects: dict[str, Subject] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
+        firsts: dict[Any, str] = {}
+        for name, stored in self.metadata.items():
+            modality, settings = stored.get("modality", "fmri"), _settings(stored, name)
+            if changes := differences(self.settings.setdefault(modality, settings), settings):
+                raise InputError(
+                    f"{folder}: it mixes unlike embeddings. From {firsts[modality]} to {name}: {changes}. "
+                    "Embed all scans alike, or keep each kind in its own folder"
+                )
+            firsts.setdefault(modality, name)
+            stem = name.removesuffix(".safetensors")
+            subject = stored.get("subject") or ScanPath.of(f"/{name}").subject or stem
+            if (first := firsts.setdefault((subject, stored.get("place_id", name)), name)) != name:
+                raise InputError(f"{folder}: {first} and {name} claim to be one scan of {subject}; remove one")
+            entry = self.subjects.setdefault(subject_key(subject), Subject(subject, defaultdict(list)))
+            entry.files[modality].append(name)
+        self.subjects = dict(sorted(self.subjects.items()))
+        self.modalities = [modality for modality in _MODALITIES if modality in self.settings]
+        for name, problem in out_of_order(
+            {name: region_names(old, name) for name, old in self.metadata.items()}
+        ).items():
+            raise InputError(f"{folder / name}: {problem}")
+        if "checkpoint" not in self.settings.get("fmri", {"checkpoint": ""}):
+            warnings.warn(f"{folder}: its embeddings record no checkpoint, so a mix would go unnoticed", stacklevel=2)
+
+    def write_features(self, table: TableFile) -> None:
+        """Write each subject's pooled vectors, averaged over its scans. An absent modality is `n/a`."""
+        pooled = {name: read_embedding(self.folder / name).pooled for name in self.metadata}
+        widths = {self.metadata[name].get("modality", "fmri"): len(vector) for name, vector in pooled.items()}
+        rows = []
+        for subject in self.subjects.values():
+            row: list[Any] = [subject.name]
+            for modality in self.modalities:
+                vectors = [pooled[name] for name in subject.files[modality]]
+                row += list(np.mean(vectors, axis=0)) if vectors else ["n/a"] * widths[modality]
+            rows.append(row)
+        table.write([f"{modality}_{at}" for modality in self.modalities for at in range(widths[modality])], rows)
+        self._note_incomplete("have n/a in the table")
+
+    def samples(self) -> dict[str, list[Sample]]:
+        """Each complete subject's inputs: every fMRI scan, with the T1 volume of its session, or the only one."""
+        self._note_incomplete("are left out")
+        samples: dict[str, list[Sample]] = {}
+        for key, subject in self.subjects.items():
+            if all(subject.files[modality] for modality in self.modalities):
+                scans = subject.files[self.modalities[0]]
+                both = len(self.modalities) == 2
+                samples[key] = [(name, self._t1_for(name, subject)) if both else (name,) for name in scans]
+        if not samples:
+            raise InputError(f"{self.folder}: no subject has both modalities; name the files or folders sub-LABEL")
+        return samples
+
+    def read(self, samples: Sequence[Sample], model: Fusion) -> dict[str, NDArray[Any]]:
+        """Read a batch of the model's `tokens` and `valid`."""
+        shape = (model.tokens, model.input_width or model.width)
+        tokens, valid = np.empty((len(samples), *shape), np.float32), np.empty((len(samples), shape[0]), bool)
+        for row, sample in enumerate(samples):
+            parts = [read_embedding(self.folder / name) for name in sample]
+            shapes = [part.tokens.shape for part in parts]
+            if sum(count for count, _ in shapes) != shape[0] or any(width != shape[1] for _, width in shapes):
+                raise InputError(
+                    f"the model takes {shape[0]} tokens of width {shape[1]}, fMRI then T1, but {listing(sample)} in "
+                    f"{self.folder} hold {listing(shapes)}; check --windows and --t1-checkpoint of `brainharmony embed`"
+                )
+            tokens[row] = np.concatenate([part.tokens for part in parts])
+            valid[row] = np.concatenate([part.valid for part in parts])
+        return {"tokens": tokens, "valid": valid}
+
+    def content_ids(self, subject: str) -> set[str]:
+        """The digests of the scans that make a subject's samples."""
+        names = self.subjects[subject].files[self.modalities[0]]
+        return {self.metadata[name].get("content_id") or self.metadata[name].get("scan_id", name) for name in names}
+
+    def contents(self, subject: str) -> list[list[str | None]]:
+        """What tells a subject's embeddings from others of the same settings."""
+        names = [name for kind in self.modalities for name in self.subjects[subject].files[kind]]
+        return [[name, *map(self.metadata[name].get, ("content_id", "patch_size"))] for name in names]
+
+    def _t1_for(self, scan: str, subject: Subject) -> str:
+        session, volumes = self.metadata[scan].get("session"), subject.files["t1"]
+        fitting = [name for name in volumes if self.metadata[name].get("session") == session] or volumes
+        if len(fitting) > 1:
+            raise InputError(f"{self.folder}: {scan} could go with any of {listing(fitting)}; keep one of them")
+        return fitting[0]
+
+    def _note_incomplete(self, outcome: str) -> None:
+        for modality in self.modalities:
+            if lacking := [subject.name for subject in self.subjects.values() if not subject.files[modality]]:
+                note(f"{listing(lacking)}: these subjects have no {modality} embedding, and {outcome}")
+
+
+def _settings(stored: Mapping[str, str], file: str) -> dict[str, Any]:
+    if "settings" not in stored:
+        # All that the first release recorded.
+        return {name: stored.get(name) for name in ("part", "windows")}
+    return stored_json(stored, "settings", dict, file) | ({"grid": stored["grid"]} if "grid" in stored else {})

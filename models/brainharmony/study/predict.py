@@ -1,0 +1,110 @@
+"""Each subject's class, from a fine-tuned classifier."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Unpack
+
+import jax
+import numpy as np
+
+import fluximport as fx
+from brainharmony.aliases import Source, Variables
+from brainharmony.checkpoints.loading import load_classifier
+from brainharmony.data.participants import read_labels
+from brainharmony.errors import InputError
+from brainharmony.files import TableFile, stored_json
+from brainharmony.messages import differences, listing, note
+from brainharmony.nn.harmonizer import Classifier
+from brainharmony.nn.network import Options
+from brainharmony.study.cohort import Cohort, Sample
+from brainharmony.study.digests import text_id
+from brainharmony.study.metrics import score
+from fluximport.storage.output import Output, resolve_output
+
+Scores = dict[str, float | None]
+
+
+def predict(
+    classifier: Source,
+    embeddings: Source,
+    *,
+    out: Source,
+    participants: Source | None = None,
+    label: str | None = None,
+    heads: int | None = None,
+    **options: Unpack[Options],
+) -> Scores:
+    """Write each subject's prediction. With labels, score the subjects that the classifier was not trained on."""
+    if (participants is None) != (label is None):
+        raise InputError("give both --participants and --label, or neither")
+    table = prediction_table(resolve_output(out))
+    table.check()
+    labels = {} if participants is None or label is None else read_labels(participants, label)
+    model, variables = load_classifier(classifier, heads, **options)
+    with fx.open_checkpoint(classifier) as checkpoint:
+        stored = checkpoint.metadata
+    cohort = Cohort(resolve_output(embeddings))
+    if trained_on := stored_json(stored, "embeddings", dict, classifier):
+        if trained_on.keys() != cohort.settings.keys():
+            changes = f"the modalities were {listing(trained_on)} and are now {listing(cohort.modalities)}"
+        else:
+            changes = "; ".join(filter(None, (differences(old, cohort.settings[m]) for m, old in trained_on.items())))
+        if changes:
+            raise InputError(f"{embeddings}: these are unlike the embeddings that {classifier} learnt from: {changes}")
+    elif labels:
+        note(f"{classifier} does not record its training subjects, so the scores may include them")
+    samples = cohort.samples()
+    scans, names = (set(stored_json(stored, key, list, classifier)) for key in ("trained_scans", "trained_subjects"))
+    # A name alone is weak evidence, since every cohort has a sub-01.
+    seen = {subject for subject in samples if cohort.content_ids(subject) & scans}
+    namesakes = [
+        subject for subject in samples if subject in labels and subject not in seen and text_id(subject) in names
+    ]
+    if namesakes:
+        warnings.warn(
+            f"{listing(cohort.subjects[subject].name for subject in namesakes)}: subjects of these names were trained "
+            "on, with other scans. If they are the same people, the scores are too good",
+            stacklevel=2,
+        )
+    if labels and not labels.keys() & samples.keys() - seen:
+        note(f"{participants} labels no subject that was held out, so there are no scores")
+    return write_predictions(table, model, variables, cohort, samples, labels, seen)
+
+
+def prediction_table(file: Output) -> TableFile:
+    return TableFile(file, "a table of predictions", "predicted|label|held_out|p_.+")
+
+
+def write_predictions(
+    table: TableFile,
+    model: Classifier,
+    variables: Variables,
+    cohort: Cohort,
+    samples: Mapping[str, list[Sample]],
+    labels: Mapping[str, str],
+    seen: set[str],
+) -> Scores:
+    """A subject's probabilities are the mean over its scans."""
+    classes = list(model.class_names or map(str, range(max(model.classes, 2))))
+    if unknown := sorted({labels[subject] for subject in samples if subject in labels} - set(classes)):
+        raise InputError(f"the labels {listing(map(repr, unknown))} are not among the classes {listing(classes, 20)}")
+
+    @jax.jit
+    def classify(variables: Variables, batch: dict[str, jax.Array]) -> jax.Array:
+        logits = jax.numpy.asarray(model.apply(variables, batch["tokens"], batch["valid"]), np.float32)[0]
+        # One logit is the log odds of the second class.
+        return jax.nn.softmax(jax.numpy.pad(logits, (len(classes) - model.classes, 0)))
+
+    chances, rows = {}, []
+    for subject, inputs in samples.items():
+        name = cohort.subjects[subject].name
+        chances[subject] = mean = np.mean([classify(variables, cohort.read([one], model)) for one in inputs], axis=0)
+        if not np.isfinite(mean).all():
+            raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
+        held_out = "no" if subject in seen else "yes"
+        rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out, *mean])
+    table.write(["predicted", "label", "held_out", *(f"p_{name}" for name in classes)], rows)
+    if not (scored := [subject for subject in samples if subject in labels and subject not in seen]):
+        return {}
+    truth = np.array([classes.index(labels[subject]) for subject in scored])
+    return score(truth, np.array([chances[subject] for subject in scored]))

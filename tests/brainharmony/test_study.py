@@ -1,0 +1,202 @@
+"""The three commands, on a made-up cohort."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import brainharmony as bh
+from brainharmony.cli import main
+from brainharmony.data.participants import read_labels
+from brainharmony.study.finetune import held_out_subjects
+from brainharmony.study.metrics import score
+from brainharmony.study.predict import prediction_table
+from fluximport.storage.output import resolve_output
+from tests.brainharmony.cohorts import EMBED, T1_CHECKPOINT, write_cohort
+from tests.brainharmony.samples import REFERENCE, RELEASED, TABLES, assert_close
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "tests" / "released" / "study"
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def read_tsv(path):
+    with Path(path).open() as file:
+        return {row["participant_id"]: row for row in csv.DictReader(file, delimiter="\t")}
+
+
+def test_the_manuals_study_recovers_a_planted_effect(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_cohort(Path("cohort"), 24)
+    files = {
+        "harmonix-f/model.pth": REFERENCE / RELEASED,
+        "harmonix-s/model.pth": T1_CHECKPOINT,
+        "harmonizer/model.pth": REFERENCE / "harmonizer.pth",
+        "gradient_mapping_400.csv": TABLES["gradients"],
+        "schaefer400_roi_eigenmodes.csv": TABLES["eigenmodes"],
+    }
+    small = {
+        "embed": "--heads 4 --windows 5",
+        "finetune": "--heads 4 --folds 3 --steps 60 --batch-size 6 --learning-rate 0.003",
+        "predict": "",
+    }
+    manual = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "brainharmony.md").read_text(), re.DOTALL)[1]
+    commands = re.findall(r"^brainharmony (\w+) (.*)", manual.replace("\\\n", ""), re.MULTILINE)
+    assert [name for name, _ in commands] == list(small)
+    for name, words in commands:
+        assert main([name, *(str(files.get(word, word)) for word in shlex.split(f"{words} {small[name]}"))]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.count("8 held-out subjects: accuracy 1.000, F1 1.000, AUC 1.000") == 2
+    assert "warning" not in printed.err
+
+    record, predictions = json.loads(Path("run/study.json").read_text()), read_tsv("predictions.tsv")
+    assert sorted(record["trained"] + record["held_out"]) == list(predictions) == list(read_tsv("features.tsv"))
+    assert [name for name, row in predictions.items() if row["held_out"] == "yes"] == record["held_out"]
+    assert read_tsv("run/predictions.tsv") == {name: predictions[name] for name in record["held_out"]}
+    assert all(
+        predictions[name]["predicted"] == ["patient", "control"][int(name[4:]) % 2] for name in record["held_out"]
+    )
+
+    # The same through the public functions: fMRI tokens, then T1 tokens.
+    model, variables = bh.load_classifier("run/classifier.safetensors")
+    assert (model.heads, model.class_names) == (4, ("control", "patient"))
+    parts = [
+        bh.read_embedding(f"embeddings/sub-01_{name}.safetensors") for name in ("task-rest_run-1_timeseries", "T1w")
+    ]
+    logits = jax.jit(model.apply)(
+        variables, np.concatenate([part.tokens for part in parts])[None], parts[0].valid[None]
+    )
+    assert_close(float(predictions["sub-01"]["p_patient"]), jax.nn.softmax(logits[0])[1])
+
+
+@pytest.fixture
+def study(tmp_path):
+    """A released study of four subjects: `paused` stopped after one of three steps, and `finished` did not."""
+    with chdir(shutil.copytree(SAMPLE, tmp_path / "study")):
+        yield
+
+
+def finetune(*extra):
+    words = "finetune harmonizer.safetensors embeddings --participants participants.tsv --label group --out paused"
+    return main([*words.split(), *"--folds 2 --steps 3 --batch-size 1 --learning-rate 0.05".split(), *extra])  # noqa: SIM905
+
+
+def predict(embeddings="embeddings", out="out.tsv"):
+    return main(["predict", "finished/classifier.safetensors", embeddings, "--out", out])
+
+
+def assert_predicts_as_released(path):
+    ours = read_tsv(path)
+    for name, row in read_tsv("finished/predictions.tsv").items():
+        assert_close(float(ours[name]["p_patient"]), float(row["p_patient"]), 1e-4)
+
+
+def test_a_released_study_resumes_and_its_classifier_predicts(study, capsys):
+    assert finetune() == 0
+    assert re.findall(r"step (\d)/3", capsys.readouterr().out) == ["2", "3"]
+    assert_predicts_as_released("paused/predictions.tsv")
+    assert predict() == 0
+    assert_predicts_as_released("out.tsv")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--fold=2"], "holds another run: fold was 1 of 2 and is now 2 of 2"),
+        (["--steps=4"], "steps was 3 and is now 4"),
+        (["--fold=3"], "no fold 3 of 2"),
+        (["--label=age"], "two classes with two subjects each"),
+        (["--label=sex"], "no column 'sex'; its columns are participant_id, age, group"),
+        (["--heads=2"], "it has 1 heads, not 2"),
+        (["--out=memory://run"], "Orbax keeps a run only"),
+    ],
+)
+def test_another_fold_or_a_bad_option_is_refused(study, capsys, extra, message):
+    before = Path("paused/study.json").read_bytes()
+    assert finetune(*extra) == 1
+    assert message in capsys.readouterr().err
+    assert Path("paused/study.json").read_bytes() == before
+
+
+def test_unlike_embeddings_are_refused_by_training_and_prediction(study, capsys):
+    write_cohort(Path("cohort"), 2)
+    bh.embed(REFERENCE / RELEASED, "cohort", out="other", scale="zscore", t1_checkpoint=T1_CHECKPOINT, **EMBED)
+    assert predict("other") == 1
+    assert "scale was robust and is now zscore" in capsys.readouterr().err
+    shutil.copytree("other", "embeddings", dirs_exist_ok=True)
+    assert finetune("--out=new") == 1
+    assert "mixes unlike embeddings" in capsys.readouterr().err
+
+
+def test_predictions_do_not_replace_the_participants(study, capsys):
+    assert predict(out="participants.tsv") == 1
+    assert "is not a table of predictions" in capsys.readouterr().err
+    assert Path("participants.tsv").read_bytes() == (SAMPLE / "participants.tsv").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["out.tsv", "out.csv"])
+def test_a_table_replaces_itself_and_holds_no_formula(tmp_path, name):
+    for _ in range(2):
+        prediction_table(resolve_output(tmp_path / name)).write(["predicted", 'p_a, "b"'], [["sub-01", "=A1", -0.5]])
+    assert re.split("[,\t]", (tmp_path / name).read_text().splitlines()[1]) == ["sub-01", "'=A1", "-0.5"]
+
+
+def test_the_folds_share_out_every_subject_and_every_class():
+    labels = {f"{number:02}": "abbb"[number % 4] for number in range(20)}
+    folds = [held_out_subjects(labels, 5, fold, seed=0) for fold in range(1, 6)]
+    assert sorted(subject for fold in folds for subject in fold) == list(labels)
+    assert all(sorted(map(labels.get, fold)) == list("abbb") for fold in folds)
+    assert held_out_subjects(labels, 5, 1, seed=1) != folds[0]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_scores_are_scikit_learns(classes):
+    random = np.random.default_rng(classes)
+    truth, chances = random.integers(classes, size=50), random.multinomial(8, [1 / classes] * classes, 50) / 8
+    assert score(truth, chances) == pytest.approx(
+        {
+            "subjects": 50,
+            "accuracy": metrics.accuracy_score(truth, chances.argmax(1)),
+            "f1": metrics.f1_score(truth, chances.argmax(1), average="macro"),
+            "auc": metrics.roc_auc_score(truth, chances[:, 1] if classes == 2 else chances, multi_class="ovr"),
+        }
+    )
+    assert score(truth * 0, chances)["auc"] is None
+
+
+PARTICIPANTS = "participant_id\tgroup\nsub-01\tcontrôle\nsub-02\tn/a\n03\tpatient\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PARTICIPANTS.encode("utf-8-sig"),
+        PARTICIPANTS.replace("\n", "\r\n").encode("utf-16"),
+        ("Cohort A\n\n" + PARTICIPANTS.replace("\t", "; ").replace("group", "Group") + ";\n").encode(),
+    ],
+)
+def test_participants_as_spreadsheets_save_them(write, content):
+    assert read_labels(write(content), "group") == {"01": "contrôle", "03": "patient"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (PARTICIPANTS.encode("cp1252"), "line 2 .* UTF-8"),
+        (PARTICIPANTS.encode() + b"sub-03\tother\n", "line 5 gives sub-03 the label 'other'"),
+        (PARTICIPANTS.encode() + b"sub-04\tPatient\n", "would be two classes"),
+        (PARTICIPANTS.encode() + b"sub-04\n", "line 5 has 1 cells"),
+        (b"id\tgroup\n", "no tab-separated header with participant_id"),
+    ],
+)
+def test_unclear_participants_are_refused(write, content, message):
+    with pytest.raises(bh.InputError, match=message):
+        read_labels(write(content), "group")
