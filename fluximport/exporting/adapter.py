@@ -20,7 +20,7 @@ from fluximport.loading.arguments import Unused, check_choices
 from fluximport.rules import Rule
 from fluximport.rules.values import Misfit, Value
 from fluximport.storage.output import resolve_output
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor
 from fluximport.text import listing
 
 _SLAB_ELEMENTS = 1 << 22
@@ -166,8 +166,8 @@ def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
 def _is_as_imported(original: LazyTensor, leaf: LazyTensor) -> bool:
     """Whether a cast is all that separates the two. A computed value may or may not have been rounded first."""
     for candidate in (original.astype(leaf.dtype), original):
-        slabs = (tensor.slabs(_SLAB_ELEMENTS * tensor.dtype.itemsize) for tensor in (candidate, leaf))
-        pairs = ((first.read().astype(leaf.dtype), second.read()) for first, second in zip(*slabs, strict=True))
-        if all(first.tobytes() == second.tobytes() for first, second in pairs):
-            return True
+        with Copier([candidate, leaf]) as copier:
+            slabs = (copier.slabs(tensor, _SLAB_ELEMENTS * tensor.dtype.itemsize) for tensor in (candidate, leaf))
+            if all(a.astype(leaf.dtype).tobytes() == b.tobytes() for a, b in zip(*slabs, strict=True)):
+                return True
     return False

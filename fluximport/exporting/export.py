@@ -177,7 +177,7 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
             "Give it those values, leave those names out of it, or declare a tied weight with fx.tie."
         )
     tensors = rounding.cast(dict(template) | copied | exact, template, dtype)
-    rounding.warn_about_erased_changes(exact, tensors, template)
+    rounding.warn_about_erased_changes(exact, tensors, template, leaves.values())
     return Weights(tensors, template, exact.keys())
 
 

@@ -1,6 +1,6 @@
 """The dtypes of an export, and the warning for training that they round away."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fluximport.checkpoint import read_state_dict
 from fluximport.errors import warn
 from fluximport.loading import outputs
-from fluximport.tensors import LazyTensor, is_floating, widened
+from fluximport.tensors import LazyTensor, is_floating, needs_whole_inputs, widened
 from fluximport.tensors.casts import is_lossless
 from fluximport.text import listing
 
@@ -38,33 +38,45 @@ def cast(
 
 
 def warn_about_erased_changes(
-    exact: Mapping[str, LazyTensor], written: Mapping[str, LazyTensor], template: Mapping[str, LazyTensor]
+    exact: Mapping[str, LazyTensor],
+    written: Mapping[str, LazyTensor],
+    template: Mapping[str, LazyTensor],
+    leaves: Iterable[LazyTensor],
 ) -> None:
     """Estimate, from a corner of each narrowed tensor, how much of its distance from the template the cast undoes."""
-    corners = {
-        name: _corner(tuple(map(min, tensor.shape, template[name].shape)))
+    held = {leaf.dtype for leaf in leaves}
+    narrowed = [
+        name
         for name, tensor in exact.items()
-        if is_floating(tensor.dtype)
-        and is_floating(written[name].dtype)
-        and not is_lossless(tensor.dtype, written[name].dtype)
+        if _narrows(tensor.dtype, written[name].dtype)
+        and any(_narrows(dtype, written[name].dtype) for dtype in held)
         and tensor.size
         and template[name].problem is None
-    }
-    # In one call, so that requests to a server overlap.
-    bases = read_state_dict({name: _wide(template[name], corner) for name, corner in corners.items()}, raw=True)
-    changed = erased = 0.0
-    dtypes: dict[str, None] = {}
-    for (name, corner), base in zip(corners.items(), bases.values(), strict=True):
-        moved, share = _erased(base, _wide(exact[name], corner).read(), template[name].dtype, written[name].dtype)
-        changed += moved * exact[name].size
-        erased += moved * exact[name].size * share
-        if share:
-            dtypes[written[name].dtype.name] = None
-    if erased > changed / 2:
-        warn(
-            f"rounding to {listing(list(dtypes))} returns about {erased / changed:.0%} of the trained values to what "
-            "they are in the template. Pass dtype='float32' to keep the training."
-        )
+    ]
+    # A corner of an `apply` costs another whole call, so those count only if no other tensor shows any training.
+    for is_costly in (False, True):
+        names = [name for name in narrowed if needs_whole_inputs(exact[name]) == is_costly]
+        corners = {name: _corner(tuple(map(min, exact[name].shape, template[name].shape))) for name in names}
+        # In one call, so that requests to a server overlap.
+        bases = read_state_dict({name: _wide(template[name], corners[name]) for name in names}, raw=True)
+        changed = erased = 0.0
+        for name in names:
+            new = _wide(exact[name], corners[name]).read()
+            moved, share = _erased(bases[name], new, template[name].dtype, written[name].dtype)
+            changed += moved * exact[name].size
+            erased += moved * exact[name].size * share
+        if erased > changed / 2:
+            dtypes = listing(sorted({written[name].dtype.name for name in names}))
+            warn(
+                f"rounding to {dtypes} returns about {erased / changed:.0%} of the trained values to what they are "
+                "in the template. Pass dtype='float32' to keep the training."
+            )
+        if changed:
+            return
+
+
+def _narrows(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    return is_floating(source) and is_floating(target) and not is_lossless(source, target)
 
 
 def _corner(shape: tuple[int, ...]) -> list[slice]:

@@ -256,6 +256,21 @@ def test_training_that_rounding_erases_draws_a_warning_and_dtype_keeps_it(tmp_pa
         exported(tmp_path, params | {"w": base + step * normal(64, 64)}, rules, template)
 
 
+def test_an_inverse_runs_again_only_if_nothing_else_shows_what_rounding_erases(tmp_path):
+    calls = []
+    step = fx.apply(np.negative, lambda w: calls.append(w) or -w)
+    template = {"a": torch.randn(64).bfloat16(), "b": torch.randn(64).bfloat16()}
+    rules = [fx.param("a", [step]), fx.param("b")]
+    base = {"a": -template["a"].float().numpy(), "b": template["b"].float().numpy()}
+    trained = {name: array + 1e-5 for name, array in base.items()}
+    exported(tmp_path, trained, rules, template, dtype="float32")
+    with pytest.warns(UserWarning, match="rounding to bfloat16"):
+        exported(tmp_path, trained, rules, template)
+    assert len(calls) == 2
+    with pytest.warns(UserWarning, match="rounding to bfloat16"):
+        exported(tmp_path, base | {"a": trained["a"]}, rules, template)
+
+
 def test_arithmetic_in_a_rule_does_not_pass_for_training(tmp_path):
     template = {"w": (0.1 * torch.randn(256)).bfloat16()}
     rules = [fx.param("w", [fx.apply(lambda w: w.astype(np.float32) * 3.3, lambda w: w / 3.3)])]
