@@ -128,8 +128,8 @@ def import_torch_ckpt(
     Args:
         source: Anything that `open_checkpoint` takes: a path, a URL, an open checkpoint or a mapping of arrays.
         rules: A list of rules, such as `linear` and `rename`.
-        like: The model to fill: a pytree of arrays or shapes, a `blueprint` of a linen module, an NNX module, or
-            a function that builds one. With the last three, rules are inferred for what no rule claims.
+        like: The model to fill: a pytree of arrays or shapes, a `blueprint`, an NNX or Equinox module, or a
+            function that builds one. With the last three, rules are inferred for what no rule claims.
         dtype: The dtype of the floating leaves, or a function from a leaf's path to that (or to None).
             By default `like` decides, or else the file.
         sharding: A `Sharding`, a matching pytree of them, a function `(path, ShapeDtypeStruct) -> Sharding`, or a

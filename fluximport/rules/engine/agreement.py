@@ -6,7 +6,7 @@ import numpy as np
 
 from fluximport.errors import RuleError
 from fluximport.rules.values import Value
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor
 from fluximport.tensors.casts import common_dtype
 from fluximport.text import listing
 
@@ -20,8 +20,10 @@ def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     dtype = common_dtype({first.dtype, second.dtype})
     if first.shape != second.shape or dtype is None:
         return False
-    pairs = zip(first.astype(dtype).slabs(_SLAB_BYTES), second.astype(dtype).slabs(_SLAB_BYTES), strict=True)
-    return all(np.array_equal(a.read(), b.read(), equal_nan=True) for a, b in pairs)
+    tensors = [first.astype(dtype), second.astype(dtype)]
+    with Copier(tensors) as copier:
+        pairs = zip(*(copier.slabs(tensor, _SLAB_BYTES) for tensor in tensors), strict=True)
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
 
 def check_agreement(pairs: Iterable[tuple[Value, Value]]) -> None:
