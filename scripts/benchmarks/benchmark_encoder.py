@@ -59,15 +59,20 @@ def write_checkpoint(setup: Setup) -> None:
     save_file(tensors, setup.folder / "model.safetensors")
 
 
-def pytorch(setup: Setup) -> Callable[[], np.ndarray]:
+def pytorch(
+    setup: Setup, windows: int = WINDOWS, device: str = "cpu", dtype: str = "float32"
+) -> Callable[[], np.ndarray]:
     import torch
     from safetensors.torch import load_file
     from torch.nn import functional
 
-    weights = {name: tensor.clone() for name, tensor in load_file(setup.folder / "model.safetensors").items()}
-    tables = {name: torch.from_numpy(table) for name, table in np.load(setup.folder / "geometry.npz").items()}
-    angles = torch.arange(WINDOWS)[:, None] * 10000 ** (-torch.arange(WIDTH // 4) / (WIDTH // 4))
-    times = torch.cat([angles.sin(), angles.cos()], 1).repeat(REGIONS, 1)
+    def placed(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, getattr(torch, dtype), copy=True)
+
+    weights = {name: placed(tensor) for name, tensor in load_file(setup.folder / "model.safetensors").items()}
+    tables = {name: placed(torch.from_numpy(table)) for name, table in np.load(setup.folder / "geometry.npz").items()}
+    angles = torch.arange(windows)[:, None] * 10000 ** (-torch.arange(WIDTH // 4) / (WIDTH // 4))
+    times = placed(torch.cat([angles.sin(), angles.cos()], 1).repeat(REGIONS, 1))
 
     def layer(name: str, x: torch.Tensor) -> torch.Tensor:
         weight, bias = weights[f"encoder_ema.{name}.weight"], weights[f"encoder_ema.{name}.bias"]
@@ -79,15 +84,15 @@ def pytorch(setup: Setup) -> Callable[[], np.ndarray]:
     def run() -> np.ndarray:
         mixed = sum(layer(f"pos_embed.{name}", table) for name, table in tables.items()) / 2
         regions = 2 * (mixed - mixed.min()) / (mixed.max() - mixed.min()) - 1
-        x = layer("patch_embed.proj", torch.from_numpy(SIGNAL).view(1, -1, PATCH))
-        x = x + torch.cat([times, regions.repeat_interleave(WINDOWS, 0)], 1)
+        x = layer("patch_embed.proj", placed(torch.from_numpy(SIGNAL[..., : windows * PATCH])).reshape(1, -1, PATCH))
+        x = x + torch.cat([times, regions.repeat_interleave(windows, 0)], 1)
         for block in (f"blocks.{index}" for index in range(setup.depth)):
             fused = layer(f"{block}.attn.qkv", layer(f"{block}.norm1", x)).unflatten(-1, (3, HEADS, -1))
             attended = functional.scaled_dot_product_attention(*fused.permute(2, 0, 3, 1, 4))
             x = x + layer(f"{block}.attn.proj", attended.transpose(1, 2).flatten(2))
             hidden = functional.gelu(layer(f"{block}.mlp.fc1", layer(f"{block}.norm2", x)))
             x = x + layer(f"{block}.mlp.fc2", hidden)
-        return layer("norm", x)[0].numpy()
+        return layer("norm", x)[0].float().cpu().numpy()
 
     return run
 
