@@ -18,6 +18,7 @@ Array = NDArray[Any]
 
 # A table for each tile pays where the tile has this many times more values than the table.
 _TABLE_GAIN = 8
+_BUFFER_SIZE = 256
 
 
 @dataclass(frozen=True)
@@ -116,4 +117,8 @@ def _apply(operation: np.ufunc, values: Array, per_tile: Array, rows: Array, col
             per_tile, count, size = per_tile.take(tiles, axis), len(tiles), 1
         shape += [count, size]
     blocks = values.reshape(shape)
-    operation(blocks, per_tile[:, None, :, None], out=blocks)
+    # NumPy would copy the numbers into a long buffer first, which can take ten times as long as the arithmetic.
+    # Leaving the block restores the size.
+    with np.errstate():
+        np.setbufsize(_BUFFER_SIZE)
+        operation(blocks, per_tile[:, None, :, None], out=blocks)
