@@ -81,7 +81,8 @@ def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> 
 
 def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unused, missing: Missing) -> Any:
     slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
-    extra = [name for name in saved.tensors if name not in slots and name not in target.carried]
+    numbers = {name: None for name in target.numbers if name in saved.tensors and not saved.tensors[name].shape}
+    extra = [name for name in saved.tensors if name not in slots and name not in numbers]
     if extra and not slots:
         # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
         unused, missing = "error", "error"
@@ -119,7 +120,8 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
         values[slots[name]] = (
             jax.random.wrap_key_data(array, impl=_implementation(own)) if is_random_key(own) else array
         )
-    return target.finish(target.tree(values))
+    fetched = saved.fetch(numbers) if numbers else {}
+    return target.finish(target.tree(values, {name: as_lazy(value).read().item() for name, value in fetched.items()}))
 
 
 def _implementation(key: Any) -> Any:

@@ -4,6 +4,7 @@ import json
 import resource
 import signal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +63,17 @@ def test_an_nnx_module_comes_back_with_its_statistics_and_random_state(path):
     fx.save_params(model, path)
     assert jax.random.key_data(fx.load_params(path)["layers"][2]["rngs"]["key"]).shape == (2,)
     np.testing.assert_array_equal(fx.load_params(path, like=Model)(normal(5, 4)), model(normal(5, 4)))
+
+
+def test_an_equinox_module_gets_its_numbers_from_the_file_and_its_functions_from_like(path):
+    class Counted(eqx.Module):
+        weight: jax.Array
+        step: int
+        activation: object
+
+    fx.save_params(Counted(jnp.ones(2), 12, jnp.tanh), path)
+    loaded = fx.load_params(path, like=Counted(jnp.zeros(2), 0, jnp.tanh))
+    assert (loaded.weight.tolist(), loaded.step, type(loaded.step), loaded.activation) == ([1, 1], 12, int, jnp.tanh)
 
 
 def test_an_optax_state_comes_back_through_like(path):
