@@ -86,10 +86,10 @@ def computed(
 
 def constant(value: float, shape: Sequence[int], dtype: np.dtype[Any], name: str = "a constant") -> LazyTensor:
     """One value throughout. If `dtype` cannot hold it exactly, it is rounded and checked when it is read."""
-    given = np.array(value)
+    given = np.array(float(value) if isinstance(value, int) and abs(value) >= 1 << 63 else value)
     with np.errstate(all="ignore"):
         rounded = given.astype(dtype)
-        kept = rounded if rounded.astype(given.dtype) == given and (rounded < 0) == (given < 0) else given
+    kept = rounded if rounded.item() == given.item() else given
     storage = MemoryStorage(name, kept)
     storage.is_unrounded = kept is given
     return Strided(storage, 0, shape, (0,) * len(shape), kept.dtype).astype(dtype, name)

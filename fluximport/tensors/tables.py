@@ -26,4 +26,4 @@ def look_up(
         return native.look_up(codes, tables, rows, columns)
     positions = rows[:, None] + columns
     positions += codes & (entries - 1)
-    return tables.reshape(-1).take(positions)
+    return np.asarray(tables.reshape(-1).take(positions))

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
-from fluximport.loading import placement
+from fluximport.loading import blocks, placement
 from fluximport.storage import local
 from tests.rule_chains import random_case
 from tests.storage.server import serving
@@ -39,7 +39,11 @@ def bytes_read(monkeypatch):
     return counts
 
 
-def test_random_rules_and_shardings_equal_the_unsharded_result(tmp_path):
+@pytest.mark.parametrize(("is_remote", "count"), [(False, 150), (True, 25)])
+def test_random_rules_and_shardings_equal_the_unsharded_result(tmp_path, monkeypatch, is_remote, count):
+    if is_remote:
+        monkeypatch.setattr(local.LocalFile, "gap_bytes", 1 << 20)
+        monkeypatch.setattr(blocks, "_SMALLEST_BLOCK", 64)
     rng = np.random.default_rng(0)
 
     def sharding(path, leaf):
@@ -51,7 +55,7 @@ def test_random_rules_and_shardings_equal_the_unsharded_result(tmp_path):
                 spec[axis].append(name)
         return NamedSharding(mesh, P(*(tuple(names) or None for names in spec)))
 
-    for _ in range(150):
+    for _ in range(count):
         weights, rules, expected = random_case(rng, lossless=False)
         safetensors.numpy.save_file(weights, path := tmp_path / "m.safetensors")
         plan = fx.plan_import(path, rules, sharding=sharding, max_host_bytes=int(rng.choice([1, 1 << 20])))

@@ -128,3 +128,8 @@ def test_computed_values_and_constants_pass_the_range_check():
         with pytest.raises(RuleError, match="overflows"):
             tensor.read()
     np.testing.assert_array_equal(padded.read(np.float32), [1, 1, -1e9])
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.complex64, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_a_constant_of_any_dtype(dtype):
+    np.testing.assert_array_equal(constant(1, (2, 3), np.dtype(dtype)).read(), np.ones((2, 3), dtype), strict=True)
