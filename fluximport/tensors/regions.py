@@ -24,6 +24,9 @@ Region = tuple[slice, ...]
 
 # A transposing tile takes at least this many rows, so that it writes whole cache lines.
 _TRANSPOSED_ROWS = 64
+# Each input costs a tile some time in Python, so several inputs get larger tiles: these for one thread and for all.
+_LARGE_TILE = 4 << 20
+_ALL_LARGE_TILES = 16 << 20
 
 
 class RegionStorage(Storage):
@@ -75,7 +78,8 @@ class RegionStorage(Storage):
     def tile_bytes(self, copy: Copy, *, is_transposing: bool) -> int:
         """The most that is computed at once for a copy."""
         rows = min(_TRANSPOSED_ROWS * copy.strides[-2], LARGEST_TILE) if is_transposing and copy.out.ndim > 1 else 0
-        return max(self.block_bytes, rows, 2 * math.prod(self._grain) * self._dtype.itemsize)
+        large = min(_LARGE_TILE, _ALL_LARGE_TILES // self.readers) if len(self.inputs) > 1 else 0
+        return max(self.block_bytes, large, rows, 2 * math.prod(self._grain) * self._dtype.itemsize)
 
     def tiles(self, copy: Copy, max_bytes: int = 0) -> Iterator[tuple[Copy, Region]]:
         """Halve a copy until each part's region is one tile, or at most `max_bytes`."""

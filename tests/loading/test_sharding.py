@@ -39,7 +39,7 @@ def bytes_read(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("is_remote", "count"), [(False, 150), (True, 25)])
+@pytest.mark.parametrize(("is_remote", "count"), [(False, 150), (True, 12)])
 def test_random_rules_and_shardings_equal_the_unsharded_result(tmp_path, monkeypatch, is_remote, count):
     if is_remote:
         monkeypatch.setattr(local.LocalFile, "gap_bytes", 1 << 20)

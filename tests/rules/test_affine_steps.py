@@ -107,3 +107,13 @@ def test_a_save_runs_a_users_function_once(tmp_path, name):
     fx.plan_import({"w": weight}, [fx.param("w", steps=steps)]).save(tmp_path / name)
     assert sum(calls) == 1
     assert (fx.load_params(tmp_path / name)["params"]["w"] == 2).all()
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+def test_an_export_runs_an_inverse_once_for_all_parts(tmp_path, name):
+    calls, template = [], {"a.weight": normal(4, 4), "b.weight": normal(4, 4)}
+    step = fx.apply(np.negative, inverse=lambda values: calls.append(1) or -values)
+    rules = [fx.concat(["a", "b"], "both"), fx.param("both.weight", steps=[step])]
+    fx.export_torch_ckpt(fx.import_torch_ckpt(template, rules), tmp_path / name, rules, template=template)
+    assert len(calls) == 1
+    np.testing.assert_equal(fx.read_state_dict(tmp_path / name), template)
