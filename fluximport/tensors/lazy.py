@@ -48,7 +48,7 @@ class LazyTensor(ABC):
         return id(self)
 
     @abstractmethod
-    def storages(self) -> Iterable[Storage]:
+    def storages(self) -> Iterator[Storage]:
         """The storage of each window that the tensor is made of."""
 
     @abstractmethod

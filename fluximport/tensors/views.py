@@ -53,7 +53,7 @@ class View(LazyTensor):
     @abstractmethod
     def _astype(self, dtype: np.dtype[Any], name: str) -> LazyTensor: ...
 
-    def storages(self) -> Iterable[Storage]:
+    def storages(self) -> Iterator[Storage]:
         return (window.storage for window in self.windows())
 
     def narrow(self, axis: int, indices: range) -> LazyTensor:
@@ -156,8 +156,8 @@ class Strided(View):
         """Whether the stored bytes are the array's own: in order, and neither swapped nor cast."""
         return self._stored == self.dtype and shapes.is_row_major(self.shape, self.strides, self.dtype.itemsize)
 
-    def storages(self) -> Iterable[Storage]:
-        return (self.storage,)
+    def storages(self) -> Iterator[Storage]:
+        return iter((self.storage,))
 
     def windows(self) -> Iterator["Strided"]:
         yield self

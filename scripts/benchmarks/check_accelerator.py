@@ -204,12 +204,13 @@ def encoder_speed(depth: int, windows: int, dtype: str, folder: Path) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="time tiny models, to try the script itself")
-    blocks, depth, windows = (1, 1, 1) if parser.parse_args().small else (48, 12, benchmark_encoder.WINDOWS)
+    parser.add_argument("--small", action="store_true", help="fewer checks and tiny models, to try the script itself")
+    is_small = parser.parse_args().small
+    blocks, depth, windows = (1, 1, 1) if is_small else (48, 12, benchmark_encoder.WINDOWS)
     # JAX would otherwise take most of a GPU's memory, and leave PyTorch none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     steps = {"import": importing, "sharding": sharding, "save": saving, "export": exporting}
-    for path in (("chunked", "float32"), ("chunked", "bfloat16"), ("cudnn", "bfloat16")):
+    for path in [("chunked", "float32"), *([] if is_small else [("chunked", "bfloat16")]), ("cudnn", "bfloat16")]:
         steps[f"references, {' '.join(path)}"] = partial(references, *path)
         steps[f"attention, {' '.join(path)}"] = partial(long_attention, *path)
     steps["import speed"] = partial(import_speed, blocks)
