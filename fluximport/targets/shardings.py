@@ -66,9 +66,11 @@ class Shardings:
         if isinstance(codes, NamedSharding) and isinstance(chosen, NamedSharding | None):
             is_asked = self._by_path is not None or (callable(self._given) and not isinstance(self._given, Mesh))
             chosen = _for_scales(chosen if chosen is not None and (is_asked or any(chosen.spec)) else codes, shape)
-        if chosen is not None:
-            _check_fit(chosen, shape)
-        return chosen
+        if chosen is None:
+            return None
+        sharding: Sharding = chosen
+        _check_fit(sharding, shape)
+        return sharding
 
     def _from_tree(self, path: str) -> Any:
         assert self._by_path is not None
