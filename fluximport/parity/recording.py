@@ -50,6 +50,23 @@ class Call:
         return f"{self.label}:{key}" if key else self.label
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Enough of one tensor of the model's state to find it in a checkpoint that names it differently."""
+
+    shape: tuple[int, ...]
+    values: tuple[float, ...]
+    """The elements at `sampled(size)`, in row-major order."""
+    same_as: str = ""
+    """An earlier name of the same tensor."""
+
+
+def sampled(size: int) -> slice:
+    """The middle of a tensor, since the first row of a table is often zero."""
+    start = max(size // 2 - 4, 0)
+    return slice(start, min(start + 8, size))
+
+
 @dataclass
 class Recording:
     framework: str = ""
@@ -58,6 +75,8 @@ class Recording:
     """In the order that they ended, so that a module follows those inside it."""
     unreached: list[str] = field(default_factory=list)
     is_ordered: bool = True
+    samples: dict[str, Sample] = field(default_factory=dict)
+    """By name in the state dict. Older traces have none."""
 
     def module(self, name: str) -> Module:
         return self.modules.get(name) or Module()
@@ -75,7 +94,8 @@ def encode(recording: Recording) -> tuple[str, dict[str, Array]]:
                 inputs[names[id(array)]] = array
         calls.append([call.module, call.label, list(call.outputs), [names[id(array)] for array in call.inputs]])
     modules = {name: asdict(module) for name, module in recording.modules.items()}
-    return json.dumps(vars(recording) | {"modules": modules, "calls": calls}), inputs
+    samples = {name: asdict(sample) for name, sample in recording.samples.items()}
+    return json.dumps(vars(recording) | {"modules": modules, "calls": calls, "samples": samples}), inputs
 
 
 def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
@@ -93,6 +113,10 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
             _a(str, entry["tied_to"]),
             None if entry.get("heads") is None else _a(int, entry["heads"]),
         )
+    for name, entry in _a(dict, data.get("samples", {})).items():
+        shape = tuple(_a(int, size) for size in _a(list, entry["shape"]))
+        values = tuple(_a(float, value) for value in _a(list, entry["values"]))
+        recording.samples[name] = Sample(shape, values, _a(str, entry["same_as"]))
     for module, label, keys, inputs in data["calls"]:
         call = Call(_a(str, module), _a(str, label), {}, [arrays[name] for name in _texts(inputs)])
         call.outputs.update({key: arrays[call.name(key)] for key in _texts(keys)})

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError, warn
 from fluximport.formats.live import lazy_tensor
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
+from fluximport.parity.recording import ROOT, Array, Call, Module, Recording, Sample
 from fluximport.parity.trace import Trace, trace_of
 from fluximport.patterns import Pattern, join, prefixes
 from fluximport.rules.model import spellings
@@ -80,7 +80,9 @@ class Recorder:
         self._recording.modules[name] = module
         self._recording.calls.append(Call(name, label, copies, inputs))
 
-    def finish(self, weighted: Iterable[str], advice_if_training: str) -> Trace:
+    def finish(
+        self, weighted: Iterable[str], advice_if_training: str, samples: Mapping[str, Sample] | None = None
+    ) -> Trace:
         """`weighted` are the modules that should have been called."""
         recording = self._recording
         # A callback that JAX has cached may outlive the recording, and must not keep its arrays alive.
@@ -95,6 +97,7 @@ class Recorder:
         reached = {alias for name, module in recording.modules.items() for alias in (name, *module.aliases)}
         reached.update(prefix for name in list(reached) for prefix in prefixes(name))
         recording.unreached = [path for path in weighted if path not in reached and self.wants(path)]
+        recording.samples = dict(samples or {})
         return trace_of(recording)
 
     def _copy(self, array: Any) -> Array | None:

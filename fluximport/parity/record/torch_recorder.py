@@ -7,7 +7,7 @@ from typing import Any
 from fluximport.errors import FluxImportError
 from fluximport.formats.live import is_torch_module
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
-from fluximport.parity.recording import Array, Module
+from fluximport.parity.recording import Array, Module, Sample, sampled
 from fluximport.parity.trace import Trace
 from fluximport.patterns import prefixes
 
@@ -53,7 +53,19 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     # Attention applies its output projection without calling it.
     inlined = {child.out_proj for child in paths if isinstance(child, torch.nn.MultiheadAttention)}
     weighted = [names[0] for child, names in paths.items() if child not in inlined and _is_layer(torch, child)]
-    return recorder.finish(weighted, "Call model.eval() first.")
+    return recorder.finish(weighted, "Call model.eval() first.", _samples(torch, module))
+
+
+def _samples(torch: Any, module: Any) -> dict[str, Sample]:
+    samples = {}
+    first_names: dict[tuple[Any, ...], str] = {}
+    for name, tensor in module.state_dict().items():
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+        if is_plain and tensor.is_floating_point() and tensor.element_size() > 1:
+            first = first_names.setdefault((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()), name)
+            values = tensor.reshape(-1)[sampled(tensor.numel())].tolist()
+            samples[name] = Sample(tuple(tensor.shape), tuple(values), "" if first == name else first)
+    return samples
 
 
 def _is_layer(torch: Any, module: Any) -> bool:

@@ -1,0 +1,252 @@
+"""The parts of a model's leaves that are filled one at a time, and how the model uses each."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.views import BROADCAST, COPIES, Factor, Factors, Shape, View, flat, in_leaf_order, size_of
+from fluximport.parity.recording import Array
+from fluximport.rules.model import Slot
+
+PRODUCTS = ("dot_general", "conv_general_dilated")
+REARRANGEMENTS = COPIES | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
+_MOST_STEPS = 60
+
+
+@dataclass(frozen=True)
+class Product:
+    """A use of a weight as a matrix or as a convolution's kernel."""
+
+    operand: int
+    summed: tuple[tuple[int, Factors], ...]
+    """Each axis of the operand that is summed over, with the factors of the leaf that meet it."""
+    inputs: Factors
+    outputs: Factors
+    window: Factors = ()
+    groups: int = 1
+
+    def rows(self, operand: Array) -> Array:
+        """The operand with a row for each token or pixel, and its features in the leaf's order."""
+        axes = [axis for axis, _ in self.summed]
+        operand = operand.transpose([axis for axis in range(operand.ndim) if axis not in axes] + axes)
+        met = [factor for _, factors in self.summed for factor in factors if factor.size > 1]
+        if self.groups == 1 and tuple(met) != in_leaf_order(met):
+            order = [1 + met.index(factor) for factor in in_leaf_order(met)]
+            operand = operand.reshape(-1, *(factor.size for factor in met)).transpose(0, *order)
+        return operand.reshape(-1, size_of(self.inputs) * self.groups)
+
+
+@dataclass(eq=False)
+class Cell:
+    """A leaf, or one layer's entry of a leaf that stacks layers."""
+
+    slot: Slot
+    box: tuple[range, ...]
+    stacked: tuple[int, ...]
+    """The axes of the leaf that it is one entry of."""
+    views: list[int] = field(default_factory=list)
+    uses: list[tuple[Node, int]] = field(default_factory=list)
+    """Each operation that takes it, and the view that it takes."""
+    bit: int = 0
+    product: Product | None = None
+    leader: "Cell | None" = None
+    """The matrix that it is the bias of."""
+    siblings: list["Cell"] = field(default_factory=list)
+    """The cells that are applied to the same value, itself included."""
+    is_recurrent: bool = False
+    head: int = 0
+    """The size of a head, if it makes attention's queries or keys."""
+    is_value: bool = False
+    """Whether it makes attention's values, and nothing else."""
+    is_last: bool = False
+    """Whether no matrix is applied after it."""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(len, self.box))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.product is None and self.size == max(self.shape, default=1)
+
+    @property
+    def factors(self) -> Factors:
+        return tuple(Factor(axis, 1, size) for axis, size in enumerate(self.shape) if axis not in self.stacked)
+
+    @property
+    def node(self) -> Node:
+        return self.uses[0][0]
+
+    @property
+    def name(self) -> str:
+        entries = ", ".join(str(self.box[axis].start) for axis in self.stacked)
+        return f"{self.slot.path}[{entries}]" if entries else self.slot.path
+
+
+class Cells:
+    """The cells of a graph in the order of their first use. `masks` has the bits of those behind each value."""
+
+    def __init__(self, graph: Graph, slots: Sequence[Slot]) -> None:
+        self._graph = graph
+        stacked = self._stacked_axes(slots)
+        found: dict[tuple[int, tuple[range, ...]], Cell] = {}
+        self.of_view: dict[int, Cell] = {}
+        for node in graph.nodes:
+            for value in filter(graph.views.__contains__, node.operands):
+                view = graph.views[value]
+                slot, axes = slots[view.leaf], stacked[view.leaf]
+                box = tuple(view.box[axis] if axis in axes else range(size) for axis, size in enumerate(slot.shape))
+                cell = found.setdefault((view.leaf, box), Cell(slot, box, axes, bit=1 << len(found)))
+                cell.uses.append((node, value))
+                if value not in self.of_view:
+                    cell.views.append(value)
+                    self.of_view[value] = cell
+        self.all = list(found.values())
+        self.masks = self._spread({value: cell.bit for value, cell in self.of_view.items()})
+        families: dict[object, list[Cell]] = {}
+        for cell in self.all:
+            cell.product = self._product(cell)
+            cell.leader = self._leader(cell)
+            cell.is_recurrent = bool(self._met(*cell.uses[-1], self.masks) & cell.bit)
+            cell.siblings = families.setdefault(self._origin(cell.product.operand) if cell.product else cell.node, [])
+            cell.siblings.append(cell)
+            self._find_attention(cell)
+        inner = self.behind(cell.product.operand for cell in self.all if cell.product)
+        for cell in self.all:
+            cell.is_last = not cell.bit & inner
+
+    def behind(self, values: Iterable[int]) -> int:
+        """The bits of the cells that these values depend on."""
+        return functools.reduce(operator.or_, (self.masks[value] for value in values), 0)
+
+    def among(self, mask: int) -> list[Cell]:
+        return [cell for cell in self.all if cell.bit & mask]
+
+    def _spread(self, bits: dict[int, int]) -> list[int]:
+        masks = [bits.get(value, 0) for value in range(len(self._graph.shapes))]
+        for node in self._graph.nodes:
+            mask = 0
+            for operand in node.operands:
+                mask |= masks[operand]
+            for result in node.results:
+                masks[result] = mask
+        return masks
+
+    def _met(self, node: Node, value: int, masks: Sequence[int]) -> int:
+        """The mask of the first activation that a weight is combined with."""
+        graph = self._graph
+        for _ in range(8):
+            mask = 0
+            for other in node.operands:
+                if other != value and other not in graph.views:
+                    mask |= masks[other]
+            value = node.results[0]
+            if mask or node.primitive in PRODUCTS or value not in graph.users:
+                return mask
+            node = graph.users[value][0]
+        return 0
+
+    def _stacked_axes(self, slots: Sequence[Slot]) -> dict[int, tuple[int, ...]]:
+        """The axes whose entries are used one after another. Experts run side by side, and stay in one cell."""
+        views = self._graph.views
+        masks = self._spread({value: 1 << number for number, value in enumerate(views)})
+        entries: dict[tuple[int, int], dict[range, int]] = {}
+        for number, view in enumerate(views.values()):
+            for axis, span in enumerate(view.box):
+                spans = entries.setdefault((view.leaf, axis), {})
+                spans[span] = spans.get(span, 0) | 1 << number
+        serial = set()
+        for value, view in views.items():
+            met = self._met(self._graph.users[value][0], value, masks) if value in self._graph.users else 0
+            for axis, span in enumerate(view.box):
+                others = (bits for other, bits in entries[view.leaf, axis].items() if other != span)
+                if any(met & bits for bits in others) or (
+                    slots[view.leaf].shape[axis] == 1 and axis in dict(view.scans)
+                ):
+                    serial.add((view.leaf, axis))
+        scanned = {(view.leaf, axis, scan) for view in views.values() for axis, scan in view.scans}
+        serial_scans = {scan for leaf, axis, scan in scanned if (leaf, axis) in serial}
+        serial |= {(leaf, axis) for leaf, axis, scan in scanned if scan in serial_scans}
+        return {
+            leaf: tuple(
+                axis
+                for axis, size in enumerate(slots[leaf].shape)
+                if (leaf, axis) in serial and [len(span) for span in entries[leaf, axis]] == [1] * size
+            )
+            for leaf in {view.leaf for view in views.values()}
+        }
+
+    def _product(self, cell: Cell) -> Product | None:
+        node, value = cell.uses[0]
+        if node.primitive not in PRODUCTS or len(set(node.operands)) != 2:
+            return None
+        side = list(node.operands).index(value)
+        operand, view = node.operands[1 - side], self._graph.views[value]
+        if side == 0 and (node.primitive != "dot_general" or operand in self._graph.views):
+            return None
+        numbers, window, groups = node.params["dimension_numbers"], [], 1
+        if node.primitive == "dot_general":
+            summed = [(a, view.axes[b]) for a, b in zip(numbers[0][1 - side], numbers[0][side], strict=True)]
+        else:
+            summed = [(numbers.lhs_spec[1], view.axes[numbers.rhs_spec[1]])]
+            window, groups = [view.axes[axis] for axis in numbers.rhs_spec[2:]], node.params["feature_group_count"]
+        inputs, window_factors = (_own(cell, view, flat(g)) for g in ([factors for _, factors in summed], window))
+        if inputs is None or window_factors is None or not summed:
+            return None
+        taken = {factor.axis for factor in (*inputs, *window_factors)}
+        rest = [factor for factor in flat(view.axes) if factor.axis in taken and factor not in inputs + window_factors]
+        outputs = in_leaf_order([*rest, *(factor for factor in cell.factors if factor.axis not in taken)])
+        if size_of(inputs) * groups != math.prod(self._graph.shapes[operand][axis] for axis, _ in summed):
+            return None
+        return Product(operand, tuple(summed), in_leaf_order(inputs), outputs, window_factors, groups)
+
+    def _leader(self, cell: Cell) -> Cell | None:
+        node, value = cell.uses[0]
+        if node.primitive != "add":
+            return None
+        maker = self._graph.makers.get(self._origin(node.operands[node.operands[0] == value]))
+        for operand in maker.operands if maker and maker.primitive in PRODUCTS else ():
+            if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == cell.size:
+                return other
+        return None
+
+    def _find_attention(self, cell: Cell) -> None:
+        """Follow the cell's result to the first product of two activations."""
+        graph, reached = self._graph, [cell.node.results[0]]
+        for value in itertools.islice(reached, _MOST_STEPS):
+            for node in graph.users.get(value, ()):
+                if node.primitive not in PRODUCTS:
+                    reached += [result for result in node.results if result not in reached]
+                elif node.primitive == "dot_general" and graph.views.keys().isdisjoint(node.operands):
+                    other = node.operands[node.operands[0] == value]
+                    summed = node.params["dimension_numbers"][0][0]
+                    cell.is_value = self._is_softmax(other)
+                    if not cell.is_value:
+                        cell.head = math.prod(graph.shapes[node.operands[0]][axis] for axis in summed)
+                        return
+
+    def _is_softmax(self, value: int) -> bool:
+        for _ in range(8):
+            if (node := self._graph.makers.get(value)) is None or node.primitive in (*PRODUCTS, "exp"):
+                return node is not None and node.primitive == "exp"
+            value = node.operands[0]
+        return False
+
+    def _origin(self, value: int) -> int:
+        while (node := self._graph.makers.get(value)) and node.primitive in REARRANGEMENTS:
+            value = node.operands[0]
+        return value
+
+
+def _own(cell: Cell, view: View, factors: Factors) -> Factors | None:
+    """The factors that are the cell's, or None if the view has only part of one of their axes."""
+    own = tuple(factor for factor in factors if factor.axis not in (BROADCAST, *cell.stacked))
+    return own if all(view.box[factor.axis] == cell.box[factor.axis] for factor in own) else None

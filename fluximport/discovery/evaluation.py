@@ -1,0 +1,78 @@
+"""Running parts of the graph with the weights that have been chosen so far."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+from fluximport.discovery.cells import PRODUCTS, Cell, Cells
+from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.primitives import as_working
+from fluximport.discovery.recipes import Read, Recipe
+from fluximport.discovery.views import inside
+from fluximport.parity.recording import Array
+from fluximport.rules.model import Slot
+
+Values = MutableMapping[int, Any]
+_ELEMENTS_PER_UNIT = 10_000
+_MOST_BYTES = 128 << 20
+
+
+class Evaluator:
+    """`work` grows with what was computed, in units of about one small operation. It is what bounds a search."""
+
+    def __init__(self, graph: Graph, cells: Cells, inventory: Inventory, own: Callable[[Slot], Any]) -> None:
+        self.graph, self.cells, self.inventory = graph, cells, inventory
+        self.recipes: dict[Cell, Recipe] = {}
+        self.work = 0.0
+        self._own = own
+        self._made: dict[Cell, tuple[Recipe, Array]] = {}
+
+    def make(self, cell: Cell, recipe: Recipe, read: Read | None = None) -> Array:
+        self.work += 3 + cell.size / _ELEMENTS_PER_UNIT
+        if recipe.source is None:
+            return inside(as_working(self._own(cell.slot)), cell.box)
+        return recipe.make(cell.shape, read or self.inventory.read)
+
+    def array(self, cell: Cell) -> Array:
+        recipe = self.recipes[cell]
+        if cell not in self._made or self._made[cell][0] is not recipe:
+            if sum(array.nbytes for _, array in self._made.values()) > _MOST_BYTES:
+                self.forget()
+            self._made[cell] = recipe, self.make(cell, recipe)
+        return self._made[cell][1]
+
+    def forget(self) -> None:
+        self._made.clear()
+        self.inventory.forget()
+
+    def get(self, value: int, values: Values, instead: Mapping[Cell, Array] | None = None) -> Any:
+        if value in self.graph.constants:
+            return self.graph.constants[value]
+        if (cell := self.cells.of_view.get(value)) is None:
+            return values[value]
+        return self.graph.views[value].of(instead[cell] if instead and cell in instead else self.array(cell), cell.box)
+
+    def run(self, nodes: Iterable[Node], values: Values, instead: Mapping[Cell, Array] | None = None) -> None:
+        """Add the nodes' results to `values`. `instead` has other arrays for some cells."""
+        shapes = self.graph.shapes
+        for node in nodes:
+            results = node.run(*[self.get(operand, values, instead) for operand in node.operands])
+            values.update(zip(node.results, results, strict=True))
+            size = math.prod(shapes[node.results[0]])
+            if node.primitive in PRODUCTS:
+                size += int(math.sqrt(size * math.prod(map(math.prod, (shapes[o] for o in node.operands)))) / 10)
+            self.work += 1 + size / _ELEMENTS_PER_UNIT
+
+    def compute(self, wanted: Iterable[int], instead: Mapping[Cell, Array] | None = None) -> dict[int, Any]:
+        """These values from the model's input, holding no other for longer than it is needed."""
+        wanted = list(wanted)
+        nodes = self.graph.ancestors(wanted)
+        last_use = {operand: node for node in nodes for operand in node.operands if operand not in wanted}
+        values: dict[int, Any] = {}
+        for node in nodes:
+            self.run([node], values, instead)
+            for operand in node.operands:
+                if last_use.get(operand) is node:
+                    values.pop(operand, None)
+        return {value: self.get(value, values, instead) for value in wanted}

@@ -1,0 +1,67 @@
+"""What names suggest about a source. Hints only choose what is tried first."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fluximport.discovery.cells import Cell
+from fluximport.discovery.inventory import numbers_in
+from fluximport.discovery.recipes import Combined, Piece, Source
+
+Taken = Mapping[str, Sequence[tuple[Piece, Cell]]]
+"""For each tensor, the pieces of it that are in use, and where."""
+
+_PROJECTION = re.compile(r"(?:^|[./_])w?(q|k|v)(?:uery|ey|alue)?s?(?=[./_]|$)")
+_FUSED = re.compile(r"query_key|q_k|k_v|key_value")
+_RECURRENT = re.compile(r"_([ih]h)([^.]*)$")
+_WORDS = {"mul": ("weight", "scale", "gamma"), "add": ("bias", "beta"), "sub": ("mean",)}
+
+
+def role_of(source: Source) -> str:
+    """Whether it seems to make queries, keys or values: "q", "k", "v" or nothing."""
+    piece = next(source.pieces())
+    if piece.cuts and len((last := piece.cuts[-1])[0].sizes) == 3:
+        return "qkv"[last[1]]
+    return "" if piece.cuts else _role_in(".".join(piece.name.split(".")[-2:]))
+
+
+def _role_in(name: str) -> str:
+    found = _PROJECTION.search(name)
+    return found[1] if found and not _FUSED.search(name) else ""
+
+
+def is_recurrent(source: Source) -> bool:
+    return bool(_RECURRENT.search(next(source.pieces()).name))
+
+
+def unlikeness(cell: Cell, source: Source | None, taken: Taken) -> tuple[int, ...]:
+    """A key that puts the likelier of two sources first."""
+    assert source is not None
+    piece = next(source.pieces())
+    sharers = [other for _, other in taken.get(piece.name, ())]
+    is_shared_with_strangers = bool(cell.product and sharers) and not any(other in cell.siblings for other in sharers)
+    is_reshaped = sorted(n for n in source.shape if n > 1) != sorted(n for n in cell.shape if n > 1)
+    is_other_expert = len(cell.siblings) > 3 and not set(numbers_in(piece.name)) >= set(numbers_in(cell.slot.path))
+    misfit = _recurrent_misfit(cell, source, taken) if is_recurrent(source) else _misfit(cell, source)
+    return misfit, is_shared_with_strangers, not sharers, cell.product is None and is_reshaped, is_other_expert
+
+
+def _misfit(cell: Cell, source: Source) -> int:
+    *_, module, leaf = ["", *cell.slot.path.split("/")]
+    if cell.product:
+        theirs, ours = role_of(source), "v" if cell.is_value else _role_in(f"{module}/{leaf}")
+        return int(bool(theirs) and (theirs != ours if ours else theirs == "v" and cell.head > 0))
+    word = next(source.pieces()).name.rpartition(".")[2]
+    if any(role in word and role in leaf for role in ("mean", "var", "bias")):
+        return 0
+    return 1 + (not any(role in word for role in _WORDS.get(cell.node.primitive, ())))
+
+
+def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:
+    piece = next(source.pieces())
+    kind, layer = _RECURRENT.findall(piece.name)[0]
+    uses = [(other.bit, name) for name, pieces in taken.items() if _RECURRENT.search(name) for _, other in pieces]
+    is_other_layer = bool(uses and _RECURRENT.findall(max(uses)[1])[0][1] != layer)
+    if isinstance(source, Combined) and source.how == "sum":
+        # The reset gate of a GRU multiplies one of its last two biases, so those stay apart.
+        return 4 * any((len(cut.sizes), index) == (3, 2) for cut, index in piece.cuts) - 2 + is_other_layer
+    return 2 * int((kind == "hh") != cell.is_recurrent) + is_other_layer

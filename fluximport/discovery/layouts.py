@@ -1,0 +1,181 @@
+"""The ways in which a source of some shape could be laid out in a cell.
+
+Each comes with the departures from the plainest way that it needs. A search pays for each departure once, however
+many cells use it, since a model that interleaves its queries interleaves its keys too.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from fluximport.discovery.cells import Cell, Product
+from fluximport.discovery.recipes import Layout, Scale
+from fluximport.discovery.views import Factor, Factors, Shape, flat, in_leaf_order, regroup, size_of
+
+Departures = frozenset[Hashable]
+Variant = tuple[Departures, Layout]
+_PLAIN: Departures = frozenset()
+_MOST_SWAPS = 3
+# OPT and BART keep two unused rows before their first position.
+_MOST_SKIPPED_ROWS = 2
+
+
+def layouts(cell: Cell, shape: Shape, features: Shape, inputs: Factors | None, is_query: bool) -> list[Variant]:
+    """`features` divides the cell's outputs. `inputs` is the order of its inputs, where the operand shows it."""
+    if math.prod(shape) != cell.size:
+        found = list(_resized(cell, shape, inputs))
+    elif cell.product:
+        found = list(_of_product(cell.product, shape, features, inputs))
+        found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(cell, shape)))
+    elif sum(factor.size > 1 for factor in cell.factors) < 2:
+        found = [(tags, Layout(order)) for tags, order in _reorderings(cell.factors, features) if regroup(order, shape)]
+        found = found or [(_PLAIN, Layout(cell.factors))]
+    else:
+        found = list(_by_shape(cell, shape))
+    if not found:
+        return []
+    common = frozenset.intersection(*(tags for tags, _ in found))
+    varied = [
+        (tags - common | more, replace(layout, scale=scale, offset=offset))
+        for more, scale, offset in _arithmetic(cell, is_query)
+        for tags, layout in found
+    ]
+    return sorted(varied, key=lambda variant: len(variant[0]))
+
+
+def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale | None, int]]:
+    yield _PLAIN, None, 0
+    sizes = []
+    if cell.slot.dtype.kind in "iub":
+        return
+    if cell.product:
+        sizes = [cell.head] if is_query else []
+    elif cell.node.primitive == "gather" and len(cell.factors) == 2:
+        sizes = [cell.factors[-1].size]
+    elif sum(factor.size > 1 for factor in cell.factors) < 2 or cell.node.primitive in ("mul", "add"):
+        yield from ((frozenset({("offset", amount)}), None, amount) for amount in (1, -1))
+        # Where queries are normalised, the scale can only be folded into that norm.
+        sizes = [cell.head] if cell.node.primitive == "mul" else []
+    for size, power in itertools.product(sizes, (-0.5, 0.5)):
+        if size > 1:
+            yield frozenset({("scale", cell, size, power)}), Scale(size, power), 0
+
+
+def _reorderings(factors: Factors, shape: Shape) -> list[tuple[Departures, Factors]]:
+    """The orders that a source may keep these features in. A departure is a pair of factors that swap."""
+    parts = [factor for factor in flat(regroup(factors, shape) or [factors]) if factor.size > 1]
+    found: list[tuple[Departures, Factors]] = []
+    for order in itertools.permutations(range(len(parts))) if len(parts) < 6 else [range(len(parts))]:
+        # Factors that stay side by side move as one.
+        runs = [list(run) for _, run in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0])]
+        blocks = [(run[0][1], size_of(parts[at] for _, at in run)) for run in runs]
+        swaps = [(b[1], a[1]) for a, b in itertools.combinations(blocks, 2) if a > b]
+        if len(swaps) <= _MOST_SWAPS:
+            found.append((frozenset(swaps), _with_units([parts[at] for at in order], factors)))
+    return found
+
+
+def _with_units(order: list[Factor], factors: Factors) -> Factors:
+    """Put back the axes of size one. No values can place them, so a single head goes before its features."""
+    for unit in (factor for factor in factors if factor.size == 1):
+        later = [factor.axis for factor in order if factor.axis > unit.axis and factor.size > 1]
+        axis = min(later) if later else max((factor.axis for factor in order if factor.size > 1), default=None)
+        order.insert(next((at for at, factor in enumerate(order) if factor.axis == axis), len(order)), unit)
+    return tuple(order)
+
+
+def _of_product(product: Product, shape: Shape, features: Shape, inputs: Factors | None) -> Iterator[Variant]:
+    ends = {1, *itertools.accumulate(shape, operator.mul)}
+    window = product.window
+    for (out_tags, outs), (in_tags, ins) in itertools.product(
+        _reorderings(product.outputs, features), [(_PLAIN, inputs)] if inputs else _input_orders(product, shape)
+    ):
+        ways: list[Variant] = []
+        if window and len(shape) == len(window) + 2:
+            if shape[2:] != tuple(factor.size for factor in window):
+                return
+            if shape[0] == size_of(outs):
+                ways.append((_PLAIN, Layout(outs + ins + window)))
+            if shape[0] == size_of(ins) * product.groups and (by_group := regroup(outs, (product.groups, shape[1]))):
+                order = outs + ins if size_of(ins) == shape[1] == 1 else by_group[0] + ins + by_group[1]
+                if product.groups == 1:
+                    order = ins + outs
+                ways.append((frozenset({"in_out"}), Layout(order + window, in_out=True)))
+            if size_of(window) > 1:
+                axes = tuple(factor.axis for factor in window)
+                ways += [(tags | {"flip"}, replace(layout, flipped=axes)) for tags, layout in ways]
+            if len(ways) == 4 and ways[0][1].order == ways[1][1].order:
+                ways = [ways[0], (frozenset({"flip"}), ways[3][1])]
+        else:
+            if size_of(outs) in ends:
+                ways.append((_PLAIN, Layout(outs + ins + window)))
+                if size_of(window) > 1:
+                    ways.append((frozenset({"channels last"}), Layout(outs + window + ins)))
+            if size_of(ins + window) in ends and (len(shape) == 2 or not inputs or shape[0] == size_of(ins)):
+                ways.append((frozenset({"in_out"}), Layout(ins + window + outs, in_out=True)))
+            if len(shape) == 3 and shape[1] == size_of(ins) and (split := regroup(outs, (shape[0], shape[2]))):
+                ways.append((frozenset({"in_out"}), Layout(split[0] + ins + split[1], in_out=True)))
+            if len(shape) == 3 and len(ins) > 1 and shape == (ins[0].size, size_of(outs), size_of(ins[1:])):
+                ways.append((_PLAIN, Layout(ins[:1] + outs + ins[1:])))
+        seen = set()
+        for tags, layout in ways:
+            key = (tuple(factor for factor in layout.order if factor.size > 1), layout.flipped)
+            if regroup(layout.order, shape) and key not in seen:
+                seen.add(key)
+                yield tags | out_tags | in_tags, layout
+
+
+def _input_orders(product: Product, shape: Shape) -> list[tuple[Departures, Factors]]:
+    orders = _reorderings(product.inputs, tuple(factor.size for factor in product.inputs))
+    # A dense layer on patches usually has channels last, where the convolution that it stands for has them first.
+    is_patch = not product.window and len(shape) > 2 and 1 < shape[1] < size_of(product.inputs)
+    if is_patch and (groups := regroup(product.inputs, (*shape[2:], shape[1]))):
+        return [(_PLAIN, groups[-1] + flat(groups[:-1])), (frozenset({"channels first"}), product.inputs)]
+    return orders
+
+
+def _by_shape(cell: Cell, shape: Shape) -> Iterator[Variant]:
+    """The orders of the cell's axes that give the source's shape, or else that merge or split into it."""
+    factors = [factor for factor in cell.factors if factor.size > 1]
+    if cell.node.primitive == "concatenate" and len(factors) == 2:
+        factors.reverse()  # Kernels that are joined for one product are most likely [in, out].
+    sizes = [size for size in shape if size > 1]
+    orders = list(itertools.permutations(factors)) if len(factors) < 6 else [tuple(factors)]
+    exact = [order for order in orders if [factor.size for factor in order] == sizes]
+    ends = set(itertools.accumulate(sizes, operator.mul))
+    merged = (o for o in orders if ends <= set(itertools.accumulate((factor.size for factor in o), operator.mul)))
+    for number, order in enumerate(exact or list(merged) or [o for o in orders[:1] if regroup(o, shape)]):
+        departure = ("axes", *(factors.index(factor) for factor in order))
+        yield frozenset({departure} if number else ()), Layout(_with_units_in_place(order, cell.factors, shape))
+
+
+def _with_units_in_place(order: Sequence[Factor], factors: Factors, shape: Shape) -> Factors:
+    if tuple(order) == in_leaf_order(order):
+        return factors
+    units, rest = [factor for factor in factors if factor.size == 1], list(order)
+    if len(shape) != len(factors) or shape.count(1) != len(units):
+        return _with_units(rest, factors)
+    return tuple((units if size == 1 else rest).pop(0) for size in shape)
+
+
+def _resized(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
+    """A table or a matrix with more or fewer rows than the cell, as with a padded vocabulary."""
+    factors = tuple(factor for factor in cell.factors if factor.size > 1)
+    shape = tuple(size for size in shape if size > 1) if len(shape) > 2 else shape
+    if len(shape) != 2 or len(factors) != 2:
+        return
+    fixed = cell.product.inputs if cell.product else factors[1:]
+    if len(fixed) != 1 or fixed[0] not in factors:
+        return
+    other = factors[factors[0] == fixed[0]]
+    for in_out in (False, True) if cell.product else (False,):
+        rows, width = shape[::-1] if in_out else shape
+        if width == fixed[0].size and (cell.product is None or other.size <= 4 * rows <= 16 * other.size):
+            kept, resized = inputs or fixed, (other._replace(size=rows),)
+            units = tuple(factor for factor in cell.factors if factor.size == 1)
+            layout = Layout(units + (kept + resized if in_out else resized + kept), in_out=in_out)
+            yield frozenset({"in_out"} if in_out else ()), layout
+            if cell.product is None and 0 < rows - other.size <= _MOST_SKIPPED_ROWS:
+                yield frozenset({"skipped rows"}), replace(layout, skipped=rows - other.size)

@@ -1,0 +1,1 @@
+"""Turning the recipes that a search found into the text of a rule file."""

@@ -1,0 +1,179 @@
+"""The rules that edit the file before any tensor is claimed: ties, skips, splits, sums and concatenations."""
+
+import string
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.recipes import Cut, Piece, Source
+from fluximport.discovery.writing.entries import Entry
+from fluximport.discovery.writing.lines import Code, Line, Name, step
+from fluximport.discovery.writing.notation import size_comment
+from fluximport.patterns import is_plain, join, prefixes
+
+_LABELS = {2: ["first", "second"], 3: ["q", "k", "v"]}
+_HINTED = {"gate_up": ["gate", "up"], "kv": ["k", "v"]}
+
+
+def layer_and_kind(name: str) -> tuple[str, str]:
+    """`in_proj_weight` and `fc.weight` are the weights of layers. Any other tensor stands for itself."""
+    for kind in ("weight", "bias"):
+        if name.endswith((f".{kind}", f"_{kind}")):
+            return name[: -len(kind) - 1], f".{kind}"
+    return name, ""
+
+
+@dataclass
+class _Fusion:
+    """A split or a concatenation of one tensor."""
+
+    function: str
+    before: list[str]
+    after: list[str]
+    cut: Cut
+    rank: int
+    entries: dict[int, Entry] = field(default_factory=dict)
+    """What each of the results goes on to fill."""
+
+
+class Editor:
+    """Gives each entry the name of its tensor after the edits.
+
+    `names` are all the tensors of the file. `every_size` leaves no size to `like`.
+    """
+
+    def __init__(self, entries: Sequence[Entry], names: Set[str], every_size: bool) -> None:
+        self._names = names
+        self._owners = dict.fromkeys({*names, *(prefix for name in names for prefix in prefixes(name))}, "")
+        self._every_size = every_size
+        self._edits: dict[str, _Fusion | Line] = {}
+        self._used: set[str] = set()
+        for entry in entries:
+            entry.name = self._name(entry.source, entry)
+
+    def lines(self, skipped: Set[str]) -> list[Line]:
+        fusions = [edit for edit in self._edits.values() if isinstance(edit, _Fusion)]
+        present = (self._names - skipped) | {name for fusion in fusions for name in fusion.after}
+        by_layer = {(fusion.function, *layer_and_kind(fusion.before[0])): fusion for fusion in fusions}
+        lines, covered = [], set()
+        for edit in sorted(self._edits.values(), key=_stage):
+            if isinstance(edit, Line):
+                lines.append(edit)
+            elif id(edit) not in covered:
+                layer, kind = layer_and_kind(edit.before[0])
+                bias = by_layer.get((edit.function, layer, ".bias"))
+                has_bias = not present.isdisjoint({f"{layer}.bias", f"{layer}_bias"})
+                follows = bias is not None and bias.cut[1:] == edit.cut[1:] and self._is_on_outputs(edit)
+                is_layer = kind == ".weight" and (follows or not has_bias)
+                covered.update([id(bias)] if is_layer else [])
+                lines.append(self._line(edit, is_layer))
+        spare = [name for fusion in fusions for name in fusion.after if name not in self._used]
+        return lines + [Line("skip", (name,)) for name in spare]
+
+    def _name(self, source: Source, entry: Entry) -> str:
+        if isinstance(source, Piece):
+            name = source.name
+            for cut, index in source.cuts:
+                self._used.add(name)
+                layer, kind = layer_and_kind(name)
+                count = len(cut.sizes)
+                is_numbered = (set(cut.sizes) == {1} and cut.groups == 1) or count > len(string.ascii_lowercase)
+                labels = range(count) if is_numbered else _LABELS.get(count, string.ascii_lowercase[:count])
+                labels = next((words for hint, words in _HINTED.items() if hint in layer[-16:] and count == 2), labels)
+                parts = [part + kind for part in self._new_names(layer, [str(label) for label in labels])]
+                fusion = self._edits.setdefault(
+                    f"split {name}", _Fusion("split", [name], parts, cut, len(source.shape))
+                )
+                assert isinstance(fusion, _Fusion)
+                fusion.entries[index], name = entry, parts[index]
+            if scale := source.scale:
+                module, _, word = name.rpartition(".")
+                steps = {word: [step("scale", Code(f"{scale.size} ** {scale.power}"))]}
+                comment = size_comment(f"the {scale.size} in the scale")
+                self._edits[f"edit {name}"] = Line("edit", (module,), (Name(0), steps), (), comment)
+        else:
+            members = [self._name(member, entry) for member in source.members]
+            layer, kind = layer_and_kind(members[0])
+            name = f"{layer}_sum{kind}" if source.how == "sum" else self._new_names(layer, ["fused"])[0] + kind
+            if source.how == "sum":
+                self._edits[name] = Line("add", (*members, name), ([Name(0), Name(1)], Name(2)))
+            else:
+                cut = Cut(source.axis, tuple(member.shape[source.axis] for member in source.members), source.groups)
+                self._edits[name] = _Fusion("concat", members, [name], cut, len(source.shape), {0: entry})
+        self._used.add(name)
+        return name
+
+    def _new_names(self, layer: str, labels: Sequence[str]) -> list[str]:
+        """Names beside the layer's own if those are free, and otherwise below it."""
+        beside = [join(layer.rpartition(".")[0], label) for label in labels]
+        if labels[0].isdigit() or any(self._owners.get(name, layer) != layer for name in beside):
+            return [join(layer, label) for label in labels]
+        self._owners.update(dict.fromkeys(beside, layer))
+        return beside
+
+    @staticmethod
+    def _is_on_outputs(fusion: _Fusion) -> bool:
+        return fusion.cut.axis == next(iter(fusion.entries.values())).notation.layout.in_out
+
+    def _line(self, fusion: _Fusion, is_layer: bool) -> Line:
+        before, after = ([layer_and_kind(n)[0] if is_layer else n for n in ns] for ns in (fusion.before, fusion.after))
+        axis, sizes, groups = fusion.cut
+        options: dict[str, Any] = {}
+        comment = ""
+        if groups > 1 and not self._every_size and (name := self._axis_named(fusion)):
+            options["groups"] = name
+        elif groups > 1 and fusion.function == "split" and not self._every_size:
+            options |= {"sizes": [size // groups for size in sizes], "groups": None}
+            comment = size_comment("sizes=") if max(sizes) > groups else ""
+        else:
+            is_known = len(set(sizes)) == 1 or (not self._every_size and len(fusion.entries) == len(sizes))
+            options |= {"sizes": list(sizes)} if fusion.function == "split" and not is_known else {}
+            options |= {"groups": groups} if groups > 1 else {}
+            held = [f"{option}=" for option in options] + ["the number of parts"] * (max(sizes) == 1)
+            comment = size_comment(" and ".join(held)) if held else ""
+        if axis and fusion.rank == 2 and self._is_on_outputs(fusion):
+            options["stored"] = "in_out"
+        elif axis:
+            options["axis"] = axis
+        places = [Name(at) for at in range(len(before) + len(after))]
+        arguments = (places[0], places[1:]) if fusion.function == "split" else (places[:-1], places[-1])
+        return Line(fusion.function, (*before, *after), arguments, tuple(options.items()), comment)
+
+    @staticmethod
+    def _axis_named(fusion: _Fusion) -> str | None:
+        """The name, in the layout of the first result, of an axis of the leaf that has one entry for each group."""
+        notation = fusion.entries[0].notation if 0 in fusion.entries else None
+        if notation is None or notation.permutation is not None or len(notation.before) <= fusion.cut.axis:
+            return None
+        outer = notation.before[fusion.cut.axis][0]
+        return notation.names()[outer] if outer.size == fusion.cut.groups and (outer,) in notation.after else None
+
+
+def _stage(edit: _Fusion | Line) -> int:
+    is_bias = isinstance(edit, _Fusion) and layer_and_kind(edit.before[0])[1] == ".bias"
+    return 2 * ["split", "edit", "add", "concat"].index(edit.function) + is_bias
+
+
+def tie_lines(inventory: Inventory, used: Set[str]) -> Iterator[Line]:
+    wanted = {inventory.tensors[name].original for name in used}
+    for tensor in inventory.usable:
+        if tensor.original in wanted and tensor.name != tensor.original:
+            yield Line("tie", (tensor.original, tensor.name), (Name(1), Name(0)))
+
+
+def unused_names(inventory: Inventory, used: Set[str]) -> list[str]:
+    wanted = {inventory.tensors[name].original for name in used}
+    return [name for name, tensor in inventory.tensors.items() if tensor.original not in wanted and not tensor.is_alias]
+
+
+def skip_lines(unused: Sequence[str], kept: Set[str]) -> list[Line]:
+    """One rule for each largest subtree that holds nothing that is kept."""
+    holders = {prefix for name in kept for prefix in prefixes(name)} | {""}
+    tops = ([name, *(prefix for prefix in prefixes(name) if prefix not in holders)][-1] for name in unused)
+    return [Line("skip", (top if is_plain(top) else _blurred(top),)) for top in dict.fromkeys(tops)]
+
+
+def _blurred(name: str) -> str:
+    """A pattern for a name that has a pattern's own characters in it."""
+    return ".".join(segment if segment and is_plain(segment) else "*" for segment in name.split("."))

@@ -1,0 +1,190 @@
+"""A layout in einops notation, with only the sizes that the model's shapes cannot supply."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fluximport.discovery.cells import Cell
+from fluximport.discovery.recipes import Layout, Scale
+from fluximport.discovery.views import Factor, Factors, Shape, flat, in_leaf_order, regroup, size_of
+from fluximport.discovery.writing.lines import Code, step
+
+_COUNTS = {2: "two", 3: "three"}
+_OUTPUT_NAMES = {1: "o", 2: "nh", 3: "gnh", 4: "egnh"}
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How one tensor becomes a cell, or one entry of it. `axes` are those of the leaf that it fills."""
+
+    cell: Cell
+    layout: Layout
+    source: Shape
+    axes: tuple[int, ...]
+
+    @property
+    def before(self) -> list[Factors]:
+        order = [factor for factor in self.layout.order if factor.axis in self.axes]
+        groups = regroup(order, self.source)
+        if groups is None:
+            return [tuple(order)]
+        if self.cell.product is None:
+            groups = [tuple(f for f in group if f.size > 1) if len(group) > 1 else group for group in groups]
+        return [_merged(group) for group in groups]
+
+    @property
+    def after(self) -> list[Factors]:
+        factors = in_leaf_order(flat(self.before))
+        return [tuple(factor for factor in factors if factor.axis == axis) for axis in self.axes]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.cell.shape[axis] for axis in self.axes)
+
+    @property
+    def permutation(self) -> tuple[int, ...] | None:
+        """The order of the source's axes, if none is split or merged."""
+        before, after = self.before, self.after
+        if self.source == tuple(map(size_of, after)) and _moves_nothing(flat(before)):
+            return tuple(range(len(after)))
+        fits = len(before) == len(after) and all(len(group) == 1 and group in before for group in after)
+        return tuple(before.index(group) for group in after) if fits else None
+
+    @property
+    def only_rearranges(self) -> bool:
+        layout = self.layout
+        return not (layout.flipped or layout.scale or layout.offset) and math.prod(self.shape) == math.prod(self.source)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.only_rearranges and self.permutation == tuple(range(len(self.source)))
+
+    @property
+    def keeps_order(self) -> bool:
+        return _moves_nothing(flat(self.before))
+
+    def pattern(self) -> str:
+        names = self.names()
+
+        def side(groups: list[Factors]) -> str:
+            texts = (" ".join(names[factor] for factor in group) for group in groups)
+            return " ".join(f"({text})" if " " in text else text or "1" for text in texts)
+
+        return f"{side(self.before)} -> {side(self.after)}"
+
+    def names(self) -> dict[Factor, str]:
+        outputs, inputs, window = self._roles()
+        given = self._given()
+        counts = {factor: _COUNTS[factor.size] for factor in given if self._is_count(factor)}
+        rest = [factor for factor in outputs if factor not in counts]
+        letters = "h" if counts and len(rest) == 1 else _OUTPUT_NAMES.get(len(rest), "abefgjklnh")
+        if len(rest) == 2 and given and not self._is_attention and len(inputs) == 1:
+            letters = "cs"
+        names = dict(zip(rest, letters if self.cell.product or counts else "abcdefgh", strict=False)) | counts
+        is_heads = len(inputs) == 2 and len(outputs) == 1 and not set(inputs) & set(given)
+        names |= dict(zip(inputs, "i" if len(inputs) == 1 else "nh" if is_heads else "cstuvw", strict=False))
+        return names | dict(zip(window, "xyzpqr", strict=False))
+
+    def sizes(self, everything: bool = False) -> dict[str, int]:
+        names = self.names()
+        given = [factor for group in self.before for factor in group[1:]] if everything else self._given()
+        return {names[factor]: factor.size for factor in given}
+
+    def comment(self) -> str:
+        names, scale = self.names(), self.layout.scale
+        held = [f"{names[factor]}={factor.size}" for factor in self._given() if not self._is_count(factor)]
+        held += [f"the {scale.size} in the scale"] if scale and self._axis_of(scale) is None else []
+        return size_comment(" and ".join(held)) if held else ""
+
+    def steps(self, every_size: bool = False) -> list[Code]:
+        layout, permutation, steps = self.layout, self.permutation, []
+        if permutation is None and self.keeps_order and sum(size > 1 for size in self.shape) < 2:
+            steps.append(step("reshape", *(-1 if size > 1 else 1 for size in self.shape)))
+        elif permutation is None:
+            steps.append(step("rearrange", self.pattern(), **self.sizes(every_size)))
+        elif permutation != tuple(range(len(permutation))):
+            steps.append(step("transpose", *(permutation if len(permutation) > 2 else ())))
+        if layout.flipped:
+            steps.append(step("flip", *map(self.axes.index, layout.flipped)))
+        if scale := layout.scale:
+            axis = self._axis_of(scale)
+            base = f"{scale.size}" if axis is None else f"lambda shape: shape[{axis - len(self.axes)}]"
+            steps.append(step("scale", Code(f"{base} ** {scale.power}")))
+        if layout.offset:
+            steps.append(step("offset", layout.offset))
+        for axis, (group, size) in enumerate(zip(self.after, self.shape, strict=True)):
+            if size_of(group) != size and layout.skipped:
+                steps.append(step("take", Code(f"slice({layout.skipped}, None)"), axis=axis))
+            elif size_of(group) != size:
+                steps.append(
+                    step(
+                        "pad" if size_of(group) < size else "take",
+                        size if every_size and size_of(group) < size else None,
+                        axis=axis,
+                    )
+                )
+        return steps
+
+    @property
+    def _is_attention(self) -> bool:
+        return self.cell.head > 0 or self.cell.is_value
+
+    def _roles(self) -> tuple[list[Factor], list[Factor], list[Factor]]:
+        product, factors = self.cell.product, flat(self.before)
+        if product is None:
+            return list(factors), [], []
+
+        def among(role: Factors) -> list[Factor]:
+            return [
+                f
+                for f in factors
+                if any(f.axis == g.axis and g.stride <= f.stride <= g.stride * max(g.size - 1, 1) for g in role)
+            ]
+
+        inputs, window = among(product.inputs), among(product.window)
+        return [factor for factor in factors if factor not in inputs + window], inputs, window
+
+    def _axis_of(self, scale: Scale) -> int | None:
+        """The axis whose length the scale is a power of."""
+        outputs = self._roles()[0]
+        axis = outputs[-1].axis if outputs else None
+        return self.axes.index(axis) if axis is not None and self.cell.shape[axis] == scale.size else None
+
+    def _is_count(self, factor: Factor) -> bool:
+        """Whether the factor counts rotary halves or fused parts, which no model has more of."""
+        outputs = self._roles()[0]
+        is_alone = len((self.cell.leader or self.cell).siblings) < 2 or not self._is_attention
+        if factor.size == 2 and factor in outputs[-2:] and (len(outputs) > 2 or is_alone):
+            return factor == next(other for other in outputs[-2:] if other.size == 2)
+        threes = [other for other in outputs[:2] if other.size == 3]
+        return threes[:1] == [factor] and len(outputs) > 2 and is_alone
+
+    def _given(self) -> list[Factor]:
+        """Enough sizes to settle the rest. An inner size, such as a head's, varies least between models."""
+        groups, given = [*self.before, *self.after], []
+        known: set[Factor] = set()
+        for factor in sorted(flat(self.before), key=self._is_count)[::-1]:
+            while solved := [left for group in groups if len(left := set(group) - known) == 1]:
+                known.update(*solved)
+            if factor not in known:
+                known.add(factor)
+                given.append(factor)
+        return given
+
+
+def size_comment(what: str) -> str:
+    return f"Check {what} for a model of another size: `like` cannot supply it."
+
+
+def _moves_nothing(factors: Sequence[Factor]) -> bool:
+    moving = tuple(factor for factor in factors if factor.size > 1)
+    return moving == in_leaf_order(moving)
+
+
+def _merged(group: Factors) -> Factors:
+    merged: list[Factor] = []
+    for factor in group:
+        if merged and merged[-1].axis == factor.axis and merged[-1].stride == factor.stride * factor.size:
+            factor = factor._replace(size=merged.pop().size * factor.size)
+        merged.append(factor)
+    return tuple(merged)

@@ -1,0 +1,68 @@
+"""Rules found on a toy must import a deeper and wider model, and export it again."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import fluximport as fx
+from tests.discovery import language_models as language
+from tests.discovery import other_models as other
+from tests.discovery.pair import LARGE, SAME_HEAD, TOY
+
+# Each pair of models, and the most rules that a person would write for it.
+PAIRS = {
+    language.gpt2: 13,
+    language.bert: 10,
+    language.scanned_llama: 13,
+    language.interleaved_qwen2: 13,
+    language.gemma: 12,
+    language.neox: 12,
+    language.phi3: 14,
+    language.fused_llama: 13,
+    language.t5: 25,
+    language.mixtral: 13,
+    language.qwen3: 14,
+    language.qwen3_moe: 16,
+    other.vit: 14,
+    other.whisper: 9,
+    other.resnet: 12,
+    other.unet: 7,
+    other.vae_decoder: 5,
+    other.equinox_encoder: 11,
+    other.lstm: 3,
+    other.gru: 3,
+    other.two_way_lstm: 8,
+    other.experts: 7,
+    other.towers: 14,
+}
+# Their kernels are flat, so no shape gives the size of a head.
+HOLD_A_HEAD_SIZE = (language.phi3, language.fused_llama)
+
+
+@pytest.mark.parametrize("make", PAIRS, ids=lambda make: make.__name__)
+def test_rules_from_a_toy_serve_a_larger_model(make, tmp_path):
+    found = make(TOY).discover()
+    assert found.ok, found
+    assert len(found.rules) <= PAIRS[make], found
+
+    large = make(SAME_HEAD if make in HOLD_A_HEAD_SIZE else LARGE)
+    params = large.check(found.rules)
+
+    state = {name: tensor.numpy() for name, tensor in large.module.state_dict().items()}
+    fx.export_torch_ckpt(params, tmp_path / "back.safetensors", found.rules, template=state, like=large.like)
+    for name, array in fx.read_state_dict(tmp_path / "back.safetensors").items():
+        # A sum of two biases, and a merged weight norm, come back as other terms with the same result.
+        if "bias_ih" not in name and "bias_hh" not in name and "parametrizations" not in name:
+            np.testing.assert_allclose(array, state[name], atol=1e-6, err_msg=name)
+
+
+def test_rules_from_a_toy_import_onto_a_mesh():
+    found = language.scanned_llama(TOY).discover()
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["model"])
+
+    def by_last_axis(_, leaf):
+        return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), None if leaf.shape[-1] % 2 else "model"))
+
+    params = language.scanned_llama(LARGE).check(found.rules, sharding=by_last_axis)
+    assert params["blocks"]["q"].addressable_shards[0].data.shape == (3, 6, 72, 6)
