@@ -7,6 +7,7 @@ The input at fault is saved in the work folder.
 """
 
 import argparse
+import gzip
 import re
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import atheris
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -70,9 +72,51 @@ def description(parser: str, files: Path) -> Target:
     return [bytes([number]) + path.read_bytes() for number, path in enumerate(paths)], attempt
 
 
+def study_file(parser: str, files: Path) -> Target:
+    """The files that Brain-Harmony reads. They need JAX, which the other runs should not wait for."""
+    with atheris.instrument_imports(include=["brainharmony"]):
+        from brainharmony import InputError
+        from brainharmony.data import bids, participants, scans, volumes
+    from tests.brainharmony import cohorts
+
+    scan = cohorts.SCANS[0]
+    np.save(files / "scan.npy", scan)
+    table = cohorts.write_series(files / "scan.tsv", scan).read_bytes()
+    cifti = cohorts.write_cifti(files / "scan.ptseries.nii", scan).read_bytes()
+    volume = cohorts.write_volume(files / "t1.nii", cohorts.VOLUME[:4, :4, :4]).read_bytes()
+    samples, read = {
+        "scan": (
+            [table, gzip.compress(table), cifti, (files / "scan.npy").read_bytes()],
+            lambda path: scans.read_scan_table(path, len(scan), None),
+        ),
+        "volume": ([volume, gzip.compress(volume)], lambda path: volumes.read_volume(path, released=False)),
+        "sidecar": ([b'{"RepetitionTime": 0.8}'], bids.read_sidecar_tr),
+        "participants": (
+            [b"participant_id\tgroup\nsub-01\tcontrol\nsub-02\tn/a\n"],
+            lambda path: participants.read_labels(path, "group"),
+        ),
+    }[parser]
+    path = files / "input"
+
+    def attempt(data: bytes) -> None:
+        path.write_bytes(data)
+        # nibabel warns of odd headers.
+        with suppress(InputError, FluxImportError), warnings.catch_warnings(action="ignore"):
+            read(path)
+
+    return samples, attempt
+
+
+TARGETS = (
+    dict.fromkeys(PARSERS, container)
+    | dict.fromkeys(DESCRIPTIONS, description)
+    | dict.fromkeys(("scan", "volume", "sidecar", "participants"), study_file)
+)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parser", choices=[*PARSERS, *DESCRIPTIONS])
+    parser.add_argument("parser", choices=TARGETS)
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--work", type=Path, help="folder for the corpus; by default a new temporary one")
     arguments = parser.parse_args()
@@ -81,7 +125,7 @@ def main() -> None:
     corpus, files = work / "corpus", work / "files"
     corpus.mkdir(parents=True, exist_ok=True)
     files.mkdir(exist_ok=True)
-    samples, attempt = (description if arguments.parser in DESCRIPTIONS else container)(arguments.parser, files)
+    samples, attempt = TARGETS[arguments.parser](arguments.parser, files)
     for number, sample in enumerate(samples):
         (corpus / f"sample-{number}").write_bytes(sample)
 
