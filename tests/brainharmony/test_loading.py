@@ -203,3 +203,8 @@ def test_a_fresh_model_comes_back_with_its_heads_its_names_and_its_dtypes(tmp_pa
     assert (loaded.heads, getattr(loaded, "class_names", ())) == (model.heads, getattr(model, "class_names", ()))
     assert_same_tree(weights, variables)
     assert load_file(tmp_path / "m.safetensors")["blocks.0.norm1.bias"].dtype == torch.float16
+
+
+def test_a_model_is_saved_to_a_bucket(s3):
+    bh.save_checkpoint(*jepa(), f"{s3.url}/model.safetensors", storage_options=s3.options)
+    assert_same_tree(bh.load_jepa(f"{s3.url}/model.safetensors", GEOMETRY)[1], jepa()[1])
