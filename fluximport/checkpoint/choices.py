@@ -48,18 +48,25 @@ def choose(opened: Opened, choices: Choices) -> Chosen:
     if choices.dequantize:
         config = QuantizationConfig(opened.config)
         chosen.entries, chosen.dequantized = dequantized(chosen.entries, config, choices.dequantize)
+        # One file of a folder may well be dense, but not the model that the config is about.
+        if opened.is_folder and config.settings is not None and not chosen.dequantized:
+            raise Refusal(f"config.json says {config.describe()}, but no tensor is quantized. Drop dequantize=.")
     dtype = named(choices.dequantize) if isinstance(choices.dequantize, str) else None
+
+    def may_tie() -> bool:
+        return bool(opened.config.get("tie_word_embeddings", True))
+
     for adapter in choices.adapters:
         selected = _selected(chosen.entries, choices)
         before = {entry.original: entry.tensor for entry in chosen.entries}
         with blame(adapter.opened.name):
-            chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected)
+            chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected, may_tie)
         same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
         # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.
         bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
         chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
         chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
-        if unties_head(adapter.adapter, chosen.entries) and opened.config.get("tie_word_embeddings", True):
+        if unties_head(adapter.adapter, chosen.entries) and may_tie():
             cause = (
                 "it changes the embedding, but not the output layer that is tied to it. A model that shares the two "
                 "will differ from PEFT's: give it an output layer of its own, from the base without the adapter."

@@ -42,7 +42,8 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         if (value := self.values.get(key)) is None and default is _REQUIRED:
             raise Refusal(f"{self.where}{key} is missing")
-        return default if value is None else value
+        # JSON has one kind of number, and some writers give 4 as 4.0.
+        return default if value is None else int(value) if type(value) is float and value.is_integer() else value
 
     def refusal(self, key: str, cause: str) -> Refusal:
         return Refusal(f"{self.where}{key} is {json.dumps(self.values.get(key))}, {cause}")
@@ -67,7 +68,7 @@ class Settings:
     def pair(self, key: str) -> tuple[int, int]:
         match self.get(key, _REQUIRED):
             case [rows, columns] if _is_size(rows) and _is_size(columns):
-                return rows, columns
+                return int(rows), int(columns)
         raise self.refusal(key, "not two positive whole numbers")
 
     def number(self, key: str) -> float:
@@ -94,4 +95,4 @@ class Settings:
 
 
 def _is_size(value: object) -> bool:
-    return type(value) is int and 0 < value < 1 << 62
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1 << 62 and value % 1 == 0

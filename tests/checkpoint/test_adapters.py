@@ -90,6 +90,24 @@ def test_fresh_adapters_of_every_kind_of_layer_match_peft(targets, options, tmp_
     assert_close(fx.read_state_dict(base, adapter=tmp_path), wanted)
 
 
+@pytest.mark.parametrize("targets", [["c_attn", "c_proj", "lm_head"], ["attn.c_proj"]], ids=str)
+def test_gpt2_has_layers_of_both_orientations(targets, tmp_path):
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, tie_word_embeddings=False)
+    model = randomized(transformers.GPT2LMHeadModel(config))
+    base = {name.removeprefix("transformer."): tensor.clone() for name, tensor in model.state_dict().items()}
+    wanted = trained(model, tmp_path, target_modules=targets).merge_and_unload().state_dict()
+    assert_close(fx.read_state_dict(base, adapter=tmp_path), renamed("transformer.", "")(wanted))
+
+
+def test_a_square_weight_among_layers_of_both_orientations_is_refused(tmp_path):
+    layers = {"a": transformers.Conv1D(4, 6), "b": torch.nn.Linear(4, 6), "c": torch.nn.Linear(6, 6)}
+    model = torch.nn.ModuleDict(layers)
+    base = model.state_dict()
+    trained(model, tmp_path, target_modules=list(layers))
+    with pytest.raises(fx.CheckpointError, match=r"c\.weight is square"):
+        fx.open_checkpoint(base, adapter=tmp_path)
+
+
 def test_a_new_head_is_added_and_can_be_selected(tmp_path):
     model = llama(transformers.LlamaForSequenceClassification)
     model.model.save_pretrained(tmp_path / "base")
@@ -201,11 +219,23 @@ def test_one_remote_folder_with_both_warns_unless_the_adapter_is_given(server):
     assert_close(fx.read_state_dict(url, adapter=url, dequantize="float32"), expected(LORA / "plain"))
     with pytest.warns(UserWarning, match="adapter="):
         fx.open_checkpoint(url).close()
+    assert_close(fx.read_state_dict(url, adapter=False), fx.read_state_dict(LORA / "plain/base"))
+
+
+def test_a_base_and_an_adapter_in_a_bucket(s3):
+    for file in ("base/model.safetensors", "base/config.json", "adapter_model.safetensors", "adapter_config.json"):
+        s3.put(f"run/{file}", (LORA / "dora" / file).read_bytes())
+    read = fx.read_state_dict(
+        f"{s3.url}/run/base", adapter=f"{s3.url}/run", dequantize="float32", storage_options=s3.options
+    )
+    assert_close(read, expected(LORA / "dora"))
 
 
 def test_options_that_are_off_are_harmless(tmp_path):
     folder = copied(LORA / "plain", tmp_path)
-    edit_json(folder / "adapter_config.json", future_config=None, use_future=False, lora_dropout=0.1, rank_pattern=None)
+    edit_json(
+        folder / "adapter_config.json", future_config=None, use_future=False, lora_dropout=0.1, r=4.0, rank_pattern=None
+    )
     assert_close(merged(folder), expected(folder))
 
 

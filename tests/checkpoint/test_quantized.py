@@ -94,6 +94,19 @@ def test_a_dense_checkpoint_is_left_as_it_is():
     assert {name: array.dtype for name, array in read.items()} == {name: array.dtype for name, array in state.items()}
 
 
+def test_a_dense_file_beside_a_quantized_model_is_left_as_it_is():
+    folder = QUANTIZED / "awq_int4"
+    assert_close(fx.read_state_dict(folder / "expected.safetensors", dequantize=True), expected(folder))
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_an_import_that_would_lose_packed_weights_names_the_option(name):
+    dense = {key: values for key, values in expected(QUANTIZED / name).items() if values.ndim > 1}
+    like = {key: jax.ShapeDtypeStruct(values.shape, np.float32) for key, values in dense.items()}
+    with pytest.raises(fx.RuleError, match="dequantize="):
+        fx.plan_import(QUANTIZED / name, [fx.param(key) for key in dense], like=like, unused="ignore", missing="keep")
+
+
 def test_it_combines_with_key_select_and_an_open_checkpoint(tmp_path):
     folder = copied(QUANTIZED / "ct_mixed", tmp_path)
     stored = safetensors.torch.load_file(folder / "model.safetensors")
@@ -127,7 +140,8 @@ def test_shards_on_a_server_with_a_nested_config(server):
 @pytest.mark.parametrize(
     ("name", "settings", "change"),
     [
-        ("gptq_int4", {}, without("g_idx")),
+        ("fp8_block", {"weight_block_size": [32.0, 32.0]}, dict),
+        ("gptq_int4", {"bits": 4.0}, without("g_idx")),
         ("ct_fp8_channel", {"quant_method": "fp8"}, dict),
         ("ct_fp8_tensor", {"quant_method": "fp8"}, dict),
         ("awq_int4", {"version": "GEMM", "modules_to_not_convert": ["q"]}, dict),

@@ -152,6 +152,14 @@ def test_scales_shard_with_their_codes_and_dtype_casts_neither(how):
     assert_close(dense(layer), {"kernel": expected(QUANTIZED / "fp8_block")[f"{ATTENTION}.q_proj.weight"].T})
 
 
+def test_codes_take_the_integer_type_of_their_leaf():
+    like = {"kernel": jax.ShapeDtypeStruct((96, 96), jnp.int4), **shapes(kernel_scale=(3, 96))}
+    rules = [fx.quantized("**"), fx.linear("")]
+    layer = fx.import_torch_ckpt(QUANTIZED / "ct_int4", rules, like=like, select=f"{ATTENTION}.q_proj")
+    assert layer["kernel"].dtype == jnp.int4
+    assert_close(dense(layer), {"kernel": expected(QUANTIZED / "ct_int4")[f"{ATTENTION}.q_proj.weight"].T})
+
+
 class QuantizedLinear(nnx.Linear):
     def __init__(self, inputs, outputs, scale_shape, **options):
         super().__init__(inputs, outputs, rngs=nnx.Rngs(0), **options)

@@ -1,6 +1,6 @@
 """Applying an adapter to a checkpoint's entries."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 from fluximport.checkpoint.adapters.adapter import Adapter, Replacement
 from fluximport.checkpoint.adapters.bases import find_bases
 from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
+from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer
 from fluximport.checkpoint.adapters.merged import Factors, factors_of, recast
+from fluximport.checkpoint.adapters.orientation import oriented
 from fluximport.checkpoint.adapters.peft import CONFIG, read_peft
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.checkpoint.quantized.stored import stored_weights
@@ -19,10 +21,6 @@ from fluximport.checkpoint.source import Opened
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import format_shape, listing
-
-# A file does not say which layers a model ties, so these go by the names that transformers gives them.
-_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "shared")
-_OUTPUT_LAYERS = ("lm_head", "embed_out", "proj_out")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +44,11 @@ def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor]) -> OpenedAda
 
 
 def adapted(
-    entries: list[Entry], adapter: Adapter, dtype: np.dtype[Any] | None, selected: Collection[str]
+    entries: list[Entry],
+    adapter: Adapter,
+    dtype: np.dtype[Any] | None,
+    selected: Collection[str],
+    may_tie: Callable[[], bool],
 ) -> tuple[list[Entry], dict[str, Factors]]:
     """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
     base = by_name(entries)
@@ -63,12 +65,12 @@ def adapted(
         else:
             changes[name] = Entry(name, name, replacement.tensor)
         # PyTorch loads it into the base's own tensor, and so into every name that shares that.
-        for twin in () if replacement.is_saved_module else _tied_to(name, base):
+        for twin in () if replacement.is_saved_module else _tied_to(name, base, may_tie):
             tensor = _replacement(replacement, twin.tensor, dtype, twin.name)
             changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
     factors = {}
-    for key, update in adapter.updates.items():
-        name = names[key]
+    tensors = {name: entry.tensor for name, entry in (base | changes).items()}
+    for name, update in oriented({names[key]: update for key, update in adapter.updates.items()}, tensors).items():
         entry = changes.get(name) or base[name]
         if not is_floating(entry.tensor.dtype):
             raise Refusal(f"{update.label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
@@ -83,7 +85,7 @@ def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -
     for key, replacement in adapter.replacements.items():
         # A new head, or one that the base's file leaves out since it is tied, lies beside the model's blocks.
         is_head = not any(segment.isdigit() for segment in key.split(".")[1:-2])
-        if key not in names and is_head and (replacement.is_saved_module or _is_output_layer(key)):
+        if key not in names and is_head and (replacement.is_saved_module or is_output_layer(key)):
             names[key] = key
     labels = {key: part.label for parts in (adapter.replacements, adapter.updates) for key, part in parts.items()}
     if lost := [label for key, label in labels.items() if key not in names]:
@@ -98,19 +100,11 @@ def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -
     return names
 
 
-def _is_output_layer(name: str) -> bool:
-    return name.split(".")[-2:] in ([module, "weight"] for module in _OUTPUT_LAYERS)
-
-
-def _is_embedding(name: str) -> bool:
-    return name.split(".")[-2:] in ([module, "weight"] for module in _EMBEDDINGS)
-
-
-def _tied_to(name: str, base: Mapping[str, Entry]) -> list[Entry]:
+def _tied_to(name: str, base: Mapping[str, Entry], may_tie: Callable[[], bool]) -> list[Entry]:
     if name not in base:
         # A file leaves out an output layer only where that is its one embedding.
-        embeddings = [entry for entry in base.values() if _is_embedding(entry.name)]
-        return embeddings if len(embeddings) == 1 else []
+        embeddings = [entry for entry in base.values() if is_embedding(entry.name)]
+        return embeddings if len(embeddings) == 1 and may_tie() else []
     identity = base[name].tensor.identity
     return [entry for entry in base.values() if entry.tensor.identity == identity] if base[name].tensor.ndim > 1 else []
 
@@ -118,8 +112,8 @@ def _tied_to(name: str, base: Mapping[str, Entry]) -> list[Entry]:
 def unties_head(adapter: Adapter, entries: list[Entry]) -> bool:
     """Whether the adapter changes an embedding that also serves as the output layer, which PEFT leaves as it was."""
     has_embedding = any(update.is_embedding for update in adapter.updates.values())
-    has_embedding |= any(part.is_saved_module and _is_embedding(key) for key, part in adapter.replacements.items())
-    has_head = any(_is_output_layer(entry.name) for entry in entries)
+    has_embedding |= any(part.is_saved_module and is_embedding(key) for key, part in adapter.replacements.items())
+    has_head = any(is_output_layer(entry.name) for entry in entries)
     return adapter.is_language_model and has_embedding and not has_head
 
 

@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 from fluximport.checkpoint.adapters.adapter import Update
 from fluximport.checkpoint.precision import held_dtype
-from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, Region, elementwise, regionwise
-from fluximport.text import format_shape
 
 Array = NDArray[Any]
 
@@ -41,7 +39,6 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
     b = elementwise(
         lambda values: values.astype(np.float64) * update.scale, [up], up.dtype, held=held_dtype(up.dtype), name=name
     )
-    is_in_out = _is_transposed(base, update, name)
     obstacle = (
         "the layer is a convolution"
         if base.ndim > 2
@@ -50,14 +47,19 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
         else "DoRA rescales the merged weight"
     )
     return Factors(
-        _merged(base, update, dtype, name), base, down.transpose(_TURN), b.transpose(_TURN), is_in_out, obstacle
+        _merged(base, update, dtype, name),
+        base,
+        down.transpose(_TURN),
+        b.transpose(_TURN),
+        update.is_transposed,
+        obstacle,
     )
 
 
 def _merged(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str) -> LazyTensor:
     down, up = _matrices(update)
     held = held_dtype(dtype)
-    is_transposed = _is_transposed(base, update, name)
+    is_transposed = update.is_transposed
     left, right = (down.transpose(_TURN), up.transpose(_TURN)) if is_transposed else (up, down)
     shape = (left.shape[0], right.shape[1])
     # The cast is lazy, so a dequantized base is not rounded on the way.
@@ -93,16 +95,3 @@ def recast(tensor: LazyTensor, dtype: np.dtype[Any], name: str) -> LazyTensor:
 def _matrices(update: Update) -> tuple[LazyTensor, LazyTensor]:
     down, up = update.down, update.up
     return down.reshape((down.shape[0], math.prod(down.shape[1:]))), up.reshape(up.shape[:2])
-
-
-def _is_transposed(base: LazyTensor, update: Update, name: str) -> bool:
-    """PEFT keeps one `fan_in_fan_out` for a model that has both kinds of layer, so a shape overrules it."""
-    shape = (update.up.shape[0], *update.down.shape[1:])
-    # Diffusion models hold the same projection as a linear layer or as a 1 x 1 convolution.
-    is_pointwise = base.shape[:2] == shape[:2] and set(base.shape[2:] + shape[2:]) <= {1}
-    fits = [False] * ((base.shape == shape or is_pointwise) and not update.is_embedding)
-    fits += [True] * (update.is_transposed and base.shape == shape[::-1])
-    if not fits:
-        expected = format_shape(shape[::-1] if update.is_transposed else shape)
-        raise Refusal(f"{update.label} is for a weight of {expected}, but {name} is {format_shape(base.shape)}")
-    return fits[-1]

@@ -24,7 +24,7 @@ _HANDLED = {
 _HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout", "eva_config"),
     *("base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "peft_version", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "merge_weights", "ensure_weight_tying"),
+    *("megatron_core", "qalora_group_size", "merge_weights", "ensure_weight_tying", "lorap_lr_ratio", "lorap_emb_lr"),
 }
 # The other ways to start change the base's weights too, so their factors do not fit the published base.
 _INITIALIZATIONS = [True, False, "gaussian", "eva", "orthogonal"]
@@ -71,7 +71,7 @@ def _check_options(settings: Settings) -> None:
     # An option that is off is harmless, even one from a later release.
     for key, value in settings.values.items():
         if value and key not in _HANDLED and key not in _HARMLESS:
-            raise settings.refusal(key, "and that option is not supported")
+            raise settings.refusal(key, "and that option is not supported. If it leaves the weights alone, remove it.")
 
 
 def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> Update:

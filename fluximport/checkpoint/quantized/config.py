@@ -74,8 +74,6 @@ class QuantizationConfig:
                 )
             return []
         scheme = _scheme(self.settings)
-        if not found:
-            raise Refusal(f"config.json says {scheme.description}, but no tensor is quantized. Drop dequantize=.")
         excluded = {name: key for key in _EXCLUSIONS for name in self.settings.names(key)}
         weights = []
         for stored in found:

@@ -99,7 +99,7 @@ class TiledMatrix:
         return groups
 
     def _error(self, cause: str) -> CheckpointError:
-        return CheckpointError(about(next(self.codes.words.storages()).name, cause))
+        return CheckpointError(about(next(iter(self.codes.words.storages())).name, cause))
 
 
 def _tile_of_each(part: slice, size: int) -> Array:
