@@ -26,7 +26,8 @@ def read_settings(folder: Folder | None, member: str) -> dict[str, Any] | None:
     with closing(file):
         if file.size > limits.HEADER_BYTES:
             raise Refusal(f"{member} has {file.size} bytes, past the limit of {limits.HEADER_BYTES}")
-        values = parse_json(file.read(0, file.size), member)
+        # Resolving puts a Hub file in the cache, so that it is there offline.
+        values = parse_json(file.resolve().read(0, file.size), member)
     if not isinstance(values, dict):
         raise Refusal(f"{member} is not a JSON object")
     return values
