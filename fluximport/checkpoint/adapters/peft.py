@@ -8,8 +8,7 @@ from typing import Any
 from fluximport.checkpoint.adapters.adapter import Adapter, Replacement, Update, rank_of
 from fluximport.checkpoint.settings import Settings
 from fluximport.formats.reading import Refusal
-from fluximport.tensors import LazyTensor
-from fluximport.text import format_shape
+from fluximport.tensors import LazyTensor, is_floating
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -86,8 +85,8 @@ def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> 
     ranks, key = _setting_for(module, settings, "rank_pattern", "r")
     if ranks.size(key) != rank:
         raise ranks.refusal(key, f"but the factors of {module} have rank {rank}")
-    if magnitude is not None and magnitude.size != up.shape[0]:
-        raise Refusal(f"{module}.lora_magnitude_vector is {format_shape(magnitude.shape)}, not [{up.shape[0]}]")
+    if magnitude is not None and (magnitude.size != up.shape[0] or not is_floating(magnitude.dtype)):
+        raise Refusal(f"{module}.lora_magnitude_vector is not {up.shape[0]} floats")
     alphas, key = _setting_for(module, settings, "alpha_pattern", "lora_alpha")
     scale = alphas.number(key) / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
     is_transposed = is_embedding or (settings.flag("fan_in_fan_out") and down.ndim == 2)

@@ -48,8 +48,10 @@ class Bitsandbytes:
         (rows, columns), block = state.pair("shape"), state.size("blocksize")
         per_word = 2 * stored.tensor("weight", _STORAGES).dtype.itemsize
         words = stored.tensor("weight", _STORAGES, (count_tiles(rows * columns, per_word), 1))
-        codes = Packed(_row(words), 4, (1, rows * columns), order=_HIGH_BITS_FIRST)
-        scales = _absmax(stored, state, count_tiles(rows * columns, block))
+        # Blocks run on from one row to the next, so unless they divide a row the weight is read as one long row.
+        height, width = (1, rows * columns) if columns % block or columns % per_word else (rows, columns)
+        codes = Packed(words.reshape((height, words.size // height)), 4, (height, width), order=_HIGH_BITS_FIRST)
+        scales = _absmax(stored, state, count_tiles(rows * columns, block)).reshape((height, count_tiles(width, block)))
         levels = stored.tensor("weight.quant_map", SCALES, (16,)).whole()
         matrix = TiledMatrix(codes, (1, block), scales, levels=levels)
         return QuantizedWeight(self.description, [matrix], shape=(rows, columns))
