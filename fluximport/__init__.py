@@ -7,6 +7,7 @@ from fluximport.errors import CheckpointError, FluxImportError, RuleError
 
 if TYPE_CHECKING:
     from fluximport.checkpoint import Checkpoint, open_checkpoint, read_latent, read_state_dict
+    from fluximport.discovery import Discovery, discover_rules
     from fluximport.exporting import export_adapter, export_torch_ckpt
     from fluximport.formats.latent import write_latent
     from fluximport.loading import Plan, import_torch_ckpt, load_params, plan_import
@@ -61,6 +62,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that reading a file or recording in PyTorch never loads JAX.
 # Those not listed here are rules and steps.
 _EXPORTS = {
+    "fluximport.discovery": ["Discovery", "discover_rules"],
     "fluximport.exporting": ["export_adapter", "export_torch_ckpt"],
     "fluximport.checkpoint": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict"],
     "fluximport.formats.latent": ["write_latent"],
@@ -79,6 +81,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = [
     "Checkpoint",
     "CheckpointError",
+    "Discovery",
     "FluxImportError",
     "Plan",
     "Report",
@@ -95,6 +98,7 @@ __all__ = [
     "concat",
     "conv",
     "conv_transpose",
+    "discover_rules",
     "edit",
     "embedding",
     "export_adapter",

@@ -19,7 +19,7 @@ import fluximport.cli.main
 
 PINNED = Path(__file__).with_name("interface.txt")
 # Only the functions that return these are public, not their constructors.
-OPAQUE = {"Checkpoint", "Plan", "Report"}
+OPAQUE = {"Checkpoint", "Discovery", "Plan", "Report"}
 HANDLES = {"Rule", "Step"}
 
 

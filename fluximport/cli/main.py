@@ -6,11 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from fluximport import __version__
-from fluximport.cli import convert, diff, draft, export, inspect
+from fluximport.cli import convert, diff, discover, draft, export, inspect
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
 
-_COMMANDS = {"inspect": inspect, "draft": draft, "convert": convert, "export": export, "diff": diff}
+_COMMANDS = {
+    "inspect": inspect,
+    "draft": draft,
+    "discover": discover,
+    "convert": convert,
+    "export": export,
+    "diff": diff,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
