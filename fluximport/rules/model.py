@@ -71,7 +71,7 @@ class Model:
     def find(self, name: str) -> list[Node]:
         """The nodes that `name` may mean: `x.0` is any of `x_0`, `x/0`, `x/layers_0` and `x/layers/0`."""
         if name not in self._found:
-            self._found[name] = list(dict.fromkeys(self._search(self._counted(name))))
+            self._found[name] = list(dict.fromkeys(self._search(self._resolved(name))))
         return self._found[name]
 
     def layer_at(self, name: str) -> "Layer | None":
@@ -80,7 +80,7 @@ class Model:
 
     def slots_at(self, name: str, collection: str = "params") -> list[tuple[Slot, Path]]:
         """The leaves that `name` may mean, and where. The collection only breaks a tie."""
-        parent, _, leaf = self._counted(name).rpartition(".")
+        parent, _, leaf = self._resolved(name).rpartition(".")
         nodes = (
             self.find(name) if is_index(leaf) else [n.children[leaf] for n in self.find(parent) if leaf in n.children]
         )
@@ -89,8 +89,9 @@ class Model:
             return [item for item in found.items() if item[0].collection == collection] or list(found.items())
         return list(found.items())
 
-    def _counted(self, name: str) -> str:
-        """The name with a number in place of each `{-n}`: the n-th highest among the siblings."""
+    def _resolved(self, name: str) -> str:
+        """The name with dots for slashes, and for each `{-n}` the n-th highest number among the siblings."""
+        name = name.replace("/", ".")
         while "{-" in name and (field := FROM_END.search(name)):
             parent, _, stem = name[: field.start()].rpartition(".")
             keys = (
@@ -122,7 +123,8 @@ class Model:
         """The node at exactly this path, made if need be."""
         node = self._root
         for key in path:
-            for segment in key.split("."):
+            # A key may hold slashes, as Haiku's do, which rules take for dots.
+            for segment in key.replace("/", ".").split("."):
                 if segment not in node.children:
                     node.children[segment] = Node((*node.path, segment))
                 node = node.children[segment]

@@ -82,6 +82,12 @@ def test_an_index_finds_each_spelling(like):
     np.testing.assert_array_equal(jax.tree.leaves(result)[0], normal(2))
 
 
+@pytest.mark.parametrize(("name", "rule"), [("w", fx.param("w", to="mlp/~/fc.w")), ("mlp/~/fc.w", fx.param("**"))])
+def test_a_key_with_slashes_can_be_named(name, rule):
+    result = fx.import_torch_ckpt({name: normal(2)}, [rule], like={"mlp/~/fc": shapes(w=(2,))})
+    np.testing.assert_array_equal(result["mlp/~/fc"]["w"], normal(2))
+
+
 def test_two_spellings_at_once_are_not_guessed_between():
     with pytest.raises(fx.RuleError, match="could be any of"):
         fx.plan_import({"x.0.w": normal(2)}, [fx.param("**")], like=shapes(x_0__w=(2,), x__layers_0__w=(2,)))

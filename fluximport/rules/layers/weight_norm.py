@@ -45,7 +45,7 @@ class WeightNormWrapper(Layer):
         for node in model.node(inner).walk():
             within = node.path[len(inner) :]
             keys = tuple(int(key) if key.isdigit() else key for key in within)
-            scale = scales.get(("scales", str(keys))) or scales.get(("/".join([inner[-1], *within, "scale"]),))
+            scale = scales.get(("scales", str(keys))) or scales.get((inner[-1], *within, "scale"))
             for slot in (slot for slot in node.slots if slot in values and values[slot].shape == slot.shape):
                 if scale is not None and scale not in values:
                     completed[scale] = values[slot].then(_Lengths(self._axes(slot), len(slot.shape) - len(scale.shape)))
