@@ -49,7 +49,7 @@ def add_mapping_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--like",
         metavar="FILE.py:NAME|MODULE:NAME",
-        help="the Flax model, to infer rules from: an fx.blueprint, or a function that builds an NNX module",
+        help="the JAX model, to infer rules from: an fx.blueprint, a module, or a function that builds one",
     )
     parser.add_argument(
         "--unused", choices=["error", "warn", "ignore"], default="error", help="what to do about unclaimed tensors"

@@ -49,7 +49,7 @@ _WORDING: Mapping[ProblemKind, str] = {
 def words(problem: Problem) -> str:
     """What is wrong, without the advice that takes a search."""
     facts = dict(problem.facts)
-    if problem.kind == "shape" and problem.source == problem.target and facts["stored"] == facts["shape"]:
+    if problem.kind == "shape" and "stored" not in facts:
         found, wanted = format_shape(facts["shape"]), format_shape(facts["wanted"])
         return f"{problem.source} is {found} in the file and {wanted} in the model."
     if problem.kind == "shape":

@@ -95,7 +95,7 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
     for name, slot in slots.items():
         tensor = saved.tensors[name]
         if tensor.shape != slot.shape:
-            facts = {"stored": tensor.shape, "shape": tensor.shape, "wanted": slot.shape}
+            facts = {"shape": tensor.shape, "wanted": slot.shape}
             outputs.problems.append(Problem("shape", name, name, facts))
         wanted[name] = outputs.settle(name, slot.shape, tensor.dtype, slot)
     kept = outputs.settle_kept(set(slots.values()))

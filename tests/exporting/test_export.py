@@ -78,7 +78,7 @@ def test_a_summed_bias_comes_back_in_the_input_bias(tmp_path):
     [
         ({"w": normal(2)}, [fx.param("w", [fx.apply(np.exp)])], "has no inverse"),
         ({"w": normal(2)}, [fx.param("w", [fx.take([0, 0])])], "takes index 0 twice"),
-        ({"w": normal(3)}, [fx.param("w")], r"w is \[2\] in the file and \[3\] in the model"),
+        ({"w": normal(3)}, [fx.param("w")], r"w \[2\] but w is \[3\]"),
         ({"w": normal(2), "adapter": normal(2)}, [fx.param("w"), fx.fresh("adapter")], "(?s)would be lost.*adapter"),
         ({"w": np.array([1e9, 0])}, [fx.param("w")], "overflows"),
     ],
