@@ -55,7 +55,7 @@ def options(main):
 
     for name in sorted(re.search(r"\{(.*?)\}", usage())[1].split(",")):
         text = " ".join(usage(name).split())
-        flags = re.findall(r"--[a-z-]+", text)
+        flags = re.findall(r"--[a-z0-9-]+", text)
         positionals = re.sub(r"\[.*\](?= [^.])|--\S+ \S+|\[\S+ \.\.\.\]", "", text)
         yield " ".join([*positionals.split(), *flags])
 
