@@ -19,7 +19,7 @@ from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.replacing import check_in_place, files_behind
 from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
-from fluximport.formats.torch.zip_writer import write_torch_zip
+from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule

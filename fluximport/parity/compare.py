@@ -16,7 +16,8 @@ from fluximport.parity.diagnose import layer_hints
 from fluximport.parity.diagnose.context_hints import Context, about_surroundings
 from fluximport.parity.diagnose.tolerances import Judge
 from fluximport.parity.recording import ROOT, Recording
-from fluximport.parity.report import Report, Row
+from fluximport.parity.report import Report
+from fluximport.parity.row import Row
 from fluximport.parity.trace import recording_of
 from fluximport.patterns import prefixes
 from fluximport.rules.rule import Rule, checked_rules

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from fluximport.errors import FluxImportError
-from fluximport.parity.report import Row
+from fluximport.parity.row import Row
 from fluximport.storage.output import Kind, StorageOptions, resolve_output
 from fluximport.text import listing, printable
 

@@ -6,37 +6,11 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fluximport.parity.row import Row
 from fluximport.storage.output import StorageOptions
 from fluximport.text import listing, printable
 
 _WIDTH = 110
-
-
-@dataclass(frozen=True)
-class Row:
-    """One compared output.
-
-    Attributes:
-        module: The PyTorch module, or the name of an array that was added by hand.
-        name: The array's name in the first trace.
-        twin: Its name in the second.
-        absolute: The largest difference. It is infinite if the shapes differ.
-        relative: `absolute` over the largest magnitude in the first array.
-        tolerance: The largest `relative` that passes.
-        problem: Why the row fails. It is empty if the row passes.
-    """
-
-    module: str
-    name: str
-    twin: str
-    absolute: float
-    relative: float
-    tolerance: float
-    problem: str
-
-    @property
-    def ok(self) -> bool:
-        return not self.problem
 
 
 @dataclass(frozen=True, repr=False)

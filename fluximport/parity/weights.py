@@ -7,7 +7,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.closeness import Error, check_tolerances, error_between
-from fluximport.parity.report import Row
+from fluximport.parity.row import Row
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape, listing
 

@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import fluximport as fx
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
-from fluximport.formats.torch.zip_writer import write_torch_zip
+from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.storage.output import Kind, resolve_output
 from fluximport.tensors import constant
 from tests.support import assert_same_trees, normal

@@ -14,10 +14,9 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
-from fluximport.formats import dtypes
+from fluximport.formats import dtypes, torch_writer
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
-from fluximport.formats.torch import zip_writer
-from fluximport.formats.torch.zip_writer import write_torch_zip
+from fluximport.formats.torch_writer import write_torch_zip
 from tests.formats.builders import assert_same, quietly, tensor_bytes
 
 
@@ -59,7 +58,7 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path, pairs):
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("zip64_from", [0, 1 << 30])
 def test_pytorch_loads_what_we_write(tmp_path, monkeypatch, pairs, mmap, zip64_from):
-    monkeypatch.setattr(zip_writer, "_ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(torch_writer, "_ZIP64_FROM", zip64_from)
     state = sample(name for name in dtypes.TORCH_NAMES if dtypes.from_torch(name) is not None) | pairs
     state["tied"] = state["float32"]
     tensors, counts = fx.open_checkpoint(state), []

@@ -4,7 +4,7 @@ import math
 
 from fluximport.parity.align.pairs import Pair
 from fluximport.parity.closeness import Error, Match, default_rtol, rounding_of
-from fluximport.parity.report import Row
+from fluximport.parity.row import Row
 from fluximport.text import format_shape
 
 # One layer seldom makes the rounding before it this many times larger, and a fault usually does.
