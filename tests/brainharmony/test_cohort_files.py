@@ -106,6 +106,31 @@ def test_another_cohorts_subject_of_the_same_name_replaces_nothing_and_is_not_me
     assert_close([tokens(ours), tokens("out/site_sub-01_timeseries.safetensors")], TOKENS)
 
 
+def test_a_second_pipeline_that_shares_its_volumes_replaces_nothing():
+    for name, scan in zip(("gsr", "nogsr"), SCANS, strict=True):
+        write_series(Path(name, "sub-01/func/timeseries.tsv"), scan)
+        write_volume(Path(name, "sub-01/anat/T1w.nii"), VOLUME)
+        embed(name, t1_checkpoint=T1_CHECKPOINT)
+    assert_close([tokens(f"out/{name}sub-01_timeseries.safetensors") for name in ("", "nogsr_")], TOKENS)
+
+
+def test_a_preprocessed_series_sidecar_gives_the_repetition_time():
+    scan = write_series(Path("cohort/sub-01/func/sub-01_task-rest_timeseries.tsv"), SCANS[0], tr=None)
+    scan.with_name("sub-01_task-rest_space-MNI_desc-preproc_bold.json").write_text(json.dumps({"RepetitionTime": TR}))
+    scan.with_name("sub-01_task-rest_run-2_desc-preproc_bold.json").write_text('{"RepetitionTime": 1}')
+    assert_close(tokens(embed()[scan]), TOKENS[0])
+
+
+def test_embeddings_of_removed_scans_and_blank_regions_are_named(caplog):
+    write_series(FIRST, SCANS[0] * (np.arange(12) > 0)[:, None]), write_series(SECOND, SCANS[1])
+    embed()
+    assert "1 regions and 0 volumes are all zero" in caplog.text
+    assert "earlier embeddings" not in caplog.text
+    SECOND.unlink()
+    embed()
+    assert "sub-02_timeseries.safetensors: these earlier embeddings" in caplog.text
+
+
 def test_the_table_joins_both_modalities_and_averages_runs():
     write_series(FIRST, SCANS[0]), write_series(FIRST.with_name("run-2_timeseries.tsv"), SCANS[1])
     write_series(SECOND, SCANS[1])

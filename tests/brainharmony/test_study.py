@@ -65,6 +65,20 @@ def test_the_manuals_study_recovers_a_planted_effect(tmp_path, monkeypatch, caps
         predictions[name]["predicted"] == ["patient", "control"][int(name[4:]) % 2] for name in record["held_out"]
     )
 
+    # Another export of the same scans, whose regions at last run the other way.
+    for order, expected in ((1, 0), (-1, 1)):
+        for path in Path("cohort").rglob("*timeseries.tsv"):
+            path.write_text(
+                "".join("\t".join(line.split("\t")[::order]) + "\r\n" for line in path.read_text().splitlines())
+            )
+        for path in Path("cohort").rglob("*.ptseries.nii") if order < 0 else ():
+            path.unlink()
+        words = f"{commands[0][1]} {small['embed']} --out again{order}"
+        assert main(["embed", *(str(files.get(word, word)) for word in shlex.split(words))]) == 0
+        assert main(["predict", "run/classifier.safetensors", f"again{order}", "--out", "again.tsv"]) == expected
+    assert [name for name, row in read_tsv("again.tsv").items() if row["held_out"] == "yes"] == record["held_out"]
+    assert "again-1: its regions are in another order" in capsys.readouterr().err
+
     # The same through the public functions: fMRI tokens, then T1 tokens.
     model, variables = bh.load_classifier("run/classifier.safetensors")
     assert (model.heads, model.class_names) == (4, ("control", "patient"))

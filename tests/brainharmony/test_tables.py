@@ -216,7 +216,9 @@ def test_the_schaefer_atlas_must_be_in_its_17_network_order(tmp_path):
     networks = ["VisCent", "SomMotA", "ContA", "DefaultB"]
     names = [f"17Networks_{side}H_{network}_{n}" for side in "LR" for network in networks for n in range(1, 51)]
     assert read(tmp_path, ",".join(names) + "\n" + as_text(scan), geometry).shape == (400, 7)
-    for wrong, message in [(names[200:] + names[:200], "out of order"), ([name[1:] for name in names], "7-network")]:
+    short = [name.removeprefix("17Networks_").replace("VisCent", "Vis") for name in names]
+    cases = [(names[200:] + names[:200], "out of order"), ([name[1:] for name in names], "7-network"), (short, "7-net")]
+    for wrong, message in cases:
         with pytest.raises(bh.InputError, match=message):
             read(tmp_path, ",".join(wrong) + "\n" + as_text(scan), geometry)
 

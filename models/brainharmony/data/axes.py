@@ -14,7 +14,7 @@ from brainharmony.data.tables.table import Names, Table
 
 UNCENSORED = "The model needs evenly spaced volumes: give the uncensored series, or interpolate the missing ones"
 _COUNT = re.compile(r"[^0-9]*([0-9]{1,15}(?:[.,][0-9]+)?(?:e[+-][0-9]{2})?)[ a-z]*")
-_SCHAEFER = re.compile(r"networks_([LR]H)_(Vis|SomMot|DorsAttn|SalVentAttn|Limbic|Cont|Default|TempPar)", re.IGNORECASE)
+_SCHAEFER = re.compile(r"([LR]H)_(Vis|SomMot|DorsAttn|SalVentAttn|Limbic|Cont|Default|TempPar)", re.IGNORECASE)
 _NETWORKS = ["vis", "sommot", "dorsattn", "salventattn", "limbic", "cont", "default", "temppar"]
 
 
@@ -38,7 +38,8 @@ def refuse_other_schaefer_order(names: Names) -> None:
     if len(found) != 400:
         return
     wanted = "the geometry has the Schaefer atlas's 17-network order"
-    if any(re.search("(?<!1)7networks", name, re.IGNORECASE) for name in names):
+    # Only the 7-network atlas leaves the visual network whole.
+    if any(re.search("(?<!1)7networks|H_Vis_", name, re.IGNORECASE) for name in names):
         raise ContentError(f"its regions are in the 7-network order, but {wanted}; parcellate with that one")
     places = [(match[1].upper(), _NETWORKS.index(match[2].lower())) for match in found]
     if places != sorted(places):

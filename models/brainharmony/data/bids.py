@@ -58,11 +58,17 @@ class ScanPath:
         *entities, suffix = self.label.split("_")
         for folder in self.relative.parents:
             names = [path.stem.split("_") for path in (self.root / folder).glob("*.json")]
-            fitting = [name for name in names if name[-1] in (suffix, "bold") and set(name[:-1]) <= set(entities)]
+            fitting = [name for name in names if name[-1] in (suffix, "bold") and _acquisition(name) <= set(entities)]
             for name in sorted(fitting, key=lambda name: (name[-1] != suffix, -len(name), name)):
                 # Outside BIDS, a shared ending such as the 1 of `a_1` and `1` means nothing.
                 if "_".join(name) == self.stem or (self.subject and all("-" in part for part in name[:-1])):
                     yield self.root / folder / f"{'_'.join(name)}.json"
+
+
+def _acquisition(name: list[str]) -> set[str]:
+    """A sidecar's entities, less those that preprocessing adds to a BOLD series, which leave its timing alone."""
+    derived = ("desc-", "space-", "res-", "den-", "hemi-", "cohort-") if name[-1] == "bold" else ()
+    return {entity for entity in name[:-1] if not entity.startswith(derived)}
 
 
 def _stem(name: str) -> str:

@@ -84,6 +84,13 @@ def missing_regions(table: Table) -> str:
     return f"these regions have no values: {listing(names, 20)}" if names else ""
 
 
+def blank_parts(table: Table) -> str:
+    """A clause that counts the regions and volumes of only zeros, which some tools write for missing ones."""
+    is_zero = np.nan_to_num(table.values) == 0
+    regions, volumes = (table.values == 0).all(axis=1).sum(), is_zero.all(axis=0).sum()
+    return f"{regions} regions and {volumes} volumes are all zero" if regions or volumes else ""
+
+
 def _by_region(table: Table, count: int, rows: Rows | None) -> Table:
     rows = rows if table.tr is None else "regions"
     ways = [way for axis, way in (("regions", table), ("time", table.transposed())) if rows in (None, axis)]

@@ -1,7 +1,7 @@
 """A folder of embeddings, joined by subject."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -120,9 +120,14 @@ class Cohort:
             valid[row] = np.concatenate([part.valid for part in parts])
         return {"tokens": tokens, "valid": valid}
 
-    def content_ids(self, subject: str) -> set[str]:
-        """The digests of the scans that make a subject's samples."""
-        names = self.subjects[subject].files[self.modalities[0]]
+    def region_order(self) -> Names:
+        """The region names that most scans have, if any has names."""
+        orders = Counter(filter(None, (region_names(stored, name) for name, stored in self.metadata.items())))
+        return next((names for names, _ in orders.most_common(1)), ())
+
+    def content_ids(self, subject: str, modality: str | None = None) -> set[str]:
+        """The digests of a subject's scans: by default, those that each make a sample."""
+        names = self.subjects[subject].files[modality or self.modalities[0]]
         return {self.metadata[name].get("content_id") or self.metadata[name].get("scan_id", name) for name in names}
 
     def contents(self, subject: str) -> list[list[str | None]]:
@@ -134,7 +139,8 @@ class Cohort:
         session, volumes = self.metadata[scan].get("session"), subject.files["t1"]
         fitting = [name for name in volumes if self.metadata[name].get("session") == session] or volumes
         if len(fitting) > 1:
-            raise InputError(f"{self.folder}: {scan} could go with any of {listing(fitting)}; keep one of them")
+            advice = "keep one of them" if fitting is not volumes else "embed a T1 volume of its session, or remove it"
+            raise InputError(f"{self.folder}: {scan} could go with any of {listing(fitting)}; {advice}")
         return fitting[0]
 
     def _note_incomplete(self, outcome: str) -> None:

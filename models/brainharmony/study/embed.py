@@ -18,7 +18,7 @@ from brainharmony.checkpoints.loading import load_encoder, load_t1_encoder
 from brainharmony.data.axes import out_of_order
 from brainharmony.data.bids import ScanPath, find_scans
 from brainharmony.data.geometry import Geometry, read_geometry
-from brainharmony.data.scans import WINDOWS, Rows, Scale, looks_raw, missing_regions, patch_size_for
+from brainharmony.data.scans import WINDOWS, Rows, Scale, blank_parts, looks_raw, missing_regions, patch_size_for
 from brainharmony.data.tables.table import Names
 from brainharmony.errors import InputError
 from brainharmony.messages import listing, note
@@ -179,6 +179,7 @@ class _Job:
                 embedder, recipe = pending[scan]
                 embedding, facts = embedder.embed(scan)
                 write_embedding(self._folder / self._names[scan], embedding, scan.identity | recipe | facts)
+        self._note_leftovers()
         if self._problems:
             good = len(self.scans)
             summary = (
@@ -186,6 +187,17 @@ class _Job:
             )
             raise InputError("\n  ".join([summary, *(f"{path}: {cause}" for path, cause in self._problems.items())]))
         return {path: self._folder / self._names[self._files[ScanPath.of(path)]] for path in self._paths}
+
+    def _note_leftovers(self) -> None:
+        datasets = {scan.identity["dataset_id"] for scan in self._files.values() if scan.place.subject}
+        current = {self._names.get(scan) for scan in self.scans}
+        if left := [
+            name for name, old in self._earlier.items() if old.get("dataset_id") in datasets and name not in current
+        ]:
+            note(
+                f"{listing(left)}: these earlier embeddings in {self._folder} are of scans that are gone, failed or "
+                "were not given. Tables, training and predictions still use them, so remove any that you exclude"
+            )
 
     def _check_series(self, fmri: FmriEmbedder, scans: list[ScanFile], bar: Progress) -> None:
         """Read every series before any is embedded, since only the whole cohort shows which order is the odd one."""
@@ -202,6 +214,8 @@ class _Job:
                     notes[f"left out {table.left_out}"].append(scan.path)
                 if missing := missing_regions(table):
                     notes[f"{missing}; they are masked"].append(scan.path)
+                if blank := blank_parts(table):
+                    notes[f"{blank}, and are embedded as signal; write n/a for missing values"].append(scan.path)
                 if fmri.scale is None and looks_raw(table.values):
                     raw.append(scan.path)
         odd = out_of_order(orders)

@@ -110,10 +110,12 @@ def finetune(
     origin = {
         "embeddings": cohort.settings,
         "trained_scans": sorted(scans),
+        "trained_volumes": sorted({content for subject in trained for content in cohort.content_ids(subject, "t1")}),
+        "region_names": cohort.region_order(),
         "trained_subjects": sorted(map(text_id, trained)),
     }
     write_checkpoint(model, variables, saved, origin)
-    scores = write_predictions(predictions, model, variables, cohort, {s: samples[s] for s in held_out}, labels, set())
+    scores = write_predictions(predictions, model, variables, cohort, {s: samples[s] for s in held_out}, labels, {})
     _write_record(folder, record | {"scores": scores})
     return scores
 

@@ -10,6 +10,7 @@ import numpy as np
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
 from brainharmony.checkpoints.loading import load_classifier
+from brainharmony.data.axes import out_of_order
 from brainharmony.data.participants import read_labels
 from brainharmony.errors import InputError
 from brainharmony.files import TableFile, stored_json
@@ -53,22 +54,35 @@ def predict(
             raise InputError(f"{embeddings}: these are unlike the embeddings that {classifier} learnt from: {changes}")
     elif labels:
         note(f"{classifier} does not record its training subjects, so the scores may include them")
+    learnt = tuple(stored_json(stored, "region_names", list, classifier))
+    for problem in out_of_order({classifier: learnt, embeddings: cohort.region_order()}).values():
+        raise InputError(f"{embeddings}: {problem}")
     samples = cohort.samples()
-    scans, names = (set(stored_json(stored, key, list, classifier)) for key in ("trained_scans", "trained_subjects"))
-    # A name alone is weak evidence, since every cohort has a sub-01.
-    seen = {subject for subject in samples if cohort.content_ids(subject) & scans}
-    namesakes = [
-        subject for subject in samples if subject in labels and subject not in seen and text_id(subject) in names
-    ]
-    if namesakes:
+    held_out = _held_out(cohort, list(samples), stored, classifier)
+    if namesakes := [cohort.subjects[subject].name for subject in samples if held_out[subject] == "unknown"]:
         warnings.warn(
-            f"{listing(cohort.subjects[subject].name for subject in namesakes)}: subjects of these names were trained "
-            "on, with other scans. If they are the same people, the scores are too good",
+            f"{listing(namesakes)}: subjects of these names were trained on, with other scans. If they are the same "
+            "people, their predictions and any scores are too good",
             stacklevel=2,
         )
+    seen = {subject for subject in samples if held_out[subject] == "no"}
+    if labels and (unlabelled := [cohort.subjects[subject].name for subject in samples if subject not in labels]):
+        note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
     if labels and not labels.keys() & samples.keys() - seen:
         note(f"{participants} labels no subject that was held out, so there are no scores")
-    return write_predictions(table, model, variables, cohort, samples, labels, seen)
+    return write_predictions(table, model, variables, cohort, samples, labels, held_out)
+
+
+def _held_out(cohort: Cohort, subjects: list[str], stored: Mapping[str, str], classifier: Source) -> dict[str, str]:
+    """For each subject: `yes`, `no`, or `unknown` where only its name matches, since every cohort has a sub-01."""
+    keys = ("trained_scans", "trained_volumes", "trained_subjects")
+    scans, volumes, names = (set(stored_json(stored, key, list, classifier)) for key in keys)
+    answers = {}
+    for subject in subjects:
+        is_namesake = text_id(subject) in names
+        is_seen = cohort.content_ids(subject) & scans or (is_namesake and cohort.content_ids(subject, "t1") & volumes)
+        answers[subject] = "no" if is_seen else "unknown" if is_namesake else "yes"
+    return answers
 
 
 def prediction_table(file: Output) -> TableFile:
@@ -82,7 +96,7 @@ def write_predictions(
     cohort: Cohort,
     samples: Mapping[str, list[Sample]],
     labels: Mapping[str, str],
-    seen: set[str],
+    held_out: Mapping[str, str],
 ) -> Scores:
     """A subject's probabilities are the mean over its scans."""
     classes = list(model.class_names or map(str, range(max(model.classes, 2))))
@@ -101,10 +115,9 @@ def write_predictions(
         chances[subject] = mean = np.mean([classify(variables, cohort.read([one], model)) for one in inputs], axis=0)
         if not np.isfinite(mean).all():
             raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
-        held_out = "no" if subject in seen else "yes"
-        rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out, *mean])
+        rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out.get(subject, "yes"), *mean])
     table.write(["predicted", "label", "held_out", *(f"p_{name}" for name in classes)], rows)
-    if not (scored := [subject for subject in samples if subject in labels and subject not in seen]):
+    if not (scored := [subject for subject in samples if subject in labels and held_out.get(subject) != "no"]):
         return {}
     truth = np.array([classes.index(labels[subject]) for subject in scored])
     return score(truth, np.array([chances[subject] for subject in scored]))

@@ -75,9 +75,14 @@ def _earlier_names(scans: Sequence[ScanFile], earlier: Mapping[str, Metadata]) -
     claim("place_id", lambda old, new: old.get("dataset_id") == new["dataset_id"])
     claim("scan_id", lambda old, new: True)
     claim("place_id", lambda old, new: old.get("content_id") == new["content_id"])
-    # One unchanged scan shows that its whole dataset has moved, and so finds those that have also changed.
-    moves = {(earlier[name].get("dataset_id"), scan.identity["dataset_id"]) for scan, name in names.items()}
-    claim("place_id", lambda old, new: (old.get("dataset_id"), new["dataset_id"]) in moves)
+
+    def move(old: Metadata, new: Metadata) -> tuple[str | None, ...]:
+        return old.get("modality"), old.get("dataset_id"), new["dataset_id"]
+
+    # One unchanged scan shows that its dataset has moved, and so finds those that have also changed. It must be of
+    # their modality, since two pipelines' outputs share their T1 volumes.
+    moves = {move(earlier[name], scan.identity) for scan, name in names.items()}
+    claim("place_id", lambda old, new: move(old, new) in moves)
     if twins := [
         scan.path for scan in scans if scan.place.subject and scan not in names and unclaimed[scan.identity["place_id"]]
     ]:
