@@ -1,11 +1,15 @@
 """Find the rules for a JAX model from a recorded PyTorch trace, and prove them."""
 
 import argparse
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import fluximport as fx
+from fluximport.checkpoint.checkpoint import files_of
 from fluximport.cli import options
 from fluximport.cli.output import refuse_to_replace, show
 from fluximport.cli.user_code import load_object
+from fluximport.storage.output import resolve_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, to keep JAX out of the start-up time of `inspect`.
     from fluximport.discovery import discover_rules
+    from fluximport.discovery.result import RULE_FILE
 
     out = None if arguments.out is None else refuse_to_replace(arguments.out, arguments)
     trace, like = fx.Trace.load(arguments.trace), load_object(arguments.like)
-    found = discover_rules(arguments.source, trace, like=like, **options.reading_options(arguments))
-    show(found)
-    if out is not None and (found.ok or found.rules):
-        found.save(out)
+    with ExitStack() as stack:
+        checkpoint = stack.enter_context(fx.open_checkpoint(arguments.source, **options.reading_options(arguments)))
+        if out is not None:
+            model_file = arguments.like.rpartition(":")[0]
+            others = (resolve_output(path).open() for path in (arguments.trace, model_file) if Path(path).is_file())
+            out = out.protecting([*files_of(checkpoint), *(stack.enter_context(closing(file)) for file in others)])
+            out.check_file(RULE_FILE)
+        found = discover_rules(checkpoint, trace, like=like)
+        show(found)
+        if out is not None and (found.ok or found.rules):
+            found.save(out)
     return 0 if found.ok else 1

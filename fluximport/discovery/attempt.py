@@ -15,10 +15,12 @@ from fluximport.discovery.recipes import Piece, Recipe, Source
 from fluximport.discovery.rows import RowMatch
 from fluximport.parity.recording import Array
 
-_MOST_COST = 9
-_LEAST_WORK = 200_000
+_MOST_COST = 7
+_LEAST_WORK = 160_000
+_MOST_LONG_SHOTS = 10_000
 _MOST_PASSES = 60
 _MOST_STEPS = 400
+_MOST_INNER_OUTPUTS = 3
 
 
 @dataclass
@@ -89,6 +91,8 @@ class Attempt:
         self._taken: dict[str, list[tuple[Piece, Cell]]] = {}
         self._was_cut_short = False
         self._limit = float("inf")
+        self._long_shots = 0.0
+        self.ran_out = False
         self.first_try: dict[Cell, Recipe] | None = None
         """The likeliest recipes that reach the goal, whether or not they match."""
         self.unfilled: Cell | None = None
@@ -111,9 +115,9 @@ class Attempt:
                     break
                 if allowance == 0:
                     one_pass = self._evaluator.work - start
-                    self._limit = start + self._effort * max(_LEAST_WORK, _MOST_PASSES * one_pass)
+                    self._limit = start + one_pass + self._effort * max(_LEAST_WORK, _MOST_PASSES * one_pass)
         except _OutOfWork:
-            pass
+            self.ran_out = True
         return None
 
     def _plan(self, goal: Cell | None) -> None:
@@ -156,12 +160,18 @@ class Attempt:
         if not step.options and self.first_try is None:
             self.unfilled = cell
         for cost, tags, recipe in self._choices(step, allowance, departures):
+            # A plain layer whose input differs is seldom worth filling on trust.
+            is_long_shot = step.is_goal and cost > 1 and all(option.cost for option in step.options)
+            if is_long_shot and self._long_shots > _MOST_LONG_SHOTS:
+                break
+            start = evaluator.work
             if at + 1 == len(self._steps):
                 self._plan_further(cell)
             evaluator.recipes[cell] = recipe
             self._take(cell, recipe.source)
             if solution := self._descend(at + 1, allowance - cost, tags, ready):
                 return solution
+            self._long_shots += (evaluator.work - start) * is_long_shot
             for piece in recipe.source.pieces() if recipe.source else ():
                 self._taken[piece.name].pop()
         return None
@@ -170,7 +180,8 @@ class Attempt:
         options, usual = step.options, None
         earlier = self._earlier.get(step.cell)
         if habit := earlier or self._progress.habits.get(step.place):
-            for option in (option for option in options if option.cost < 2):
+            is_seen = any(option.match for option in options)
+            for option in (option for option in options if option.cost < 2 and (option.match or not is_seen)):
                 is_alike = option.source == habit.source if earlier else _kind(option.source) == _kind(habit.source)
                 if is_alike and any(habit.layout == layout for _, layout in option.variants):
                     usual = Recipe(option.source, habit.layout, option.follows)
@@ -180,7 +191,7 @@ class Attempt:
         step.is_habit = False
         for option in options:
             for tags, layout in option.variants:
-                cost = max(option.cost + len(tags - departures), usual is not None)
+                cost = max(option.cost + len(tags - departures), bool(usual and earlier))
                 if cost > allowance:
                     self._was_cut_short = True
                 elif (recipe := Recipe(option.source, layout, option.follows)) != usual:
@@ -214,15 +225,19 @@ class Attempt:
 
     def _at_outputs(self, at: int, ready: frozenset[str]) -> Solution | None:
         masks, unconfirmed = self._cells.masks, self._planned & ~self._progress.settled
-        matches = {}
-        for value in self._evaluator.graph.outputs:
-            if masks[value] & ~self._progress.settled:
+        matches, keys = {}, self._progress.output_keys
+        for output in self._evaluator.graph.outputs:
+            if not masks[output] & ~self._progress.settled:
+                continue
+            # The model may go on after its last weight, as with a softmax. The proof then tells.
+            before = [node.results[0] for node in self._steps[at].nodes if masks[node.results[0]] == masks[output]]
+            for value in dict.fromkeys([output, *before[:_MOST_INNER_OUTPUTS]]):
                 array = self._evaluator.get(value, self._values)
-                self._evaluator.work += 50 + array.size / 500
-                key = self._progress.output_keys.get(value)
-                if match := self._progress.landmarks.match_output(array, self._tolerance, key):
+                self._evaluator.work += 20 + array.size / 500
+                if match := self._progress.landmarks.match_output(array, self._tolerance, keys.get(output)):
                     matches[value] = match
                     unconfirmed &= ~masks[value]
+                    break
         if unconfirmed:
             return None
         error = max((match.error for match in matches.values()), default=0.0)

@@ -42,6 +42,7 @@ class Diagnosis:
     def __init__(self, difference: Difference, evaluator: Evaluator, landmarks: Landmarks, tolerance: float) -> None:
         self._difference, self._tolerance = difference, tolerance
         self._graph, self._inventory, self._recording = evaluator.graph, evaluator.inventory, landmarks.recording
+        self._inputs = landmarks.inputs
         settled, evaluator.recipes = evaluator.recipes, difference.recipes
         goal, masks = difference.goal, evaluator.cells.masks
         self._wanted = [goal.product.operand] if goal and goal.product else self._graph.outputs
@@ -63,14 +64,23 @@ class Diagnosis:
             known = f"The layers up to {self._last(done)} match, and then no" if done else "No"
             return [
                 f"{known} tensor fits {cell.name} {format_shape(cell.shape)}. "
-                f"The first layer that cannot be matched is {self._next_owner(done, None)}.",
+                f"The first layer that cannot be matched is {self._next_owner(done)}.",
                 self._about_setup() or "The two models differ in their layers or in their sizes.",
             ]
-        layer = self._next_owner(owners | done, difference.goal.size if difference.goal else None)
+        layer = self._next_owner(owners | done)
         turns = [at for at, call in enumerate(calls) if call.module in owners | {layer}]
         first = [at for at in turns if all(call.module != calls[at].module for call in calls[:at])]
         stretch = calls[min(first, default=0) : max(first, default=len(calls)) + 1]
-        wrong = next((c for c in stretch if c.module in owners - {ROOT} and not self._has(c.outputs.values())), None)
+        # A linear layer is right if its input is, though the JAX model may have fused or split its output.
+        linear = {
+            t.owner
+            for t in self._inventory.usable
+            if t.is_layer and t.data.ndim == 2 and self._has(self._inputs.get(t.owner, ()) if t.owner in owners else ())
+        }
+        suspects = owners - linear - {ROOT}
+        wrong = next(
+            (call for call in stretch if call.module in suspects and not self._has(call.outputs.values())), None
+        )
         call = wrong or next((call for call in stretch if call.module == layer), calls[-1])
         before = stretch[: stretch.index(call)] if call in stretch else stretch
         is_inside = wrong is not None and (self._has(call.inputs) or not any(is_floating(x.dtype) for x in call.inputs))
@@ -93,16 +103,16 @@ class Diagnosis:
     def _last(self, owners: set[str]) -> str:
         return next((c.label for c in self._recording.calls[::-1] if c.module in owners - {ROOT}), ROOT)
 
-    def _next_owner(self, done: set[str], size: int | None) -> str:
-        """The layer that PyTorch ran next: the first with a matrix that is left, and of this size if there is one."""
+    def _next_owner(self, done: set[str]) -> str:
+        """The layer that PyTorch ran next: the first that is left, and whose input the JAX model lacks."""
         if self._difference.goal is None and self._difference.unfilled is None:
             return ROOT
-        left = [
-            t
-            for t in self._inventory.usable
-            if t.owner not in done and t.is_float and t.is_direct and t.data.ndim > (size is not None)
-        ]
-        return next((tensor.owner for tensor in [*(t for t in left[:4] if t.size == size), *left]), ROOT)
+        is_matrix = self._difference.unfilled is None
+        tensors = [t for t in self._inventory.usable if t.is_float and t.is_direct and t.data.ndim > is_matrix]
+        left = [tensor.owner for tensor in tensors if tensor.owner not in done]
+        if self._difference.unfilled:
+            return next(iter(left), ROOT)
+        return next((owner for owner in left[:8] if not self._has(self._inputs[owner])), ROOT)
 
     def _twin(self, array: Array) -> Array | None:
         """A JAX value with the same elements as this of PyTorch's."""
@@ -145,7 +155,8 @@ class Diagnosis:
 
     def _about_activation(self, call: Call, before: Sequence[Call]) -> str | None:
         results = [*call.outputs.values()] if call.module == ROOT else call.inputs
-        weighted = (c for c in before if self._recording.module(c.module).has_weights)
+        owners = {tensor.owner for tensor in self._inventory.usable}
+        weighted = (earlier for earlier in before if earlier.module in owners)
         earlier = [array for c in weighted for array in c.outputs.values() if is_floating(array.dtype) and array.size][
             -3:
         ]

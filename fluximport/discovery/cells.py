@@ -1,20 +1,18 @@
 """The parts of a model's leaves that are filled one at a time, and how the model uses each."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.attention import role_in_attention
+from fluximport.discovery.graph import PRODUCTS, Graph, Node
 from fluximport.discovery.views import BROADCAST, COPIES, Factor, Factors, Shape, View, flat, in_leaf_order, size_of
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
 REARRANGEMENTS = COPIES | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
-_MOST_STEPS = 60
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class Cells:
             cell.is_recurrent = bool(self._met(*cell.uses[-1], self.masks) & cell.bit)
             cell.siblings = families.setdefault(self._origin(cell.product.operand) if cell.product else cell.node, [])
             cell.siblings.append(cell)
-            self._find_attention(cell)
+            cell.head, cell.is_value = role_in_attention(graph, cell.node)
         inner = self.behind(cell.product.operand for cell in self.all if cell.product)
         for cell in self.all:
             cell.is_last = not cell.bit & inner
@@ -158,19 +156,22 @@ class Cells:
         """The axes whose entries are used one after another. Experts run side by side, and stay in one cell."""
         views = self._graph.views
         masks = self._spread({value: 1 << number for number, value in enumerate(views)})
-        entries: dict[tuple[int, int], dict[range, int]] = {}
+        entries: dict[tuple[int, int], set[range]] = {}
+        lines: dict[object, dict[range, int]] = {}
         for number, view in enumerate(views.values()):
             for axis, span in enumerate(view.box):
-                spans = entries.setdefault((view.leaf, axis), {})
+                entries.setdefault((view.leaf, axis), set()).add(span)
+                spans = lines.setdefault(_line(view, axis), {})
                 spans[span] = spans.get(span, 0) | 1 << number
         serial = set()
         for value, view in views.items():
             met = self._met(self._graph.users[value][0], value, masks) if value in self._graph.users else 0
             for axis, span in enumerate(view.box):
-                others = (bits for other, bits in entries[view.leaf, axis].items() if other != span)
-                if any(met & bits for bits in others) or (
-                    slots[view.leaf].shape[axis] == 1 and axis in dict(view.scans)
-                ):
+                others = (bits for other, bits in lines[_line(view, axis)].items() if other != span)
+                is_lone_step = slots[view.leaf].shape[axis] == 1 and axis in dict(view.scans)
+                # Keys and values in one leaf may each need a layout of their own.
+                is_key = len(span) < slots[view.leaf].shape[axis] <= 3 and self._makes_keys(value)
+                if is_lone_step or is_key or any(met & bits for bits in others):
                     serial.add((view.leaf, axis))
         scanned = {(view.leaf, axis, scan) for view in views.values() for axis, scan in view.scans}
         serial_scans = {scan for leaf, axis, scan in scanned if (leaf, axis) in serial}
@@ -183,6 +184,10 @@ class Cells:
             )
             for leaf in {view.leaf for view in views.values()}
         }
+
+    def _makes_keys(self, view: int) -> bool:
+        users = self._graph.users.get(view, [])
+        return any(node.primitive == "dot_general" and role_in_attention(self._graph, node)[0] for node in users[:1])
 
     def _product(self, cell: Cell) -> Product | None:
         node, value = cell.uses[0]
@@ -218,32 +223,15 @@ class Cells:
                 return other
         return None
 
-    def _find_attention(self, cell: Cell) -> None:
-        """Follow the cell's result to the first product of two activations."""
-        graph, reached = self._graph, [cell.node.results[0]]
-        for value in itertools.islice(reached, _MOST_STEPS):
-            for node in graph.users.get(value, ()):
-                if node.primitive not in PRODUCTS:
-                    reached += [result for result in node.results if result not in reached]
-                elif node.primitive == "dot_general" and graph.views.keys().isdisjoint(node.operands):
-                    other = node.operands[node.operands[0] == value]
-                    summed = node.params["dimension_numbers"][0][0]
-                    cell.is_value = self._is_softmax(other)
-                    if not cell.is_value:
-                        cell.head = math.prod(graph.shapes[node.operands[0]][axis] for axis in summed)
-                        return
-
-    def _is_softmax(self, value: int) -> bool:
-        for _ in range(8):
-            if (node := self._graph.makers.get(value)) is None or node.primitive in (*PRODUCTS, "exp"):
-                return node is not None and node.primitive == "exp"
-            value = node.operands[0]
-        return False
-
     def _origin(self, value: int) -> int:
         while (node := self._graph.makers.get(value)) and node.primitive in REARRANGEMENTS:
             value = node.operands[0]
         return value
+
+
+def _line(view: View, axis: int) -> object:
+    """What the views that differ only along this axis have in common."""
+    return view.leaf, axis, view.box[:axis], view.box[axis + 1 :]
 
 
 def _own(cell: Cell, view: View, factors: Factors) -> Factors | None:

@@ -91,10 +91,11 @@ def discover_rules(
 
 def _search(target: Target, inventory: Inventory, landmarks: Landmarks, show: bool | None) -> tuple[Search, Outputs]:
     slots = list(target.entries)
-    own = functools.cache(lambda slot: target.initial_values({slot: None})[slot])
+    state = target.initial_values({slot: None for slot in slots if not slot.required and slot.has_initial})
+    own = functools.cache(lambda slot: state[slot] if slot in state else target.initial_values({slot: None})[slot])
     leaves = [
-        View.whole(number, slot.shape) if slot.places and (slot.required or is_floating(slot.dtype)) else own(slot)
-        for number, slot in enumerate(slots)
+        state[slot] if slot in state and not (slot.places and is_floating(slot.dtype)) else View.whole(at, slot.shape)
+        for at, slot in enumerate(slots)
     ]
     program, shapes = target.trace()
     graph = Graph(program, leaves)

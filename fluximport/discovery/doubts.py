@@ -77,6 +77,8 @@ def standing_rivals(
     outputs = evaluator.compute(value for value in evaluator.graph.outputs if evaluator.cells.masks[value])
     matches = {value: match for value, array in outputs.items() if (match := landmarks.match_output(array, tolerance))}
     doubted: set[object] = set()
+    if not matches:
+        return
     for rival in rivals:
         subject = rival.disturbed or frozenset(rival.recipes)
         if len(doubted) >= _MOST_DOUBTS:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
-from fluximport.discovery.cells import PRODUCTS, Cell, Cells
-from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.cells import Cell, Cells
+from fluximport.discovery.graph import PRODUCTS, Graph, Node
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.primitives import as_working
 from fluximport.discovery.recipes import Read, Recipe

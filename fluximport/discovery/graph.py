@@ -15,6 +15,7 @@ from fluximport.discovery.primitives import as_working, runner
 from fluximport.discovery.views import Shape, View
 from fluximport.tensors import is_floating
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 

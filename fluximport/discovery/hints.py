@@ -42,14 +42,16 @@ def unlikeness(cell: Cell, source: Source | None, taken: Taken) -> tuple[int, ..
     is_reshaped = sorted(n for n in source.shape if n > 1) != sorted(n for n in cell.shape if n > 1)
     is_other_expert = len(cell.siblings) > 3 and not set(numbers_in(piece.name)) >= set(numbers_in(cell.slot.path))
     misfit = _recurrent_misfit(cell, source, taken) if is_recurrent(source) else _misfit(cell, source)
-    return misfit, is_shared_with_strangers, not sharers, cell.product is None and is_reshaped, is_other_expert
+    is_odd = is_reshaped and (cell.product is None or len(source.shape) == 3)
+    return misfit, is_odd, is_shared_with_strangers, not sharers, is_other_expert
 
 
 def _misfit(cell: Cell, source: Source) -> int:
     *_, module, leaf = ["", *cell.slot.path.split("/")]
     if cell.product:
         theirs, ours = role_of(source), "v" if cell.is_value else _role_in(f"{module}/{leaf}")
-        return int(bool(theirs) and (theirs != ours if ours else theirs == "v" and cell.head > 0))
+        fits = theirs == ours if ours else theirs != "v" and cell.head > 0
+        return 0 if not theirs else -1 if fits else int(bool(ours or cell.head))
     word = next(source.pieces()).name.rpartition(".")[2]
     if any(role in word and role in leaf for role in ("mean", "var", "bias")):
         return 0

@@ -27,7 +27,7 @@ def layouts(cell: Cell, shape: Shape, features: Shape, inputs: Factors | None, i
     if math.prod(shape) != cell.size:
         found = list(_resized(cell, shape, inputs))
     elif cell.product:
-        found = list(_of_product(cell.product, shape, features, inputs))
+        found = list(_of_product(cell.product, shape, features, inputs, cell.head))
         found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(cell, shape)))
     elif sum(factor.size > 1 for factor in cell.factors) < 2:
         found = [(tags, Layout(order)) for tags, order in _reorderings(cell.factors, features) if regroup(order, shape)]
@@ -57,15 +57,19 @@ def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale 
     elif sum(factor.size > 1 for factor in cell.factors) < 2 or cell.node.primitive in ("mul", "add"):
         yield from ((frozenset({("offset", amount)}), None, amount) for amount in (1, -1))
         # Where queries are normalised, the scale can only be folded into that norm.
-        sizes = [cell.head] if cell.node.primitive == "mul" else []
+        sizes = [cell.head] if cell.node.primitive == "mul" and is_query else []
     for size, power in itertools.product(sizes, (-0.5, 0.5)):
         if size > 1:
             yield frozenset({("scale", cell, size, power)}), Scale(size, power), 0
 
 
-def _reorderings(factors: Factors, shape: Shape) -> list[tuple[Departures, Factors]]:
+def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[Departures, Factors]]:
     """The orders that a source may keep these features in. A departure is a pair of factors that swap."""
     parts = [factor for factor in flat(regroup(factors, shape) or [factors]) if factor.size > 1]
+    pairs = enumerate(itertools.pairwise(parts))
+    halves = [
+        {at, at + 1} for at, (a, b) in pairs if a.axis == b.axis and a.size * b.size == head and 2 in (a.size, b.size)
+    ]
     found: list[tuple[Departures, Factors]] = []
     for order in itertools.permutations(range(len(parts))) if len(parts) < 6 else [range(len(parts))]:
         # Factors that stay side by side move as one.
@@ -73,7 +77,11 @@ def _reorderings(factors: Factors, shape: Shape) -> list[tuple[Departures, Facto
         blocks = [(run[0][1], size_of(parts[at] for _, at in run)) for run in runs]
         swaps = [(b[1], a[1]) for a, b in itertools.combinations(blocks, 2) if a > b]
         if len(swaps) <= _MOST_SWAPS:
-            found.append((frozenset(swaps), _with_units([parts[at] for at in order], factors)))
+            # PyTorch keeps the features of a head together and innermost, however it pairs them for rotation.
+            is_odd = bool(halves) and set(order[-2:]) not in halves
+            found.append(
+                (frozenset([*swaps, *[tuple(order)] * is_odd]), _with_units([parts[at] for at in order], factors))
+            )
     return found
 
 
@@ -86,11 +94,13 @@ def _with_units(order: list[Factor], factors: Factors) -> Factors:
     return tuple(order)
 
 
-def _of_product(product: Product, shape: Shape, features: Shape, inputs: Factors | None) -> Iterator[Variant]:
+def _of_product(
+    product: Product, shape: Shape, features: Shape, inputs: Factors | None, head: int
+) -> Iterator[Variant]:
     ends = {1, *itertools.accumulate(shape, operator.mul)}
     window = product.window
     for (out_tags, outs), (in_tags, ins) in itertools.product(
-        _reorderings(product.outputs, features), [(_PLAIN, inputs)] if inputs else _input_orders(product, shape)
+        _reorderings(product.outputs, features, head), [(_PLAIN, inputs)] if inputs else _input_orders(product, shape)
     ):
         ways: list[Variant] = []
         if window and len(shape) == len(window) + 2:

@@ -87,12 +87,17 @@ class Options:
     ) -> list[Source]:
         """Those of exactly the cell's size."""
         found: list[Source] = [tensor.piece for tensor in near if tensor.size == cell.size]
-        found += [part for t in near if not cell.is_vector or t.data.ndim == 1 for part in self._parts(cell, t)]
+        if not cell.is_vector or cell.node.primitive != "mul":
+            found += [part for t in near if not cell.is_vector or t.data.ndim == 1 for part in self._parts(cell, t)]
         if cell.is_vector:
-            return [*dict.fromkeys(total for source in found if (total := self._summed(source))), *found]
+            totals = [*map(self._summed, found), *(self._fused_gru_bias(t.piece) for t in near if t.size == cell.size)]
+            return [*dict.fromkeys(total for total in totals if total), *found]
         # An expert's own input is only some of the tokens, so the module around the experts vouches for it.
         inside = [t for t in pool if t.size < cell.size and not ready.isdisjoint(_parents(t.owner))]
-        found += sources.stacks(list(dict.fromkeys(near + inside)), cell, self._inventory)
+        vouched = {tensor.name: tensor for tensor in near + inside}
+        stacks = sources.stacks(list(vouched.values()), cell, self._inventory)
+        # A product takes modules that run side by side. Only the vectors of all layers are ever used at once.
+        found += [s for s in stacks if not cell.product or all(piece.name in vouched for piece in s.pieces())]
         joinable = [t for t in near if t.owner in seen or not t.is_layer] if cell.product else []
         return [*found, *sources.concatenations(joinable, cell.size, sources.head_counts(self._features(cell)))]
 
@@ -111,6 +116,8 @@ class Options:
             is_query = role_of(source) == "q" if has_named_query else at == 0
             is_fused = cell.head > 0 and _may_be_fused(cell, source)
             variants = self._layouts(cell, source.shape, match and match.inputs, is_query and not is_fused)
+            if groups := [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]:
+                variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
             if not variants or (cell.product and not is_exact and match is None):
                 continue
             # Only a vocabulary is commonly padded, and a matrix over the vocabulary comes last.
@@ -135,6 +142,14 @@ class Options:
         pair = tuple(replace(source, name=f"{before}bias_{kind}{after[2:]}") for kind in ("ih", "hh"))
         return Combined("sum", pair) if all(piece.name in self._inventory.tensors for piece in pair) else None
 
+    def _fused_gru_bias(self, piece: Piece) -> Source | None:
+        """One bias for a GRU's three gates. The last gate's hidden bias stays out, as the reset gate multiplies it."""
+        if "bias_ih" not in piece.name or piece.shape[0] % 3:
+            return None
+        gates = [piece.part(Cut(0, (piece.shape[0] // 3,) * 3), index) for index in range(3)]
+        first, second = map(self._summed, gates[:2])
+        return Combined("concat", (first, second, gates[2])) if first and second else None
+
     def _lacks_bias(self, cell: Cell, recipes: Mapping[Cell, Recipe]) -> bool:
         source = recipes[cell.leader].source if cell.leader and cell.leader in recipes else None
         return source is not None and not any(self._inventory.bias_of(piece.name) for piece in source.pieces())
@@ -144,8 +159,9 @@ class Options:
         recipe = self.bias_for(cell, recipes[cell.leader]) if cell.leader and cell.leader in recipes else None
         if recipe is None or recipe.source is None:
             return
-        total = self._summed(recipe.source)
-        found = [source for source in (total, recipe.source) if source and _is_free(source, taken)]
+        bias = recipe.source
+        fused = self._fused_gru_bias(bias) if isinstance(bias, Piece) and not bias.cuts else None
+        found = [source for source in (self._summed(bias), fused, bias) if source and _is_free(source, taken)]
         found.sort(key=lambda source: unlikeness(cell, source, taken))
         for at, source in enumerate(found):
             yield Option(source, [(frozenset(), recipe.layout)], at, follows=True)
@@ -157,6 +173,8 @@ class Options:
         def bias(piece: Piece) -> Piece | None:
             tensor = self._inventory.bias_of(piece.name)
             if tensor is None or tensor.data.ndim != 1 or any(cut.axis != out_axis for cut, _ in piece.cuts):
+                return None
+            if piece.cuts and tensor.size != piece.whole[out_axis]:
                 return None
             cuts = tuple((cut._replace(axis=0), index) for cut, index in piece.cuts)
             return Piece(tensor.name, tensor.data.shape, cuts, piece.scale)

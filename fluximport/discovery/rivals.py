@@ -12,9 +12,12 @@ from fluximport.discovery.attempt import Progress, Solution
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.recipes import Combined, Read, Recipe, Source
+from fluximport.discovery.rows import row_error
 from fluximport.parity.recording import Array
 
 _NEARBY = 8
+# A larger weight is not tried in other layouts once its like in an earlier block has been.
+_SMALL = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def rivals_of(solution: Solution, progress: Progress) -> Iterator[Rival]:
         if cell.slot.dtype.kind not in "iub":
             yield from (Rival({}, cell, entry) for entry in _entries(cell, recipe))
         for option in step.options:
-            if option.source == recipe.source and not step.is_habit:
+            if option.source == recipe.source and not (step.is_habit and cell.size > _SMALL):
                 ours = recipe.layout
                 for layout in (layout for _, layout in option.variants if layout != ours):
                     is_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
@@ -112,6 +115,15 @@ def values_with(arrays: Mapping[Cell, Array], solution: Solution, progress: Prog
 def error_with(rival: Rival, solution: Solution, progress: Progress) -> float:
     values = values_with(rival.arrays(progress.evaluator), solution, progress)
     return max(check(values[value]) for value, check in solution.checks.items())
+
+
+def change_under_noise(size: float, solution: Solution, progress: Progress) -> float:
+    """How far the matched values move if each of the solution's weights is off by about this share."""
+    noise = 1 + size * np.random.default_rng(0).standard_normal(1009, np.float32)
+    arrays = {step.cell: progress.evaluator.array(step.cell) for step in solution.steps if step.cell}
+    noisy = {cell: array * np.resize(noise, array.shape) for cell, array in arrays.items() if array.dtype.kind == "f"}
+    pairs = zip(*(values_with(option, solution, progress).values() for option in ({}, noisy)), strict=True)
+    return max((row_error(b.reshape(1, -1), a.reshape(1, -1)) for a, b in pairs), default=0.0)
 
 
 def is_same_function(rival: Rival, solution: Solution, progress: Progress) -> bool:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from fluximport.discovery.attempt import Attempt, Progress, Solution
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Recipe
-from fluximport.discovery.rivals import Rival, error_with, is_as_good, is_same_function, rivals_of
+from fluximport.discovery.rivals import Rival, change_under_noise, error_with, is_as_good, is_same_function, rivals_of
 
 # Within this, a value is taken for PyTorch's with a small fault behind it, so that the search can go on.
 _NEAR = 0.05
+_FARTHEST = 0.2
 _MOST_IMPROVEMENTS = 8
 
 
@@ -57,32 +58,45 @@ class Search:
 
     def _solve(self, goal: Cell | None) -> Solution | None:
         progress = self.progress
+        near = min(max(_NEAR, 3 * self.tolerance, 4 * self.error), _FARTHEST)
         if self.difference:
-            return self._attempt(goal, min(max(_NEAR, 4 * self.error), 4 * _NEAR))[1]
+            return self._attempt(goal, near)[1]
         # Rounding errors grow from layer to layer. A fault makes them jump.
-        tolerance = max(self.tolerance, min(6 * self.error, 30 * self.tolerance, _NEAR))
-        attempt, solution = self._attempt(goal, tolerance)
-        if solution or (solution := self._reopen(goal, tolerance, 2)):
+        tolerance = max(self.tolerance, min(4 * self.error, 30 * self.tolerance, near / 2))
+        # Most goals are met at once, so the ways out come before a long search.
+        attempt, solution = self._attempt(goal, tolerance, 0.05)
+        if solution:
+            return solution
+        close = self._attempt(goal, near, 0.02)[1]
+        if close and self._is_rounding(close):
+            return close
+        # A wrong choice is far off, except in attention, whose scores may hardly matter.
+        if attempt.ran_out and (close is None or any(step.cell and step.cell.head for step in close.steps)):
+            attempt, solution = self._attempt(goal, tolerance)
+        for count in (2, 12)[: 1 + (len(self._history) > 2)] if close is None else ():
+            solution = solution or self._reopen(goal, tolerance, count)
+        if solution:
             return solution
         if goal is None and progress.output_keys:
             # The models may just return their outputs in different orders.
-            if solution := self._reopen(goal, tolerance, 12):
-                return solution
             progress.output_keys = {}
             return self._solve(goal)
-        solution = self._attempt(goal, _NEAR, 0.4)[1] if tolerance < _NEAR else None
-        if solution is None and len(self._history) > 2 and (solution := self._reopen(goal, tolerance, 12)):
-            return solution
+        solution = self._attempt(goal, near, 0.25)[1]
         settled = {cell: progress.evaluator.recipes[cell] for cell in progress.evaluator.cells.among(progress.settled)}
-        if solution:
-            self._improve(solution)
-            tried = {step.cell: progress.evaluator.recipes[step.cell] for step in solution.steps if step.cell}
-            self.difference = Difference(solution.goal, list(tried), settled | tried, solution.error)
-        else:
+        if solution is None:
             tried = attempt.first_try or {}
             unfilled = attempt.unfilled if attempt.first_try is None else None
             self.difference = Difference(goal, list(tried), settled | tried, unfilled=unfilled)
+        elif not self._is_rounding(solution):
+            tried = {step.cell: progress.evaluator.recipes[step.cell] for step in solution.steps if step.cell}
+            self.difference = Difference(solution.goal, list(tried), settled | tried, solution.error)
         return solution
+
+    def _is_rounding(self, solution: Solution) -> bool:
+        """Whether these layers magnify the rounding so far into the solution's error, as a sharp softmax can."""
+        self._improve(solution)
+        noise = max(self.error, self.tolerance / 100)
+        return solution.error <= max(self.tolerance, 3 * change_under_noise(noise, solution, self.progress))
 
     def _attempt(
         self, goal: Cell | None, tolerance: float, effort: float = 1.0, earlier: Mapping[Cell, Recipe] | None = None
@@ -99,7 +113,7 @@ class Search:
         settled, ready = progress.settled, progress.ready
         recipes = {cell: progress.evaluator.recipes[cell] for cell in progress.evaluator.cells.among(settled)}
         progress.settled, progress.ready = self._history[-count:][0]
-        if solution := self._attempt(goal, tolerance, 0.3, recipes)[1]:
+        if solution := self._attempt(goal, tolerance, 0.2, recipes)[1]:
             del self._history[-count:]
             self.unrefuted = [r for r in self.unrefuted if all(c.bit & progress.settled for c in _cells_of(r))]
             return solution

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fluximport.discovery.cells import PRODUCTS, Cell
-from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.cells import Cell
+from fluximport.discovery.graph import PRODUCTS, Graph, Node
 from fluximport.discovery.views import Shape, size_of
 from fluximport.parity.recording import Array
 

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 import types
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ import transformers as hf
 from flax import linen as nn
 from flax import nnx
 
-from tests.discovery.pair import Pair, shapes_of, tokens
+from tests.discovery.pair import Pair, compact, shapes_of, tokens
 
 exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
@@ -321,6 +322,77 @@ def mixtral(s):
     return Pair(module, (tokens(4),), params, call=forward)
 
 
+def qwen3_tiled(s):
+    """Query heads with the group outermost, interleaved pairs under norms, and a padded table that is tied."""
+    d, g = s.width, s.heads // s.kv_heads
+
+    class Block(nnx.Module):
+        def __init__(self):
+            shapes = {
+                "a": (d,),
+                "b": (d,),
+                "qn": (s.head,),
+                "kn": (s.head,),
+                "q": (d, g, s.kv_heads, s.head),
+                "kv": (2, s.kv_heads, d, s.head),
+            }
+            shapes |= {"o": (g, s.kv_heads, s.head, d), "up": (2, s.hidden, d), "down": (s.hidden, d)}
+            for name, shape in shapes.items():
+                setattr(self, name, nnx.Param(jnp.zeros(shape)))
+
+        def __call__(self, x):
+            h = rms(x) * self.a
+            q = jnp.einsum("btd,dgkh->btgkh", h, self.q[...])
+            k, v = (jnp.einsum("btd,kdh->btkh", h, self.kv[i]) for i in range(2))
+            q = rotate((rms(q) * self.qn).reshape(*x.shape[:2], -1, s.head), interleaved=True).reshape(q.shape)
+            scores = jnp.einsum("btgkh,bskh->bgkts", q, rotate(rms(k) * self.kn, interleaved=True)) / s.head**0.5
+            weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e30))
+            x += jnp.einsum("btgkh,gkhd->btd", jnp.einsum("bgkts,bskh->btgkh", weights, v), self.o[...])
+            h = rms(x) * self.b
+            return x + (jax.nn.silu(h @ self.up[0].T) * (h @ self.up[1].T)) @ self.down[...]
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.embed, self.norm = nnx.Embed(128, d, rngs=rngs), nnx.RMSNorm(d, rngs=rngs)
+            self.blocks = nnx.vmap(lambda _: Block())(jnp.arange(s.layers))
+
+        def __call__(self, ids):
+            x = nnx.scan(lambda x, b: b(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(self.embed(ids), self.blocks)
+            return self.embed.attend(self.norm(x))
+
+    return Pair(
+        hf.Qwen3ForCausalLM(hf.Qwen3Config(**grouped_sizes(s, tie_word_embeddings=True))),
+        (tokens(),),
+        lambda: Model(nnx.Rngs(0)),
+    )
+
+
+def falcon(s):
+    """PyTorch interleaves unequal queries, keys and values by key head."""
+
+    def block(self, x):
+        h, m = nn.LayerNorm(1e-5)(x), nn.LayerNorm(1e-5)(x)
+        q, k, v = (nn.DenseGeneral((n, s.head), use_bias=False)(h) for n in (s.heads, s.kv_heads, s.kv_heads))
+        x += nn.DenseGeneral(s.width, axis=(-2, -1), use_bias=False)(attend(rotate(q), rotate(k), v))
+        return x + nn.Dense(s.width, use_bias=False)(exact_gelu(nn.Dense(4 * s.width, use_bias=False)(m)))
+
+    def model(self, ids):
+        x = nn.Embed(s.vocab, s.width)(ids)
+        for _ in range(s.layers):
+            x = compact(block)(x)
+        return nn.LayerNorm(1e-5)(x)
+
+    c = hf.FalconConfig(
+        vocab_size=s.vocab,
+        hidden_size=s.width,
+        num_hidden_layers=s.layers,
+        num_attention_heads=s.heads,
+        num_kv_heads=s.kv_heads,
+        new_decoder_architecture=True,
+    )
+    return Pair(hf.FalconModel(c), (tokens(),), compact(model))
+
+
 @functools.cache
 def tunix_qwen3():
     """The model file alone: the package around it imports a whole training stack."""
@@ -335,7 +407,8 @@ def tunix_qwen3():
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.modules.update(stand_ins)
     try:
-        spec.loader.exec_module(module)
+        with warnings.catch_warnings(action="ignore"):
+            spec.loader.exec_module(module)
     finally:
         for name in stand_ins:
             del sys.modules[name]

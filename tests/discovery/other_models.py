@@ -10,7 +10,7 @@ from flax import nnx
 from torch import nn as tn
 
 from tests.discovery.language_models import attend, exact_gelu
-from tests.discovery.pair import Pair, channels_last, shapes_of, tokens
+from tests.discovery.pair import Pair, channels_last, compact, shapes_of, tokens
 from tests.support import normal
 
 
@@ -25,17 +25,6 @@ class Net(tn.Module):
 
     def forward(self, *inputs):
         return self.run(self, *inputs)
-
-
-def compact(function):
-    """A linen model with automatic names."""
-
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, *inputs):
-            return function(self, *inputs)
-
-    return Model()
 
 
 def image_pair(module, model, shape, **options):
@@ -318,4 +307,62 @@ def towers(s):
         Net(forward, shared=tn.Linear(d, d), left=tower(), right=tower(), **heads, **vectors),
         (normal(6, d),),
         compact(model),
+    )
+
+
+def equinox_cnn(s):
+    """Equinox's convolutions, batch statistics in a separate state, and recurrent cells."""
+    c = s.head
+
+    class Model(eqx.Module):
+        layers: list
+
+        def __init__(self):
+            k = jax.random.key(0)
+            self.layers = [
+                eqx.nn.Conv2d(3, c, 3, key=k),
+                eqx.nn.BatchNorm(c, "batch", mode="ema"),
+                eqx.nn.PReLU(),
+                eqx.nn.ConvTranspose2d(c, c, 3, 2, key=k),
+                eqx.nn.GroupNorm(2, c),
+                eqx.nn.Linear(c * 81, c, key=k),
+                eqx.nn.RMSNorm(c),
+                eqx.nn.LSTMCell(c, c, key=k),
+                eqx.nn.GRUCell(c, c, key=k),
+            ]
+
+        def __call__(self, x, state):
+            conv, norm, prelu, up, groups, dense, rms, lstm, gru = self.layers
+            x, _ = norm(conv(x), state)
+            x = rms(dense(groups(up(prelu(x))).reshape(-1)))
+            st = (jnp.zeros(c),) * 2
+            g = jnp.zeros(c)
+            for _ in range(3):
+                st = lstm(x, st)
+                g = gru(st[0], g)
+            return g
+
+    def forward(m, x):
+        x = m.body(x)
+        st = g = None
+        for _ in range(3):
+            st = m.lstm(x, st)
+            g = m.gru(st[0], g)
+        return g
+
+    body = tn.Sequential(
+        tn.Conv2d(3, c, 3),
+        tn.BatchNorm2d(c),
+        tn.PReLU(),
+        tn.ConvTranspose2d(c, c, 3, 2),
+        tn.GroupNorm(2, c),
+        tn.Flatten(),
+        tn.Linear(81 * c, c),
+        tn.RMSNorm(c, 1e-5),
+    )
+    return Pair(
+        Net(forward, body=body, lstm=tn.LSTMCell(c, c), gru=tn.GRUCell(c, c)),
+        (normal(2, 3, 6, 6),),
+        lambda: eqx.nn.make_with_state(Model)(),
+        call=lambda m, x: jax.vmap(lambda x: eqx.nn.inference_mode(m[0])(x, m[1]), axis_name="batch")(x),
     )

@@ -10,7 +10,6 @@ import torch
 from flax import linen
 
 import fluximport as fx
-from fluximport.discovery import discover_rules
 from tests.support import randomized
 
 
@@ -49,6 +48,17 @@ def shapes_of(**leaves):
     return {k: jax.ShapeDtypeStruct(v, np.float32) if isinstance(v, tuple) else v for k, v in leaves.items()}
 
 
+def compact(function):
+    """A linen model with automatic names."""
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, *inputs):
+            return function(self, *inputs)
+
+    return Model()
+
+
 @dataclass
 class Pair:
     module: torch.nn.Module
@@ -72,7 +82,7 @@ class Pair:
         return fx.record_torch(self.module, *self.inputs, **self.keywords)
 
     def discover(self, source=None):
-        return discover_rules(source or self.module.state_dict(), self.trace(), like=self.like)
+        return fx.discover_rules(source or self.module.state_dict(), self.trace(), like=self.like)
 
     def check(self, rules, source=None, **options):
         """Import with the rules, and compare the two models' outputs."""

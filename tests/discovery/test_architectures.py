@@ -10,6 +10,9 @@ from tests.discovery import language_models as language
 from tests.discovery import other_models as other
 from tests.discovery.pair import LARGE, SAME_HEAD, TOY
 
+# The code of tunix calls what JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
 # Each pair of models, and the most rules that a person would write for it.
 PAIRS = {
     language.gpt2: 13,
@@ -20,6 +23,8 @@ PAIRS = {
     language.neox: 12,
     language.phi3: 14,
     language.fused_llama: 13,
+    language.qwen3_tiled: 17,
+    language.falcon: 11,
     language.t5: 25,
     language.mixtral: 13,
     language.qwen3: 14,
@@ -30,6 +35,7 @@ PAIRS = {
     other.unet: 7,
     other.vae_decoder: 5,
     other.equinox_encoder: 11,
+    other.equinox_cnn: 21,
     other.lstm: 3,
     other.gru: 3,
     other.two_way_lstm: 8,

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fluximport.discovery.inventory import Inventory
@@ -13,7 +13,7 @@ from fluximport.discovery.writing.notation import size_comment
 from fluximport.patterns import is_plain, join, prefixes
 
 _LABELS = {2: ["first", "second"], 3: ["q", "k", "v"]}
-_HINTED = {"gate_up": ["gate", "up"], "kv": ["k", "v"]}
+_HINTED = {"gate_up": ["gate", "up"], "kv": ["k", "v"], "_ih": [*"rzn"], "_hh": [*"rzn"]}
 
 
 def layer_and_kind(name: str) -> tuple[str, str]:
@@ -35,6 +35,7 @@ class _Fusion:
     rank: int
     entries: dict[int, Entry] = field(default_factory=dict)
     """What each of the results goes on to fill."""
+    group_axis: str = ""
 
 
 class Editor:
@@ -51,6 +52,9 @@ class Editor:
         self._used: set[str] = set()
         for entry in entries:
             entry.name = self._name(entry.source, entry)
+        for edit in self._edits.values():
+            if isinstance(edit, _Fusion) and edit.cut.groups > 1 and not every_size:
+                edit.group_axis = _name_groups(edit)
 
     def lines(self, skipped: Set[str]) -> list[Line]:
         fusions = [edit for edit in self._edits.values() if isinstance(edit, _Fusion)]
@@ -80,7 +84,9 @@ class Editor:
                 count = len(cut.sizes)
                 is_numbered = (set(cut.sizes) == {1} and cut.groups == 1) or count > len(string.ascii_lowercase)
                 labels = range(count) if is_numbered else _LABELS.get(count, string.ascii_lowercase[:count])
-                labels = next((words for hint, words in _HINTED.items() if hint in layer[-16:] and count == 2), labels)
+                labels = next(
+                    (words for hint, words in _HINTED.items() if hint in layer[-16:] and count == len(words)), labels
+                )
                 parts = [part + kind for part in self._new_names(layer, [str(label) for label in labels])]
                 fusion = self._edits.setdefault(
                     f"split {name}", _Fusion("split", [name], parts, cut, len(source.shape))
@@ -107,7 +113,12 @@ class Editor:
     def _new_names(self, layer: str, labels: Sequence[str]) -> list[str]:
         """Names beside the layer's own if those are free, and otherwise below it."""
         beside = [join(layer.rpartition(".")[0], label) for label in labels]
-        if labels[0].isdigit() or any(self._owners.get(name, layer) != layer for name in beside):
+        if (
+            labels[0].isdigit()
+            or layer[-1:].isdigit()
+            or labels[0] == "r"
+            or any(self._owners.get(name, layer) != layer for name in beside)
+        ):
             return [join(layer, label) for label in labels]
         self._owners.update(dict.fromkeys(beside, layer))
         return beside
@@ -121,8 +132,8 @@ class Editor:
         axis, sizes, groups = fusion.cut
         options: dict[str, Any] = {}
         comment = ""
-        if groups > 1 and not self._every_size and (name := self._axis_named(fusion)):
-            options["groups"] = name
+        if fusion.group_axis:
+            options["groups"] = fusion.group_axis
         elif groups > 1 and fusion.function == "split" and not self._every_size:
             options |= {"sizes": [size // groups for size in sizes], "groups": None}
             comment = size_comment("sizes=") if max(sizes) > groups else ""
@@ -140,14 +151,17 @@ class Editor:
         arguments = (places[0], places[1:]) if fusion.function == "split" else (places[:-1], places[-1])
         return Line(fusion.function, (*before, *after), arguments, tuple(options.items()), comment)
 
-    @staticmethod
-    def _axis_named(fusion: _Fusion) -> str | None:
-        """The name, in the layout of the first result, of an axis of the leaf that has one entry for each group."""
-        notation = fusion.entries[0].notation if 0 in fusion.entries else None
-        if notation is None or notation.permutation is not None or len(notation.before) <= fusion.cut.axis:
-            return None
-        outer = notation.before[fusion.cut.axis][0]
-        return notation.names()[outer] if outer.size == fusion.cut.groups and (outer,) in notation.after else None
+
+def _name_groups(fusion: _Fusion) -> str:
+    """The name, in the layout of one of the results, of an axis of its leaf that has an entry for each group."""
+    for index, entry in sorted(fusion.entries.items()):
+        notation = entry.notation
+        if notation.permutation is None and len(notation.before) > fusion.cut.axis:
+            outer = notation.before[fusion.cut.axis][0]
+            if outer.size == fusion.cut.groups and (outer,) in notation.after:
+                entry.notation = replace(notation, groups=outer if index else None)
+                return entry.notation.names()[outer]
+    return ""
 
 
 def _stage(edit: _Fusion | Line) -> int:

@@ -8,6 +8,7 @@ from fluximport.discovery.inventory import shared_start
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.writing.lines import Line, Name
 from fluximport.discovery.writing.notation import Notation
+from fluximport.rules.moves import dotted
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class Entry:
 
 
 def path_of(cell: Cell) -> list[str]:
-    return ".".join(cell.slot.places[0]).split(".")
+    return dotted(".".join(cell.slot.places[0])).split(".")
 
 
 def entries_of(recipes: Mapping[Cell, Recipe]) -> list[Entry]:

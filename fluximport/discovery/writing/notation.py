@@ -21,6 +21,8 @@ class Notation:
     layout: Layout
     source: Shape
     axes: tuple[int, ...]
+    groups: Factor | None = None
+    """The factor that counts the groups of a split, where no other layout may share its name."""
 
     @property
     def before(self) -> list[Factors]:
@@ -83,6 +85,7 @@ class Notation:
         names = dict(zip(rest, letters if self.cell.product or counts else "abcdefgh", strict=False)) | counts
         is_heads = len(inputs) == 2 and len(outputs) == 1 and not set(inputs) & set(given)
         names |= dict(zip(inputs, "i" if len(inputs) == 1 else "nh" if is_heads else "cstuvw", strict=False))
+        names |= {self.groups: "groups"} if self.groups else {}
         return names | dict(zip(window, "xyzpqr", strict=False))
 
     def sizes(self, everything: bool = False) -> dict[str, int]:

@@ -17,6 +17,7 @@ from fluximport.patterns import Pattern, join
 from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
 from fluximport.rules.model import Model
+from fluximport.rules.moves import dotted
 
 HEADING = '"""Rules found by fluximport from the values in a trace."""\n'
 _UNPROVEN = "# These rules are not proven, and may be incomplete. The report that came with them says why.\n"
@@ -67,7 +68,7 @@ def write_rules(
     `fresh` has the paths of leaves that need a rule to keep their own values. The tensors and modules in `spelled_out`
     get explicit steps.
     """
-    paths = [".".join(slot.places[0]) for slot in model.slots if slot.places]
+    paths = [dotted(".".join(slot.places[0])) for slot in model.slots if slot.places]
     entries = entries_of(recipes)
     stacks = stack_lines(entries, paths)
     spelled = {

@@ -1,0 +1,150 @@
+"""Where the models differ, or the values leave a choice open, `ok` is false and the report says why."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import linen as nn
+from torch import nn as tn
+
+import fluximport as fx
+from tests.discovery import language_models as language
+from tests.discovery import other_models as other
+from tests.discovery.other_models import Net
+from tests.discovery.pair import TOY, Pair, compact, tokens
+from tests.support import normal
+
+
+def report_of(pair, source=None):
+    found = pair.discover(source)
+    assert not found.ok, found
+    return str(found).partition("RULES")[0], found.rules
+
+
+def two_layers(model, *last):
+    return Pair(tn.Sequential(tn.Linear(4, 4), tn.Tanh(), tn.Linear(4, 4), *last), (normal(5, 4),), compact(model))
+
+
+def dense_tanh_dense(_, x):
+    x = jnp.tanh(nn.Dense(4)(x))
+    return nn.Dense(4)(x)
+
+
+def test_another_gelu_is_named_and_the_rules_still_serve_the_corrected_model():
+    report, rules = report_of(language.bert(TOY, gelu=nn.gelu))
+    assert "cannot be matched is encoder.layer.0.output.dense" in report
+    assert "approximate=False" in report
+    language.bert(TOY).check(rules)
+
+
+@pytest.mark.parametrize("epsilon", [1e-3, 0.5])
+def test_another_epsilon_is_named(epsilon):
+    report, _ = report_of(language.gpt2(TOY, epsilon=epsilon))
+    assert "cannot be matched is transformer.h.0.ln_1" in report
+    assert f"1e-05 in PyTorch and {epsilon:g} in JAX" in report
+
+
+def test_another_rotary_base_is_named():
+    report, rules = report_of(language.scanned_llama(TOY, base=100.0))
+    assert "cannot be matched is model.layers.0.self_attn.o_proj" in report
+    assert "rotary base" in report
+    assert any("input_layernorm" in repr(rule) for rule in rules)
+
+
+def test_another_padding_is_named():
+    report, _ = report_of(other.resnet(TOY, padding="SAME"))
+    assert "cannot be matched is 0.0.main.0 (Conv2d)" in report
+    assert "padding=(1, 1)" in report
+
+
+def test_an_unrelated_model_gets_no_rules():
+    pair = language.bert(TOY)
+    pair.like = language.scanned_llama(TOY._replace(width=24)).like
+    report, rules = report_of(pair)
+    assert "0 of the model's" in report
+    assert not rules
+
+
+def test_a_missing_last_layer_is_no_proof():
+    report, _ = report_of(two_layers(dense_tanh_dense, tn.LayerNorm(4)))
+    assert "output is that of 2, and the PyTorch model goes on" in report
+
+
+def test_another_last_step_is_no_proof_but_leaves_all_the_rules():
+    report, rules = report_of(two_layers(lambda self, x: nn.log_softmax(dense_tanh_dense(self, x))))
+    assert "after their last layer" in report
+    two_layers(dense_tanh_dense).check(rules)
+
+
+def test_a_leaf_that_never_runs_is_named():
+    def model(self, x):
+        self.param("spare", nn.initializers.zeros, (3,))
+        return dense_tanh_dense(self, x)
+
+    assert "does not depend on params/spare" in report_of(two_layers(model))[0]
+
+
+def test_a_leaf_with_no_tensor_is_named():
+    pair = two_layers(lambda self, x: dense_tanh_dense(self, x) * self.param("gain", nn.initializers.ones, (4,)))
+    assert "no tensor for params/gain" in report_of(pair)[0]
+
+
+def test_another_checkpoint_than_the_recorded_one_is_named():
+    pair = two_layers(dense_tanh_dense)
+    state = pair.module.state_dict() | {"0.weight": torch.randn(4, 4)}
+    assert "0.weight differ from the weights that the trace was recorded with" in report_of(pair, state)[0]
+
+
+def test_a_fresh_model_is_ambiguous():
+    pair = language.gpt2(TOY)
+    pair.module = type(pair.module)(pair.module.config).eval()
+    report, _ = report_of(pair)
+    assert "transformer.h.0.ln_1.weight, transformer.h.0.ln_2.weight" in report
+    assert "random values" in report
+
+
+def test_a_zero_bias_that_jax_lacks_is_not_dropped_in_silence():
+    pair = Pair(tn.Sequential(tn.Linear(4, 3)), (normal(5, 4),), nn.Dense(3, use_bias=False))
+    pair.module[0].bias.data.zero_()
+    assert "no place for 0.bias" in report_of(pair)[0]
+
+
+def test_a_symmetric_matrix_is_ambiguous():
+    pair = two_layers(dense_tanh_dense)
+    pair.module[2].weight.data += pair.module[2].weight.data.T.clone()
+    assert "2.weight fits params/Dense_1/kernel in more than one layout" in report_of(pair)[0]
+
+
+def test_an_expert_without_a_token_is_named():
+    pair = other.experts(TOY)
+    pair.module[1].router.bias.data[2] = -100
+    report, _ = report_of(pair)
+    assert "1.experts.2.0.weight has no effect" in report
+    assert "every expert gets some" in report
+
+
+def test_one_token_cannot_place_queries_and_keys():
+    pair = language.bert(TOY)
+    report, _ = report_of(Pair(pair.module, (tokens(2, 1),), pair.model))
+    assert "encoder.layer.0.attention.self.query.weight has no effect" in report
+
+
+def test_heads_of_one_shape_under_other_names_are_ambiguous():
+    module = Net(lambda m, x: {"mean": m.a(x), "spread": m.b(x)}, a=tn.Linear(4, 2), b=tn.Linear(4, 2))
+    model = compact(lambda _, x: {"sigma": nn.Dense(2)(x), "mu": nn.Dense(2)(x)})
+    assert "outputs mu, sigma could stand for each other" in report_of(Pair(module, (normal(5, 4),), model))[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"like": {"w": np.zeros(3)}}, "fx.blueprint"),
+        ({"trace": {"fc": np.zeros(3)}}, "fx.record_torch"),
+        ({"trace": "trace.safetensors"}, "fx.Trace.load"),
+        ({"source": {"epoch": 3}}, "no weights|no tensors"),
+    ],
+)
+def test_unsuitable_arguments_are_refused(change, message):
+    pair = two_layers(dense_tanh_dense)
+    with pytest.raises(fx.FluxImportError, match=message):
+        fx.discover_rules(**{"source": pair.module.state_dict(), "trace": pair.trace(), "like": pair.like} | change)

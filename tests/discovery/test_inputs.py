@@ -1,0 +1,103 @@
+"""Checkpoints, traces and examples as users have them."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import fluximport as fx
+from fluximport.parity.trace import recording_of
+from tests.discovery import language_models as language
+from tests.discovery import other_models as other
+from tests.discovery.pair import LARGE, TOY
+from tests.support import normal
+
+# The code of tunix calls what JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def proven(pair, source=None, trace=None, like=None, **options):
+    found = fx.discover_rules(
+        source or pair.module.state_dict(), trace or pair.trace(), like=like or pair.like, **options
+    )
+    assert found.ok, found
+    return found.rules
+
+
+def test_a_checkpoint_whose_names_say_nothing():
+    pair = language.scanned_llama(TOY)
+    tensors = list(pair.module.state_dict().values())
+    source = {f"t{n}": tensors[at] for n, at in enumerate(np.random.default_rng(0).permutation(len(tensors)))}
+    pair.check(proven(pair, source), source)
+
+
+def test_a_saved_model_has_a_module_for_each_expert_where_the_recorded_one_has_one_tensor(tmp_path):
+    toy, large = language.qwen3_moe(TOY), language.qwen3_moe(LARGE)
+    toy.module.save_pretrained(tmp_path / "toy")
+    large.module.save_pretrained(tmp_path / "large")
+    with fx.open_checkpoint(tmp_path / "toy") as checkpoint:
+        assert "model.layers.0.mlp.experts.3.up_proj.weight" in checkpoint
+    large.check(proven(toy, tmp_path / "toy"), tmp_path / "large")
+
+
+def test_an_older_trace_without_samples_and_a_file_without_the_prefix():
+    pair = language.gpt2(TOY)
+    trace, source = pair.trace(), pair.module.transformer.state_dict()
+    recording_of(trace).samples.clear()
+    pair.check(proven(pair, source, trace), source)
+
+
+def test_reading_options_apply():
+    pair = other.vae_decoder(TOY)
+    source = {
+        "ema": {f"net.{name}": tensor for name, tensor in pair.module.state_dict().items()},
+        "model": {"w": torch.ones(2)},
+    }
+    pair.check(proven(pair, source, key="ema", select="net"))
+
+
+@pytest.mark.parametrize("is_recorded_in_bfloat16", [False, True])
+def test_a_bfloat16_checkpoint(is_recorded_in_bfloat16):
+    pair = language.gemma(TOY)
+    state = {name: tensor.bfloat16() for name, tensor in pair.module.state_dict().items()}
+    trace = fx.record_torch(pair.module.bfloat16(), *pair.inputs) if is_recorded_in_bfloat16 else None
+    language.gemma(LARGE).check(proven(pair, state, trace))
+
+
+def test_small_weights_as_transformers_initialises_them():
+    pair = language.interleaved_qwen2(TOY)
+    for weight in pair.module.parameters():
+        weight.data *= 0.05 if weight.ndim == 2 else 1
+    language.interleaved_qwen2(LARGE).check(proven(pair))
+
+
+def test_large_weights_magnify_rounding_and_are_still_proven():
+    pair = language.scanned_llama(TOY._replace(layers=4))
+    for weight in pair.module.parameters():
+        weight.data *= 4
+    language.scanned_llama(LARGE).check(proven(pair))
+
+
+def test_a_backbone_is_proven_without_the_head_that_was_recorded():
+    pair = language.bert(TOY)
+    whole = hf.BertForSequenceClassification(pair.module.config).eval()
+    whole.bert = pair.module
+    pair.check(proven(pair, whole.state_dict(), fx.record_torch(whole, *pair.inputs)), whole.state_dict())
+
+
+@pytest.mark.parametrize(
+    "example",
+    [jax.ShapeDtypeStruct((2, 8, 6, 3), np.float32), np.zeros((1, 8, 6, 3), np.float32), normal(2, 8, 6, 3, seed=1)],
+)
+def test_the_recorded_input_stands_in_for_an_example_that_only_gives_its_shape(example):
+    pair = other.resnet(TOY)
+    pair.check(proven(pair, like=fx.blueprint(pair.model, example)))
+
+
+def test_one_layer_and_one_key_head_still_give_general_rules():
+    language.gemma(LARGE).check(proven(language.gemma(TOY._replace(layers=1, kv_heads=1))))
+
+
+def test_as_many_heads_as_features_in_a_head():
+    language.scanned_llama(LARGE).check(proven(language.scanned_llama(TOY._replace(heads=8, kv_heads=8, width=64))))
