@@ -66,7 +66,7 @@ def choose(opened: Opened, choices: Choices) -> Chosen:
         bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
         chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
         chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
-        if unties_head(adapter.adapter, chosen.entries) and may_tie():
+        if unties_head(adapter.adapter, chosen.entries, lambda: opened.config) and may_tie():
             cause = (
                 "it changes the embedding, but not the output layer that is tied to it. A model that shares the two "
                 "will differ from PEFT's: give it an output layer of its own, from the base without the adapter."

@@ -186,7 +186,10 @@ def _open(
 
 def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions) -> OpenedAdapter:
     if not isinstance(source, str | os.PathLike | Mapping):
-        raise TypeError(f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}")
+        raise TypeError(
+            f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}. To merge several, "
+            "open the checkpoint with the first, and pass that as the source with the next."
+        )
     opened = _open(source, stack, verify, storage_options, None, peft.WEIGHTS)
     with blame(opened.name):
         if isinstance(source, Checkpoint):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from fluximport import __version__
-from fluximport.cli import convert, diff, discover, draft, export, inspect
+from fluximport.cli import convert, diff, discover, draft, export, inspect, options
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(options.with_bare_flags(sys.argv[1:] if argv is None else argv))
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from fluximport.checkpoint.precision import DENSE_DTYPES
@@ -17,8 +18,9 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         "--dequantize",
         nargs="?",
         const=True,
+        type=lambda text: text or True,
         default=False,
-        choices=DENSE_DTYPES,
+        choices=[*DENSE_DTYPES, True],
         metavar="DTYPE",
         help="decode the weights that config.json describes as quantized, by default to the model's dtype",
     )
@@ -30,6 +32,12 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN=AXIS",
         help="join tensor-parallel files, in which these tensors are cut on this axis; may be repeated",
     )
+
+
+def with_bare_flags(words: Sequence[str]) -> list[str]:
+    """argparse would take a path that follows `--dequantize` for its dtype."""
+    pairs = zip(words, [*words[1:], ""], strict=False)
+    return [f"{word}=" if word == "--dequantize" and after not in DENSE_DTYPES else word for word, after in pairs]
 
 
 def _cut(text: str) -> tuple[str, int | None]:

@@ -112,10 +112,11 @@ class Advice:
             )
         # A layer's inputs follow from what the model is given, so resizing them would only hide a mistake.
         if is_input:
+            is_part = len(found) == 2 and size > 0 and new_size % size == 0
             layout = " Flax's convolutions take channels last, so PyTorch's input needs a transpose." * (len(found) > 2)
             return (
                 f"The model's layer has {new_size} inputs, and the file's {size}. Check what the model is given."
-                f"{layout} For a new layer, use fx.fresh."
+                f"{layout}{' For a tensor-parallel part, pass parts=.' * is_part} For a new layer, use fx.fresh."
             )
         is_bare = leaf.value.entries()[0].rpartition(".")[2] not in ("weight", "bias")
         if leaf.keys[-1] not in ("kernel", "bias") and (_are_grids(size, new_size) or (is_bare and len(found) > 2)):

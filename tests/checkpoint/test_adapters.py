@@ -90,13 +90,32 @@ def test_fresh_adapters_of_every_kind_of_layer_match_peft(targets, options, tmp_
     assert_close(fx.read_state_dict(base, adapter=tmp_path), wanted)
 
 
-@pytest.mark.parametrize("targets", [["c_attn", "c_proj", "lm_head"], ["attn.c_proj"]], ids=str)
+@pytest.mark.parametrize(
+    "targets", [["c_attn", "c_proj", "lm_head"], ["attn.c_proj"], ["attn.c_proj", "lm_head"]], ids=str
+)
 def test_gpt2_has_layers_of_both_orientations(targets, tmp_path):
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, tie_word_embeddings=False)
     model = randomized(transformers.GPT2LMHeadModel(config))
     base = {name.removeprefix("transformer."): tensor.clone() for name, tensor in model.state_dict().items()}
     wanted = trained(model, tmp_path, target_modules=targets).merge_and_unload().state_dict()
     assert_close(fx.read_state_dict(base, adapter=tmp_path), renamed("transformer.", "")(wanted))
+
+
+@pytest.mark.parametrize("labels", [2, 8])
+def test_a_classifier_does_not_decide_the_orientation_of_the_blocks(labels, tmp_path):
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, num_labels=labels)
+    model = randomized(transformers.GPT2ForSequenceClassification(config))
+    base = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    wanted = trained(model, tmp_path, target_modules=["attn.c_proj", "score"]).merge_and_unload().state_dict()
+    assert_close(fx.read_state_dict(base, adapter=tmp_path), wanted)
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_an_output_layer_is_found_under_the_files_name(options, tmp_path):
+    model, as_in_file = llama(tie_word_embeddings=False), renamed("lm_head", "embed_out")
+    base = as_in_file({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    wanted = trained(model, tmp_path, **options).merge_and_unload().state_dict()
+    assert_close(fx.read_state_dict(base, adapter=tmp_path), as_in_file(wanted))
 
 
 def test_a_square_weight_among_layers_of_both_orientations_is_refused(tmp_path):
@@ -148,10 +167,11 @@ def test_a_tied_model_with_added_tokens_gives_the_outputs_of_peft(options, tmp_p
 @pytest.mark.parametrize(
     "options", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str
 )
-def test_changing_only_the_embedding_of_a_tied_model_warns(options, tmp_path):
+@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
+def test_changing_only_the_embedding_of_a_tied_model_warns(options, task, tmp_path):
     model = llama(tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "base")
-    trained(model, tmp_path, task_type="CAUSAL_LM", **options)
+    trained(model, tmp_path, task_type=task, **options)
     with pytest.warns(UserWarning, match="not the output layer that is tied to it"):
         fx.open_checkpoint(tmp_path / "base", adapter=tmp_path).close()
 
@@ -317,6 +337,11 @@ def test_a_kohya_name_with_two_meanings_is_refused():
     adapter = {"lora_unet_a_b_c.lora_down.weight": torch.ones(1, 2), "lora_unet_a_b_c.lora_up.weight": torch.ones(2, 1)}
     with pytest.raises(fx.CheckpointError, match="could mean any of"):
         fx.open_checkpoint({"a.b_c.weight": torch.ones(2, 2), "a_b.c.weight": torch.ones(2, 2)}, adapter=adapter)
+
+
+def test_a_bare_dequantize_flag_may_come_before_the_source(capsys):
+    assert main(["inspect", "--dequantize", str(next(iter(QUANTIZED.iterdir())))]) == 0
+    assert "tensors" in capsys.readouterr().out
 
 
 def test_inspect_marks_the_merged_weights(capsys):

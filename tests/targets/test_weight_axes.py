@@ -153,6 +153,52 @@ def test_a_dilated_convolution_of_ones_own_draws_the_warning_unless_it_flips(spe
     assert not fx.plan_import(source, like=fx.blueprint(shapes, x, call=forward, flip=True)).problems
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("spec", ["HWIO", "WHOI", "OIWH"])
+def test_a_kernel_of_equal_sizes_is_put_in_the_models_order(spec, stride):
+    def forward(p, x):
+        numbers = ("NCHW", spec, "NCHW")
+        return jax.lax.conv_general_dilated(x, p["weight"], (1, 1), [(2, 2)] * 2, (stride,) * 2, None, numbers)
+
+    layer = nn.Conv2d(3, 3, 3, padding=2, bias=False) if stride == 1 else nn.ConvTranspose2d(3, 3, 3, 2, bias=False)
+    source, x = randomized(layer).state_dict(), normal(1, 3, 4, 4)
+    like = fx.blueprint({"weight": normal(3, 3, 3, 3)}, x, call=forward)
+    params = fx.import_torch_ckpt(source, refusal(source, like=like), like=like)
+    np.testing.assert_allclose(forward(params, x), layer(torch.tensor(x)).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_decoder", [False, True])
+def test_one_rule_settles_a_square_weight_that_is_turned_and_meets_a_map(is_decoder):
+    def convolve(p, x):
+        return jax.lax.conv_general_dilated(
+            x, p["conv"]["weight"], (1, 1), "VALID", None, None, ("NHWC", "OIHW", "NHWC")
+        )
+
+    def forward(p, x):
+        if is_decoder:
+            return convolve(p, (x @ p["fc"]["weight"] + p["fc"]["bias"]).reshape(1, 2, 3, 4)).transpose(0, 3, 1, 2)
+        return convolve(p, x).reshape(1, -1) @ p["fc"]["weight"] + p["fc"]["bias"]
+
+    net = randomized(nn.ModuleDict({"conv": nn.Conv2d(4, 4, 1, bias=False), "fc": nn.Linear(24, 24)}))
+    x = normal(1, 24) if is_decoder else normal(1, 2, 3, 4)
+    if is_decoder:
+        expected = net.conv(net.fc(torch.tensor(x)).view(1, 4, 2, 3))
+    else:
+        expected = net.fc(net.conv(torch.tensor(x).movedim(-1, 1)).flatten(1))
+    shapes = {"conv": {"weight": normal(4, 4, 1, 1)}, "fc": {"weight": normal(24, 24), "bias": normal(24)}}
+    like = fx.blueprint(shapes, x, call=forward)
+    params = fx.import_torch_ckpt(net.state_dict(), refusal(net.state_dict(), like=like), like=like)
+    np.testing.assert_allclose(forward(params, x), expected.detach(), atol=1e-5)
+
+
+def test_fused_square_experts_that_are_used_inputs_first_draw_a_warning():
+    source, rules = {"moe.fused": normal(3, 8, 4)}, [fx.split("moe.fused", ["moe.gate", "moe.up"], axis=1)]
+    leaves = {"moe": {"gate": normal(3, 4, 4), "up": normal(3, 4, 4)}}
+    like = fx.blueprint(leaves, X, call=lambda p, x: (x @ p["moe"]["gate"]) * (x @ p["moe"]["up"]))
+    params = fx.import_torch_ckpt(source, rules + warning(source, rules, like=like), like=like)
+    np.testing.assert_array_equal(params["moe"]["up"], source["moe.fused"][:, 4:].transpose(0, 2, 1))
+
+
 def test_the_flow_of_a_huge_model_is_read_from_shapes_alone():
     def forward(p, x):
         return jax.lax.scan(lambda x, w: (jnp.einsum("tnh,nhd->td", x.reshape(-1, 64, 512), w), None), x, p["w"])[0]

@@ -1,5 +1,6 @@
 """Applying an adapter to a checkpoint's entries."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,11 @@ from fluximport.checkpoint.source import Opened
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import format_shape, listing
+
+_OTHER_MODEL = (
+    "Is it an adapter of this model? If transformers renames or ties these layers on loading, pass the loaded "
+    "model's state_dict() as the source."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +88,13 @@ def adapted(
 def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -> dict[str, str]:
     """The name of the tensor that each key changes or adds."""
     names = find_bases(adapter, sorted(base), selected)
+    # transformers renames some output layers on loading, so the adapter's name may not be the file's.
+    if len(heads := list(filter(is_output_layer, base))) == 1:
+        names |= {
+            key: heads[0]
+            for key in (*adapter.updates, *adapter.replacements)
+            if key not in names and is_output_layer(key)
+        }
     for key, replacement in adapter.replacements.items():
         # A new head, or one that the base's file leaves out since it is tied, lies beside the model's blocks.
         is_head = not any(segment.isdigit() for segment in key.split(".")[1:-2])
@@ -89,7 +102,7 @@ def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -
             names[key] = key
     labels = {key: part.label for parts in (adapter.replacements, adapter.updates) for key, part in parts.items()}
     if lost := [label for key, label in labels.items() if key not in names]:
-        advice = one_model_advice(lost[0]) if adapter.spell is not str else "Is it an adapter of this model?"
+        advice = one_model_advice(lost[0]) if adapter.spell is not str else _OTHER_MODEL
         raise Refusal(
             f"the base has no tensor for {listing(lost, 4)}. Its names are like {listing(sorted(base), 2)}. {advice}"
         )
@@ -109,12 +122,14 @@ def _tied_to(name: str, base: Mapping[str, Entry], may_tie: Callable[[], bool]) 
     return [entry for entry in base.values() if entry.tensor.identity == identity] if base[name].tensor.ndim > 1 else []
 
 
-def unties_head(adapter: Adapter, entries: list[Entry]) -> bool:
+def unties_head(adapter: Adapter, entries: list[Entry], config: Callable[[], Mapping[str, Any]]) -> bool:
     """Whether the adapter changes an embedding that also serves as the output layer, which PEFT leaves as it was."""
     has_embedding = any(update.is_embedding for update in adapter.updates.values())
     has_embedding |= any(part.is_saved_module and is_embedding(key) for key, part in adapter.replacements.items())
     has_head = any(is_output_layer(entry.name) for entry in entries)
-    return adapter.is_language_model and has_embedding and not has_head
+    if has_head or not has_embedding:
+        return False
+    return adapter.is_language_model or bool(re.search("LM|Generation", str(config().get("architectures"))))
 
 
 def _replacement(replacement: Replacement, base: LazyTensor, dtype: np.dtype[Any] | None, name: str) -> LazyTensor:

@@ -1,7 +1,7 @@
 """Weights that meet a feature map, which JAX models keep channels last and PyTorch keeps channels first."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fluximport.rules.engine.layouts.advice import Advice, Call, edit_call
@@ -34,7 +34,8 @@ class _Meeting(NamedTuple):
         return math.prod(self.entry.shape[axis] for axis in self.axes) != math.prod(self.map.shape)
 
 
-def flattened_maps(model: Model, origins: Sequence[Origin]) -> Iterator[Advice]:
+def flattened_maps(model: Model, origins: Sequence[Origin], turned: Mapping[Origin, Advice]) -> Iterator[Advice]:
+    """`turned` are the square weights that the model also uses the other way round."""
     # A map comes from a convolution, whose weight has at least three axes.
     has_convolution = any(isinstance(layer, Conv) for layer in model.layers.values())
     if not has_convolution and all(len(origin.entry.shape) < 3 for origin in origins):
@@ -54,7 +55,7 @@ def flattened_maps(model: Model, origins: Sequence[Origin]) -> Iterator[Advice]:
             for meeting in _meetings(origin, feature_map):
                 modules.setdefault(split_name(meeting.entry)[0], []).append(meeting)
     for meetings in modules.values():
-        if (advice := _advice(meetings)) is not None:
+        if (advice := _advice(meetings, turned)) is not None:
             yield advice
     yield from guesses_from_widths(model, unknown)
 
@@ -75,7 +76,7 @@ def _meetings(origin: Origin, feature_map: FeatureMap) -> Iterator[_Meeting]:
             yield _Meeting(origin, entry, (axis,), feature_map)
 
 
-def _advice(meetings: Sequence[_Meeting]) -> Advice | None:
+def _advice(meetings: Sequence[_Meeting], turned: Mapping[Origin, Advice]) -> Advice | None:
     """For one module."""
     first = max(meetings, key=lambda meeting: (meeting.map.side != "each", meeting.map.is_certain))
     origin, shape = first.origin, format_shape(first.map.shape)
@@ -107,8 +108,12 @@ def _advice(meetings: Sequence[_Meeting]) -> Advice | None:
     by_tensor: dict[str, list[_Meeting]] = {}
     for meeting in meetings:
         by_tensor.setdefault(meeting.tensor, []).append(meeting)
-    fix = edit_call({tensor: _steps(_distinct(group)) for tensor, group in by_tensor.items()})
-    otherwise = edit_call({tensor: [] for tensor in by_tensor})
+    first_steps: dict[str, list[str]] = {tensor: [] for tensor in by_tensor}
+    if turn := next((turned[meeting.origin] for meeting in meetings if meeting.origin in turned), None):
+        first_steps["weight"], is_refusal = ["fx.transpose()"], is_refusal or turn.is_refusal
+        reason += f" Also, {turn.reason}"
+    fix = edit_call({tensor: first_steps[tensor] + _steps(_distinct(group)) for tensor, group in by_tensor.items()})
+    otherwise = edit_call(first_steps)
     if (layout := _linear_layout(meetings)) is not None:
         fix = Call("linear", layout)
         if all(meeting.map.side == "input" for meeting in meetings):

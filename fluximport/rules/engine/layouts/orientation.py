@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fluximport.rules.engine.layouts.advice import Advice, Call, edit_call
 from fluximport.rules.engine.layouts.origin import Origin
 from fluximport.rules.layers.linear import Einsum, LinearConversion
+from fluximport.text import listing
 
 
 def matrix_axes(origin: Origin) -> tuple[int, int] | None:
@@ -45,3 +46,25 @@ def turned_matrices(origins: Sequence[Origin]) -> Iterator[Advice]:
         is_copied = origin.leaf.inferred and not origin.entry.in_out
         fix = Call("linear", "leaf='weight'") if is_copied else edit_call({"weight": ["fx.transpose()"]})
         yield Advice(origin, is_refusal, reason, fix, edit_call({"weight": []}), "it is right as it is")
+
+
+def square_experts(origins: Sequence[Origin]) -> Iterator[Advice]:
+    """Bare stacks of square matrices that the model uses as [in, out]. Files have them both ways round."""
+    doubted: dict[str, list[Origin]] = {}
+    for origin in origins:
+        shape = origin.entry.shape
+        if len(shape) != 3 or shape[1] != shape[2] or origin.tensor == "weight" or origin.layer is not None:
+            continue
+        if not origin.leaf.inferred or origin.is_edited or not origin.places or (use := origin.use) is None:
+            continue
+        _, rows, columns = origin.places
+        if use.products and all(rows in each.inputs and columns in each.outputs for each in use.products):
+            doubted.setdefault(origin.modules[0], []).append(origin)
+    for group in doubted.values():
+        tensors = [origin.tensor for origin in group]
+        reason = (
+            f"the model uses the square matrices in {listing(tensors)} as [in, out]. The file may hold them as "
+            "[out, in], as transformers does for most experts."
+        )
+        fix = edit_call({tensor: ["fx.transpose(0, 2, 1)"] for tensor in tensors})
+        yield Advice(group[0], False, reason, fix, edit_call({tensor: [] for tensor in tensors}), "not")
