@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_mapping_options(parser)
     options.add_reading_options(parser)
     parser.add_argument("--dtype", type=floating_dtype, help="cast floating leaves, for example to bfloat16")
+    parser.add_argument(
+        "--missing", choices=["error", "keep"], default="error", help="what to do about leaves that no tensor reaches"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
 
 
@@ -33,7 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     output = arguments.out if arguments.dry_run else refuse_to_replace(arguments.out, arguments)
     settings = options.mapping_options(arguments) | options.reading_options(arguments)
-    with fx.plan_import(arguments.source, dtype=arguments.dtype, progress=True, **settings) as plan:
+    with fx.plan_import(
+        arguments.source, dtype=arguments.dtype, missing=arguments.missing, progress=True, **settings
+    ) as plan:
         if arguments.dtype == "float64" and not any(row.dtype == "float64" for row in plan.rows):
             raise fx.RuleError("JAX would narrow float64 to float32. Set JAX_ENABLE_X64=1 to keep it.")
         if arguments.dry_run:

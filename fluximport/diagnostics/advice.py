@@ -7,16 +7,18 @@ from functools import cached_property
 
 from fluximport.diagnostics.near_names import NearNames
 from fluximport.errors import Problem
-from fluximport.patterns import as_pattern, is_plain, prefixes
-from fluximport.rules import Rule, Step, layer, linear, pad, reshape, stack, take, transpose
+from fluximport.patterns import as_pattern, is_plain, join, prefixes
+from fluximport.rules import Rule, Step, layer, linear, pad, reshape, stack, take, tie, transpose
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import Attention
+from fluximport.rules.model import spellings
 from fluximport.text import format_shape
 
 Shape = tuple[int, ...]
 # A table for a grid may also have rows for a class token and a few registers.
 _MOST_EXTRA_TOKENS = 9
+_MOST_TIES = 3
 
 
 class Advice:
@@ -34,7 +36,31 @@ class Advice:
         if problem.kind == "unused" and problem.source is not None:
             bound = f": it is bound for {problem.target}, which the model lacks" if problem.target else ""
             return bound + (f". {advice}" if (advice := self._unused(problem.source)) else "")
+        if problem.kind == "missing" and (rule := self._ties.get(problem.target or "")):
+            return f". If it is tied to the embedding, add fx.{rule!r}."
         return ""
+
+    def kept_heads(self) -> list[str]:
+        """Warnings for missing leaves that may be tied to a table, and so should not keep their initial values."""
+        return [
+            f"{path} keeps its initial values. If it is tied to the embedding, add fx.{rule!r}. If not, use fx.fresh."
+            for path, rule in self._ties.items()
+        ]
+
+    @cached_property
+    def _ties(self) -> dict[str, Rule]:
+        """For each missing kernel outside the blocks that an embedding would fill: the rule that ties the two."""
+        request, found = self._matching.request, {}
+        tables = {leaf.value.shape[::-1]: leaf for leaf in self._matching.leaves if leaf.keys[-1] == "embedding"}
+        for slot in self._matching.missing if tables and not self._is_export else ():
+            module = spellings(slot.places[0][:-1])[0]
+            if (table := tables.get(slot.shape)) and not any(map(str.isdigit, module)) and len(found) < _MOST_TIES:
+                source = table.value.entries()[0]
+                if is_plain(module) and is_plain(source):
+                    rule = tie(join(module, "weight"), source)
+                    if self._fills(table._replace(slot=slot), [*request.rules, rule]):
+                        found[slot.path] = rule
+        return found
 
     def _unused(self, name: str) -> str | None:
         request, destination = self._matching.request, self._matching.destination(name)
@@ -99,7 +125,7 @@ class Advice:
         size, new_size = found[axis], wanted[axis]
         is_input = self._is_input_axis(leaf, found, axis)
         if self._is_export:
-            return "If training changed its size, use fx.export_torch_ckpt(resize=True). Otherwise check the template."
+            return "If training changed its size, pass resize=True to fx.export_torch_ckpt, or use a resized template."
         if (
             new_size > size > 0
             and new_size % size == 0

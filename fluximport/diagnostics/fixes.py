@@ -1,5 +1,6 @@
 """Finding the one change of prefix, or the one rule, that would make a failed import match."""
 
+import difflib
 import itertools
 import math
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fluximport.patterns import for_every_block, is_index, is_plain, join
+from fluximport.patterns import for_every_block, is_index, is_plain, join, last_word
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import PROJECTIONS, attention
@@ -77,7 +78,12 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
             yield _Fix(f"Passing strip_prefix={prefix + '.'!r}", replace(request, tensors=stripped, ties={}))
     bound = [matching.destination(name) for name in matching.unused]
     wanted = [spellings(slot.places[0])[-1] for slot in matching.missing]
-    renames = [with_rule(rename(old, new)) for old, new in _prefix_pairs(bound, wanted)[:3]]
+    # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
+    renames = [
+        with_rule(rename(old, new))
+        for old, new in _prefix_pairs(bound, wanted)[:3]
+        if _are_alike(old, new) or _is_bulk(old, bound, len(tensors))
+    ]
     yield from renames[:1]
     for rule in _attention_rules(matching):
         yield _Fix(f"Putting fx.{rule!r} first", replace(request, rules=[rule, *request.rules]))
@@ -91,6 +97,17 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     for parent, _ in indexed.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):
             yield with_rule(stack(f"{parent}.{{i}}", target))
+
+
+def _are_alike(old: str, new: str) -> bool:
+    words = last_word(old), last_word(new)
+    return not all(words) or difflib.SequenceMatcher(None, *words).ratio() >= 0.6
+
+
+def _is_bulk(prefix: str, paths: Sequence[str], total: int) -> bool:
+    """Whether the prefix holds numbered blocks, or half of the file."""
+    below = [path.removeprefix(prefix) for path in paths if path.startswith(f"{prefix}.")]
+    return 2 * len(below) >= total or any(is_index(segment) for path in below for segment in path.split("."))
 
 
 def _attention_rules(matching: Matching) -> list[Rule]:

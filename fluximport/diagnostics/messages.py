@@ -123,7 +123,7 @@ def check(
         "Likely fix:": [fix] if (spare or absent) and (fix := likely_fix(matching)) else [],
         "These do not fit:": lines(errors, advice.about),
         f"Unused tensors ({len(spare)}). {for_unused}:": lines(spare, advice.about),
-        f"Missing from the file ({len(absent)}). {for_missing}:": lines(absent),
+        f"Missing from the file ({len(absent)}). {for_missing}:": lines(absent, advice.about),
         "Rules that matched nothing:": unmatched_lines(matching),
     }
     raise rule_error(heading, sections, problems)
@@ -138,9 +138,10 @@ def unmatched_lines(matching: Matching) -> list[str]:
     return shown + [f"and {len(rules) - len(shown)} more"] * (len(rules) > len(shown))
 
 
-def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool) -> None:
+def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool, keeps_missing: bool = False) -> None:
     messages = lines(problem for problem in matching.problems if problem.kind in ("assumption", "lost_statistics"))
     messages += NearNames(matching).suspect_rules(_MOST_LINES)
+    messages += Advice(matching, is_export=False).kept_heads() if keeps_missing and matching.missing else []
     if warn_of_unused and matching.unused:
         names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
         messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")

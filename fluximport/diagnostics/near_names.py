@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -12,7 +13,9 @@ from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Slot, spellings
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import Rule
+from fluximport.rules.tensor_edit import TensorEdit
 
+_NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
 _MOST_CANDIDATES = 500
 _MOST_SUSPECTS = 50
 _LEAST_LIKENESS = 0.6
@@ -67,11 +70,13 @@ class NearNames:
         """The unfilled leaf of the same size that has an unused tensor's name, or nearly."""
         wanted = _as_torch_name(self._matching.destination(name))
         module, _, tensor = wanted.rpartition(".")
-        word = _layer_word(wanted)
+        word, numbers = _layer_word(wanted), _NUMBER.findall(wanted)
 
         def likeness(other: str) -> float:
             if other == wanted:
                 return 2
+            if numbers and _NUMBER.findall(other) not in ([], numbers):
+                return 0
             # A layer that has a namesake on the other side belongs to that one, however alike another name is.
             theirs = _layer_word(other)
             if theirs != word and (word in self._words_in_model or theirs in self._words_in_file):
@@ -103,6 +108,8 @@ class NearNames:
         for rule in matching.unmatched_rules:
             if isinstance(rule, Fresh):
                 yield f"{rule!r} matched no leaf of the model. It takes the dotted path of a Flax module or leaf."
+            elif isinstance(rule, TensorEdit):
+                yield f"{rule!r} matched no tensor, and so changed nothing. Check the module's and the tensors' names."
         # Rules that differ only in their indices are one mistake.
         rules = {
             for_every_block(r.pattern_text): r for r in reversed(matching.unmatched_rules) if isinstance(r, LayerRule)

@@ -25,8 +25,10 @@ _LENGTH_KEYS = {
     r"pos(ition)?s?(_|\.)|wpe": ("max_position_embeddings", "n_positions"),
     r"": ("vocab_size", "num_classes", "num_labels"),
 }
-_OTHER_SIZE_KEY = re.compile(
-    r"model_type|_class_name|(hidden|intermediate)_size|(num|n)_\w*(layers?|heads?|embd)|d_model"
+# These do not change what the model computes, or are settled from the weights.
+_HARMLESS_KEY = re.compile(
+    r"_name_or_path|_?\w+_version|(torch_)?dtype|use_cache|\w+_token_id|\w*dropout\w*|\w+_pdrop|id2label|label2id"
+    r"|num_labels|max_position_embeddings"
 )
 
 
@@ -212,7 +214,7 @@ def _carry_over(described: Config, config: Config, keys: Collection[str]) -> Non
             config[key] = value
         elif _is_section(key, value) and _is_section(key, config.get(key)):
             _carry_over(value, config[key], keys)
-        elif _OTHER_SIZE_KEY.fullmatch(key) and config.get(key, value) != value:
+        elif not _HARMLESS_KEY.fullmatch(key) and config.get(key, None if key == "model_type" else value) != value:
             differing.append(key)
     if _is_classifier(config) and _is_classifier(described):
         _set_label_count(config, _label_count(described))

@@ -16,7 +16,7 @@ from fluximport.exporting.config import Config, Weights
 from fluximport.exporting.lora import merged
 from fluximport.exporting.model_folder import ADAPTER, folder_contents
 from fluximport.exporting.pairing import Pairing, with_pairing
-from fluximport.exporting.replacing import check_in_place, files_behind
+from fluximport.exporting.replacing import check_in_place, files_behind, tensor_files
 from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch_writer import write_torch_zip
@@ -102,6 +102,8 @@ def export_torch_ckpt(
                 )
             return
         if output.is_among(files_behind(whole)):
+            if len(tensor_files(whole)) > 1:
+                raise output.error("it is one of several files of the template. Name their folder, or another path.")
             header, place = check_in_place(output, output, tensors) | header, place.forced()
         with byte_progress("Writing", total, progress) as advance:
             if output.suffix == ".safetensors":

@@ -17,8 +17,16 @@ _MOST_LOST = 1 / 4
 
 def files_behind(template: Checkpoint) -> list[Storage]:
     """The files behind a template, which may be a plain mapping of another checkpoint's tensors."""
-    windows = (window for tensor in template.values() for window in as_view(tensor).windows())
-    return list({*files_of(template), *(_file(window.storage) for window in windows)})
+    return list({*files_of(template), *_storages(template)})
+
+
+def tensor_files(template: Checkpoint) -> set[Storage]:
+    """The template's own files that hold its tensors."""
+    return _storages(template) & set(files_of(template))
+
+
+def _storages(template: Checkpoint) -> set[Storage]:
+    return {_file(window.storage) for tensor in template.values() for window in as_view(tensor).windows()}
 
 
 def _file(storage: Storage) -> Storage:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import IO
 
@@ -64,7 +65,7 @@ def write_safetensors_shards(
         }
         files[single + _INDEX] = json.dumps(index, indent=2).encode() + b"\n"
     earlier = weight_files(output, stem)
-    for name in earlier:
+    for name in dict.fromkeys([*earlier, *names]):
         (output / name).check_file(None if name.endswith(_INDEX) else STATE_DICT)
     replaces = {*earlier, *names, *files, *also_remove}
     output.check_files(names, replaces)
@@ -82,8 +83,14 @@ def write_safetensors_shards(
 
 def weight_files(folder: Output, stem: str = "model") -> list[str]:
     """The files of a folder that `write_safetensors_shards` replaces."""
-    pattern = re.escape(stem) + r"(\.safetensors(\.index\.json)?|-\d{5,}-of-\d{5,}\.safetensors)"
-    return [name for name in folder.files() if re.fullmatch(pattern, name)]
+    names, single = folder.files(), f"{stem}.safetensors"
+    pattern = re.escape(stem) + r"-\d{5,}-of-(\d{5,})\.safetensors"
+    totals = {name: int(found[1]) for name in names if (found := re.fullmatch(pattern, name))}
+    counts = Counter(totals.values())
+    index = (folder / (single + _INDEX)).read_bytes() if single + _INDEX in names else b""
+    # A stray shard, which is in no index and in no whole set, is not part of an earlier output.
+    shards = {name for name, total in totals.items() if counts[total] == total or name.encode() in index}
+    return [name for name in names if name in shards or name in (single, single + _INDEX)]
 
 
 def _group(tensors: Tensors, max_bytes: int) -> list[dict[str, LazyTensor]]:

@@ -95,7 +95,7 @@ def plan_import(
             missing=absent,
             others=outputs.problems + ([] if absent or matching.errors else abstract_leaf_problems(kept)),
         )
-        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn")
+        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn", keeps_missing=True)
         if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
             warn(printable(f"most of the model keeps its initial values. {fix}"))
     except BaseException:

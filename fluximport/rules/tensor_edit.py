@@ -24,7 +24,7 @@ class Edited(Step):
         return result
 
 
-class _TensorEdit(Edit):
+class TensorEdit(Edit):
     def __init__(self, name: str, tensors: Mapping[str, Sequence[Step]]) -> None:
         super().__init__(call_text("edit", name, tensors), name)
         self._module = Pattern(name)
@@ -57,4 +57,4 @@ def edit(name: str, tensors: Mapping[str, Sequence[Step]]) -> Rule:
     """
     if not isinstance(tensors, Mapping) or not all(isinstance(tensor, str) and tensor for tensor in tensors):
         raise RuleError(f"edit({name!r}) takes the steps for each tensor by name, as in {{'weight': [fx.transpose()]}}")
-    return _TensorEdit(name, tensors)
+    return TensorEdit(name, tensors)

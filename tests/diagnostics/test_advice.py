@@ -128,3 +128,23 @@ def test_many_rules_match_as_few_do():
     ]
     assert rows[0] == rows[1]
     assert len(rows[0]) == 90
+
+
+def test_a_head_that_the_file_leaves_out_is_advised_to_be_tied():
+    source = {"table.weight": normal(5, 3)}
+    like = nnx.Dict(table=nnx.Embed(5, 3, rngs=nnx.Rngs(0)), head=linear(3, 5))
+    model = fx.import_torch_ckpt(source, [advised_rule(message(source, like=like).splitlines()[-1], "tie")], like=like)
+    np.testing.assert_array_equal(model.head.kernel[...], normal(5, 3).T)
+    with pytest.warns(UserWarning, match="If it is tied to the embedding"):
+        fx.plan_import(source, like=like, missing="keep")
+    assert len(fx.plan_import(source, [fx.fresh("head")], like=like).rows) == 1
+
+
+def test_one_head_is_not_advised_into_the_place_of_another():
+    like = nnx.Dict(blocks=blocks().blocks, pooler=nnx.Dict(dense=linear(3, 3)))
+    assert "rename" not in message(weights() | {"cls.transform.dense.weight": normal(3, 3)}, like=like)
+
+
+def test_a_mistyped_edit_draws_a_warning():
+    with pytest.warns(UserWarning, match="matched no tensor"):
+        fx.plan_import(weights(), [fx.edit("**.fc", {"wieght": [fx.offset(1)]})], like=blocks)

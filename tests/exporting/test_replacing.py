@@ -127,3 +127,28 @@ def test_force_does_not_destroy_what_the_command_reads(tmp_path, monkeypatch, ou
     before = (tmp_path / out).read_bytes()
     assert main(f"export p.safetensors {out} --template run.pt --rules r.py --force".split()) == 1
     assert (tmp_path / out).read_bytes() == before
+
+
+def test_one_shard_is_no_place_for_the_whole_template(tmp_path):
+    params = {"a": normal(2), "b": normal(3)}
+    fx.export_torch_ckpt(params, tmp_path, RULES, template=params, max_shard_bytes=1)
+    before = contents(tmp_path)
+    with pytest.raises(fx.CheckpointError, match="one of several files"):
+        fx.export_torch_ckpt(params, tmp_path / "model-00001-of-00002.safetensors", RULES, template=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_stray_shard_stays(tmp_path):
+    safetensors.numpy.save_file({"other": normal(1)}, stray := tmp_path / "model-00001-of-00009.safetensors")
+    fx.export_torch_ckpt(PARAMS, tmp_path, RULES, template=PARAMS)
+    assert list(fx.read_state_dict(stray)) == ["other"]
+
+
+@pytest.mark.parametrize("own", ['{"model_type": "x", "hidden_act": "relu"}', '{"lr": 0.1}'])
+def test_a_config_in_the_output_that_computes_something_else_draws_a_warning(own, tmp_path):
+    fx.export_torch_ckpt(
+        PARAMS, tmp_path / "t", RULES, template=PARAMS, config={"model_type": "x", "hidden_act": "gelu"}
+    )
+    (tmp_path / "config.json").write_text(own)
+    with pytest.warns(UserWarning, match="may describe another model"):
+        fx.export_torch_ckpt(PARAMS, tmp_path, RULES, template=tmp_path / "t")

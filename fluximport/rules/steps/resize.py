@@ -131,7 +131,7 @@ class _Pad(_Resize):
         if dropped.dtype.kind != "c" and not self._is_padding(dropped.astype(np.float64)):
             warn(
                 f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export drops it. "
-                "To keep it, pass resize=True."
+                "To keep it, pass resize=True to fx.export_torch_ckpt, or use a template of the new size."
             )
         return result.narrow(axis, range(original.shape[axis]))
 

@@ -105,6 +105,7 @@ class LeafUses:
     def _convolution(self, step: Step, slot: Slot, view: _View) -> None:
         numbers = step.params["dimension_numbers"]
         outputs, inputs, *window = numbers.rhs_spec
+        window = [axis for _, axis in sorted(zip(numbers.lhs_spec[2:], window, strict=True))]
         self.found[slot].products.append(
             Product(
                 view.axes([inputs]),
