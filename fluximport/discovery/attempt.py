@@ -155,7 +155,7 @@ class Attempt:
             return self._at_outputs(at, ready)
         step.options = progress.options.of(cell, self._taken, evaluator.recipes, ready, self._match(cell))
         evaluator.work += len(step.options)
-        if step.is_goal and (solution := self._at_goal(at, ready)):
+        if step.is_goal and (solution := self._at_goal(at, allowance, ready)):
             return solution
         if not step.options and self.first_try is None:
             self.unfilled = cell
@@ -212,7 +212,7 @@ class Attempt:
             )
         return self._seen[cell]
 
-    def _at_goal(self, at: int, ready: frozenset[str]) -> Solution | None:
+    def _at_goal(self, at: int, allowance: int, ready: frozenset[str]) -> Solution | None:
         step = self._steps[at]
         assert step.cell is not None and step.cell.product is not None
         product = step.cell.product
@@ -220,6 +220,10 @@ class Attempt:
         if not matches:
             return None
         match = min(matches, key=lambda match: match.error)
+        # Parts in another order may only be twin branches that were swapped, so plainer choices go first.
+        if match.segments and allowance < 2:
+            self._was_cut_short = True
+            return None
         check = {product.operand: lambda array: match.error_of(product.rows(array))}
         return self._solution(at, check, match.error, ready)
 

@@ -12,6 +12,7 @@ from fluximport.discovery.views import BROADCAST, COPIES, Factor, Factors, Shape
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
+_MOST_PARTS = 4
 REARRANGEMENTS = COPIES | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
 
 
@@ -26,6 +27,8 @@ class Product:
     outputs: Factors
     window: Factors = ()
     groups: int = 1
+    parts: tuple[int, ...] = ()
+    """The numbers of features that the operand joins, if it is a concatenation."""
 
     def rows(self, operand: Array) -> Array:
         """The operand with a row for each token or pixel, and its features in the leaf's order."""
@@ -211,7 +214,16 @@ class Cells:
         outputs = in_leaf_order([*rest, *(factor for factor in cell.factors if factor.axis not in taken)])
         if size_of(inputs) * groups != math.prod(self._graph.shapes[operand][axis] for axis, _ in summed):
             return None
-        return Product(operand, tuple(summed), in_leaf_order(inputs), outputs, window_factors, groups)
+        parts = self._parts(operand, summed[0][0]) if len(inputs) == len(summed) == 1 else ()
+        return Product(operand, tuple(summed), in_leaf_order(inputs), outputs, window_factors, groups, parts)
+
+    def _parts(self, operand: int, axis: int) -> tuple[int, ...]:
+        graph = self._graph
+        node = graph.makers.get(self._origin(operand))
+        if node is None or node.primitive != "concatenate" or len(node.operands) > _MOST_PARTS:
+            return ()
+        sizes = tuple(graph.shapes[part][node.params["dimension"]] for part in node.operands)
+        return sizes if sum(sizes) == graph.shapes[operand][axis] and min(sizes) else ()
 
     def _leader(self, cell: Cell) -> Cell | None:
         node, value = cell.uses[0]

@@ -18,9 +18,13 @@ def examples_to_try(example: Blueprint, recording: Recording) -> list[Blueprint]
     recorded = [as_working(array) for call in recording.calls if call.module == ROOT for array in call.inputs]
     leaves, structure = jax.tree.flatten((example.args, dict(example.kwargs)))
     arrays = {at: leaf for at, leaf in enumerate(leaves) if is_array(leaf) and not is_random_key(leaf)}
+    is_genuine = False
     for at, leaf in list(arrays.items()):
         if (same := next((n for n, array in enumerate(recorded) if _has_values_of(leaf, array)), None)) is not None:
             del arrays[at], recorded[same]
+            is_genuine |= not _is_placeholder(leaf)
+    # Beside the real input, a mask of ones is meant as it is.
+    arrays = {at: leaf for at, leaf in arrays.items() if not is_genuine or isinstance(leaf, jax.ShapeDtypeStruct)}
     replaced = []
     for at, leaf in arrays.items():
         for number, array in enumerate(recorded):
@@ -33,8 +37,11 @@ def examples_to_try(example: Blueprint, recording: Recording) -> list[Blueprint]
         return [example]
     args, kwargs = jax.tree.unflatten(structure, leaves)
     filled = replace(example, args=args, kwargs=kwargs)
-    is_placeholder = any(isinstance(leaf, jax.ShapeDtypeStruct) or np.ptp(_numbers(leaf)) == 0 for leaf in replaced)
-    return [filled] if is_placeholder else [example, filled]
+    return [filled] if any(map(_is_placeholder, replaced)) else [example, filled]
+
+
+def _is_placeholder(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct) or not leaf.size or bool(np.ptp(_numbers(leaf)) == 0)
 
 
 def _numbers(array: Any) -> Array:

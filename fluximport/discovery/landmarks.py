@@ -82,7 +82,9 @@ class Landmarks:
             for theirs in (r for array in self.inputs[module] for r in self.rows_of(array, ours.values.shape[1])):
                 if theirs not in tried and may_match(ours, theirs, tolerance):
                     reorder = product.groups == 1 and len(tried) < _MOST_REORDERED
-                    tried[theirs] = match_rows(ours, theirs, product.inputs, tolerance, reorder=reorder)
+                    tried[theirs] = match_rows(
+                        ours, theirs, product.inputs, tolerance, reorder=reorder, parts=product.parts
+                    )
                 if match := tried.get(theirs):
                     found.setdefault(module, match)
         best = min((match.error for match in found.values()), default=0)

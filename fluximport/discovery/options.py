@@ -116,6 +116,11 @@ class Options:
             is_query = role_of(source) == "q" if has_named_query else at == 0
             is_fused = cell.head > 0 and _may_be_fused(cell, source)
             variants = self._layouts(cell, source.shape, match and match.inputs, is_query and not is_fused)
+            if match and match.segments:
+                axis = match.inputs[0].axis
+                variants = [
+                    (tags, replace(layout, segments=match.segments, input_axis=axis)) for tags, layout in variants
+                ]
             if groups := [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]:
                 variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
             if not variants or (cell.product and not is_exact and match is None):

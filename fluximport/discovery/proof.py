@@ -1,5 +1,6 @@
 """Importing afresh with the written rules, running the model in JAX, and comparing its output with PyTorch's."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from fluximport.tensors import is_floating
 from fluximport.text import format_shape
 
 _SAMPLE = 97
+_SMALL_MODEL = 5_000_000
 
 
 @dataclass
@@ -84,8 +86,16 @@ def _checked_leaves(
 
 
 def compare_outputs(target: Target, leaves: Mapping[Slot, Any], landmarks: Landmarks, tolerance: float) -> Proof:
+    slots = [slot for slot in leaves if slot.required]
+
+    def run(weights: list[Any]) -> list[Any]:
+        output = target.forward({**leaves, **dict(zip(slots, weights, strict=True))})
+        return [leaf for leaf in jax.tree.leaves(as_tree(output)) if is_array(leaf)]
+
+    # Compiling the whole is quicker for a toy. A deep model repeats its operations, and is quicker one at a time.
+    is_small = sum(math.prod(slot.shape) for slot in slots) < _SMALL_MODEL
     with target.context(), jax.default_matmul_precision("highest"):
-        outputs = [leaf for leaf in jax.tree.leaves(as_tree(target.forward(leaves))) if is_array(leaf)]
+        outputs = (jax.jit(run) if is_small else run)([leaves[slot] for slot in slots])
     arrays = [as_working(leaf) for leaf in outputs if isinstance(leaf.dtype, np.dtype) and is_floating(leaf.dtype)]
     recording = landmarks.recording
     found = [landmarks.match_output(array, tolerance) for array in arrays]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluximport.discovery.segments import Segment, indices_of
 from fluximport.discovery.views import Factors, Shape, in_leaf_order
 from fluximport.parity.recording import Array
 
@@ -127,6 +128,9 @@ class Layout:
     """Whether the source is a matrix whose inputs come before its outputs."""
     skipped: int = 0
     """How many of a table's first rows are left out."""
+    segments: tuple[Segment, ...] = ()
+    """Where the source has each run of the cell's inputs, if no transposition puts them in order."""
+    input_axis: int = 0
 
     def shape(self, rank: int) -> Shape:
         return tuple(math.prod(f.size for f in self.order if f.axis == axis) for axis in range(rank))
@@ -148,6 +152,8 @@ class Recipe:
         array = self.source.read(read).reshape([factor.size for factor in order])
         array = array.transpose([order.index(factor) for factor in in_leaf_order(order)])
         array = np.flip(array.reshape(layout.shape(len(shape))), layout.flipped)
+        if layout.segments:
+            array = array.take(indices_of(layout.segments), layout.input_axis)
         if layout.scale:
             array = array * layout.scale.size**layout.scale.power
         if layout.offset:

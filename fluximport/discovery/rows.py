@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from fluximport.discovery.segments import Segment, indices_of, nearest_segments
 from fluximport.discovery.views import Factors, flat, regroup, size_of
 from fluximport.parity.recording import Array
 
@@ -38,6 +39,7 @@ class RowMatch:
     expected: Array
     inputs: Factors
     error: float
+    segments: tuple[Segment, ...] = ()
 
     def error_of(self, array: Array) -> float:
         return row_error(array[self.rows], self.expected)
@@ -59,8 +61,13 @@ def may_match(ours: Rows, theirs: Rows, tolerance: float) -> bool:
     return bool((np.abs(large.summary - last) <= 10 * tolerance * last).all(1).any())
 
 
-def match_rows(ours: Rows, theirs: Rows, inputs: Factors, tolerance: float, *, reorder: bool) -> RowMatch | None:
-    """Find each row of the shorter matrix in the longer. With `reorder`, the features may be in another order."""
+def match_rows(
+    ours: Rows, theirs: Rows, inputs: Factors, tolerance: float, *, reorder: bool, parts: Sequence[int] = ()
+) -> RowMatch | None:
+    """Find each row of the shorter matrix in the longer. With `reorder`, the features may be in another order.
+
+    `parts` are the sizes of the values that ours is a concatenation of.
+    """
     a, b = _pairs(ours.values, theirs.values, tolerance)
     if (error := row_error(ours.values[a], theirs.values[b])) <= tolerance:
         return RowMatch(ours.kept[a], theirs.values[b], inputs, error)
@@ -77,6 +84,11 @@ def match_rows(ours: Rows, theirs: Rows, inputs: Factors, tolerance: float, *, r
             expected = expected.transpose(0, *(np.argsort(order) + 1)).reshape(len(b), -1)
             if (error := row_error(ours.values[a], expected)) <= tolerance:
                 return RowMatch(ours.kept[a], expected, factors, error)
+    if parts:
+        segments = nearest_segments(ours.values[a], theirs.values[b], parts)
+        expected = theirs.values[b][:, indices_of(segments)]
+        if (error := row_error(ours.values[a], expected)) <= tolerance:
+            return RowMatch(ours.kept[a], expected, inputs, error, segments)
     return None
 
 

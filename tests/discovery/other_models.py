@@ -366,3 +366,20 @@ def equinox_cnn(s):
         lambda: eqx.nn.make_with_state(Model)(),
         call=lambda m, x: jax.vmap(lambda x: eqx.nn.inference_mode(m[0])(x, m[1]), axis_name="batch")(x),
     )
+
+
+def joined_inputs(s):
+    """A skip connection that JAX joins in the other order, and a flattened map beside other features."""
+
+    def model(self, x, extra):
+        x = jnp.concatenate([x, nn.relu(nn.Conv(4, (3, 3))(x))], -1)
+        x = nn.max_pool(nn.Conv(5, (3, 3))(x), (2, 2), (2, 2))
+        return nn.Dense(s.heads)(jnp.concatenate([x.reshape(len(x), -1), extra], -1))
+
+    def forward(m, x, extra):
+        x = tn.functional.max_pool2d(m.b(torch.cat([m.a(x).relu(), x], 1)), 2)
+        return m.c(torch.cat([x.flatten(1), extra], 1))
+
+    x, extra = normal(3, 2, 6, 4), normal(3, 4)
+    module = Net(forward, a=tn.Conv2d(2, 4, 3, padding=1), b=tn.Conv2d(6, 5, 3, padding=1), c=tn.Linear(34, s.heads))
+    return Pair(module, (x, extra), compact(model), (channels_last(x), extra))

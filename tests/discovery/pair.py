@@ -1,5 +1,6 @@
 """A PyTorch model and a JAX model of the same function, which share no names."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,10 +88,8 @@ class Pair:
     def check(self, rules, source=None, **options):
         """Import with the rules, and compare the two models' outputs."""
         params = fx.import_torch_ckpt(source or self.module.state_dict(), rules, like=self.like, **options)
-        if isinstance(self.model, linen.Module):
-            output = jax.jit(self.model.apply)(params, *self.arguments)
-        else:
-            output = self.call(params, *self.arguments) if self.call else params(*self.arguments)
+        call = self.model.apply if isinstance(self.model, linen.Module) else self.call or type(params).__call__
+        output = jax.jit(functools.partial(call, params))(*self.arguments)
         with torch.no_grad():
             expected = self.as_jax(first(self.module(*self.inputs, **self.keywords)).float().numpy())
         actual = np.asarray(first(output))[..., : expected.shape[-1]]

@@ -36,6 +36,7 @@ PAIRS = {
     other.vae_decoder: 5,
     other.equinox_encoder: 11,
     other.equinox_cnn: 21,
+    other.joined_inputs: 3,
     other.lstm: 3,
     other.gru: 3,
     other.two_way_lstm: 8,

@@ -1,10 +1,13 @@
 """Checkpoints, traces and examples as users have them."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from flax import linen as nn
 
 import fluximport as fx
 from fluximport.parity.trace import recording_of
@@ -101,3 +104,12 @@ def test_one_layer_and_one_key_head_still_give_general_rules():
 
 def test_as_many_heads_as_features_in_a_head():
     language.scanned_llama(LARGE).check(proven(language.scanned_llama(TOY._replace(heads=8, kv_heads=8, width=64))))
+
+
+def test_a_released_trace_links_tensors_by_their_values():
+    trace = fx.Trace.load(Path(__file__).parents[1] / "released" / "trace-with-samples.safetensors")
+    assert recording_of(trace).samples["0.bias"].values == (7, -4)
+    source = {"a": np.float32([7, -4]), "b": np.float32([[1, 2], [3, 5]])}
+    like = fx.blueprint(nn.Dense(2), np.zeros((1, 2), np.float32))
+    params = fx.import_torch_ckpt(source, proven(None, source, trace, like), like=like)["params"]
+    assert (params["kernel"].tolist(), params["bias"].tolist()) == ([[1, 3], [2, 5]], [7, -4])

@@ -12,7 +12,7 @@ import matplotlib.figure  # noqa: F401 - it keeps a cache in the home folder, wh
 import numpy as np
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 
 import brainharmony as bh
 import fluximport as fx
@@ -74,12 +74,21 @@ def embed(path):
     bh.embed(REFERENCE / RELEASED, INPUTS / "scan.csv", tr=0.735, out=path, heads=4, **TABLES)
 
 
+@functools.cache
+def discovery():
+    layer, x = torch.nn.Linear(3, 2).eval(), torch.from_numpy(normal(4, 3))
+    return fx.discover_rules(
+        layer.state_dict(), fx.record_torch(layer, x), like=fx.blueprint(linen.Dense(2), x.numpy())
+    )
+
+
 WRITERS = {
     "save_params to a file": Writer("out.safetensors", "params", lambda path: fx.save_params(PARAMS, path)),
     "save_params to a folder": Writer("out", "orbax", lambda path: fx.save_params(PARAMS, path)),
     "Plan.save": Writer("out.safetensors", "params", lambda path: fx.plan_import(STATE, RULES).save(path)),
     "write_latent": Writer("out.latent", "latent", lambda path: fx.write_latent(path, normal(3))),
     "Trace.save": Writer("out.safetensors", "trace", lambda path: fx.Trace({"a": normal(2)}).save(path)),
+    "Discovery.save": Writer("out.py", "rules", lambda path: discovery().save(path)),
     "Report.plot": Writer("out.png", "plot", plot, 4),
     "export to a zip": Writer("out.pt", "state dict", export),
     "export to safetensors": Writer("out.safetensors", "state dict", export),

@@ -144,7 +144,7 @@ def _equinox_rule(module: str, to: str, tensors: Mapping[str, Entry], model: Mod
         return None
     layout = tensors["weight"].notation.layout
     if function == "conv_transpose":
-        return _line(function, module, to) if layout.in_out and layout.flipped else None
+        return _line(function, module, to) if layout.in_out and layout.flipped and not layout.segments else None
     is_plain = all(entry.notation.keeps_order and entry.notation.only_rearranges for entry in tensors.values())
     return (
         _line(function, module, to) if is_plain and tensors["weight"].notation.is_copy and not layout.in_out else None
@@ -164,7 +164,13 @@ def _layer_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | No
     if are_copies and len(weight.source) == 1:
         return _line("norm", module, to, leaf=_leaf_option(leaves, "scale"))
     rank, has_plain_bias = len(weight.source), bias is None or bias.notation.is_copy
-    if rank > 2 and has_plain_bias and _leaf_option(leaves, "kernel") is None and product and not weight.layout.scale:
+    if (
+        rank > 2
+        and has_plain_bias
+        and _leaf_option(leaves, "kernel") is None
+        and product
+        and not (weight.layout.scale or weight.layout.segments)
+    ):
         window = tuple(range(2, rank))
         if weight.only_rearranges and weight.permutation == (*window, 1, 0) and product.window:
             return (

@@ -55,7 +55,9 @@ class Notation:
     @property
     def only_rearranges(self) -> bool:
         layout = self.layout
-        return not (layout.flipped or layout.scale or layout.offset) and math.prod(self.shape) == math.prod(self.source)
+        return not (layout.flipped or layout.scale or layout.offset or layout.segments) and math.prod(
+            self.shape
+        ) == math.prod(self.source)
 
     @property
     def is_copy(self) -> bool:
@@ -97,6 +99,7 @@ class Notation:
         names, scale = self.names(), self.layout.scale
         held = [f"{names[factor]}={factor.size}" for factor in self._given() if not self._is_count(factor)]
         held += [f"the {scale.size} in the scale"] if scale and self._axis_of(scale) is None else []
+        held += ["the indices"] if self.layout.segments else []
         return size_comment(" and ".join(held)) if held else ""
 
     def steps(self, every_size: bool = False) -> list[Code]:
@@ -107,6 +110,9 @@ class Notation:
             steps.append(step("rearrange", self.pattern(), **self.sizes(every_size)))
         elif permutation != tuple(range(len(permutation))):
             steps.append(step("transpose", *(permutation if len(permutation) > 2 else ())))
+        if layout.segments:
+            indices = ", ".join(segment.code() for segment in layout.segments)
+            steps.append(step("take", Code(f"[{indices}]"), axis=self.axes.index(layout.input_axis)))
         if layout.flipped:
             steps.append(step("flip", *map(self.axes.index, layout.flipped)))
         if scale := layout.scale:
