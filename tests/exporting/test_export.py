@@ -301,5 +301,5 @@ def test_resize_reaches_stacked_layers_and_leaves_fused_ones_whole(tmp_path):
     result = exported(tmp_path, {"l": {"w": normal(2, 3)}, "q": normal(2)}, rules, template, resize=True)
     np.testing.assert_array_equal(result["l.1.w"], normal(2, 3)[1])
     np.testing.assert_array_equal(result["qk"], [*normal(2), *normal(4)[2:]])
-    with pytest.raises(fx.RuleError, match=r"q is \[2\] in the file"):
+    with pytest.raises(fx.RuleError, match=r"q \[2\] but q is \[3\]"):
         exported(tmp_path, {"l": {"w": normal(2, 3)}, "q": normal(3)}, rules, template, resize=True)
