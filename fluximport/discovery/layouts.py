@@ -66,9 +66,13 @@ def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale 
 def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[Departures, Factors]]:
     """The orders that a source may keep these features in. A departure is a pair of factors that swap."""
     parts = [factor for factor in flat(regroup(factors, shape) or [factors]) if factor.size > 1]
-    pairs = enumerate(itertools.pairwise(parts))
-    halves = [
-        {at, at + 1} for at, (a, b) in pairs if a.axis == b.axis and a.size * b.size == head and 2 in (a.size, b.size)
+    spans = (range(start, stop) for start, stop in itertools.combinations(range(len(parts) + 1), 2))
+    heads = [
+        set(span)
+        for span in spans
+        if size_of(parts[span.start : span.stop]) == head
+        and parts[span[-1]].stride == 1
+        and parts[span[0]].axis == parts[span[-1]].axis
     ]
     found: list[tuple[Departures, Factors]] = []
     for order in itertools.permutations(range(len(parts))) if len(parts) < 6 else [range(len(parts))]:
@@ -78,7 +82,7 @@ def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[De
         swaps = [(b[1], a[1]) for a, b in itertools.combinations(blocks, 2) if a > b]
         if len(swaps) <= _MOST_SWAPS:
             # PyTorch keeps the features of a head together and innermost, however it pairs them for rotation.
-            is_odd = bool(halves) and set(order[-2:]) not in halves
+            is_odd = bool(heads) and not any(set(order[-len(span) :]) == span for span in heads)
             found.append(
                 (frozenset([*swaps, *[tuple(order)] * is_odd]), _with_units([parts[at] for at in order], factors))
             )

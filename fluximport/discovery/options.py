@@ -121,7 +121,8 @@ class Options:
                 variants = [
                     (tags, replace(layout, segments=match.segments, input_axis=axis)) for tags, layout in variants
                 ]
-            if groups := [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]:
+            groups = [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]
+            if groups and not (cell.head or cell.is_value):
                 variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
             if not variants or (cell.product and not is_exact and match is None):
                 continue
@@ -137,6 +138,9 @@ class Options:
     def _parts_of(self, cell: Cell, tensor: Tensor) -> list[Piece]:
         siblings = cell.siblings if cell.product and len(cell.siblings) <= 6 else []
         counts = [count for sibling in siblings for count in sources.head_counts(self._features(sibling))]
+        # Attention's parts take turns by key head, if at all.
+        if keys := [size_of(other.product.outputs) // other.head for other in siblings if other.product and other.head]:
+            counts = [max(min(keys), 1)]
         return list(sources.parts(tensor.piece, cell.size, [sibling.size for sibling in siblings], counts))
 
     def _summed(self, source: Source) -> Source | None:

@@ -1,10 +1,10 @@
 """A PyTorch model and a JAX model of the same function, which share no names."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ class Pair:
         """Import with the rules, and compare the two models' outputs."""
         params = fx.import_torch_ckpt(source or self.module.state_dict(), rules, like=self.like, **options)
         call = self.model.apply if isinstance(self.model, linen.Module) else self.call or type(params).__call__
-        output = jax.jit(functools.partial(call, params))(*self.arguments)
+        output = eqx.filter_jit(call)(params, *self.arguments)
         with torch.no_grad():
             expected = self.as_jax(first(self.module(*self.inputs, **self.keywords)).float().numpy())
         actual = np.asarray(first(output))[..., : expected.shape[-1]]

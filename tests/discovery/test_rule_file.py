@@ -11,7 +11,8 @@ from torch import nn as tn
 
 import fluximport as fx
 from fluximport.cli.main import main
-from tests.discovery.pair import Pair
+from tests.discovery.other_models import Net
+from tests.discovery.pair import Pair, compact
 from tests.support import normal
 
 MODEL = "import numpy, fluximport as fx, flax.linen as nn\nlike = fx.blueprint(nn.Dense({}), numpy.zeros((1, 4)))\n"
@@ -86,3 +87,17 @@ def test_the_command_shows_no_bar_in_a_pipe_and_the_function_shows_one_on_reques
     assert not capsys.readouterr().err
     fx.discover_rules(pair.module.state_dict(), pair.trace(), like=pair.like, progress=True)
     assert "2/2" in capsys.readouterr().err
+
+
+def test_numbers_that_run_across_two_lists_of_blocks_get_a_comment():
+    def stage():
+        return tn.Sequential(*(Net(lambda m, x: m.fc(x).tanh(), fc=tn.Linear(4, 4)) for _ in range(2)))
+
+    def model(_, x):
+        for _ in range(4):
+            x = nn.tanh(nn.Dense(4)(x))
+        return x
+
+    found = Pair(tn.Sequential(stage(), stage()), (normal(5, 4),), compact(model)).discover()
+    assert found.ok
+    assert "fit only this model's depths" in str(found)

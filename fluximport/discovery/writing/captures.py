@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fluximport.discovery.writing.lines import Line
 
 _NUMBER = re.compile(r"((?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9]))")
+_HOLDS_A_DEPTH = "These numbers run across several lists of blocks, so they fit only this model's depths."
 _FIELDS = "ijklmpqrstuvw"
 
 
@@ -44,6 +45,8 @@ class Merger:
         self._blocks: set[str] = set()
         self._pairs: set[tuple[str, str]] = set()
         self._counted: dict[str, int] = {}
+        self._runs: dict[str, set[str]] = {}
+        """For each run of numbers in the model, the lists of blocks that feed it."""
         self._names: list[list[str]] = []
 
     def merge(self, lines: Sequence[Line], *, are_claims: bool = False) -> list[tuple[Line, list[Line]]]:
@@ -97,6 +100,7 @@ class Merger:
             if place.name:
                 self._blocks.add(_skeleton(split[0], formula.source.at))
                 before = "".join(split[place.name][: place.at])
+                self._runs.setdefault(before, set()).add("".join(split[0][: formula.source.at]))
                 highest = max(int(_split(member)[place.name][place.at]) for member in members)
                 self._counted[before] = max(self._counted.get(before, 0), highest)
                 if formula[1:] == (1, 0):
@@ -145,7 +149,19 @@ class Merger:
                     # It comes after the blocks in one run of automatic numbers, so it is counted from the end.
                     written[at] = f"{{{int(parts[at]) - self._highest.get(before, 0) - 1}}}"
             names.append("".join(written))
-        return replace(line, names=tuple(names))
+        is_tied = are_claims and self._holds_a_depth(_split(line), formulas)
+        return replace(line, names=tuple(names), comment=f"{line.comment} {_HOLDS_A_DEPTH * is_tied}".strip())
+
+    def _holds_a_depth(self, split: list[list[str]], formulas: dict[Place, Formula]) -> bool:
+        """Whether its target's number also counts blocks that its pattern does not capture."""
+        pattern = split[0]
+        for place, formula in formulas.items():
+            if place.name and formula[1:] != (1, 0):
+                inner = (at for at in range(formula.source.at + 2, len(pattern), 2) if Place(0, at) not in formulas)
+                is_unrolled = any(pattern[at - 1].endswith(".") and pattern[at + 1].startswith(".") for at in inner)
+                if is_unrolled or len(self._runs.get("".join(split[place.name][: place.at]), ())) > 1:
+                    return True
+        return False
 
 
 def _skeleton(parts: list[str], at: int) -> str:
