@@ -34,13 +34,16 @@ class Block(NamedTuple):
     pieces: Sequence[Piece]
 
 
+def box_of(index: Sequence[slice], shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
 def shards_of(sharding: Sharding, shape: tuple[int, ...], devices: Iterable[Any]) -> dict[Box, list[Any]]:
     """The distinct shards that `devices` need, and which of them need each."""
     indices = sharding.devices_indices_map(shape)
     shards: dict[Box, list[Any]] = {}
     for device in devices:
-        box = tuple(part.indices(size)[:2] for part, size in zip(indices[device], shape, strict=True))
-        shards.setdefault(box, []).append(device)
+        shards.setdefault(box_of(indices[device], shape), []).append(device)
     return shards
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
-from fluximport.loading.blocks import Block, Box, blocks_of, shards_of
+from fluximport.loading.blocks import Block, Box, blocks_of, box_of, shards_of
 from fluximport.progress import Advance, unreported
 from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, reading_cost
 
@@ -24,7 +24,7 @@ _CALL_WIDTH = 32
 
 Job = tuple[LazyTensor, Sharding | None]
 Arrays = dict[Any, jax.Array]
-"""One leaf's array on each device, or under None for the default one."""
+"""One leaf's array on each device, or under None the whole of it."""
 
 
 def cost(jobs: Iterable[Job], devices: set[Any], max_host_bytes: int) -> tuple[int, int]:
@@ -69,7 +69,7 @@ def place(
         pipeline.drain()
     return [
         arrays[None]
-        if sharding is None
+        if sharding is None or None in arrays
         else jax.make_array_from_single_device_arrays(tensor.shape, sharding, [*arrays.values()], dtype=tensor.dtype)
         for (tensor, sharding), arrays in zip(jobs, results, strict=True)
     ]
@@ -83,6 +83,24 @@ class _Transfer(NamedTuple):
     """For a piece of a shard: the shard's shape, and where the piece begins."""
 
 
+class _WholeTransfer(NamedTuple):
+    """All of a leaf's shards on this host. One call places them, at a third of the cost of a call for each."""
+
+    shards: Mapping[Box, NDArray[Any]]
+    shape: tuple[int, ...]
+    sharding: Sharding
+    arrays: Arrays
+
+    def put(self) -> jax.Array:
+        self.arrays[None] = jax.make_array_from_callback(
+            self.shape, self.sharding, lambda index: self.shards[box_of(index or (), self.shape)]
+        )
+        return self.arrays[None]
+
+
+_Transfers = list[_Transfer | _WholeTransfer]
+
+
 class _Pipeline:
     """Buffers wait here for their reads, and then for their transfers, within a budget."""
 
@@ -91,17 +109,17 @@ class _Pipeline:
         self._budget = max_host_bytes
         self._advance = advance
         self._held = 0
-        self._reading: deque[tuple[Pending, list[_Transfer], int]] = deque()
+        self._reading: deque[tuple[Pending, _Transfers, int]] = deque()
         self._sending: deque[tuple[list[jax.Array], int]] = deque()
 
-    def read(self, tensor: LazyTensor) -> tuple[NDArray[Any], list[_Transfer]]:
+    def read(self, tensor: LazyTensor) -> tuple[NDArray[Any], _Transfers]:
         """Start to fill a buffer. The caller lists where its parts go."""
         size = tensor.nbytes
         while self._held and self._held + size > self._budget:
             self._step()
         self._held += size
         buffer = aligned_empty(tensor.shape, tensor.dtype)
-        transfers: list[_Transfer] = []
+        transfers: _Transfers = []
         self._reading.append((self._copier.start(tensor.copies(buffer)), transfers, size))
         return buffer, transfers
 
@@ -128,9 +146,11 @@ class _Pipeline:
         # Reads finish roughly in order, so waiting for the newest first wakes this thread only once.
         for pending in reversed(reads):
             pending.wait()
-        arrays = _put([transfer.values for transfer in batch], [transfer.destination for transfer in batch])
-        for transfer, array in zip(batch, arrays, strict=True):
+        singles = [transfer for transfer in batch if isinstance(transfer, _Transfer)]
+        arrays = _put([transfer.values for transfer in singles], [transfer.destination for transfer in singles])
+        for transfer, array in zip(singles, arrays, strict=True):
             transfer.arrays[transfer.destination] = array if transfer.within is None else _inserted(transfer, array)
+        arrays += [transfer.put() for transfer in batch if isinstance(transfer, _WholeTransfer)]
         self._sending.append((arrays, total))
         self._advance(total)
 
@@ -149,6 +169,10 @@ def _read_shards(
     for part, block in zip(copier.parts(tensor, [block.tensor for block in blocks]), blocks, strict=True):
         buffer, transfers = pipeline.read(part)
         pieces = buffer.reshape((len(block.pieces), *block.piece_shape))
+        if len(blocks) == 1 and all(start is None for _, start in block.pieces):
+            by_box = {shard: pieces[at, ...] for at, (shard, _) in enumerate(block.pieces)}
+            transfers.append(_WholeTransfer(by_box, tensor.shape, sharding, arrays))
+            continue
         for at, (shard, start) in enumerate(block.pieces):
             within = None if start is None else (sharding.shard_shape(tensor.shape), start)
             transfers += [_Transfer(pieces[at, ...], _on(device, sharding), arrays, within) for device in shards[shard]]
