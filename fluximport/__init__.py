@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from fluximport.saving import save_params
     from fluximport.targets import blueprint
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, so that reading a file or recording in PyTorch never loads JAX.
 # Those not listed here are rules and steps.

@@ -67,6 +67,10 @@ def factory_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
 
 
 def _checked(model: Any) -> Any:
+    if isinstance(model, Blueprint):
+        raise RuleError(
+            "the function given as like= returns a blueprint. Pass the blueprint itself: it is only traced."
+        )
     if isinstance(model, linen.Module) or not (isinstance(model, nnx.Pytree) or holds_arrays(as_tree(model))):
         raise RuleError(
             "a function given as like= must build an NNX module, an Equinox module or a pytree of arrays, and this "

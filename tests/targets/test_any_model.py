@@ -190,6 +190,7 @@ def test_a_closure_over_the_old_weights_is_refused():
         (lambda: "model.py", "str that holds no array"),
         (lambda: Linen, "linen"),
         (lambda: forward, "call=forward"),
+        (lambda: lambda: fx.blueprint(Linen(), X), "the blueprint itself"),
         (lambda: fx.blueprint({"fc": affine()}, X), "call=forward"),
         (lambda: fx.blueprint(Linen, X), "instance"),
     ],
