@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
-from fluximport.discovery.cells import REARRANGEMENTS
+from fluximport.discovery.cells import REARRANGEMENTS, Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.graph import Graph, Node
 from fluximport.discovery.landmarks import Landmarks
@@ -57,7 +56,7 @@ class Diagnosis:
         evaluator.recipes = settled
 
     def sentences(self) -> list[str]:
-        difference, calls = self._difference, self._recording.calls
+        difference = self._difference
         owners = self._owners(difference.cells)
         done = self._owners(cell for cell in difference.recipes if cell not in difference.cells)
         if cell := difference.unfilled:
@@ -67,23 +66,8 @@ class Diagnosis:
                 f"The first layer that cannot be matched is {self._next_owner(done)}.",
                 self._about_setup() or "The two models differ in their layers or in their sizes.",
             ]
-        layer = self._next_owner(owners | done)
-        turns = [at for at, call in enumerate(calls) if call.module in owners | {layer}]
-        first = [at for at in turns if all(call.module != calls[at].module for call in calls[:at])]
-        stretch = calls[min(first, default=0) : max(first, default=len(calls)) + 1]
-        # A linear layer is right if its input is, though the JAX model may have fused or split its output.
-        linear = {
-            t.owner
-            for t in self._inventory.usable
-            if t.is_layer and t.data.ndim == 2 and self._has(self._inputs.get(t.owner, ()) if t.owner in owners else ())
-        }
-        suspects = owners - linear - {ROOT}
-        wrong = next(
-            (call for call in stretch if call.module in suspects and not self._has(call.outputs.values())), None
-        )
-        call = wrong or next((call for call in stretch if call.module == layer), calls[-1])
-        before = stretch[: stretch.index(call)] if call in stretch else stretch
-        is_inside = wrong is not None and (self._has(call.inputs) or not any(is_floating(x.dtype) for x in call.inputs))
+        call, before, is_wrong = self._first_unmatched(owners, self._next_owner(owners | done))
+        is_inside = is_wrong and (self._has(call.inputs) or not any(is_floating(x.dtype) for x in call.inputs))
         module = self._recording.module(call.module)
         how = "its input matches, and its output differs" if is_inside else "its input differs"
         how = "its output differs" if call.module == ROOT else how
@@ -96,7 +80,22 @@ class Diagnosis:
             self._about_setup() or self._about_epsilon([*before, call]) or self._cause(call, before, is_inside, done),
         ]
 
-    def _owners(self, cells: Iterable[Any]) -> set[str]:
+    def _first_unmatched(self, owners: set[str], following: str) -> tuple[Call, list[Call], bool]:
+        """The first of the owners whose output differs, or else the following layer; the calls before; and which."""
+        calls = self._recording.calls
+        firsts = {call.module: at for at, call in reversed(list(enumerate(calls)))}
+        turns = [firsts[module] for module in (*owners, following) if module in firsts]
+        stretch = calls[min(turns) : max(turns) + 1] if turns else calls
+        # A linear layer is right if its input is, though the JAX model may have fused or split its output.
+        linear = {tensor.owner for tensor in self._inventory.usable if tensor.is_layer and tensor.data.ndim == 2}
+        suspects = {owner for owner in owners - {ROOT} if owner not in linear or not self._has(self._inputs[owner])}
+        for at, call in enumerate(stretch):
+            if call.module in suspects and not self._has(call.outputs.values()):
+                return call, stretch[:at], True
+        at = next((at for at, call in enumerate(stretch) if call.module == following), len(stretch) - 1)
+        return stretch[at], stretch[:at], False
+
+    def _owners(self, cells: Iterable[Cell]) -> set[str]:
         recipes, tensors = self._difference.recipes, self._inventory.tensors
         return {tensors[name].owner for cell in cells for name in names_in(recipes[cell].source)}
 
@@ -124,7 +123,7 @@ class Diagnosis:
         return any(is_floating(array.dtype) and array.size and self._twin(array) is not None for array in arrays)
 
     def _about_setup(self) -> str | None:
-        if altered := self._inventory.altered:
+        if altered := self._inventory.links.altered:
             return (
                 f"The checkpoint's {listing(altered, 3)} differ from the weights that the trace was recorded with. "
                 "Record the model that this checkpoint holds."
@@ -157,9 +156,8 @@ class Diagnosis:
         results = [*call.outputs.values()] if call.module == ROOT else call.inputs
         owners = {tensor.owner for tensor in self._inventory.usable}
         weighted = (earlier for earlier in before if earlier.module in owners)
-        earlier = [array for c in weighted for array in c.outputs.values() if is_floating(array.dtype) and array.size][
-            -3:
-        ]
+        outputs = (array for earlier in weighted for array in earlier.outputs.values())
+        earlier = [array for array in outputs if is_floating(array.dtype) and array.size][-3:]
         twins = [twin for array in earlier if (twin := self._twin(array)) is not None]
         value = self._wanted[0]
         # A transpose before the next layer would hide that the function is elementwise.
@@ -202,4 +200,5 @@ class Diagnosis:
         between = [f"{c.label} ({m.kind})" for c in before if not (m := self._recording.module(c.module)).has_weights]
         ran = f" PyTorch runs {listing(between[-3:])} before it." if between else ""
         gelu = " The JAX model has a tanh here, as in the approximate GELU." if {"tanh", "integer_pow"} <= used else ""
+        gelu = " The JAX model has the exact GELU here." if used & {"erf", "erfc"} else gelu
         return f"Compare the code just before it: an activation, a residual, a scale, a pool or a reshape.{ran}{gelu}"

@@ -101,7 +101,7 @@ def _search(target: Target, inventory: Inventory, landmarks: Landmarks, show: bo
     graph = Graph(program, leaves)
     outputs = Outputs(graph, shapes, landmarks.recording)
     evaluator = Evaluator(graph, Cells(graph, slots), inventory, own)
-    dtypes = [*landmarks.dtypes, *inventory.rounded, *graph.dtypes]
+    dtypes = [*landmarks.dtypes, *inventory.links.rounded, *graph.dtypes]
     tolerance = max([_FLOAT32_TOLERANCE, *(_TOLERANCES.get(t.name, 0.1 * (t.itemsize < 2)) for t in dtypes)])
     ready = set(landmarks.always_ready)
     for constant in graph.constants.values():

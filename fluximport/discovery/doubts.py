@@ -10,9 +10,9 @@ from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.landmarks import Landmarks
+from fluximport.discovery.links import sample_of
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.rivals import Rival, is_as_good
-from fluximport.parity.recording import sampled
 from fluximport.text import listing
 
 _MOST_DOUBTS = 8
@@ -37,8 +37,7 @@ def equal_tensors(recipes: Mapping[Cell, Recipe], inventory: Inventory) -> Itera
     alike: dict[object, list[Tensor]] = {}
     for tensor in inventory.usable:
         if tensor.name in used and tensor.is_float:
-            sample = tensor.data.reshape([tensor.size])[sampled(tensor.size)]
-            alike.setdefault((tensor.data.shape, np.asarray(sample).tobytes()), []).append(tensor)
+            alike.setdefault((tensor.data.shape, sample_of(tensor.data).tobytes()), []).append(tensor)
     for tensors in (tensors for tensors in alike.values() if len(tensors) > 1):
         equal: dict[bytes, list[str]] = {}
         for tensor in tensors:

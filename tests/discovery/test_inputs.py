@@ -29,7 +29,7 @@ def proven(pair, source=None, trace=None, like=None, **options):
 
 
 def test_a_checkpoint_whose_names_say_nothing():
-    pair = language.scanned_llama(TOY)
+    pair = language.bert(TOY)
     tensors = list(pair.module.state_dict().values())
     source = {f"t{n}": tensors[at] for n, at in enumerate(np.random.default_rng(0).permutation(len(tensors)))}
     pair.check(proven(pair, source), source)

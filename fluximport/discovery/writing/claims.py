@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from fluximport.discovery.inventory import shared_start
+from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Piece, names_in
 from fluximport.discovery.views import size_of
 from fluximport.discovery.writing.edits import layer_and_kind

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fluximport.discovery.cells import Cell
-from fluximport.discovery.inventory import shared_start
+from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.writing.lines import Line, Name
 from fluximport.discovery.writing.notation import Notation
