@@ -1,5 +1,6 @@
 """One bounded search: for the weights that make an operand equal the input that PyTorch's next layer was given."""
 
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any
 
 from fluximport.discovery.cells import REARRANGEMENTS, Cell
 from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.graph import Node
+from fluximport.discovery.graph import Graph, Node
 from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.layouts import Departures
 from fluximport.discovery.options import Option, Options
@@ -217,7 +218,7 @@ class Attempt:
         assert step.cell is not None and step.cell.product is not None
         product = step.cell.product
         matches = [option.match for option in step.options if option.match]
-        if not matches:
+        if not matches or not self._scales_show(at):
             return None
         match = min(matches, key=lambda match: match.error)
         # Parts in another order may only be twin branches that were swapped, so plainer choices go first.
@@ -242,10 +243,22 @@ class Attempt:
                     matches[value] = match
                     unconfirmed &= ~masks[value]
                     break
-        if unconfirmed:
+        if unconfirmed or not self._scales_show(at):
             return None
         error = max((match.error for match in matches.values()), default=0.0)
         return self._solution(at, {value: match.error_of for value, match in matches.items()}, error, ready)
+
+    def _scales_show(self, at: int) -> bool:
+        """Whether each scaled table gives a value that PyTorch had. Before a norm, a scale can also hide an epsilon."""
+        graph, landmarks = self._evaluator.graph, self._progress.landmarks
+        for cell in (step.cell for step in self._steps[:at] if step.cell):
+            if cell.node.primitive == "gather" and self._evaluator.recipes[cell].layout.scale:
+                reached = list(cell.node.results)
+                for value in itertools.islice(reached, _MOST_STEPS):
+                    reached += [node.results[0] for node in graph.users.get(value, ()) if _keeps_scale(node, graph)]
+                if not any(landmarks.takers_of(self._values.get(value), self._tolerance) for value in reached):
+                    return False
+        return True
 
     def _solution(
         self, at: int, checks: Mapping[int, Callable[[Array], float]], error: float, ready: frozenset[str]
@@ -255,6 +268,11 @@ class Attempt:
         nodes = [node for step in self._steps[: at + 1] for node in step.nodes]
         nodes = [node for node in nodes if not self._cells.masks[node.results[0]] & ~(mask | self._progress.settled)]
         return Solution(steps, nodes, self._steps[at].cell, checks, error, ready)
+
+
+def _keeps_scale(node: Node, graph: Graph) -> bool:
+    is_by_constant = node.primitive in ("mul", "div") and not graph.constants.keys().isdisjoint(node.operands)
+    return is_by_constant or node.primitive in REARRANGEMENTS or node.primitive in ("add", "select_n", "concatenate")
 
 
 def _kind(source: Source | None) -> Hashable:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -71,6 +72,8 @@ def discover_rules(
         raise FluxImportError(
             "the trace lacks the model's own output, which is the proof. Record without record_only=."
         )
+    if inspect.isroutine(like):
+        raise RuleError("like is a function: pass the blueprint itself, as in like = fx.blueprint(model, x)")
     if not isinstance(like, Blueprint):
         raise RuleError(
             "discovery runs the model, so it needs an input: pass like=fx.blueprint(model, x), "
@@ -159,11 +162,16 @@ def _conclude(search: Search, outputs: Outputs, checkpoint: Checkpoint, like: Bl
         ]
         problems += dict.fromkeys(doubt.advice for doubt in open_questions)
     notes = [f"The JAX model has no use for {_names(file.skipped)}."] if file.skipped else []
+    if any(line.comment for line in file.lines):
+        notes.append(
+            "Some rules hold a size of this model that no shape shows. In a model with another, they may import "
+            "without an error and be wrong: see the comments."
+        )
     notes += _about_epsilons(evaluator.graph, landmarks)
     if problems:
         return Discovery(False, file, ["Not proven.", *problems, *notes])
-    agreed = listing([f"{match.name} within {match.error:.1e}" for match in proof.matches], 3)
-    summary = f"Proven: after a fresh import with these rules, the model's output equals PyTorch's {agreed}."
+    agreed, worst = listing([match.name for match in proof.matches], 3), max(match.error for match in proof.matches)
+    summary = f"Proven: after a fresh import, the output is PyTorch's {agreed}, with a relative error of {worst:.1e}."
     return Discovery(True, file, [summary, *notes])
 
 

@@ -66,4 +66,7 @@ def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:
     if isinstance(source, Combined) and source.how == "sum":
         # The reset gate of a GRU multiplies one of its last two biases, so those stay apart.
         return 4 * any((len(cut.sizes), index) == (3, 2) for cut, index in piece.cuts) - 2 + is_other_layer
-    return 2 * int((kind == "hh") != cell.is_recurrent) + is_other_layer
+    # A cell that runs once does not show which operand is its state, but each matrix has just one.
+    sharers = [other for _, other in taken.get(piece.name, ())]
+    is_for_strangers = len(piece.whole) == 2 and bool(sharers) and not any(other in cell.siblings for other in sharers)
+    return 2 * int(is_for_strangers or (kind == "ih" and cell.is_recurrent)) + is_other_layer

@@ -239,9 +239,11 @@ def _doubt(cell: Cell, source: Source, tensor: Tensor, match: RowMatch | None) -
 
 def _may_be_fused(cell: Cell, source: Source) -> bool:
     """Whether the cell may make queries, keys and values at once."""
+    if cell.product is None or len(source.shape) != 2:
+        return False
     is_alone = not any(sibling.head or sibling.is_value for sibling in cell.siblings if sibling is not cell)
     count = len(source.members) if isinstance(source, Combined) else 3 * (max(source.shape) == 3 * min(source.shape))
-    return cell.product is not None and is_alone and len(source.shape) == 2 and count == 3
+    return is_alone and count == 3
 
 
 def _with_scaled_queries(cell: Cell, source: Source) -> Iterator[Source]:

@@ -29,6 +29,8 @@ class Rival:
     entry: tuple[int, int] | None = None
     may_be_same: bool = False
     """Whether it may be the same function for any weights, as a swap of two terms of a sum is."""
+    is_arithmetic: bool = False
+    """Whether it changes a scale or an offset outside attention."""
 
     def arrays(self, evaluator: Evaluator, read: Read | None = None) -> dict[Cell, Array]:
         if self.disturbed is None:
@@ -71,7 +73,8 @@ def rivals_of(solution: Solution, progress: Progress) -> Iterator[Rival]:
                 for layout in (layout for _, layout in option.variants if layout != ours):
                     is_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
                     if not is_arithmetic or replace(layout, scale=ours.scale, offset=ours.offset) == ours:
-                        yield rival({cell: replace(recipe, layout=layout)}, may_be_same=is_arithmetic)
+                        changed = rival({cell: replace(recipe, layout=layout)}, may_be_same=is_arithmetic)
+                        yield replace(changed, is_arithmetic=is_arithmetic and not cell.head)
             elif option.source and option.source.shape == recipe.source.shape and option.cost < 2:
                 is_free = not any(a.name == b.name and a.overlaps(b) for a in option.source.pieces() for b in used)
                 is_rearranged = {p.name for p in option.source.pieces()} == {p.name for p in recipe.source.pieces()}

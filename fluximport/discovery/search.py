@@ -1,5 +1,6 @@
 """Filling a model's cells in the order of its data flow, one confirmed operand after another."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -127,7 +128,9 @@ class Search:
         errors: list[tuple[float, Rival]] = []
         for _ in range(_MOST_IMPROVEMENTS):
             errors = [(error_with(rival, solution, progress), rival) for rival in rivals_of(solution, progress)]
-            error, best = min((pair for pair in errors if pair[1].recipes), key=lambda p: p[0], default=(1e9, None))
+            # A scale or an offset can soften a fault, such as another epsilon, without being right.
+            fair = [(e, r) for e, r in errors if r.recipes and not r.is_arithmetic]
+            error, best = min(fair, key=lambda pair: pair[0], default=(math.inf, None))
             if best is None or is_as_good(solution.error, error):
                 break
             progress.evaluator.recipes.update(best.recipes)

@@ -139,6 +139,7 @@ def test_heads_of_one_shape_under_other_names_are_ambiguous():
     ("change", "message"),
     [
         ({"like": {"w": np.zeros(3)}}, "fx.blueprint"),
+        ({"like": lambda: None}, "pass the blueprint itself"),
         ({"trace": {"fc": np.zeros(3)}}, "fx.record_torch"),
         ({"trace": "trace.safetensors"}, "fx.Trace.load"),
         ({"source": {"epoch": 3}}, "no weights|no tensors"),
@@ -148,3 +149,12 @@ def test_unsuitable_arguments_are_refused(change, message):
     pair = two_layers(dense_tanh_dense)
     with pytest.raises(fx.FluxImportError, match=message):
         fx.discover_rules(**{"source": pair.module.state_dict(), "trace": pair.trace(), "like": pair.like} | change)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(1e-5, 1e-3), (1e-12, 5e-5)])
+def test_a_scale_that_would_soften_or_hide_another_epsilon_is_not_taken_for_a_rule(theirs, ours):
+    model = compact(lambda _, ids: nn.Dense(3)(nn.LayerNorm(ours)(nn.Embed(50, 16)(ids))))
+    module = tn.Sequential(tn.Embedding(50, 16), tn.LayerNorm(16, theirs), tn.Linear(16, 3))
+    report, rules = report_of(Pair(module, (tokens(),), model))
+    assert f"The epsilon of 1 is {theirs:g} in PyTorch and {ours:g} in JAX" in report
+    assert repr(rules[0]) == "embedding('0', to='Embed_0')"

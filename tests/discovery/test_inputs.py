@@ -3,17 +3,19 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from flax import linen as nn
+from torch import nn as tn
 
 import fluximport as fx
 from fluximport.parity.trace import recording_of
 from tests.discovery import language_models as language
 from tests.discovery import other_models as other
-from tests.discovery.pair import LARGE, TOY
+from tests.discovery.pair import LARGE, TOY, Pair, compact, first
 from tests.support import normal
 
 # The code of tunix calls what JAX has deprecated.
@@ -82,6 +84,17 @@ def test_large_weights_magnify_rounding_and_are_still_proven():
     language.scanned_llama(LARGE).check(proven(pair))
 
 
+def test_a_scalar_weight_in_attention():
+    module = other.Net(
+        lambda m, x: (m.heat * m.fc(x) @ x.tanh().T).softmax(-1), fc=tn.Linear(4, 4), heat=tn.Parameter(torch.ones(()))
+    )
+    model = compact(
+        lambda self, x: nn.softmax(self.param("t", nn.initializers.ones, ()) * nn.Dense(4)(x) @ jnp.tanh(x).T)
+    )
+    pair = Pair(module, (normal(5, 4),), model)
+    pair.check(proven(pair))
+
+
 def test_a_backbone_is_proven_without_the_head_that_was_recorded():
     pair = language.bert(TOY)
     whole = hf.BertForSequenceClassification(pair.module.config).eval()
@@ -113,3 +126,16 @@ def test_a_released_trace_links_tensors_by_their_values():
     like = fx.blueprint(nn.Dense(2), np.zeros((1, 2), np.float32))
     params = fx.import_torch_ckpt(source, proven(None, source, trace, like), like=like)["params"]
     assert (params["kernel"].tolist(), params["bias"].tolist()) == ([[1, 3], [2, 5]], [7, -4])
+
+
+@pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell", "OptimizedLSTMCell"])
+def test_a_recurrent_cell_that_runs_once_on_a_given_state(kind):
+    def state(h):
+        return h if kind == "GRUCell" else (h, h)
+
+    module = other.Net(
+        lambda m, x, h: first(m.cell(x, state(h))), cell=getattr(tn, kind.removeprefix("Optimized"))(6, 6)
+    )
+    model = compact(lambda _, x, h: getattr(nn, kind)(6)(state(h), x)[1])
+    pair = Pair(module, (normal(5, 6), normal(5, 6, seed=1)), model)
+    pair.check(proven(pair))
