@@ -14,7 +14,7 @@ from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.source import Opened
 from fluximport.errors import CheckpointError
 from fluximport.formats.dtypes import name_of
-from fluximport.formats.reading import Refusal, blame
+from fluximport.formats.reading import Refusal, errors_about
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage
 from fluximport.text import listing
@@ -114,7 +114,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
             return {name: KeptWeight(w.scheme, w.apart(name), (name,)) for name, w in weights.items() if w is not None}
         names = {original: name for name, original in self.original_names.items()}
         current = {entry.name: names[entry.original] for entry in self._chosen.entries if entry.original in names}
-        with blame(self.source):
+        with errors_about(self.source):
             tensors = {entry.name: entry.tensor for entry in self._chosen.entries}
             return kept_weights(QuantizationConfig(self._opened.config), tensors, current)
 

@@ -13,7 +13,7 @@ from fluximport.checkpoint.quantized.weight import QuantizedWeight
 from fluximport.checkpoint.source import Opened
 from fluximport.errors import warn
 from fluximport.formats.dtypes import named
-from fluximport.formats.reading import Refusal, blame
+from fluximport.formats.reading import Refusal, errors_about
 from fluximport.storage.messages import about
 
 Narrowing = tuple[str | None, str | None]
@@ -59,7 +59,7 @@ def choose(opened: Opened, choices: Choices) -> Chosen:
     for adapter in choices.adapters:
         selected = _selected(chosen.entries, choices)
         before = {entry.original: entry.tensor for entry in chosen.entries}
-        with blame(adapter.opened.name):
+        with errors_about(adapter.opened.name):
             chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected, may_tie)
         same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
         # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.

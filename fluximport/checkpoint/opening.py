@@ -19,8 +19,8 @@ from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
 from fluximport.formats.folders import open_source, warn_of_adapter
 from fluximport.formats.latent import read_latent_file
-from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
-from fluximport.formats.reading import Reading, blame
+from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_non_checkpoint
+from fluximport.formats.reading import Reading, errors_about
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions
 from fluximport.tensors import Copier, LazyTensor, aligned_empty
@@ -85,7 +85,7 @@ def open_checkpoint(
             choices = replace(choices, adapters=adapters)
         is_only_narrowed = isinstance(source, Checkpoint) and opened is source._opened and choices == earlier
         choices = replace(choices, narrowings=(*choices.narrowings, (select, strip_prefix)))
-        with blame(opened.name):
+        with errors_about(opened.name):
             chosen = source._chosen if isinstance(source, Checkpoint) and is_only_narrowed else choose(opened, choices)
             checkpoint = Checkpoint(opened, choices, chosen, stack.close)
         on_failure.pop_all()
@@ -129,8 +129,8 @@ def read_latent(path: str | os.PathLike[str], *, storage_options: StorageOptions
     """Read the one array of a latent file. See `write_latent`."""
     with closing(Reading()) as reading:
         file = reading.adopt(open_source(path, storage_options)[0])
-        with blame(file.name):
-            refuse_impostor(file.read(0, min(file.size, HEAD_BYTES)))
+        with errors_about(file.name):
+            refuse_non_checkpoint(file.read(0, min(file.size, HEAD_BYTES)))
             tensor: LazyTensor = read_latent_file(file, reading).tree
         return tensor.read()
 
@@ -191,7 +191,7 @@ def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_option
             "open the checkpoint with the first, and pass that as the source with the next."
         )
     opened = _open(source, stack, verify, storage_options, None, peft.WEIGHTS)
-    with blame(opened.name):
+    with errors_about(opened.name):
         if isinstance(source, Checkpoint):
             return read_adapter(opened, source)
         return read_adapter(opened, {entry.name: entry.tensor for entry in opened.choose(None, False)[1]})

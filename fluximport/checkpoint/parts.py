@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.errors import CheckpointError
 from fluximport.formats.folders import latest_step
-from fluximport.formats.reading import Reading, Refusal, blame
+from fluximport.formats.reading import Reading, Refusal, errors_about
 from fluximport.patterns import Pattern
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
@@ -49,7 +49,7 @@ def open_parts(
 ) -> tuple[list[Storage], Folder]:
     """The files of all ranks, in order, given their folder or any one of them."""
     file, folder = locate(source, storage_options)
-    with blame(source_name(source)):
+    with errors_about(source_name(source)):
         if file is None:
             folder = (latest_step(folder) if folder.holds("latest") else None) or folder
             member = _first_part(folder)

@@ -16,7 +16,7 @@ from fluximport.errors import CheckpointError
 from fluximport.formats import live
 from fluximport.formats.detect import read_file
 from fluximport.formats.folders import locate_weights
-from fluximport.formats.reading import Contents, Reading, Refusal, blame
+from fluximport.formats.reading import Contents, Reading, Refusal, errors_about
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.sources import StorageOptions, locate, source_name
 from fluximport.tensors import Storage
@@ -48,7 +48,7 @@ class Opened:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The `config.json` beside the weights; empty where there is none."""
-        with blame(self.name):
+        with errors_about(self.name):
             return read_settings(self.folder, "config.json") or {}
 
     def choose(self, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
@@ -71,7 +71,7 @@ def open_files(
     """Open a source that is not a checkpoint yet. In a folder, the `preferred` files come before the usual ones."""
     reading = Reading(verify=verify)
     if isinstance(source, Mapping):
-        with blame(live.SOURCE):
+        with errors_about(live.SOURCE):
             if axes is not None:
                 raise Refusal("parts= joins files, so give their folder or one of them")
             return Opened(live.SOURCE, [Contents(live.live_tree(source))], reading)
@@ -86,14 +86,14 @@ def open_files(
             file, folder = locate(source, storage_options)
             is_folder = file is None
             if (file := file or _first_of(folder, preferred)) is None:
-                with blame(folder.name):
+                with errors_about(folder.name):
                     file, folder = locate_weights(folder)
             files = [reading.adopt(file)]
         else:
             (files, folder), is_folder = open_parts(source, storage_options, reading), False
         parts = [read_file(file, reading, folder) for file in files]
         for file, contents in zip(files, parts, strict=True):
-            with blame(file.name):
+            with errors_about(file.name):
                 mark_placeholders(contents.tree, file.name)
                 if axes is not None:
                     check_count(contents.tree, len(files))

@@ -13,7 +13,7 @@ from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.patterns import is_plain, join, prefixes
 from fluximport.rules.edits import StateDict
 from fluximport.rules.reparametrizations import find_parts, merge
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, is_floating
 
 
@@ -128,7 +128,7 @@ class Inventory:
             module = ".".join(self.links.nearest(parts.entries[0]).split(".")[:-depth])
             try:
                 merge(state, parts, is_transposed_conv="Transpose" in self._recording.module(module).kind)
-            except Misfit:
+            except Mismatch:
                 continue
             for name in parts.entries:
                 del tensors[name]

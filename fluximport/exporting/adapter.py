@@ -18,7 +18,7 @@ from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors_shards
 from fluximport.loading.arguments import Unused, check_choices
 from fluximport.rules import Rule
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.storage.output import resolve_output
 from fluximport.tensors import Copier, LazyTensor
 from fluximport.text import listing
@@ -103,14 +103,14 @@ def _layers(pairing: Pairing) -> dict[str, AdaptedLayer]:
                     module = _module(layer, source, names)
                     parts.setdefault(module, []).append(update)
                     kinds[module] = template[source].shape, leaf.keys[-1] == "embedding"
-        except Misfit as misfit:
-            problems.append(unsuited(leaf.path, f"{misfit}. {_MERGE}"))
+        except Mismatch as mismatch:
+            problems.append(unsuited(leaf.path, f"{mismatch}. {_MERGE}"))
     layers = {}
     for module, updates in parts.items():
         try:
             layers[module] = AdaptedLayer(lora.joined(updates), *kinds[module])
-        except Misfit as misfit:
-            problems.append(unsuited(module, f"{misfit}. {_MERGE}"))
+        except Mismatch as mismatch:
+            problems.append(unsuited(module, f"{mismatch}. {_MERGE}"))
     pairing.refuse(problems)
     return layers
 
@@ -125,9 +125,9 @@ def _module(layer: Value, source: str, names: Mapping[str, str]) -> str:
     name = entry.name if is_alias and entry.name else source
     module, _, tensor = names.get(name, name).rpartition(".")
     if tensor != "weight" or not module:
-        raise Misfit(f"PEFT adapts the weights of layers, and {name} is a bare parameter")
+        raise Mismatch(f"PEFT adapts the weights of layers, and {name} is a bare parameter")
     if name.removesuffix("out_proj.weight") + "in_proj_weight" in names:
-        raise Misfit(f"nn.MultiheadAttention never calls {module}, so an adapter there has no effect")
+        raise Mismatch(f"nn.MultiheadAttention never calls {module}, so an adapter there has no effect")
     return module
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from fluximport.errors import CheckpointError, warn
-from fluximport.formats.reading import Refusal, blame, parse_json
+from fluximport.formats.reading import Refusal, errors_about, parse_json
 from fluximport.storage.folder import Folder
 from fluximport.text import listing
 
@@ -50,7 +50,7 @@ def companion_files(folder: Folder, *, are_dense: bool) -> dict[str, bytes]:
     if any(name.endswith("config.json") and b'"auto_map"' in data for name, data in files.items()):
         folder.map(fetch, [name for name in members if name.endswith(".py")])
     if modules := files.get("modules.json"):
-        with blame(f"{folder.name}/modules.json"):
+        with errors_about(f"{folder.name}/modules.json"):
             folder.map(fetch, list(_module_files(parse_json(modules, "it"))))
     if failures:
         warn(f"the export lacks {listing(sorted(failures))}, which could not be read. {failures[min(failures)]}")

@@ -23,7 +23,7 @@ from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.storage.output import Output, resolve_output
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
@@ -163,11 +163,11 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
         if leaf.slot is not None and leaf.slot in pairing.factors:
             try:
                 if packed.intersection(names[name] for name in leaf.value.sources()):
-                    raise Misfit("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
+                    raise Mismatch("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
                 kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
                 leaves[leaf.slot] = merged(leaf.value, kernel, pairing.factors[leaf.slot])
-            except Misfit as misfit:
-                problems.append(unsuited(leaf.path, f"{misfit}."))
+            except Mismatch as mismatch:
+                problems.append(unsuited(leaf.path, f"{mismatch}."))
     pairing.refuse(problems)
     changed, problems = reverse(pairing.matching, leaves)
     pairing.refuse(problems)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.rules.steps.arithmetic import Stack
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor, from_array, regionwise, stack
 from fluximport.text import format_shape
 
@@ -64,12 +64,12 @@ def updates(value: Value, factors: Factors, template: Mapping[str, LazyTensor]) 
         return
     _check_shapes(value.shape, factors)
     if factors.a.ndim != 2:
-        raise Misfit("its factors have a batch axis within one tensor of the template, which PEFT's layers lack")
+        raise Mismatch("its factors have a batch axis within one tensor of the template, which PEFT's layers lack")
     a, b = factors.a.read(), factors.b.read()
     names = value.sources()
     shapes = {name: template[name].shape for name in names}
     if any(len(shape) < 2 for shape in shapes.values()):
-        raise Misfit("its kernel is not made from matrices")
+        raise Mismatch("its kernel is not made from matrices")
     sources, rows, columns = (
         _Probe(value, (len(a), b.shape[1]), numbers)
         for numbers in (
@@ -82,9 +82,9 @@ def updates(value: Value, factors: Factors, template: Mapping[str, LazyTensor]) 
     inputs, outputs = (rows.along(0), columns.along(1)) if is_in_out else (columns.along(0), rows.along(1))
     homes = sources.along(1)
     if inputs is None or outputs is None or homes is None:
-        raise Misfit("the rules mix the inputs and the outputs of its weight, so the update has no factors there")
+        raise Mismatch("the rules mix the inputs and the outputs of its weight, so the update has no factors there")
     if a[inputs == 0].any() or b[:, outputs == 0].any():
-        raise Misfit("its factors are not zero on the padding, for which the base model has no rows")
+        raise Mismatch("its factors are not zero on the padding, for which the base model has no rows")
     for number, name in enumerate(names, 1):
         sizes = shapes[name][0], math.prod(shapes[name][1:])
         width, height = sizes if is_in_out else sizes[::-1]
@@ -97,7 +97,7 @@ def joined(parts: list[Update]) -> Update:
     kept: list[Update] = []
     for part in parts:
         if part.is_in_out != parts[0].is_in_out:
-            raise Misfit("one layer uses it transposed and another does not")
+            raise Mismatch("one layer uses it transposed and another does not")
         # Parts that were cut from one adapter share its first factor until they are trained.
         at = next((at for at, other in enumerate(kept) if _are_parts_of_one(other, part)), None)
         if at is None:
@@ -116,7 +116,7 @@ def _unstacked(value: Value, *tensors: LazyTensor) -> Iterator[Any]:
     assert isinstance(value.operation, Stack)
     axis = value.operation.axis % len(value.shape)
     if any(tensor.ndim <= axis or tensor.shape[axis] != len(value.inputs) for tensor in tensors):
-        raise Misfit(f"its LoRA factors are not stacked along axis {axis}, as the kernel is")
+        raise Mismatch(f"its LoRA factors are not stacked along axis {axis}, as the kernel is")
     for at, part in enumerate(value.inputs):
         layers = (t.narrow(axis, range(at, at + 1)).reshape(t.shape[:axis] + t.shape[axis + 1 :]) for t in tensors)
         yield part, *layers
@@ -129,7 +129,7 @@ def _check_shapes(kernel: tuple[int, ...], factors: Factors) -> None:
         axes = kernel[len(batch) :]
         if any((math.prod(axes[:at]), math.prod(axes[at:])) == (a[-2], b[-1]) for at in range(1, len(axes))):
             return
-    raise Misfit(
+    raise Mismatch(
         f"its LoRA factors {format_shape(a)} and {format_shape(b)} do not multiply to the kernel's "
         f"{format_shape(kernel)}"
     )
@@ -148,8 +148,8 @@ class _Probe:
         try:
             # Only pure rearrangements can carry an optimizer's moments, and the same holds for these numbers.
             kernel = value.evaluate(lambda name: from_array(numbers(name)), moments=True).reshape(shape)
-        except Misfit:
-            raise Misfit(
+        except Mismatch:
+            raise Mismatch(
                 "the rules compute its kernel, as fx.apply, fx.scale, a weight norm and unpacking do"
             ) from None
         picks = [sorted({0, 1 % size, size // 2, size - 1}) for size in shape]
@@ -166,7 +166,7 @@ def _scattered(rows: NDArray[Any], numbers: NDArray[np.int32], count: int) -> ND
     """`count` rows: each of `rows` at its number, and zeros elsewhere."""
     places = numbers[numbers > 0] - 1
     if len(np.unique(places)) < len(places):
-        raise Misfit("the rules use a row or a column of its weight twice")
+        raise Mismatch("the rules use a row or a column of its weight twice")
     result = np.zeros((count, rows.shape[1]), rows.dtype)
     result[places] = rows[numbers > 0]
     return result

@@ -11,7 +11,7 @@ from fluximport.errors import CheckpointError, warn
 from fluximport.exporting.companions import companion_files
 from fluximport.exporting.config import Config, Weights, agreeing_config
 from fluximport.exporting.replacing import check_in_place, check_not_a_part, files_behind
-from fluximport.formats.reading import blame
+from fluximport.formats.reading import errors_about
 from fluximport.formats.safetensors_writer import weight_files
 from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
@@ -73,7 +73,7 @@ def folder_contents(output: Output, template: Checkpoint, weights: Weights, chan
 
 
 def _read_config(folder: Folder | None, name: str) -> Config | None:
-    with blame(folder.name if folder else name):
+    with errors_about(folder.name if folder else name):
         return read_settings(folder, name)
 
 

@@ -7,13 +7,13 @@ from fluximport.exporting.shared_bytes import SharedBytes
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.steps.step import Step
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor, unreadable
 from fluximport.tensors.shapes import Shape, with_size
 
 
 def resized_tensors(matching: Matching) -> dict[str, LazyTensor]:
-    """Stand-ins for the tensors whose leaves all ask for one new shape. Any other misfit stays an error."""
+    """Stand-ins for the tensors whose leaves all ask for one new shape. Any other mismatch stays an error."""
     wanted: dict[str, set[Shape]] = {}
     for leaf in matching.leaves:
         for value in (leaf.value, *leaf.twins):
@@ -65,6 +65,6 @@ def _input_shape(step: Step, value: Value, shape: Shape) -> Shape | None:
         try:
             if step.do(unreadable(candidate, before.dtype, "a stand-in")).shape == shape:
                 return candidate
-        except Misfit:
+        except Mismatch:
             continue
     return None

@@ -8,7 +8,7 @@ from fluximport.exporting.shared_bytes import SharedBytes
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing, printable
 
@@ -55,8 +55,8 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
     for path, value, tensor in writes:
         try:
             value.put(tensor, state)
-        except Misfit as misfit:
-            problems.append(unsuited(path, str(misfit)))
+        except Mismatch as mismatch:
+            problems.append(unsuited(path, str(mismatch)))
     if not problems:
         views = SharedBytes({group[0]: template[group[0]] for group in groups})
         writers = Counter(leaders[name] for _, value, _ in writes for name in value.sources())

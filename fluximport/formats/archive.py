@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Reading, Refusal, blame
+from fluximport.formats.reading import Reading, Refusal, errors_about
 from fluximport.formats.streams import RawStream, Window, read_exactly
 from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
 
@@ -46,7 +46,7 @@ class Archive:
 
         def inflate() -> bytearray:
             data = bytearray()
-            with blame(stored.name):
+            with errors_about(stored.name):
                 for chunk in self._chunks(member):
                     data += chunk
             return data

@@ -5,8 +5,8 @@ import re
 from fluximport.formats import bundles, limits
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.latent import read_latent_file
-from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_impostor
-from fluximport.formats.reading import Contents, Reading, Refusal, blame
+from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_non_checkpoint
+from fluximport.formats.reading import Contents, Reading, Refusal, errors_about
 from fluximport.formats.safetensors import read_safetensors
 from fluximport.formats.shards import read_shards
 from fluximport.formats.tar_members import tar_members
@@ -28,7 +28,7 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
 
     A file that `is_bundled` in an archive cannot be a bundle itself, so the work stays bounded.
     """
-    with blame(file.name):
+    with errors_about(file.name):
         head = file.read(0, min(file.size, HEAD_BYTES))
         is_json_inside = head[8:].lstrip().startswith(b"{")
         if is_json_inside and 2 <= int.from_bytes(head[:8], "little") <= limits.HEADER_BYTES:
@@ -40,7 +40,7 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
             return read_torch_archive(file, archive, reading)
         if head[257:262] == b"ustar" and re.match(rb"[ -~]+\0", head):
             return _read_tar(file, reading, is_bundled)
-        refuse_impostor(head)
+        refuse_non_checkpoint(head)
         if head.startswith(bytes(4)) and int.from_bytes(head[4:8], "little") <= limits.RANK:
             return read_latent_file(file, reading)
         if folder is not None and re.match(_JSON, head):

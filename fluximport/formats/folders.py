@@ -5,7 +5,7 @@ import re
 from contextlib import closing, suppress
 
 from fluximport.errors import warn
-from fluximport.formats.reading import Refusal, blame, path_inside
+from fluximport.formats.reading import Refusal, errors_about, path_inside
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions, locate
@@ -31,7 +31,7 @@ _LONGEST_TAG = 255
 def open_source(source: str | os.PathLike[str], storage_options: StorageOptions = None) -> tuple[Storage, Folder]:
     """The file that `source` names, or the one that stands for it if it is a folder; and the folder of that file."""
     file, folder = locate(source, storage_options)
-    with blame(folder.name):
+    with errors_about(folder.name):
         return locate_weights(folder) if file is None else (file, folder)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fluximport.formats import dtypes, limits
 from fluximport.formats.live import lazy_tensor
-from fluximport.formats.reading import Contents, Reading, Refusal, blame, checked_shape, cut_short
+from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short, errors_about
 from fluximport.formats.streams import read_exactly
 from fluximport.formats.tensor_bytes import write_data
 from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
@@ -46,7 +46,7 @@ def read_latent_file(file: Storage, reading: Reading) -> Contents:
 
 
 def _is_latent(output: Output) -> bool:
-    with closing(output.open()) as file, blame(file.name):
+    with closing(output.open()) as file, errors_about(file.name):
         read_latent_file(file, Reading())
     return True
 

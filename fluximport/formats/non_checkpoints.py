@@ -25,7 +25,7 @@ _NOT_CHECKPOINTS = {
 }
 
 
-def refuse_impostor(head: bytes) -> None:
+def refuse_non_checkpoint(head: bytes) -> None:
     """Say what a file is, if its first bytes show it to be one of the usual mistakes."""
     if not head:
         raise Refusal("the file is empty (0 bytes). Download or copy it again.")

@@ -17,11 +17,11 @@ from fluximport.text import format_bytes, format_shape
 
 
 class Refusal(Exception):
-    """Why a file cannot be read, said without the file's name. `blame` adds that."""
+    """Why a file cannot be read, said without the file's name. `errors_about` adds that."""
 
 
 @contextmanager
-def blame(name: str) -> Iterator[None]:
+def errors_about(name: str) -> Iterator[None]:
     """Turn a refusal into a `CheckpointError` about `name`."""
     try:
         yield

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Refusal, blame, cut_short
+from fluximport.formats.reading import Refusal, cut_short, errors_about
 from fluximport.tensors import Storage
 
 
@@ -31,7 +31,7 @@ class Window(Storage):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         start = self._start
         if not isinstance(start, int):
-            with blame(self.name):
+            with errors_about(self.name):
                 start = self._start = start()
         self._parent.read_into(start + offset, buffers)
 

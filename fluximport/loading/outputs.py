@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from fluximport.errors import Problem, RuleError, unsuited
 from fluximport.loading.placement import place
 from fluximport.rules.model import Slot
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.targets import Target
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.shardings import Shardings
@@ -80,8 +80,8 @@ class Outputs:
             sharding = self._shardings.choose(
                 path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked, codes=codes and codes.sharding
             )
-        except Misfit as misfit:
-            self.problems.append(unsuited(path, str(misfit)))
+        except Mismatch as mismatch:
+            self.problems.append(unsuited(path, str(mismatch)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
         return Output(shape, dtype, sharding, is_narrowed)
 
@@ -97,7 +97,7 @@ class Outputs:
 
 def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind not in "biufc" and not jax.dtypes.issubdtype(dtype, np.number):
-        raise Misfit(f"JAX has no {dtype.name} arrays. Skip it, or convert it with fx.apply.")
+        raise Mismatch(f"JAX has no {dtype.name} arrays. Skip it, or convert it with fx.apply.")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 

@@ -14,7 +14,7 @@ from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
 from fluximport.rules import Rule
 from fluximport.rules.model import Slot
 from fluximport.rules.steps.arithmetic import BiasSum
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.targets import Target
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
@@ -77,13 +77,13 @@ def leaf_states(
             continue
         try:
             if leaf.value.tensor.dtype.kind == "c" and optimizer.kind == "Adam":
-                raise Misfit("it is complex, and PyTorch's Adam treats the two parts apart, which optax's does not.")
+                raise Mismatch("it is complex, and PyTorch's Adam treats the two parts apart, which optax's does not.")
             moments = {
                 field: leaf.value.evaluate(partial(moment, field=field), moments=True)
                 for field in MOMENTS[optimizer.kind]
             }
-        except Misfit as misfit:
-            problems.append(unsuited(leaf.path, str(misfit)))
+        except Mismatch as mismatch:
+            problems.append(unsuited(leaf.path, str(mismatch)))
             continue
         states[leaf.slot] = LeafState(moments, {p.step for p in parameters if p.step is not None})
         stateless += [name for name in leaf.value.sources() if name not in trained]

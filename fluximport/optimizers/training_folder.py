@@ -8,7 +8,7 @@ from fluximport.checkpoint import Checkpoint, read_tree
 from fluximport.checkpoint.settings import read_settings
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.detect import read_file
-from fluximport.formats.reading import Reading, blame
+from fluximport.formats.reading import Reading, errors_about
 from fluximport.optimizers.torch_state import holds_optimizer
 
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
@@ -33,7 +33,7 @@ def read_run(checkpoint: Checkpoint) -> Iterator[Run]:
         if file is None or opened.file is None:
             yield Run(tree)
             return
-        with blame(opened.name):
+        with errors_about(opened.name):
             step = (read_settings(opened.folder, "trainer_state.json") or {}).get("global_step")
         is_torch_file = opened.file.read(0, min(opened.file.size, len(SIGNATURE))) == SIGNATURE
         yield Run({"optimizer": read_file(file, reading).tree, "global_step": step}, is_torch_file)

@@ -77,10 +77,10 @@ def compare_traces(
     lone = [name for name in ours.names if name not in paired and ours.is_layer(name)]
     with np.errstate(all="ignore"):
         report = _diagnose(pairs, rows, judge, Context(first, second, lone))
-        forgiven = _forgiven(pairs, report, judge)
-    if forgiven and not report.ok:
-        report, forgiven = replace(report, hint=forgiven), None
-    notes = [note, forgiven, *_notes(pairs, report, first, second)]
+        tolerance_note = _tolerance_note(pairs, report, judge)
+    if tolerance_note and not report.ok:
+        report, tolerance_note = replace(report, hint=tolerance_note), None
+    notes = [note, tolerance_note, *_notes(pairs, report, first, second)]
     if len(lone) > len(paired):
         notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
@@ -96,7 +96,7 @@ def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Con
         if not layer_hints.epsilon_shows(pair):
             if row.ok:
                 continue
-            if pair in judge.crept:
+            if pair in judge.widened:
                 return Report(rows, None, layer_hints.ROUNDING)
         rows[at] = replace(row, problem=row.problem or "wrong epsilon")
         agreed = _input_agreed(pair, judge)
@@ -112,12 +112,12 @@ def _has_other_bounds(pair: Pair) -> bool:
     return pair.input is not None and pair.input.error.rank > UNRELATED
 
 
-def _forgiven(pairs: Sequence[Pair], report: Report, judge: Judge) -> str | None:
+def _tolerance_note(pairs: Sequence[Pair], report: Report, judge: Judge) -> str | None:
     """A note on what passed only through a tolerance that grew, or through one of the user's own."""
     if judge.has_defaults:
-        if not report.ok or not judge.crept:
+        if not report.ok or not judge.widened:
             return None
-        return f"From {judge.crept[0].link.a} on, the tolerance follows an error that grew as rounding does."
+        return f"From {judge.widened[0].link.a} on, the tolerance follows an error that grew as rounding does."
     for at, (pair, row) in enumerate(zip(pairs, report.rows, strict=True)):
         if not row.ok:
             break

@@ -8,7 +8,7 @@ from fluximport.errors import Problem
 from fluximport.patterns import Pattern, Template, join, prefixes, with_spanning_captures
 from fluximport.rules.indexes import NameIndex
 from fluximport.rules.rule import Rule, call_text
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor
 
 
@@ -41,7 +41,7 @@ class StateDict:
 
     def add(self, name: str, value: Value, *, in_out: bool = False) -> None:
         if name in self.entries:
-            raise Misfit(
+            raise Mismatch(
                 f"it makes {name}, which exists already. New names are whole names: "
                 "capture what varies, as in 'blocks.{i}.q'."
             )
@@ -71,8 +71,8 @@ class Edit(Rule, ABC):
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         """Change `state`."""
 
-    def problem(self, source: str, misfit: Misfit) -> Problem:
-        return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": str(misfit)})
+    def problem(self, source: str, mismatch: Mismatch) -> Problem:
+        return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": str(mismatch)})
 
 
 class _Skip(Edit):

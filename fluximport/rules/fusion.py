@@ -9,7 +9,7 @@ from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stor
 from fluximport.rules.steps.arithmetic import BiasSum, Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.text import format_shape, listing
 
 # How a layer's name leads to its tensors: `fc.weight`, `in_proj_weight`, or the name is a tensor's own.
@@ -46,19 +46,19 @@ class _Fusion(Edit):
         """The axis to work on, in one of a layer's tensors."""
         value, weight = tensors[suffix], next(iter(tensors.values()))
         if not value.shape:
-            raise Misfit("it has rank 0, and so no output axis")
+            raise Mismatch("it has rank 0, and so no output axis")
         output_axis = len(weight.shape) - 1 if self.mixes_layouts or weight.in_out else 0
         if self._axis is None:
             return len(value.shape) - 1 if self.mixes_layouts or value.in_out else 0
         if not -len(weight.shape) <= self._axis < len(weight.shape):
-            raise Misfit(f"the weight has rank {len(weight.shape)}, and so no axis {self._axis}")
+            raise Mismatch(f"the weight has rank {len(weight.shape)}, and so no axis {self._axis}")
         axis = self._axis % len(weight.shape)
         if value is weight:
             return axis
         # A bias has the weight's leading axes, such as the experts, and then the outputs.
         bias_axis = min(axis, len(value.shape) - 1)
         if value.shape[bias_axis] != weight.shape[axis] or (len(weight.shape) == 2 and axis != output_axis):
-            raise Misfit(
+            raise Mismatch(
                 f"the bias {format_shape(value.shape)} does not run along axis {axis} of the weight "
                 f"{format_shape(weight.shape)}. Name the weight itself, and give the bias a rule of its own."
             )
@@ -69,7 +69,7 @@ class _Fusion(Edit):
             return self._groups
         if count := next(filter(None, (size_in_model(entry, self._groups) for entry in entries)), None):
             return count
-        raise Misfit(f"like= gives no size for {self._groups!r} in the layout of a rule for {listing(entries)}")
+        raise Mismatch(f"like= gives no size for {self._groups!r} in the layout of a rule for {listing(entries)}")
 
     def _doubts(self, layer: str, tensors: Mapping[str, Value], size_in_model: int | None) -> Iterator[Problem]:
         """A convolution has its outputs first, but a bare tensor of the same rank may have experts there."""
@@ -85,7 +85,7 @@ class _Fusion(Edit):
 
 def _grouped(value: Value, axis: int, groups: int) -> Value:
     if value.shape[axis] % groups:
-        raise Misfit(f"its {value.shape[axis]} outputs do not divide into {groups} groups")
+        raise Mismatch(f"its {value.shape[axis]} outputs do not divide into {groups} groups")
     return value.then(reshape(*value.shape[:axis], groups, -1, *value.shape[axis + 1 :]))
 
 
@@ -140,8 +140,8 @@ class _Split(_Fusion):
                     )
                     for name, part in zip(names, self._parts(value, axis, sizes, groups), strict=True):
                         state.add(name, part, in_out=self.mixes_layouts or value.in_out)
-                except Misfit as misfit:
-                    problems.append(self.problem(f"{layer}{suffix}", misfit))
+                except Mismatch as mismatch:
+                    problems.append(self.problem(f"{layer}{suffix}", mismatch))
             problems += self._doubts(layer, tensors, size_in_model(self._into[0].fill(captures)))
         return EditResult(bool(layers), problems)
 
@@ -155,12 +155,12 @@ class _Split(_Fusion):
         count = len(self._into)
         if sizes is None:
             if total % (count * groups):
-                raise Misfit(f"its {total} outputs do not divide into {count * groups} equal parts. Pass sizes=.")
+                raise Mismatch(f"its {total} outputs do not divide into {count * groups} equal parts. Pass sizes=.")
             return [total // (count * groups)] * count
         if sum(sizes) * groups == total:
             return sizes
         if sum(sizes) != total or any(size % groups for size in sizes):
-            raise Misfit(f"it has {total} outputs, which sizes= and groups= do not add up to")
+            raise Mismatch(f"it has {total} outputs, which sizes= and groups= do not add up to")
         return [size // groups for size in sizes]
 
 
@@ -215,19 +215,19 @@ class _Concat(_Fusion):
                 absent = [name + suffix for name in names if state.entries.pop(name + suffix, None) is None]
                 try:
                     if absent:
-                        raise Misfit(f"{absent[0]} is absent, and every part needs the same tensors")
+                        raise Mismatch(f"{absent[0]} is absent, and every part needs the same tensors")
                     groups = groups or self._group_count([into + _SUFFIXES[suffix]], size_in_model) or 1
                     in_out = self.mixes_layouts or parts[0][suffix].in_out
                     state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix, groups), in_out=in_out)
-                except Misfit as misfit:
-                    problems.append(self.problem(first + suffix, misfit))
+                except Mismatch as mismatch:
+                    problems.append(self.problem(first + suffix, mismatch))
             problems += self._doubts(first, parts[0], size_in_model(into))
         return EditResult(bool(layers), problems)
 
     def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str, groups: int) -> Value:
         values, axis = [part[suffix] for part in parts], self._axis_of(parts[0], suffix)
         if len({(len(part[suffix].shape), self._axis_of(part, suffix)) for part in parts}) > 1:
-            raise Misfit("the parts differ in rank or in how they are stored")
+            raise Mismatch("the parts differ in rank or in how they are stored")
         if groups == 1:
             return Value.of(Concat(axis), values)
         return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, groups) for v in values]), axis)
@@ -258,10 +258,10 @@ class _Add(Edit):
             first, second = (state.entries.pop(each, None) for each in (name, self._other.fill(captures)))
             try:
                 if first is None or second is None or first.shape != second.shape:
-                    raise Misfit(f"{self._other.fill(captures)} is absent, or has another shape")
+                    raise Mismatch(f"{self._other.fill(captures)} is absent, or has another shape")
                 state.add(self._into.fill(captures), Value.of(BiasSum(), [first, second]))
-            except Misfit as misfit:
-                problems.append(self.problem(name, misfit))
+            except Mismatch as mismatch:
+                problems.append(self.problem(name, mismatch))
         return EditResult(bool(matches), problems)
 
 

@@ -13,7 +13,7 @@ from fluximport.patterns import Pattern
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.rule import Rule, call_text
 from fluximport.rules.steps.arithmetic import WeightNorm
-from fluximport.rules.values import Misfit, Operation, Value
+from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor, computed, elementwise, widened
 from fluximport.text import format_shape
 
@@ -73,8 +73,8 @@ class _WeightNormRule(Edit):
         for parts in matched:
             try:
                 merge(state, parts)
-            except Misfit as misfit:
-                problems.append(self.problem(parts.module, misfit))
+            except Mismatch as mismatch:
+                problems.append(self.problem(parts.module, mismatch))
         return EditResult(bool(matched), problems)
 
 
@@ -113,7 +113,7 @@ class _SpectralNorm(Operation):
         ]
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        raise Misfit("PyTorch trained it before spectral normalisation, so its moments do not apply. Use fx.fresh.")
+        raise Mismatch("PyTorch trained it before spectral normalisation, so its moments do not apply. Use fx.fresh.")
 
     def _sigma(self, inputs: Sequence[LazyTensor]) -> Callable[..., Any]:
         weight, left, right = inputs
@@ -121,7 +121,7 @@ class _SpectralNorm(Operation):
         axes = [axis for axis, size in enumerate(weight.shape) if is_pair and size == left.size]
         usual = int(self.is_transposed_conv)
         if usual not in axes and len(axes) != 1:
-            raise Misfit(f"its spectral norm's vectors fit no one axis of the weight {format_shape(weight.shape)}")
+            raise Mismatch(f"its spectral norm's vectors fit no one axis of the weight {format_shape(weight.shape)}")
         axis = usual if usual in axes else axes[0]
         return lambda w, u, v: np.vdot(u, np.moveaxis(w, axis, 0).reshape(len(u), -1) @ v)
 
@@ -134,7 +134,7 @@ class _Pruned(Operation):
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         if inputs[0].shape != inputs[1].shape:
-            raise Misfit(f"its mask {format_shape(inputs[1].shape)} does not fit {format_shape(inputs[0].shape)}")
+            raise Mismatch(f"its mask {format_shape(inputs[1].shape)} does not fit {format_shape(inputs[0].shape)}")
         return elementwise(np.multiply, inputs, inputs[0].dtype, name="a pruned weight")
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:

@@ -7,7 +7,7 @@ from fluximport.patterns import Pattern, join
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.rule import Rule, call_text
 from fluximport.rules.steps.step import Step, checked_steps
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor
 
 
@@ -39,8 +39,8 @@ class TensorEdit(Edit):
                     matched, value = True, state.entries[name]
                     try:
                         state.entries[name] = value.then(*steps).named(name, in_out=value.in_out)
-                    except Misfit as misfit:
-                        problems.append(self.problem(name, misfit))
+                    except Mismatch as mismatch:
+                        problems.append(self.problem(name, mismatch))
         return EditResult(matched, problems)
 
 

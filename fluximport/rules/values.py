@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from fluximport.tensors import LazyTensor
 
 
-class Misfit(Exception):
+class Mismatch(Exception):
     """Why a tensor does not suit a rule or a step. The stage that catches it makes a `Problem` of it."""
 
 

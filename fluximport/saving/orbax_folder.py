@@ -73,7 +73,7 @@ def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], advance:
     # The first process alone judges the output, and moves the files into it.
     with contextlib.ExitStack() as stack:
         scratch = from_process(0, lambda: stack.enter_context(_staging(output)).folder.orbax_location)
-        with _blamed_on(output.name, "cannot write it"):
+        with _errors_about(output.name, "cannot write it"):
             _save(str(scratch), layout, values, advance, ocp.options.MultiprocessingOptions())
         from_process(0, stack.close)
     advance(sum(values[name].nbytes for name in spread))
@@ -85,7 +85,7 @@ def _write_and_upload(output: Output, layout: Any, advance: Advance, tensors: Ma
     alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix=uuid.uuid4().hex)
     with _staging(output) as staging, tempfile.TemporaryDirectory(prefix="fluximport-") as scratch:
         local = resolve_output(scratch) / "checkpoint"
-        with _blamed_on(output.name, f"cannot write its temporary copy in {scratch}"):
+        with _errors_about(output.name, f"cannot write its temporary copy in {scratch}"):
             _save(local.location, layout, tensors, advance, alone)
         local.copy_files(local.walk(), staging.folder)
 
@@ -118,7 +118,7 @@ def _check_fit(output: Output, values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _blamed_on(name: str, what: str) -> Iterator[None]:
+def _errors_about(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except (FluxImportError, MemoryError):
@@ -135,7 +135,7 @@ class OrbaxFolder:
 
     def __init__(self, location: str, name: str) -> None:
         self._path, self._name = location, name
-        with _blamed_on(name, "cannot read this Orbax folder"), ocp.PyTreeCheckpointer() as checkpointer:
+        with _errors_about(name, "cannot read this Orbax folder"), ocp.PyTreeCheckpointer() as checkpointer:
             step = checkpointer.metadata(self._path)
             self.metadata = step.custom_metadata or {}
             self.tree = step.item_metadata.tree
@@ -154,7 +154,7 @@ class OrbaxFolder:
                 arguments.append(ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding))
         request = ocp.args.PyTreeRestore(jax.tree.unflatten(layout, items), jax.tree.unflatten(layout, arguments))
         with (
-            _blamed_on(self._name, "cannot read this Orbax folder"),
+            _errors_about(self._name, "cannot read this Orbax folder"),
             jax.set_mesh(None),
             ocp.PyTreeCheckpointer() as checkpointer,
         ):

@@ -37,7 +37,7 @@ def _applied(plan: Blueprint, variables: Any) -> Callable[..., Any]:
     return apply
 
 
-class _Survey:
+class _Inspection:
     """Notes each module that runs during one trace of `init`."""
 
     def __init__(self, plan: Blueprint) -> None:
@@ -71,25 +71,27 @@ class _Survey:
         return result
 
 
-def _survey(plan: Blueprint, context: Callable[[], AbstractContextManager[Any]]) -> _Survey:
+def _inspect(plan: Blueprint, context: Callable[[], AbstractContextManager[Any]]) -> _Inspection:
     with context():
-        survey = _Survey(plan)
-        if survey.is_complete():
-            return survey
+        inspection = _Inspection(plan)
+        if inspection.is_complete():
+            return inspection
         # A cached `nn.jit` does not run its module again. This is slower, as it unrolls every scan.
         with jax.disable_jit():
-            return _Survey(plan)
+            return _Inspection(plan)
 
 
 def linen_target(plan: Blueprint, mesh: Mesh | None) -> Target:
     context: Callable[[], AbstractContextManager[Any]] = partial(under, mesh)
     try:
-        survey = _survey(plan, context)
+        inspection = _inspect(plan, context)
     except ValueError:
         if mesh is None:
             raise
         # Under a mesh, Flax applies a `DenseGeneral`'s annotation to its kernel while that is still a matrix.
         context = partial(jax.set_mesh, None)
-        survey = _survey(plan, context)
-    parts = Parts(survey.variables, layers=survey.layers, ready=partial(_applied, plan), bare_arrays_are_weights=False)
+        inspection = _inspect(plan, context)
+    parts = Parts(
+        inspection.variables, layers=inspection.layers, ready=partial(_applied, plan), bare_arrays_are_weights=False
+    )
     return Target(parts, plan, initialise=lambda: jax.tree.leaves(_init(plan)), context=context)

@@ -34,7 +34,7 @@ def _walk(node: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
                 yield from _walk(child, (*path, str(key)), (*parents, id(node)))
 
 
-def _survey(module: Any) -> dict[str, Any]:
+def _inspect(module: Any) -> dict[str, Any]:
     """The layers of a module, and the aliases of its shared variables, as arguments for `Parts`."""
     nodes = list(_walk(module))
     backward = {id(Cell.run_backward_by(node)) for _, node in nodes}
@@ -72,7 +72,7 @@ def parts_of(module: Any) -> Parts:
         finish=lambda filled: nnx.merge(structure, filled),
         ready=lambda filled: _for_inference(nnx.merge(structure, filled)),
         bare_arrays_are_weights=False,
-        **_survey(module),
+        **_inspect(module),
     )
 
 

@@ -8,7 +8,7 @@ from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fluximport.errors import RuleError
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape
 
@@ -40,7 +40,7 @@ class Shardings:
         is_stacked: bool = False,
         codes: Sharding | None = None,
     ) -> Sharding | None:
-        """The sharding of one leaf, or None for the default device. Raises `Misfit` if it cannot have it.
+        """The sharding of one leaf, or None for the default device. Raises `Mismatch` if it cannot have it.
 
         For a leaf of scales, `codes` is the sharding of the quantized weight that they belong to.
         """
@@ -76,7 +76,7 @@ class Shardings:
         assert self._by_path is not None
         while path not in self._by_path:
             if not path:
-                raise Misfit("the pytree given as sharding= has no entry for it")
+                raise Mismatch("the pytree given as sharding= has no entry for it")
             path = path.rpartition("/")[0]
         return self._by_path[path]
 
@@ -90,7 +90,7 @@ class Shardings:
         if spec is None:
             return own.spec if isinstance(own, NamedSharding) else PartitionSpec()
         if any(spec) and len(spec) < rank and (is_stacked or len(spec) == rank - 1 > 1):
-            raise Misfit(
+            raise Mismatch(
                 f"its annotation {spec} is shorter than its rank, {rank}, as happens to stacked layers. Give nnx.vmap "
                 "transform_metadata={nnx.PARTITION_NAME: None}, or write one entry for every axis."
             )
@@ -98,9 +98,9 @@ class Shardings:
 
     def _on_mesh(self, spec: PartitionSpec) -> Sharding:
         if self._mesh is None:
-            raise Misfit(f"{spec} needs a mesh. Use a NamedSharding, or call this under jax.set_mesh.")
+            raise Mismatch(f"{spec} needs a mesh. Use a NamedSharding, or call this under jax.set_mesh.")
         if unknown := [name for name in _axis_names(spec) if name not in self._mesh.axis_names]:
-            raise Misfit(
+            raise Mismatch(
                 f"{spec} names the axis {unknown[0]!r}, and the mesh has {self._mesh.axis_names}. "
                 "For logical names, call this under flax.linen.logical_axis_rules."
             )
@@ -138,13 +138,13 @@ def _for_scales(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedShardin
 def _check_fit(sharding: Sharding, shape: tuple[int, ...]) -> None:
     if isinstance(sharding, NamedSharding):
         if len(sharding.spec) > len(shape):
-            raise Misfit(
+            raise Mismatch(
                 f"{sharding.spec} has more axes than the shape {format_shape(shape)}. "
                 "Pass a function of the path and shape as sharding=, to treat leaves differently."
             )
         for axis, (size, names) in enumerate(zip(shape, sharding.spec, strict=False)):
             if size % (count := math.prod(sharding.mesh.shape[name] for name in _axis_names([names]))):
-                raise Misfit(
+                raise Mismatch(
                     f"{sharding.spec} cuts axis {axis} of {format_shape(shape)} into {count} shards, and {size} does "
                     f"not divide by {count}. Shard another axis, or pad this one with fx.pad."
                 )

@@ -51,7 +51,7 @@ def test_checkpoints_in_different_formats_are_equal(diff):
 
 
 @pytest.mark.parametrize(
-    ("change", "problem", "forgiven"),
+    ("change", "problem", "is_tolerated"),
     [
         ({"w": np.nextafter(X, 9, dtype=np.float32)}, "differs", True),
         ({"w": X.astype(np.float64)}, "float32 against float64", True),
@@ -59,12 +59,12 @@ def test_checkpoints_in_different_formats_are_equal(diff):
         ({"extra": X}, "only in the second", False),
     ],
 )
-def test_any_difference_between_checkpoints_counts(diff, change, problem, forgiven):
+def test_any_difference_between_checkpoints_counts(diff, change, problem, is_tolerated):
     save_file({"w": X, "same": X}, "a")
     save_file({"w": X, "same": X} | change, "b")
     status, text = diff("a", "b")
     assert (status, problem in text, "same" in text) == (1, True, False)
-    assert diff("a", "b", "--rtol", "1e-5")[0] == (0 if forgiven else 1)
+    assert diff("a", "b", "--rtol", "1e-5")[0] == (0 if is_tolerated else 1)
 
 
 def test_a_difference_in_the_last_slab_of_a_large_tensor(diff):

@@ -8,7 +8,7 @@ from typing import Any
 
 from fluximport.formats import dtypes, limits
 from fluximport.formats.dtypes import DType
-from fluximport.formats.reading import Contents, Reading, Refusal, blame, checked_shape, checked_sizes, cut_short
+from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, checked_sizes, cut_short, errors_about
 from fluximport.formats.streams import Window
 from fluximport.formats.torch.chunks import Chunk, assemble
 from fluximport.formats.torch.legacy import load_pickled
@@ -64,7 +64,7 @@ def _other_ranks(folder: Folder, reading: Reading) -> Iterator[Any]:
             file = reading.adopt(folder.open(f"__{rank}.metadata"))
         except FileNotFoundError:
             return
-        with blame(file.name):
+        with errors_about(file.name):
             yield load_pickled(file)
 
 
@@ -104,7 +104,7 @@ class _Records:
             return f"<{_COMPRESSED}>"
         # Parsing costs far more than the bytes do, and many names could point at one record.
         self._reading.require(limits.EXPANSION_RATIO * record.size, "it")
-        with blame(record.name):
+        with errors_about(record.name):
             return read_torch_zip(record, self._reading).tree
 
     def _tensor(self, key: str, entry: Any) -> LazyTensor:
@@ -150,7 +150,7 @@ class _Records:
         file = self._reading.open_named(self._folder, _field(place, "relative_path"), "data file")
         start, length = checked_sizes([_field(place, "offset"), _field(place, "length")], "its byte range")
         if start + length > file.size:
-            with blame(file.name):
+            with errors_about(file.name):
                 raise cut_short(file.size, start + length)
         return Window(file, start, length)
 
@@ -166,7 +166,7 @@ class _ChunkStorage(Window):
 
     @cached_property
     def _bytes(self) -> Storage:
-        with blame(f"{self.name}: {self._key}"):
+        with errors_about(f"{self.name}: {self._key}"):
             tensor = read_torch_zip(self._parent, self._reading).tree
             if not isinstance(tensor, LazyTensor) or (tensor.shape, tensor.dtype) != (self._shape, self._dtype):
                 raise Refusal(f"a chunk is not the {self._dtype}{format_shape(self._shape)} of the metadata")

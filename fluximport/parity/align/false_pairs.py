@@ -24,7 +24,7 @@ def is_mispaired(pair: Pair, after: Sequence[Pair], passes: Passes) -> bool:
         return True
     if any(_catches_up(pair, later, passes) for later in after[:NEARBY]):
         return True
-    # A wrong layer can hide in a branch that counts for little, so the modules around it cannot vouch for it.
+    # A wrong layer can hide in a branch that counts for little, so the modules around it prove nothing about it.
     # They can if it was merely given its rows in another order, or another number of them.
     is_comparable = pair.output is not None and not (is_reordered(pair.input) and is_reordered(pair.output))
     if pair.link.is_sure and is_comparable:

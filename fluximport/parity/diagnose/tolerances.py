@@ -17,7 +17,7 @@ _WIDEST_TO_GROW = 1e-4
 class Judge:
     def __init__(self, rtol: float | None, atol: float | None) -> None:
         self.has_defaults = rtol is None and atol is None
-        self.crept: list[Pair] = []
+        self.widened: list[Pair] = []
         """The pairs whose error has passed the default tolerance a little at a time, as rounding does."""
         self._rtol, self._atol = rtol, atol or 0.0
         self._rtols: dict[Pair, float] = {}
@@ -51,5 +51,5 @@ class Judge:
             return rtol
         self._peak = max(self._peak, error.rank)
         if error.rank > rtol:
-            self.crept.append(pair)
+            self.widened.append(pair)
         return min(max(rtol, reach), _MOST_GROWTH * rtol)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.rules.apart.stand_in import StandIn, axis_groups
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, concatenate, constant
 from fluximport.tensors.shapes import Shape, with_size
 
@@ -47,7 +47,7 @@ class LowRank(StandIn):
 
     def take(self, axis: int, indices: NDArray[np.intp]) -> Self:
         if self.sides[axis] is None and len(indices) > 1:
-            raise Misfit("the rules repeat the weight")
+            raise Mismatch("the rules repeat the weight")
         factors = [f.take(axis, indices) if side == self.sides[axis] else f for side, f in enumerate(self.factors)]
         return type(self)(factors, self.sides)
 
@@ -56,7 +56,7 @@ class LowRank(StandIn):
         for old, new in axis_groups(self.shape, tuple(shape)):
             found = {side for side, size in zip(self.sides[old], self.shape[old], strict=True) if size > 1}
             if len(found) > 1:
-                raise Misfit(_MIXED)
+                raise Mismatch(_MIXED)
             sides += [next(iter(found or self.sides[old]), None)] * len(shape[new])
         factors = [
             factor.reshape((*_along(side, sides, tuple(shape)), self.rank)) for side, factor in enumerate(self.factors)
@@ -68,7 +68,7 @@ class LowRank(StandIn):
         adapted = [part for part in parts if part is not None]
         known = [{part.sides[at] for part in adapted} - {None} for at in range(self.ndim)]
         if any(len(found) > 1 for found in known):
-            raise Misfit(_MIXED)
+            raise Mismatch(_MIXED)
         sides = [next(iter(found), None) for found in known]
         # Layers that are joined along an axis of size 1 are the members of a fused layer, and so outputs.
         side = sides[axis] = 1 if (given := sides[axis]) is None else given

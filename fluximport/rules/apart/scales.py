@@ -11,7 +11,7 @@ from fluximport.rules.apart.stand_in import StandIn, axis_groups
 from fluximport.rules.steps.arithmetic import Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape, transpose
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors.shapes import Shape, with_size
 from fluximport.text import format_shape
 
@@ -55,7 +55,7 @@ class Scales(StandIn):
     def joined(self, parts: Sequence[Self | None], sizes: Sequence[int], axis: int) -> Self:
         kept = [part for part in parts if part is not None]
         if len(kept) < len(parts):
-            raise Misfit("it is joined with a weight that does not stay quantized")
+            raise Mismatch("it is joined with a weight that does not stay quantized")
         for other in set(range(self.ndim)) - {axis}:
             if len(steps := {part.tile[other] for part in kept}) > 1:
                 kept = [part._refined(other, math.gcd(*steps, self.shape[other])) for part in kept]
@@ -74,7 +74,7 @@ class Scales(StandIn):
             if count != found[axis] and not rest and self.tile[axis] % step == 0:
                 scales = scales._refined(axis, step)
         if scales.value.shape != wanted:
-            raise Misfit(
+            raise Mismatch(
                 f"its scales are {format_shape(found)}, one for each {format_shape(self.tile)} codes, and the "
                 f"model's leaf for them is {format_shape(wanted)}"
             )

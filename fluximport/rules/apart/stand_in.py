@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.rules.steps.arithmetic import Concat, Stack
-from fluximport.rules.values import Misfit, Operation, Value
+from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor
 from fluximport.tensors.shapes import Shape
 from fluximport.tensors.views import View
@@ -65,7 +65,7 @@ def follow(value: Value, start: Callable[[Value], Kind | None]) -> Kind | None:
     try:
         result = operation.forward([part or source.tensor for part, source in zip(parts, value.inputs, strict=True)])
     except _Unfollowable:
-        raise Misfit(f"{operation!r} does more than rearrange the weight") from None
+        raise Mismatch(f"{operation!r} does more than rearrange the weight") from None
     # A bias of zeros takes only its length from the weight.
     return result if isinstance(result, type(first)) else None
 
@@ -101,9 +101,9 @@ class Decoded(Operation):
         return self.tensor
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
-        raise Misfit(
+        raise Mismatch(
             f"it is the {self.text} of a weight that the template stores otherwise, and cannot be written back"
         )
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        raise Misfit(f"the optimizer has no moments for the {self.text} of a weight")
+        raise Mismatch(f"the optimizer has no moments for the {self.text} of a weight")

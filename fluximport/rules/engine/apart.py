@@ -14,7 +14,7 @@ from fluximport.rules.engine.matching import Leaf, Matching, Request
 from fluximport.rules.layers import lora
 from fluximport.rules.model import Path, Slot
 from fluximport.rules.steps.arithmetic import Stack
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import constant
 from fluximport.text import format_shape
 
@@ -78,14 +78,16 @@ class _Stage:
         adapted = [name for name in leaf.value.sources() if name in self._request.factors]
         try:
             base, *factors = self._with_factors(leaf, adapted) if adapted else [leaf]
-        except Misfit as misfit:
-            return self._refuse(leaf, f"its LoRA factors cannot stay apart: {misfit}. A plain layer takes them merged.")
+        except Mismatch as mismatch:
+            return self._refuse(
+                leaf, f"its LoRA factors cannot stay apart: {mismatch}. A plain layer takes them merged."
+            )
         try:
             scaled = self._with_scales(base)
             if len(scaled) > 1 and adapted and not factors:
-                raise Misfit("it has an adapter, which cannot be merged into codes. Keep that apart with fx.lora")
-        except Misfit as misfit:
-            return self._refuse(leaf, f"it cannot stay quantized: {misfit}.")
+                raise Mismatch("it has an adapter, which cannot be merged into codes. Keep that apart with fx.lora")
+        except Mismatch as mismatch:
+            return self._refuse(leaf, f"it cannot stay quantized: {mismatch}.")
         return [*scaled, *factors]
 
     def _refuse(self, leaf: Leaf, reason: str) -> list[Leaf]:
@@ -100,7 +102,7 @@ class _Stage:
         value = scales.value if new.slot is None else scales.fitted(new.slot.shape)
         for twin in leaf.twins:
             if (other := follow(twin, self._codes.scales.get)) is None:
-                raise Misfit("it is shared with a weight that does not stay quantized")
+                raise Mismatch("it is shared with a weight that does not stay quantized")
             self._result.must_agree.append((scales.value, other.value))
         return [leaf._replace(is_codes=True), new._replace(value=value, codes_path=leaf.path)]
 
@@ -110,18 +112,18 @@ class _Stage:
         if places is None or all(_slot_at(self._request, place) in self._result.settled for place in places):
             return [leaf]
         if obstacle := next(filter(None, (factors[name].obstacle for name in adapted)), None):
-            raise Misfit(obstacle)
+            raise Mismatch(obstacle)
         updates = {layer: follow(layer, self._update_of) for layer in _layers(leaf.value)}
         if not any(updates.values()):
             return [leaf]
         if leaf.twins:
-            raise Misfit("the weight is shared between layers")
+            raise Mismatch("the weight is shared between layers")
         added = [self._beside(leaf, place) for place in places]
         leaves = [leaf._replace(value=_on_bases(leaf.value, factors))]
         for new, value in zip(added, _stacked_factors(leaf.value, updates), strict=True):
             if new.slot is not None and new.slot.shape != value.shape:
                 found, wanted = format_shape(value.shape), format_shape(new.slot.shape)
-                raise Misfit(f"the adapter gives {found} for {new.path}, which is {wanted} in the model")
+                raise Mismatch(f"the adapter gives {found} for {new.path}, which is {wanted} in the model")
             leaves.append(new._replace(value=value))
         return leaves
 
@@ -135,9 +137,9 @@ class _Stage:
         """A leaf like `leaf` at another place, which must be free."""
         slot = _slot_at(self._request, place)
         if slot is None and self._request.model is not None:
-            raise Misfit(f"the model has no leaf {'/'.join(place)}")
+            raise Mismatch(f"the model has no leaf {'/'.join(place)}")
         if place in self._taken or slot in self._result.settled:
-            raise Misfit(f"{'/'.join(place)} is fresh, or is filled by another tensor")
+            raise Mismatch(f"{'/'.join(place)} is fresh, or is filled by another tensor")
         self._taken.add(place)
         self._result.settled.update([slot] if slot else [])
         return leaf._replace(path=slot.path if slot else "/".join(place), keys=place, slot=slot, twins=())

@@ -14,7 +14,7 @@ from fluximport.rules.model import Model, Path, Slot, linen_path, spellings
 from fluximport.rules.moves import FreshRules
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.arithmetic import Stack
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,8 @@ class _Joiner:
         values = [self._value(path, members[number]) for number in sorted(members)]
         try:
             return None if None in values else Value.of(Stack(position.axis), [value for value in values if value])
-        except Misfit as misfit:
-            self._result.problems.append(unsuited(path, str(misfit)))
+        except Mismatch as mismatch:
+            self._result.problems.append(unsuited(path, str(mismatch)))
             return None
 
 
@@ -159,8 +159,8 @@ def _complete(model: Model, result: Assembled) -> None:
     for path, layer in layers.items():
         try:
             completed |= layer.complete(path, model, values)
-        except Misfit as misfit:
-            result.problems.append(unsuited("/".join(path), str(misfit)))
+        except Mismatch as mismatch:
+            result.problems.append(unsuited("/".join(path), str(mismatch)))
     if completed:
         result.leaves[:] = [
             leaf._replace(value=completed.pop(leaf.slot)) if leaf.slot in completed else leaf for leaf in result.leaves

@@ -14,7 +14,7 @@ from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, Scope
 from fluximport.rules.moves import Positions
 from fluximport.rules.rule import Rule
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 
 
 class Item(NamedTuple):
@@ -64,8 +64,8 @@ class Claimed:
         scope, reason = module.scope, None
         try:
             self.items.extend([Item(*claim, rule, scope.positions) for claim in convert(module)])
-        except Misfit as misfit:
-            reason = str(misfit)
+        except Mismatch as mismatch:
+            reason = str(mismatch)
         if not module.took and reason is None:
             return
         entries = [entry for name in module.took for entry in scope.values[name].entries()]

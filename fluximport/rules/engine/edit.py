@@ -12,7 +12,7 @@ from fluximport.rules.layers.layer_rule import LayerRule, Scope
 from fluximport.rules.reparametrizations import Parts, find_parts, merge
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import named_size
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 
 
 class Edited(NamedTuple):
@@ -36,8 +36,8 @@ def edit(request: Request) -> Edited:
         if parts.name not in state.entries and later.want_merged(parts):
             try:
                 merge(state, parts, is_transposed_conv=later.is_transposed_conv(parts.module))
-            except Misfit as misfit:
-                facts = {"rule": parts.method, "reason": str(misfit)}
+            except Mismatch as mismatch:
+                facts = {"rule": parts.method, "reason": str(mismatch)}
                 edited.problems.append(Problem("unsuited_rule", parts.module, facts=facts))
     return edited
 

@@ -25,7 +25,7 @@ from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES, separate_p
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 
 PROJECTIONS = ("query", "key", "value", "out")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
@@ -102,15 +102,15 @@ class AttentionConversion(Conversion):
 
         found = in_model("query")
         if self.heads and found not in (None, self.heads):
-            raise Misfit(f"the model's layer has {found} heads. Drop heads=, or build the model with {self.heads}.")
+            raise Mismatch(f"the model's layer has {found} heads. Drop heads=, or build the model with {self.heads}.")
         heads = self.heads or found
         if heads is None and module.scope.model is not None:
-            raise Misfit(
+            raise Mismatch(
                 f"it is bound for {module.scope.moves.follow(module.target()).path!r}, where the model has no "
                 "attention layer to give the number of heads. Send it to one with to=, fx.rename or fx.stack."
             )
         if heads is None:
-            raise Misfit("no shape in the file gives the number of heads. Pass heads=, or the model as like=.")
+            raise Mismatch("no shape in the file gives the number of heads. Pass heads=, or the model as like=.")
         kv_heads = self.kv_heads or in_model("key") or heads
         return heads, kv_heads, kv_heads
 
@@ -155,7 +155,7 @@ def _zero_bias(module: Module, projection: str, kernel: Value) -> Value | None:
 
 def _head_size(features: int, heads: int) -> int:
     if features % heads:
-        raise Misfit(f"{features} features do not divide among {heads} heads. Check heads= and kv_heads=.")
+        raise Mismatch(f"{features} features do not divide among {heads} heads. Check heads= and kv_heads=.")
     return features // heads
 
 

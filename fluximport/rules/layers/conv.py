@@ -14,7 +14,7 @@ from fluximport.rules.layers.linear import Linear
 from fluximport.rules.rule import Rule, call_text
 from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.step import flip, reshape, transpose
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 
 _TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-z])up", re.IGNORECASE)
 
@@ -29,7 +29,7 @@ class ConvConversion(Conversion):
             require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
             require_bias_fits(weight, bias, 0, "For a transposed convolution, use fx.conv_transpose.")
             if isinstance(found := module.scope.layer_at(module.target()), ConvTranspose):
-                raise Misfit("the model's layer is a ConvTranspose. Use fx.conv_transpose.")
+                raise Mismatch("the model's layer is a ConvTranspose. Use fx.conv_transpose.")
             steps = [transpose(*range(2, len(weight.shape)), 1, 0)] + [reshape(-1, weight.shape[0])] * self.as_dense
             if self.as_dense and isinstance(found, Linear) and found.stores_outputs_first:
                 steps.append(transpose())
@@ -79,13 +79,13 @@ class ConvTransposeConversion(Conversion):
         found = module.scope.layer_at(module.target())
         if isinstance(found, Conv) and found.dilates_input:
             if self.transpose_kernel:
-                raise Misfit("the model's layer is a Conv, which never transposes its kernel. Drop the option.")
+                raise Mismatch("the model's layer is a Conv, which never transposes its kernel. Drop the option.")
             return False
         if isinstance(found, Conv):
-            raise Misfit("the model's layer is a plain Conv. Use fx.conv, or change the layer.")
+            raise Mismatch("the model's layer is a plain Conv. Use fx.conv, or change the layer.")
         if isinstance(found, ConvTranspose):
             if self.transpose_kernel not in (None, found.transpose_kernel):
-                raise Misfit(f"the model's layer has transpose_kernel={found.transpose_kernel}. Drop the option.")
+                raise Mismatch(f"the model's layer has transpose_kernel={found.transpose_kernel}. Drop the option.")
             return found.transpose_kernel
         if self.transpose_kernel is None and shape[0] == shape[1]:
             module.assumptions.append(

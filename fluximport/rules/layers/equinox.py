@@ -20,7 +20,7 @@ from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import reshape, transpose
-from fluximport.rules.values import Misfit, Operation, Value
+from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor, computed, constant, widened
 
 _PROJECTIONS = ("query_proj", "key_proj", "value_proj", "output_proj")
@@ -159,7 +159,7 @@ class EquinoxBatchNorm(BatchNorm):
     def infer(self, module: Module) -> Iterator[Claim]:
         yield from _adapted(self, super().infer(module))
         if module.peek("running_mean") is not None and module.scope.shape_at(module.target("mean")) is None:
-            raise Misfit(
+            raise Mismatch(
                 "the model's BatchNorm keeps its statistics in an eqx.nn.State. Pass both: like=(model, state)."
             )
 

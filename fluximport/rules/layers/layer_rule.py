@@ -14,7 +14,7 @@ from fluximport.rules.model import Model
 from fluximport.rules.moves import Moves, Positions, dotted
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, fitted
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.text import format_shape
 
 LeafNames = str | Sequence[str] | None
@@ -217,7 +217,7 @@ def require_rank(value: Value, fits: bool, wanted: str) -> None:
         return
     rank = len(value.shape)
     likely = {0: "fx.param", 1: "fx.norm", 2: "fx.linear or fx.embedding"}.get(rank, "fx.conv or fx.patch_embed")
-    raise Misfit(
+    raise Mismatch(
         f"{value.entries()[0]} has rank {rank}, shape {format_shape(value.shape)}, and the rule needs {wanted}. "
         f"Claim it with an earlier rule (perhaps {likely}), or narrow the pattern."
     )
@@ -225,6 +225,6 @@ def require_rank(value: Value, fits: bool, wanted: str) -> None:
 
 def require_bias_fits(weight: Value, bias: Value | None, axis: int, advice: str) -> None:
     if bias is not None and bias.shape != (weight.shape[axis],):
-        raise Misfit(
+        raise Mismatch(
             f"the bias {format_shape(bias.shape)} does not fit the weight {format_shape(weight.shape)}. {advice}"
         )

@@ -29,7 +29,7 @@ from fluximport.rules.model import suggests_flatten
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps.layout import Layout
 from fluximport.rules.steps.step import Step, reshape, transpose
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import from_array
 from fluximport.text import format_shape
 
@@ -78,7 +78,7 @@ class LinearConversion(Conversion):
         try:
             step = layout.fit(layer.features.shape, output and output[-layout.result_rank :])
             features = step.do(from_array(layer.features)).read().reshape(-1)
-        except Misfit:
+        except Mismatch:
             return found
         return [Twin(path, features, np.array_equal(features, layer.features))]
 
@@ -119,7 +119,7 @@ def linear(
 def require_known_orientation(module: Module, weight: Value, rule: str) -> None:
     is_square = len(weight.shape) == 2 and weight.shape[0] == weight.shape[1] > 1
     if module.scope.mixed_layouts and is_square and not weight.in_out:
-        raise Misfit(
+        raise Mismatch(
             f"{weight.entries()[0]} is square, {format_shape(weight.shape)}, and this file stores some weights "
             f"as [in, out], so it could be either way round. Add {rule}, with stored='in_out' if it is one of them."
         )
@@ -157,7 +157,7 @@ class Linear(Layer):
     def kernel_axes(self, rank: int) -> tuple[list[int], list[int]]:
         """The kernel's input and output axes, in the activations' order."""
         if not self.input_axes:
-            raise Misfit("the model's layer has batch axes, so it needs fx.linear with layout=.")
+            raise Mismatch("the model's layer has batch axes, so it needs fx.linear with layout=.")
         return list(range(self.input_axes)), list(range(self.input_axes, rank))
 
     def infer(self, module: Module) -> Iterator[Claim]:
@@ -184,7 +184,7 @@ class Linear(Layer):
     def _require_plain(self, module: Module, weight: Value) -> None:
         name = as_pattern(weight.entries()[0].rpartition(".")[0])
         if len(weight.shape) != 2:
-            raise Misfit(
+            raise Mismatch(
                 f"the model has a linear layer here, and {weight.entries()[0]} has rank {len(weight.shape)}, shape "
                 f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "
                 f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
@@ -234,7 +234,7 @@ class Einsum(Linear):
 
     def kernel_axes(self, rank: int) -> tuple[list[int], list[int]]:
         if (axes := self._axes()) is None:
-            raise Misfit(
+            raise Mismatch(
                 f"the model's Einsum ({self.equation or 'its equation is given per call'}) is not a plain linear "
                 "map, so it needs fx.linear with layout=, or fx.param."
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Module
 from fluximport.rules.steps.step import reshape
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.text import format_shape
 
 
@@ -16,7 +16,7 @@ class PReLU(Layer):
         if (weight := module.take("weight")) is None:
             return
         if weight.tensor.size != 1:
-            raise Misfit(
+            raise Mismatch(
                 f"it has {weight.tensor.size} slopes, and Flax's PReLU has one. Write a layer with a parameter "
                 f"named weight, of shape {format_shape(weight.shape)}."
             )

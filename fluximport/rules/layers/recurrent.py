@@ -24,7 +24,7 @@ from fluximport.rules.model import Node
 from fluximport.rules.rule import Rule, call_text
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import transpose
-from fluximport.rules.values import Misfit, Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.text import format_shape
 
 LstmCell = Literal["linen", "nnx", "nnx_optimized"]
@@ -81,7 +81,7 @@ class _RecurrentConversion(Conversion):
         if not module.took:
             return
         if module.peek("weight_hr_l0") is not None:
-            raise Misfit("it has a projection (proj_size), which no Flax cell has. Use fx.layer with your own cell.")
+            raise Mismatch("it has a projection (proj_size), which no Flax cell has. Use fx.layer with your own cell.")
         for path, values in zip(self._paths(module, cells), taken, strict=True):
             weights = self._checked(*values)
             layout = self.cell or self._layout_in_model(module, path)
@@ -95,12 +95,12 @@ class _RecurrentConversion(Conversion):
 
     def _checked(self, input: Value | None, hidden: Value | None, *biases: Value | None) -> _Weights:
         if input is None or hidden is None or (biases[0] is None) != (biases[1] is None):
-            raise Misfit("some of its weights or biases are absent, skipped, or claimed by an earlier rule")
+            raise Mismatch("some of its weights or biases are absent, skipped, or claimed by an earlier rule")
         for weight in (input, hidden):
             require_rank(weight, len(weight.shape) == 2, "rank 2")
         rows = self.gates * hidden.shape[1]
         if {input.shape[0], hidden.shape[0]} != {rows} or any(b is not None and b.shape != (rows,) for b in biases):
-            raise Misfit(
+            raise Mismatch(
                 f"{hidden.entries()[0]} is {format_shape(hidden.shape)}, and for this width every tensor of "
                 f"PyTorch's {_NAMES[self.gates]} has {rows} rows. Is it another kind of layer?"
             )
@@ -141,7 +141,7 @@ class _RecurrentConversion(Conversion):
             wanted = sum(cell.direction == direction for cell in cells)
             if len(paths) != wanted or len({re.sub(r"\d+", "", path) for path in paths}) > 1:
                 rule = f"fx.{_NAMES[self.gates].lower()}({module.name!r}, to='rnn_{{layer}}.{{direction}}_rnn.cell')"
-                raise Misfit(
+                raise Mismatch(
                     f"its {len(cells)} cells do not pair up plainly with the model's "
                     f"({', '.join('/'.join(node.path) for node in found)}). "
                     + ("Number them in order." if self.gates == 1 else f"Say where each goes, as in {rule}.")
@@ -214,7 +214,7 @@ def _gru_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str
         new_hidden_bias = hiddens[2]
     if layout == "nnx":
         if new_hidden_bias.tensor.read().any():
-            raise Misfit(
+            raise Mismatch(
                 "nnx.GRUCell has no b_hn, the bias that PyTorch adds inside the reset gate's product, and this "
                 "GRU's b_hn is not zero. Use linen's GRUCell, or an NNX cell of your own with the same six "
                 "linear layers (ir, iz, in, hr, hz, hn)."

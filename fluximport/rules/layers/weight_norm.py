@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.model import Model, Path, Slot
-from fluximport.rules.values import Misfit, Operation, Value
+from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor, computed, widened
 
 # What the rounding of 16-bit weights can do to a length.
@@ -102,7 +102,7 @@ class _Lengths(Operation):
         return [computed(rescale, [result, *inputs], inputs[0].shape, inputs[0].dtype, held=np.float64)]
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        raise Misfit("the file has no moments for the scale of Flax's WeightNorm. Mark the layer with fx.fresh.")
+        raise Mismatch("the file has no moments for the scale of Flax's WeightNorm. Mark the layer with fx.fresh.")
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _UnitLength(Operation):
             rtol=0,
             atol=_UNIT_TOLERANCE * (inputs[0].dtype.itemsize < 4) + 1e-5,
         ):
-            raise Misfit(
+            raise Mismatch(
                 "Flax's WeightNorm has use_scale=False, so it would rescale this kernel to length 1, and the file's "
                 "has other lengths. Pass use_scale=True, or drop the wrapper."
             )

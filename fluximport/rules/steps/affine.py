@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError
 from fluximport.rules.rule import call_text
 from fluximport.rules.steps.step import Step
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, elementwise, is_floating
 
 
@@ -62,7 +62,7 @@ class _Affine(Step):
         # An offset leaves every gradient as it was.
         if self.operation is np.add or self.number == 1:
             return inputs[0]
-        raise Misfit(
+        raise Mismatch(
             f"optimizer moments cannot follow {self!r}: a scaled weight takes steps of another size, so the run "
             "would not continue as in PyTorch. Apply the factor in the model instead, or mark the leaf with fx.fresh."
         )
@@ -96,7 +96,7 @@ class _ScaleByShape(Step):
         try:
             return scale(self.factor_of(tensor.shape))
         except Exception as error:
-            raise self.misfit(tensor, f"working out the factor raised {error!r}") from error
+            raise self.mismatch(tensor, f"working out the factor raised {error!r}") from error
 
 
 def _checked(name: str, number: Any) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.rules.steps.step import Step
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, computed, is_floating
 
 ArrayFunction = Callable[[NDArray[Any]], Any]
@@ -31,7 +31,7 @@ class _Apply(Step):
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         if self._inverse is None:
-            raise Misfit(f"{self!r} has no inverse. Give it one: fx.apply(function, inverse=...).")
+            raise Mismatch(f"{self!r} has no inverse. Give it one: fx.apply(function, inverse=...).")
         name = f"the result of the inverse of {self!r}"
         inverse = self._inverse
         if is_floating(original.dtype):
@@ -45,7 +45,7 @@ class _Apply(Step):
         return computed(nearest, [result], original.shape, original.dtype, name=name)
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        raise Misfit(
+        raise Mismatch(
             f"optimizer moments cannot follow {self!r}, which may change the scale of the gradients. "
             "Say the same with transpose, reshape, rearrange, flip or take."
         )
@@ -61,7 +61,7 @@ class _Apply(Step):
             try:
                 return np.asarray(self._function(values))
             except Exception as error:
-                raise self.misfit(tensor, f"on made-up values it raised {error!r}") from error
+                raise self.mismatch(tensor, f"on made-up values it raised {error!r}") from error
 
 
 def apply(function: ArrayFunction, inverse: ArrayFunction | None = None) -> Step:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.errors import RuleError, warn
-from fluximport.rules.values import Misfit, Operation
+from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor, computed, concatenate, constant, elementwise, regionwise, stack, widened
 from fluximport.text import format_shape
 
@@ -24,7 +24,7 @@ class Concat(Operation):
         try:
             return concatenate(inputs, self.axis)
         except ValueError as error:
-            raise Misfit(f"{error} along axis {self.axis}") from error
+            raise Mismatch(f"{error} along axis {self.axis}") from error
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         stops = np.cumsum([tensor.shape[self.axis] for tensor in inputs]).tolist()
@@ -41,11 +41,11 @@ class Stack(Operation):
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         rank = inputs[0].ndim + 1
         if not -rank <= self.axis < rank:
-            raise Misfit(f"stacked, it has rank {rank}, and so no axis {self.axis}")
+            raise Mismatch(f"stacked, it has rank {rank}, and so no axis {self.axis}")
         try:
             return stack(inputs, self.axis % rank)
         except ValueError as error:
-            raise Misfit(str(error)) from error
+            raise Mismatch(str(error)) from error
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         axis = self.axis % result.ndim
@@ -60,7 +60,7 @@ class BiasSum(Operation):
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         if inputs[0].shape != inputs[1].shape:
-            raise Misfit(f"cannot add {format_shape(inputs[0].shape)} and {format_shape(inputs[1].shape)}")
+            raise Mismatch(f"cannot add {format_shape(inputs[0].shape)} and {format_shape(inputs[1].shape)}")
         wide = _wide_dtype(inputs[0])
         terms = [tensor.astype(wide) for tensor in inputs]
         return elementwise(np.add, terms, inputs[0].dtype, held=wide, name="a summed bias")
@@ -90,7 +90,7 @@ class AbsentBias(Operation):
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         if result.read().any():
             if not self.cancels:
-                raise Misfit(
+                raise Mismatch(
                     f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. "
                     "Use a template built with bias=True."
                 )
@@ -137,7 +137,7 @@ class WeightNorm(Operation):
         ]
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        raise Misfit(
+        raise Mismatch(
             "PyTorch trained a length and a direction, and their moments say nothing about the merged weight. "
             "Import the two as parameters of their own, or mark the layer with fx.fresh."
         )
@@ -146,7 +146,7 @@ class WeightNorm(Operation):
     def _axes(direction: LazyTensor, length: LazyTensor) -> tuple[int, ...]:
         sizes = length.shape or (1,) * direction.ndim
         if len(sizes) != direction.ndim or any(g not in (1, v) for g, v in zip(sizes, direction.shape, strict=True)):
-            raise Misfit(
+            raise Mismatch(
                 f"the length {format_shape(length.shape)} does not fit the direction {format_shape(direction.shape)}"
             )
         return tuple(axis for axis, size in enumerate(sizes) if size == 1)

@@ -95,11 +95,11 @@ class Layout(Step):
 
     def _steps_for(self, tensor: LazyTensor) -> tuple[Step, ...]:
         if "..." not in self._pattern and len(self._before) != tensor.ndim:
-            raise self.misfit(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")
+            raise self.mismatch(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")
         try:
             return _steps(self._pattern, self._sizes, tensor.shape)
         except EinopsError as error:
-            raise self.misfit(tensor, str(error).splitlines()[-1].strip()) from error
+            raise self.mismatch(tensor, str(error).splitlines()[-1].strip()) from error
 
 
 Equation = tuple[list[str], int]

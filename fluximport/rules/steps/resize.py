@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError, warn
 from fluximport.rules.rule import call_text
 from fluximport.rules.steps.step import Step, Wanted
-from fluximport.rules.values import Misfit
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import Copier, LazyTensor, concatenate, constant
 from fluximport.text import format_shape
 
@@ -44,7 +44,7 @@ class _ToSizeOfLeaf(_Resize):
         return self if size is None else self.with_size(size)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
-        raise self.misfit(tensor, "no leaf of like= gives the size. Check the rule's target, or pass a size.")
+        raise self.mismatch(tensor, "no leaf of like= gives the size. Check the rule's target, or pass a size.")
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
         return self.do(result)
@@ -74,7 +74,7 @@ class _Take(_Resize):
         kept = np.asarray(self._kept(original, axis))
         counts = np.bincount(kept, minlength=original.shape[axis])
         if counts.max() > 1:
-            raise Misfit(f"{self!r} takes index {np.argmax(counts > 1)} twice, so it has no inverse")
+            raise Mismatch(f"{self!r} takes index {np.argmax(counts > 1)} twice, so it has no inverse")
         others = np.flatnonzero(counts == 0)
         both = concatenate([result, original.take(axis, others)], axis) if others.size else result
         return both.take(axis, np.argsort(np.concatenate([kept, others])))
@@ -85,14 +85,14 @@ class _Take(_Resize):
         if isinstance(self.indices, slice):
             # Python would clip the bounds, and so hide a tensor that is smaller than the rule expects.
             if any(bound is not None and abs(bound) > size for bound in (self.indices.start, self.indices.stop)):
-                raise self.misfit(tensor, f"axis {axis} has only {size} entries")
+                raise self.mismatch(tensor, f"axis {axis} has only {size} entries")
             kept = range(size)[self.indices]
         elif outside := [index for index in self.indices if not -size <= index < size]:
-            raise self.misfit(tensor, f"axis {axis} has no index {outside[0]}")
+            raise self.mismatch(tensor, f"axis {axis} has no index {outside[0]}")
         else:
             kept = np.array(self.indices, np.intp) % max(size, 1)
         if not len(kept):
-            raise self.misfit(tensor, "it selects nothing")
+            raise self.mismatch(tensor, "it selects nothing")
         return kept
 
 
@@ -149,7 +149,7 @@ class _Pad(_Resize):
         shape = list(tensor.shape)
         shape[axis] = self.size - shape[axis]
         if shape[axis] < 0:
-            raise self.misfit(tensor, f"axis {axis} is already longer than {self.size}; take() shortens it")
+            raise self.mismatch(tensor, f"axis {axis} is already longer than {self.size}; take() shortens it")
         return concatenate([tensor, constant(value, shape, tensor.dtype, f"the padding of {self!r}")], axis)
 
 

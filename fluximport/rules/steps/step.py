@@ -11,7 +11,7 @@ import numpy as np
 
 from fluximport.errors import RuleError
 from fluximport.rules.rule import call_text
-from fluximport.rules.values import Misfit, Operation
+from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape
 
@@ -47,12 +47,12 @@ class Step(Operation):
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         return [self.undo(result, inputs[0])]
 
-    def misfit(self, tensor: LazyTensor, why: str) -> Misfit:
-        return Misfit(f"{self!r} does not fit the shape {format_shape(tensor.shape)}: {why}")
+    def mismatch(self, tensor: LazyTensor, why: str) -> Mismatch:
+        return Mismatch(f"{self!r} does not fit the shape {format_shape(tensor.shape)}: {why}")
 
     def axis_of(self, tensor: LazyTensor, axis: int) -> int:
         if not -tensor.ndim <= axis < tensor.ndim:
-            raise self.misfit(tensor, f"a tensor of rank {tensor.ndim} has no axis {axis}")
+            raise self.mismatch(tensor, f"a tensor of rank {tensor.ndim} has no axis {axis}")
         return axis % tensor.ndim
 
 
@@ -106,7 +106,7 @@ class _Transpose(Step):
             return range(tensor.ndim)[::-1]
         order = [self.axis_of(tensor, axis) for axis in self.axes]
         if sorted(order) != list(range(tensor.ndim)):
-            raise self.misfit(tensor, f"it must name each axis of a tensor of rank {tensor.ndim} once")
+            raise self.mismatch(tensor, f"it must name each axis of a tensor of rank {tensor.ndim} once")
         return order
 
 
@@ -126,7 +126,7 @@ class _Reshape(Step):
         known = math.prod(size for size in self.shape if size != -1)
         shape = [tensor.size // max(known, 1) if size == -1 else size for size in self.shape]
         if math.prod(shape) != tensor.size:
-            raise self.misfit(tensor, f"it has {tensor.size} elements")
+            raise self.mismatch(tensor, f"it has {tensor.size} elements")
         return tensor.reshape(shape)
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:

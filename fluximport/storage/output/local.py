@@ -51,7 +51,7 @@ class LocalOutput(Output):
         return self.location
 
     def state(self) -> State:
-        with self._blamed("cannot reach it"):
+        with self._named_errors("cannot reach it"):
             try:
                 mode = self._path.stat().st_mode
             except (FileNotFoundError, NotADirectoryError):
@@ -59,7 +59,7 @@ class LocalOutput(Output):
         return "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
 
     def entries(self) -> dict[str, bool]:
-        with self._blamed("cannot list it"):
+        with self._named_errors("cannot list it"):
             return {path.name: path.is_dir() for path in sorted(self._path.iterdir())} if self.is_folder() else {}
 
     def open(self) -> Storage:
@@ -80,7 +80,7 @@ class LocalOutput(Output):
         return self._path.is_symlink() or super()._holds_nothing()
 
     @contextmanager
-    def _blamed(self, failure: str = "cannot write it") -> Iterator[None]:
+    def _named_errors(self, failure: str = "cannot write it") -> Iterator[None]:
         """Turn an `OSError`, such as a full disk, into a `CheckpointError` about this output."""
         try:
             yield
@@ -92,7 +92,7 @@ class LocalOutput(Output):
         path = self._path
         temporary = path.with_name(temporary_name(path.name))
         try:
-            with self._blamed():
+            with self._named_errors():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with temporary.open("xb") as file:
                     _copy_access(path, temporary)
@@ -110,7 +110,7 @@ class LocalOutput(Output):
         # Inside an existing folder, since that may be a mount point or have a parent that cannot be written.
         hidden = (path if self.is_folder() else path.parent) / temporary_name(path.name)
         try:
-            with self._blamed():
+            with self._named_errors():
                 hidden.mkdir(parents=True)
                 # Orbax makes a temporary folder beside its output. One level down, a failure removes that too.
                 yield type(self)(self.name, str(hidden / ".files"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Refusal, blame
+from fluximport.formats.reading import Refusal, errors_about
 from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
 
 
@@ -119,7 +119,7 @@ def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
 
 def _encoded(text: Callable[[], str], length: int, encoding: str, name: str, size: int | None) -> Storage:
     def produce() -> bytes:
-        with blame(name):
+        with errors_about(name):
             try:
                 data = text().encode(encoding, "surrogateescape")
             except UnicodeError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.formats.reading import Refusal, blame
+from fluximport.formats.reading import Refusal, errors_about
 from fluximport.tensors import LazyTensor, computed
 
 Array = NDArray[Any]
@@ -21,7 +21,7 @@ def densify(layout: str, parts: Sequence[LazyTensor], shape: tuple[int, ...], wh
 
     def fill(*arrays: Array) -> Array:
         dense = np.zeros(shape, parts[-1].dtype)
-        with blame(where), np.errstate(all="ignore"):
+        with errors_about(where), np.errstate(all="ignore"):
             try:
                 if layout == "coo":
                     _scatter(dense, list(arrays[0]), arrays[1])

@@ -11,7 +11,7 @@ from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.steps.layout import Layout
 from fluximport.rules.tensor_edit import Edited
 from fluximport.rules.uses import Use
-from fluximport.rules.values import Misfit, Operation, Value
+from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import constant
 
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
@@ -92,7 +92,7 @@ class Origin:
         try:
             for operation in self.operations:
                 probe = operation.forward([probe])
-        except (Misfit, ValueError, IndexError):
+        except (Mismatch, ValueError, IndexError):
             return None
         if sorted(probe.shape) != list(sizes) or len(sizes) != len(self.axes):
             return None
