@@ -50,7 +50,8 @@ class Advice:
     @cached_property
     def _ties(self) -> dict[str, Rule]:
         """For each missing kernel outside the blocks that an embedding would fill: the rule that ties the two."""
-        request, found = self._matching.request, {}
+        request = self._matching.request
+        found: dict[str, Rule] = {}
         tables = {leaf.value.shape[::-1]: leaf for leaf in self._matching.leaves if leaf.keys[-1] == "embedding"}
         for slot in self._matching.missing if tables and not self._is_export else ():
             module = spellings(slot.places[0][:-1])[0]
