@@ -64,6 +64,14 @@ def test_rules_from_a_toy_serve_a_larger_model(make, tmp_path):
             np.testing.assert_allclose(array, state[name], atol=1e-6, err_msg=name)
 
 
+def test_groups_of_heads_that_no_shape_shows_are_not_guessed_for_another_model():
+    found = language.falcon(TOY, is_flat=True).discover()
+    assert found.ok, found
+    assert "Check sizes= and groups=" in str(found)
+    with pytest.raises(fx.RuleError, match="do not add up"):
+        language.falcon(TOY._replace(width=48, head=12), is_flat=True).check(found.rules)
+
+
 def test_rules_from_a_toy_import_onto_a_mesh():
     found = language.scanned_llama(TOY).discover()
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["model"])

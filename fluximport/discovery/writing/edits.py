@@ -135,8 +135,10 @@ class Editor:
         if fusion.group_axis:
             options["groups"] = fusion.group_axis
         elif groups > 1 and fusion.function == "split" and not self._every_size:
-            options |= {"sizes": [size // groups for size in sizes], "groups": None}
-            comment = size_comment("sizes=") if max(sizes) > groups else ""
+            # Unequal parts also hold a ratio of heads. With both given, any other model is an error and no guess.
+            is_equal = len(set(sizes)) == 1
+            options |= {"sizes": [size // groups for size in sizes], "groups": None if is_equal else groups}
+            comment = size_comment("sizes=" if is_equal else "sizes= and groups=") if max(sizes) > groups else ""
         else:
             is_known = len(set(sizes)) == 1 or (not self._every_size and len(fusion.entries) == len(sizes))
             options |= {"sizes": list(sizes)} if fusion.function == "split" and not is_known else {}
