@@ -81,7 +81,12 @@ def whisper(s):
     return image_pair(hf.models.whisper.modeling_whisper.WhisperEncoder(config), compact(model), (2, 5, 12))
 
 
-def resnet(s, padding=1):
+def strided(padding=1):
+    module = tn.Sequential(tn.Conv2d(3, 4, 3, 2, 1))
+    return image_pair(module, nn.Conv(4, (3, 3), 2, padding), (2, 3, 8, 6), as_jax=channels_last)
+
+
+def resnet(s):
     """Batch statistics, a shortcut that runs first in JAX, a depthwise convolution and a flatten."""
     c = s.width // 4
 
@@ -94,7 +99,7 @@ def resnet(s, padding=1):
     def block(stride):
         def run(self, x):
             short = nn.BatchNorm(True)(nn.Conv(c, (1, 1), stride)(x)) if stride > 1 else x
-            x = nn.relu(nn.BatchNorm(True)(nn.Conv(c, (3, 3), stride, padding, use_bias=False)(x)))
+            x = nn.relu(nn.BatchNorm(True)(nn.Conv(c, (3, 3), stride, 1, use_bias=False)(x)))
             return nn.relu(short + nn.BatchNorm(True)(nn.Conv(c, (3, 3), feature_group_count=c)(x)))
 
         return compact(run)

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 PAIRS = {
     language.gpt2: 13,
     language.bert: 10,
-    language.scanned_llama: 13,
     language.interleaved_qwen2: 13,
     language.gemma: 12,
     language.neox: 12,
@@ -74,6 +73,7 @@ def test_groups_of_heads_that_no_shape_shows_are_not_guessed_for_another_model()
 
 def test_rules_from_a_toy_import_onto_a_mesh():
     found = language.scanned_llama(TOY).discover()
+    assert (found.ok, len(found.rules)) == (True, 13), found
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["model"])
 
     def by_last_axis(_, leaf):

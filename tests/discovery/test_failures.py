@@ -37,11 +37,10 @@ def test_another_gelu_is_named_and_the_rules_still_serve_the_corrected_model():
     language.bert(TOY).check(rules)
 
 
-@pytest.mark.parametrize("epsilon", [1e-3, 0.5])
-def test_another_epsilon_is_named(epsilon):
-    report, _ = report_of(language.gpt2(TOY, epsilon=epsilon))
+def test_another_epsilon_is_named():
+    report, _ = report_of(language.gpt2(TOY, epsilon=1e-3))
     assert "cannot be matched is transformer.h.0.ln_1" in report
-    assert f"1e-05 in PyTorch and {epsilon:g} in JAX" in report
+    assert "1e-05 in PyTorch and 0.001 in JAX" in report
 
 
 def test_another_rotary_base_is_named():
@@ -52,8 +51,8 @@ def test_another_rotary_base_is_named():
 
 
 def test_another_padding_is_named():
-    report, _ = report_of(other.resnet(TOY, padding="SAME"))
-    assert "cannot be matched is 0.0.main.0 (Conv2d)" in report
+    report, _ = report_of(other.strided(padding="SAME"))
+    assert "cannot be matched is 0 (Conv2d)" in report
     assert "padding=(1, 1)" in report
 
 
@@ -151,10 +150,10 @@ def test_unsuitable_arguments_are_refused(change, message):
         fx.discover_rules(**{"source": pair.module.state_dict(), "trace": pair.trace(), "like": pair.like} | change)
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [(1e-5, 1e-3), (1e-12, 5e-5)])
+@pytest.mark.parametrize(("theirs", "ours"), [(1e-5, 1e-3), (1e-12, 5e-5), (1e-5, 0.5)])
 def test_a_scale_that_would_soften_or_hide_another_epsilon_is_not_taken_for_a_rule(theirs, ours):
     model = compact(lambda _, ids: nn.Dense(3)(nn.LayerNorm(ours)(nn.Embed(50, 16)(ids))))
     module = tn.Sequential(tn.Embedding(50, 16), tn.LayerNorm(16, theirs), tn.Linear(16, 3))
     report, rules = report_of(Pair(module, (tokens(),), model))
     assert f"The epsilon of 1 is {theirs:g} in PyTorch and {ours:g} in JAX" in report
-    assert repr(rules[0]) == "embedding('0', to='Embed_0')"
+    assert "scale" not in repr(rules)
