@@ -53,10 +53,12 @@ def test_rules_from_a_toy_serve_a_larger_model(make, tmp_path):
     assert len(found.rules) <= PAIRS[make], found
 
     large = make(SAME_HEAD if make in HOLD_A_HEAD_SIZE else LARGE)
-    params = large.check(found.rules)
+    assert_exports(large.check(found.rules), found.rules, large, tmp_path)
 
+
+def assert_exports(params, rules, large, tmp_path):
     state = {name: tensor.numpy() for name, tensor in large.module.state_dict().items()}
-    fx.export_torch_ckpt(params, tmp_path / "back.safetensors", found.rules, template=state, like=large.like)
+    fx.export_torch_ckpt(params, tmp_path / "back.safetensors", rules, template=state, like=large.like)
     for name, array in fx.read_state_dict(tmp_path / "back.safetensors").items():
         # A sum of two biases, and a merged weight norm, come back as other terms with the same result.
         if "bias_ih" not in name and "bias_hh" not in name and "parametrizations" not in name:
@@ -71,7 +73,7 @@ def test_groups_of_heads_that_no_shape_shows_are_not_guessed_for_another_model()
         language.falcon(TOY._replace(width=48, head=12), is_flat=True).check(found.rules)
 
 
-def test_rules_from_a_toy_import_onto_a_mesh():
+def test_rules_from_a_toy_import_onto_a_mesh_and_export_from_it(tmp_path):
     found = language.scanned_llama(TOY).discover()
     assert (found.ok, len(found.rules)) == (True, 13), found
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["model"])
@@ -79,5 +81,7 @@ def test_rules_from_a_toy_import_onto_a_mesh():
     def by_last_axis(_, leaf):
         return NamedSharding(mesh, PartitionSpec(*[None] * (leaf.ndim - 1), None if leaf.shape[-1] % 2 else "model"))
 
-    params = language.scanned_llama(LARGE).check(found.rules, sharding=by_last_axis)
+    large = language.scanned_llama(LARGE)
+    params = large.check(found.rules, sharding=by_last_axis)
     assert params["blocks"]["q"].addressable_shards[0].data.shape == (3, 6, 72, 6)
+    assert_exports(params, found.rules, large, tmp_path)
