@@ -164,8 +164,8 @@ def _conclude(search: Search, outputs: Outputs, checkpoint: Checkpoint, like: Bl
     notes = [f"The JAX model has no use for {_names(file.skipped)}."] if file.skipped else []
     if any(line.comment for line in file.lines):
         notes.append(
-            "Some rules hold a size of this model that no shape shows. In a model with another, they may import "
-            "without an error and be wrong: see the comments."
+            "Some rules hold a size of this model that no shape shows. Read the comments before you use them for a "
+            "model of another size."
         )
     notes += _about_epsilons(evaluator.graph, landmarks)
     if problems:

@@ -19,6 +19,7 @@ from fluximport.rules import Rule
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.apart import factor_slots
 from fluximport.rules.engine.matching import Matching
+from fluximport.rules.expectations import ExpectHeadSize
 from fluximport.rules.model import Slot
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import checked_rules
@@ -104,7 +105,7 @@ def _pair(
     unused: Unused,
     resize: bool,
 ) -> Pairing:
-    rules = [rule for rule in listed if not isinstance(rule, Fresh)]
+    rules = [rule for rule in listed if not isinstance(rule, Fresh | ExpectHeadSize)]
     checkpoint = open_checkpoint(whole, strip_prefix=prefix)
     matching = match(checkpoint, rules, target, keep_factors=False)
     if _needs_dense(checkpoint, matching, leaves):

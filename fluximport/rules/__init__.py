@@ -2,6 +2,7 @@
 
 from fluximport.rules.apart.rules import lora, quantized
 from fluximport.rules.edits import skip, tie
+from fluximport.rules.expectations import expect_head_size
 from fluximport.rules.fusion import add, concat, split
 from fluximport.rules.layers.attention import attention
 from fluximport.rules.layers.conv import conv, conv_transpose, patch_embed
@@ -32,6 +33,7 @@ __all__ = [
     "conv_transpose",
     "edit",
     "embedding",
+    "expect_head_size",
     "flip",
     "fresh",
     "gru",

@@ -197,12 +197,23 @@ def split(
 
 
 class _Concat(_Fusion):
-    def __init__(self, names: Sequence[str], into: str, groups: Groups, stored: Stored, axis: int | None) -> None:
-        options = {"groups": groups if groups != 1 else None, "stored": shown_stored(stored), "axis": axis}
-        call = call_text("concat", names, into, **options)
+    def __init__(
+        self,
+        names: Sequence[str],
+        into: str,
+        sizes: Sequence[int] | None,
+        groups: Groups,
+        stored: Stored,
+        axis: int | None,
+    ) -> None:
+        options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
+        call = call_text("concat", names, into, **options, axis=axis)
         if not isinstance(names, list | tuple) or not names:
             raise RuleError(f"{call}: the first argument is a list of names")
         super().__init__(call, names[0], groups, stored, axis)
+        if sizes is not None and (len(sizes) != len(names) or min(sizes) < 1):
+            raise RuleError(f"{call}: sizes= has one positive size for each name")
+        self._sizes = sizes
         self._others = [Template(name, self._pattern) for name in names[1:]]
         self._into = Template(into, self._pattern)
 
@@ -216,7 +227,7 @@ class _Concat(_Fusion):
                 try:
                     if absent:
                         raise Mismatch(f"{absent[0]} is absent, and every part needs the same tensors")
-                    groups = groups or self._group_count([into + _SUFFIXES[suffix]], size_in_model) or 1
+                    groups = groups or self._group_count([into + _SUFFIXES[suffix]], size_in_model)
                     in_out = self.mixes_layouts or parts[0][suffix].in_out
                     state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix, groups), in_out=in_out)
                 except Mismatch as mismatch:
@@ -224,23 +235,34 @@ class _Concat(_Fusion):
             problems += self._doubts(first, parts[0], size_in_model(into))
         return EditResult(bool(layers), problems)
 
-    def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str, groups: int) -> Value:
+    def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str, groups: int | None) -> Value:
         values, axis = [part[suffix] for part in parts], self._axis_of(parts[0], suffix)
         if len({(len(part[suffix].shape), self._axis_of(part, suffix)) for part in parts}) > 1:
             raise Mismatch("the parts differ in rank or in how they are stored")
-        if groups == 1:
+        if self._sizes:
+            lengths = [value.shape[axis] for value in values]
+            groups = groups or max(1, lengths[0] // self._sizes[0])
+            if lengths not in ([*self._sizes], [size * groups for size in self._sizes]):
+                raise Mismatch(f"the parts have {lengths} outputs, which sizes= and groups= do not add up to")
+        if groups is None or groups == 1:
             return Value.of(Concat(axis), values)
         return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, groups) for v in values]), axis)
 
 
 def concat(
-    names: Sequence[str], into: str, *, groups: int | str = 1, stored: Stored = "out_in", axis: int | None = None
+    names: Sequence[str],
+    into: str,
+    *,
+    sizes: Sequence[int] | None = None,
+    groups: Groups = 1,
+    stored: Stored = "out_in",
+    axis: int | None = None,
 ) -> Rule:
     """Fuse layers, weights and biases, into one along their output axis, or along `axis`. The opposite of `split`.
 
-    The first of `names` is a pattern; the others and `into` may use its captures.
+    The first of `names` is a pattern; the others and `into` may use its captures. The options are those of `split`.
     """
-    return _Concat(names, into, groups, stored, axis)
+    return _Concat(names, into, sizes, groups, stored, axis)
 
 
 class _Add(Edit):

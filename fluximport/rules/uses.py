@@ -1,6 +1,6 @@
 """How a model's forward pass uses a leaf, described without JAX. Every axis here is one of the leaf's own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -52,6 +52,11 @@ class Use:
     """Whether it multiplies an activation element by element."""
 
 
+class Traced(NamedTuple):
+    uses: "Mapping[Slot, Use]"
+    head_sizes: Set[int]
+
+
 class Untraceable(Exception):
     """Why the forward pass could not be traced."""
 
@@ -59,18 +64,26 @@ class Untraceable(Exception):
 class Flow:
     """A model's data flow. It is read on first use, since tracing takes time and most imports need none."""
 
-    def __init__(self, read: "Callable[[], Mapping[Slot, Use]]", *, is_lenient: bool) -> None:
+    def __init__(self, read: Callable[[], Traced], *, is_lenient: bool) -> None:
         self._read = read
         self.is_lenient = is_lenient
         """Set for linen, where existing programs rely on the import of what is only likely to be wrong."""
         self.failure = ""
         """Set once `uses` has been asked for, if it is empty because tracing failed."""
 
-    @cached_property
+    @property
     def uses(self) -> "Mapping[Slot, Use]":
         """The use of each leaf that the forward pass reads."""
+        return self._traced.uses
+
+    @property
+    def head_sizes(self) -> Set[int]:
+        return self._traced.head_sizes
+
+    @cached_property
+    def _traced(self) -> Traced:
         try:
             return self._read()
         except Untraceable as error:
             self.failure = str(error)
-            return {}
+            return Traced({}, set())

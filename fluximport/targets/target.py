@@ -17,7 +17,7 @@ from fluximport.errors import RuleError
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.weight_norm import WeightNormWrapper
 from fluximport.rules.model import Model, Path, Slot
-from fluximport.rules.uses import Flow, Untraceable, Use
+from fluximport.rules.uses import Flow, Traced, Untraceable
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.flow import as_input, uses_in
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
@@ -109,7 +109,7 @@ class Target:
             return None
         return Flow(self._uses, is_lenient=is_linen)
 
-    def _uses(self) -> dict[Slot, Use]:
+    def _uses(self) -> Traced:
         # The second try is for a model that needs the values of its example.
         for prepare in (as_input, _unchanged):
             try:

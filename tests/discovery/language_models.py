@@ -257,6 +257,24 @@ def fused_llama(s):
     return Pair(module, (tokens(),), params, call=forward)
 
 
+def llama_by_head(s):
+    """JAX fuses queries, keys and values head by head, in a flat kernel."""
+    d = s.width
+    layer = shapes_of(a=(d,), b=(d,), qkv=(d, 3 * d), o=(d, d), g=(d, s.hidden), u=(d, s.hidden), w=(s.hidden, d))
+
+    def forward(params, ids):
+        x = params["e"][ids]
+        for p in params["l"]:
+            q, k, v = jnp.split(((rms(x) * p["a"]) @ p["qkv"]).reshape(*ids.shape, s.heads, -1), 3, -1)
+            x += attend(rotate(q), rotate(k), v).reshape(x.shape) @ p["o"]
+            h = rms(x) * p["b"]
+            x += (jax.nn.silu(h @ p["g"]) * (h @ p["u"])) @ p["w"]
+        return (rms(x) * params["last"]) @ params["e"].T
+
+    module = hf.LlamaForCausalLM(hf.LlamaConfig(**decoder_sizes(s, tie_word_embeddings=True)))
+    return Pair(module, (tokens(),), shapes_of(e=(s.vocab, d), l=[layer] * s.layers, last=(d,)), call=forward)
+
+
 def t5(s):
     """An encoder and a decoder with relative biases. Flax's attention scales its queries, and T5 does not."""
     length = 7

@@ -170,6 +170,24 @@ def vae_decoder(s):
     return Pair(tn.Sequential(*layers, last), (normal(3, 6),), compact(model), as_jax=channels_last)
 
 
+def flattening(side, channels, is_decoder):
+    """A dense layer before or after a map of this size."""
+    size = side * side * channels
+
+    def encoder(self, x):
+        return nn.Dense(5)(nn.relu(nn.Conv(channels, (3, 3))(x.transpose(0, 2, 3, 1))).reshape(-1, size))
+
+    def decoder(self, z):
+        return nn.Conv(3, (3, 3))(nn.relu(nn.Dense(size)(z)).reshape(-1, side, side, channels))
+
+    if is_decoder:
+        layers = [tn.Linear(5, size), tn.ReLU(), tn.Unflatten(1, (channels, side, side))]
+        module = tn.Sequential(*layers, tn.Conv2d(channels, 3, 3, padding=1))
+        return Pair(module, (normal(3, 5),), compact(decoder), as_jax=channels_last)
+    module = tn.Sequential(tn.Conv2d(3, channels, 3, padding=1), tn.ReLU(), tn.Flatten(), tn.Linear(size, 5))
+    return Pair(module, (normal(3, 3, side, side),), compact(encoder))
+
+
 def equinox_encoder(s):
     """torch.nn's transformer, whose attention applies its weights without calling a layer, in Equinox's layers."""
 

@@ -1,5 +1,7 @@
 """Rules found on a toy must import a deeper and wider model, and export it again."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -20,8 +22,9 @@ PAIRS = {
     language.interleaved_qwen2: 13,
     language.gemma: 12,
     language.neox: 12,
-    language.phi3: 14,
-    language.fused_llama: 13,
+    language.phi3: 15,
+    language.fused_llama: 14,
+    language.llama_by_head: 13,
     language.qwen3_tiled: 17,
     language.falcon: 11,
     language.t5: 25,
@@ -43,7 +46,7 @@ PAIRS = {
     other.towers: 14,
 }
 # Their kernels are flat, so no shape gives the size of a head.
-HOLD_A_HEAD_SIZE = (language.phi3, language.fused_llama)
+HOLD_A_HEAD_SIZE = (language.phi3, language.fused_llama, language.llama_by_head)
 
 
 @pytest.mark.parametrize("make", PAIRS, ids=lambda make: make.__name__)
@@ -51,6 +54,11 @@ def test_rules_from_a_toy_serve_a_larger_model(make, tmp_path):
     found = make(TOY).discover()
     assert found.ok, found
     assert len(found.rules) <= PAIRS[make], found
+
+    assert ("expect_head_size" in str(found)) == (make in HOLD_A_HEAD_SIZE), found
+    if make in HOLD_A_HEAD_SIZE:
+        with pytest.raises(fx.RuleError, match=f"heads of size {TOY.head}, and the model's have {LARGE.head}"):
+            make(LARGE).check(found.rules)
 
     large = make(SAME_HEAD if make in HOLD_A_HEAD_SIZE else LARGE)
     assert_exports(large.check(found.rules), found.rules, large, tmp_path)
@@ -85,3 +93,13 @@ def test_rules_from_a_toy_import_onto_a_mesh_and_export_from_it(tmp_path):
     params = large.check(found.rules, sharding=by_last_axis)
     assert params["blocks"]["q"].addressable_shards[0].data.shape == (3, 6, 72, 6)
     assert_exports(params, found.rules, large, tmp_path)
+
+
+@pytest.mark.parametrize("is_decoder", [False, True])
+def test_rules_that_hold_the_size_of_a_feature_map_warn_on_another(is_decoder):
+    found = other.flattening(4, 6, is_decoder).discover()
+    assert found.ok, found
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        other.flattening(4, 10, is_decoder).check(found.rules)
+    with pytest.warns(UserWarning, match="channels last, and the model's feature map"), pytest.raises(AssertionError):
+        other.flattening(8, 6, is_decoder).check(found.rules)

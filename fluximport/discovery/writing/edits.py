@@ -134,11 +134,11 @@ class Editor:
         comment = ""
         if fusion.group_axis:
             options["groups"] = fusion.group_axis
-        elif groups > 1 and fusion.function == "split" and not self._every_size:
-            # Unequal parts also hold a ratio of heads. With both given, any other model is an error and no guess.
-            is_equal = len(set(sizes)) == 1
-            options |= {"sizes": [size // groups for size in sizes], "groups": None if is_equal else groups}
-            comment = size_comment("sizes=" if is_equal else "sizes= and groups=") if max(sizes) > groups else ""
+        elif groups > 1 and not self._every_size:
+            # A split cannot check the ratio of unequal parts. With both given, any other model is an error.
+            is_free = len(set(sizes)) == 1 or fusion.function == "concat"
+            options |= {"sizes": [size // groups for size in sizes], "groups": None if is_free else groups}
+            comment = size_comment("sizes=" if is_free else "sizes= and groups=") if max(sizes) > groups else ""
         else:
             is_known = len(set(sizes)) == 1 or (not self._every_size and len(fusion.entries) == len(sizes))
             options |= {"sizes": list(sizes)} if fusion.function == "split" and not is_known else {}

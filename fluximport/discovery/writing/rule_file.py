@@ -11,7 +11,7 @@ from fluximport.discovery.recipes import Recipe, names_in
 from fluximport.discovery.writing.captures import Merger
 from fluximport.discovery.writing.claims import claim_lines, whole_layers
 from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines, unused_names
-from fluximport.discovery.writing.entries import entries_of, path_of, stack_lines
+from fluximport.discovery.writing.entries import Entry, entries_of, path_of, stack_lines
 from fluximport.discovery.writing.lines import Line
 from fluximport.patterns import Pattern, join
 from fluximport.rules import Rule
@@ -96,8 +96,10 @@ def write_rules(
     edits = editor.lines(set(unused))
     kept_own = [Line("fresh", (path,)) for path in dict.fromkeys(".".join(path_of(cell)) for cell in unfilled)]
     skips, ties = skip_lines(unused, kept), list(tie_lines(inventory, used))
+    sized = [entry for line, members in found if line.comment for entry in members]
+    guards = _head_guards(sized + rest * any(line.comment for line in edits), recipes, model)
     if style is Style.LITERAL:
-        return RuleFile([*merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
+        return RuleFile([*guards, *merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
 
     merger = Merger(paths)
     claims = _each_reaching_its_own(merger.merge(claims, are_claims=True))
@@ -109,7 +111,16 @@ def write_rules(
     merged, ties, edits, stacks, kept_own = (
         _general(merger.merge(lines)) for lines in (merged, ties, edits, stacks, kept_own)
     )
-    return RuleFile([*merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
+    return RuleFile([*guards, *merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
+
+
+def _head_guards(sized: Iterable[Entry], cells: Iterable[Cell], model: Model) -> list[Line]:
+    """`sized` are the entries whose rules hold a number that no shape supplies."""
+    matrices = [entry.notation.cell.leader or entry.notation.cell for entry in sized]
+    if model.flow is None or not any(cell.head or cell.is_value for cell in matrices):
+        return []
+    sizes = {cell.head for cell in cells if cell.head in model.flow.head_sizes}
+    return [Line("expect_head_size", (), (size,)) for size in sorted(sizes)]
 
 
 def _general(merged: Iterable[tuple[Line, list[Line]]]) -> list[Line]:

@@ -9,6 +9,7 @@ from fluximport.rules.engine.companions import lost_scales, lost_statistics, pac
 from fluximport.rules.engine.edit import Edited
 from fluximport.rules.engine.layouts import layout_problems
 from fluximport.rules.engine.matching import Leaf, Matching, Request
+from fluximport.rules.expectations import ExpectHeadSize
 from fluximport.rules.values import Value
 
 
@@ -17,10 +18,12 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
     unused, spare_ties = _unused(state, assembled.used - unplaced.keys())
     slots = request.model.slots if request.model else ()
     missing = [slot for slot in slots if slot.required and slot not in assembled.settled]
-    matched = edited.matched | assembled.matched
+    expectations = [rule for rule in request.rules if isinstance(rule, ExpectHeadSize)]
+    matched = {*edited.matched, *assembled.matched, *expectations}
     unmatched = [rule for rule in request.rules if rule not in matched]
     statistics = {problem.source: problem for problem in lost_statistics(request, state, unused)}
     problems = [
+        *(problem for rule in expectations for problem in rule.problems(request.model)),
         *edited.problems,
         *assembled.problems,
         *_subtree_clashes(leaves),

@@ -93,6 +93,18 @@ class Layout(Step):
         after = " ".join(f"({' '.join(group)})" if group[1:] else group[0] for group in groups if group)
         return Layout(f"{self._before[axis]} -> {after}", {k: v for k, v in self._sizes if k in names})
 
+    def moved_last(self, result: tuple[int, ...]) -> dict[int, int]:
+        """For each axis of the result whose last part came first in the input: the size of that part."""
+        if "..." in self._pattern:
+            return {}
+        before, after = ([group.strip("()").split() for group in side] for side in (self._before, self._after))
+        sizes = _solve(_equations(self._after, result), dict(self._sizes))
+        return {
+            axis: sizes[names[-1]]
+            for axis, names in enumerate(after)
+            if names[1:] and names[-1] in sizes and [names[-1], *names[:-1]] in before
+        }
+
     def _steps_for(self, tensor: LazyTensor) -> tuple[Step, ...]:
         if "..." not in self._pattern and len(self._before) != tensor.ndim:
             raise self.mismatch(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")

@@ -51,6 +51,11 @@ class LeafUses:
         for step in steps:
             self._step(step)
 
+    @property
+    def weights(self) -> set[Array]:
+        """The arrays that are made from leaves, and from no activation."""
+        return {array for array, views in self._views.items() if views} - self._activations
+
     def _step(self, step: Step) -> None:
         operands = [link.operand for link in step.links]
         is_product = step.name in ("dot_general", "conv_general_dilated")

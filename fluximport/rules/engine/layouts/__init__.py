@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fluximport.errors import Problem
 from fluximport.rules.engine.layouts.advice import problems_of
+from fluximport.rules.engine.layouts.channel_counts import wrong_channel_counts
 from fluximport.rules.engine.layouts.dilated import dilated_convolutions
 from fluximport.rules.engine.layouts.flattening import flattened_maps
 from fluximport.rules.engine.layouts.orientation import square_experts, turned_matrices
@@ -29,7 +30,7 @@ def layout_problems(request: Request, leaves: Sequence[Leaf]) -> Iterator[Proble
     # One rule settles both doubts about a module, since an edited tensor is not checked again.
     settled = {module for each in maps for module in each.origin.modules}
     advice = [*windows, *maps, *(each for origin, each in turned.items() if settled.isdisjoint(origin.modules))]
-    advice += [*square_experts(origins), *dilated_convolutions(origins)]
+    advice += [*square_experts(origins), *dilated_convolutions(origins), *wrong_channel_counts(origins)]
     yield from problems_of(advice, origins)
     if model.flow is not None and model.flow.failure:
         reason = (

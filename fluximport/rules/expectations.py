@@ -1,0 +1,36 @@
+"""A rule that changes nothing, and keeps a rule list from a model that its numbers do not suit."""
+
+from collections.abc import Iterator
+
+from fluximport.errors import Problem, RuleError
+from fluximport.rules.model import Model
+from fluximport.rules.rule import Rule, call_text
+
+
+class ExpectHeadSize(Rule):
+    def __init__(self, size: int) -> None:
+        super().__init__(call_text("expect_head_size", size), "")
+        if type(size) is not int or size < 1:
+            raise RuleError(f"{self!r}: the size is a positive integer")
+        self._size = size
+
+    def problems(self, model: Model | None) -> Iterator[Problem]:
+        sizes = model.flow.head_sizes if model and model.flow else set()
+        held = f"the rules are for attention heads of size {self._size}"
+        if not sizes:
+            reason = (
+                f"{held}, which cannot be checked: that takes like=fx.blueprint(model, example) with attention that "
+                f"JAX can trace. If the size is right, remove fx.{self!r}."
+            )
+            yield Problem("assumption", facts={"reason": reason})
+        elif self._size not in sizes:
+            reason = (
+                f"{held}, and the model's have {' and '.join(map(str, sorted(sizes)))}. Discover the rules on a model "
+                f"with heads of that size, or change the numbers that follow from it, and then fx.{self!r}."
+            )
+            yield Problem("layout", facts={"reason": reason})
+
+
+def expect_head_size(size: int) -> Rule:
+    """Refuse a model that has no attention heads of this size. It guards rules whose numbers follow from the size."""
+    return ExpectHeadSize(size)
