@@ -20,6 +20,9 @@ PIECE_BYTES = 1 << 18
 ATTEMPTS = 6
 FIRST_WAIT_SECONDS = 0.1
 _SMALLEST_REQUEST = 1 << 14
+_HEAD_BYTES = 1 << 12
+# In safetensors, the header follows its length.
+_HEADER_OFFSET = 8
 _PACKAGES = {
     "gs": "gcsfs",
     "gcs": "gcsfs",
@@ -55,19 +58,29 @@ class RemoteFile(Storage):
     readers = 16
 
     def __init__(self, name: str, size: int, fetch: Fetch, head: bytes = b"") -> None:
-        """`head` is the start of the file, if opening it brought that. It serves the first read only."""
+        """`head` is the start of the file, if opening it brought that. It serves only the reads of a header."""
         self.name = name
         self.size = size
         self._fetch = fetch
         self._head = head
+        self._is_unread = True
         self._closed = False
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        head, self._head = self._head, b""
         left = sum(map(len, buffers))
-        if offset + left <= len(head):
+        if self._is_unread and not self._head and offset == 0 and left < min(self.size, _HEAD_BYTES):
+            # A header is read in steps, each of which would wait for an answer.
+            self._read(0, [memoryview(start := bytearray(min(self.size, _HEAD_BYTES)))])
+            self._head = bytes(start)
+        head, self._is_unread = self._head, False
+        if offset <= _HEADER_OFFSET and offset + left <= len(head):
             MemoryStorage(self.name, head).read_into(offset, buffers)
-            return
+        else:
+            self._head = b""
+            self._read(offset, buffers)
+
+    def _read(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        left = sum(map(len, buffers))
         while left:
             filling = self._read_some(offset, left, buffers)
             offset, left, buffers = offset + filling.count, left - filling.count, filling.rest()

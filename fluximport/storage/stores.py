@@ -40,7 +40,8 @@ class StoreFolder(Folder):
 
     def open(self, member: str) -> Storage:
         name = f"{self.name}/{member}"
-        if (file := _open(self._system, posixpath.join(self._path, member), name)) is None:
+        path = posixpath.join(self._path, member)
+        if (file := _open(self._system, path, name, is_file_wanted=True)) is None:
             raise FileNotFoundError(errno.ENOENT, "It is a folder", name)
         return file
 
@@ -60,9 +61,10 @@ def _is_s3(system: Any) -> bool:
     return hasattr(type(system), "call_s3")
 
 
-def _open(system: Any, path: str, name: str) -> RemoteFile | None:
+def _open(system: Any, path: str, name: str, *, is_file_wanted: bool = False) -> RemoteFile | None:
     """None for a folder."""
-    info = retrying(name, lambda: _current_info(system, path))
+    describe = _object_info if is_file_wanted and _is_s3(system) else _current_info
+    info = retrying(name, lambda: describe(system, path))
     if info["type"] == "directory":
         return None
     if info["size"] is None:
@@ -76,6 +78,15 @@ def _current_info(system: Any, path: str) -> dict[str, Any]:
     system.invalidate_cache(path)
     system.invalidate_cache(posixpath.dirname(path))
     return dict(system.info(path))
+
+
+def _object_info(system: Any, path: str) -> dict[str, Any]:
+    """For an absent S3 object, `info` would spend a second request on looking for a folder."""
+    bucket, key, _ = system.split_path(path)
+    answer = system.call_s3("head_object", Bucket=bucket, Key=key, **system.req_kw)
+    if not answer.get("ETag"):
+        return _current_info(system, path)
+    return {"type": "file", "size": answer["ContentLength"], "ETag": answer["ETag"]}
 
 
 def _version(info: dict[str, Any]) -> tuple[int, dict[str, Any]]:

@@ -39,7 +39,7 @@ def test_one_interrupt_ends_a_stalled_load(server, tmp_path, monkeypatch, store,
     root = {"http": f"{server.url}/org/repo/resolve/main", "s3": "s3://org/repo/resolve/main", "hub": "hf://org/repo"}
     if phase == "opening":
         # From here on the shards are opened, on other threads.
-        index_requests = 3 if store == "hub" else 5
+        index_requests = {"http": 1, "s3": 2, "hub": 3}[store]
         server.fault = lambda number: "stall" if number > index_requests else None
     command = [sys.executable, "-c", LOAD, f"{root[store]}/model.safetensors.index.json"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -42,7 +42,9 @@ class Packed:
         values: NDArray[Any]
         if self.axis == -2:
             shifts = np.arange(0, 8 * words.itemsize, self.bits, dtype=words.dtype)
-            values = words[..., None, :] >> shifts[:, None]
+            # Codes as wide as their words would double a tile's scratch, which malloc then returns after every tile.
+            values = np.empty((*words.shape[:-1], len(shifts), words.shape[-1]), BYTE)
+            np.right_shift(words[..., None, :], shifts[:, None], out=values, casting="unsafe")
             values &= (1 << self.bits) - 1
             values = values.reshape(*words.shape[:-2], -1, words.shape[-1])
         else:
