@@ -75,6 +75,11 @@ class Cell:
         return math.prod(self.shape)
 
     @property
+    def is_attention(self) -> bool:
+        """Whether it makes queries, keys or values."""
+        return self.head > 0 or self.is_value
+
+    @property
     def is_vector(self) -> bool:
         return self.product is None and self.size == max(self.shape, default=1)
 

@@ -122,7 +122,7 @@ class Options:
                     (tags, replace(layout, segments=match.segments, input_axis=axis)) for tags, layout in variants
                 ]
             groups = [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]
-            if groups and not (cell.head or cell.is_value):
+            if groups and not cell.is_attention:
                 variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
             if not variants or (cell.product and not is_exact and match is None):
                 continue

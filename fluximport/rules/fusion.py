@@ -1,6 +1,7 @@
 """Rules that cut fused layers apart, and make one of several."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from fluximport.errors import Problem, RuleError
 from fluximport.patterns import Captures, Pattern, Template
@@ -23,16 +24,32 @@ def _tensors_of(state: StateDict, layer: str) -> dict[str, Value]:
     return {suffix: state.entries[layer + suffix] for suffix in _SUFFIXES if layer + suffix in state.entries}
 
 
+class _Options(NamedTuple):
+    sizes: Sequence[int] | None
+    groups: Groups
+    stored: Stored
+    axis: int | None
+
+    def call(self, function: str, *arguments: object) -> str:
+        groups, stored = self.groups if self.groups != 1 else None, shown_stored(self.stored)
+        return call_text(function, *arguments, sizes=self.sizes, groups=groups, stored=stored, axis=self.axis)
+
+    def has_sizes_for(self, count: int) -> bool:
+        return self.sizes is None or (len(self.sizes) == count and min(self.sizes) >= 1)
+
+
 class _Fusion(Edit):
     """What `split` and `concat` share: they work on one axis of a layer, which may be cut into groups."""
 
-    def __init__(self, call: str, pattern: str, groups: Groups, stored: Stored, axis: int | None) -> None:
+    def __init__(self, call: str, pattern: str, options: _Options) -> None:
         super().__init__(call, pattern)
+        sizes, groups, stored, axis = options
         if not isinstance(groups, str | None) and groups < 1:
             raise RuleError(f"{call}: groups= must be at least 1")
         if not isinstance(axis, int | None):
             raise RuleError(f"{call}: axis= is one whole number")
         self._pattern = Pattern(pattern)
+        self._sizes = sizes
         self._groups = groups
         self._axis = axis
         self.mixes_layouts = is_in_out(stored)
@@ -101,27 +118,13 @@ def cut(value: Value, sizes: Sequence[int], axis: int = 0) -> Iterator[Value]:
 
 
 class _Split(_Fusion):
-    def __init__(
-        self,
-        name: str,
-        into: Sequence[str],
-        sizes: Sequence[int] | None,
-        groups: Groups,
-        stored: Stored,
-        axis: int | None,
-    ) -> None:
-        options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
-        super().__init__(call_text("split", name, into, **options, axis=axis), name, groups, stored, axis)
-        if (
-            not isinstance(into, list | tuple)
-            or not into
-            or (sizes is not None and (len(sizes) != len(into) or min(sizes) < 1))
-        ):
+    def __init__(self, name: str, into: Sequence[str], options: _Options) -> None:
+        super().__init__(options.call("split", name, into), name, options)
+        if not isinstance(into, list | tuple) or not into or not options.has_sizes_for(len(into)):
             raise RuleError(f"{self!r}: `into` is a list of names, and sizes= has one positive size for each")
-        if groups is None and sizes is None:
+        if options.groups is None and options.sizes is None:
             raise RuleError(f"{self!r}: groups=None takes as many groups as fit, so it needs their sizes=")
         self._into = [Template(part, self._pattern) for part in into]
-        self._sizes = sizes
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         layers, problems = self._layers(state), list[Problem]()
@@ -193,27 +196,17 @@ def split(
         stored: `"in_out"` if the output axis of the weight is its last.
         axis: The weight's axis to cut, if it is another, as in fused experts. The bias follows.
     """
-    return _Split(name, into, sizes, groups, stored, axis)
+    return _Split(name, into, _Options(sizes, groups, stored, axis))
 
 
 class _Concat(_Fusion):
-    def __init__(
-        self,
-        names: Sequence[str],
-        into: str,
-        sizes: Sequence[int] | None,
-        groups: Groups,
-        stored: Stored,
-        axis: int | None,
-    ) -> None:
-        options = {"sizes": sizes, "groups": groups if groups != 1 else None, "stored": shown_stored(stored)}
-        call = call_text("concat", names, into, **options, axis=axis)
+    def __init__(self, names: Sequence[str], into: str, options: _Options) -> None:
+        call = options.call("concat", names, into)
         if not isinstance(names, list | tuple) or not names:
             raise RuleError(f"{call}: the first argument is a list of names")
-        super().__init__(call, names[0], groups, stored, axis)
-        if sizes is not None and (len(sizes) != len(names) or min(sizes) < 1):
+        super().__init__(call, names[0], options)
+        if not options.has_sizes_for(len(names)):
             raise RuleError(f"{call}: sizes= has one positive size for each name")
-        self._sizes = sizes
         self._others = [Template(name, self._pattern) for name in names[1:]]
         self._into = Template(into, self._pattern)
 
@@ -262,7 +255,7 @@ def concat(
 
     The first of `names` is a pattern; the others and `into` may use its captures. The options are those of `split`.
     """
-    return _Concat(names, into, sizes, groups, stored, axis)
+    return _Concat(names, into, _Options(sizes, groups, stored, axis))
 
 
 class _Add(Edit):

@@ -82,7 +82,7 @@ class Notation:
         counts = {factor: _COUNTS[factor.size] for factor in given if self._is_count(factor)}
         rest = [factor for factor in outputs if factor not in counts]
         letters = "h" if counts and len(rest) == 1 else _OUTPUT_NAMES.get(len(rest), "abefgjklnh")
-        if len(rest) == 2 and given and not self._is_attention and len(inputs) == 1:
+        if len(rest) == 2 and given and not self.cell.is_attention and len(inputs) == 1:
             letters = "cs"
         names = dict(zip(rest, letters if self.cell.product or counts else "abcdefgh", strict=False)) | counts
         is_heads = len(inputs) == 2 and len(outputs) == 1 and not set(inputs) & set(given)
@@ -134,10 +134,6 @@ class Notation:
                 )
         return steps
 
-    @property
-    def _is_attention(self) -> bool:
-        return self.cell.head > 0 or self.cell.is_value
-
     def _roles(self) -> tuple[list[Factor], list[Factor], list[Factor]]:
         product, factors = self.cell.product, flat(self.before)
         if product is None:
@@ -162,7 +158,7 @@ class Notation:
     def _is_count(self, factor: Factor) -> bool:
         """Whether the factor counts rotary halves or fused parts, which no model has more of."""
         outputs = self._roles()[0]
-        is_alone = len((self.cell.leader or self.cell).siblings) < 2 or not self._is_attention
+        is_alone = len((self.cell.leader or self.cell).siblings) < 2 or not self.cell.is_attention
         if factor.size == 2 and factor in outputs[-2:] and (len(outputs) > 2 or is_alone):
             return factor == next(other for other in outputs[-2:] if other.size == 2)
         threes = [other for other in outputs[:2] if other.size == 3]

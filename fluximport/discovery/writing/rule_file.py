@@ -117,7 +117,7 @@ def write_rules(
 def _head_guards(sized: Iterable[Entry], cells: Iterable[Cell], model: Model) -> list[Line]:
     """`sized` are the entries whose rules hold a number that no shape supplies."""
     matrices = [entry.notation.cell.leader or entry.notation.cell for entry in sized]
-    if model.flow is None or not any(cell.head or cell.is_value for cell in matrices):
+    if model.flow is None or not any(cell.is_attention for cell in matrices):
         return []
     sizes = {cell.head for cell in cells if cell.head in model.flow.head_sizes}
     return [Line("expect_head_size", (), (size,)) for size in sorted(sizes)]
