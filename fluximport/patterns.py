@@ -33,6 +33,11 @@ def is_index(segment: str) -> bool:
     return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 
+def numbers_in(name: str) -> list[int]:
+    """As a sort key, it puts block 2 before block 10."""
+    return [int(digits) for digits in re.findall(r"[0-9]{1,9}", name)]
+
+
 def last_word(name: str) -> str:
     """The last segment that is not a number."""
     return next((segment for segment in reversed(name.split(".")) if not segment.isdigit()), "")

@@ -1,8 +1,12 @@
-"""A progress bar for work that is measured in bytes."""
+"""Progress bars. rich is imported only for a bar that is shown, since most work shows none."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
 
 # Anything smaller is over before a bar could be read.
 _WORTH_A_BAR = 256 << 20
@@ -17,16 +21,36 @@ def unreported(count: int) -> None:
 @contextlib.contextmanager
 def byte_progress(label: str, total: int, show: bool | None) -> Iterator[Advance]:
     """Yield a function to call with each count of bytes done. `show=None` shows large jobs on a terminal."""
-    if show is None:
-        show = total >= _WORTH_A_BAR and sys.stderr is not None and sys.stderr.isatty()
-    if not show:
+    if not (total >= _WORTH_A_BAR and _is_terminal() if show is None else show):
         yield unreported
         return
-    # Most work shows no bar, and should not wait for this import.
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+    from rich.progress import DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-    columns = TextColumn(label), BarColumn(), DownloadColumn(True), TransferSpeedColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False) as bar:
+    with _bar(label, DownloadColumn(True), TransferSpeedColumn(), TimeRemainingColumn()) as bar:
         task = bar.add_task(label, total=total)
         yield lambda count: bar.advance(task, count)
+
+
+@contextlib.contextmanager
+def count_progress(label: str, total: int, show: bool | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the number of items done so far, which may fall again."""
+    if not (_is_terminal() if show is None else show):
+        yield unreported
+        return
+    from rich.progress import MofNCompleteColumn, TimeElapsedColumn
+
+    with _bar(label, MofNCompleteColumn(), TimeElapsedColumn()) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda count: bar.update(task, completed=count)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _bar(label: str, *figures: "ProgressColumn") -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = TextColumn(label), BarColumn(), *figures
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)

@@ -10,6 +10,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def string_literal(text: str) -> str:
+    """Python source for a name from a file, in double quotes where it needs no escape."""
+    return f'"{text}"' if text.isprintable() and not set(text) & set("\"'\\") else ascii(text)
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

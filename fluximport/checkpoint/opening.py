@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike, NDArray
 
-from fluximport.checkpoint.adapters import peft
 from fluximport.checkpoint.adapters.applying import OpenedAdapter, read_adapter
 from fluximport.checkpoint.checkpoint import Checkpoint
 from fluximport.checkpoint.choices import Choices, choose
@@ -17,7 +16,7 @@ from fluximport.checkpoint.precision import checked_dequantize
 from fluximport.checkpoint.source import Opened, Source, open_files
 from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
-from fluximport.formats.folders import open_source, warn_of_adapter
+from fluximport.formats.folders import ADAPTER_WEIGHTS, open_source, warn_of_adapter
 from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_non_checkpoint
 from fluximport.formats.reading import Reading, errors_about
@@ -190,7 +189,7 @@ def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_option
             f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}. To merge several, "
             "open the checkpoint with the first, and pass that as the source with the next."
         )
-    opened = _open(source, stack, verify, storage_options, None, peft.WEIGHTS)
+    opened = _open(source, stack, verify, storage_options, None, ADAPTER_WEIGHTS)
     with errors_about(opened.name):
         if isinstance(source, Checkpoint):
             return read_adapter(opened, source)

@@ -7,10 +7,16 @@ import numpy as np
 DENSE_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
+def without_torch(dtype: Any) -> Any:
+    """One of PyTorch's dtypes as its name, and anything else as it is."""
+    return str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+
+
 def checked_dequantize(value: Any) -> bool | str:
     """The option as False, True or the name of a dtype."""
     if value is None or isinstance(value, bool):
         return bool(value)
+    value = without_torch(value)
     try:
         name = value if isinstance(value, str) else np.dtype(value).name
     except TypeError:

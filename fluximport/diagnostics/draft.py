@@ -10,6 +10,7 @@ from fluximport.rules.layers.layer_rule import Module, Scope
 from fluximport.rules.layers.linear import is_stored_in_out
 from fluximport.rules.reparametrizations import find_parts
 from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import string_literal
 
 _HEADER = '''"""Rules for fluximport, drafted from names and shapes. Check each guess against the PyTorch model."""
 
@@ -79,9 +80,4 @@ def _lines(guesses: Mapping[str, Guess], neighbours: list[str]) -> Iterator[str]
         key = (guess.rule, next(worthwhile, patterns[-1]), guess.options)
         chosen[key] = chosen.get(key) or guess.doubt
     for (rule, pattern, options), doubt in sorted(chosen.items(), key=lambda item: item[0][1]):
-        text = (
-            ascii(pattern)
-            if '"' in pattern or "'" in pattern or not pattern.isprintable() or "\\" in pattern
-            else f'"{pattern}"'
-        )
-        yield f"fx.{rule}({text}{options})," + (f"  # guess: {doubt}" if doubt else "")
+        yield f"fx.{rule}({string_literal(pattern)}{options})," + (f"  # guess: {doubt}" if doubt else "")

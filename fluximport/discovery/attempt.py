@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fluximport.discovery.cells import REARRANGEMENTS, Cell
+from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.graph import Graph, Node
+from fluximport.discovery.graph import REARRANGEMENTS, Graph, Node
 from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.layouts import Departures
 from fluximport.discovery.options import Option, Options
@@ -39,6 +39,9 @@ class Progress:
     values: dict[int, Any] = field(default_factory=dict)
     habits: dict[Hashable, Recipe] = field(default_factory=dict)
     """What filled a cell at the same place in an earlier block."""
+
+    def settled_recipes(self) -> dict[Cell, Recipe]:
+        return {cell: self.evaluator.recipes[cell] for cell in self.evaluator.cells.among(self.settled)}
 
 
 @dataclass

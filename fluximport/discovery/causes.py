@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fluximport.discovery.cells import REARRANGEMENTS, Cell
+from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.graph import Graph, Node
 from fluximport.discovery.landmarks import Landmarks
@@ -159,10 +159,8 @@ class Diagnosis:
         outputs = (array for earlier in weighted for array in earlier.outputs.values())
         earlier = [array for array in outputs if is_floating(array.dtype) and array.size][-3:]
         twins = [twin for array in earlier if (twin := self._twin(array)) is not None]
-        value = self._wanted[0]
         # A transpose before the next layer would hide that the function is elementwise.
-        while (node := self._graph.makers.get(value)) and node.primitive in REARRANGEMENTS:
-            value = node.operands[0]
+        value = self._graph.origin(self._wanted[0])
         theirs = activations.function_between(earlier, results[0]) if results else None
         ours = activations.function_between(twins, self._values[value]) if theirs and value in self._values else None
         return activations.explain(theirs, ours).replace("Flax", "JAX") if ours and theirs and ours != theirs else None

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 
 from fluximport.discovery.attention import role_in_attention
 from fluximport.discovery.graph import PRODUCTS, Graph, Node
-from fluximport.discovery.views import BROADCAST, COPIES, Factor, Factors, Shape, View, flat, in_leaf_order, size_of
+from fluximport.discovery.views import BROADCAST, Factor, Factors, Shape, View, flat, in_leaf_order, size_of
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
 _MOST_PARTS = 4
-REARRANGEMENTS = COPIES | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,9 @@ class Cells:
             cell.product = self._product(cell)
             cell.leader = self._leader(cell)
             cell.is_recurrent = bool(self._met(*cell.uses[-1], self.masks) & cell.bit)
-            cell.siblings = families.setdefault(self._origin(cell.product.operand) if cell.product else cell.node, [])
+            cell.siblings = families.setdefault(
+                self._graph.origin(cell.product.operand) if cell.product else cell.node, []
+            )
             cell.siblings.append(cell)
             cell.head, cell.is_value = role_in_attention(graph, cell.node)
         inner = self.behind(cell.product.operand for cell in self.all if cell.product)
@@ -224,7 +225,7 @@ class Cells:
 
     def _parts(self, operand: int, axis: int) -> tuple[int, ...]:
         graph = self._graph
-        node = graph.makers.get(self._origin(operand))
+        node = graph.makers.get(self._graph.origin(operand))
         if node is None or node.primitive != "concatenate" or len(node.operands) > _MOST_PARTS:
             return ()
         sizes = tuple(graph.shapes[part][node.params["dimension"]] for part in node.operands)
@@ -234,16 +235,11 @@ class Cells:
         node, value = cell.uses[0]
         if node.primitive != "add":
             return None
-        maker = self._graph.makers.get(self._origin(node.operands[node.operands[0] == value]))
+        maker = self._graph.makers.get(self._graph.origin(node.operands[node.operands[0] == value]))
         for operand in maker.operands if maker and maker.primitive in PRODUCTS else ():
             if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == cell.size:
                 return other
         return None
-
-    def _origin(self, value: int) -> int:
-        while (node := self._graph.makers.get(value)) and node.primitive in REARRANGEMENTS:
-            value = node.operands[0]
-        return value
 
 
 def _line(view: View, axis: int) -> object:

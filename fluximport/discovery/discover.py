@@ -1,10 +1,8 @@
 """`discover_rules`: search, write the rules, and prove them."""
 
-import contextlib
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,11 +24,12 @@ from fluximport.discovery.result import Discovery
 from fluximport.discovery.search import Search
 from fluximport.discovery.views import View
 from fluximport.discovery.writing.rule_file import RuleFile, Style, write_rules
-from fluximport.errors import CheckpointError, FluxImportError, RuleError
-from fluximport.loading.arguments import checked_reading_options
+from fluximport.errors import FluxImportError, RuleError
+from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.name_groups import fold, folded_name
 from fluximport.parity.recording import ROOT
 from fluximport.parity.trace import recording_of
+from fluximport.progress import count_progress
 from fluximport.targets import Blueprint, Target, target_of
 from fluximport.tensors import is_floating
 from fluximport.text import listing
@@ -80,8 +79,7 @@ def discover_rules(
             "or fx.blueprint(params, x, call=forward)."
         )
     with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint, np.errstate(all="ignore"):
-        if not checkpoint:
-            raise CheckpointError(f"{checkpoint.source}: it holds no weights. `fluximport inspect --raw` lists it all.")
+        require_weights(checkpoint)
         inventory, landmarks, target = Inventory(checkpoint, recording), Landmarks(recording), target_of(like)
         searches = []
         for target.example in examples_to_try(like, recording):
@@ -109,26 +107,12 @@ def _search(target: Target, inventory: Inventory, landmarks: Landmarks, show: bo
     ready = set(landmarks.always_ready)
     for constant in graph.constants.values():
         ready |= landmarks.takers_of(constant, tolerance)
-    with _bar(len(evaluator.cells.all), show) as report:
+    with count_progress("Matching weights", len(evaluator.cells.all), show) as report:
         search = Search(
             Progress(evaluator, Options(graph, inventory), landmarks, frozenset(ready), outputs.keys), tolerance, report
         )
         search.run()
     return search, outputs
-
-
-@contextlib.contextmanager
-def _bar(total: int, show: bool | None) -> Iterator[Callable[[int], None]]:
-    if not (sys.stderr is not None and sys.stderr.isatty() if show is None else show):
-        yield lambda count: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = *progress.Progress.get_default_columns()[:2], progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("Matching weights", total=total)
-        yield lambda count: bar.update(task, completed=count)
 
 
 def _conclude(search: Search, outputs: Outputs, checkpoint: Checkpoint, like: Blueprint, target: Target) -> Discovery:

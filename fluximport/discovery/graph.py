@@ -12,10 +12,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from fluximport.discovery.primitives import as_working, runner
-from fluximport.discovery.views import Shape, View
+from fluximport.discovery.views import COPIES, Shape, View
 from fluximport.tensors import is_floating
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
+REARRANGEMENTS = COPIES | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 
@@ -66,6 +67,12 @@ class Graph:
                 found.add(node)
                 waiting += node.operands
         return sorted(found, key=lambda node: node.results[0])
+
+    def origin(self, value: int) -> int:
+        """The value before the rearrangements that made this one."""
+        while (node := self.makers.get(value)) and node.primitive in REARRANGEMENTS:
+            value = node.operands[0]
+        return value
 
     def _value(self, shape: Sequence[int]) -> int:
         self.shapes.append(tuple(shape))

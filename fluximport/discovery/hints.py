@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fluximport.discovery.cells import Cell
-from fluximport.discovery.inventory import numbers_in
 from fluximport.discovery.recipes import Combined, Piece, Source
+from fluximport.patterns import numbers_in
 
 Taken = Mapping[str, Sequence[tuple[Piece, Cell]]]
 """For each tensor, the pieces of it that are in use, and where."""

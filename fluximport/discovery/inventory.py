@@ -10,7 +10,7 @@ from fluximport.discovery.links import Links
 from fluximport.discovery.primitives import working_dtype
 from fluximport.discovery.recipes import Piece
 from fluximport.parity.recording import ROOT, Array, Recording
-from fluximport.patterns import is_plain, join, prefixes
+from fluximport.patterns import is_plain, join, numbers_in, prefixes
 from fluximport.rules.edits import StateDict
 from fluximport.rules.reparametrizations import find_parts, merge
 from fluximport.rules.values import Mismatch
@@ -135,10 +135,6 @@ class Inventory:
             tensors[parts.name] = Tensor(parts.name, state.entries[parts.name].tensor, original=parts.name)
             in_trace[parts.name] = join(module, parts.name.rpartition(".")[2])
             self.weight_norms += [parts.module] if parts.method == "weight_norm" else []
-
-
-def numbers_in(name: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"[0-9]{1,9}", name)]
 
 
 def _family_keys(name: str) -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ Names and PyTorch's order of calls only order the options. Values decide among t
 
 import functools
 import itertools
-import operator
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -210,7 +210,7 @@ def _along_first_axis(source: Source | None) -> Source | None:
 
 
 def _size(source: Source) -> int:
-    return functools.reduce(operator.mul, source.shape, 1)
+    return math.prod(source.shape)
 
 
 def _is_free(source: Source, taken: Taken) -> bool:

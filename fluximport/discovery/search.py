@@ -54,7 +54,7 @@ class Search:
             self.report(progress.settled.bit_count())
         progress.values.clear()
         progress.evaluator.forget()
-        progress.evaluator.recipes = {cell: progress.evaluator.recipes[cell] for cell in cells.among(progress.settled)}
+        progress.evaluator.recipes = progress.settled_recipes()
         return progress.evaluator.recipes
 
     def _solve(self, goal: Cell | None) -> Solution | None:
@@ -83,7 +83,7 @@ class Search:
             progress.output_keys = {}
             return self._solve(goal)
         solution = self._attempt(goal, near, 0.25)[1]
-        settled = {cell: progress.evaluator.recipes[cell] for cell in progress.evaluator.cells.among(progress.settled)}
+        settled = progress.settled_recipes()
         if solution is None:
             tried = attempt.first_try or {}
             unfilled = attempt.unfilled if attempt.first_try is None else None
@@ -112,7 +112,7 @@ class Search:
             return None
         progress = self.progress
         settled, ready = progress.settled, progress.ready
-        recipes = {cell: progress.evaluator.recipes[cell] for cell in progress.evaluator.cells.among(settled)}
+        recipes = progress.settled_recipes()
         progress.settled, progress.ready = self._history[-count:][0]
         if solution := self._attempt(goal, tolerance, 0.2, recipes)[1]:
             del self._history[-count:]

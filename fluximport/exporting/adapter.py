@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fluximport.checkpoint import Source
+from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
 from fluximport.errors import RuleError, unsuited, warn
 from fluximport.exporting import lora
-from fluximport.exporting.model_folder import ADAPTER, ADAPTER_CONFIG, config_bytes
+from fluximport.exporting.model_folder import ADAPTER, config_bytes
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.peft_layout import AdaptedLayer, peft_files
 from fluximport.exporting.replacing import files_behind

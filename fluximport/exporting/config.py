@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fluximport.checkpoint.precision import DENSE_DTYPES
+from fluximport.checkpoint.quantized.config import DTYPE_KEYS, QUANTIZATION_KEYS
 from fluximport.errors import RuleError, warn
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.tensors import LazyTensor, is_floating
@@ -14,9 +16,6 @@ from fluximport.text import format_shape, listing, printable
 
 Config = dict[str, Any]
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")
-_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _TIE_KEY = "tie_word_embeddings"
 _HEAD = "lm_head.weight"
 # The keys that may give the length of a tensor's first axis, by the tensor's name. The first match counts.
@@ -54,7 +53,7 @@ class Weights:
         for tensor in self.tensors.values():
             if is_floating(tensor.dtype):
                 sizes[tensor.dtype.name] += tensor.size
-        return next((name for name, _ in sizes.most_common(1) if name in _MODEL_DTYPES), None)
+        return next((name for name, _ in sizes.most_common(1) if name in DENSE_DTYPES), None)
 
 
 def agreeing_config(own: Config | None, template: Config | None, weights: Weights, changes: Config) -> Config:
@@ -70,12 +69,12 @@ def agreeing_config(own: Config | None, template: Config | None, weights: Weight
         _change(config, changes)
         _carry_over(described, config, _keys_from_weights(weights))
     if weights.are_dense:
-        if given := [key for key in _QUANTIZATION_KEYS if changes.get(key)]:
+        if given := [key for key in QUANTIZATION_KEYS if changes.get(key)]:
             raise RuleError(f"config= sets {given[0]}, and the exported weights are not quantized.")
         for section in _sections(config):
-            for key in _QUANTIZATION_KEYS:
+            for key in QUANTIZATION_KEYS:
                 section.pop(key, None)
-        _set_dtype(config, next((changes[key] for key in _DTYPE_KEYS if key in changes), weights.dtype))
+        _set_dtype(config, next((changes[key] for key in DTYPE_KEYS if key in changes), weights.dtype))
     # It names a weights file, which would be loaded instead of the new one.
     config.pop("transformers_weights", None)
     return config
@@ -84,7 +83,7 @@ def agreeing_config(own: Config | None, template: Config | None, weights: Weight
 def _is_section(key: str, value: object) -> bool:
     """Whether this is the config of one part of a model, such as `text_config`."""
     is_part = key.endswith("_config") or key in ("encoder", "decoder")
-    return isinstance(value, dict) and is_part and key not in _QUANTIZATION_KEYS
+    return isinstance(value, dict) and is_part and key not in QUANTIZATION_KEYS
 
 
 def _sections(config: Config) -> Iterator[Config]:
@@ -126,8 +125,8 @@ def _set_label_count(config: Config, count: int) -> None:
 
 def _set_dtype(config: Config, dtype: object) -> None:
     for section in _sections(config):
-        for key in _DTYPE_KEYS:
-            if dtype and section.get(key) in _MODEL_DTYPES:
+        for key in DTYPE_KEYS:
+            if dtype and section.get(key) in DENSE_DTYPES:
                 section[key] = dtype
 
 
@@ -210,7 +209,7 @@ def _carry_over(described: Config, config: Config, keys: Collection[str]) -> Non
     """Give a config that was in the output those `keys` of the `described` one that it has too."""
     differing = []
     for key, value in described.items():
-        if key in _QUANTIZATION_KEYS or (key in keys and key in config):
+        if key in QUANTIZATION_KEYS or (key in keys and key in config):
             config[key] = value
         elif _is_section(key, value) and _is_section(key, config.get(key)):
             _carry_over(value, config[key], keys)

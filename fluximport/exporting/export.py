@@ -21,8 +21,10 @@ from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices
+from fluximport.loading.outputs import floating_dtype
 from fluximport.progress import byte_progress
 from fluximport.rules import Rule
+from fluximport.rules.layers.norm import COUNTER
 from fluximport.rules.values import Mismatch
 from fluximport.storage.output import Output, resolve_output
 from fluximport.tensors import LazyTensor, constant
@@ -77,7 +79,7 @@ def export_torch_ckpt(
     check_choices(unused, "error")
     output = resolve_output(path, reading_options.get("storage_options"))
     is_folder = _is_folder(output, max_shard_bytes, config)
-    wanted, changes = rounding.floating_dtype(dtype), _checked_config(config)
+    wanted, changes = floating_dtype(dtype), _checked_config(config)
     added = _checked_metadata(metadata, output, is_folder)
 
     def write(pairing: Pairing) -> None:
@@ -185,5 +187,5 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
 
 def _copied(name: str, tensor: LazyTensor) -> LazyTensor:
     """A template of shapes has no value for a batch norm's counter, which no rule imports."""
-    is_counter = tensor.problem is not None and name.rpartition(".")[2] == "num_batches_tracked"
+    is_counter = tensor.problem is not None and name.rpartition(".")[2] == COUNTER
     return constant(0, tensor.shape, tensor.dtype) if is_counter else tensor

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, PEFT_ROOT
 from fluximport.checkpoint.settings import read_settings
 from fluximport.errors import CheckpointError, warn
 from fluximport.exporting.companions import companion_files
@@ -17,8 +18,6 @@ from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
 
 ADAPTER = "adapter_model"
-ADAPTER_CONFIG = "adapter_config.json"
-PEFT_ROOT = "base_model.model."
 _TRANSFORMERS = "model"
 _DIFFUSERS = "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model"

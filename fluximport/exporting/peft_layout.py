@@ -8,9 +8,10 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint.adapters.peft import PEFT_ROOT
 from fluximport.exporting.config import Config
 from fluximport.exporting.lora import Update
-from fluximport.exporting.model_folder import PEFT_ROOT, model_folder
+from fluximport.exporting.model_folder import model_folder
 from fluximport.patterns import prefixes
 from fluximport.storage.local import LocalFolder
 from fluximport.tensors import LazyTensor, from_array

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from fluximport.checkpoint import read_state_dict
 from fluximport.errors import warn
-from fluximport.loading import outputs
 from fluximport.tensors import LazyTensor, is_floating, needs_whole_inputs, widened
 from fluximport.tensors.casts import is_lossless
 from fluximport.text import listing
@@ -16,12 +15,6 @@ from fluximport.text import listing
 _SAMPLE_ELEMENTS = 1 << 15
 # A rule that computes in float32 moves an untrained value by up to this share of its tensor's largest.
 _NOISE = 2.0**-20
-
-
-def floating_dtype(choice: Any) -> np.dtype[Any] | None:
-    """The `dtype=` of an export, which may be PyTorch's name for one."""
-    is_torch = type(choice).__module__ == "torch"
-    return outputs.floating_dtype(str(choice).removeprefix("torch.") if is_torch else choice)
 
 
 def cast(

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.tensors import LazyTensor, Strided, computed, widened
+from fluximport.tensors import LazyTensor, Strided, computed
+from fluximport.tensors.casts import widest_dtype
 
 # Deciding overlap exactly is NP-complete. Views that take more steps than this count as overlapping.
 _MOST_STEPS = 10**6
@@ -51,7 +52,7 @@ class SharedBytes:
                 views = [self._views[each] for each in sorted({name, *changed.keys() & others})]
                 inputs = [tensor for view in views for tensor in (view.tensor, changed.get(view.name, view.tensor))]
                 own = self._views[name].tensor
-                dtype = widened(np.empty(0, own.dtype)).dtype if own.dtype.kind not in "biu" else own.dtype
+                dtype = widest_dtype(own.dtype) if own.dtype.kind not in "biu" else own.dtype
                 result[name] = computed(partial(_store, views, name, dtype), inputs, own.shape, dtype, name=name)
         return result
 

@@ -16,7 +16,7 @@ _INDEX = ".index.json"
 # In transformers' and diffusers' order of preference.
 _SAFETENSORS_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.safetensors")
 _TORCH_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
-_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pkl")
 _NOT_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|(rng|random)_states?(_\d+)?)\.\w+")
 # Beside DeepSpeed's model file: its optimizer's parts, and the further ranks of ZeRO stage 3, which repeat the first.
@@ -37,7 +37,7 @@ def open_source(source: str | os.PathLike[str], storage_options: StorageOptions 
 
 def warn_of_adapter(folder: Folder, file: Storage) -> None:
     """Warn if the folder has an adapter beside `file`, which was chosen to stand for it."""
-    if not file.name.endswith(_ADAPTER_NAMES) and any(folder.map(folder.holds, _ADAPTER_NAMES)):
+    if not file.name.endswith(ADAPTER_WEIGHTS) and any(folder.map(folder.holds, ADAPTER_WEIGHTS)):
         cause = (
             "the folder has both a model and an adapter, and only the model is read. "
             f"Pass adapter={folder.name!r} to apply the adapter, or name {file.name} to read the model alone."

@@ -3,8 +3,8 @@
 import inspect
 from typing import Any, Literal, get_args
 
-from fluximport.checkpoint import open_checkpoint
-from fluximport.errors import RuleError
+from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.errors import CheckpointError, RuleError
 
 Unused = Literal["error", "warn", "ignore"]
 Missing = Literal["error", "keep"]
@@ -32,3 +32,8 @@ def checked_reading_options(options: dict[str, Any]) -> dict[str, Any]:
             f"{name}= is not an option of this function, nor a reading option ({', '.join(known)}).{advice}"
         )
     return options
+
+
+def require_weights(checkpoint: Checkpoint) -> None:
+    if not checkpoint:
+        raise CheckpointError(f"{checkpoint.source}: it holds no weights. `fluximport inspect --raw` lists it all.")

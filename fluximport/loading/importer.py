@@ -9,7 +9,14 @@ from fluximport.collector import collector_paused
 from fluximport.diagnostics.fixes import likely_fix
 from fluximport.diagnostics.messages import check, report_warnings
 from fluximport.errors import CheckpointError, warn
-from fluximport.loading.arguments import Missing, Unused, check_byte_count, check_choices, checked_reading_options
+from fluximport.loading.arguments import (
+    Missing,
+    Unused,
+    check_byte_count,
+    check_choices,
+    checked_reading_options,
+    require_weights,
+)
 from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
@@ -61,8 +68,7 @@ def plan_import(
     check_byte_count("max_host_bytes", max_host_bytes)
     checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
     try:
-        if not checkpoint:
-            raise CheckpointError(f"{checkpoint.source}: it holds no weights. `fluximport inspect --raw` lists it all.")
+        require_weights(checkpoint)
         target = None if like is None else target_of(like, mesh_of(sharding))
         matching = match(checkpoint, rules, target)
         outputs = Outputs(target, dtype, sharding)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from fluximport.checkpoint.precision import without_torch
 from fluximport.errors import Problem, RuleError, unsuited
 from fluximport.loading.placement import place
 from fluximport.rules.model import Slot
@@ -37,7 +38,7 @@ def floating_dtype(choice: Any) -> np.dtype[Any] | None:
     if choice is None:
         return None
     try:
-        dtype: np.dtype[Any] = np.dtype(choice)
+        dtype: np.dtype[Any] = np.dtype(without_torch(choice))
         if is_floating(dtype):
             return dtype
     except TypeError:

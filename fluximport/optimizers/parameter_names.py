@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from fluximport.errors import RuleError
 from fluximport.optimizers.torch_state import Parameter
+from fluximport.patterns import numbers_in
+from fluximport.rules.layers.norm import STATISTICS
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import format_shape, listing, printable
 
@@ -14,7 +16,6 @@ HOW_TO_NAME = (
     "[name[p] for group in optimizer.param_groups for p in group['params']]"
 )
 _BLOCK_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
-_BUFFERS = ("running_mean", "running_var")
 
 
 def check_names(
@@ -68,7 +69,7 @@ def names_from_shapes(
     candidates = _candidates(tensors)
     for shape, places in positions.items():
         fitting = sorted(name for name in candidates if tensors[name].shape == shape)
-        in_order = sorted(fitting, key=lambda name: [int(number) for number in _BLOCK_NUMBER.findall(name)])
+        in_order = sorted(fitting, key=numbers_in)
         is_one_series = len({_BLOCK_NUMBER.sub("0", name) for name in fitting}) == 1
         is_one_group = len({parameters[at].group for at in places}) == 1
         # A group may also be sorted by name, which puts block 10 before block 2.
@@ -86,7 +87,7 @@ def _candidates(tensors: Mapping[str, LazyTensor]) -> list[str]:
     return [
         name
         for name, tensor in tensors.items()
-        if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(_BUFFERS)
+        if first_names[tensor.identity] == name and is_floating(tensor.dtype) and not name.endswith(tuple(STATISTICS))
     ]
 
 

@@ -46,6 +46,8 @@ class _Fusion(Edit):
         sizes, groups, stored, axis = options
         if not isinstance(groups, str | None) and groups < 1:
             raise RuleError(f"{call}: groups= must be at least 1")
+        if groups is None and sizes is None:
+            raise RuleError(f"{call}: groups=None takes as many groups as fit, so it needs their sizes=")
         if not isinstance(axis, int | None):
             raise RuleError(f"{call}: axis= is one whole number")
         self._pattern = Pattern(pattern)
@@ -122,8 +124,6 @@ class _Split(_Fusion):
         super().__init__(options.call("split", name, into), name, options)
         if not isinstance(into, list | tuple) or not into or not options.has_sizes_for(len(into)):
             raise RuleError(f"{self!r}: `into` is a list of names, and sizes= has one positive size for each")
-        if options.groups is None and options.sizes is None:
-            raise RuleError(f"{self!r}: groups=None takes as many groups as fit, so it needs their sizes=")
         self._into = [Template(part, self._pattern) for part in into]
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:

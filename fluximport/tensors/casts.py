@@ -40,8 +40,12 @@ def is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     return source.kind in "biu" and target.kind in "biu" and bool(np.can_cast(source, target))
 
 
+def widest_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
 def widened(array: NDArray[Any]) -> NDArray[Any]:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return array.astype(widest_dtype(array.dtype))
 
 
 def common_dtype(dtypes: set[np.dtype[Any]]) -> np.dtype[Any] | None:

@@ -286,3 +286,10 @@ def test_the_commands_show_the_scheme_and_take_the_option(tmp_path, capsys):
     )
     wanted = {"params/q_proj/kernel": expected(QUANTIZED / "gptq_int4")[f"{Q}.weight"].T}
     assert_close(by_path(fx.load_params(tmp_path / "out.safetensors")), wanted)
+
+
+def test_dtype_options_take_pytorchs_dtypes():
+    folder = QUANTIZED / SAMPLES[0]
+    assert_close(fx.read_state_dict(folder, dequantize=torch.float32), expected(folder))
+    imported = fx.import_torch_ckpt({"w": np.float32([1.5])}, [fx.param("w")], dtype=torch.bfloat16)
+    assert imported["params"]["w"].dtype == jnp.bfloat16

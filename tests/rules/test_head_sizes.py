@@ -51,3 +51,11 @@ def test_concat_refuses_parts_in_another_ratio_than_the_sizes():
     state = {"q": np.zeros(16, np.float32), "k": np.zeros(4, np.float32)}
     with pytest.raises(fx.RuleError, match="do not add up"):
         fx.import_torch_ckpt(state, [fx.concat(["q", "k"], "qk", sizes=[4, 2], groups=None), fx.param("qk")])
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda **o: fx.split("a", ["b", "c"], **o), lambda **o: fx.concat(["b", "c"], "a", **o)]
+)
+def test_as_many_groups_as_fit_need_their_sizes(rule):
+    with pytest.raises(fx.RuleError, match="needs their sizes="):
+        rule(groups=None)

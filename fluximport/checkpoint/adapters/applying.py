@@ -13,7 +13,7 @@ from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, rea
 from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer
 from fluximport.checkpoint.adapters.merged import Factors, factors_of, recast
 from fluximport.checkpoint.adapters.orientation import oriented
-from fluximport.checkpoint.adapters.peft import CONFIG, read_peft
+from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, read_peft
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.replacing import replaced
@@ -38,9 +38,9 @@ class OpenedAdapter:
 def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor]) -> OpenedAdapter:
     if is_kohya(tensors):
         return OpenedAdapter(opened, read_kohya(tensors))
-    if (config := read_settings(opened.folder, CONFIG)) is None:
+    if (config := read_settings(opened.folder, ADAPTER_CONFIG)) is None:
         raise Refusal(
-            f"it is not a kohya file, and has no {CONFIG} beside it to give the adapter's scale. "
+            f"it is not a kohya file, and has no {ADAPTER_CONFIG} beside it to give the adapter's scale. "
             "adapter= takes a folder that PEFT saved, or a kohya file."
         )
     adapter = read_peft(tensors, config)

@@ -10,10 +10,8 @@ from fluximport.checkpoint.settings import Settings
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-
-_PREFIX = "base_model.model."
+ADAPTER_CONFIG = "adapter_config.json"
+PEFT_ROOT = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector)(?:\.weight)?", re.DOTALL)
 _HANDLED = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"),
@@ -30,7 +28,7 @@ _INITIALIZATIONS = [True, False, "gaussian", "eva", "orthogonal"]
 
 
 def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> Adapter:
-    settings = Settings(config, f"{CONFIG}: ")
+    settings = Settings(config, f"{ADAPTER_CONFIG}: ")
     _check_options(settings)
     is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
     adapter = Adapter(extra_prefixes=_outer_prefixes, is_language_model=is_language_model)
@@ -38,7 +36,7 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> A
     copies: dict[str, Replacement] = {}
     saved = tuple(settings.names("modules_to_save"))
     for label, tensor in tensors.items():
-        name = label.removeprefix(_PREFIX)
+        name = label.removeprefix(PEFT_ROOT)
         if factor := _FACTOR.fullmatch(name):
             if modules.setdefault(factor[1], {}).setdefault(factor[2], tensor) is not tensor:
                 raise Refusal(f"{label} is in the adapter under two names")
@@ -78,7 +76,7 @@ def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> 
     roles = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
     roles += ["lora_magnitude_vector"] * settings.flag("use_dora")
     for role in sorted(factors.keys() ^ set(roles)):
-        fault = "is missing" if role in roles else f"is there, but {CONFIG} does not call for it (see use_dora)"
+        fault = "is missing" if role in roles else f"is there, but {ADAPTER_CONFIG} does not call for it (see use_dora)"
         raise Refusal(f"{module}.{role} {fault}")
     down, up, magnitude = factors[roles[0]], factors[roles[1]], factors.get("lora_magnitude_vector")
     rank = rank_of(module, down, up)

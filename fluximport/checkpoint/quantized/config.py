@@ -19,6 +19,8 @@ from fluximport.formats.dtypes import name_of, named
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+DTYPE_KEYS = ("dtype", "torch_dtype")
 _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
@@ -37,9 +39,7 @@ class QuantizationConfig:
     def __init__(self, config: Mapping[str, Any]) -> None:
         top = Settings(config, "config.json: ")
         self._levels = [top, top.section("text_config")] if isinstance(top.get("text_config"), dict) else [top]
-        sections = (
-            level.section(key) for key in ("quantization_config", "compression_config") for level in self._levels
-        )
+        sections = (level.section(key) for key in QUANTIZATION_KEYS for level in self._levels)
         self.settings = next((section for section in sections if section.values), None)
 
     def describe(self) -> str | None:
@@ -54,7 +54,7 @@ class QuantizationConfig:
     def model_dtype(self, tensors: Mapping[str, LazyTensor]) -> np.dtype[Any]:
         """The dtype that the config names, or else that of most of the floating values in the file."""
         for level in self._levels:
-            for key in ("dtype", "torch_dtype"):
+            for key in DTYPE_KEYS:
                 if (name := str(level.get(key)).removeprefix("torch.")) in DENSE_DTYPES:
                     return named(name)
         sizes = Counter({"float32": 0})

@@ -36,7 +36,7 @@ def path_of(cell: Cell) -> list[str]:
     return dotted(".".join(cell.slot.places[0])).split(".")
 
 
-def entries_of(recipes: Mapping[Cell, Recipe]) -> list[Entry]:
+def entries_for(recipes: Mapping[Cell, Recipe]) -> list[Entry]:
     entries = []
     for cell, recipe in recipes.items():
         if (source := recipe.source) is None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fluximport.text import string_literal
+
 
 class Code(str):
     """Python that is written as it stands. It never holds a name from a file."""
@@ -51,8 +53,7 @@ def literal(value: Any, names: tuple[str, ...] = ()) -> str:
     if isinstance(value, Name):
         return literal(names[value.at])
     if isinstance(value, str):
-        text = ascii(value)
-        return text if '"' in value or "'" in value else f'"{text[1:-1]}"'
+        return string_literal(value)
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{literal(key)}: {literal(item, names)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

@@ -11,7 +11,7 @@ from fluximport.discovery.recipes import Recipe, names_in
 from fluximport.discovery.writing.captures import Merger
 from fluximport.discovery.writing.claims import claim_lines, whole_layers
 from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines, unused_names
-from fluximport.discovery.writing.entries import Entry, entries_of, path_of, stack_lines
+from fluximport.discovery.writing.entries import Entry, entries_for, path_of, stack_lines
 from fluximport.discovery.writing.lines import Line
 from fluximport.patterns import Pattern, join
 from fluximport.rules import Rule
@@ -69,7 +69,7 @@ def write_rules(
     get explicit steps.
     """
     paths = [dotted(".".join(slot.places[0])) for slot in model.slots if slot.places]
-    entries = entries_of(recipes)
+    entries = entries_for(recipes)
     stacks = stack_lines(entries, paths)
     spelled = {
         e for e in entries if any(n in spelled_out or n.rpartition(".")[0] in spelled_out for n in names_in(e.source))

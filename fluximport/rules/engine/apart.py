@@ -24,10 +24,16 @@ def keep_apart(request: Request, codes: KeepCodes, assembled: Assembled) -> Asse
     if not (codes.rules or rules or request.factors):
         return assembled
     # Without an adapter, a lora rule has nothing to do, so that one list serves the base and the export too.
-    assembled.matched.update(rule for rule in rules if rule_for([rule], list(request.factors or request.tensors)))
-    assembled.matched.update(codes.matched)
-    stage = _Stage(request, codes, assembled)
-    return replace(assembled, leaves=[new for leaf in assembled.leaves for new in stage.leaves_for(leaf)])
+    matched = {rule for rule in rules if rule_for([rule], list(request.factors or request.tensors))}
+    result = replace(
+        assembled,
+        matched=assembled.matched | matched | codes.matched,
+        problems=list(assembled.problems),
+        must_agree=list(assembled.must_agree),
+        settled=set(assembled.settled),
+    )
+    stage = _Stage(request, codes, result)
+    return replace(result, leaves=[new for leaf in assembled.leaves for new in stage.leaves_for(leaf)])
 
 
 def factor_slots(matching: Matching) -> dict[Slot, tuple[Slot, Slot]]:

@@ -38,6 +38,13 @@ def tensor_of(module: Module, layer: str, kind: str) -> str | None:
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
+def projection_names(module: Module) -> tuple[Sequence[str], str] | None:
+    """The `qkv` and the `out` of a PyTorch attention module that has the usual names."""
+    qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
+    out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
+    return None if qkv is None else (qkv, out)
+
+
 @dataclass(frozen=True)
 class AttentionConversion(Conversion):
     qkv: Sequence[str]
@@ -208,11 +215,9 @@ class Attention(Layer):
     classes = ("flax.linen.MultiHeadDotProductAttention", "flax.nnx.MultiHeadAttention")
 
     def infer(self, module: Module) -> list[Claim]:
-        qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
-        if qkv is None:
+        if (names := projection_names(module)) is None:
             return []
-        out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
-        claims = list(AttentionConversion(qkv, out)(module))
+        claims = list(AttentionConversion(*names)(module))
         for name in module.took:
             require_known_orientation(module, module.scope.values[name], "an fx.attention rule")
         return claims

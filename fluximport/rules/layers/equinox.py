@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from fluximport.patterns import as_pattern, join
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.attention import tensor_of
+from fluximport.rules.layers.attention import projection_names, tensor_of
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.embedding import Embedding
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import Claim, Module, require_rank
 from fluximport.rules.layers.linear import Linear, require_known_orientation
 from fluximport.rules.layers.norm import BatchNorm, Norm
-from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import reshape, transpose
@@ -214,10 +213,9 @@ class EquinoxAttention(Layer):
     classes = _in_equinox("MultiheadAttention")
 
     def infer(self, module: Module) -> Iterator[Claim]:
-        qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
-        if qkv is None:
+        if (names := projection_names(module)) is None:
             return
-        out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
+        qkv, out = names
         weights = self._projections(module, qkv, out, "weight")
         # PyTorch's layer fuses its biases even where its weights differ in width.
         biases = self._projections(module, ("in_proj",) if module.peek("in_proj_bias") else qkv, out, "bias")

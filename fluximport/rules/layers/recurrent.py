@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 from fluximport.errors import RuleError
-from fluximport.patterns import join, prefixes
+from fluximport.patterns import join, numbers_in, prefixes
 from fluximport.rules.fusion import cut
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import (
@@ -146,7 +146,7 @@ class _RecurrentConversion(Conversion):
                     f"({', '.join('/'.join(node.path) for node in found)}). "
                     + ("Number them in order." if self.gates == 1 else f"Say where each goes, as in {rule}.")
                 )
-            paths.sort(key=lambda path: [int(number) for number in re.findall(r"\d+", path)])
+            paths.sort(key=numbers_in)
         return [by_direction[cell.direction][cell.layer] for cell in cells]
 
 

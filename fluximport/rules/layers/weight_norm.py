@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.model import Model, Path, Slot
+from fluximport.rules.steps.arithmetic import lengths_along
 from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor, computed, widened
 
@@ -61,12 +62,8 @@ class WeightNormWrapper(Layer):
         )
 
 
-def _lengths(kernel: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
-    return np.asarray(np.sqrt(np.square(widened(kernel)).sum(axes, keepdims=True)))
-
-
 def _rescaled(kernel: NDArray[Any], axes: tuple[int, ...], wanted: Any) -> NDArray[Any]:
-    lengths = _lengths(kernel, axes)
+    lengths = lengths_along(kernel, axes)
     return np.asarray(
         widened(kernel) * np.broadcast_to(wanted, lengths.size).reshape(lengths.shape) / np.where(lengths, lengths, 1)
     )
@@ -88,7 +85,7 @@ class _Lengths(Operation):
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         shape = [size for axis, size in enumerate(inputs[0].shape) if axis not in self._axes]
         return computed(
-            lambda kernel: _lengths(kernel, self._axes).reshape(shape),
+            lambda kernel: lengths_along(kernel, self._axes).reshape(shape),
             inputs,
             shape,
             inputs[0].dtype,
@@ -114,7 +111,7 @@ class _UnitLength(Operation):
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         if not np.allclose(
-            _lengths(inputs[0].read(), self.axes),
+            lengths_along(inputs[0].read(), self.axes),
             1,
             rtol=0,
             atol=_UNIT_TOLERANCE * (inputs[0].dtype.itemsize < 4) + 1e-5,

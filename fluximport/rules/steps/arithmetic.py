@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError, warn
 from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor, computed, concatenate, constant, elementwise, regionwise, stack, widened
+from fluximport.tensors.casts import widest_dtype
 from fluximport.text import format_shape
 
 
@@ -61,7 +62,7 @@ class BiasSum(Operation):
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         if inputs[0].shape != inputs[1].shape:
             raise Mismatch(f"cannot add {format_shape(inputs[0].shape)} and {format_shape(inputs[1].shape)}")
-        wide = _wide_dtype(inputs[0])
+        wide = widest_dtype(inputs[0].dtype)
         terms = [tensor.astype(wide) for tensor in inputs]
         return elementwise(np.add, terms, inputs[0].dtype, held=wide, name="a summed bias")
 
@@ -112,13 +113,13 @@ class WeightNorm(Operation):
         axes = self._axes(direction, length)
 
         def combine(v: NDArray[Any], g: NDArray[Any]) -> NDArray[Any]:
-            norm = _norm(v, axes)
+            norm = lengths_along(v, axes)
             if not norm.all():
                 raise RuleError("a weight-normed tensor has a direction of length zero, so it has no value")
             return np.asarray(v * (g / norm))
 
-        wide = _wide_dtype(direction)
-        operands = [direction.astype(wide), length.astype(_wide_dtype(length))]
+        wide = widest_dtype(direction.dtype)
+        operands = [direction.astype(wide), length.astype(widest_dtype(length.dtype))]
         return _by_rows(combine, operands, axes, direction.dtype, wide)
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
@@ -126,10 +127,10 @@ class WeightNorm(Operation):
 
         def direction(w: NDArray[Any]) -> NDArray[Any]:
             # Any direction serves for a length of zero, except zero itself.
-            return np.where(_norm(w, axes) > 0, w, np.ones_like(w))
+            return np.where(lengths_along(w, axes) > 0, w, np.ones_like(w))
 
         # Tiles are sized by their results, so each length is repeated for all the elements that it is the norm of.
-        lengths = _by_rows(lambda w: np.broadcast_to(_norm(w, axes), w.shape), [result], axes, wide, wide)
+        lengths = _by_rows(lambda w: np.broadcast_to(lengths_along(w, axes), w.shape), [result], axes, wide, wide)
         first = [slice(1 if axis in axes else None) for axis in range(result.ndim)]
         return [
             _by_rows(direction, [result], axes, result.dtype, result.dtype),
@@ -177,9 +178,5 @@ def _by_rows(
     )
 
 
-def _wide_dtype(tensor: LazyTensor) -> np.dtype[Any]:
-    return widened(np.empty(0, tensor.dtype)).dtype
-
-
-def _norm(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
+def lengths_along(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
     return np.asarray(np.sqrt(np.square(np.abs(widened(values))).sum(axes, keepdims=True)))
