@@ -30,11 +30,12 @@ def safetensors_kind(description: str, format_name: str) -> Kind:
 
 @dataclass(frozen=True)
 class TableFile:
-    """A table with a row for each subject, whose other columns all match the regular expression `columns`."""
+    """A table with a row for each subject. Its columns are the id, those in `leading`, and some that match `others`."""
 
     file: Output
     description: str
-    columns: str
+    leading: tuple[str, ...]
+    others: str
 
     @property
     def kind(self) -> Kind:
@@ -47,17 +48,18 @@ class TableFile:
     def _has_our_header(self, old: Output) -> bool:
         line = old.read_bytes(1 << 17).split(b"\n")[0].split(b"\r")[0].decode(errors="replace")
         names = next(csv.reader([line], delimiter=self._separator), [])
+        first = ["participant_id", *self.leading]
         # The last name of a long line may be cut short.
-        ours = [re.fullmatch(self.columns, name) for name in names[1:4096]]
-        return names[:1] == ["participant_id"] and bool(ours) and all(ours)
+        ours = [re.fullmatch(self.others, name) for name in names[len(first) : 4096]]
+        return names[: len(first)] == first and bool(ours) and all(ours)
 
     def check(self) -> None:
         self.file.check_file(self.kind)
 
-    def write(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def write(self, others: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._separator, lineterminator="\n")
-        for row in (["participant_id", *header], *rows):
+        for row in (["participant_id", *self.leading, *others], *rows):
             # A spreadsheet must not run a name as a formula.
             writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row)
         with self.file.write(self.kind) as stream:

@@ -22,6 +22,7 @@ from brainharmony.study.predict import prediction_table
 from fluximport.storage.output import resolve_output
 from tests.brainharmony.cohorts import EMBED, T1_CHECKPOINT, write_cohort
 from tests.brainharmony.samples import REFERENCE, RELEASED, TABLES, assert_close
+from tests.storage.contents import contents_of
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "tests" / "released" / "study"
@@ -98,8 +99,8 @@ def study(tmp_path):
         yield
 
 
-def finetune(*extra):
-    words = "finetune harmonizer.safetensors embeddings --participants participants.tsv --label group --out paused"
+def finetune(*extra, harmonizer="harmonizer.safetensors"):
+    words = f"finetune {harmonizer} embeddings --participants participants.tsv --label group --out paused"
     return main([*words.split(), *"--folds 2 --steps 3 --batch-size 1 --learning-rate 0.05".split(), *extra])  # noqa: SIM905
 
 
@@ -113,8 +114,19 @@ def assert_predicts_as_released(path):
         assert_close(float(ours[name]["p_patient"]), float(row["p_patient"]), 1e-4)
 
 
-def test_a_released_study_resumes_and_its_classifier_predicts(study, capsys):
-    assert finetune() == 0
+def test_a_released_study_resumes_among_other_files_and_its_classifier_predicts(study, capsys, monkeypatch):
+    for name in ("notes.txt", ".hidden", "study.json.old", "state/notes.txt", "state/best/_METADATA", "state/1.bak/a"):
+        Path("paused", name).parent.mkdir(exist_ok=True)
+        Path("paused", name).write_text(name)
+    Path("hard link").hardlink_to("paused/study.json")
+    Path("link").symlink_to("paused")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    before = contents_of(Path())
+    assert finetune("--out=~/link/", "--save-every=1") == 0
+    after = contents_of(Path())
+    changed = {re.sub("(state/[0-9])/.*", r"\1", name) for name, _ in before.items() ^ after.items()}
+    own = ("classifier.safetensors", "predictions.tsv", "study.json", "state/1", "state/2", "state/3")
+    assert changed == {f"paused/{name}" for name in own}
     assert re.findall(r"step (\d)/3", capsys.readouterr().out) == ["2", "3"]
     assert_predicts_as_released("paused/predictions.tsv")
     assert predict() == 0
@@ -150,17 +162,51 @@ def test_unlike_embeddings_are_refused_by_training_and_prediction(study, capsys)
     assert "mixes unlike embeddings" in capsys.readouterr().err
 
 
-def test_predictions_do_not_replace_the_participants(study, capsys):
+@pytest.mark.parametrize("columns", ["age\tgroup", "label", "p_factor", "label\theld_out"])
+def test_predictions_do_not_replace_the_participants(study, capsys, columns):
+    Path("participants.tsv").write_text(text := f"participant_id\t{columns}\n")
     assert predict(out="participants.tsv") == 1
     assert "is not a table of predictions" in capsys.readouterr().err
-    assert Path("participants.tsv").read_bytes() == (SAMPLE / "participants.tsv").read_bytes()
+    assert Path("participants.tsv").read_text() == text
+
+
+def assert_finetune_changes_nothing(capsys, message, *extra, **options):
+    before = contents_of(Path())
+    assert finetune(*extra, **options) == 1
+    assert message in capsys.readouterr().err
+    assert contents_of(Path()) == before
+
+
+@pytest.mark.parametrize("name", ["study.json", "predictions.tsv", "classifier.safetensors", "state", "state/1/a.txt"])
+def test_a_study_replaces_no_other_file_of_its_names(study, capsys, name):
+    Path("new", name).parent.mkdir(parents=True)
+    Path("new", name).write_text("participant_id\tlabel\nsub-01\tpatient\n")
+    assert_finetune_changes_nothing(capsys, f"new/{name.split('/')[0]}: ", "--out=new")
+
+
+def test_a_record_that_cannot_be_replaced_is_refused_before_training(study, capsys):
+    record = Path("paused/study.json")
+    record.write_text(json.dumps(json.loads(record.read_text()), sort_keys=True))
+    assert_finetune_changes_nothing(capsys, "is not the record of a study")
+
+
+def test_another_fold_leaves_the_results_of_a_study_whose_weights_are_gone(study, capsys):
+    Path("finished/classifier.safetensors").unlink()
+    assert_finetune_changes_nothing(capsys, "holds another run", "--out=finished", "--fold=2", "--stop-after=1")
+
+
+def test_a_harmonizer_of_another_size_starts_no_study(study, capsys):
+    model, variables = bh.load_harmonizer("harmonizer.safetensors")
+    shorter = {**variables["params"], "pos_embed": variables["params"]["pos_embed"][:, :-1]}
+    bh.save_checkpoint(model.clone(tokens=model.tokens - 1), {"params": shorter}, "shorter.safetensors")
+    assert_finetune_changes_nothing(capsys, "the model takes", "--out=new", harmonizer="shorter.safetensors")
 
 
 @pytest.mark.parametrize("name", ["out.tsv", "out.csv"])
 def test_a_table_replaces_itself_and_holds_no_formula(tmp_path, name):
     for _ in range(2):
-        prediction_table(resolve_output(tmp_path / name)).write(["predicted", 'p_a, "b"'], [["sub-01", "=A1", -0.5]])
-    assert re.split("[,\t]", (tmp_path / name).read_text().splitlines()[1]) == ["sub-01", "'=A1", "-0.5"]
+        prediction_table(resolve_output(tmp_path / name)).write(['p_a, "b"'], [["sub-01", "=A1", "b", "no", -0.5]])
+    assert re.split("[,\t]", (tmp_path / name).read_text().splitlines()[1]) == ["sub-01", "'=A1", "b", "no", "-0.5"]
 
 
 def test_the_folds_share_out_every_subject_and_every_class():

@@ -34,7 +34,7 @@ class Subject:
 
 
 def feature_table(file: Output) -> TableFile:
-    return TableFile(file, "a table of features", "(?:fmri|t1)_[0-9]+")
+    return TableFile(file, "a table of features", (), "(?:fmri|t1)_[0-9]+")
 
 
 def region_names(metadata: Mapping[str, str], file: str) -> Names:

@@ -52,10 +52,11 @@ def finetune(
     """Train on all subjects but those of one fold, and return the scores on those. A paused run has none."""
     folder = resolve_output(out)
     saved, predictions = folder / "classifier.safetensors", prediction_table(folder / "predictions.tsv")
-    state = folder / "state"
+    state, record_file = folder / "state", folder / "study.json"
     state.run_folder()
     saved.check_file(CHECKPOINT)
     predictions.check()
+    record_file.check_file(_RECORD)
 
     cohort = Cohort(resolve_output(embeddings))
     samples = cohort.samples()
@@ -70,6 +71,8 @@ def finetune(
     model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=len(classes), seed=seed)
     model = model.clone(class_names=tuple(classes))
     inputs = [(sample, classes.index(labels[subject])) for subject in trained for sample in samples[subject]]
+    # A harmonizer that does not fit the embeddings is refused before anything is written.
+    cohort.read([inputs[0][0]], model)
     settings = {
         "label": label,
         "fold": f"{fold} of {folds}",
@@ -78,13 +81,13 @@ def finetune(
         "embeddings": text_id(json.dumps([cohort.settings, *map(cohort.contents, labels)])),
         "labels": text_id(json.dumps(labels)),
     }
-    if is_started := saved.exists() or any(map(str.isdecimal, state.entries())):
+    if is_started := saved.exists() or predictions.file.exists() or any(map(str.isdecimal, state.entries())):
         _require_the_same_study(folder, settings)
     record = {**_FORMAT, "settings": settings, "classes": classes, "embeddings": cohort.settings}
     record |= {"trained": [cohort.subjects[subject].name for subject in trained]}
     record |= {"held_out": [cohort.subjects[subject].name for subject in held_out]}
     if not is_started:
-        _write_record(folder, record)
+        _write_record(record_file, record)
 
     def batches(step: int) -> dict[str, Any]:
         # Each pass over the data has its own order, which only the seed decides.
@@ -116,7 +119,7 @@ def finetune(
     }
     write_checkpoint(model, variables, saved, origin)
     scores = write_predictions(predictions, model, variables, cohort, {s: samples[s] for s in held_out}, labels, {})
-    _write_record(folder, record | {"scores": scores})
+    _write_record(record_file, record | {"scores": scores})
     return scores
 
 
@@ -159,6 +162,6 @@ def _require_the_same_study(folder: Output, settings: dict[str, Any]) -> None:
         raise InputError(f"{folder}: it holds another run: {changes}. Give each fold and each study its own --out")
 
 
-def _write_record(folder: Output, record: dict[str, Any]) -> None:
-    with (folder / "study.json").write(_RECORD) as stream:
+def _write_record(file: Output, record: dict[str, Any]) -> None:
+    with file.write(_RECORD) as stream:
         stream.write(json.dumps(record, indent=2).encode() + b"\n")

@@ -86,7 +86,7 @@ def _held_out(cohort: Cohort, subjects: list[str], stored: Mapping[str, str], cl
 
 
 def prediction_table(file: Output) -> TableFile:
-    return TableFile(file, "a table of predictions", "predicted|label|held_out|p_.+")
+    return TableFile(file, "a table of predictions", ("predicted", "label", "held_out"), "p_.+")
 
 
 def write_predictions(
@@ -116,7 +116,7 @@ def write_predictions(
         if not np.isfinite(mean).all():
             raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
         rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out.get(subject, "yes"), *mean])
-    table.write(["predicted", "label", "held_out", *(f"p_{name}" for name in classes)], rows)
+    table.write([f"p_{name}" for name in classes], rows)
     if not (scored := [subject for subject in samples if subject in labels and held_out.get(subject) != "no"]):
         return {}
     truth = np.array([classes.index(labels[subject]) for subject in scored])
