@@ -16,6 +16,7 @@ from flax import linen, nnx
 
 import brainharmony as bh
 import fluximport as fx
+from brainharmony.cli import main as brainharmony_main
 from fluximport.cli.main import main
 from tests.brainharmony.samples import REFERENCE, RELEASED, TABLES
 from tests.storage.contents import contents_of
@@ -24,6 +25,7 @@ from tests.support import normal
 PARAMS, RULES = {"fc": {"kernel": normal(2, 3), "bias": normal(3)}}, [fx.linear("fc")]
 STATE = {"fc.weight": normal(3, 2), "fc.bias": normal(3)}
 INPUTS = Path("../inputs")
+STUDY = Path(__file__).parents[1] / "released" / "study"
 REFUSALS = (fx.CheckpointError, bh.InputError)
 
 
@@ -35,8 +37,8 @@ class Writer(NamedTuple):
     cases: int = 12
 
 
-def command(*arguments):
-    if main([str(argument) for argument in arguments]):
+def command(*arguments, run=main):
+    if run([str(argument) for argument in arguments]):
         raise fx.CheckpointError("the command refused")
 
 
@@ -74,6 +76,11 @@ def embed(path):
     bh.embed(REFERENCE / RELEASED, INPUTS / "scan.csv", tr=0.735, out=path, heads=4, **TABLES)
 
 
+def predict(path):
+    arguments = (STUDY / "finished/classifier.safetensors", STUDY / "embeddings")
+    command("predict", *arguments, "--out", path, run=brainharmony_main)
+
+
 @functools.cache
 def discovery():
     layer, x = torch.nn.Linear(3, 2).eval(), torch.from_numpy(normal(4, 3))
@@ -82,6 +89,7 @@ def discovery():
     )
 
 
+# `brainharmony finetune` is too slow to repeat here, so tests/brainharmony/test_study.py checks it.
 WRITERS = {
     "save_params to a file": Writer("out.safetensors", "params", lambda path: fx.save_params(PARAMS, path)),
     "save_params to a folder": Writer("out", "orbax", lambda path: fx.save_params(PARAMS, path)),
@@ -99,6 +107,7 @@ WRITERS = {
     "fluximport diff": Writer("out.png", "plot", diff_plot, 4),
     "bh.save_checkpoint": Writer("out.pth", "state dict", lambda path: bh.save_checkpoint(*classifier(), path), 6),
     "bh.embed": Writer("out", "embeddings", embed, 6),
+    "brainharmony predict": Writer("out.tsv", "predictions", predict, 6),
 }
 SPELLINGS = [
     "{name}",
