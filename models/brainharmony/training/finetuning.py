@@ -11,7 +11,7 @@ import optax
 from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
 from brainharmony.nn.harmonizer import Classifier, Harmonizer
-from brainharmony.training.loop import Batch, Batches, Run, fit, matrices, warmup_cosine
+from brainharmony.training.loop import Batch, Batches, Run, adamw, fit
 
 
 def start_classifier(
@@ -55,7 +55,7 @@ def finetune_classifier(
     """
     if not 0 <= label_smoothing < 1:
         raise InputError(f"label_smoothing is {label_smoothing}, but must be a share from 0 to below 1")
-    optimizer = optax.adamw(warmup_cosine(learning_rate, run.steps), weight_decay=weight_decay, mask=matrices)
+    optimizer = adamw(learning_rate, weight_decay, run.steps)
 
     def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
         def mean_loss(params: Any) -> jax.Array:

@@ -50,14 +50,14 @@ class Run:
                 raise InputError(f"{name} is {value}, but must be at least 1")
 
 
-def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
-    """Rise over the first tenth of the run, then fall toward zero. No step has a rate of zero."""
+def adamw(peak: float, weight_decay: float, steps: int) -> optax.GradientTransformation:
+    """The rate rises over the first tenth of the run, then falls toward zero. No step has a rate of zero."""
     warmup = steps // 10
-    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+    rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+    return optax.adamw(rate, weight_decay=weight_decay, mask=_matrices)
 
 
-def matrices(params: Any) -> Any:
-    """Mark what weight decay applies to."""
+def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
 from brainharmony.nn.jepa import Jepa
-from brainharmony.training.loop import Batch, Batches, Run, fit, matrices, warmup_cosine
+from brainharmony.training.loop import Batch, Batches, Run, adamw, fit
 
 
 def random_masks(
@@ -55,7 +55,7 @@ def train_jepa(
         weight_decay: For matrices only.
         momentum: The target encoder's share of itself at the first step. It rises linearly toward 1.
     """
-    optimizer = optax.adamw(warmup_cosine(learning_rate, run.steps), weight_decay=weight_decay, mask=matrices)
+    optimizer = adamw(learning_rate, weight_decay, run.steps)
 
     def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
         def mean_loss(online: Any) -> jax.Array:
