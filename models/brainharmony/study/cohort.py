@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,29 +53,32 @@ class Cohort:
             raise InputError(f"{folder}: it holds no embeddings; make them with `brainharmony embed`")
         self.subjects: dict[str, Subject] = {}
         self.settings: dict[str, dict[str, Any]] = {}
-        firsts: dict[Any, str] = {}
+        first_of_modality: dict[str, str] = {}
+        first_of_scan: dict[tuple[str, str], str] = {}
         for name, stored in self.metadata.items():
             modality, settings = stored.get("modality", "fmri"), _settings(stored, name)
+            first = first_of_modality.setdefault(modality, name)
             if changes := differences(self.settings.setdefault(modality, settings), settings):
                 raise InputError(
-                    f"{folder}: it mixes unlike embeddings. From {firsts[modality]} to {name}: {changes}. "
+                    f"{folder}: it mixes unlike embeddings. From {first} to {name}: {changes}. "
                     "Embed all scans alike, or keep each kind in its own folder"
                 )
-            firsts.setdefault(modality, name)
             stem = name.removesuffix(".safetensors")
             subject = stored.get("subject") or ScanPath.of(f"/{name}").subject or stem
-            if (first := firsts.setdefault((subject, stored.get("place_id", name)), name)) != name:
+            if (first := first_of_scan.setdefault((subject, stored.get("place_id", name)), name)) != name:
                 raise InputError(f"{folder}: {first} and {name} claim to be one scan of {subject}; remove one")
             entry = self.subjects.setdefault(subject_key(subject), Subject(subject, defaultdict(list)))
             entry.files[modality].append(name)
         self.subjects = dict(sorted(self.subjects.items()))
         self.modalities = [modality for modality in _MODALITIES if modality in self.settings]
-        for name, problem in out_of_order(
-            {name: region_names(old, name) for name, old in self.metadata.items()}
-        ).items():
+        self._orders = {name: region_names(stored, name) for name, stored in self.metadata.items()}
+        for name, problem in out_of_order(self._orders).items():
             raise InputError(f"{folder / name}: {problem}")
         if "checkpoint" not in self.settings.get("fmri", {"checkpoint": ""}):
             warnings.warn(f"{folder}: its embeddings record no checkpoint, so a mix would go unnoticed", stacklevel=2)
+
+    def names(self, subjects: Iterable[str]) -> list[str]:
+        return [self.subjects[subject].name for subject in subjects]
 
     def write_features(self, table: TableFile) -> None:
         """Write each subject's pooled vectors, averaged over its scans. An absent modality is `n/a`."""
@@ -122,7 +125,7 @@ class Cohort:
 
     def region_order(self) -> Names:
         """The region names that most scans have, if any has names."""
-        orders = Counter(filter(None, (region_names(stored, name) for name, stored in self.metadata.items())))
+        orders = Counter(filter(None, self._orders.values()))
         return next((names for names, _ in orders.most_common(1)), ())
 
     def content_ids(self, subject: str, modality: str | None = None) -> set[str]:

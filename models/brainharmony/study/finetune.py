@@ -65,7 +65,7 @@ def finetune(
     held_out = held_out_subjects(labels, folds, fold, seed)
     trained = [subject for subject in labels if subject not in held_out]
     scans = {content for subject in trained for content in cohort.content_ids(subject)}
-    if copies := [cohort.subjects[subject].name for subject in held_out if cohort.content_ids(subject) & scans]:
+    if copies := cohort.names(subject for subject in held_out if cohort.content_ids(subject) & scans):
         raise InputError(f"{embeddings}: {listing(copies)} would be held out, but a training subject has the same scan")
 
     model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=len(classes), seed=seed)
@@ -84,8 +84,7 @@ def finetune(
     if is_started := saved.exists() or predictions.file.exists() or any(map(str.isdecimal, state.entries())):
         _require_the_same_study(folder, settings)
     record = {**_FORMAT, "settings": settings, "classes": classes, "embeddings": cohort.settings}
-    record |= {"trained": [cohort.subjects[subject].name for subject in trained]}
-    record |= {"held_out": [cohort.subjects[subject].name for subject in held_out]}
+    record |= {"trained": cohort.names(trained), "held_out": cohort.names(held_out)}
     if not is_started:
         _write_record(record_file, record)
 
@@ -134,7 +133,7 @@ def held_out_subjects(labels: Mapping[str, str], folds: int, fold: int, seed: in
 def _labels_of(cohort: Cohort, subjects: list[str], participants: Source, column: str) -> dict[str, str]:
     listed = read_labels(participants, column)
     labels = {subject: listed[subject] for subject in subjects if subject in listed}
-    unlabelled = listing(cohort.subjects[subject].name for subject in subjects if subject not in listed)
+    unlabelled = listing(cohort.names(subject for subject in subjects if subject not in listed))
     if not labels:
         raise InputError(
             f"{participants}: it labels {listing(listed) or 'nobody'}, but the embeddings are of {unlabelled}"

@@ -59,14 +59,14 @@ def predict(
         raise InputError(f"{embeddings}: {problem}")
     samples = cohort.samples()
     held_out = _held_out(cohort, list(samples), stored, classifier)
-    if namesakes := [cohort.subjects[subject].name for subject in samples if held_out[subject] == "unknown"]:
+    if namesakes := cohort.names(subject for subject in samples if held_out[subject] == "unknown"):
         warnings.warn(
             f"{listing(namesakes)}: subjects of these names were trained on, with other scans. If they are the same "
             "people, their predictions and any scores are too good",
             stacklevel=2,
         )
     seen = {subject for subject in samples if held_out[subject] == "no"}
-    if labels and (unlabelled := [cohort.subjects[subject].name for subject in samples if subject not in labels]):
+    if labels and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
         note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
     if labels and not labels.keys() & samples.keys() - seen:
         note(f"{participants} labels no subject that was held out, so there are no scores")

@@ -50,7 +50,9 @@ def name_outputs(scans: Sequence[ScanFile], earlier: Mapping[str, Metadata], tak
         if scan not in names:
             label = scan.place.label
             stems = [label, f"{scan.place.root.name}_{label}", f"{label}_{scan.identity['scan_id']}"]
-            stems = stems[shared[label.casefold()] > 1 and label == scan.place.stem :]
+            if shared[label.casefold()] > 1 and label == scan.place.stem:
+                # A file name that several scans share would not say which of them this is.
+                del stems[0]
             free = (f"{stem}.safetensors" for stem in stems if f"{stem}.safetensors".casefold() not in used)
             if (name := next(free, None)) is not None:
                 names[scan] = name
