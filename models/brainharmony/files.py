@@ -1,4 +1,4 @@
-"""Writing safetensors files and tables through the gate, which replaces only an earlier file of the same kind."""
+"""Reading safetensors metadata, and writing files that replace only an earlier one of the same kind."""
 
 import csv
 import io

@@ -70,8 +70,9 @@ def refuse_gaps(labels: Names) -> None:
     steps = np.diff(times)
     if len(times) != len(labels) or len(steps) < 2 or steps.min() <= 0:
         return
-    # Rounded times differ by less than this. Labels whose smallest step never recurs count nothing.
+    # Rounding makes even steps differ, but by less than this factor.
     is_gap = steps > 1.6 * steps.min()
+    # Labels may be mere ids, unless their smallest step recurs or they start at 0 or 1.
     if is_gap.any() and ((~is_gap).sum() > 1 or times[0] in (0, 1)):
         at = int(is_gap.argmax())
         raise ContentError(

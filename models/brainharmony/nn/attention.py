@@ -75,7 +75,7 @@ def _chunked(
             attended = attend_heads(*(part[..., head, :] for part in parts), tiling=tiling)
             return jnp.asarray(lax.dynamic_update_index_in_dim(output, attended, head, output.ndim - 2))
 
-        # Any start will do. Zeros depend on nothing, so XLA would make every block's at the outset.
+        # The loop overwrites its start. With zeros there, XLA would allocate every block's output at once.
         output = lax.fori_loop(0, heads, write_head, parts[0])
     else:
         heads_first = (jnp.moveaxis(part, -2, 0) for part in parts)

@@ -11,7 +11,7 @@ def split_tokens(array: Array, most: int) -> Array:
     # A few more tiles are better than padding, which costs attention a mask.
     exact = (count for count in range(fewest, fewest + fewest // 4 + 2) if tokens % (16 * count) == 0)
     count = 1 if fewest == 1 else next(exact, fewest)
-    # Whole vector registers, where there is more than one tile.
+    # A multiple of 16 fills whole vector registers. A lone tile is left unpadded.
     size = tokens if count == 1 else -(-tokens // (16 * count)) * 16
     padded = jnp.pad(array, [(0, 0)] * len(batch) + [(0, count * size - tokens), (0, 0)])
     return jnp.moveaxis(padded.reshape(*batch, count, size, features), -3, 0)

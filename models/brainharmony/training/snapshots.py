@@ -44,7 +44,7 @@ class Snapshots:
             self._start = given
             return 0, state
         saved = self._manager.restore(step, args=ocp.args.Composite(settings=ocp.args.JsonRestore()))["settings"]
-        # The first release recorded neither.
+        # A run from the first release has neither of these keys.
         self._start, self._batches = saved.pop("starting weights", None), saved.pop("batches", {})
         if changes := differences(saved, self._settings) or self._other_data(batches):
             raise InputError(

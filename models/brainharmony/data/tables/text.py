@@ -74,7 +74,7 @@ def parse_text(text: str) -> Table:
 
 
 def _telling(labels: list[Names]) -> tuple[Names, ...]:
-    """Beside names, numbers may be no more than a row's place before some sorting."""
+    """Prefer distinct names, since numbers beside them may only be the rows' places before a sort."""
     return tuple([names for names in labels if is_word(names[0]) and len(set(names)) == len(names)] or labels)
 
 
