@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 import fluximport as fx
 from fluximport.storage import hub, remote
@@ -18,6 +18,8 @@ from tests.storage.test_remote_files import negated, sharded
 def _local_hub(server, tmp_path, monkeypatch):
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    # Listings go through a client that copied the endpoint when the package was imported.
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -168,3 +170,18 @@ def test_offline_a_file_that_is_not_cached_is_not_found(monkeypatch):
     for address in ("hf://org/repo", "hf://org/repo/best.pt"):
         with pytest.raises(FileNotFoundError, match="HF_HUB_OFFLINE"):
             fx.open_checkpoint(address)
+
+
+@pytest.mark.parametrize(
+    "fault", [(401, {"X-Error-Code": "RepoNotFound"}), (404, {"X-Error-Code": "RevisionNotFound"})]
+)
+def test_a_private_repository_or_an_unknown_revision_is_not_found(server, fault):
+    server.fault = lambda number: fault
+    with pytest.raises(FileNotFoundError, match="hf://org/repo"):
+        fx.open_checkpoint("hf://org/repo@v1")
+
+
+def test_a_small_file_is_downloaded_on_opening(server, tmp_path):
+    push(server, FIRST, {"model.safetensors": safetensors.torch.save({"w": torch.ones(2)})})
+    fx.open_checkpoint("hf://org/repo", storage_options={"ignored": True}).close()
+    assert (tmp_path / f"models--org--repo/snapshots/{FIRST}/model.safetensors").exists()
