@@ -22,7 +22,7 @@ from tests.checkpoint.packed_samples import (
     renamed,
     without,
 )
-from tests.support import by_path, randomized
+from tests.support import by_path, randomized, shapes
 
 # PEFT remarks on what it saves and on layers that it takes for transposed.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -265,6 +265,7 @@ def test_options_that_are_off_are_harmless(tmp_path):
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa_niter_4"},
         {"init_lora_weights": "olora"},
+        {"init_lora_weights": "loftq"},
         {"lora_bias": True},
         {"use_qalora": True},
         {"layer_replication": [[0, 2]]},
@@ -347,3 +348,29 @@ def test_a_bare_dequantize_flag_may_come_before_the_source(capsys):
 def test_inspect_marks_the_merged_weights(capsys):
     assert main(["inspect", str(LORA / "plain/base"), "--adapter", str(LORA / "plain"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["tensors"][f"{Q}.weight"]["note"] == "merged with LoRA of rank 4"
+
+
+def test_the_first_pattern_that_matches_a_module_wins(tmp_path):
+    model = llama()
+    base = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    # In the order in which PEFT saves them, which is sorted.
+    patterns = {"0.self_attn.q_proj": 1, "q_proj": 3}
+    adapted = trained(model, tmp_path, target_modules=["q_proj"], rank_pattern=patterns, alpha_pattern=patterns)
+    assert_close(fx.read_state_dict(base, adapter=tmp_path), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("parts", [["hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"], ["lokr_w1", "lokr_w2"]])
+def test_the_lycoris_kinds_are_refused(parts):
+    adapter = {f"lora_unet_fc.{part}": torch.ones(2, 2) for part in parts}
+    with pytest.raises(fx.CheckpointError, match="not a kohya file"):
+        fx.open_checkpoint({"fc.weight": torch.ones(2, 2)}, adapter=adapter)
+    with pytest.raises(fx.CheckpointError, match=parts[0]):
+        fx.open_checkpoint({"fc.weight": torch.ones(2, 2)}, adapter=adapter | {"lora_unet_fc.alpha": torch.tensor(1)})
+
+
+def test_a_float32_model_keeps_an_update_that_the_bfloat16_base_would_round_away():
+    base, factor = {"fc.weight": torch.ones(1, 1).bfloat16()}, torch.full((1, 1), 2.0**-6)
+    adapter = {"lora_unet_fc.lora_down.weight": factor, "lora_unet_fc.lora_up.weight": factor}
+    assert fx.read_state_dict(base, adapter=adapter)["fc.weight"] == 1
+    params = fx.import_torch_ckpt(base, [fx.linear("fc")], adapter=adapter, like=shapes(fc__kernel=(1, 1)))
+    assert params["fc"]["kernel"] == 1 + 2.0**-12

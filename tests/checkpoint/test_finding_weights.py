@@ -165,3 +165,21 @@ def test_an_open_checkpoint_is_a_source_and_stays_open(write):
 def test_a_reading_option_that_is_not_text_is_named(option):
     with pytest.raises(TypeError, match=f"{next(iter(option))}= is one dotted name"):
         fx.open_checkpoint({}, **option)
+
+
+@pytest.mark.parametrize(
+    "key", ["state_dict", "model", "module", "model_state_dict", "model_state", "net", "network", "params", "weights"]
+)
+def test_each_usual_key_is_unwrapped(key):
+    assert names({key: {"w": ONE}, "epoch": 1}) == ["w"]
+
+
+@pytest.mark.parametrize("segment", ["_fpw_module", "_forward_module"])
+def test_the_segments_of_older_wrappers_are_dropped(segment):
+    assert names({f"{segment}.a.{segment}.w": ONE}) == ["a.w"]
+
+
+def test_only_a_prefix_that_ends_in_a_letter_or_digit_is_a_whole_segment():
+    source = dict.fromkeys(["net_a", "net.b", "network.c"], ONE)
+    assert names(source, strip_prefix="net") == ["net_a", "b", "network.c"]
+    assert names(source, strip_prefix="net_") == ["a", "net.b", "network.c"]

@@ -196,3 +196,13 @@ def test_a_deepspeed_step_in_parts_is_never_read_as_whole(tmp_path):
     deepspeed_step(tmp_path / "b", {"w": torch.ones(0), "f": torch.ones(0)}, names, **shapes)
     with fx.open_checkpoint(tmp_path) as checkpoint:
         assert ["zero_to_fp32" in tensor.problem for tensor in checkpoint.values()] == [True, True]
+
+
+def test_the_usual_names_count_in_the_order_of_the_manual(tmp_path):
+    order = [f"{stem}model.safetensors" for stem in ("", "diffusion_pytorch_", "pytorch_")]
+    order += ["pytorch_model.bin", "diffusion_pytorch_model.bin", "other.safetensors", "other.pt", "other.nemo"]
+    for name in order:
+        torch.save({name: torch.ones(1)}, tmp_path / name)
+    for name in order:
+        assert list(fx.read_state_dict(tmp_path)) == [name]
+        (tmp_path / name).unlink()

@@ -286,3 +286,19 @@ def test_the_commands_show_the_scheme_and_take_the_option(tmp_path, capsys):
     )
     wanted = {"params/q_proj/kernel": expected(QUANTIZED / "gptq_int4")[f"{Q}.weight"].T}
     assert_close(by_path(fx.load_params(tmp_path / "out.safetensors")), wanted)
+
+
+def test_without_a_dtype_in_the_config_most_of_the_floating_values_decide(tmp_path):
+    folder = copied(QUANTIZED / "fp8_block", tmp_path)
+    edit_json(folder / "config.json", dtype=None, torch_dtype=None)
+    edit_tensors(folder / "model.safetensors", lambda t: t | {"large": torch.ones(100_000).half()})
+    assert fx.read_state_dict(folder, dequantize=True)[f"{Q}.weight"].dtype == np.float16
+
+
+def test_the_scale_of_an_activation_is_dropped_and_dense_tensors_keep_their_dtype(tmp_path):
+    folder = copied(QUANTIZED / "fp8_block", tmp_path)
+    added = {f"{Q}.input_scale": torch.ones(1), "dense": torch.ones(2).half()}
+    edit_tensors(folder / "model.safetensors", lambda t: t | added)
+    read = fx.read_state_dict(folder, dequantize="float32")
+    assert read.pop("dense").dtype == np.float16
+    assert_close(read, expected(folder))

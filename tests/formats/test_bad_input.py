@@ -52,6 +52,7 @@ NO_CHECKPOINTS = {
     "npz": npz(),
     "no data.pkl": zipped({"notes.txt": b""}),
     "torch.export": zipped({"archive_format": b"pt2"}),
+    "before PyTorch 1.3": zipped({"model.json": b"{}"}),
     "no weight_map": b'{"error": "Entry not found"}',
     "starts with b'Entry not found": b"Entry not found",
     "unzipped checkpoint": members_of(saved(torch.ones(1)))["data.pkl"],
@@ -185,6 +186,7 @@ def test_what_would_be_costly_in_pythons_own_unpickler(write):
         ("PICKLE_STEPS", b"\x80\x02" + b"N0" * 1000 + b"N."),
         ("OBJECTS", b"\x80\x02" + b"]0" * 2000 + b"N."),
         ("CONTAINERS", pickle.dumps([[] for _ in range(2000)])),
+        ("ITEMS", pickle.dumps([None] * 2000)),
         ("TEXT_BYTES", pickle.dumps([str(n) for n in range(1000)])),
         ("TEXT_BYTES", zipped({"data.pkl": b"N" * 2000}, compression=zipfile.ZIP_DEFLATED)),
         ("HEADER_BYTES", zipped({str(n): b"" for n in range(100)})),
@@ -221,3 +223,11 @@ def test_mutated_files_raise_nothing_but_checkpoint_errors(tmp_path, monkeypatch
         path.unlink()
         path.write_bytes(data)
         read_everything(path)
+
+
+def test_the_limits_on_rank_and_integers_are_where_the_manual_says(write):
+    assert fx.read_state_dict(write(saved(torch.ones([1] * 32))))["tensor"].ndim == 32
+    refused(write(saved(torch.ones([1] * 33))), "32")
+    refused(write(safetensors_file({"a": entry(shape=[1] * 33)}, bytes(4))), "32")
+    assert fx.open_checkpoint(write(saved({"n": 1 << 8190}))).extras == {"n": 1 << 8190}
+    refused(write(saved({"n": 1 << 8192})), "integer")

@@ -70,3 +70,13 @@ def test_a_stable_baselines_policy(write, is_deflated):
 def test_a_bundle_in_a_bundle_is_refused(write):
     with pytest.raises(fx.CheckpointError, match=r"policy\.pth: it is a zip archive with no data\.pkl"):
         fx.open_checkpoint(write(zipped({"policy.pth": PPO.read_bytes()}, root="")))
+
+
+def test_a_bundle_may_hold_only_so_many_files(write, state):
+    files = {"policy.pth": saved(state)} | {f"{n}.pth": saved({}) for n in range(63)}
+    assert_same(fx.read_state_dict(write(zipped(files, root=""))), state)
+    with pytest.raises(fx.CheckpointError, match="64"):
+        fx.open_checkpoint(write(zipped(files | {"last.pth": saved({})}, root="")))
+    members = dict.fromkeys(map(str, range(4096)), b"") | {"model_weights.ckpt": saved(state)}
+    with pytest.raises(fx.CheckpointError, match=r"4,?096"):
+        fx.open_checkpoint(write(tarred(members, tarfile.GNU_FORMAT)))

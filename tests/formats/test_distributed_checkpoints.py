@@ -130,3 +130,17 @@ def test_chunks_must_cover_the_tensor_exactly(boxes, covers):
     chunks = [Chunk((top, left), from_array(whole[top:bottom, left:right])) for top, bottom, left, right in boxes]
     result = assemble(chunks, whole.shape, whole.dtype)
     assert np.array_equal(result, whole) if covers else result is None
+
+
+def test_the_number_of_chunks_is_limited(tmp_path, saved_alone, monkeypatch):
+    monkeypatch.setattr(limits, "CHUNKS", 1)
+    with pytest.raises(fx.CheckpointError, match="chunks"):
+        fx.open_checkpoint(tmp_path)
+
+
+def test_safetensors_inside_are_refused(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+    with quietly():
+        dcp.save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
+    with pytest.raises(fx.CheckpointError):
+        fx.read_state_dict(tmp_path)

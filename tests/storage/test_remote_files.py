@@ -218,3 +218,37 @@ def test_a_missing_package_is_named(monkeypatch, protocol, package):
 def test_an_unknown_protocol():
     with pytest.raises(fx.CheckpointError, match="nowhere"):
         fx.open_checkpoint("nowhere://w")
+
+
+@pytest.mark.parametrize("fault", [None, 403, 404, 500, "drop"])
+def test_messages_leave_out_a_password_and_a_query(server, capsys, state, fault):
+    server.files["/w"], server.fault = saved(state), lambda number: fault
+    url = server.url.replace("://", "://me:secret@") + "/w?signature=secret"
+    assert main(["inspect", url]) == (fault is not None)
+    printed = "".join(capsys.readouterr())
+    assert "/w" in printed
+    assert "secret" not in printed
+
+
+@pytest.mark.parametrize("status", [408, 429])
+def test_two_client_errors_are_tried_again_with_waits_that_grow(server, monkeypatch, status):
+    waits = []
+    monkeypatch.undo()
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
+    server.fault = lambda number: status
+    with pytest.raises(fx.CheckpointError, match="6 attempts"):
+        fx.open_checkpoint(f"{server.url}/w")
+    assert waits == sorted(set(waits))
+    assert sum(waits) == pytest.approx(3, abs=0.5)
+
+
+def test_a_login_goes_to_the_server_with_every_request(server, state, monkeypatch):
+    def recording(self):
+        logins.add(self.headers["Authorization"])
+        answer(self)
+
+    logins, answer = set(), server.RequestHandlerClass.do_GET
+    monkeypatch.setattr(server.RequestHandlerClass, "do_GET", recording)
+    server.files |= {f"/m/{name}": data for name, data in sharded(state).items()}
+    assert_same(fx.read_state_dict(f"{server.url}/m", storage_options={"headers": {"Authorization": "mine"}}), state)
+    assert logins == {"mine"}
