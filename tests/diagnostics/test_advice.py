@@ -148,3 +148,36 @@ def test_one_head_is_not_advised_into_the_place_of_another():
 def test_a_mistyped_edit_draws_a_warning():
     with pytest.warns(UserWarning, match="matched no tensor"):
         fx.plan_import(weights(), [fx.edit("**.fc", {"wieght": [fx.offset(1)]})], like=blocks)
+
+
+ONE = {"w": normal(2)}
+SQUARE = {"fc.weight": normal(2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "facts", "source", "rules", "like"),
+    [
+        ("dtype", {"stored", "wanted"}, ONE, [fx.param("w")], {"w": np.zeros(2, np.int32)}),
+        ("dtype", {"stored", "wanted"}, {"w": np.complex64([1j, 2])}, [fx.param("w")], shapes(w=(2,))),
+        ("unsuited_rule", {"rule", "reason"}, SQUARE, [fx.conv("fc")], None),
+        ("unturned_weight", set(), SQUARE, [fx.rename("fc.weight", "fc.kernel")], nnx.Dict(fc=linear(2, 2))),
+        ("collision", {"sources"}, ONE | {"v": normal(2)}, [fx.param("*", to="u")], None),
+        ("ambiguous_target", {"choices"}, {"x.0": normal(2)}, [fx.param("**")], shapes(x_0=(2,), x__layers_0=(2,))),
+        ("empty_target", set(), ONE, [fx.param("w"), fx.rename("w", "")], None),
+        ("leaf_and_subtree", set(), ONE | {"w.v": normal(2)}, [fx.param("**")], None),
+        (
+            "stack_gap",
+            {"rule", "index"},
+            {"0.w": normal(2), "2.w": normal(2)},
+            [fx.param("**"), fx.stack("{i}", "l")],
+            None,
+        ),
+        ("lost_scale", {"codes", "dtype"}, {"a.weight": np.int8([[1]]), "a.SCB": normal(1)}, [fx.linear("a")], None),
+        ("fresh_without_model", {"rule"}, ONE | SQUARE, [fx.param("w"), fx.fresh("fc")], None),
+        ("abstract_leaf", set(), ONE, [fx.param("w"), fx.fresh("v")], shapes(w=(2,), v=(2,))),
+    ],
+)
+def test_each_kind_of_problem_has_the_facts_that_the_manual_lists(kind, facts, source, rules, like):
+    with pytest.raises(fx.RuleError) as caught:
+        fx.plan_import(source, rules, like=like)
+    assert [set(problem.facts) for problem in caught.value.problems if problem.kind == kind][:1] == [facts]

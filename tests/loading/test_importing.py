@@ -219,3 +219,51 @@ def test_a_source_without_weights_is_an_error():
         fx.import_torch_ckpt({"epoch": 3})
     with pytest.raises(FileNotFoundError, match="hf://"):
         fx.import_torch_ckpt("some-organisation/some-model")
+
+
+def test_a_plan_describes_each_leaf():
+    (row,) = fx.plan_import({"fc.weight": normal(2, 3)}, [fx.linear("fc")], dtype="float16").rows
+    assert (list(row.sources), row.target, row.shape, row.dtype) == (["fc.weight"], "params/fc/kernel", (3, 2), "f2")
+    assert (row.nbytes, row.inferred, row.sharding) == (12, False, None)
+
+
+def test_a_plan_closes_its_file_at_the_end_of_a_with_block(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "m.pt")
+    with fx.plan_import(tmp_path / "m.pt", [fx.param("w")]) as plan:
+        assert plan.load()["params"]["w"].tolist() == [1, 1]
+    with pytest.raises(fx.CheckpointError, match="closed"):
+        plan.load()
+
+
+@pytest.mark.parametrize(
+    ("progress", "is_terminal", "is_large", "is_shown"),
+    [
+        (None, True, True, True),
+        (None, True, False, False),
+        (None, False, True, False),
+        (False, True, True, False),
+        (True, False, False, True),
+    ],
+)
+def test_a_bar_shows_on_request_or_for_a_large_import_on_a_terminal(
+    capsys, monkeypatch, progress, is_terminal, is_large, is_shown
+):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    if is_large:
+        monkeypatch.setattr("fluximport.progress._WORTH_A_BAR", 1)
+    fx.import_torch_ckpt(WEIGHTS, [fx.linear("*")], progress=progress)
+    assert bool(capsys.readouterr().err) == is_shown
+
+
+def test_state_that_is_no_weight_is_imported_by_name_or_else_left_as_it_is():
+    def like():
+        return nnx.Dict(
+            w=nnx.Param(jnp.zeros(2)), named=nnx.Variable(jnp.zeros(2)), other=nnx.Variable(jnp.full(2, 0.1))
+        )
+
+    plan = fx.plan_import({"w": normal(2), "named": np.float32([1, 2])}, like=like, dtype=jnp.bfloat16)
+    model = plan.load()
+    assert (plan.missing, model.w.dtype, model.named[...].tolist()) == ([], jnp.bfloat16, [1, 2])
+    np.testing.assert_array_equal(np.asarray(model.other[...]), np.float32([0.1, 0.1]), strict=True)
+    with pytest.raises(fx.RuleError, match=r"Unused tensors \(1\)"):
+        fx.plan_import({"w": normal(2), "c": normal(2)}, like=nnx.Dict(w=model.w, c=nnx.Cache(jnp.zeros(2))))

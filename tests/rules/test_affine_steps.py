@@ -117,3 +117,8 @@ def test_an_export_runs_an_inverse_once_for_all_parts(tmp_path, name):
     fx.export_torch_ckpt(fx.import_torch_ckpt(template, rules), tmp_path / name, rules, template=template)
     assert len(calls) == 1
     np.testing.assert_equal(fx.read_state_dict(tmp_path / name), template)
+
+
+def test_eight_bit_floats_become_float32():
+    codes = torch.randn(8).to(torch.float8_e4m3fn)
+    np.testing.assert_array_equal(imported(codes, fx.scale(0.3)), (codes.float() * 0.3).numpy(), strict=True)

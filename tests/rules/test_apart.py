@@ -331,3 +331,55 @@ def test_codes_scales_and_factors_stay_apart_together(tmp_path):
     )
     with pytest.raises(fx.RuleError, match="cannot be merged into codes"):
         fx.plan_import(QUANTIZED / "ct_int4", rules, **options)
+
+
+def test_the_scales_take_another_name_and_the_other_weights_become_dense():
+    rules = [fx.quantized("q_proj", scale="{leaf}_step"), fx.linear("*_proj")]
+    params = fx.import_torch_ckpt(QUANTIZED / "ct_int4", rules, select=ATTENTION, dequantize="float32")["params"]
+    found = {"q": product(params["q_proj"]["kernel"], params["q_proj"]["kernel_step"]), "k": params["k_proj"]["kernel"]}
+    assert_close(found, {name: expected(QUANTIZED / "ct_int4")[f"{ATTENTION}.{name}_proj.weight"].T for name in "qk"})
+
+
+def export_negated(name, rules, path):
+    options = {"select": f"{ATTENTION}.q_proj"}
+    params = jax.tree.map(jnp.negative, fx.import_torch_ckpt(QUANTIZED / name, rules, **options))
+    fx.export_torch_ckpt(params, path, rules, template=QUANTIZED / name, **options)
+    return fx.read_state_dict(QUANTIZED / name, **options), fx.read_state_dict(path)
+
+
+@pytest.mark.parametrize("name", ["ct_int8_unpacked", "ct_fp8_channel", "fp8_block"])
+def test_codes_and_scales_that_are_stored_as_they_are_go_back(name, tmp_path):
+    before, after = export_negated(name, [fx.quantized("**"), fx.linear("")], tmp_path / "out.safetensors")
+    assert_close(after, {key: (-array).astype(np.float32) for key, array in before.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("ct_int4", fx.linear("")),
+        ("gptq_int4", fx.linear("")),
+        ("bnb_int8", fx.linear("")),
+        ("fp8_block", fx.linear("", layout="(h two) d -> d (two h)", two=2)),
+    ],
+)
+def test_codes_that_were_unpacked_or_scales_that_were_changed_do_not_go_back(name, rule, tmp_path):
+    with pytest.raises(fx.RuleError, match=r"cannot be written back|has no inverse"):
+        export_negated(name, [fx.quantized("**"), rule], tmp_path / "out.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_lora_layer_that_the_adapter_does_not_touch_has_missing_factors(adapted):
+    base, folder, _ = adapted
+    like = nnx.Dict({name: nnx.LoRALinear(6, 6, lora_rank=2, rngs=nnx.Rngs(0)) for name in "qkv"})
+    options = {"like": like, "adapter": folder, "select": "blocks.0"}
+    with pytest.raises(fx.RuleError, match="Missing from the file"):
+        fx.plan_import(base, **options)
+    assert sorted(fx.plan_import(base, missing="keep", **options).missing) == ["k/lora/lora_a", "k/lora/lora_b"]
+
+
+def test_scales_may_have_a_sharding_of_their_own():
+    mesh, specs = jax.make_mesh((3,), ("x",)), {"kernel": jax.P("x"), "kernel_scale": jax.P(None, "x")}
+    sharding = {"params": {name: jax.NamedSharding(mesh, spec) for name, spec in specs.items()}}
+    rules = [fx.quantized("**"), fx.linear("")]
+    layer = fx.import_torch_ckpt(QUANTIZED / "fp8_block", rules, select=f"{ATTENTION}.q_proj", sharding=sharding)
+    assert {name: leaf.sharding.spec for name, leaf in layer["params"].items()} == specs

@@ -150,3 +150,26 @@ def test_a_general_layer_over_a_feature_map_is_a_flatten_too():
     general = nnx.LinearGeneral((2, 3, 4), 5, axis=(1, 2, 3), rngs=rngs)
     with pytest.warns(UserWarning, match="h w c o"):
         fx.plan_import(original.state_dict(), like=nnx.Dict(conv=nnx.Conv(3, 4, (1, 1), rngs=rngs), fc=general))
+
+
+def test_a_fused_projection_of_another_name_than_in_proj_is_not_inferred():
+    source = {"qkv.weight": normal(12, 4), "out_proj.weight": normal(4, 4)}
+    like = nnx.MultiHeadAttention(2, 4, use_bias=False, decode=False, rngs=nnx.Rngs(0))
+    with pytest.raises(fx.RuleError) as caught:
+        fx.plan_import(source, like=like)
+    assert "qkv.weight" in [problem.source for problem in caught.value.problems if problem.kind == "unused"]
+    model = fx.import_torch_ckpt(source, [fx.attention("", qkv="qkv")], like=like)
+    np.testing.assert_array_equal(model.key.kernel[...].reshape(4, 4), source["qkv.weight"][4:8].T)
+
+
+@pytest.mark.parametrize(
+    ("layers", "bidirectional", "paths"),
+    [
+        (2, False, ["rnn_0", "rnn_1"]),
+        (1, True, ["rnn/backward", "rnn/forward"]),
+        (2, True, ["rnn_0/backward", "rnn_0/forward", "rnn_1/backward", "rnn_1/forward"]),
+    ],
+)
+def test_cells_without_a_model_go_to_their_layer_and_direction(layers, bidirectional, paths):
+    plan = fx.plan_import(nn.GRU(2, 2, layers, bidirectional=bidirectional).state_dict(prefix="rnn."), [fx.gru("rnn")])
+    assert sorted({"/".join(row.target.split("/")[1:-2]) for row in plan.rows}) == paths

@@ -119,3 +119,10 @@ def test_weight_norm_with_no_scale_takes_only_unit_lengths(style):
         fx.plan_import(model.state_dict(), like=like)
     model.fc.parametrizations.weight.original0.data.fill_(1)
     np.testing.assert_allclose(apply(fx.import_torch_ckpt(model.state_dict(), like=like)), run(model.fc), atol=1e-5)
+
+
+def test_a_weight_norm_that_is_merged_first_can_be_split():
+    layer = randomized(parametrizations.weight_norm(nn.Linear(4, 4)))
+    rules = [fx.weight_norm("fc"), fx.split("fc", ["a", "b"]), fx.linear("*")]
+    params = fx.import_torch_ckpt(layer.state_dict(prefix="fc."), rules)["params"]
+    np.testing.assert_allclose(params["b"]["kernel"], layer.weight.detach()[2:].T, atol=1e-6)

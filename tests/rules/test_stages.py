@@ -245,3 +245,19 @@ def test_a_shared_nnx_parameter_is_found_by_any_path_and_stays_shared(like):
         np.testing.assert_array_equal(model.a.kernel[...], normal(3, 3).T)
     with pytest.raises(fx.RuleError, match=r"a\.weight and b\.weight .* differ"):
         fx.import_torch_ckpt({"a.weight": normal(3, 3), "b.weight": normal(3, 3, seed=1)}, like=like)
+
+
+def test_an_empty_pattern_moves_everything_and_a_target_may_subtract():
+    weights = {"h.1.w": normal(2), "h.2.w": normal(2, seed=1)}
+    result = imported(weights, fx.param("h.{i}.w", to="b.{i-1}.w"), fx.rename("", "net"))
+    assert sorted(result) == ["net/b_0/w", "net/b_1/w"]
+    np.testing.assert_array_equal(result["net/b_1/w"], weights["h.2.w"])
+
+
+def test_each_edit_sees_the_result_of_the_one_before_and_takes_no_size_from_the_model():
+    edits = [fx.edit("fc", {"weight": [step]}) for step in (fx.offset(1), fx.scale(2))]
+    result = imported({"fc.weight": normal(2, 3)}, *edits, fx.linear("fc"))
+    np.testing.assert_array_equal(result["fc/kernel"], 2 * (normal(2, 3).T + 1))
+    rules = [fx.edit("fc", {"weight": [fx.pad(None)]}), fx.linear("fc")]
+    with pytest.raises(fx.RuleError, match=r"fc\.weight"):
+        fx.plan_import({"fc.weight": normal(2, 3)}, rules, like=shapes(fc__kernel=(3, 4)))

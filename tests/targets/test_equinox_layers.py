@@ -184,3 +184,13 @@ def test_a_channels_first_network_needs_no_rule():
     x = normal(2, 3, 4, 4)
     pair = fx.import_torch_ckpt(original.state_dict(), like=fx.blueprint(enn.make_with_state(network), x, call=forward))
     np.testing.assert_allclose(forward(pair, x), original(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_the_layers_of_a_deep_lstm_are_renamed_into_cells():
+    original, x = randomized(nn.LSTM(4, 4, 2)), normal(1, 4)
+    rules = [fx.rename(f"rnn.{a}_{b}_l{{n}}", f"cells.{{n}}.{a}_{b}") for a in ("weight", "bias") for b in ("ih", "hh")]
+    like = {"cells": [enn.LSTMCell(4, 4, key=KEY) for _ in range(2)]}
+    hidden = x[0]
+    for cell in fx.import_torch_ckpt(original.state_dict(prefix="rnn."), rules, like=like)["cells"]:
+        hidden, _ = cell(hidden, (np.zeros(4), np.zeros(4)))
+    np.testing.assert_allclose(hidden, original(torch.tensor(x))[0][0].detach(), atol=1e-5)

@@ -349,3 +349,21 @@ def test_a_forward_pass_that_cannot_be_traced_still_imports():
     with pytest.warns(UserWarning, match=r"could not be traced \(NotImplementedError: only for init"):
         variables = fx.import_torch_ckpt(pair.source, like=pair.like)
     np.testing.assert_array_equal(variables["params"]["fc"]["kernel"], pair.source["fc.weight"].T)
+
+
+def test_a_table_that_is_only_added_to_a_map_draws_a_warning():
+    def forward(self, x):
+        return conv(x) + self.param("table", linen.initializers.zeros, (4, 4, 4))
+
+    pair = Pair(forward, lambda m, x: m.conv(x) + torch.tensor(normal(4, 4, 4)), fc=None)
+    pair.source["table"] = normal(4, 4, 4)
+    pair.check(warning(pair.source, like=pair.like))
+
+
+def test_a_recurrent_state_that_is_reshaped_into_a_map_draws_a_warning():
+    def forward(self, x):
+        return conv(linen.GRUCell(W, name="rnn")(jnp.zeros((2, W)), x.mean((1, 2)))[1].reshape(-1, 2, 8, 4))
+
+    pair = Pair(forward, None, conv=DECODER["conv"], fc=None, rnn=nn.GRUCell(3, W))
+    with pytest.warns(UserWarning, match="channels.first"):
+        fx.plan_import(pair.source, like=pair.like)
