@@ -12,6 +12,7 @@ from torch import nn
 import fluximport as fx
 from fluximport.cli.main import main
 from scripts.examples import finetune_smollm2
+from tests.checkpoint.packed_samples import QUANTIZED, edit_json
 from tests.exporting.tiny_models import RULES, TOKENS, assert_same_logits, config_of, contents, like, load, moved
 from tests.support import normal, randomized
 
@@ -276,3 +277,49 @@ def test_an_adapter_goes_to_a_bucket(published, adapted, bucket, tmp_path):
     fx.export_adapter(adapted, f"{bucket.url}/out", RULES, template=published, storage_options=bucket.options)
     fx.export_adapter(adapted, tmp_path, RULES, template=published)
     assert {name: bucket.get(f"out/{name}") for name in contents(tmp_path)} == contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "name"),
+    [
+        ("bloom", {}, "h.0.self_attention.dense"),
+        ("opt", {"ffn_dim": 4, "word_embed_proj_dim": 4}, "decoder.layers.0.fc1"),
+        ("openai-gpt", {}, "h.0.attn.c_proj"),
+    ],
+)
+def test_other_models_get_the_prefix_that_their_published_files_lack(tmp_path, kind, options, name):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": 9, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    base = randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, **options)))
+    base.base_model.save_pretrained(folder := tmp_path / "base")
+    edit_json(folder / "config.json", architectures=[type(base).__name__])
+    rules = [fx.linear(name, to="fc", stored="in_out" if kind == "openai-gpt" else "out_in")]
+    model = fx.import_torch_ckpt(folder, rules, like=nnx.Dict(fc=lora_linear(4, 4)), missing="keep", unused="ignore")
+    fx.export_adapter(model, tmp_path / "adapter", rules, template=folder, unused="ignore")
+    layer = peft_model(base, tmp_path / "adapter").get_base_model().base_model.get_submodule(name)
+    np.testing.assert_allclose(layer(torch.tensor(X)).detach(), model.fc(X), atol=1e-5)
+
+
+def test_factors_beside_four_bit_codes_make_an_adapter_only_alone(tmp_path):
+    options, name = {"template": QUANTIZED / "ct_int4", "unused": "ignore"}, "model.layers.0.self_attn.q_proj"
+    factors = {"lora_a": normal(96, 2), "lora_b": normal(2, 96)}
+    rules = [fx.quantized(name), fx.lora(name), linear := fx.linear(name, to="fc")]
+    params = fx.import_torch_ckpt(QUANTIZED / "ct_int4", rules, dequantize=True, unused="ignore")
+    params["params"]["fc"] |= factors
+    with pytest.raises(fx.RuleError, match="not made from matrices"):
+        fx.export_adapter(params, tmp_path, rules, **options)
+    dense = nnx.Dict(fc=lora_linear(96, 96, use_bias=False))
+    fx.export_adapter({"fc": {"lora": factors}}, tmp_path, [linear], like=dense, **options)
+    down, up = fx.read_state_dict(tmp_path).values()
+    np.testing.assert_allclose(up @ down, (factors["lora_a"] @ factors["lora_b"]).T, atol=1e-5)
+
+
+def test_a_kernel_that_a_rule_computes_can_be_merged(tmp_path):
+    template, rules = (
+        {"fc.weight": normal(4, 4)},
+        [fx.layer("fc", {"weight": ("kernel", [fx.transpose(), fx.scale(2)])})],
+    )
+    model = fx.import_torch_ckpt(template, rules, like=nnx.Dict(fc=lora_linear(4, 4, use_bias=False)), missing="keep")
+    fx.export_torch_ckpt(model, tmp_path / "m.pt", rules, template=template)
+    np.testing.assert_allclose(2 * X @ torch.load(tmp_path / "m.pt")["fc.weight"].numpy().T, model.fc(X), atol=1e-5)

@@ -303,3 +303,33 @@ def test_resize_reaches_stacked_layers_and_leaves_fused_ones_whole(tmp_path):
     np.testing.assert_array_equal(result["qk"], [*normal(2), *normal(4)[2:]])
     with pytest.raises(fx.RuleError, match=r"q \[2\] but q is \[3\]"):
         exported(tmp_path, {"l": {"w": normal(2, 3)}, "q": normal(3)}, rules, template, resize=True)
+
+
+def test_resize_changes_neither_the_number_of_layers_nor_a_tensor_that_overlaps_another(tmp_path):
+    template, rules = {"l.0.w": normal(2), "l.1.w": normal(2, seed=1)}, [fx.param("**"), fx.stack("l.{i}", "l")]
+    for layers in (1, 3):
+        with pytest.raises(fx.RuleError, match="2 blocks to stack"):
+            exported(tmp_path, {"l": {"w": normal(layers, 2)}}, rules, template, resize=True)
+    whole, rules = torch.randn(4, 2), [fx.param("whole"), fx.skip("rows")]
+    with pytest.raises(fx.RuleError, match=r"whole \[4, 2\] but whole is \[5, 2\]"):
+        exported(tmp_path, {"whole": normal(5, 2)}, rules, {"whole": whole, "rows": whole[1:]}, resize=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".pth", ".bin", ".ckpt", ".tar"])
+def test_each_of_pytorchs_endings_gives_a_file_that_it_loads(tmp_path, suffix):
+    fx.export_torch_ckpt({"w": normal(2)}, tmp_path / f"m{suffix}", [fx.param("w")], template={"w": torch.zeros(2)})
+    np.testing.assert_array_equal(torch.load(tmp_path / f"m{suffix}")["w"], normal(2))
+
+
+def test_a_batch_norms_counter_is_copied_from_the_template_or_else_zero(tmp_path):
+    template, rules = nn.BatchNorm1d(2).state_dict() | {"num_batches_tracked": torch.tensor(7)}, [fx.batch_norm("")]
+    params, empty = fx.import_torch_ckpt(template, rules), {name: t.to("meta") for name, t in template.items()}
+    assert [exported(tmp_path, params, rules, each)["num_batches_tracked"] for each in (template, empty)] == [7, 0]
+
+
+def test_a_part_goes_back_into_the_whole_model(tmp_path):
+    template = {"model.encoder.w": torch.zeros(2), "model.decoder.w": torch.ones(2)}
+    rules = [fx.param("w"), fx.skip("model.decoder")]
+    result = exported(tmp_path, {"w": normal(2)}, rules, template, strip_prefix="model.encoder")
+    torch.testing.assert_close(dict(result), template | {"model.encoder.w": torch.tensor(normal(2))}, rtol=0, atol=0)

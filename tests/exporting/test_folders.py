@@ -254,3 +254,55 @@ def test_a_bucket_serves_for_the_template_the_parameters_and_the_output(publishe
         (tmp_path / name).write_bytes(bucket.get(f"out/{name}"))
     assert config_of(tmp_path, "generation_config.json") == {}
     assert_same_logits(load(tmp_path), ported)
+
+
+def test_the_head_of_an_encoder_decoder_is_not_untied_and_draws_a_warning(tmp_path):
+    config = {"is_encoder_decoder": True, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights = {"shared.weight": normal(4, 2), "lm_head.weight": normal(4, 2)}
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="also scales the logits"):
+        fx.export_torch_ckpt(moved(as_they_are(tmp_path), 1), tmp_path / "out", AS_IT_IS, template=tmp_path)
+    assert config_of(tmp_path / "out") == config
+
+
+def test_resized_token_types_and_positions_reach_the_config(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4, "num_hidden_layers": 1}
+    BertModel(BertConfig(vocab_size=6, type_vocab_size=6, max_position_embeddings=6, **sizes)).save_pretrained(tmp_path)
+    params = as_they_are(tmp_path)
+    params["params"]["embeddings"]["token_type_embeddings"]["weight"] = normal(3, 4)
+    params["params"]["embeddings"]["position_embeddings"]["weight"] = normal(9, 4)
+    fx.export_torch_ckpt(params, tmp_path, AS_IT_IS, template=tmp_path, resize=True)
+    config = BertModel.from_pretrained(tmp_path).config
+    assert (config.vocab_size, config.type_vocab_size, config.max_position_embeddings) == (6, 3, 9)
+
+
+def test_a_whole_model_beside_its_base_and_an_adapter_draws_a_warning(adapter, base, published, ported):
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="adapter"):
+        fx.export_torch_ckpt(ported, base, RULES, template=published)
+    assert contents(adapter).items() <= contents(base).items()
+
+
+def test_bin_weights_and_variants_stay_and_the_library_loads_the_new_ones(published, ported, tmp_path):
+    (old := llama()).save_pretrained(tmp_path, variant="fp16", max_shard_size=4000)
+    torch.save(old.state_dict(), tmp_path / "pytorch_model.bin")
+    before = {name: data for name, data in contents(tmp_path).items() if "model" in name}
+    fx.export_torch_ckpt(trained := moved(ported, 0.1), tmp_path, RULES, template=published, dtype="float32")
+    assert before.items() <= contents(tmp_path).items()
+    assert_same_logits(load(tmp_path), trained)
+
+
+def test_a_shard_index_brings_the_licence_and_the_processor_and_a_selected_part_brings_nothing(tmp_path):
+    weights = {"a.w": normal(2), "b.w": normal(3)}
+    fx.export_torch_ckpt(params := as_they_are(weights), tmp_path / "t", AS_IT_IS, template=weights, max_shard_bytes=8)
+    companions = ["LICENSE", "config.json", "preprocessor_config.json"]
+    for name in companions:
+        (tmp_path / "t" / name).write_text("{}")
+    fx.export_torch_ckpt(params, tmp_path / "all", AS_IT_IS, template=tmp_path / "t/model.safetensors.index.json")
+    assert set(contents(tmp_path / "all")) == {*companions, "model.safetensors"}
+    with pytest.warns(UserWarning, match="only the selected"):
+        fx.export_torch_ckpt({"w": normal(2)}, tmp_path / "part", AS_IT_IS, template=tmp_path / "t", select="a")
+    assert list(contents(tmp_path / "part")) == ["model.safetensors"]

@@ -152,3 +152,12 @@ def test_a_config_in_the_output_that_computes_something_else_draws_a_warning(own
     (tmp_path / "config.json").write_text(own)
     with pytest.warns(UserWarning, match="may describe another model"):
         fx.export_torch_ckpt(PARAMS, tmp_path, RULES, template=tmp_path / "t")
+
+
+@pytest.mark.parametrize("other", [{"epoch": 3}, {"ema": {"w": torch.ones(2)}}])
+def test_a_training_checkpoint_that_is_not_the_template_is_not_replaced_either(tmp_path, other):
+    torch.save({"model": {"w": torch.zeros(2)}} | other, tmp_path / "run.pt")
+    before = contents(tmp_path)
+    with pytest.raises(fx.CheckpointError, match="with nothing else in it"):
+        fx.export_torch_ckpt(PARAMS, tmp_path / "run.pt", RULES, template=PARAMS)
+    assert contents(tmp_path) == before

@@ -444,3 +444,49 @@ def test_the_optimizer_in_a_stable_baselines_zip():
     rules = [fx.linear("**")]
     state = fx.import_optimizer_state(PPO, rules, optimizer=optax.adam(0.01), params=fx.import_torch_ckpt(PPO, rules))
     assert_moments(state, {name: optimizer["state"][at]["exp_avg"] for at, name in enumerate(policy)})
+
+
+def test_parameters_that_took_different_numbers_of_steps_need_step():
+    checkpoint, _ = trained()
+    checkpoint["optimizer"]["state"][0]["step"] -= 1
+    options = {"optimizer": optax.adam(0.01), "params": fx.import_torch_ckpt(checkpoint, RULES)}
+    with pytest.raises(fx.RuleError, match="step="):
+        fx.import_optimizer_state(checkpoint, RULES, **options)
+    assert fx.import_optimizer_state(checkpoint, RULES, step=3, **options)[0].count == 3
+
+
+def test_moments_cannot_follow_a_weight_norm():
+    nn.utils.parametrizations.weight_norm((model := mlp()).a)
+    with pytest.raises(fx.RuleError, match="say nothing about the merged weight"):
+        assert_continues(*trained(model=model), optax.adam(0.01))
+
+
+def test_an_average_of_the_updates_starts_afresh():
+    checkpoint, _ = trained()
+    params, tx = fx.import_torch_ckpt(checkpoint, RULES), optax.chain(optax.adam(0.01), optax.ema(0.9))
+    with pytest.warns(UserWarning, match="EmaState"):
+        state = fx.import_optimizer_state(checkpoint, RULES, optimizer=tx, params=params)
+    assert (state[0][0].count, state[1].count) == (3, 0)
+
+
+def test_a_file_of_the_optimizer_alone_needs_names():
+    checkpoint, model = trained()
+    with pytest.raises(fx.RuleError, match="names="):
+        assert_continues(checkpoint["optimizer"], model, optax.adam(0.01), checkpoint)
+    checkpoint, model = trained(lambda m: torch.optim.Adam(m.named_parameters(), 0.01))
+    assert_continues(checkpoint["optimizer"], model, optax.adam(0.01), checkpoint)
+
+
+@pytest.mark.parametrize("blocks", [10, 11])
+def test_in_a_folder_of_accelerate_shapes_settle_at_most_ten_blocks(tmp_path, blocks):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(blocks)))
+    checkpoint, _ = trained(model=model, loss=lambda m, _: m(torch.ones(4)).square().mean())
+    safetensors.torch.save_file(checkpoint["model"], tmp_path / "model.safetensors")
+    torch.save(checkpoint["optimizer"], tmp_path / "optimizer.bin")
+    options = {"optimizer": optax.adam(0.01), "params": fx.import_torch_ckpt(tmp_path, RULES)}
+    if blocks > 10:
+        with pytest.raises(fx.RuleError, match="Pass names="):
+            fx.import_optimizer_state(tmp_path, RULES, **options)
+    else:
+        stored = {name: checkpoint["optimizer"]["state"][at]["exp_avg"] for at, name in enumerate(checkpoint["model"])}
+        assert_moments(fx.import_optimizer_state(tmp_path, RULES, **options), stored)

@@ -271,3 +271,24 @@ def test_leniency_does_not_excuse_loading_nothing(tmp_path):
     fx.save_params({"params": {"w": np.ones(2, np.float32)}}, tmp_path / "p.safetensors")
     with pytest.raises(fx.RuleError, match=r"none of its paths is in the model"):
         fx.load_params(tmp_path / "p.safetensors", like={"w": np.zeros(2)}, unused="ignore", missing="keep")
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "array"),
+    [("p.safetensors", "orbax", np.complex128([1j])), ("orbax", "p.safetensors", np.ones((0, 2), np.float32))],
+)
+def test_what_one_format_cannot_hold_is_refused_and_fits_the_other(tmp_path, name, other, array):
+    with pytest.raises(fx.CheckpointError, match="cannot hold"):
+        fx.save_params({"w": array}, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    fx.save_params({"w": array}, tmp_path / other)
+    assert_same_trees(fx.load_params(tmp_path / other), {"w": array})
+
+
+def test_without_like_keys_and_scalars_come_back_and_other_containers_are_dicts(path):
+    key, state = jax.random.key(3, impl="rbg"), optax.scale_by_adam().init({"w": jnp.ones(2)})
+    fx.save_params({"key": key, "rate": 0.1, "on": True, "state": state, "box": nnx.Param(jnp.ones(2))}, path)
+    loaded = fx.load_params(path)
+    assert loaded["key"] == key
+    assert repr([loaded["rate"], loaded["on"]]) == "[0.1, True]"
+    assert_same_trees([loaded["state"], loaded["box"]], [state._asdict(), jnp.ones(2)])

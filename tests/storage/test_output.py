@@ -200,3 +200,19 @@ def test_a_place_that_cannot_be_written_makes_no_local_folder(tmp_path, path):
     with pytest.raises(fx.CheckpointError):
         fx.save_params(NEW, path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_link_to_a_file_of_another_suffix_is_replaced_and_its_target_stays():
+    fx.save_params(OLD, "p.safetensors")
+    Path("p.safetensors").rename("blob")
+    Path("p.safetensors").symlink_to("blob")
+    fx.save_params(NEW, "p.safetensors")
+    assert not Path("p.safetensors").is_symlink()
+    assert_same_trees([fx.load_params("blob"), fx.load_params("p.safetensors")], [OLD, NEW])
+
+
+def test_a_folder_is_refused_where_the_output_is_one_file():
+    Path("p.safetensors").mkdir()
+    with pytest.raises(fx.CheckpointError, match="folder"):
+        fx.save_params(NEW, "p.safetensors")
+    assert Path("p.safetensors").is_dir()
