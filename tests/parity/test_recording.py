@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import nn
 
 import fluximport as fx
+from tests.formats.builders import quietly
 from tests.parity import twins
 from tests.parity.twins import IMAGES, SEQUENCES, dense, linen_module, nnx_module, torch_module
 from tests.support import assert_same_trees, randomized
@@ -245,3 +246,17 @@ assert list(fx.Trace.load("trace.safetensors")) == ["0", "<model>"]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert fx.Trace.load(tmp_path / "trace.safetensors")["0"].dtype == jnp.bfloat16
+
+
+def test_torchscript_is_refused():
+    with quietly():
+        scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 8)).eval())
+    with pytest.raises(fx.FluxImportError, match="TorchScript"):
+        fx.record_torch(scripted, X)
+
+
+def test_an_embedding_that_serves_as_the_head_is_recorded_under_attend():
+    model = nnx_module(lambda m, x: m.embed.attend(m.embed(x)), embed=nnx.Embed(5, 8, rngs=nnx.Rngs(0)))
+    trace, table = fx.record_flax(model, np.arange(5)), np.asarray(model.embed.embedding[...])
+    assert list(trace) == ["embed", "embed.attend", "<model>"]
+    np.testing.assert_allclose(trace["embed.attend"], table @ table.T, atol=1e-6)
