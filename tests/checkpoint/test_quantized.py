@@ -293,3 +293,19 @@ def test_dtype_options_take_pytorchs_dtypes():
     assert_close(fx.read_state_dict(folder, dequantize=torch.float32), expected(folder))
     imported = fx.import_torch_ckpt({"w": np.float32([1.5])}, [fx.param("w")], dtype=torch.bfloat16)
     assert imported["params"]["w"].dtype == jnp.bfloat16
+
+
+def test_without_a_dtype_in_the_config_most_of_the_floating_values_decide(tmp_path):
+    folder = copied(QUANTIZED / "fp8_block", tmp_path)
+    edit_json(folder / "config.json", dtype=None, torch_dtype=None)
+    edit_tensors(folder / "model.safetensors", lambda t: t | {"large": torch.ones(100_000).half()})
+    assert fx.read_state_dict(folder, dequantize=True)[f"{Q}.weight"].dtype == np.float16
+
+
+def test_the_scale_of_an_activation_is_dropped_and_dense_tensors_keep_their_dtype(tmp_path):
+    folder = copied(QUANTIZED / "fp8_block", tmp_path)
+    added = {f"{Q}.input_scale": torch.ones(1), "dense": torch.ones(2).half()}
+    edit_tensors(folder / "model.safetensors", lambda t: t | added)
+    read = fx.read_state_dict(folder, dequantize="float32")
+    assert read.pop("dense").dtype == np.float16
+    assert_close(read, expected(folder))

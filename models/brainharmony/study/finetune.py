@@ -52,10 +52,11 @@ def finetune(
     """Train on all subjects but those of one fold, and return the scores on those. A paused run has none."""
     folder = resolve_output(out)
     saved, predictions = folder / "classifier.safetensors", prediction_table(folder / "predictions.tsv")
-    state = folder / "state"
+    state, record_file = folder / "state", folder / "study.json"
     state.run_folder()
     saved.check_file(CHECKPOINT)
     predictions.check()
+    record_file.check_file(_RECORD)
 
     cohort = Cohort(resolve_output(embeddings))
     samples = cohort.samples()
@@ -64,12 +65,14 @@ def finetune(
     held_out = held_out_subjects(labels, folds, fold, seed)
     trained = [subject for subject in labels if subject not in held_out]
     scans = {content for subject in trained for content in cohort.content_ids(subject)}
-    if copies := [cohort.subjects[subject].name for subject in held_out if cohort.content_ids(subject) & scans]:
+    if copies := cohort.names(subject for subject in held_out if cohort.content_ids(subject) & scans):
         raise InputError(f"{embeddings}: {listing(copies)} would be held out, but a training subject has the same scan")
 
     model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=len(classes), seed=seed)
     model = model.clone(class_names=tuple(classes))
     inputs = [(sample, classes.index(labels[subject])) for subject in trained for sample in samples[subject]]
+    # A harmonizer that does not fit the embeddings is refused before anything is written.
+    cohort.read([inputs[0][0]], model)
     settings = {
         "label": label,
         "fold": f"{fold} of {folds}",
@@ -78,13 +81,12 @@ def finetune(
         "embeddings": text_id(json.dumps([cohort.settings, *map(cohort.contents, labels)])),
         "labels": text_id(json.dumps(labels)),
     }
-    if is_started := saved.exists() or any(map(str.isdecimal, state.entries())):
+    if is_started := saved.exists() or predictions.file.exists() or any(map(str.isdecimal, state.entries())):
         _require_the_same_study(folder, settings)
     record = {**_FORMAT, "settings": settings, "classes": classes, "embeddings": cohort.settings}
-    record |= {"trained": [cohort.subjects[subject].name for subject in trained]}
-    record |= {"held_out": [cohort.subjects[subject].name for subject in held_out]}
+    record |= {"trained": cohort.names(trained), "held_out": cohort.names(held_out)}
     if not is_started:
-        _write_record(folder, record)
+        _write_record(record_file, record)
 
     def batches(step: int) -> dict[str, Any]:
         # Each pass over the data has its own order, which only the seed decides.
@@ -116,7 +118,7 @@ def finetune(
     }
     write_checkpoint(model, variables, saved, origin)
     scores = write_predictions(predictions, model, variables, cohort, {s: samples[s] for s in held_out}, labels, {})
-    _write_record(folder, record | {"scores": scores})
+    _write_record(record_file, record | {"scores": scores})
     return scores
 
 
@@ -131,7 +133,7 @@ def held_out_subjects(labels: Mapping[str, str], folds: int, fold: int, seed: in
 def _labels_of(cohort: Cohort, subjects: list[str], participants: Source, column: str) -> dict[str, str]:
     listed = read_labels(participants, column)
     labels = {subject: listed[subject] for subject in subjects if subject in listed}
-    unlabelled = listing(cohort.subjects[subject].name for subject in subjects if subject not in listed)
+    unlabelled = listing(cohort.names(subject for subject in subjects if subject not in listed))
     if not labels:
         raise InputError(
             f"{participants}: it labels {listing(listed) or 'nobody'}, but the embeddings are of {unlabelled}"
@@ -159,6 +161,6 @@ def _require_the_same_study(folder: Output, settings: dict[str, Any]) -> None:
         raise InputError(f"{folder}: it holds another run: {changes}. Give each fold and each study its own --out")
 
 
-def _write_record(folder: Output, record: dict[str, Any]) -> None:
-    with (folder / "study.json").write(_RECORD) as stream:
+def _write_record(file: Output, record: dict[str, Any]) -> None:
+    with file.write(_RECORD) as stream:
         stream.write(json.dumps(record, indent=2).encode() + b"\n")

@@ -59,14 +59,14 @@ def predict(
         raise InputError(f"{embeddings}: {problem}")
     samples = cohort.samples()
     held_out = _held_out(cohort, list(samples), stored, classifier)
-    if namesakes := [cohort.subjects[subject].name for subject in samples if held_out[subject] == "unknown"]:
+    if namesakes := cohort.names(subject for subject in samples if held_out[subject] == "unknown"):
         warnings.warn(
             f"{listing(namesakes)}: subjects of these names were trained on, with other scans. If they are the same "
             "people, their predictions and any scores are too good",
             stacklevel=2,
         )
     seen = {subject for subject in samples if held_out[subject] == "no"}
-    if labels and (unlabelled := [cohort.subjects[subject].name for subject in samples if subject not in labels]):
+    if labels and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
         note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
     if labels and not labels.keys() & samples.keys() - seen:
         note(f"{participants} labels no subject that was held out, so there are no scores")
@@ -86,7 +86,7 @@ def _held_out(cohort: Cohort, subjects: list[str], stored: Mapping[str, str], cl
 
 
 def prediction_table(file: Output) -> TableFile:
-    return TableFile(file, "a table of predictions", "predicted|label|held_out|p_.+")
+    return TableFile(file, "a table of predictions", ("predicted", "label", "held_out"), "p_.+")
 
 
 def write_predictions(
@@ -116,7 +116,7 @@ def write_predictions(
         if not np.isfinite(mean).all():
             raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
         rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out.get(subject, "yes"), *mean])
-    table.write(["predicted", "label", "held_out", *(f"p_{name}" for name in classes)], rows)
+    table.write([f"p_{name}" for name in classes], rows)
     if not (scored := [subject for subject in samples if subject in labels and held_out.get(subject) != "no"]):
         return {}
     truth = np.array([classes.index(labels[subject]) for subject in scored])
