@@ -1,8 +1,13 @@
 """Helpers that several test files share."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import numpy as np
 import torch
+
+from fluximport.storage.local import LocalFile
 
 
 def randomized(module, seed=0):
@@ -44,3 +49,20 @@ def shapes(**leaves):
             node = node.setdefault(parent, {})
         node[leaf] = jax.ShapeDtypeStruct(shape, np.float32)
     return tree
+
+
+@contextlib.contextmanager
+def counting_reads():
+    """Yield a list that gets the length of each read of a local file, by Python or by the kernel."""
+    counts, read_into, read_by_descriptor = [], LocalFile.read_into, LocalFile.read_by_descriptor
+
+    def into(self, offset, buffers):
+        counts.append(sum(buffer.nbytes for buffer in buffers))
+        read_into(self, offset, buffers)
+
+    def by_descriptor(self, offset, length, read):
+        counts.append(length)
+        return read_by_descriptor(self, offset, length, read)
+
+    with mock.patch.multiple(LocalFile, read_into=into, read_by_descriptor=by_descriptor):
+        yield counts

@@ -20,7 +20,7 @@ class Window(Storage):
         self.name = parent.name
         self.size = size
         self.gap_bytes, self.block_bytes, self.readers = parent.gap_bytes, parent.block_bytes, parent.readers
-        self.problem = parent.problem
+        self.problem, self.has_descriptor = parent.problem, parent.has_descriptor
         self._parent = parent
         self._start = start
 
@@ -29,11 +29,17 @@ class Window(Storage):
         return self if parent is self._parent else Window(parent, self._start, self.size)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        self._parent.read_into(self._position(offset), buffers)
+
+    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
+        return self._parent.read_by_descriptor(self._position(offset), length, read)
+
+    def _position(self, offset: int) -> int:
         start = self._start
         if not isinstance(start, int):
             with errors_about(self.name):
                 start = self._start = start()
-        self._parent.read_into(start + offset, buffers)
+        return start + offset
 
 
 def read_exactly(storage: Storage, offset: int, length: int) -> bytes:

@@ -4,7 +4,8 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fluximport.errors import CheckpointError
@@ -39,6 +40,8 @@ class _Descriptor:
 class LocalFile(Storage):
     """Reads by position. A mapped file would crash the process if it shrank."""
 
+    has_descriptor = True
+
     def __init__(self, path: Path, *, name: str | None = None, hold_open: bool = True) -> None:
         self.name = name or str(path)
         self.path = path.absolute()
@@ -59,18 +62,33 @@ class LocalFile(Storage):
         self._closed = False
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        if self._closed:
-            raise closed_error(self.name)
         left = sum(map(len, buffers))
         try:
-            descriptor = self._held or _Descriptor(self.path)
+            descriptor = self._descriptor()
             while left and (count := descriptor.read_some(offset, buffers)):
                 offset, left = offset + count, left - count
                 buffers = _after(buffers, count) if left else ()
-            status = os.fstat(descriptor.number)
+            self._check_unchanged(descriptor, is_short=left > 0)
         except OSError as error:
             raise CheckpointError(about(self.name, f"cannot read it ({error.strerror})")) from error
-        if left or status.st_size < self.size:
+
+    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
+        # A failure is left for `read_into` to put into words.
+        with suppress(OSError):
+            descriptor = self._descriptor()
+            if read(descriptor.number, offset):
+                self._check_unchanged(descriptor)
+                return True
+        return False
+
+    def _descriptor(self) -> _Descriptor:
+        if self._closed:
+            raise closed_error(self.name)
+        return self._held or _Descriptor(self.path)
+
+    def _check_unchanged(self, descriptor: _Descriptor, *, is_short: bool = False) -> None:
+        status = os.fstat(descriptor.number)
+        if is_short or status.st_size < self.size:
             cause = f"the file was cut short while it was open: it has {status.st_size} bytes of {self.size}"
             raise CheckpointError(about(self.name, cause))
         if _version(status) != self._version:

@@ -64,17 +64,17 @@ class Copy(NamedTuple):
 
     def tiles(self) -> Iterator[tuple[slice, ...]]:
         """Cut a copy that is in file order into blocks of about one request each."""
-        return shapes.blocks(self.out.shape, *self._tiling())
+        return shapes.blocks(self.out.shape, *self.tiling())
 
     def tasks(self, task_bytes: int) -> Iterator["Copy"]:
         """Cut a copy that is in file order into runs of whole tiles, of at most about `task_bytes`."""
-        axis, count = self._tiling()
+        axis, count = self.tiling()
         sizes = shapes.row_major_strides(self.out.shape, self.out.itemsize)
         if (outer := next((a for a in range(axis) if sizes[a] <= task_bytes), None)) is not None:
             axis, count = outer, 1
         return map(self.part, shapes.blocks(self.out.shape, axis, count * max(1, task_bytes // (count * sizes[axis]))))
 
-    def _tiling(self) -> tuple[int, int]:
+    def tiling(self) -> tuple[int, int]:
         """The axis along which to cut, and how many of its indices make a tile."""
         budget = self.storage.block_bytes
         if self.is_transposing():

@@ -37,6 +37,8 @@ class Storage(ABC):
     """The lazy tensors from which the bytes are computed."""
     is_unrounded: bool = False
     """Whether the values have more digits than their tensor's dtype. A cast starts from these, and so rounds once."""
+    has_descriptor: bool = False
+    """Whether the bytes lie as they are in a local file, so that `read_by_descriptor` can serve."""
 
     @property
     def is_distant(self) -> bool:
@@ -51,6 +53,10 @@ class Storage(ABC):
         buffer = bytearray(length)
         self.read_into(offset, [memoryview(buffer)])
         return bytes(buffer)
+
+    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
+        """Let `read` fetch these bytes, given a file descriptor and their position in it. Say whether it did."""
+        return False
 
     def resolve(self) -> "Storage":
         """A storage of the same bytes that is cheap to read many times."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,8 @@ class TileReader:
         if not isinstance(storage, MemoryStorage) and _is_verbatim(copy):
             storage.read_into(copy.offset, [copy.out.reshape(-1).view(np.uint8).data])
             return
+        if self._kernel and storage.has_descriptor and self._run_in_kernel(self._kernel, copy):
+            return
         for index in copy.tiles():
             offset, out = copy.offset_of(index), copy.out[index]
             if isinstance(storage, MemoryStorage):
@@ -76,6 +79,23 @@ class TileReader:
                 for skipped, buffers in requests:
                     storage.read_into(offset + skipped, buffers)
             self._write(out, values, is_transposing, copy.name)
+
+    def _run_in_kernel(self, native: kernel.Kernel, copy: Copy) -> bool:
+        """Leave the reads to the kernel too. Threads that return to Python after each tile wait for each other."""
+        axis, count = copy.tiling()
+        if (
+            copy.run_axis() > axis
+            or copy.strides[-1] != copy.stored.itemsize
+            or copy.out.itemsize not in copy.out.strides
+        ):
+            return False
+        count = min(count, copy.out.shape[axis])
+        scratch = self._reserve(0, (count - 1) * copy.strides[axis] + copy.fetched_bytes(axis + 1))
+        for part in map(copy.part, shapes.blocks(copy.out.shape, axis, copy.out.shape[axis])) if axis else [copy]:
+            read = partial(native.copy_from_file, part, axis, count, scratch)
+            if not part.storage.read_by_descriptor(part.offset, part.fetched_bytes(), read):
+                return False
+        return True
 
     def _read(self, tensor: Readable, resolved: Mapping[Storage, Storage]) -> NDArray[Any]:
         out = np.empty(tensor.shape, tensor.dtype)

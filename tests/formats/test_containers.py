@@ -17,7 +17,6 @@ from torch import nn
 
 import fluximport as fx
 from fluximport.checkpoint import read_tree
-from fluximport.storage.local import LocalFile
 from tests.formats.builders import (
     Reduced,
     assert_same,
@@ -28,6 +27,7 @@ from tests.formats.builders import (
     without_crcs,
     zipped,
 )
+from tests.support import counting_reads
 
 
 class Network(nn.Module):
@@ -276,15 +276,7 @@ def test_opening_reads_no_tensor_data(write, monkeypatch, container):
             "numpy": lambda: saved({name: tensor.numpy() for name, tensor in state.items()}),
             "safetensors": lambda: safetensors.torch.save(state),
         }[container]()
-    counts = []
-    read_into = LocalFile.read_into
-
-    def counted(self, offset, buffers):
-        counts.append(sum(map(len, buffers)))
-        read_into(self, offset, buffers)
-
-    monkeypatch.setattr(LocalFile, "read_into", counted)
-    with fx.open_checkpoint(write(data)) as checkpoint:
+    with counting_reads() as counts, fx.open_checkpoint(write(data)) as checkpoint:
         # A pickle is read through a buffer, which may run on into data.
         assert sum(counts) < (4096 if container in ("zip", "safetensors") else 400_000)
         assert_same(checkpoint, state)

@@ -144,3 +144,11 @@ def test_safetensors_inside_are_refused(tmp_path):
         dcp.save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
     with pytest.raises(fx.CheckpointError):
         fx.read_state_dict(tmp_path)
+
+
+def test_chunks_saved_as_safetensors_are_not_called_cut_short(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+    with quietly():
+        dcp.save({"w": torch.ones(4)}, storage_writer=writer, no_dist=True)
+    with pytest.raises(fx.CheckpointError, match="saved as safetensors"):
+        fx.read_state_dict(tmp_path)

@@ -16,7 +16,7 @@ from fluximport.loading import blocks, placement
 from fluximport.storage import local
 from tests.rule_chains import random_case
 from tests.storage.server import serving
-from tests.support import assert_same_trees, by_path, normal
+from tests.support import assert_same_trees, by_path, counting_reads, normal
 
 WEIGHTS = {"fc.weight": normal(8, 8), "fc.bias": normal(8)}
 RULES = [fx.linear("fc")]
@@ -28,15 +28,9 @@ def mesh():
 
 
 @pytest.fixture
-def bytes_read(monkeypatch):
-    counts, read_into = [], local.LocalFile.read_into
-
-    def counting(self, offset, buffers):
-        counts.append(sum(buffer.nbytes for buffer in buffers))
-        read_into(self, offset, buffers)
-
-    monkeypatch.setattr(local.LocalFile, "read_into", counting)
-    return counts
+def bytes_read():
+    with counting_reads() as counts:
+        yield counts
 
 
 @pytest.mark.parametrize(("is_remote", "count"), [(False, 150), (True, 12)])

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fluximport as fx
-from fluximport.storage.local import LocalFile
 from scripts.examples import port_smollm2
 from tests.saving.processes import join
+from tests.support import counting_reads
 
 
 def by_kernel_axis(mesh, axis):
@@ -27,17 +27,8 @@ def by_kernel_axis(mesh, axis):
 
 
 def load_counting(plan):
-    counts, read_into = [], LocalFile.read_into
-
-    def counting(self, offset, buffers):
-        counts.append(sum(map(len, buffers)))
-        read_into(self, offset, buffers)
-
-    LocalFile.read_into = counting
-    try:
+    with counting_reads() as counts:
         return plan.load(), sum(counts)
-    finally:
-        LocalFile.read_into = read_into
 
 
 def main(rank, port, source, folder, tokens):

@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fluximport import RuleError
-from fluximport.tensors import copier, from_array, look_up
+from fluximport import CheckpointError, RuleError
+from fluximport.storage.local import LocalFile
+from fluximport.tensors import Strided, copier, from_array, look_up
 from fluximport.tensors.native import build, kernel
 from tests.tensors.test_views import stored
 
@@ -136,3 +137,50 @@ def test_look_up(either_path, dtype, entries):
     np.testing.assert_array_equal(look_up(codes, tables, rows, columns), expected, strict=True)
     with pytest.raises(IndexError):
         look_up(codes, tables, rows, columns + 1)
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS, ids=str)
+def test_the_kernel_reads_random_windows_of_a_file(native, source, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "best_kernel", lambda: native)
+    monkeypatch.setattr(copier, "_TASK_BYTES", 1 << 17)
+    outcomes, copy_from_file = [], native.copy_from_file
+    monkeypatch.setattr(native, "copy_from_file", lambda *args: outcomes.append(copy_from_file(*args)) or outcomes[-1])
+    rng = np.random.default_rng(0)
+    for _ in range(12):
+        rank = int(rng.integers(2, 5))
+        least, most = [(300, 700), (40, 90), (14, 30)][rank - 2]
+        array, start = random_values(rng, tuple(rng.integers(least, most, rank)), source), int(rng.integers(64))
+        (tmp_path / "file").write_bytes(bytes(start) + array.tobytes())
+        file = LocalFile(tmp_path / "file")
+        file.block_bytes = int(rng.choice([1 << 10, 1 << 14, 1 << 20]))
+        region = [slice(int(rng.integers(3)), size - int(rng.integers(3))) for size in array.shape]
+        axes = rng.permutation(rank).tolist()
+        tensor = Strided.row_major(file, start, array.shape, source).region(region).transpose(axes)
+        assert tensor.read(target).tobytes() == array[tuple(region)].transpose(axes).astype(target).tobytes()
+    assert outcomes
+    assert all(outcomes)
+
+
+@pytest.fixture
+def in_file(tmp_path):
+    array = np.ones((1000, 600), np.float32)
+    array[500, :2] = np.inf, np.nan
+    array.tofile(path := tmp_path / "file")
+    os.utime(path, (0, 0))
+    return path, array, Strided.row_major(LocalFile(path), 0, array.shape, array.dtype).transpose([1, 0])
+
+
+def test_both_paths_keep_the_infinities_of_a_file(either_path, in_file):
+    _, array, tensor = in_file
+    assert tensor.read(np.float16).tobytes() == array.T.astype(np.float16).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda path: os.truncate(path, 1_500_000), "cut short"), (os.utime, "changed after it was opened")],
+)
+def test_both_paths_refuse_a_file_that_has_changed(either_path, in_file, change, cause):
+    path, _, tensor = in_file
+    change(path)
+    with pytest.raises(CheckpointError, match=cause):
+        tensor.read()

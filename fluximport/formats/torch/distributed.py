@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from fluximport.formats import dtypes, limits
+from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.dtypes import DType
 from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, checked_sizes, cut_short, errors_about
 from fluximport.formats.streams import Window
@@ -167,7 +168,12 @@ class _ChunkStorage(Window):
     @cached_property
     def _bytes(self) -> Storage:
         with errors_about(f"{self.name}: {self._key}"):
-            tensor = read_torch_zip(self._parent, self._reading).tree
+            try:
+                tensor = read_torch_zip(self._parent, self._reading).tree
+            except Refusal:
+                if self._parent.read(0, min(self._parent.size, len(SIGNATURE))) == SIGNATURE:
+                    raise
+                raise Refusal("a chunk is damaged, or was saved as safetensors, which is not supported") from None
             if not isinstance(tensor, LazyTensor) or (tensor.shape, tensor.dtype) != (self._shape, self._dtype):
                 raise Refusal(f"a chunk is not the {self._dtype}{format_shape(self._shape)} of the metadata")
         if isinstance(tensor, Strided) and tensor.is_verbatim():
@@ -179,6 +185,9 @@ class _ChunkStorage(Window):
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self.resolve().read_into(offset, buffers)
+
+    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
+        return self.resolve().read_by_descriptor(offset, length, read)
 
 
 def _insert(tree: dict[Any, Any], path: Any, key: str, value: Any, branches: set[int]) -> None:

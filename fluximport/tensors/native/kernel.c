@@ -6,9 +6,9 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
 #ifdef __linux__
 #include <sys/mman.h>
-#include <unistd.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -376,6 +376,25 @@ int copy(Byte *to, const Byte *from, int ndim, const Index *layout, int size, in
     CASE(FLOAT16, 2, FLOAT32, 4);
     CASE(FLOAT16, 2, BFLOAT16, 2);
     return DECLINED;
+}
+
+/* `copy` from a file, in tiles of `count` indices of `axis`, before which every axis has size 1.
+ *
+ * One index spans `span` bytes of the file, and `scratch` holds a tile. A read that falls short declines the copy.
+ */
+int copy_from_file(int descriptor, Index position, Byte *scratch, int axis, Index count, Index span, Byte *to, int ndim,
+                   const Index *layout, int size, int from_type, int to_type) {
+    Index tile[3 * MOST_AXES];
+    if (ndim > MOST_AXES) return DECLINED;
+    memcpy(tile, layout, 3 * (size_t)ndim * sizeof *tile);
+    const Index to_stride = layout[ndim + axis], from_stride = layout[2 * ndim + axis];
+    for (Index start = 0; start < layout[axis]; start += count) {
+        tile[axis] = smaller(count, layout[axis] - start);
+        Index length = (tile[axis] - 1) * from_stride + span;
+        if (pread(descriptor, scratch, (size_t)length, position + start * from_stride) != length) return DECLINED;
+        if (copy(to + start * to_stride, scratch, ndim, tile, size, from_type, to_type)) return DECLINED;
+    }
+    return DONE;
 }
 
 /* Table look-up. */

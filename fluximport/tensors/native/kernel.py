@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fluximport.tensors.copies import Copy
 from fluximport.tensors.native.build import FOLDER, library_name
 
 _FLOATS = {"float32": 1, "bfloat16": 2, "float16": 3}
@@ -23,6 +25,8 @@ class Kernel:
         self._copy, self._look_up = library.copy, library.look_up
         self._copy.argtypes = [pointer, pointer, number, pointer, number, number, number]
         self._look_up.argtypes = [pointer] * 5 + [index, index, number, number]
+        self._copy_from_file = library.copy_from_file
+        self._copy_from_file.argtypes = [number, index, pointer, number, index, index, *self._copy.argtypes[1:]]
         self._fault_in = library.fault_in
         self._fault_in.argtypes = [pointer, index]
         self._look_up.restype = self._fault_in.restype = None
@@ -34,8 +38,22 @@ class Kernel:
         """
         if (types := _types(values.dtype, out.dtype)) is None or out.shape != values.shape:
             return False
-        layout = struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *values.strides)
-        return not self._copy(out.ctypes.data, values.ctypes.data, out.ndim, layout, out.itemsize, *types)
+        return not self._copy(out.ctypes.data, values.ctypes.data, *_layout(out, values.strides), *types)
+
+    def copy_from_file(
+        self, copy: Copy, axis: int, count: int, scratch: NDArray[np.uint8], descriptor: int, position: int
+    ) -> bool:
+        """Read and copy `count` indices of `axis` at a time. The axes before it have size 1.
+
+        False is as for `copy`, or means that a read fell short.
+        """
+        out, span = copy.out, copy.fetched_bytes(axis + 1)
+        if (types := _types(copy.stored, out.dtype)) is None or (count - 1) * copy.strides[axis] + span > scratch.size:
+            return False
+        tiling = scratch.ctypes.data, axis, count, span
+        return not self._copy_from_file(
+            descriptor, position, *tiling, out.ctypes.data, *_layout(out, copy.strides), *types
+        )
 
     def fault_in(self, data: NDArray[np.uint8]) -> None:
         self._fault_in(data.ctypes.data, data.size)
@@ -50,10 +68,14 @@ class Kernel:
         return out
 
 
+def _layout(out: NDArray[Any], source_strides: Sequence[int]) -> tuple[int, bytes, int]:
+    return out.ndim, struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *source_strides), out.itemsize
+
+
 @cache
 def _types(source: np.dtype[Any], target: np.dtype[Any]) -> tuple[int, int] | None:
     if source == target:
-        return None if source.hasobject else (0, 0)
+        return (0, 0) if source.itemsize in (1, 2, 4, 8) and not source.hasobject else None
     if source.isnative and target.isnative and source.name in _FLOATS and target.name in _FLOATS:
         return _FLOATS[source.name], _FLOATS[target.name]
     return None
