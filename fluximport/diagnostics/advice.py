@@ -126,7 +126,10 @@ class Advice:
         size, new_size = found[axis], wanted[axis]
         is_input = self._is_input_axis(leaf, found, axis)
         if self._is_export:
-            return "If training changed its size, pass resize=True to fx.export_torch_ckpt, or use a resized template."
+            return (
+                "If training changed its size, pass resize=True to fx.export_torch_ckpt. For a tensor that is fused, "
+                "or overlaps another, use a resized template instead."
+            )
         if (
             new_size > size > 0
             and new_size % size == 0

@@ -7,7 +7,6 @@ import numpy as np
 
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.graph import Graph, Node
 from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.primitives import as_working
 from fluximport.discovery.recipes import names_in
@@ -17,18 +16,6 @@ from fluximport.parity.diagnose import activations
 from fluximport.parity.recording import ROOT, Array, Call
 from fluximport.tensors import is_floating
 from fluximport.text import format_shape, listing
-
-
-def epsilons_in(graph: Graph, nodes: Iterable[Node]) -> set[float]:
-    """The small constants that are added just before a square root."""
-    found: set[float] = set()
-    for node in nodes:
-        if node.primitive == "add" and any(
-            user.primitive in ("rsqrt", "sqrt", "pow") for user in graph.users.get(node.results[0], ())
-        ):
-            constants = (graph.constants[operand] for operand in node.operands if operand in graph.constants)
-            found.update(float(f"{float(array.flat[0]):.3g}") for array in constants if array.size == 1)
-    return found
 
 
 def is_among(epsilon: float, others: Iterable[float]) -> bool:
@@ -137,15 +124,18 @@ class Diagnosis:
         return None
 
     def _about_epsilon(self, calls: Sequence[Call]) -> str | None:
-        ours = epsilons_in(self._graph, self._nodes)
+        graph, sums = self._graph, {node.results[0] for node in self._nodes}
         for call in calls:
+            # A norm of the model's own input depends on no weight, so it has no nodes.
+            is_first = any(array is given for array in self._inputs[call.module] for given in self._inputs[ROOT])
+            ours = [e for at, e in graph.epsilons.items() if (at not in graph.makers if is_first else at in sums)]
             epsilon = self._recording.module(call.module).epsilon
             if (
                 epsilon is not None
                 and ours
                 and not is_among(epsilon, ours)
                 and not self._has(call.outputs.values())
-                and self._has(call.inputs)
+                and (is_first or self._has(call.inputs))
             ):
                 return (
                     f"The epsilon of {call.label} is {epsilon:g} in PyTorch and {min(ours):g} in JAX. Use {epsilon:g}."

@@ -10,7 +10,7 @@ import numpy as np
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.discovery import doubts
 from fluximport.discovery.attempt import Progress
-from fluximport.discovery.causes import Diagnosis, epsilons_in, is_among
+from fluximport.discovery.causes import Diagnosis, is_among
 from fluximport.discovery.cells import Cells
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.examples import examples_to_try
@@ -177,7 +177,7 @@ def _gaps(file: RuleFile, evaluator: Evaluator, target: Target) -> Iterator[str]
 
 
 def _about_epsilons(graph: Graph, landmarks: Landmarks) -> Iterator[str]:
-    ours = epsilons_in(graph, graph.nodes)
+    ours = list(graph.epsilons.values())
     for name, module in landmarks.recording.modules.items():
         if ours and module.epsilon is not None and not is_among(module.epsilon, ours):
             yield (

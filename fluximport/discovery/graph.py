@@ -42,6 +42,9 @@ class Graph:
         self.nodes: list[Node] = []
         self.dtypes: set[np.dtype[Any]] = set()
         """The floating types that the model computes in."""
+        self.epsilons: dict[int, float] = {}
+        """The constants that are added just before a square root, by the sum's value. Some sums have no node."""
+        self._addends: dict[int, float] = {}
         self._scans = itertools.count()
         self._runners: dict[int, Callable[..., list[Any]]] = {}
         inputs = [self._view(leaf) if isinstance(leaf, View) else self._constant(leaf) for leaf in leaves]
@@ -132,7 +135,18 @@ class Graph:
             return [self._view(view) for view in views]
         if id(equation) not in self._runners:
             self._runners[id(equation)] = runner(equation)
-        return self._node(name, operands, shapes, self._runners[id(equation)], params)
+        results = self._node(name, operands, shapes, self._runners[id(equation)], params)
+        self._note_epsilon(name, operands, results[0])
+        return results
+
+    def _note_epsilon(self, name: str, operands: Sequence[int], result: int) -> None:
+        if name == "add":
+            numbers = [self.constants[x] for x in operands if x in self.constants and np.size(self.constants[x]) == 1]
+            if numbers and numbers[0].dtype.kind == "f":
+                # With one token, a constant variance is a single number too.
+                self._addends[result] = float(f"{min(float(number.flat[0]) for number in numbers):.3g}")
+        elif name in ("rsqrt", "sqrt", "pow") and operands[0] in self._addends:
+            self.epsilons[operands[0]] = self._addends[operands[0]]
 
     def _rearranged(self, name: str, params: Mapping[str, Any], operands: list[int], shapes: list[Shape]) -> list[View]:
         view, others = self.views[operands[0]], operands[1:]

@@ -25,7 +25,7 @@ from fluximport.tensors import Copier, LazyTensor
 from fluximport.text import listing
 
 _SLAB_ELEMENTS = 1 << 22
-_MERGE = "fx.export_torch_ckpt can merge the factors into the base instead."
+_MERGE = "With dense weights, fx.export_torch_ckpt can merge the factors into the base instead."
 
 
 def export_adapter(

@@ -42,7 +42,7 @@ def check_in_place(output: Output, entry: Output, tensors: Mapping[str, LazyTens
         raise output.error(refusal.format("")) from error
     with old:
         extras = [str(key) for key in old.extras if key not in old.metadata]
-        if lost := extras + _lost(old, tensors):
+        if lost := old._opened.contents.unread + extras + _lost(old, tensors):
             raise output.error(refusal.format(f" ({listing(lost, 3)})"))
         return old.metadata
 

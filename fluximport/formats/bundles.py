@@ -25,7 +25,9 @@ def read_nemo(file: Storage, members: Mapping[str, Storage], reading: Reading, r
     if _NEMO_WEIGHTS not in names and len(names) > 1:
         raise Refusal(f"it is a NeMo archive in several parts: {listing(names)}. Extract it first.")
     name = _NEMO_WEIGHTS if _NEMO_WEIGHTS in names else names[0]
-    return read(_named(members[name], file, name), reading)
+    contents = read(_named(members[name], file, name), reading)
+    contents.unread += [other for other in members if other != name] or ["a NeMo archive"]
+    return contents
 
 
 def is_baselines(archive: Archive) -> bool:

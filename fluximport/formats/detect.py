@@ -49,7 +49,7 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
             graph = load_pickled(file)
             if folder is not None and is_distributed(graph):
                 return read_distributed(graph, file.name, folder, reading)
-            return Contents(tree_builder(file, reading).build(graph))
+            return tree_builder(file, reading).contents(graph)
         if is_json_inside:
             return read_safetensors(file, head, reading)
         if file.size < 16 and not head.decode("latin-1").isprintable():

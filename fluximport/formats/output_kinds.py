@@ -26,6 +26,7 @@ def is_plain_arrays(contents: Contents) -> bool:
     return (
         isinstance(contents.tree, dict)
         and all(isinstance(value, LazyTensor) for value in contents.tree.values())
+        and not contents.unread
         and TRACE_VERSION_KEY not in contents.metadata
     )
 

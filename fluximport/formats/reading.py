@@ -91,6 +91,8 @@ class Contents:
 
     tree: Any
     metadata: dict[str, str] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
+    """What else the file holds, such as a module's code, which the tree does not show and a rewrite would lose."""
 
 
 class Reading:

@@ -64,6 +64,11 @@ def holds_optimizer(tree: Any) -> bool:
 
 
 def find_optimizer(tree: Any, source: str, key: str | None) -> TorchOptimizer:
+    if any(isinstance(section, dict) and "zero_stage" in section for _, section in children(tree)):
+        raise CheckpointError(
+            f"{source}: it holds one rank's flat slice of a DeepSpeed ZeRO optimizer, which cannot be imported. "
+            "Start from optimizer.init(params) instead."
+        )
     found = dict(_optimizers(tree, ()))
     if not found:
         raise CheckpointError(f"{source}: it holds no optimizer state (a dict of 'state' and 'param_groups')")

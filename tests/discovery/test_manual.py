@@ -1,5 +1,6 @@
 """What docs/discovery.md promises of the report, the rule file and its use on another model."""
 
+import re
 import runpy
 
 import numpy as np
@@ -59,3 +60,11 @@ def test_the_command_writes_the_rules_it_has_without_a_proof(tmp_path, monkeypat
     assert main(["discover", "m.pt", "--trace", "trace", "--like", "model.py:like", "--out", "rules.py"]) == 1
     params = fx.import_torch_ckpt("m.pt", runpy.run_path("rules.py")["RULES"], like=pair.like)["params"]
     np.testing.assert_array_equal(params["layers_0"]["kernel"], pair.module[0].weight.detach().T)
+
+
+@pytest.mark.parametrize(("size", "is_proven"), [(1, True), (0.01, False)])
+def test_the_epsilon_of_a_norm_on_the_input_is_named(size, is_proven):
+    module = tn.Sequential(tn.LayerNorm(16), tn.Linear(16, 3))
+    found = Pair(module, (size * normal(5, 16),), compact(lambda _, x: nn.Dense(3)(nn.LayerNorm(1e-6)(x)))).discover()
+    assert found.ok == is_proven, found
+    assert re.search("1e-05 in PyTorch.* 1e-06", str(found)), found

@@ -1,6 +1,7 @@
 """An export never destroys weights that it does not write back."""
 
 import os
+import zipfile
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 import fluximport as fx
 from fluximport.cli.main import main
 from tests.exporting.tiny_models import contents
+from tests.formats.builders import quietly, saved, tarred
 from tests.support import normal
 
 RULES = [fx.param("**")]
@@ -161,3 +163,31 @@ def test_a_training_checkpoint_that_is_not_the_template_is_not_replaced_either(t
     with pytest.raises(fx.CheckpointError, match="with nothing else in it"):
         fx.export_torch_ckpt(PARAMS, tmp_path / "run.pt", RULES, template=PARAMS)
     assert contents(tmp_path) == before
+
+
+def _with_a_note(module, path):
+    torch.save(module.state_dict(), path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("m/notes.txt", "trained on Tuesday")
+
+
+HOLDING_MORE = {
+    "module": torch.save,
+    "legacy module": lambda module, path: torch.save(module, path, _use_new_zipfile_serialization=False),
+    "script": quietly()(lambda module, path: torch.jit.script(module).save(path)),
+    "nemo": lambda module, path: path.write_bytes(
+        tarred({"model_config.yaml": b"a: 1", "model_weights.ckpt": saved(module.state_dict())})
+    ),
+    "zip with a note": _with_a_note,
+}
+
+
+@pytest.mark.parametrize("is_template", [False, True])
+@pytest.mark.parametrize("write", HOLDING_MORE.values(), ids=HOLDING_MORE)
+def test_a_file_that_reads_as_a_state_dict_and_holds_more_is_not_replaced(tmp_path, write, is_template):
+    module, path, rules = torch.nn.Sequential(torch.nn.Linear(2, 2)), tmp_path / "m.pt", [fx.linear("0")]
+    write(module, path)
+    before, params = path.read_bytes(), fx.import_torch_ckpt(path, rules)
+    with pytest.raises(fx.CheckpointError, match="holds more than" if is_template else "nothing else in it"):
+        fx.export_torch_ckpt(params, path, rules, template=path if is_template else module.state_dict())
+    assert path.read_bytes() == before

@@ -490,3 +490,13 @@ def test_in_a_folder_of_accelerate_shapes_settle_at_most_ten_blocks(tmp_path, bl
     else:
         stored = {name: checkpoint["optimizer"]["state"][at]["exp_avg"] for at, name in enumerate(checkpoint["model"])}
         assert_moments(fx.import_optimizer_state(tmp_path, RULES, **options), stored)
+
+
+def test_a_slice_of_a_zero_optimizer_is_refused():
+    flat = {"step": 1, "exp_avg": torch.ones(4), "exp_avg_sq": torch.ones(4)}
+    inner = {"state": {0: flat}, "param_groups": [{"params": [0], "betas": (0.9, 0.99)}]}
+    file = {"optimizer_state_dict": {"zero_stage": 2, "base_optimizer_state": inner}}
+    with pytest.raises(fx.CheckpointError, match="ZeRO"):
+        fx.import_optimizer_state(
+            file, [fx.param("w")], optimizer=optax.adam(1), params={"w": jnp.ones(4)}, names=["w"]
+        )

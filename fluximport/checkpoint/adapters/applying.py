@@ -41,7 +41,7 @@ def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor]) -> OpenedAda
     if (config := read_settings(opened.folder, ADAPTER_CONFIG)) is None:
         raise Refusal(
             f"it is not a kohya file, and has no {ADAPTER_CONFIG} beside it to give the adapter's scale. "
-            "adapter= takes a folder that PEFT saved, or a kohya file."
+            "adapter= takes a folder that PEFT saved, or a kohya LoRA file. LyCORIS is not supported."
         )
     adapter = read_peft(tensors, config)
     if not adapter.updates:

@@ -24,7 +24,7 @@ def read_torch_tar(file: Storage, members: dict[str, Storage], reading: Reading)
                 return cls
         return _look_up(objects, identifier)
 
-    return Contents(tree_builder(file, reading).build(Machine(members["pickle"]).load(resolve)))
+    return tree_builder(file, reading).contents(Machine(members["pickle"]).load(resolve))
 
 
 def _key(key: Any) -> str:

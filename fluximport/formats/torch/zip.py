@@ -1,5 +1,6 @@
 """The zip archives that `torch.save` has written since PyTorch 1.6, and TorchScript's."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ from fluximport.formats.torch.script import ScriptClasses
 from fluximport.tensors import ComputedStorage, Storage
 from fluximport.text import listing
 
+# What `torch.save` itself puts into a zip.
+_RECORD = re.compile(r"data\.pkl|data/.*|byteorder|version|\..*", re.DOTALL)
 _OTHER_ARCHIVES = {
     "archive_format": "a torch.export archive (.pt2). Save the program's state_dict with torch.save instead",
     "serialized_exported_program.json": "a torch.export archive. Save its state_dict with torch.save instead",
@@ -45,9 +48,11 @@ def read_torch_archive(file: Storage, archive: Archive, reading: Reading) -> Con
     root = _root(archive)
     graph = _load(archive, root, "data")
     if root + "constants.pkl" not in archive.members:
-        return Contents(tree_builder(file, reading).build(graph))
+        contents = tree_builder(file, reading).contents(graph)
+        contents.unread += [name for name in archive.members if not _RECORD.fullmatch(name.removeprefix(root))]
+        return contents
     builder = tree_builder(file, reading, ScriptClasses(archive, root).members)
-    return Contents(builder.build(graph) or _frozen(archive, root, builder, reading))
+    return Contents(builder.build(graph) or _frozen(archive, root, builder, reading), unread=["TorchScript code"])
 
 
 def _frozen(archive: Archive, root: str, builder: TreeBuilder, reading: Reading) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Reading, Refusal
+from fluximport.formats.reading import Contents, Reading, Refusal
 from fluximport.formats.torch.pickles import objects, views
 from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, TorchStorage
 from fluximport.formats.torch.pickles.rebuild import Rebuilder
@@ -39,6 +39,7 @@ class TreeBuilder:
         self._open: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._large: set[Call] = set()
+        self._has_modules = False
         self._items = self._text = 0
         self._repeats_left = limits.REPEATS
 
@@ -48,6 +49,10 @@ class TreeBuilder:
         except Refusal as refusal:
             where = f"item {self._where()}" if self._where().isdigit() else self._where()
             raise Refusal(f"{where}: {refusal}" if self._path else str(refusal)) from None
+
+    def contents(self, root: Any) -> Contents:
+        tree = self.build(root)
+        return Contents(tree, unread=["a whole module"] * self._has_modules)
 
     def _where(self) -> str:
         return ".".join(self._path) or "tensor"
@@ -145,6 +150,7 @@ class TreeBuilder:
     def _object(self, call: Call) -> Any:
         if (members := self._members(call)) is not None:
             self._visit(call, len(members))
+            self._has_modules = True
             return self._state_dict(members)
         if (simple := objects.simplify(call, self._file)) is not call:
             self._visit(call, 0)
