@@ -1,5 +1,6 @@
 """Files that a release wrote still open whole. Those in `released/` are never written again."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
+from flax import linen
 from flax.core import FrozenDict
 from jax.sharding import Mesh
 
 import brainharmony as bh
 import fluximport as fx
 from brainharmony.training import Run, finetune_classifier
-from tests.support import assert_same_trees
+from tests.support import assert_same_trees, normal, randomized
 
 RELEASED = Path(__file__).with_name("released")
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -69,3 +72,34 @@ def test_a_training_run_that_paused_after_one_step(tmp_path):
     whole, resumed = finetune(), finetune(directory=shutil.copytree(RELEASED / "training-state", tmp_path / "run"))
     assert resumed == pytest.approx({2: whole[2], 3: whole[3]}, abs=1e-5)
     assert abs(whole[3] - whole[1]) > 1e-3
+
+
+def test_an_exported_folder():
+    model = transformers.AutoModelForCausalLM.from_pretrained(RELEASED / "export-folder", dtype="auto")
+    read = fx.read_state_dict(RELEASED / "export-folder")
+    assert model.dtype == torch.float32
+    np.testing.assert_array_equal(read["transformer.wte.weight"], np.arange(8).reshape(4, 2))
+    assert_same_trees(read, {name: model.state_dict()[name].numpy() for name in read})
+
+
+def test_an_exported_adapter():
+    base = {"fc.weight": WEIGHT}
+    merged = fx.read_state_dict(base, adapter=RELEASED / "export-adapter")
+    np.testing.assert_array_equal(merged["fc.weight"], WEIGHT + np.outer([1, -1], [1, 2, 3]))
+
+
+def test_discovered_rules(tmp_path):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(2)(linen.relu(linen.Conv(3, (2, 2), padding="VALID")(x)).reshape(len(x), -1))
+
+    layers = torch.nn.Conv2d(2, 3, 2), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(12, 2)
+    original, x = randomized(torch.nn.Sequential(*layers)), normal(2, 3, 3, 2)
+    like, given = fx.blueprint(Model(), x), torch.tensor(x).permute(0, 3, 1, 2)
+    rules = runpy.run_path(RELEASED / "discovered_rules.py")["RULES"]
+    variables = fx.import_torch_ckpt(original.state_dict(), rules, like=like)
+    np.testing.assert_allclose(Model().apply(variables, x), original(given).detach(), atol=1e-5)
+    # A later save must know the file for one of its own.
+    found = fx.discover_rules(original.state_dict(), fx.record_torch(original, given), like=like)
+    found.save(shutil.copy(RELEASED / "discovered_rules.py", tmp_path))

@@ -136,11 +136,11 @@ class Copier:
                     self.release(below)
 
 
-def _tasks(copy: Copy, task_bytes: int) -> Iterator[Copy]:
+def _tasks(copy: Copy, task_bytes: int) -> Iterable[Copy]:
     if isinstance(copy.storage, RegionStorage):
         # Computing takes longer than copying, so shorter tasks are worth handing over.
         return (part for part, _ in copy.storage.tiles(copy, task_bytes // 2))
-    return copy.tasks(task_bytes)
+    return [copy] if copy.out.nbytes <= task_bytes else copy.tasks(task_bytes)
 
 
 def _page_tasks(out: NDArray[Any]) -> Iterator[Task]:
