@@ -17,6 +17,8 @@
 enum { LINE = 64, MOST_AXES = 64 };
 /* A block of a transposition fills BLOCK_RUN bytes in each of BLOCK_WIDTH / size rows of the result. */
 enum { BLOCK_RUN = 512, BLOCK_WIDTH = 64 };
+/* An odd number of cache lines, so that the rows of a block do not evict each other. */
+enum { BLOCK_PITCH = BLOCK_RUN + LINE };
 /* A result that spans this much will not stay in the cache, so it is written past it. */
 enum { STREAMED_SPAN = 512 << 10 };
 /* These match `_FLOATS` in kernel.py. */
@@ -33,9 +35,9 @@ typedef unsigned char Byte;
 typedef __m256i Vector;
 #define X86(name) _mm256_##name
 
-INLINE Vector load_lanes(const Byte *first, Index step) {
-    Vector low = _mm256_castsi128_si256(_mm_load_si128((const __m128i *)first));
-    return _mm256_inserti128_si256(low, _mm_load_si128((const __m128i *)(first + step)), 1);
+INLINE void store_lanes(Byte *first, Index step, Vector value) {
+    _mm_store_si128((__m128i *)first, _mm256_castsi256_si128(value));
+    _mm_store_si128((__m128i *)(first + step), _mm256_extracti128_si256(value, 1));
 }
 INLINE void stream(Byte *to, Vector value) { _mm256_stream_si256((Vector *)to, value); }
 
@@ -73,13 +75,14 @@ INLINE void finish_streaming(void) { _mm_sfence(); }
 #endif
 
 #ifndef __AVX2__
-INLINE Vector load_lanes(const Byte *first, Index step) {
+INLINE void store_lanes(Byte *first, Index step, Vector value) {
     (void)step;
-    Vector value;
-    memcpy(&value, first, sizeof value);
-    return value;
+    memcpy(first, &value, sizeof value);
 }
 #endif
+
+/* A vector at any address, within data of any type. */
+typedef Vector LooseVector __attribute__((aligned(1), may_alias));
 
 int has_avx2(void) {
 #ifdef __x86_64__
@@ -232,19 +235,44 @@ static __attribute__((noinline)) void list_offsets(Index *offsets, const Group *
 
 INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 
-/* Transpose the first 16 bytes of each of a block's rows into the rows of `strip`. */
-INLINE void transpose_strip(Byte *strip, const Byte *block, int rows, int size) {
+/* Transpose BLOCK_WIDTH bytes of each of 16 / size runs, into 16 bytes of each of a block's rows. */
+INLINE void transpose_runs(Byte *block, const Byte *const *runs, int size) {
     const int side = 16 / size;
-    for (int row = 0; row < rows; row += sizeof(Vector) / size) {
+    UNROLLED for (int at = 0; at < BLOCK_WIDTH; at += sizeof(Vector)) {
         Vector now[16], next[16];
-        const Byte *first = block + row * BLOCK_WIDTH;
-        UNROLLED for (int i = 0; i < side; i++) now[i] = load_lanes(first + i * BLOCK_WIDTH, side * BLOCK_WIDTH);
+        UNROLLED for (int i = 0; i < side; i++) now[i] = *(const LooseVector *)(runs[i] + at);
         UNROLLED for (int round = 0; round < __builtin_ctz(side); round++) {
             UNROLLED for (int i = 0; i < side; i++) next[i] = zip(now[i / 2], now[(i + side) / 2], size, i % 2);
             UNROLLED for (int i = 0; i < side; i++) now[i] = next[i];
         }
-        UNROLLED for (int i = 0; i < side; i++) memcpy(strip + i * BLOCK_RUN + row * size, &now[i], sizeof(Vector));
+        UNROLLED for (int i = 0; i < side; i++) {
+            store_lanes(block + (at / size + i) * BLOCK_PITCH, side * BLOCK_PITCH, now[i]);
+        }
     }
+}
+
+/* Transpose `width` elements of each of `height` rows into a block. The result is that of `cast_run`. */
+INLINE int32_t fill_block(Byte *block, const Byte *from, const Index *offsets, int height, int width, Cast cast) {
+    const int size = cast.to_size, side = 16 / size, line = BLOCK_WIDTH / size * cast.from_size;
+    /* Past `width`, stale bytes are transposed too, and then left behind. */
+    _Alignas(LINE) Byte staged[16][BLOCK_WIDTH];
+    int32_t largest = 0;
+    for (int row = 0; row < height; row += side) {
+        const Byte *runs[16];
+        UNROLLED for (int i = 0; i < side; i++) {
+            runs[i] = from + offsets[smaller(row + i, height - 1)];
+            /* The processor follows too few rows to fetch the next blocks by itself. */
+            uintptr_t ahead = (uintptr_t)runs[i] + 2 * line;
+            for (int at = 0; at < line; at += LINE) __builtin_prefetch((void *)(ahead + at), 0, 2);
+        }
+        for (int i = 0; i < side && (cast.from_type != BITS || width * size < BLOCK_WIDTH); i++) {
+            int32_t found = cast_run(staged[i], runs[i], width, cast);
+            largest = found > largest ? found : largest;
+            runs[i] = staged[i];
+        }
+        transpose_runs(block + row * size, runs, size);
+    }
+    return largest;
 }
 
 /* Streaming is fast only for whole cache lines that follow each other. */
@@ -253,38 +281,26 @@ INLINE void stream_run(Byte *to, const Byte *from, int length) {
     if (at) memcpy(to, from, at);
     for (; at + LINE <= length; at += LINE) {
         UNROLLED for (size_t part = 0; part < LINE; part += sizeof(Vector)) {
-            Vector value;
-            memcpy(&value, from + at + part, sizeof value);
-            stream(to + at + part, value);
+            stream(to + at + part, *(const LooseVector *)(from + at + part));
         }
     }
     if (at < length) memcpy(to + at, from + at, length - at);
 }
 
-static __attribute__((noinline)) void write_block(Byte *to, const Index *offsets, const Byte *block, int rows,
-                                                  int columns, int size, int streams) {
-    _Alignas(LINE) Byte strip[16 * BLOCK_RUN];
-    const int side = 16 / size;
-    for (int column = 0; column < columns; column += side) {
-        const Byte *first = block + column * size;
-        if (size == 1) transpose_strip(strip, first, rows, 1);
-        if (size == 2) transpose_strip(strip, first, rows, 2);
-        if (size == 4) transpose_strip(strip, first, rows, 4);
-        if (size == 8) transpose_strip(strip, first, rows, 8);
-        for (int i = 0; i < smaller(side, columns - column); i++) {
-            if (streams) {
-                stream_run(to + offsets[column + i], strip + i * BLOCK_RUN, rows * size);
-            } else {
-                memcpy(to + offsets[column + i], strip + i * BLOCK_RUN, rows * size);
-            }
+static __attribute__((noinline)) void write_block(Byte *to, const Index *offsets, const Byte *block, int count,
+                                                  int length, int streams) {
+    for (int i = 0; i < count; i++) {
+        if (streams) {
+            stream_run(to + offsets[i], block + i * BLOCK_PITCH, length);
+        } else {
+            memcpy(to + offsets[i], block + i * BLOCK_PITCH, length);
         }
     }
 }
 
 /* `columns` is contiguous in the source and `rows` in the result.
  *
- * Each block is first cast into a small buffer, where its rows cannot evict each other from the cache as they do at
- * a stride that is a power of two.
+ * Each block is put together in a small buffer, so that the result is written in long runs.
  */
 INLINE int32_t transpose(Byte *to, const Byte *from, const Group *rows, const Group *columns, Byte *block, Cast cast,
                          int streams) {
@@ -296,14 +312,13 @@ INLINE int32_t transpose(Byte *to, const Byte *from, const Group *rows, const Gr
         list_offsets(from_offsets, rows, row, height, 0);
         for (Index column = 0; column < columns->size; column += most_columns) {
             int width = smaller(most_columns, columns->size - column);
-            for (int i = 0; i < height; i++) {
-                const Byte *run = from + from_offsets[i] + column * cast.from_size;
-                int32_t found = width == most_columns ? cast_run(block + i * BLOCK_WIDTH, run, most_columns, cast)
-                                                      : cast_run(block + i * BLOCK_WIDTH, run, width, cast);
-                largest = found > largest ? found : largest;
-            }
+            const Byte *first = from + column * cast.from_size;
+            /* The usual width is compiled apart, as a constant. */
+            int32_t found = width == most_columns ? fill_block(block, first, from_offsets, height, most_columns, cast)
+                                                  : fill_block(block, first, from_offsets, height, width, cast);
+            largest = found > largest ? found : largest;
             list_offsets(to_offsets, columns, column, width, 1);
-            write_block(to + row * size, to_offsets, block, height, width, size, streams);
+            write_block(to + row * size, to_offsets, block, width, height * size, streams);
         }
     }
     return largest;
@@ -352,8 +367,7 @@ INLINE int copy_as(Byte *to, const Byte *from, Walk *walk, Byte *block, Cast cas
  * axis, or if a cast gives a value that is not finite.
  */
 int copy(Byte *to, const Byte *from, int ndim, const Index *layout, int size, int from_type, int to_type) {
-    /* At the edges of a copy, the stale parts of a block are transposed too, and then left behind. */
-    _Alignas(LINE) Byte block[BLOCK_RUN * BLOCK_WIDTH];
+    _Alignas(LINE) Byte block[BLOCK_WIDTH * BLOCK_PITCH];
     Walk walk = {.outer.size = 1, .rows.size = 1, .columns.size = 1};
     if (ndim > MOST_AXES) return DECLINED;
     for (int a = ndim - 1; a >= 0; a--) {
