@@ -17,7 +17,7 @@ from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, readi
 
 DEFAULT_HOST_BYTES = 512 << 20
 # Buffers go to the devices in batches, this many to the budget, while later ones are still being read.
-_BATCHES = 8
+_BATCHES = 4
 # It takes this many buffers of one shape and dtype to pay for a compilation.
 _WORTH_COMPILING = 1000
 _CALL_WIDTH = 32

@@ -55,6 +55,7 @@ class TileReader:
         self._kernel = kernel.best_kernel()
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
         self._stagings: dict[tuple[Any, ...], _Staging] = {}
+        self._tilings: dict[tuple[Any, ...], kernel.Tiling | None] = {}
 
     def run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         """Carry out a copy that is in file order. `resolved` stands in for the storages under a computed one."""
@@ -82,18 +83,16 @@ class TileReader:
 
     def _run_in_kernel(self, native: kernel.Kernel, copy: Copy) -> bool:
         """Leave the reads to the kernel too. Threads that return to Python after each tile wait for each other."""
-        axis, count = copy.tiling()
-        if (
-            copy.run_axis() > axis
-            or copy.strides[-1] != copy.stored.itemsize
-            or copy.out.itemsize not in copy.out.strides
-        ):
+        storage, out = copy.storage, copy.out
+        key = (out.shape, out.strides, out.dtype, copy.strides, copy.stored, storage.block_bytes)
+        if key not in self._tilings:
+            self._tilings[key] = _file_tiling(copy)
+        if (tiling := self._tilings[key]) is None:
             return False
-        count = min(count, copy.out.shape[axis])
-        scratch = self._reserve(0, (count - 1) * copy.strides[axis] + copy.fetched_bytes(axis + 1))
-        for part in map(copy.part, shapes.blocks(copy.out.shape, axis, copy.out.shape[axis])) if axis else [copy]:
-            read = partial(native.copy_from_file, part, axis, count, scratch)
-            if not part.storage.read_by_descriptor(part.offset, part.fetched_bytes(), read):
+        scratch, axis = self._reserve(0, tiling.bytes_of(tiling.indices)), tiling.axis
+        for part in map(copy.part, shapes.blocks(out.shape, axis, out.shape[axis])) if axis else [copy]:
+            read = partial(native.copy_from_file, part, tiling, scratch)
+            if not storage.read_by_descriptor(part.offset, tiling.bytes_of(out.shape[axis]), read):
                 return False
         return True
 
@@ -147,6 +146,14 @@ class TileReader:
             self._scratch[slot] = aligned_empty((size,), np.dtype(np.uint8))
             self._stagings.clear()
         return self._scratch[slot]
+
+
+def _file_tiling(copy: Copy) -> kernel.Tiling | None:
+    """None unless each tile is one request, and both sides have a contiguous axis."""
+    axis, count = copy.tiling()
+    if copy.run_axis() > axis or copy.strides[-1] != copy.stored.itemsize or copy.out.itemsize not in copy.out.strides:
+        return None
+    return kernel.Tiling(axis, min(count, copy.out.shape[axis]), copy.strides[axis], copy.fetched_bytes(axis + 1))
 
 
 def _rows(scratch: NDArray[np.uint8], count: int, pitch: int, length: int) -> list[memoryview]:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,19 @@ from fluximport.tensors.copies import Copy
 from fluximport.tensors.native.build import FOLDER, library_name
 
 _FLOATS = {"float32": 1, "bfloat16": 2, "float16": 3}
+
+
+class Tiling(NamedTuple):
+    """Tiles of so many `indices` of an axis, before which every axis has size 1."""
+
+    axis: int
+    indices: int
+    stride: int
+    span: int
+    """The bytes from the first element of one index to the end of its last."""
+
+    def bytes_of(self, indices: int) -> int:
+        return (indices - 1) * self.stride + self.span
 
 
 class Kernel:
@@ -41,19 +54,14 @@ class Kernel:
         return not self._copy(out.ctypes.data, values.ctypes.data, *_layout(out, values.strides), *types)
 
     def copy_from_file(
-        self, copy: Copy, axis: int, count: int, scratch: NDArray[np.uint8], descriptor: int, position: int
+        self, copy: Copy, tiling: Tiling, scratch: NDArray[np.uint8], descriptor: int, position: int
     ) -> bool:
-        """Read and copy `count` indices of `axis` at a time. The axes before it have size 1.
-
-        False is as for `copy`, or means that a read fell short.
-        """
-        out, span = copy.out, copy.fetched_bytes(axis + 1)
-        if (types := _types(copy.stored, out.dtype)) is None or (count - 1) * copy.strides[axis] + span > scratch.size:
+        """Read and copy a tile at a time. False is as for `copy`, or means that a read fell short."""
+        out = copy.out
+        if (types := _types(copy.stored, out.dtype)) is None or tiling.bytes_of(tiling.indices) > scratch.size:
             return False
-        tiling = scratch.ctypes.data, axis, count, span
-        return not self._copy_from_file(
-            descriptor, position, *tiling, out.ctypes.data, *_layout(out, copy.strides), *types
-        )
+        source = descriptor, position, scratch.ctypes.data, tiling.axis, tiling.indices, tiling.span
+        return not self._copy_from_file(*source, out.ctypes.data, *_layout(out, copy.strides), *types)
 
     def fault_in(self, data: NDArray[np.uint8]) -> None:
         self._fault_in(data.ctypes.data, data.size)
