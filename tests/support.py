@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fluximport.storage.local import LocalFile
+from fluximport.tensors.file_batches import FileBatches
 
 
 def randomized(module, seed=0):
@@ -54,15 +55,16 @@ def shapes(**leaves):
 @contextlib.contextmanager
 def counting_reads():
     """Yield a list that gets the length of each read of a local file, by Python or by the kernel."""
-    counts, read_into, read_by_descriptor = [], LocalFile.read_into, LocalFile.read_by_descriptor
+    counts, read_into, add = [], LocalFile.read_into, FileBatches.add
 
     def into(self, offset, buffers):
         counts.append(sum(buffer.nbytes for buffer in buffers))
         read_into(self, offset, buffers)
 
-    def by_descriptor(self, offset, length, read):
-        counts.append(length)
-        return read_by_descriptor(self, offset, length, read)
+    def to_batch(self, copy, group):
+        if is_taken := add(self, copy, group):
+            counts.append(copy.fetched_bytes())
+        return is_taken
 
-    with mock.patch.multiple(LocalFile, read_into=into, read_by_descriptor=by_descriptor):
+    with mock.patch.object(LocalFile, "read_into", into), mock.patch.object(FileBatches, "add", to_batch):
         yield counts

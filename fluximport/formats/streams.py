@@ -6,7 +6,7 @@ from typing import Any
 
 from fluximport.formats import limits
 from fluximport.formats.reading import Refusal, cut_short, errors_about
-from fluximport.tensors import Storage
+from fluximport.tensors import FileStorage, Storage
 
 
 class Window(Storage):
@@ -20,7 +20,7 @@ class Window(Storage):
         self.name = parent.name
         self.size = size
         self.gap_bytes, self.block_bytes, self.readers = parent.gap_bytes, parent.block_bytes, parent.readers
-        self.problem, self.has_descriptor = parent.problem, parent.has_descriptor
+        self.problem = parent.problem
         self._parent = parent
         self._start = start
 
@@ -31,8 +31,10 @@ class Window(Storage):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self._parent.read_into(self._position(offset), buffers)
 
-    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
-        return self._parent.read_by_descriptor(self._position(offset), length, read)
+    def in_file(self, offset: int) -> tuple[FileStorage, int] | None:
+        # The parent comes first, since finding the start in a remote file would cost a request.
+        place = self._parent.in_file(0)
+        return place and (place[0], place[1] + self._position(offset))
 
     def _position(self, offset: int) -> int:
         start = self._start

@@ -4,14 +4,14 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.messages import about, changed_error, closed_error
-from fluximport.tensors import Storage
+from fluximport.tensors import FileStorage, Storage
 
 # Shards past this count are reopened for each read, to stay under the limit on open files.
 _MOST_HELD_OPEN = 64
@@ -37,10 +37,8 @@ class _Descriptor:
         return len(data)
 
 
-class LocalFile(Storage):
+class LocalFile(FileStorage):
     """Reads by position. A mapped file would crash the process if it shrank."""
-
-    has_descriptor = True
 
     def __init__(self, path: Path, *, name: str | None = None, hold_open: bool = True) -> None:
         self.name = name or str(path)
@@ -70,16 +68,19 @@ class LocalFile(Storage):
                 buffers = _after(buffers, count) if left else ()
             self._check_unchanged(descriptor, is_short=left > 0)
         except OSError as error:
-            raise CheckpointError(about(self.name, f"cannot read it ({error.strerror})")) from error
+            raise self._unreadable(error) from error
 
-    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
-        # A failure is left for `read_into` to put into words.
-        with suppress(OSError):
+    @contextmanager
+    def descriptor(self) -> Iterator[int]:
+        try:
             descriptor = self._descriptor()
-            if read(descriptor.number, offset):
-                self._check_unchanged(descriptor)
-                return True
-        return False
+            yield descriptor.number
+            self._check_unchanged(descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(about(self.name, f"cannot read it ({error.strerror})"))
 
     def _descriptor(self) -> _Descriptor:
         if self._closed:

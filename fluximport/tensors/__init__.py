@@ -7,7 +7,7 @@ from fluximport.tensors.copier import Copier
 from fluximport.tensors.costs import needs_whole_inputs, reading_cost, request_cost
 from fluximport.tensors.lazy import LazyTensor
 from fluximport.tensors.regions import Region
-from fluximport.tensors.storage import ComputedStorage, MemoryStorage, Storage
+from fluximport.tensors.storage import ComputedStorage, FileStorage, MemoryStorage, Storage
 from fluximport.tensors.tables import look_up
 from fluximport.tensors.views import Strided, concatenate, from_array, stack
 from fluximport.tensors.workers import Pending, map_on_threads
@@ -15,6 +15,7 @@ from fluximport.tensors.workers import Pending, map_on_threads
 __all__ = [
     "ComputedStorage",
     "Copier",
+    "FileStorage",
     "LazyTensor",
     "MemoryStorage",
     "Pending",

@@ -1,6 +1,5 @@
 """Reading lazy tensors on a pool of threads."""
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -10,10 +9,11 @@ from numpy.typing import NDArray
 
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.file_batches import FileBatches
 from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
 from fluximport.tensors.storage import ComputedStorage, Storage
-from fluximport.tensors.tiles import TileReader, copy_at_once
+from fluximport.tensors.tiles import ThreadReaders, copy_at_once
 from fluximport.tensors.workers import Pending, Task, Workers
 
 Part = TypeVar("Part", bound=Readable)
@@ -33,7 +33,8 @@ class Copier:
 
     def __init__(self, tensors: Iterable[Readable] = ()) -> None:
         self._workers = Workers()
-        self._local = threading.local()
+        self._readers = ThreadReaders()
+        self._batches = FileBatches(self._workers, self._readers)
         self._users: dict[Storage, int] = {}
         self._resolved: dict[Storage, Storage] = {}
         self._using_results: list[Pending] = []
@@ -45,6 +46,7 @@ class Copier:
 
     def __exit__(self, *exception: object) -> None:
         self._workers.stop()
+        self._batches.drop()
         self._resolved.clear()
 
     def read(self, tensor: Readable) -> NDArray[Any]:
@@ -66,7 +68,7 @@ class Copier:
             self.release(part)
 
     def start(self, copies: Iterable[Copy]) -> Pending:
-        pending = Pending(self._workers)
+        pending = Pending(self._workers, self._batches.submit)
         resolved: dict[Storage, Storage] = {}
         for copy in copies:
             storage = self._resolve(copy.storage, resolved)
@@ -82,17 +84,16 @@ class Copier:
             tasks = list(_tasks(ordered, 0 if is_distant else _TASK_BYTES))
             if len(tasks) > 1 and ordered.is_transposing() and not is_distant:
                 for task in _page_tasks(ordered.out):
-                    self._workers.submit(task, pending, storage.readers)
+                    self._workers.submit(task, [pending], storage.readers)
             for part in tasks:
-                self._workers.submit(partial(self._run, part, resolved), pending, storage.readers)
+                if not self._batches.add(part, pending):
+                    self._workers.submit(partial(self._run, part, resolved), [pending], storage.readers)
         if pending.left and any(isinstance(storage, ComputedStorage) for storage in resolved):
             self._using_results.append(pending)
         return pending
 
     def _run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
-        if not hasattr(self._local, "reader"):
-            self._local.reader = TileReader()
-        self._local.reader.run(copy, resolved)
+        self._readers.reader.run(copy, resolved)
 
     def _resolve(self, storage: Storage, resolved: dict[Storage, Storage]) -> Storage:
         """Prepare a storage and those under it, so that no copy thread downloads a file or runs a user's function."""

@@ -59,6 +59,12 @@ class Copy(NamedTuple):
         span = shapes.extent(shape[run:], self.strides[run:], self.stored.itemsize)
         return math.prod(shape[start:run]) * span
 
+    def is_dense(self) -> bool:
+        return shapes.is_row_major(self.out.shape, self.strides, self.stored.itemsize)
+
+    def is_verbatim(self) -> bool:
+        return self.stored == self.out.dtype and self.out.flags.c_contiguous and self.is_dense()
+
     def is_transposing(self) -> bool:
         return self.out.ndim > 1 and abs(self.out.strides[-1]) > self.out.itemsize
 

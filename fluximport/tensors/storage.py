@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,6 @@ class Storage(ABC):
     """The lazy tensors from which the bytes are computed."""
     is_unrounded: bool = False
     """Whether the values have more digits than their tensor's dtype. A cast starts from these, and so rounds once."""
-    has_descriptor: bool = False
-    """Whether the bytes lie as they are in a local file, so that `read_by_descriptor` can serve."""
 
     @property
     def is_distant(self) -> bool:
@@ -54,9 +53,9 @@ class Storage(ABC):
         self.read_into(offset, [memoryview(buffer)])
         return bytes(buffer)
 
-    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
-        """Let `read` fetch these bytes, given a file descriptor and their position in it. Say whether it did."""
-        return False
+    def in_file(self, offset: int) -> "tuple[FileStorage, int] | None":
+        """The local file that holds the bytes as they are, if one does, and the position of `offset` in it."""
+        return None
 
     def resolve(self) -> "Storage":
         """A storage of the same bytes that is cheap to read many times."""
@@ -68,6 +67,17 @@ class Storage(ABC):
 
     def close(self) -> None:  # noqa: B027 - most storages hold nothing open
         """Release whatever the storage holds open."""
+
+
+class FileStorage(Storage):
+    """A whole local file, which the kernel can read for itself."""
+
+    def in_file(self, offset: int) -> "tuple[FileStorage, int]":
+        return self, offset
+
+    @abstractmethod
+    def descriptor(self) -> AbstractContextManager[int]:
+        """Lend an open descriptor. Leaving the context raises an error if the file has changed."""
 
 
 class MemoryStorage(Storage):

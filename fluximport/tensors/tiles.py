@@ -2,8 +2,8 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,6 @@ class TileReader:
         self._kernel = kernel.best_kernel()
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
         self._stagings: dict[tuple[Any, ...], _Staging] = {}
-        self._tilings: dict[tuple[Any, ...], kernel.Tiling | None] = {}
 
     def run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         """Carry out a copy that is in file order. `resolved` stands in for the storages under a computed one."""
@@ -65,10 +64,8 @@ class TileReader:
                 arrays = [self._read(part, resolved) for part in storage.parts_for(region)]
                 self._write(tile.out, storage.values(tile, region, arrays), is_transposing, copy.name)
             return
-        if not isinstance(storage, MemoryStorage) and _is_verbatim(copy):
+        if not isinstance(storage, MemoryStorage) and copy.is_verbatim():
             storage.read_into(copy.offset, [copy.out.reshape(-1).view(np.uint8).data])
-            return
-        if self._kernel and storage.has_descriptor and self._run_in_kernel(self._kernel, copy):
             return
         for index in copy.tiles():
             offset, out = copy.offset_of(index), copy.out[index]
@@ -81,20 +78,9 @@ class TileReader:
                     storage.read_into(offset + skipped, buffers)
             self._write(out, values, is_transposing, copy.name)
 
-    def _run_in_kernel(self, native: kernel.Kernel, copy: Copy) -> bool:
-        """Leave the reads to the kernel too. Threads that return to Python after each tile wait for each other."""
-        storage, out = copy.storage, copy.out
-        key = (out.shape, out.strides, out.dtype, copy.strides, copy.stored, storage.block_bytes)
-        if key not in self._tilings:
-            self._tilings[key] = _file_tiling(copy)
-        if (tiling := self._tilings[key]) is None:
-            return False
-        scratch, axis = self._reserve(0, tiling.bytes_of(tiling.indices)), tiling.axis
-        for part in map(copy.part, shapes.blocks(out.shape, axis, out.shape[axis])) if axis else [copy]:
-            read = partial(native.copy_from_file, part, tiling, scratch)
-            if not storage.read_by_descriptor(part.offset, tiling.bytes_of(out.shape[axis]), read):
-                return False
-        return True
+    def scratch(self, size: int) -> NDArray[np.uint8]:
+        """At least `size` bytes, which are the caller's until the next `run`."""
+        return self._reserve(0, size)
 
     def _read(self, tensor: Readable, resolved: Mapping[Storage, Storage]) -> NDArray[Any]:
         out = np.empty(tensor.shape, tensor.dtype)
@@ -119,7 +105,7 @@ class TileReader:
     def _stage(self, key: tuple[Any, ...], tile: Copy) -> _Staging:
         shape, itemsize = tile.out.shape, tile.stored.itemsize
         # The kernel pads rows for itself.
-        if not self._kernel and tile.is_transposing() and shape[0] <= _MOST_BUFFERS and _is_dense(tile):
+        if not self._kernel and tile.is_transposing() and shape[0] <= _MOST_BUFFERS and tile.is_dense():
             values = self._padded(0, shape, tile.stored)
             requests = [(0, _rows(self._scratch[0], shape[0], values.strides[0], values.nbytes // shape[0]))]
         else:
@@ -148,12 +134,11 @@ class TileReader:
         return self._scratch[slot]
 
 
-def _file_tiling(copy: Copy) -> kernel.Tiling | None:
-    """None unless each tile is one request, and both sides have a contiguous axis."""
-    axis, count = copy.tiling()
-    if copy.run_axis() > axis or copy.strides[-1] != copy.stored.itemsize or copy.out.itemsize not in copy.out.strides:
-        return None
-    return kernel.Tiling(axis, min(count, copy.out.shape[axis]), copy.strides[axis], copy.fetched_bytes(axis + 1))
+class ThreadReaders(threading.local):
+    """`reader` is another one on each thread."""
+
+    def __init__(self) -> None:
+        self.reader = TileReader()
 
 
 def _rows(scratch: NDArray[np.uint8], count: int, pitch: int, length: int) -> list[memoryview]:
@@ -161,14 +146,6 @@ def _rows(scratch: NDArray[np.uint8], count: int, pitch: int, length: int) -> li
     return [memory[start : start + length] for start in range(0, count * pitch, pitch)]
 
 
-def _is_verbatim(copy: Copy) -> bool:
-    return copy.stored == copy.out.dtype and copy.out.flags.c_contiguous and _is_dense(copy)
-
-
 def _pitch(row_bytes: int) -> int:
     """An odd number of cache lines, so that a column's elements do not evict each other."""
     return (-(-row_bytes // _CACHE_LINE) | 1) * _CACHE_LINE if row_bytes > _CACHE_LINE else row_bytes
-
-
-def _is_dense(tile: Copy) -> bool:
-    return shapes.is_row_major(tile.out.shape, tile.strides, tile.stored.itemsize)

@@ -5,7 +5,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -20,20 +20,21 @@ class Workers:
     """Runs groups of tasks on daemon threads. The first error stops them all, and every `wait` raises it."""
 
     def __init__(self) -> None:
-        self._queues: dict[int, queue.SimpleQueue[tuple[Task, Pending] | None]] = {}
+        self._queues: dict[int, queue.SimpleQueue[tuple[Task, Collection[Pending]] | None]] = {}
         self._started: dict[int, int] = {}
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._is_stopped = False
 
-    def submit(self, task: Task, group: "Pending", width: int) -> None:
-        """Queue a task for the pool that has up to `width` threads."""
+    def submit(self, task: Task, groups: "Collection[Pending]", width: int) -> None:
+        """Queue a task, which each of `groups` waits for, for the pool that has up to `width` threads."""
         with self._changed:
             self._raise_error()
-            group.left += 1
+            for group in groups:
+                group.left += 1
         if width not in self._queues:
             self._queues[width], self._started[width] = queue.SimpleQueue(), 0
-        self._queues[width].put((task, group))
+        self._queues[width].put((task, groups))
         if self._started[width] < width:
             self._started[width] += 1
             threading.Thread(target=self._work, args=(self._queues[width],), name="fluximport", daemon=True).start()
@@ -57,9 +58,9 @@ class Workers:
         if self._error is not None:
             raise self._error
 
-    def _work(self, tasks: "queue.SimpleQueue[tuple[Task, Pending] | None]") -> None:
+    def _work(self, tasks: "queue.SimpleQueue[tuple[Task, Collection[Pending]] | None]") -> None:
         while (item := tasks.get()) is not None:
-            group = item[1]
+            groups = item[1]
             try:
                 if not self._is_stopped and self._error is None:
                     item[0]()
@@ -68,22 +69,25 @@ class Workers:
             # The task refers to large arrays, which must be free by the time that its group is done.
             del item
             with self._changed:
-                group.left -= 1
-                if self._error is not None or (group.is_awaited and not group.left):
+                for group in groups:
+                    group.left -= 1
+                if self._error is not None or any(group.is_awaited and not group.left for group in groups):
                     self._changed.notify_all()
 
 
 class Pending:
-    """A group of tasks that are under way."""
+    """A group of tasks that are under way. `submit_rest` submits those that are being held back."""
 
-    __slots__ = ("_workers", "is_awaited", "left")
+    __slots__ = ("_submit_rest", "_workers", "is_awaited", "left")
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, submit_rest: Task = lambda: None) -> None:
         self._workers = workers
+        self._submit_rest = submit_rest
         self.left = 0
         self.is_awaited = False
 
     def wait(self) -> None:
+        self._submit_rest()
         self._workers.wait(self)
 
 
@@ -98,7 +102,7 @@ def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], wi
     try:
         pending = Pending(workers)
         for index in range(len(items)):
-            workers.submit(partial(run, index), pending, width)
+            workers.submit(partial(run, index), [pending], width)
         pending.wait()
     finally:
         workers.stop()

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from fluximport import CheckpointError, RuleError
+from fluximport.formats.streams import Window
 from fluximport.storage.local import LocalFile
-from fluximport.tensors import Strided, copier, from_array, look_up
+from fluximport.tensors import Copier, Strided, copier, file_batches, from_array, look_up
 from fluximport.tensors.native import build, kernel
 from tests.tensors.test_views import stored
 
@@ -143,8 +144,8 @@ def test_look_up(either_path, dtype, entries):
 def test_the_kernel_reads_random_windows_of_a_file(native, source, target, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel, "best_kernel", lambda: native)
     monkeypatch.setattr(copier, "_TASK_BYTES", 1 << 17)
-    outcomes, copy_from_file = [], native.copy_from_file
-    monkeypatch.setattr(native, "copy_from_file", lambda *args: outcomes.append(copy_from_file(*args)) or outcomes[-1])
+    declined, run = [], kernel.Batch.run
+    monkeypatch.setattr(kernel.Batch, "run", lambda *args: declined.append(run(*args)))
     rng = np.random.default_rng(0)
     for _ in range(12):
         rank = int(rng.integers(2, 5))
@@ -157,8 +158,34 @@ def test_the_kernel_reads_random_windows_of_a_file(native, source, target, tmp_p
         axes = rng.permutation(rank).tolist()
         tensor = Strided.row_major(file, start, array.shape, source).region(region).transpose(axes)
         assert tensor.read(target).tobytes() == array[tuple(region)].transpose(axes).astype(target).tobytes()
-    assert outcomes
-    assert all(outcomes)
+    assert set(declined) == {None}
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("batch_bytes", [1, 1 << 21, 1 << 30])
+def test_each_tensor_of_a_batch_is_whole_once_it_is_awaited(native, threads, batch_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "best_kernel", lambda: native)
+    monkeypatch.setattr(file_batches, "_BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(LocalFile, "readers", threads)
+    rng, tensors, expected = np.random.default_rng(0), [], []
+    for name in "abc":
+        arrays = random_values(rng, (12, 300, 300), FLOATS[0])
+        # The kernel declines these tensors part of the way through.
+        arrays[::5, 200, 7] = np.inf
+        (tmp_path / name).write_bytes(bytes(5) + arrays.tobytes())
+        file = LocalFile(tmp_path / name, hold_open=name != "b")
+        file.block_bytes = 1 << 14
+        for at, array in enumerate(arrays):
+            window = Window(Window(file, 5, arrays.nbytes), at * array.nbytes, array.nbytes)
+            tensors.append(Strided.row_major(window, 0, array.shape, array.dtype).transpose([1, 0]))
+            expected.append(array.T.astype(np.float16))
+    outs = np.zeros_like(expected)
+    with Copier() as reads:
+        order = [*range(15), *rng.permutation(range(15, 30)), *range(30, 36)]
+        started = {at: reads.start(tensors[at].copies(outs[at])) for at in order}
+        for at in [35, *rng.permutation(35)]:
+            started[at].wait()
+            assert outs[at].tobytes() == expected[at].tobytes()
 
 
 @pytest.fixture
@@ -183,4 +210,12 @@ def test_both_paths_refuse_a_file_that_has_changed(either_path, in_file, change,
     path, _, tensor = in_file
     change(path)
     with pytest.raises(CheckpointError, match=cause):
+        tensor.read()
+
+
+def test_both_paths_name_a_file_that_cannot_be_reopened(either_path, in_file):
+    path, array, _ = in_file
+    tensor = Strided.row_major(LocalFile(path, hold_open=False), 0, array.shape, array.dtype).transpose([1, 0])
+    path.unlink()
+    with pytest.raises(CheckpointError, match="file: cannot read it"):
         tensor.read()

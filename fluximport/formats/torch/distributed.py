@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, attribute, unwrap_size
 from fluximport.formats.torch.zip import read_torch_zip
 from fluximport.storage.folder import Folder
-from fluximport.tensors import ComputedStorage, LazyTensor, Storage, Strided, unreadable
+from fluximport.tensors import ComputedStorage, FileStorage, LazyTensor, Storage, Strided, unreadable
 from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
@@ -186,8 +186,8 @@ class _ChunkStorage(Window):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self.resolve().read_into(offset, buffers)
 
-    def read_by_descriptor(self, offset: int, length: int, read: Callable[[int, int], bool]) -> bool:
-        return self.resolve().read_by_descriptor(offset, length, read)
+    def in_file(self, offset: int) -> tuple[FileStorage, int] | None:
+        return self.resolve().in_file(offset)
 
 
 def _insert(tree: dict[Any, Any], path: Any, key: str, value: Any, branches: set[int]) -> None:

@@ -392,23 +392,48 @@ int copy(Byte *to, const Byte *from, int ndim, const Index *layout, int size, in
     return DECLINED;
 }
 
-/* `copy` from a file, in tiles of `count` indices of `axis`, before which every axis has size 1.
- *
- * One index spans `span` bytes of the file, and `scratch` holds a tile. A read that falls short declines the copy.
+/* Copies from a file. */
+
+/* Tiles of `count` indices of `axis`, before which every axis has size 1. One index spans `span` bytes of the file.
+ * The other fields are arguments of `copy`.
  */
-int copy_from_file(int descriptor, Index position, Byte *scratch, int axis, Index count, Index span, Byte *to, int ndim,
-                   const Index *layout, int size, int from_type, int to_type) {
+typedef struct {
+    Index axis, count, span, ndim, size, from_type, to_type, layout[];
+} Tiling;
+
+typedef struct {
+    Index position;
+    Byte *to;
+    const Tiling *tiling;
+} FileCopy;
+
+/* A read that falls short declines the copy. */
+static int copy_from_file(int descriptor, Byte *scratch, FileCopy job) {
+    const Tiling *tiling = job.tiling;
+    const Index ndim = tiling->ndim, axis = tiling->axis, *layout = tiling->layout;
     Index tile[3 * MOST_AXES];
     if (ndim > MOST_AXES) return DECLINED;
     memcpy(tile, layout, 3 * (size_t)ndim * sizeof *tile);
     const Index to_stride = layout[ndim + axis], from_stride = layout[2 * ndim + axis];
-    for (Index start = 0; start < layout[axis]; start += count) {
-        tile[axis] = smaller(count, layout[axis] - start);
-        Index length = (tile[axis] - 1) * from_stride + span;
-        if (pread(descriptor, scratch, (size_t)length, position + start * from_stride) != length) return DECLINED;
-        if (copy(to + start * to_stride, scratch, ndim, tile, size, from_type, to_type)) return DECLINED;
+    for (Index start = 0; start < layout[axis]; start += tiling->count) {
+        tile[axis] = smaller(tiling->count, layout[axis] - start);
+        Index length = (tile[axis] - 1) * from_stride + tiling->span;
+        if (pread(descriptor, scratch, (size_t)length, job.position + start * from_stride) != length) return DECLINED;
+        Byte *to = job.to + start * to_stride;
+        if (copy(to, scratch, ndim, tile, tiling->size, tiling->from_type, tiling->to_type)) return DECLINED;
     }
     return DONE;
+}
+
+/* Take copies until none is left, and return -1, or until one is declined, and return its index.
+ *
+ * Several threads may share `taken`. Each has its own `scratch`, which holds any tile.
+ */
+Index run_batch(int descriptor, Byte *scratch, const FileCopy *copies, Index count, Index *taken) {
+    for (Index at; (at = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < count;) {
+        if (copy_from_file(descriptor, scratch, copies[at])) return at;
+    }
+    return -1;
 }
 
 /* Table look-up. */

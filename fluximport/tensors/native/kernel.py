@@ -16,19 +16,6 @@ from fluximport.tensors.native.build import FOLDER, library_name
 _FLOATS = {"float32": 1, "bfloat16": 2, "float16": 3}
 
 
-class Tiling(NamedTuple):
-    """Tiles of so many `indices` of an axis, before which every axis has size 1."""
-
-    axis: int
-    indices: int
-    stride: int
-    span: int
-    """The bytes from the first element of one index to the end of its last."""
-
-    def bytes_of(self, indices: int) -> int:
-        return (indices - 1) * self.stride + self.span
-
-
 class Kernel:
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
@@ -38,8 +25,8 @@ class Kernel:
         self._copy, self._look_up = library.copy, library.look_up
         self._copy.argtypes = [pointer, pointer, number, pointer, number, number, number]
         self._look_up.argtypes = [pointer] * 5 + [index, index, number, number]
-        self._copy_from_file = library.copy_from_file
-        self._copy_from_file.argtypes = [number, index, pointer, number, index, index, *self._copy.argtypes[1:]]
+        self.run_batch = library.run_batch
+        self.run_batch.argtypes, self.run_batch.restype = [number, pointer, pointer, index, pointer], index
         self._fault_in = library.fault_in
         self._fault_in.argtypes = [pointer, index]
         self._look_up.restype = self._fault_in.restype = None
@@ -51,17 +38,8 @@ class Kernel:
         """
         if (types := _types(values.dtype, out.dtype)) is None or out.shape != values.shape:
             return False
-        return not self._copy(out.ctypes.data, values.ctypes.data, *_layout(out, values.strides), *types)
-
-    def copy_from_file(
-        self, copy: Copy, tiling: Tiling, scratch: NDArray[np.uint8], descriptor: int, position: int
-    ) -> bool:
-        """Read and copy a tile at a time. False is as for `copy`, or means that a read fell short."""
-        out = copy.out
-        if (types := _types(copy.stored, out.dtype)) is None or tiling.bytes_of(tiling.indices) > scratch.size:
-            return False
-        source = descriptor, position, scratch.ctypes.data, tiling.axis, tiling.indices, tiling.span
-        return not self._copy_from_file(*source, out.ctypes.data, *_layout(out, copy.strides), *types)
+        layout = struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *values.strides)
+        return not self._copy(out.ctypes.data, values.ctypes.data, out.ndim, layout, out.itemsize, *types)
 
     def fault_in(self, data: NDArray[np.uint8]) -> None:
         self._fault_in(data.ctypes.data, data.size)
@@ -76,8 +54,49 @@ class Kernel:
         return out
 
 
-def _layout(out: NDArray[Any], source_strides: Sequence[int]) -> tuple[int, bytes, int]:
-    return out.ndim, struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *source_strides), out.itemsize
+class Tiling(NamedTuple):
+    """How the kernel reads and copies tiles along `axis`, for one index of the axes before it."""
+
+    axis: int
+    tile_bytes: int
+    fields: "ctypes.Array[ctypes.c_int64]"
+    """Those of `Tiling` in kernel.c."""
+
+
+def tiling_of(copy: Copy) -> Tiling | None:
+    """None unless each tile is one request, both sides have a contiguous axis, and the kernel has the cast."""
+    out, (axis, count), types = copy.out, copy.tiling(), _types(copy.stored, copy.out.dtype)
+    has_runs = copy.strides[-1] == copy.stored.itemsize and out.itemsize in out.strides
+    if types is None or not has_runs or copy.run_axis() > axis:
+        return None
+    count, span = min(count, out.shape[axis]), copy.fetched_bytes(axis + 1)
+    layout = (*(1,) * axis, *out.shape[axis:], *out.strides, *copy.strides)
+    fields = (axis, count, span, out.ndim, out.itemsize, *types, *layout)
+    return Tiling(axis, (count - 1) * copy.strides[axis] + span, (ctypes.c_int64 * len(fields))(*fields))
+
+
+class FileCopy(NamedTuple):
+    copy: Copy
+    position: int
+    tiling: Tiling
+
+
+class Batch:
+    """Copies from one file, which several threads take in turn. It keeps alive all that the kernel points to."""
+
+    def __init__(self, kernel: Kernel, copies: Sequence[FileCopy]) -> None:
+        self._kernel, self._copies = kernel, copies
+        rows = [(position, copy.out.ctypes.data, ctypes.addressof(tiling.fields)) for copy, position, tiling in copies]
+        self._table = np.array(rows, np.uint64)
+        self._taken = ctypes.c_int64()
+        self.scratch_bytes = max(copy.tiling.tile_bytes for copy in copies)
+
+    def run(self, descriptor: int, scratch: NDArray[np.uint8]) -> Copy | None:
+        """Copy until none is left, or return one that is declined: as by `Kernel.copy`, or for a short read."""
+        assert scratch.size >= self.scratch_bytes
+        table = self._table.ctypes.data, len(self._table), ctypes.byref(self._taken)
+        at: int = self._kernel.run_batch(descriptor, scratch.ctypes.data, *table)
+        return None if at < 0 else self._copies[at].copy
 
 
 @cache
