@@ -151,13 +151,11 @@ def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
             raise CheckpointError(tensor.problem)
     arrays = {name: aligned_empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     with Copier(tensors.values()) as copier:
-        started = [
-            copier.start(part.copies(arrays[name]))
-            for name, tensor in tensors.items()
-            for part in copier.parts(tensor, [tensor])
-        ]
-        for pending in started:
-            pending.wait()
+        reads = copier.group()
+        for name, tensor in tensors.items():
+            copier.add(tensor.copies(arrays[name]), reads)
+            copier.release(tensor)
+        reads.wait()
     return arrays
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,15 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fluximport.loading.blocks import Block, Box, blocks_of, box_of, shards_of
+from fluximport.loading.device_put import put_all
 from fluximport.progress import Advance, unreported
 from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, reading_cost
 
 DEFAULT_HOST_BYTES = 512 << 20
 # Buffers go to the devices in batches, this many to the budget, while later ones are still being read.
 _BATCHES = 4
-# It takes this many buffers of one shape and dtype to pay for a compilation.
-_WORTH_COMPILING = 1000
-_CALL_WIDTH = 32
 
 Job = tuple[LazyTensor, Sharding | None]
 Arrays = dict[Any, jax.Array]
@@ -101,6 +100,13 @@ class _WholeTransfer(NamedTuple):
 _Transfers = list[_Transfer | _WholeTransfer]
 
 
+@dataclass
+class _Batch:
+    reads: Pending
+    transfers: _Transfers = field(default_factory=list)
+    size: int = 0
+
+
 class _Pipeline:
     """Buffers wait here for their reads, and then for their transfers, within a budget."""
 
@@ -109,19 +115,21 @@ class _Pipeline:
         self._budget = max_host_bytes
         self._advance = advance
         self._held = 0
-        self._reading: deque[tuple[Pending, _Transfers, int]] = deque()
+        self._reading: deque[_Batch] = deque()
         self._sending: deque[tuple[list[jax.Array], int]] = deque()
 
     def read(self, tensor: LazyTensor) -> tuple[NDArray[Any], _Transfers]:
-        """Start to fill a buffer. The caller lists where its parts go."""
+        """Start to fill a buffer. The caller adds to the list where its parts go."""
         size = tensor.nbytes
         while self._held and self._held + size > self._budget:
             self._step()
         self._held += size
-        buffer = aligned_empty(tensor.shape, tensor.dtype)
-        transfers: _Transfers = []
-        self._reading.append((self._copier.start(tensor.copies(buffer)), transfers, size))
-        return buffer, transfers
+        if not self._reading or self._reading[-1].size > self._budget // _BATCHES:
+            self._reading.append(_Batch(self._copier.group()))
+        batch, buffer = self._reading[-1], aligned_empty(tensor.shape, tensor.dtype)
+        batch.size += size
+        self._copier.add(tensor.copies(buffer), batch.reads)
+        return buffer, batch.transfers
 
     def drain(self) -> None:
         while self._reading or self._sending:
@@ -137,22 +145,15 @@ class _Pipeline:
             self._held -= size
 
     def _send(self) -> None:
-        reads, batch, total = [], [], 0
-        while self._reading and total <= self._budget // _BATCHES:
-            pending, transfers, size = self._reading.popleft()
-            reads.append(pending)
-            batch += transfers
-            total += size
-        # Reads finish roughly in order, so waiting for the newest first wakes this thread only once.
-        for pending in reversed(reads):
-            pending.wait()
-        singles = [transfer for transfer in batch if isinstance(transfer, _Transfer)]
-        arrays = _put([transfer.values for transfer in singles], [transfer.destination for transfer in singles])
+        batch = self._reading.popleft()
+        batch.reads.wait()
+        singles = [transfer for transfer in batch.transfers if isinstance(transfer, _Transfer)]
+        arrays = put_all([transfer.values for transfer in singles], [transfer.destination for transfer in singles])
         for transfer, array in zip(singles, arrays, strict=True):
             transfer.arrays[transfer.destination] = array if transfer.within is None else _inserted(transfer, array)
-        arrays += [transfer.put() for transfer in batch if isinstance(transfer, _WholeTransfer)]
-        self._sending.append((arrays, total))
-        self._advance(total)
+        arrays += [transfer.put() for transfer in batch.transfers if isinstance(transfer, _WholeTransfer)]
+        self._sending.append((arrays, batch.size))
+        self._advance(batch.size)
 
 
 def _blocks(tensor: LazyTensor, sharding: Sharding, shards: dict[Box, list[Any]], max_host_bytes: int) -> list[Block]:
@@ -204,24 +205,3 @@ def _inserted(transfer: _Transfer, piece: jax.Array) -> jax.Array:
 @partial(jax.jit, donate_argnums=0)
 def _update(shard: jax.Array, piece: jax.Array, start: tuple[int, ...]) -> jax.Array:
     return jax.lax.dynamic_update_slice(shard, piece, start)
-
-
-@jax.jit
-def _identity(*arrays: Any) -> tuple[jax.Array, ...]:
-    return arrays
-
-
-def _put(buffers: Sequence[NDArray[Any]], destinations: Sequence[Any]) -> list[jax.Array]:
-    """`jax.device_put`, except that many like buffers pass through a compiled call, at a third of the cost."""
-    alike: dict[tuple[Any, ...], list[int]] = {}
-    for at, (buffer, destination) in enumerate(zip(buffers, destinations, strict=True)):
-        if destination is None:
-            alike.setdefault((buffer.shape, buffer.dtype), []).append(at)
-    arrays: dict[int, jax.Array] = {}
-    for group in alike.values():
-        for end in range(_CALL_WIDTH, len(group) + 1, _CALL_WIDTH) if len(group) >= _WORTH_COMPILING else ():
-            members = group[end - _CALL_WIDTH : end]
-            arrays.update(zip(members, _identity(*(buffers[at] for at in members)), strict=True))
-    rest = [at for at in range(len(buffers)) if at not in arrays]
-    arrays.update(zip(rest, jax.device_put([buffers[i] for i in rest], [destinations[i] for i in rest]), strict=True))
-    return [arrays[at] for at in range(len(buffers))]

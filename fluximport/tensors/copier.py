@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.tensors.buffers import aligned_empty
-from fluximport.tensors.copies import Copy, Readable
+from fluximport.tensors.copies import SMALL_COPY, Copy, Readable
 from fluximport.tensors.file_batches import FileBatches
 from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
@@ -20,8 +20,6 @@ Part = TypeVar("Part", bound=Readable)
 
 # Long enough to outweigh the hand-over, and to keep two threads off the same pages of a result.
 _TASK_BYTES = 16 << 20
-# Handing less than this to another thread costs more than doing it.
-_INLINE_BYTES = 128 << 10
 
 
 class Copier:
@@ -37,7 +35,7 @@ class Copier:
         self._batches = FileBatches(self._workers, self._readers)
         self._users: dict[Storage, int] = {}
         self._resolved: dict[Storage, Storage] = {}
-        self._using_results: list[Pending] = []
+        self._using_results: set[Pending] = set()
         for tensor in tensors:
             self._hold(tensor)
 
@@ -68,7 +66,19 @@ class Copier:
             self.release(part)
 
     def start(self, copies: Iterable[Copy]) -> Pending:
-        pending = Pending(self._workers, self._batches.submit)
+        """Start copies that will be awaited by themselves."""
+        self._start(copies, group := self.group(), gathers_small=False)
+        return group
+
+    def group(self) -> Pending:
+        """An empty group, for `add`."""
+        return Pending(self._workers, self._batches.submit)
+
+    def add(self, copies: Iterable[Copy], group: Pending) -> None:
+        """Start copies that will be awaited along with many others, so that small ones can share a task."""
+        self._start(copies, group, gathers_small=True)
+
+    def _start(self, copies: Iterable[Copy], group: Pending, *, gathers_small: bool) -> None:
         resolved: dict[Storage, Storage] = {}
         for copy in copies:
             storage = self._resolve(copy.storage, resolved)
@@ -76,21 +86,20 @@ class Copier:
                 copy = copy._replace(storage=storage)
             # A distant storage wants even small requests side by side.
             is_distant = storage.is_distant
-            if not is_distant and copy.out.nbytes <= _INLINE_BYTES:
-                if not copy_at_once(copy):
+            if not is_distant and copy.out.nbytes <= SMALL_COPY:
+                if not (gathers_small and self._batches.add(copy, group)) and not copy_at_once(copy):
                     self._run(copy.in_file_order(), resolved)
                 continue
             ordered = copy.in_file_order()
             tasks = list(_tasks(ordered, 0 if is_distant else _TASK_BYTES))
             if len(tasks) > 1 and ordered.is_transposing() and not is_distant:
                 for task in _page_tasks(ordered.out):
-                    self._workers.submit(task, [pending], storage.readers)
+                    self._workers.submit(task, [group], storage.readers)
             for part in tasks:
-                if not self._batches.add(part, pending):
-                    self._workers.submit(partial(self._run, part, resolved), [pending], storage.readers)
-        if pending.left and any(isinstance(storage, ComputedStorage) for storage in resolved):
-            self._using_results.append(pending)
-        return pending
+                if not self._batches.add(part, group):
+                    self._workers.submit(partial(self._run, part, resolved), [group], storage.readers)
+            if any(isinstance(storage, ComputedStorage) for storage in resolved):
+                self._using_results.add(group)
 
     def _run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         self._readers.reader.run(copy, resolved)

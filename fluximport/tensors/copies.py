@@ -14,6 +14,8 @@ from fluximport.tensors.storage import Storage
 # A transposing tile takes enough source rows to write runs of this many bytes.
 _TRANSPOSED_RUN = 512
 LARGEST_TILE = 8 << 20
+# Handing a copy of this size to another thread, by itself, costs more than doing it.
+SMALL_COPY = 128 << 10
 
 
 class Copy(NamedTuple):

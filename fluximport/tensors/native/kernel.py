@@ -75,10 +75,8 @@ def tiling_of(copy: Copy) -> Tiling | None:
     return Tiling(axis, (count - 1) * copy.strides[axis] + span, (ctypes.c_int64 * len(fields))(*fields))
 
 
-class FileCopy(NamedTuple):
-    copy: Copy
-    position: int
-    tiling: Tiling
+FileCopy = tuple[Copy, int, Tiling]
+"""A copy, the position in the file at which it begins, and its tiling in file order."""
 
 
 class Batch:
@@ -89,14 +87,14 @@ class Batch:
         rows = [(position, copy.out.ctypes.data, ctypes.addressof(tiling.fields)) for copy, position, tiling in copies]
         self._table = np.array(rows, np.uint64)
         self._taken = ctypes.c_int64()
-        self.scratch_bytes = max(copy.tiling.tile_bytes for copy in copies)
+        self.scratch_bytes = max(tiling.tile_bytes for _, _, tiling in copies)
 
     def run(self, descriptor: int, scratch: NDArray[np.uint8]) -> Copy | None:
         """Copy until none is left, or return one that is declined: as by `Kernel.copy`, or for a short read."""
         assert scratch.size >= self.scratch_bytes
         table = self._table.ctypes.data, len(self._table), ctypes.byref(self._taken)
         at: int = self._kernel.run_batch(descriptor, scratch.ctypes.data, *table)
-        return None if at < 0 else self._copies[at].copy
+        return None if at < 0 else self._copies[at][0]
 
 
 @cache
