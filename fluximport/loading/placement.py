@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fluximport.loading.blocks import Block, Box, blocks_of, box_of, shards_of
-from fluximport.loading.device_put import put_all
+from fluximport.loading.small_tensors import place_small
 from fluximport.progress import Advance, unreported
 from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, reading_cost
 
@@ -55,6 +55,14 @@ def place(
 ) -> list[jax.Array]:
     """Read each tensor into an array with its sharding, or on the default device where that is None."""
     jobs = list(jobs)
+    unsharded = {at: tensor for at, (tensor, sharding) in enumerate(jobs) if sharding is None}
+    arrays = place_small(unsharded, max_host_bytes, advance)
+    rest = [at for at in range(len(jobs)) if at not in arrays]
+    arrays.update(zip(rest, _place_each([jobs[at] for at in rest], max_host_bytes, advance), strict=True))
+    return [arrays[at] for at in range(len(jobs))]
+
+
+def _place_each(jobs: Sequence[Job], max_host_bytes: int, advance: Advance) -> list[jax.Array]:
     results: list[Arrays] = [{} for _ in jobs]
     with Copier(tensor for tensor, _ in jobs) as copier:
         pipeline = _Pipeline(copier, max_host_bytes, advance)
@@ -148,7 +156,7 @@ class _Pipeline:
         batch = self._reading.popleft()
         batch.reads.wait()
         singles = [transfer for transfer in batch.transfers if isinstance(transfer, _Transfer)]
-        arrays = put_all([transfer.values for transfer in singles], [transfer.destination for transfer in singles])
+        arrays = jax.device_put([transfer.values for transfer in singles], [each.destination for each in singles])
         for transfer, array in zip(singles, arrays, strict=True):
             transfer.arrays[transfer.destination] = array if transfer.within is None else _inserted(transfer, array)
         arrays += [transfer.put() for transfer in batch.transfers if isinstance(transfer, _WholeTransfer)]

@@ -1,5 +1,6 @@
 """Lazy tensors: views of stored bytes that are rearranged for free and copied once, when read."""
 
+from fluximport.tensors.alike import Alike, group_alike
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import is_floating, widened
 from fluximport.tensors.computed import computed, constant, elementwise, regionwise, unreadable
@@ -13,6 +14,7 @@ from fluximport.tensors.views import Strided, concatenate, from_array, stack
 from fluximport.tensors.workers import Pending, map_on_threads
 
 __all__ = [
+    "Alike",
     "ComputedStorage",
     "Copier",
     "FileStorage",
@@ -28,6 +30,7 @@ __all__ = [
     "constant",
     "elementwise",
     "from_array",
+    "group_alike",
     "is_floating",
     "look_up",
     "map_on_threads",

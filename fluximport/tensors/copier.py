@@ -1,6 +1,6 @@
 """Reading lazy tensors on a pool of threads."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -12,7 +12,7 @@ from fluximport.tensors.copies import SMALL_COPY, Copy, Readable
 from fluximport.tensors.file_batches import FileBatches
 from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
-from fluximport.tensors.storage import ComputedStorage, Storage
+from fluximport.tensors.storage import ComputedStorage, FileStorage, Storage
 from fluximport.tensors.tiles import ThreadReaders, copy_at_once
 from fluximport.tensors.workers import Pending, Task, Workers
 
@@ -77,6 +77,13 @@ class Copier:
     def add(self, copies: Iterable[Copy], group: Pending) -> None:
         """Start copies that will be awaited along with many others, so that small ones can share a task."""
         self._start(copies, group, gathers_small=True)
+
+    def add_alike(
+        self, copy_at: Callable[[int], Copy], places: Sequence[tuple[FileStorage, int] | None], group: Pending
+    ) -> None:
+        """Start small copies of one layout, into consecutive rows of an array. `places` has where each begins."""
+        for row in self._batches.add_alike(copy_at, places, group):
+            self.add([copy_at(row)], group)
 
     def _start(self, copies: Iterable[Copy], group: Pending, *, gathers_small: bool) -> None:
         resolved: dict[Storage, Storage] = {}

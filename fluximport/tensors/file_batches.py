@@ -4,8 +4,11 @@ A thread that came back to Python after each tensor would wait for the interpret
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from fluximport.tensors import shapes
 from fluximport.tensors.copies import SMALL_COPY, Copy
@@ -26,7 +29,7 @@ class FileBatches:
         self._workers = workers
         self._readers = readers
         self._tilings: dict[tuple[Any, ...], kernel.Tiling | None] = {}
-        self._copies: defaultdict[FileStorage, list[kernel.FileCopy]] = defaultdict(list)
+        self._copies: defaultdict[FileStorage, list[tuple[Copy, int, kernel.Tiling]]] = defaultdict(list)
         self._groups: set[Pending] = set()
         self._gathered_bytes = self._submitted_bytes = 0
 
@@ -53,18 +56,45 @@ class FileBatches:
             self.submit()
         return True
 
+    def add_alike(
+        self, copy_at: Callable[[int], Copy], places: Sequence[tuple[FileStorage, int] | None], group: Pending
+    ) -> Sequence[int]:
+        """Start what the kernel can do of `Copier.add_alike`, and return the rows that are left."""
+        first = copy_at(0)
+        if self._kernel is None or (tiling := _tiling(first)) is None or tiling.axis:
+            return range(len(places))
+        rows_in: defaultdict[FileStorage | None, list[int]] = defaultdict(list)
+        for row, place in enumerate(places):
+            rows_in[place and place[0]].append(row)
+        positions = np.array([place[1] if place else 0 for place in places])
+        addresses = first.out.ctypes.data + first.out.nbytes * np.arange(len(places), dtype=np.uint64)
+        for file, rows in rows_in.items():
+            if file is not None:
+                copy_in_file = partial(_copy_among, copy_at, rows)
+                batch = kernel.Batch(self._kernel, positions[rows], addresses[rows], [tiling], copy_in_file)
+                self._submit(file, batch, [group])
+        return rows_in[None]
+
     def submit(self) -> None:
-        for file, copies in self._copies.items():
+        for file, gathered in self._copies.items():
             assert self._kernel
-            task = partial(_run, self._readers, file, kernel.Batch(self._kernel, copies))
-            for _ in range(min(file.readers, len(copies))):
-                self._workers.submit(task, self._groups, file.readers)
+            copies, positions, tilings = zip(*gathered, strict=True)
+            addresses = [copy.out.ctypes.data for copy in copies]
+            self._submit(file, kernel.Batch(self._kernel, positions, addresses, tilings, copies.__getitem__), self._groups)
         self._submitted_bytes += self._gathered_bytes
         self.drop()
 
     def drop(self) -> None:
         self._copies.clear()
         self._groups, self._gathered_bytes = set(), 0
+
+    def _submit(self, file: FileStorage, batch: kernel.Batch, groups: Collection[Pending]) -> None:
+        for _ in range(min(file.readers, len(batch))):
+            self._workers.submit(partial(_run, self._readers, file, batch), groups, file.readers)
+
+
+def _copy_among(copy_at: Callable[[int], Copy], rows: Sequence[int], at: int) -> Copy:
+    return copy_at(rows[at])
 
 
 def _tiling(copy: Copy) -> kernel.Tiling | None:

@@ -152,6 +152,11 @@ class Strided(View):
             self.dtype,
         )
 
+    @property
+    def layout(self) -> Hashable:
+        """Equal for two windows that are read in the same way, wherever they lie."""
+        return self.shape, self.strides, self._stored, self.dtype
+
     def is_verbatim(self) -> bool:
         """Whether the stored bytes are the array's own: in order, and neither swapped nor cast."""
         return self._stored == self.dtype and shapes.is_row_major(self.shape, self.strides, self.dtype.itemsize)

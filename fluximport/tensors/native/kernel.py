@@ -2,13 +2,13 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fluximport.tensors.copies import Copy
 from fluximport.tensors.native.build import FOLDER, library_name
@@ -75,26 +75,36 @@ def tiling_of(copy: Copy) -> Tiling | None:
     return Tiling(axis, (count - 1) * copy.strides[axis] + span, (ctypes.c_int64 * len(fields))(*fields))
 
 
-FileCopy = tuple[Copy, int, Tiling]
-"""A copy, the position in the file at which it begins, and its tiling in file order."""
-
-
 class Batch:
-    """Copies from one file, which several threads take in turn. It keeps alive all that the kernel points to."""
+    """Copies from one file, which several threads take in turn.
 
-    def __init__(self, kernel: Kernel, copies: Sequence[FileCopy]) -> None:
-        self._kernel, self._copies = kernel, copies
-        rows = [(position, copy.out.ctypes.data, ctypes.addressof(tiling.fields)) for copy, position, tiling in copies]
-        self._table = np.array(rows, np.uint64)
+    Each has a position in the file, an address to fill, and a tiling, unless one serves all. `copy_at` gives any of
+    them as a `Copy`, and so keeps alive the memory that the kernel writes to.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        positions: ArrayLike,
+        addresses: ArrayLike,
+        tilings: Sequence[Tiling],
+        copy_at: Callable[[int], Copy],
+    ) -> None:
+        self._kernel, self._tilings, self._copy_at = kernel, tilings, copy_at
+        columns = positions, addresses, [ctypes.addressof(tiling.fields) for tiling in tilings]
+        self._table = np.stack(np.broadcast_arrays(*(np.array(column, np.uint64) for column in columns)), axis=1)
         self._taken = ctypes.c_int64()
-        self.scratch_bytes = max(tiling.tile_bytes for _, _, tiling in copies)
+        self.scratch_bytes = max(tiling.tile_bytes for tiling in tilings)
+
+    def __len__(self) -> int:
+        return len(self._table)
 
     def run(self, descriptor: int, scratch: NDArray[np.uint8]) -> Copy | None:
         """Copy until none is left, or return one that is declined: as by `Kernel.copy`, or for a short read."""
         assert scratch.size >= self.scratch_bytes
         table = self._table.ctypes.data, len(self._table), ctypes.byref(self._taken)
         at: int = self._kernel.run_batch(descriptor, scratch.ctypes.data, *table)
-        return None if at < 0 else self._copies[at][0]
+        return None if at < 0 else self._copy_at(at)
 
 
 @cache
