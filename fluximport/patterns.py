@@ -124,6 +124,8 @@ class Pattern:
 
 
 def _captured(found: re.Match[str]) -> Captures:
+    if found.lastindex is None:
+        return {}
     return {name[1:]: text.removeprefix(".") for name, text in found.groupdict().items()}
 
 

@@ -39,7 +39,7 @@ def cut_short(size: int, needed: int) -> Refusal:
 
 def checked_sizes(values: object, what: str) -> tuple[int, ...]:
     """A shape, strides or offsets from a file, once they are known to be such."""
-    if isinstance(values, tuple | list) and len(values) <= limits.RANK:
+    if isinstance(values, (list, tuple)) and len(values) <= limits.RANK:
         for value in values:
             if type(value) is not int or not 0 <= value < 1 << 63:
                 break

@@ -7,6 +7,7 @@ from fluximport.formats import dtypes, limits
 from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, checked_sizes, cut_short, parse_json
 from fluximport.formats.streams import read_exactly
 from fluximport.tensors import LazyTensor, Storage, Strided, unreadable
+from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
 _FLOAT6 = {"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
@@ -28,34 +29,43 @@ def read_safetensors(file: Storage, head: bytes, reading: Reading) -> Contents:
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise Refusal("its __metadata__ does not map text to text")
     start = 8 + length
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     spans = []
+    # A large file has few shapes, and each needs checking only once.
+    checked: dict[tuple[str, Shape, int], Strided] = {}
     for name, entry in header.items():
         try:
-            begin, end = _span(entry)
-            tensor = _tensor(file, start + begin, end - begin, entry["dtype"], checked_shape(entry["shape"]))
+            code, shape, begin, end = _fields(entry)
+            if (like := checked.get((code, shape, end - begin))) is not None:
+                tensors[name] = like.moved_to(start + begin)
+            else:
+                tensor = _tensor(file, start + begin, end - begin, code, checked_shape(shape))
+                if code == "F4":
+                    reading.note(tensor, "4-bit floats, unpacked")
+                elif isinstance(tensor, Strided) and not tensor.problem:
+                    checked[code, shape, end - begin] = tensor
+                tensors[name] = reading.admit(tensor, file.name, name.__str__) if tensor.problem else tensor
         except Refusal as refusal:
             raise Refusal(f"{name}: {refusal}") from None
-        if entry["dtype"] == "F4":
-            reading.note(tensor, "4-bit floats, unpacked")
-        tensors[name] = reading.admit(tensor, file.name, name.__str__) if tensor.problem else tensor
         spans.append((begin, end, name))
     _check_coverage(spans, start, file.size)
     return Contents(tensors, metadata)
 
 
-def _span(entry: Any) -> tuple[int, ...]:
-    if not isinstance(entry, dict) or not entry.keys() >= {"dtype", "shape", "data_offsets"}:
-        raise Refusal("its entry needs a dtype, a shape and data_offsets")
-    span = checked_sizes(entry["data_offsets"], "data_offsets")
+def _fields(entry: Any) -> tuple[str, Shape, int, int]:
+    try:
+        code, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (KeyError, TypeError):
+        raise Refusal("its entry needs a dtype, a shape and data_offsets") from None
+    span = checked_sizes(offsets, "data_offsets")
     if len(span) != 2 or span[0] > span[1]:
         raise Refusal("data_offsets is not a beginning and an end")
-    return span
-
-
-def _tensor(file: Storage, offset: int, length: int, code: object, shape: tuple[int, ...]) -> LazyTensor:
     if not isinstance(code, str):
         raise Refusal("its dtype is not text")
+    return code, checked_sizes(shape, "a tensor's shape"), span[0], span[1]
+
+
+def _tensor(file: Storage, offset: int, length: int, code: str, shape: Shape) -> LazyTensor:
     dtype = dtypes.named(dtypes.SAFETENSORS[code]) if code in dtypes.SAFETENSORS else None
     bits = _PACKED_BITS.get(code) or (None if dtype is None else 8 * dtype.itemsize)
     if bits and math.prod(shape) * bits != 8 * length:

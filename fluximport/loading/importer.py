@@ -38,7 +38,7 @@ def match(
     listed = checked_rules(rules)
     quantized = checkpoint._kept_weights if any(isinstance(rule, Quantized) for rule in listed) else {}
     about_weights = checkpoint.ties, lambda: checkpoint._packed, quantized, checkpoint._factors if keep_factors else {}
-    return pipeline.match(Request(dict(checkpoint), listed, model, infers, *about_weights))
+    return pipeline.match(Request(dict(checkpoint._tensors), listed, model, infers, *about_weights))
 
 
 @collector_paused()

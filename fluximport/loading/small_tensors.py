@@ -1,56 +1,84 @@
-"""Placing thousands of small tensors. A compiled call takes one for a fifth of what `jax.device_put` costs."""
+"""Placing thousands of small tensors. A compiled call takes one for an eighth of what `jax.device_put` costs."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from fluximport.progress import Advance
-from fluximport.tensors import Copier, LazyTensor, group_alike
+from fluximport.tensors import Alike, Copier, LazyTensor, group_alike
 
-# It takes this many tensors to pay for a compilation.
+# It takes this many tensors to pay for a compilation, and this many for each argument that it has.
 _WORTH_COMPILING = 1000
-# The call copies a buffer that `jax.device_put` would adopt.
+_WORTH_AN_ARGUMENT = 8
+_SPEED_UP = 8
+# The call copies each buffer. Past this size it is cheaper to let `jax.device_put` adopt it.
 _SMALL_BYTES = 32 << 10
 _ROUND_BYTES = 32 << 20
 
+Shares = Sequence[tuple[Alike, int]]
+"""Groups, and how many of each a call takes. All calls are alike, so that one compilation serves them."""
 
-def place_small(tensors: dict[int, LazyTensor], max_host_bytes: int, advance: Advance) -> dict[int, jax.Array]:
+
+def place_small(tensors: Mapping[int, LazyTensor], max_host_bytes: int, advance: Advance) -> dict[int, jax.Array]:
     """Read onto the default device those of the tensors that gain by it, and leave out the others."""
-    groups = group_alike(tensors.items(), _SMALL_BYTES) if len(tensors) >= _WORTH_COMPILING else []
-    # Every call takes as many of each group, so that one compilation serves all. Wide calls are slow to compile, and
-    # narrow ones leave out the rarer layouts.
-    calls = max(1, 2 * math.isqrt(sum(len(group.keys) for group in groups)))
-    shares = [(group, share) for group in groups if (share := len(group.keys) // calls)]
-    call_bytes = sum(share * group.windows[0].nbytes for group, share in shares)
-    if calls * sum(share for _, share in shares) < _WORTH_COMPILING or call_bytes > max_host_bytes:
+    if len(tensors) < _WORTH_COMPILING:
+        return {}
+    calls, shares = _plan_calls(group_alike(tensors.items(), _SMALL_BYTES))
+    count = sum(min(len(group.keys), calls * share) for group, share in shares)
+    call_bytes = sum(share * group.example.nbytes for group, share in shares)
+    round_bytes = min(max_host_bytes // 2, _ROUND_BYTES)
+    if count < _WORTH_COMPILING or call_bytes > round_bytes:
         return {}
     arrays: dict[int, jax.Array] = {}
-    step = max(1, min(max_host_bytes, _ROUND_BYTES) // call_bytes)
     with Copier() as copier:
-        for start in range(0, calls, step):
-            count = min(step, calls - start)
-            parts = [group.part(start * share, (start + count) * share) for group, share in shares]
-            reads = copier.group()
-            stacks = [part.start_reading(copier, reads) for part in parts]
-            reads.wait()
-            placed = _put(stacks, count)
-            arrays.update(zip((key for part in parts for key in part.keys), placed, strict=True))
-            advance(count * call_bytes)
-    return arrays
+        # Each round is read while the one before is placed. The first is a single call, which has the compiling to do.
+        current = _Round(copier, shares, range(1))
+        for span in itertools.pairwise([*range(1, calls, round_bytes // call_bytes), calls]):
+            upcoming = _Round(copier, shares, range(*span))
+            arrays |= current.place(advance)
+            current = upcoming
+        return arrays | current.place(advance)
 
 
-def _put(stacks: Iterable[Any], calls: int) -> list[jax.Array]:
-    """Each row of each stack as an array. Call `i` takes every row whose place among them all is `i`, modulo `calls`."""
-    rows = [row for stack in stacks for row in stack]
-    # These transfers are meant, though JAX counts a call's as implicit. Without jit, the call would make none.
-    with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"), jax.set_mesh(None):
-        for call in range(calls):
-            rows[call::calls] = _identity(rows[call::calls])
-    # The host's buffers are in use until the calls are done.
-    jax.block_until_ready(rows[:calls])
-    return rows
+def _plan_calls(groups: Sequence[Alike]) -> tuple[int, Shares]:
+    """A number of calls that balances the cost of compiling wide ones against that of making many."""
+    sizes = [len(group.keys) for group in groups]
+    calls = max(_WORTH_AN_ARGUMENT, min(4 * math.isqrt(sum(sizes)), max(sizes, default=0)))
+    # What is left of a group gets one more argument, which the last calls fill with zeros, unless it is too little.
+    enough = max(_WORTH_AN_ARGUMENT, calls // _SPEED_UP)
+    shares = [size // calls + (size % calls >= enough) for size in sizes]
+    return calls, [(group, share) for group, share in zip(groups, shares, strict=True) if share]
+
+
+class _Round:
+    """The tensors of some consecutive calls. They begin to be read at once."""
+
+    def __init__(self, copier: Copier, shares: Shares, calls: range) -> None:
+        self._calls = len(calls)
+        self._reads = copier.group()
+        self._parts = [(group.part(calls.start * share, calls.stop * share), share) for group, share in shares]
+        self._stacks = [part.start_reading(copier, self._reads) for part, _ in self._parts]
+
+    def place(self, advance: Advance) -> dict[int, jax.Array]:
+        self._reads.wait()
+        keys: list[int | None] = []
+        values: list[Any] = []
+        for (part, share), stack in zip(self._parts, self._stacks, strict=True):
+            spare = self._calls * share - len(stack)
+            keys += [*part.keys, *[None] * spare]
+            values += [*stack, *[np.zeros(stack.shape[1:], stack.dtype)] * spare]
+        # These transfers are meant, though JAX counts a call's as implicit. Without jit, the call would make none.
+        with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"), jax.set_mesh(None):
+            for call in range(self._calls):
+                values[call :: self._calls] = _identity(values[call :: self._calls])
+        # The host's buffers are in use until each call is done.
+        jax.block_until_ready(values[: self._calls])
+        advance(sum(stack.nbytes for stack in self._stacks))
+        return {key: array for key, array in zip(keys, values, strict=True) if key is not None}
 
 
 @jax.jit(donate_argnums=0)

@@ -17,22 +17,25 @@ from fluximport.tensors.workers import Pending
 class Alike(NamedTuple):
     """Windows that differ only in where they lie: each at a place in a local file, or else in memory."""
 
+    example: Strided
+    """A window of this layout, even where the lists are empty."""
     keys: list[int]
     windows: list[Strided]
     places: list[tuple[FileStorage, int] | None]
 
     def part(self, start: int, stop: int) -> "Alike":
-        return Alike(self.keys[start:stop], self.windows[start:stop], self.places[start:stop])
+        return Alike(self.example, self.keys[start:stop], self.windows[start:stop], self.places[start:stop])
 
     def start_reading(self, copier: Copier, reads: Pending) -> NDArray[Any]:
         """The array in which the windows will be stacked, once `reads` is done."""
-        out = aligned_empty((len(self.windows), *self.windows[0].shape), self.windows[0].dtype)
+        out = aligned_empty((len(self.windows), *self.example.shape), self.example.dtype)
 
         def copy_at(row: int) -> Copy:
             (copy,) = self.windows[row].copies(out[row, ...])
             return copy
 
-        copier.add_alike(copy_at, self.places, reads)
+        if self.windows:
+            copier.add_alike(copy_at, self.places, reads)
         return out
 
 
@@ -43,7 +46,7 @@ def group_alike(tensors: Iterable[tuple[int, LazyTensor]], max_bytes: int) -> li
         if not isinstance(tensor, Strided):
             continue
         if (layout := tensor.layout) not in groups:
-            groups[layout] = Alike([], [], []) if 0 < tensor.nbytes <= max_bytes else None
+            groups[layout] = Alike(tensor, [], [], []) if 0 < tensor.nbytes <= max_bytes else None
         if (group := groups[layout]) is not None:
             place = tensor.storage.in_file(tensor.offset)
             if place or isinstance(tensor.storage, MemoryStorage):

@@ -80,7 +80,9 @@ class FileBatches:
             assert self._kernel
             copies, positions, tilings = zip(*gathered, strict=True)
             addresses = [copy.out.ctypes.data for copy in copies]
-            self._submit(file, kernel.Batch(self._kernel, positions, addresses, tilings, copies.__getitem__), self._groups)
+            self._submit(
+                file, kernel.Batch(self._kernel, positions, addresses, tilings, copies.__getitem__), self._groups
+            )
         self._submitted_bytes += self._gathered_bytes
         self.drop()
 

@@ -35,7 +35,7 @@ class LazyTensor(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def problem(self) -> str | None:

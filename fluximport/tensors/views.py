@@ -170,6 +170,9 @@ class Strided(View):
     def map_windows(self, change: "WindowChange", others: Sequence[LazyTensor] = ()) -> LazyTensor:
         return change(self, others)
 
+    def moved_to(self, offset: int) -> "Strided":
+        return self._view(offset, self.shape, self.strides)
+
     def file_order(self) -> list[int]:
         """The axes, from the one that steps furthest through the storage."""
         return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))

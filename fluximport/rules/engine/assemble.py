@@ -37,13 +37,13 @@ def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     result.used.update(name for item in claimed.left if placement.is_fresh(item.path) for name in item.value.entries())
     for item in claimed.items:
         placement.add(item)
-    placed = (item for places in placement.items.values() for items in places.values() for item in items)
+    placed = (item for bound in placement.items.values() for _, item in bound)
     joiner = _Joiner(state, Stacks(request, placed), result)
     for path, *values in claimed.rivals:
         if not placement.is_fresh(path):
             joiner.collide(path, values)
-    for key, places in placement.items.items():
-        joiner.add_leaf(key, places)
+    for key, bound in placement.items.items():
+        joiner.add_leaf(key, bound)
     if request.model is not None:
         _complete(request.model, result)
     return result
@@ -53,7 +53,7 @@ class _Placement:
     """Sorts items by their leaves, and drops those for fresh ones."""
 
     def __init__(self, request: Request, state: StateDict, result: Assembled) -> None:
-        self.items: dict[Slot | Path, dict[Path, list[Item]]] = {}
+        self.items: dict[Slot | Path, list[tuple[Path, Item]]] = {}
         self._model, self._state, self._result = request.model, state, result
         self._fresh_slots: set[Slot] = set()
         fresh = FreshRules(request.rules)
@@ -85,7 +85,7 @@ class _Placement:
             if "{-" in path and FROM_END.search(path) and not FROM_END.search(item.value.entries()[0]):
                 problems.append(unsuited(path, "its number counts from the end of the model, so pass that as like=."))
             place = (item.collection, *linen_path(path))
-            self.items.setdefault(place, {}).setdefault(place, []).append(item)
+            self.items.setdefault(place, []).append((place, item))
         elif len(slots := self._model.slots_at(path, item.collection)) > 1:
             self._result.settled.update(slot for slot, _ in slots)
             choices = [slot.path for slot, _ in slots]
@@ -95,7 +95,7 @@ class _Placement:
                 self._result.unplaced.update(dict.fromkeys(item.value.entries(), path))
         elif slots[0][0] not in self._fresh_slots:
             self._result.settled.add(slots[0][0])
-            self.items.setdefault(slots[0][0], {}).setdefault(slots[0][1], []).append(item)
+            self.items.setdefault(slots[0][0], []).append((slots[0][1], item))
         elif not self._fresh.covering(spellings(slots[0][1])) and not self._state.optional.issuperset(
             item.value.entries()
         ):
@@ -108,18 +108,21 @@ class _Joiner:
     def __init__(self, state: StateDict, stacks: Stacks, result: Assembled) -> None:
         self._ties, self._stacks, self._result = set(state.ties), stacks, result
 
-    def add_leaf(self, key: Slot | Path, places: dict[Path, list[Item]]) -> None:
+    def add_leaf(self, key: Slot | Path, bound: list[tuple[Path, Item]]) -> None:
         slot, path = (key, key.path) if isinstance(key, Slot) else (None, "/".join(key))
-        place, items = next(iter(places.items()))
-        if len(places) == len(items) == 1 and not items[0].positions:
-            self._result.leaves.append(Leaf(path, place, slot, items[0].value, items[0].rule))
+        place, first = bound[0]
+        if len(bound) == 1 and not first.positions:
+            self._result.leaves.append(Leaf(path, place, slot, first.value, first.rule))
             return
+        places: dict[Path, list[Item]] = {}
+        for own, item in bound:
+            places.setdefault(own, []).append(item)
         values = [self._value(path, items) for items in places.values()]
         if len(whole := [value for value in values if value is not None]) == len(values):
-            rules = [item.rule for items in places.values() for item in items]
+            rules = [item.rule for _, item in bound]
             self._result.must_agree.extend((whole[0], twin) for twin in whole[1:])
             rule = None if None in rules else rules[0]
-            self._result.leaves.append(Leaf(path, place, slot, whole[0], rule, whole[1:], items[0].positions))
+            self._result.leaves.append(Leaf(path, place, slot, whole[0], rule, whole[1:], first.positions))
 
     def collide(self, path: str, values: Sequence[Value]) -> None:
         """Two values have one target. That is an error, unless they are the two sides of a declared tie."""

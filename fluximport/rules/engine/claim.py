@@ -1,6 +1,6 @@
 """Stage 2: layer rules claim tensors, and say where each goes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -75,7 +75,8 @@ class Claimed:
         if reason is not None:
             problem = Problem("unsuited_rule", module.name, facts={"rule": rule and repr(rule), "reason": reason})
             self.failures.append(Failure(module.target(layer="0", direction="forward"), entries, problem))
-        self.problems.extend(Problem("assumption", module.name, facts={"reason": text}) for text in module.assumptions)
+        for text in module.assumptions:
+            self.problems.append(Problem("assumption", module.name, facts={"reason": text}))
 
 
 def claim(request: Request, state: StateDict) -> Claimed:
@@ -83,12 +84,15 @@ def claim(request: Request, state: StateDict) -> Claimed:
     claimed, scope = Claimed(), Scope(state.entries, request.model, request.moves)
     if request.layer_rules:
         tensors, modules = NameIndex(state.entries), NameIndex(state.modules())
+        weighted = {name.rpartition(".")[0] for name in state.entries if name.endswith("weight")}
         for rule in request.layer_rules:
             names = tensors if rule.matches_tensors else modules
-            for name, captures in rule.pattern.select(
-                names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
-            ):
-                claimed.record(Module(scope, name, rule.to, captures), partial(_adapted, rule), rule)
+            candidates: Collection[str] = names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
+            if rule.convert.needs_weight and not rule.pattern.is_literal:
+                candidates = [name for name in candidates if name in weighted]
+            convert = partial(_adapted, rule) if request.model else rule.convert
+            for name, captures in rule.pattern.select(candidates):
+                claimed.record(Module(scope, name, rule.to, captures), convert, rule)
     return claimed
 
 

@@ -14,17 +14,18 @@ class MovedClaims(NamedTuple):
 
 
 def move(request: Request, state: StateDict, claimed: Claimed) -> MovedClaims:
+    left = state.entries.items() if request.infer else ()
+    unclaimed = [Item(name, value, "params", None) for name, value in left if name not in claimed.used]
+    if not request.moves:
+        return MovedClaims(claimed, unclaimed)
     matched = set(claimed.matched)
 
     def moved(item: Item) -> Item:
-        if not request.moves:
-            return item
         path, positions, rules = request.moves.follow(item.path)
         matched.update(rules)
         return Item(path, item.value, item.collection, item.rule, positions) if rules else item
 
-    left = state.entries.items() if request.infer else ()
-    unclaimed = [moved(Item(name, value, "params", None)) for name, value in left if name not in claimed.used]
+    unclaimed = list(map(moved, unclaimed))
     failures = [failure._replace(path=request.moves.follow(failure.path).path) for failure in claimed.failures]
     return MovedClaims(
         Claimed(list(map(moved, claimed.items)), failures, claimed.used, matched, claimed.problems), unclaimed

@@ -53,15 +53,20 @@ def _unused(state: StateDict, used: set[str]) -> tuple[list[str], list[tuple[Val
 
 
 def _subtree_clashes(leaves: Sequence[Leaf]) -> Iterator[Problem]:
-    branches = {leaf.keys[:-1] for leaf in leaves if leaf.slot is None}
-    branches |= {branch[:end] for branch in branches for end in range(2, len(branch))}
-    return (Problem("leaf_and_subtree", leaf.value.entries()[0], leaf.path) for leaf in leaves if leaf.keys in branches)
+    # Only a branch that is named like some leaf can clash, and most trees have none.
+    leaf_names = {leaf.keys[-1] for leaf in leaves if leaf.keys}
+    suspects = [leaf.keys for leaf in leaves if leaf.slot is None and not leaf_names.isdisjoint(leaf.keys[:-1])]
+    branches = {keys[:end] for keys in suspects for end in range(1, len(keys))}
+    clashing = [leaf for leaf in leaves if leaf.keys in branches] if branches else []
+    return (Problem("leaf_and_subtree", leaf.value.entries()[0], leaf.path) for leaf in clashing)
 
 
 def _wrong_shapes(state: StateDict, leaves: Sequence[Leaf]) -> Iterator[Problem]:
     for leaf in leaves:
+        if leaf.slot is None:
+            continue
         for value in (leaf.value, *leaf.twins):
-            if leaf.slot is not None and value.shape != leaf.slot.shape:
+            if value.shape != leaf.slot.shape:
                 name = value.entries()[0]
                 facts = {"stored": state.entries[name].shape, "shape": value.shape, "wanted": leaf.slot.shape}
                 yield Problem("shape", name, leaf.path, facts)

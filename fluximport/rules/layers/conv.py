@@ -22,6 +22,7 @@ _TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-
 @dataclass(frozen=True)
 class ConvConversion(Conversion):
     as_dense: bool = False
+    needs_weight = True
 
     def __call__(self, module: Module) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
@@ -54,6 +55,7 @@ def patch_embed(name: str, *, to: str | None = None) -> Rule:
 @dataclass(frozen=True)
 class ConvTransposeConversion(Conversion):
     transpose_kernel: bool | None = None
+    needs_weight = True
 
     def __call__(self, module: Module) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -140,6 +140,9 @@ class OtherTrace(Protocol):
 
 class Conversion(ABC):
     """What a layer rule does to each module that it matches."""
+
+    needs_weight: ClassVar[bool] = False
+    """Whether it passes over every module that has no `weight`, so that the engine need not offer those."""
 
     @abstractmethod
     def __call__(self, module: Module) -> Iterable[Claim]: ...

@@ -42,6 +42,7 @@ class LinearConversion(Conversion):
     layout: Layout | None
     kernel: str = "kernel"
     bias: str = "bias"
+    needs_weight = True
 
     def __call__(self, module: Module) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
