@@ -45,9 +45,11 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self.metadata = dict(opened.contents.metadata)
         named = names.by_name(entries)
         self._tensors = {name: entry.tensor for name, entry in named.items() if entry.kept is None}
-        self.original_names = {name: named[name].original for name in self._tensors}
-        current = {original: name for name, original in self.original_names.items()}
-        self.ties = {name: current[entry.kept] for name, entry in named.items() if entry.kept in current}
+        self.original_names = {name: entry.original for name, entry in named.items() if entry.kept is None}
+        self.ties: dict[str, str] = {}
+        if len(self._tensors) < len(named):
+            current = {original: name for name, original in self.original_names.items()}
+            self.ties = {name: current[entry.kept] for name, entry in named.items() if entry.kept in current}
         self.remarks = [
             *opened.reading.remarks,
             *([opened.reading.verdict()] if opened.reading.verify else []),

@@ -56,6 +56,7 @@ class Outputs:
         self._shardings = Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self._for_all = None if self._by_path else floating_dtype(dtype)
+        self._settled: dict[tuple[tuple[int, ...], np.dtype[Any], bool], Output] = {}
 
     def settle(
         self,
@@ -68,6 +69,10 @@ class Outputs:
         may_cast: bool = True,
         codes: Output | None = None,
     ) -> Output:
+        # Where no choice depends on the path, leaves that are alike share an output.
+        is_shared = slot is None and self._by_path is None and not self._shardings.are_chosen
+        if is_shared and (known := self._settled.get((shape, stored, may_cast))):
+            return known
         wanted = stored if slot is None else slot.dtype
         if may_cast and is_floating(wanted):
             chosen = floating_dtype(self._by_path(path)) if self._by_path else self._for_all
@@ -84,7 +89,10 @@ class Outputs:
         except Mismatch as mismatch:
             self.problems.append(unsuited(path, str(mismatch)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
-        return Output(shape, dtype, sharding, is_narrowed)
+        output = Output(shape, dtype, sharding, is_narrowed)
+        if is_shared and not self.problems:
+            self._settled[shape, stored, may_cast] = output
+        return output
 
     def settle_kept(self, filled: Container[Slot | None]) -> dict[Slot, Output]:
         """The outputs of the model's leaves that are not `filled`, and so keep their initial values."""

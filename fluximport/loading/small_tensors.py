@@ -47,7 +47,7 @@ def place_small(tensors: Mapping[int, LazyTensor], max_host_bytes: int, advance:
 def _plan_calls(groups: Sequence[Alike]) -> tuple[int, Shares]:
     """A number of calls that balances the cost of compiling wide ones against that of making many."""
     sizes = [len(group.keys) for group in groups]
-    calls = max(_WORTH_AN_ARGUMENT, min(4 * math.isqrt(sum(sizes)), max(sizes, default=0)))
+    calls = max(_WORTH_AN_ARGUMENT, min(2 * math.isqrt(sum(sizes)), max(sizes, default=0)))
     # What is left of a group gets one more argument, which the last calls fill with zeros, unless it is too little.
     enough = max(_WORTH_AN_ARGUMENT, calls // _SPEED_UP)
     shares = [size // calls + (size % calls >= enough) for size in sizes]

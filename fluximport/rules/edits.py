@@ -35,6 +35,11 @@ class StateDict:
                 found[prefix] = None
         return found
 
+    def modules_with(self, tensor: str) -> list[str]:
+        """The modules that have a tensor of this name, in the file order of those."""
+        ending = f".{tensor}"
+        return [name[: -len(ending)] for name in self.entries if name.endswith(ending) or name == tensor]
+
     def candidates(self, pattern: Pattern) -> list[str]:
         """Some of the entries, among them all that lie at or below a match of the pattern."""
         return [name for name in self._index.candidates(pattern) if name in self.entries]

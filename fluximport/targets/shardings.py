@@ -23,6 +23,8 @@ class Shardings:
     def __init__(self, sharding: Any) -> None:
         self._given = sharding
         self._mesh = mesh_of(sharding)
+        self.are_chosen = sharding is not None or self._mesh is not None
+        """False if every leaf goes to the default device, unless the model says otherwise."""
         self._by_path: dict[str, Any] | None = None
         sharding = as_tree(sharding)
         if not (sharding is None or isinstance(sharding, Mesh) or callable(sharding)):
@@ -44,7 +46,7 @@ class Shardings:
 
         For a leaf of scales, `codes` is the sharding of the quantized weight that they belong to.
         """
-        if like is None and self._given is None and self._mesh is None:
+        if like is None and not self.are_chosen:
             return None
         if like is not None and (
             is_random_key(like.leaf) or (like.box is not None and isinstance(like.box, nnx.RngState))

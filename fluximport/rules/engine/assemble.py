@@ -37,7 +37,7 @@ def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     result.used.update(name for item in claimed.left if placement.is_fresh(item.path) for name in item.value.entries())
     for item in claimed.items:
         placement.add(item)
-    placed = (item for bound in placement.items.values() for _, item in bound)
+    placed = (item for bound in placement.items.values() for _, item in bound if item.positions)
     joiner = _Joiner(state, Stacks(request, placed), result)
     for path, *values in claimed.rivals:
         if not placement.is_fresh(path):

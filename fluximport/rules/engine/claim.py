@@ -1,8 +1,8 @@
 """Stage 2: layer rules claim tensors, and say where each goes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from fluximport.errors import Problem
@@ -82,17 +82,14 @@ class Claimed:
 def claim(request: Request, state: StateDict) -> Claimed:
     """The paths in the result are from before the moves. The first claim on a tensor wins."""
     claimed, scope = Claimed(), Scope(state.entries, request.model, request.moves)
-    if request.layer_rules:
-        tensors, modules = NameIndex(state.entries), NameIndex(state.modules())
-        weighted = {name.rpartition(".")[0] for name in state.entries if name.endswith("weight")}
-        for rule in request.layer_rules:
-            names = tensors if rule.matches_tensors else modules
-            candidates: Collection[str] = names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
-            if rule.convert.needs_weight and not rule.pattern.is_literal:
-                candidates = [name for name in candidates if name in weighted]
-            convert = partial(_adapted, rule) if request.model else rule.convert
-            for name, captures in rule.pattern.select(candidates):
-                claimed.record(Module(scope, name, rule.to, captures), convert, rule)
+    tensors, modules = cache(lambda: NameIndex(state.entries)), cache(lambda: NameIndex(state.modules()))
+    weighted = cache(lambda: NameIndex(state.modules_with("weight")))
+    for rule in request.layer_rules:
+        names = tensors() if rule.matches_tensors else weighted() if rule.convert.needs_weight else modules()
+        convert = partial(_adapted, rule) if request.model else rule.convert
+        candidates = names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
+        for name, captures in rule.pattern.select(candidates):
+            claimed.record(Module(scope, name, rule.to, captures), convert, rule)
     return claimed
 
 

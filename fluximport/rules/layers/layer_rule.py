@@ -62,6 +62,8 @@ class Scope:
 class Module:
     """One PyTorch module that a rule has matched."""
 
+    __slots__ = ("assumptions", "captures", "name", "scope", "to", "took")
+
     def __init__(self, scope: Scope, name: str, to: Template | None = None, captures: Captures | None = None) -> None:
         self.scope = scope
         self.name = name
@@ -80,18 +82,18 @@ class Module:
 
     def take(self, tensor: str) -> Value | None:
         """One of the module's tensors, unless it is absent or an earlier rule took it."""
-        name = join(self.name, tensor)
-        if name in self.scope.taken or name not in self.scope.values:
+        name, taken = join(self.name, tensor), self.scope.taken
+        if name in taken or (value := self.scope.values.get(name)) is None:
             return None
-        self.scope.taken.add(name)
+        taken.add(name)
         self.took.append(name)
-        return self.scope.values[name]
+        return value
 
     def weight_and_bias(self) -> tuple[Value | None, Value | None]:
         """Take both, as far as they are unclaimed. A module with no weight is not that kind of layer."""
-        if self.peek("weight") is None:
+        if (weight := self.take("weight")) is None and self.peek("weight") is None:
             return None, None
-        return self.take("weight"), self.take("bias")
+        return weight, self.take("bias")
 
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
         """Those of the weight, empty if there is none or it is taken, and of the bias."""
