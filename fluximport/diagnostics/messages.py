@@ -11,6 +11,7 @@ from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.text import format_shape, listing, printable
 
+FOR_UNUSED = "Claim them with a rule, fx.skip them, or pass unused='ignore'"
 _MOST_LINES = 10
 _LONGEST_LINE = 1000
 _WORDING: Mapping[ProblemKind, str] = {
@@ -101,7 +102,7 @@ def check(
     missing: Iterable[Slot],
     others: Sequence[Problem] = (),
     is_export: bool = False,
-    for_unused: str = "Claim them with a rule, fx.skip them, or pass unused='ignore'",
+    for_unused: str = FOR_UNUSED,
     for_missing: str = "Fill them with a rule, or keep the model's initial values with fx.fresh or missing='keep'",
 ) -> None:
     """Raise the error for a matching, if one is due. `unused` and `missing` are those that count against it."""

@@ -7,7 +7,7 @@ from typing import Any
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.fixes import likely_fix
-from fluximport.diagnostics.messages import check, report_warnings
+from fluximport.diagnostics.messages import FOR_UNUSED, check, report_warnings
 from fluximport.errors import CheckpointError, warn
 from fluximport.loading.arguments import (
     Missing,
@@ -29,6 +29,8 @@ from fluximport.saving import structure
 from fluximport.targets import Target, target_of
 from fluximport.targets.shardings import mesh_of
 from fluximport.text import printable
+
+_NEEDS_RULES = "Pass the model as like=, or claim them with rules: fx.param('**') takes every tensor as it is stored"
 
 
 def match(
@@ -94,13 +96,17 @@ def plan_import(
         # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
         fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
         absent = matching.missing if missing == "error" or fits_nothing else []
+        is_empty = bool(matching.unused and not matching.leaves and target is None)
         check(
             matching,
             _heading(checkpoint, fits_nothing),
             unused=matching.unused if unused == "error" or fits_nothing else [],
             missing=absent,
             others=outputs.problems + ([] if absent or matching.errors else abstract_leaf_problems(kept)),
+            for_unused=_NEEDS_RULES if is_empty else FOR_UNUSED,
         )
+        if is_empty:
+            warn(printable(f"the result is empty, as all tensors of {checkpoint.source} are unused. {_NEEDS_RULES}."))
         report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn", keeps_missing=True)
         if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
             warn(printable(f"most of the model keeps its initial values. {fix}"))

@@ -220,18 +220,19 @@ def main() -> int:
 
     devices, kernel = jax.local_devices(), best_kernel()
     print(f"JAX {jax.__version__} on {len(devices)} x {devices[0].device_kind}; kernel: {kernel and kernel.name}")
-    failures, start = 0, time.perf_counter()
+    failures, skips, start = 0, 0, time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         for name, step in steps.items():
             try:
                 outcome = f"ok       {step(Path(folder))}"
             except Skipped as reason:
                 outcome = f"skipped  {reason}"
+                skips += 1
             except Exception:
                 outcome = f"FAILED\n{traceback.format_exc()}"
                 failures += 1
             print(f"{name:<30}{outcome}", flush=True)
-    print(f"{failures} of {len(steps)} steps failed, in {time.perf_counter() - start:.0f} s")
+    print(f"{failures} of {len(steps)} steps failed and {skips} were skipped, in {time.perf_counter() - start:.0f} s")
     return 1 if failures else 0
 
 

@@ -149,6 +149,18 @@ def test_an_import_of_nothing_is_an_error_however_lenient():
     assert "none of its tensors reaches the model" in text
 
 
+@pytest.mark.parametrize("rules", [[], [fx.linear("typo")]])
+def test_an_import_of_nothing_without_a_model_says_what_to_pass(rules):
+    state = {"fc.weight": np.arange(6, dtype=np.float32).reshape(2, 3)}
+    with pytest.raises(fx.RuleError, match=r"like=.*fx\.param") as caught:
+        fx.import_torch_ckpt(state, rules)
+    assert "ignore" not in str(caught.value)
+    with pytest.warns(UserWarning, match="the result is empty"):
+        assert fx.import_torch_ckpt(state, rules, unused="ignore") == {"params": {}}
+    advised = fx.import_torch_ckpt(state, [*rules, fx.param("**")])
+    np.testing.assert_array_equal(advised["params"]["fc"]["weight"], state["fc.weight"])
+
+
 def test_a_part_of_a_file_is_found_with_select():
     source = weights("model.encoder.blocks") | weights("model.decoder.layers", shape=(4, 4))
     assert "select='model.encoder' makes everything match" in message(source, like=blocks)
