@@ -47,7 +47,8 @@ def _flatten(node: Any, raw: bool) -> tuple[list[Entry], Any]:
     rest = {}
     for key, child in children(node):
         if isinstance(child, LazyTensor):
-            entries.append(Entry(str(key) if raw else unwrapped(str(key)), str(key), child))
+            original = str(key)
+            entries.append(Entry(original if raw else unwrapped(original), original, child))
         elif not isinstance(child, dict | list | tuple) or (not raw and is_optimizer_state(key, child)):
             rest[key] = child
         else:

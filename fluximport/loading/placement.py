@@ -40,11 +40,12 @@ def cost(jobs: Iterable[Job], devices: set[Any], max_host_bytes: int) -> tuple[i
     return read, min(sum(sizes), max(max_host_bytes, *sizes)) + computing
 
 
-def local_bytes(tensor: LazyTensor, sharding: Sharding | None) -> int:
+def local_bytes(tensor: LazyTensor | jax.ShapeDtypeStruct, sharding: Sharding | None) -> int:
+    shape, itemsize = tensor.shape, int(tensor.dtype.itemsize)
     if sharding is None:
-        return tensor.nbytes
-    count = len(shards_of(sharding, tensor.shape, sharding.addressable_devices))
-    return count * math.prod(sharding.shard_shape(tensor.shape)) * tensor.dtype.itemsize
+        return math.prod(shape) * itemsize
+    count = len(shards_of(sharding, shape, sharding.addressable_devices))
+    return count * math.prod(sharding.shard_shape(shape)) * itemsize
 
 
 def place(

@@ -1,6 +1,7 @@
 """A settled import, ready to be shown or run."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
@@ -80,8 +81,8 @@ class Plan:
     def load(self) -> Any:
         """Read the tensors, and give the result of the import."""
         with collector_paused() if self._is_small else nullcontext():
-            jobs = list(zip(self._tensors(), (output.sharding for _, output in self._imported), strict=True))
-            with byte_progress("Importing", sum(local_bytes(*job) for job in jobs), self._progress) as advance:
+            jobs = zip(self._tensors(), [output.sharding for _, output in self._imported], strict=True)
+            with byte_progress("Importing", self._local_bytes, self._progress) as advance:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
             return self._result(arrays, self._kept_values())
 
@@ -117,10 +118,15 @@ class Plan:
 
     __repr__ = __str__
 
-    @cached_property
+    @property
     def _is_small(self) -> bool:
         """A small import is mostly the making of objects. In a large one, garbage could hold on to buffers."""
-        return sum(leaf.value.tensor.nbytes for leaf, _ in self._imported) < _SMALL_IMPORT_BYTES
+        return self._local_bytes < _SMALL_IMPORT_BYTES
+
+    @cached_property
+    def _local_bytes(self) -> int:
+        counts = Counter([output for _, output in self._imported])
+        return sum(count * local_bytes(output.abstract(), output.sharding) for output, count in counts.items())
 
     def _tensors(self) -> list[LazyTensor]:
         check_agreement(self._matching.must_agree)

@@ -140,8 +140,12 @@ def linen_path(name: str) -> Path:
     """Join each index to its parent, as linen names the members of a list."""
     path: list[str] = []
     for segment in name.split("."):
-        is_number = segment.isdigit() and is_index(segment)
-        path.append(f"{path.pop() if path else 'layers'}_{segment}" if is_number else segment)
+        if not (segment.isdigit() and is_index(segment)):
+            path.append(segment)
+        elif path:
+            path[-1] += f"_{segment}"
+        else:
+            path.append(f"layers_{segment}")
     return tuple(path)
 
 

@@ -181,7 +181,7 @@ class Strided(View):
         return [Copy(self.storage, self.offset, self.strides, self._stored, out, self._name)] if out.size else []
 
     def transpose(self, axes: Sequence[int]) -> LazyTensor:
-        return self._view(self.offset, [self.shape[a] for a in axes], [self.strides[a] for a in axes])
+        return self._view(self.offset, map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes))
 
     def _narrow(self, axis: int, indices: range) -> LazyTensor:
         stride = self.strides[axis]
@@ -245,7 +245,7 @@ class Strided(View):
         )
         return window_on(storage, shape, held, dtype).transpose(shapes.inverse(order))
 
-    def _view(self, offset: int, shape: Sequence[int], strides: Sequence[int]) -> "Strided":
+    def _view(self, offset: int, shape: Iterable[int], strides: Iterable[int]) -> "Strided":
         view = object.__new__(Strided)
         view.storage, view.offset, view.shape, view.strides = self.storage, offset, tuple(shape), tuple(strides)
         view._stored, view.dtype, view._name = self._stored, self.dtype, self._name

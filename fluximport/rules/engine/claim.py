@@ -68,7 +68,9 @@ class Claimed:
             reason = str(mismatch)
         if not module.took and reason is None:
             return
-        entries = [entry for name in module.took for entry in scope.values[name].entries()]
+        entries: list[str] = []
+        for name in module.took:
+            entries += scope.values[name].entries()
         self.used.update(entries)
         if rule is not None and entries:
             self.matched.add(rule)
