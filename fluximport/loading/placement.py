@@ -40,8 +40,7 @@ def cost(jobs: Iterable[Job], devices: set[Any], max_host_bytes: int) -> tuple[i
     return read, min(sum(sizes), max(max_host_bytes, *sizes)) + computing
 
 
-def local_bytes(tensor: LazyTensor | jax.ShapeDtypeStruct, sharding: Sharding | None) -> int:
-    shape, itemsize = tensor.shape, int(tensor.dtype.itemsize)
+def local_bytes(shape: tuple[int, ...], itemsize: int, sharding: Sharding | None) -> int:
     if sharding is None:
         return math.prod(shape) * itemsize
     count = len(shards_of(sharding, shape, sharding.addressable_devices))

@@ -126,7 +126,7 @@ class Plan:
     @cached_property
     def _local_bytes(self) -> int:
         counts = Counter([output for _, output in self._imported])
-        return sum(count * local_bytes(output.abstract(), output.sharding) for output, count in counts.items())
+        return sum(count * local_bytes(out.shape, out.dtype.itemsize, out.sharding) for out, count in counts.items())
 
     def _tensors(self) -> list[LazyTensor]:
         check_agreement(self._matching.must_agree)

@@ -87,6 +87,7 @@ class Copier:
 
     def _start(self, copies: Iterable[Copy], group: Pending, *, gathers_small: bool) -> None:
         resolved: dict[Storage, Storage] = {}
+        has_tasks = False
         for copy in copies:
             storage = self._resolve(copy.storage, resolved)
             if storage is not copy.storage:
@@ -105,8 +106,9 @@ class Copier:
             for part in tasks:
                 if not self._batches.add(part, group):
                     self._workers.submit(partial(self._run, part, resolved), [group], storage.readers)
-            if any(isinstance(storage, ComputedStorage) for storage in resolved):
-                self._using_results.add(group)
+            has_tasks = True
+        if has_tasks and any(isinstance(storage, ComputedStorage) for storage in resolved):
+            self._using_results.add(group)
 
     def _run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         self._readers.reader.run(copy, resolved)

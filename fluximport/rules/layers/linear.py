@@ -53,7 +53,7 @@ class LinearConversion(Conversion):
                 layout = layout.fit(weight.shape, module.scope.shape_at(module.target(self.kernel)))
                 yield module.claim(self.kernel, weight, layout)
             else:
-                found = module.scope.layer_at(module.target()) if module.scope.model else None
+                found = module.scope.layer_at(module.target())
                 wants_in_out = found is None or not (isinstance(found, Linear) and found.stores_outputs_first)
                 yield module.claim(self.kernel, weight, *([] if in_out == wants_in_out else [_TRANSPOSE]))
             advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
