@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from fluximport.dataflow.scans import scan_counts
 from fluximport.discovery.primitives import as_working, runner
 from fluximport.discovery.views import COPIES, Shape, View
 from fluximport.tensors import is_floating
@@ -162,7 +163,7 @@ class Graph:
         return [] if None in views else [view for view in views if view]
 
     def _scan(self, params: Mapping[str, Any], operands: list[int], shapes: list[Shape]) -> list[int]:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        fixed, carried = scan_counts(params)
         carry, scanned = operands[fixed : fixed + carried], operands[fixed + carried :]
         scan = next(self._scans)
         steps = {}

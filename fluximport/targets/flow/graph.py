@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from fluximport.dataflow.scans import scan_counts
+
 Shape = tuple[int, ...]
 
 
@@ -96,8 +98,9 @@ class Graph:
         return array if array.shape == shape else self._add("resize", _links("", {}, [array], shape), variable)
 
     def _scan(self, equation: JaxprEqn, operands: list[Array]) -> list[Array]:
-        body, carried = equation.params["jaxpr"], equation.params["num_carry"]
-        whole = equation.params["num_consts"] + carried
+        body = equation.params["jaxpr"]
+        constants, carried = scan_counts(equation.params)
+        whole = constants + carried
         turn = [
             self._add("unstack", [Link(array, _without(array, [0]))], variable, {"axis": 0})
             for array, variable in zip(operands[whole:], body.jaxpr.invars[whole:], strict=True)
