@@ -1,16 +1,19 @@
 """Mappings of arrays that are already in memory: NumPy's, JAX's or PyTorch's."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fluximport.formats import dtypes
 from fluximport.storage.messages import about
-from fluximport.tensors import LazyTensor, computed, from_array, unreadable
+from fluximport.tensors import ComputedStorage, LazyTensor, Strided, computed, from_array, shapes, unreadable
 
 SOURCE = "the given mapping"
+# A tensor on one of these is a step of a program that has yet to run.
+_DEVICES_WITHOUT_ADDRESSES = ("xla", "lazy")
 
 
 def live_tree(mapping: Mapping[Any, Any]) -> Any:
@@ -87,20 +90,46 @@ def _from_torch(torch: Any, tensor: Any) -> LazyTensor:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         cause = f"it is a {type(tensor).__name__}. Make it a plain tensor first, as with full_tensor()."
         return unreadable(shape, dtype, cause)
-    detached = tensor.detach()
-
-    def fetch() -> Any:
-        dense = detached.dequantize() if detached.is_quantized else detached
-        dense = dense if dense.layout == torch.strided else dense.to_dense()
-        plain = dense.cpu().resolve_conj().resolve_neg()
-        if dtype.type.__module__ == "numpy" and name != dtypes.TORCH_FLOAT4:
-            return plain.numpy()
-        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
-        return plain.view(bits).numpy().view(dtype)
-
-    is_view = detached.device.type == "cpu" and detached.layout == torch.strided
-    if is_view and not (detached.is_quantized or detached.is_conj() or detached.is_neg()):
-        lazy = from_array(fetch())
-    else:
-        lazy = computed(fetch, [], shape, dtype)
+    lazy = _values_of(torch, tensor.detach(), dtype)
     return dtypes.unpack_float4(lazy) if name == dtypes.TORCH_FLOAT4 else lazy
+
+
+def _values_of(torch: Any, tensor: Any, dtype: np.dtype[Any]) -> LazyTensor:
+    """A tensor's values. Where they lie in memory as they read, the result is a view, by which ties are seen."""
+    is_encoded = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    if is_encoded or tensor.device.type in _DEVICES_WITHOUT_ADDRESSES or tensor.numel() == 0:
+        return computed(lambda: _to_numpy(torch, tensor, dtype), [], tuple(tensor.shape), dtype)
+    if tensor.device.type == "cpu":
+        return from_array(_to_numpy(torch, tensor, dtype))
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    size = shapes.extent(tuple(tensor.shape), tuple(strides), dtype.itemsize)
+    span = tensor.as_strided((size // dtype.itemsize,), (1,))
+    memory = _DeviceMemory(span, size, lambda: _to_numpy(torch, span, dtype))
+    return Strided(memory, 0, tensor.shape, strides, dtype)
+
+
+class _DeviceMemory(ComputedStorage):
+    """The memory of an accelerator, from a tensor's first element to its last. It is fetched when it is read."""
+
+    def __init__(self, span: Any, size: int, fetch: Callable[[], NDArray[Any]]) -> None:
+        super().__init__(f"a tensor on {span.device}", size, fetch)
+        self._allocation = str(span.device), span.untyped_storage().data_ptr()
+        self._start: int = span.storage_offset() * span.element_size()
+
+    def locate(self, offset: int) -> tuple[object, int]:
+        # `state_dict()` makes a new tensor for each name, so only the address shows that two are tied.
+        return self._allocation, self._start + offset
+
+
+def _to_numpy(torch: Any, tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A tensor as a dense array on the host. One that is that already is not copied."""
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    # PyTorch hands over only NumPy's own dtypes, so the others, such as bfloat16, go as integers of their size.
+    if dtype.type.__module__ != "numpy" or dtype.itemsize == 1:
+        tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize])
+    array: NDArray[Any] = tensor.numpy().view(dtype)
+    return array

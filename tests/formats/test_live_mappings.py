@@ -72,3 +72,61 @@ def test_tied_meta_tensors_are_one_tensor():
     first, second, third = fx.open_checkpoint(model.state_dict()).values()
     assert first is third
     assert first.identity != second.identity
+
+
+class _OnAccelerator(torch.Tensor):
+    """Stands in for a tensor on a GPU: it must be copied to the host before NumPy can see it."""
+
+    device = property(lambda self: torch.device("cuda", 0))
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor).clone()
+
+    def numpy(self):
+        raise TypeError("copy the tensor to the host first")
+
+
+@pytest.fixture(
+    params=[
+        "stand-in",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")),
+    ]
+)
+def to_accelerator(request):
+    return torch.Tensor.cuda if request.param == "cuda" else lambda tensor: tensor.as_subclass(_OnAccelerator)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.bool])
+def test_views_on_an_accelerator_keep_their_values_and_ties(to_accelerator, dtype):
+    def views(base, other):
+        return {
+            "base": base.detach(),
+            "tied": base.detach(),
+            "equal_but_not_tied": other,
+            "top": base[:3],
+            "bottom": base[3:],
+            "transposed": base.T,
+            "columns": base[1:, 1::2],
+            "broadcast": base[2].expand(3, 6),
+            "scalar": base[4, 1],
+            "empty": base[:0],
+        }
+
+    base = torch.arange(36).reshape(6, 6).remainder(11).to(dtype)
+    state = views(to_accelerator(base), to_accelerator(base.clone()))
+    assert_same(fx.read_state_dict(state), views(base, base))
+    checkpoint = fx.open_checkpoint(state)
+    assert checkpoint["base"].identity == checkpoint["tied"].identity
+    assert len({tensor.identity for tensor in checkpoint.values()}) == len(state) - 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_an_export_updates_a_tied_head_of_a_template_on_an_accelerator(to_accelerator, is_transposed, tmp_path):
+    table = to_accelerator(torch.randn(6, 4))
+    template = {"embed.weight": table.detach(), "head.weight": table.T if is_transposed else table.detach()}
+    trained = np.arange(24, dtype=np.float32).reshape(6, 4)
+    rules = [fx.embedding("embed"), fx.skip("head")]
+    fx.export_torch_ckpt({"embed": {"embedding": trained}}, tmp_path / "out.pt", rules, template=template)
+    written = torch.load(tmp_path / "out.pt")
+    np.testing.assert_array_equal(written["embed.weight"], trained)
+    np.testing.assert_array_equal(written["head.weight"], trained.T if is_transposed else trained)
