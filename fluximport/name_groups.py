@@ -31,12 +31,3 @@ def _numbers(column: Iterable[str]) -> str:
     if int(texts[-1]) - int(texts[0]) == len(texts) - 1:
         return f"{{{texts[0]}..{texts[-1]}}}"
     return f"{{{','.join(texts if len(texts) <= 6 else [*texts[:4], '...', texts[-1]])}}}"
-
-
-def summarize(lines: Iterable[str]) -> list[str]:
-    """One line for each group of lines that differ only in their indices."""
-    summary = []
-    for group in fold(dict.fromkeys(lines), str):
-        names = folded_name(line.split(" ")[0].removesuffix(":") for line in group)
-        summary.append(group[0] if len(group) == 1 else f"{group[0]} [{len(group)} alike: {names}]")
-    return summary

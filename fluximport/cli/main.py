@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fluximport import __version__
 from fluximport.cli import convert, diff, discover, draft, export, inspect, options
+from fluximport.dependencies import explaining_imports
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     arguments = parser.parse_args(options.with_bare_flags(sys.argv[1:] if argv is None else argv))
     try:
-        status: int = _COMMANDS[arguments.command].run(arguments)
+        with explaining_imports():
+            status: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except argparse.ArgumentError as error:
         commands.choices[arguments.command].error(str(error))

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fluximport.dependencies import explaining_imports
 from fluximport.errors import RuleError
 
 
@@ -36,11 +37,10 @@ def _import(where: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        return (
-            _run_file(Path(where).resolve(), Path(where).stat().st_mtime_ns)
-            if is_file
-            else importlib.import_module(where)
-        )
+        with explaining_imports():
+            if is_file:
+                return _run_file(Path(where).resolve(), Path(where).stat().st_mtime_ns)
+            return importlib.import_module(where)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         line = f", line {frames[0].lineno}" if frames else ""

@@ -10,6 +10,8 @@ from fluximport.tensors import LazyTensor, Storage, Strided, unreadable
 from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
+PARAMS_FORMAT = "fluximport-params"
+"""The `format` in the metadata of a file that `save_params` wrote."""
 _FLOAT6 = {"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
 _PACKED_BITS = {"F4": 4} | dict.fromkeys(_FLOAT6, 6)
 

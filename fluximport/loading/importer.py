@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.fixes import likely_fix
 from fluximport.diagnostics.messages import FOR_UNUSED, check, report_warnings
 from fluximport.errors import CheckpointError, warn
+from fluximport.formats.safetensors import PARAMS_FORMAT
 from fluximport.loading.arguments import (
     Missing,
     Unused,
@@ -25,16 +26,16 @@ from fluximport.rules.apart.rules import Quantized
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.rule import checked_rules
-from fluximport.saving import structure
-from fluximport.targets import Target, target_of
-from fluximport.targets.shardings import mesh_of
 from fluximport.text import printable
+
+if TYPE_CHECKING:
+    from fluximport.targets import Target
 
 _NEEDS_RULES = "Pass the model as like=, or claim them with rules: fx.param('**') takes every tensor as it is stored"
 
 
 def match(
-    checkpoint: Checkpoint, rules: Iterable[Rule], target: Target | None, *, keep_factors: bool = True
+    checkpoint: Checkpoint, rules: Iterable[Rule], target: "Target | None", *, keep_factors: bool = True
 ) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
     listed = checked_rules(rules)
@@ -71,7 +72,7 @@ def plan_import(
     checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
     try:
         require_weights(checkpoint)
-        target = None if like is None else target_of(like, mesh_of(sharding))
+        target = _target(like, sharding)
         matching = match(checkpoint, rules, target)
         outputs = Outputs(target, dtype, sharding)
         imported: list[Output] = []
@@ -116,8 +117,18 @@ def plan_import(
     return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes)
 
 
+def _target(like: Any, sharding: Any) -> "Target | None":
+    if like is None:
+        return None
+    # An import by rules alone does not pay for loading this package.
+    from fluximport.targets import target_of
+    from fluximport.targets.shardings import mesh_of
+
+    return target_of(like, mesh_of(sharding))
+
+
 def _heading(checkpoint: Checkpoint, fits_nothing: bool) -> str:
-    if checkpoint.metadata.get("format") == structure.FORMAT:
+    if checkpoint.metadata.get("format") == PARAMS_FORMAT:
         return f"Cannot import {checkpoint.source}. It holds Flax parameters already: read it with fx.load_params."
     return f"Cannot import {checkpoint.source}{': none of its tensors reaches the model' if fits_nothing else ''}."
 

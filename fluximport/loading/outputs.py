@@ -1,8 +1,10 @@
 """Settling the dtype and the sharding of each leaf of a result."""
 
+import math
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +16,12 @@ from fluximport.errors import Problem, RuleError, unsuited
 from fluximport.loading.placement import place
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Mismatch
-from fluximport.targets import Target
-from fluximport.targets.arrays import as_lazy
-from fluximport.targets.shardings import Shardings
-from fluximport.targets.trees import is_random_key
 from fluximport.tensors import is_floating
+
+# An import by rules onto the default device needs nothing of `targets`, so that package loads on use.
+if TYPE_CHECKING:
+    from fluximport.targets import Target
+    from fluximport.targets.shardings import Shardings
 
 DTypeChoice = DTypeLike | Callable[[str], DTypeLike | None] | None
 
@@ -32,6 +35,23 @@ class Output(NamedTuple):
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one leaf of the result is made."""
+
+    sources: tuple[str, ...]
+    steps: tuple[str, ...]
+    target: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    sharding: Sharding | None
+    inferred: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def floating_dtype(choice: Any) -> np.dtype[Any] | None:
@@ -49,11 +69,15 @@ def floating_dtype(choice: Any) -> np.dtype[Any] | None:
 class Outputs:
     """Applies `dtype=` and `sharding=`, and notes in `problems` the leaves that they do not fit."""
 
-    def __init__(self, target: Target | None, dtype: DTypeChoice, sharding: Any) -> None:
+    def __init__(self, target: "Target | None", dtype: DTypeChoice, sharding: Any) -> None:
         self.problems = [unsuited(None, target.problem)] if target and target.problem else []
         self._target = target
         self._jax_dtype = cache(_jax_dtype)
-        self._shardings = Shardings(sharding)
+        self._shardings: Shardings | None = None
+        if target is not None or sharding is not None or not jax.sharding.get_mesh().empty:
+            from fluximport.targets import shardings
+
+            self._shardings = shardings.Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self._for_all = None if self._by_path else floating_dtype(dtype)
         self._settled: dict[tuple[tuple[int, ...], np.dtype[Any], bool], Output] = {}
@@ -70,7 +94,7 @@ class Outputs:
         codes: Output | None = None,
     ) -> Output:
         # Where no choice depends on the path, leaves that are alike share an output.
-        is_shared = slot is None and self._by_path is None and not self._shardings.are_chosen
+        is_shared = slot is None and self._by_path is None and self._shardings is None
         if is_shared and (known := self._settled.get((shape, stored, may_cast))):
             return known
         wanted = stored if slot is None else slot.dtype
@@ -82,10 +106,12 @@ class Outputs:
         dtype, sharding = wanted, None
         try:
             dtype = self._jax_dtype(wanted)
-            like = self._target.entries[slot] if self._target and slot else None
-            sharding = self._shardings.choose(
-                path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked, codes=codes and codes.sharding
-            )
+            if self._shardings is not None:
+                like = self._target.entries[slot] if self._target and slot else None
+                codes_sharding = codes.sharding if codes else None
+                sharding = self._shardings.choose(
+                    path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked, codes=codes_sharding
+                )
         except Mismatch as mismatch:
             self.problems.append(unsuited(path, str(mismatch)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
@@ -114,8 +140,11 @@ def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[Problem]:
     return [Problem("abstract_leaf", target=slot.path) for slot in kept if not slot.has_initial]
 
 
-def kept_values(target: Target, kept: Mapping[Slot, Output]) -> dict[Slot, Any]:
+def kept_values(target: "Target", kept: Mapping[Slot, Output]) -> dict[Slot, Any]:
     """The model's own values for these leaves, cast and placed like the imported ones."""
+    from fluximport.targets.arrays import as_lazy
+    from fluximport.targets.trees import is_random_key
+
     values = target.initial_values({slot: output.sharding for slot, output in kept.items()})
     for slot, output in kept.items():
         value = values[slot]

@@ -5,27 +5,28 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
-from rich.console import RenderableType
 
 from fluximport.checkpoint import Checkpoint, files_of
 from fluximport.collector import collector_paused
-from fluximport.diagnostics.messages import unmatched_lines
-from fluximport.loading.outputs import Output, kept_values
+from fluximport.loading.outputs import Output, Row, kept_values
 from fluximport.loading.placement import cost, local_bytes, place
-from fluximport.loading.table import Row, plain_text, plan_display
+from fluximport.nesting import nest
 from fluximport.progress import byte_progress
 from fluximport.rules.engine.agreement import check_agreement
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
-from fluximport.saving import save_params
-from fluximport.storage.output import StorageOptions, resolve_output
-from fluximport.targets import Target
-from fluximport.targets.trees import is_random_key, nest
+from fluximport.storage.sources import StorageOptions
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
+
+# Showing a plan, saving it and filling a model each need modules that a plain import does not, so they load on use.
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from fluximport.targets import Target
 
 _SMALL_IMPORT_BYTES = 128 << 20
 
@@ -46,7 +47,7 @@ class Plan:
         self,
         checkpoint: Checkpoint,
         matching: Matching,
-        target: Target | None,
+        target: "Target | None",
         imported: Sequence[Output],
         kept: Mapping[Slot, Output],
         progress: bool | None,
@@ -72,6 +73,8 @@ class Plan:
     @cached_property
     def abstract(self) -> Any:
         """The result, with a `jax.ShapeDtypeStruct` in place of each array."""
+        from fluximport.targets.trees import is_random_key
+
         kept = {slot: output.abstract() for slot, output in self._kept.items()}
         for slot, entry in self._target.entries.items() if self._target else ():
             if is_random_key(entry.leaf):
@@ -88,6 +91,9 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
+        from fluximport.saving import save_params
+        from fluximport.storage.output import resolve_output
+
         output = resolve_output(path, storage_options).protecting(files_of(self._checkpoint))
         save_params(self._tree(self._tensors(), self._kept_values()), output, progress=self._progress)
 
@@ -105,7 +111,10 @@ class Plan:
     def __exit__(self, *exception: object) -> None:
         self._checkpoint.close()
 
-    def __rich__(self) -> RenderableType:
+    def __rich__(self) -> "RenderableType":
+        from fluximport.diagnostics.messages import unmatched_lines
+        from fluximport.loading.table import plan_display
+
         notes = {
             "Unused": self.unused,
             "Kept from the model": [slot.path for slot in self._kept if slot.places],
@@ -114,6 +123,8 @@ class Plan:
         return plan_display(self.rows, notes, [*unmatched, *(f"The file: {text}" for text in self._checkpoint.remarks)])
 
     def __str__(self) -> str:
+        from fluximport.loading.table import plain_text
+
         return plain_text(self)
 
     __repr__ = __str__

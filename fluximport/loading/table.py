@@ -3,37 +3,18 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from jax.sharding import Sharding
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from fluximport.loading.outputs import Row
 from fluximport.name_groups import fold, folded_name
 from fluximport.text import format_bytes, format_shape, printable
 
 _PLAIN_TEXT_WIDTH = 400
-
-
-@dataclass(frozen=True)
-class Row:
-    """How one leaf of the result is made."""
-
-    sources: tuple[str, ...]
-    steps: tuple[str, ...]
-    target: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    sharding: Sharding | None
-    inferred: bool
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def _folded(names: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fluximport.dependencies import explaining_imports
 from fluximport.formats.output_kinds import checkpoint_kind, is_plain_arrays
 from fluximport.formats.reading import Contents
 from fluximport.formats.safetensors_writer import write_safetensors
@@ -46,7 +47,8 @@ def save_params(
             on_first_process(leaves, write)
         else:
             # Orbax takes a second to import, which a safetensors user should not pay.
-            from fluximport.saving.orbax_folder import write_orbax
+            with explaining_imports():
+                from fluximport.saving.orbax_folder import write_orbax
 
             write_orbax(output, layout, leaves, advance)
 

@@ -11,13 +11,14 @@ from typing import Any
 from jax.sharding import Sharding
 
 from fluximport.checkpoint import Checkpoint, files_of, open_checkpoint
+from fluximport.dependencies import explaining_imports
 from fluximport.errors import CheckpointError
 from fluximport.formats.orbax_files import find_orbax_folder, orbax_files
+from fluximport.nesting import nest
 from fluximport.saving import structure
 from fluximport.storage.messages import about
 from fluximport.storage.output import Output, resolve_output
 from fluximport.storage.sources import StorageOptions, source_name
-from fluximport.targets.trees import nest
 from fluximport.tensors import LazyTensor, Storage, computed
 
 
@@ -79,7 +80,8 @@ def _structure_from_names(checkpoint: Any) -> Any:
 @contextlib.contextmanager
 def open_orbax(source: Output) -> Iterator[SavedParams]:
     # Orbax takes a second to import, which a safetensors user should not pay.
-    from fluximport.saving.orbax_folder import OrbaxFolder
+    with explaining_imports():
+        from fluximport.saving.orbax_folder import OrbaxFolder
 
     with contextlib.ExitStack() as stack:
         if (location := source.orbax_location) is None:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from flax.core import FrozenDict
 
+from fluximport.dependencies import explaining_imports
 from fluximport.errors import CheckpointError, RuleError
+from fluximport.formats.safetensors import PARAMS_FORMAT
+from fluximport.targets.flax_types import loaded_classes
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Keys, as_tree, is_box, is_random_key, key_of, path_of
 
-FORMAT = "fluximport-params"
+FORMAT = PARAMS_FORMAT
 VERSION = 1
 SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 
@@ -50,7 +52,8 @@ def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
         nodes = [[key, visit(child, (*keys, key), in_model)] for key, child in items]
         if type(node) in (list, tuple):
             return {type(node).__name__: [child for _, child in nodes]}
-        return {"frozen_dict" if isinstance(node, FrozenDict) else "dict": nodes}
+        is_frozen = isinstance(node, loaded_classes("flax.core", "FrozenDict"))
+        return {"frozen_dict" if is_frozen else "dict": nodes}
 
     return visit(as_tree(params), (), False), leaves
 
@@ -68,11 +71,17 @@ def unflatten(structure: Any, leaf: Callable[[str, Any], Any], keys: Keys = (), 
             return None
         case {"dict": items} | {"frozen_dict": items}:
             tree = {key: unflatten(child, leaf, (*keys, key), freeze=freeze) for key, child in items}
-            return FrozenDict(tree) if freeze and "frozen_dict" in structure else tree
+            return _frozen(tree) if freeze and "frozen_dict" in structure else tree
         case {"list": items} | {"tuple": items}:
             children = [unflatten(child, leaf, (*keys, at), freeze=freeze) for at, child in enumerate(items)]
             return children if "list" in structure else tuple(children)
     return leaf(path_of(keys), structure)
+
+
+def _frozen(tree: dict[Any, Any]) -> Any:
+    with explaining_imports():
+        from flax.core import FrozenDict
+    return FrozenDict(tree)
 
 
 def to_metadata(structure: Any) -> dict[str, str]:

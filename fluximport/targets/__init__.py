@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from flax import linen, nnx
 from jax.sharding import Mesh
 
 from fluximport.errors import RuleError
 from fluximport.targets.blueprints import Blueprint, blueprint
 from fluximport.targets.factories import factory_target, is_factory
-from fluximport.targets.linen_models import linen_target
-from fluximport.targets.nnx_models import module_target
+from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.pytree_models import pytree_target
 from fluximport.targets.target import Target
 
@@ -18,14 +16,19 @@ __all__ = ["Blueprint", "Target", "blueprint", "target_of"]
 
 def target_of(like: Any, mesh: Mesh | None = None) -> Target:
     """Understand any form of `like`. `mesh` is the one to build an annotated model under."""
-    if isinstance(like, linen.Module):
+    if is_linen(like, "Module"):
         raise RuleError(
             "a linen module has no shapes until it is called: pass like=fx.blueprint(module, example_input)"
         )
     model, example = (like.module, like) if isinstance(like, Blueprint) else (like, None)
-    if example and isinstance(model, linen.Module):
+    # These two modules import their half of Flax, which no other model needs.
+    if example and is_linen(model, "Module"):
+        from fluximport.targets.linen_models import linen_target
+
         return linen_target(example, mesh)
-    if isinstance(model, nnx.Pytree):
+    if is_nnx(model, "Pytree"):
+        from fluximport.targets.nnx_models import module_target
+
         return module_target(model, example, mesh)
     if is_factory(model):
         return factory_target(model, example, mesh)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen
 
 from fluximport.errors import RuleError
+from fluximport.targets.flax_types import is_linen, loaded_classes
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +56,9 @@ def blueprint(module: Any, /, *example_args: Any, rngs: Any = None, **kwargs: An
     >>> fx.import_torch_ckpt(weights, like=like)["weight"].shape
     (2, 3)
     """
-    if isinstance(module, linen.Module):
+    if is_linen(module, "Module"):
         return Blueprint(module, example_args, kwargs, rngs)
-    if isinstance(module, type) and issubclass(module, linen.Module):
+    if isinstance(module, type) and issubclass(module, loaded_classes("flax.linen", "Module")):
         raise RuleError(f"fx.blueprint takes an instance of a linen module, not the class {module.__name__}")
     call = kwargs.pop("call", None)
     if not callable(module if call is None else call):

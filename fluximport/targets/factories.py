@@ -2,24 +2,24 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-from flax import errors, linen, nnx
 from jax.sharding import Mesh
 
 from fluximport.errors import RuleError
-from fluximport.targets import nnx_models, pytree_models
+from fluximport.targets import pytree_models
 from fluximport.targets.blueprints import Blueprint
+from fluximport.targets.flax_types import is_linen, is_nnx, loaded_classes
 from fluximport.targets.leaves import holds_arrays, is_array, reaches
 from fluximport.targets.target import Parts, Target, under
 from fluximport.targets.trees import as_tree
 
-# What a constructor raises under tracing if it needs concrete values, or draws from an outside `Rngs`.
+# What a constructor raises under tracing if it needs concrete values.
 _NEEDS_VALUES = (
-    errors.TraceContextError,
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -29,6 +29,11 @@ _NEEDS_VALUES = (
 
 class _Untraceable(Exception):
     pass
+
+
+def _untraceable_errors() -> tuple[type[Exception], ...]:
+    # Flax's error is that of a constructor which draws from an outside `Rngs`.
+    return (_Untraceable, *_NEEDS_VALUES, *loaded_classes("flax.errors", "TraceContextError"))
 
 
 def is_factory(like: Any) -> bool:
@@ -58,10 +63,12 @@ def factory_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
         )
     try:
         return _traced_target(factory, example, mesh)
-    except (_Untraceable, *_NEEDS_VALUES):
+    except _untraceable_errors():
         with under(mesh):
             model = _checked(factory())
-        if isinstance(model, nnx.Pytree):
+        if is_nnx(model, "Pytree"):
+            from fluximport.targets import nnx_models
+
             return nnx_models.module_target(model, example, mesh, factory)
         return pytree_models.pytree_target(model, example, mesh)
 
@@ -71,7 +78,7 @@ def _checked(model: Any) -> Any:
         raise RuleError(
             "the function given as like= returns a blueprint. Pass the blueprint itself: it is only traced."
         )
-    if isinstance(model, linen.Module) or not (isinstance(model, nnx.Pytree) or holds_arrays(as_tree(model))):
+    if is_linen(model, "Module") or not (is_nnx(model, "Pytree") or holds_arrays(as_tree(model))):
         raise RuleError(
             "a function given as like= must build an NNX module, an Equinox module or a pytree of arrays, and this "
             f"one gave a {type(model).__name__}. For linen, use fx.blueprint(module, example_input)."
@@ -86,14 +93,17 @@ def _is_traced(item: Any) -> bool:
 def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
     def build() -> Parts:
         model = _checked(factory())
-        if isinstance(model, nnx.Pytree):
+        if is_nnx(model, "Pytree"):
+            from fluximport.targets import nnx_models
+
             return nnx_models.parts_of(nnx_models.with_tracers_as_data(model))
         return pytree_models.parts_of(model, example)
 
     def context(eager_sharding: bool) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(under(mesh))
-        if not eager_sharding:
+        nnx = sys.modules.get("flax.nnx")
+        if nnx is not None and not eager_sharding:
             stack.enter_context(nnx.use_eager_sharding(False))
         return stack
 

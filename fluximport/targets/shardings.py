@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import jax
-from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fluximport.errors import RuleError
 from fluximport.rules.values import Mismatch
+from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape
 
@@ -23,7 +23,7 @@ class Shardings:
     def __init__(self, sharding: Any) -> None:
         self._given = sharding
         self._mesh = mesh_of(sharding)
-        self.are_chosen = sharding is not None or self._mesh is not None
+        self._are_chosen = sharding is not None or self._mesh is not None
         """False if every leaf goes to the default device, unless the model says otherwise."""
         self._by_path: dict[str, Any] | None = None
         sharding = as_tree(sharding)
@@ -46,11 +46,9 @@ class Shardings:
 
         For a leaf of scales, `codes` is the sharding of the quantized weight that they belong to.
         """
-        if like is None and not self.are_chosen:
+        if like is None and not self._are_chosen:
             return None
-        if like is not None and (
-            is_random_key(like.leaf) or (like.box is not None and isinstance(like.box, nnx.RngState))
-        ):
+        if like is not None and (is_random_key(like.leaf) or (like.box is not None and is_nnx(like.box, "RngState"))):
             return None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
         if self._by_path is not None:
             chosen = self._from_tree(path)
@@ -115,12 +113,16 @@ def _axis_names(entries: Any) -> list[str]:
 
 def _annotation(box: Any, mesh: Mesh) -> PartitionSpec | None:
     spec: PartitionSpec | None = None
-    if isinstance(box, nnx.Variable):
+    if is_nnx(box, "Variable"):
+        from flax import nnx
+
         annotation = box.get_metadata().get("out_sharding")
         if isinstance(annotation, NamedSharding):
             return annotation.spec
         spec = nnx.get_partition_spec(box).get_raw_value() if annotation else None
-    elif isinstance(box, linen.Partitioned):
+    elif is_linen(box, "Partitioned"):
+        from flax import linen
+
         spec = box.get_partition_spec()
         rules = getattr(box, "rules", None) or linen.get_logical_axis_rules()
         is_logical = isinstance(box, linen.LogicallyPartitioned) or not set(_axis_names(spec)) <= set(mesh.axis_names)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen, nnx
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, Sharding
 
@@ -19,13 +18,14 @@ from fluximport.rules.layers.weight_norm import WeightNormWrapper
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.uses import Flow, Traced, Untraceable
 from fluximport.targets.blueprints import Blueprint
+from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.flow import as_input, uses_in
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
 
 _WEIGHT_COLLECTIONS = ("params", "batch_stats")
-_RUNTIME_STATE = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
+_RUNTIME_STATE = ("RngState", "Cache", "Intermediate", "Perturbation")
 
 
 def under(mesh: Mesh | None) -> AbstractContextManager[Any]:
@@ -104,10 +104,10 @@ class Target:
 
     def _flow(self) -> Flow | None:
         example = self.example
-        is_linen = example is not None and isinstance(example.module, linen.Module)
-        if example is None or not (is_linen or example.args or example.kwargs or example.call):
+        runs_with_init = example is not None and is_linen(example.module, "Module")
+        if example is None or not (runs_with_init or example.args or example.kwargs or example.call):
             return None
-        return Flow(self._uses, is_lenient=is_linen)
+        return Flow(self._uses, is_lenient=runs_with_init)
 
     def _uses(self) -> Traced:
         # The second try is for a model that needs the values of its example.
@@ -218,11 +218,11 @@ class Target:
         if not is_array(leaf):
             require_no_weights(leaf, entry.path)
             return None
-        if entry.box is not None and isinstance(entry.box, nnx.Variable):
-            if isinstance(entry.box, _RUNTIME_STATE):
+        if entry.box is not None and is_nnx(entry.box, "Variable"):
+            if is_nnx(entry.box, *_RUNTIME_STATE):
                 return Slot(entry.path, (), "", tuple(leaf.shape), np.dtype(leaf.dtype), False, has_initial)
-            collection = "batch_stats" if isinstance(entry.box, nnx.BatchStat) else "params"
-            required = isinstance(entry.box, nnx.Param | nnx.BatchStat)
+            collection = "batch_stats" if is_nnx(entry.box, "BatchStat") else "params"
+            required = is_nnx(entry.box, "Param", "BatchStat")
         elif self._has_collections:
             collection, keys = keys[0], keys[1:]
             required = collection in _WEIGHT_COLLECTIONS

@@ -1,16 +1,15 @@
 """Walking a pytree by path, with Flax's boxes counted as part of the leaf."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
-from flax.core.meta import AxisMetadata
 from jax.tree_util import GetAttrKey, SequenceKey
 
 from fluximport.targets.dataclass_nodes import to_nodes
+from fluximport.targets.flax_types import is_nnx, loaded_classes
 
 Keys = tuple[Hashable, ...]
 
@@ -37,7 +36,8 @@ def is_box(node: Any) -> bool:
 # NNX's instance checks run in Python, and would dominate a walk of a large tree.
 @lru_cache(maxsize=256)
 def _is_box_type(cls: type) -> bool:
-    return issubclass(cls, nnx.Variable | AxisMetadata)
+    boxes = (*loaded_classes("flax.nnx", "Variable"), *loaded_classes("flax.core.meta", "AxisMetadata"))
+    return issubclass(cls, boxes)
 
 
 def is_random_key(leaf: Any) -> bool:
@@ -67,15 +67,8 @@ def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[
 
 def as_tree(params: Any) -> Any:
     """Any model as a pytree, which for an NNX module is its state."""
-    return nnx.state(params) if isinstance(params, nnx.Pytree) else to_nodes(params)
+    if is_nnx(params, "Pytree"):
+        from flax import nnx
 
-
-def nest(items: Iterable[tuple[Sequence[Hashable], Any]]) -> dict[Any, Any]:
-    """Nested dicts from `(keys, leaf)` pairs."""
-    root: dict[Any, Any] = {}
-    for keys, leaf in items:
-        node = root
-        for key in keys[:-1]:
-            node = node.setdefault(key, {})
-        node[keys[-1]] = leaf
-    return root
+        return nnx.state(params)
+    return to_nodes(params)
