@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fluximport.dataflow.graph import Node
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.graph import REARRANGEMENTS, Graph, Node
 from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.layouts import Departures
 from fluximport.discovery.options import Option, Options
@@ -149,7 +151,7 @@ class Attempt:
         step = self._steps[at]
         evaluator.run(step.nodes, self._values)
         for node in step.nodes:
-            if node.primitive not in REARRANGEMENTS:
+            if node.kind is not Kind.REARRANGEMENT:
                 for result in node.results:
                     ready |= progress.landmarks.takers_of(self._values[result], self._tolerance)
         evaluator.work += 10 + len(step.nodes)
@@ -255,7 +257,7 @@ class Attempt:
         """Whether each scaled table gives a value that PyTorch had. Before a norm, a scale can also hide an epsilon."""
         graph, landmarks = self._evaluator.graph, self._progress.landmarks
         for cell in (step.cell for step in self._steps[:at] if step.cell):
-            if cell.node.primitive == "gather" and self._evaluator.recipes[cell].layout.scale:
+            if cell.node.kind is Kind.LOOKUP and self._evaluator.recipes[cell].layout.scale:
                 reached = list(cell.node.results)
                 for value in itertools.islice(reached, _MOST_STEPS):
                     reached += [node.results[0] for node in graph.users.get(value, ()) if _keeps_scale(node, graph)]
@@ -273,9 +275,9 @@ class Attempt:
         return Solution(steps, nodes, self._steps[at].cell, checks, error, ready)
 
 
-def _keeps_scale(node: Node, graph: Graph) -> bool:
-    is_by_constant = node.primitive in ("mul", "div") and not graph.constants.keys().isdisjoint(node.operands)
-    return is_by_constant or node.primitive in REARRANGEMENTS or node.primitive in ("add", "select_n", "concatenate")
+def _keeps_scale(node: Node, graph: UnrolledGraph) -> bool:
+    is_by_constant = node.kind in (Kind.MULTIPLY, Kind.DIVIDE) and not graph.constants.keys().isdisjoint(node.operands)
+    return is_by_constant or node.kind is Kind.REARRANGEMENT or node.kind in (Kind.ADD, Kind.SELECT, Kind.CONCATENATE)
 
 
 def _kind(source: Source | None) -> Hashable:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fluximport.dataflow.execution import as_working
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.landmarks import Landmarks
-from fluximport.discovery.primitives import as_working
 from fluximport.discovery.recipes import names_in
 from fluximport.discovery.rows import row_error
 from fluximport.discovery.search import Difference

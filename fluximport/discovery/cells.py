@@ -6,9 +6,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fluximport.discovery.attention import role_in_attention
-from fluximport.discovery.graph import PRODUCTS, Graph, Node
-from fluximport.discovery.views import BROADCAST, Factor, Factors, Shape, View, flat, in_leaf_order, size_of
+from fluximport.dataflow.attention import Attention
+from fluximport.dataflow.graph import Node, Shape
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import joined_sizes, product_axes
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import BROADCAST, Factor, Factors, View, flat, in_leaf_order, size_of
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
@@ -99,8 +102,9 @@ class Cell:
 class Cells:
     """The cells of a graph in the order of their first use. `masks` has the bits of those behind each value."""
 
-    def __init__(self, graph: Graph, slots: Sequence[Slot]) -> None:
+    def __init__(self, graph: UnrolledGraph, slots: Sequence[Slot]) -> None:
         self._graph = graph
+        self.attention = Attention(graph, graph.views.keys())
         stacked = self._stacked_axes(slots)
         found: dict[tuple[int, tuple[range, ...]], Cell] = {}
         self.of_view: dict[int, Cell] = {}
@@ -125,7 +129,7 @@ class Cells:
                 self._graph.origin(cell.product.operand) if cell.product else cell.node, []
             )
             cell.siblings.append(cell)
-            cell.head, cell.is_value = role_in_attention(graph, cell.node)
+            cell.head, cell.is_value = self.attention.role_of(cell.node)
         inner = self.behind(cell.product.operand for cell in self.all if cell.product)
         for cell in self.all:
             cell.is_last = not cell.bit & inner
@@ -156,7 +160,7 @@ class Cells:
                 if other != value and other not in graph.views:
                     mask |= masks[other]
             value = node.results[0]
-            if mask or node.primitive in PRODUCTS or value not in graph.users:
+            if mask or node.is_product or value not in graph.users:
                 return mask
             node = graph.users[value][0]
         return 0
@@ -196,22 +200,17 @@ class Cells:
 
     def _makes_keys(self, view: int) -> bool:
         users = self._graph.users.get(view, [])
-        return any(node.primitive == "dot_general" and role_in_attention(self._graph, node)[0] for node in users[:1])
+        return any(node.kind is Kind.MATMUL and self.attention.role_of(node)[0] for node in users[:1])
 
     def _product(self, cell: Cell) -> Product | None:
         node, value = cell.uses[0]
-        if node.primitive not in PRODUCTS or len(set(node.operands)) != 2:
+        axes = product_axes(self._graph, node, value)
+        # Of two weights that are multiplied, the right one counts as the matrix.
+        if axes is None or (value == node.operands[0] and axes.operand in self._graph.views):
             return None
-        side = list(node.operands).index(value)
-        operand, view = node.operands[1 - side], self._graph.views[value]
-        if side == 0 and (node.primitive != "dot_general" or operand in self._graph.views):
-            return None
-        numbers, window, groups = node.params["dimension_numbers"], [], 1
-        if node.primitive == "dot_general":
-            summed = [(a, view.axes[b]) for a, b in zip(numbers[0][1 - side], numbers[0][side], strict=True)]
-        else:
-            summed = [(numbers.lhs_spec[1], view.axes[numbers.rhs_spec[1]])]
-            window, groups = [view.axes[axis] for axis in numbers.rhs_spec[2:]], node.params["feature_group_count"]
+        operand, view, groups = axes.operand, self._graph.views[value], axes.groups
+        summed = [(theirs, view.axes[ours]) for theirs, ours in axes.summed]
+        window = [view.axes[axis] for axis in axes.window]
         inputs, window_factors = (_own(cell, view, flat(g)) for g in ([factors for _, factors in summed], window))
         if inputs is None or window_factors is None or not summed:
             return None
@@ -224,19 +223,16 @@ class Cells:
         return Product(operand, tuple(summed), in_leaf_order(inputs), outputs, window_factors, groups, parts)
 
     def _parts(self, operand: int, axis: int) -> tuple[int, ...]:
-        graph = self._graph
-        node = graph.makers.get(self._graph.origin(operand))
-        if node is None or node.primitive != "concatenate" or len(node.operands) > _MOST_PARTS:
-            return ()
-        sizes = tuple(graph.shapes[part][node.params["dimension"]] for part in node.operands)
-        return sizes if sum(sizes) == graph.shapes[operand][axis] and min(sizes) else ()
+        sizes = joined_sizes(self._graph, operand)
+        is_whole_axis = sum(sizes) == self._graph.shapes[operand][axis]
+        return sizes if is_whole_axis and 0 not in sizes and len(sizes) <= _MOST_PARTS else ()
 
     def _leader(self, cell: Cell) -> Cell | None:
         node, value = cell.uses[0]
-        if node.primitive != "add":
+        if node.kind is not Kind.ADD:
             return None
         maker = self._graph.makers.get(self._graph.origin(node.operands[node.operands[0] == value]))
-        for operand in maker.operands if maker and maker.primitive in PRODUCTS else ():
+        for operand in maker.operands if maker and maker.is_product else ():
             if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == cell.size:
                 return other
         return None

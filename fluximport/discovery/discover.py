@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import View
 from fluximport.discovery import doubts
 from fluximport.discovery.attempt import Progress
 from fluximport.discovery.causes import Diagnosis, is_among
 from fluximport.discovery.cells import Cells
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.examples import examples_to_try
-from fluximport.discovery.graph import Graph
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.options import Options
@@ -22,7 +23,6 @@ from fluximport.discovery.outputs import Outputs
 from fluximport.discovery.proof import Proof, compare_outputs, import_afresh
 from fluximport.discovery.result import Discovery
 from fluximport.discovery.search import Search
-from fluximport.discovery.views import View
 from fluximport.discovery.writing.rule_file import RuleFile, Style, write_rules
 from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
@@ -99,10 +99,10 @@ def _search(target: Target, inventory: Inventory, landmarks: Landmarks, show: bo
         for at, slot in enumerate(slots)
     ]
     program, shapes = target.trace()
-    graph = Graph(program, leaves)
+    graph = UnrolledGraph(program, leaves)
     outputs = Outputs(graph, shapes, landmarks.recording)
     evaluator = Evaluator(graph, Cells(graph, slots), inventory, own)
-    dtypes = [*landmarks.dtypes, *inventory.links.rounded, *graph.dtypes]
+    dtypes = [*landmarks.dtypes, *inventory.links.rounded, *(slot.dtype for slot in slots if is_floating(slot.dtype))]
     tolerance = max([_FLOAT32_TOLERANCE, *(_TOLERANCES.get(t.name, 0.1 * (t.itemsize < 2)) for t in dtypes)])
     ready = set(landmarks.always_ready)
     for constant in graph.constants.values():
@@ -176,7 +176,7 @@ def _gaps(file: RuleFile, evaluator: Evaluator, target: Target) -> Iterator[str]
         )
 
 
-def _about_epsilons(graph: Graph, landmarks: Landmarks) -> Iterator[str]:
+def _about_epsilons(graph: UnrolledGraph, landmarks: Landmarks) -> Iterator[str]:
     ours = list(graph.epsilons.values())
     for name, module in landmarks.recording.modules.items():
         if ours and module.epsilon is not None and not is_among(module.epsilon, ours):

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+from fluximport.dataflow.execution import as_working
+from fluximport.dataflow.graph import Node
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import inside
 from fluximport.discovery.cells import Cell, Cells
-from fluximport.discovery.graph import PRODUCTS, Graph, Node
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.primitives import as_working
 from fluximport.discovery.recipes import Read, Recipe
-from fluximport.discovery.views import inside
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
@@ -21,7 +22,7 @@ _MOST_BYTES = 128 << 20
 class Evaluator:
     """`work` grows with what was computed, in units of about one small operation. It is what bounds a search."""
 
-    def __init__(self, graph: Graph, cells: Cells, inventory: Inventory, own: Callable[[Slot], Any]) -> None:
+    def __init__(self, graph: UnrolledGraph, cells: Cells, inventory: Inventory, own: Callable[[Slot], Any]) -> None:
         self.graph, self.cells, self.inventory = graph, cells, inventory
         self.recipes: dict[Cell, Recipe] = {}
         self.work = 0.0
@@ -57,10 +58,10 @@ class Evaluator:
         """Add the nodes' results to `values`. `instead` has other arrays for some cells."""
         shapes = self.graph.shapes
         for node in nodes:
-            results = node.run(*[self.get(operand, values, instead) for operand in node.operands])
+            results = self.graph.run(node, [self.get(operand, values, instead) for operand in node.operands])
             values.update(zip(node.results, results, strict=True))
             size = math.prod(shapes[node.results[0]])
-            if node.primitive in PRODUCTS:
+            if node.is_product:
                 size += int(math.sqrt(size * math.prod(map(math.prod, (shapes[o] for o in node.operands)))) / 10)
             self.work += 1 + size / _ELEMENTS_PER_UNIT
 

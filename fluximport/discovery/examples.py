@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluximport.discovery.primitives import as_working
+from fluximport.dataflow.execution import as_working
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.targets import Blueprint
 from fluximport.targets.leaves import is_array

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from fluximport.dataflow.primitives import Kind
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Combined, Piece, Source
 from fluximport.patterns import numbers_in
@@ -13,7 +14,7 @@ Taken = Mapping[str, Sequence[tuple[Piece, Cell]]]
 _PROJECTION = re.compile(r"(?:^|[./_])w?(q|k|v)(?:uery|ey|alue)?s?(?=[./_]|$)")
 _FUSED = re.compile(r"query_key|q_k|k_v|key_value")
 _RECURRENT = re.compile(r"_([ih]h)([^.]*)$")
-_WORDS = {"mul": ("weight", "scale", "gamma"), "add": ("bias", "beta"), "sub": ("mean",)}
+_WORDS = {Kind.MULTIPLY: ("weight", "scale", "gamma"), Kind.ADD: ("bias", "beta"), Kind.SUBTRACT: ("mean",)}
 
 
 def role_of(source: Source) -> str:
@@ -55,7 +56,7 @@ def _misfit(cell: Cell, source: Source) -> int:
     word = next(source.pieces()).name.rpartition(".")[2]
     if any(role in word and role in leaf for role in ("mean", "var", "bias")):
         return 0
-    return 1 + (not any(role in word for role in _WORDS.get(cell.node.primitive, ())))
+    return 1 + (not any(role in word for role in _WORDS.get(cell.node.kind, ())))
 
 
 def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fluximport.checkpoint import Checkpoint
+from fluximport.dataflow.execution import working_dtype
 from fluximport.discovery.links import Links
-from fluximport.discovery.primitives import working_dtype
 from fluximport.discovery.recipes import Piece
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.patterns import is_plain, join, numbers_in, prefixes

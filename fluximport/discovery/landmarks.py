@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fluximport.dataflow.execution import as_working
+from fluximport.dataflow.views import Factor
 from fluximport.discovery.cells import Product
-from fluximport.discovery.primitives import as_working
 from fluximport.discovery.rows import RowMatch, Rows, match_rows, may_match, row_error
-from fluximport.discovery.views import Factor
 from fluximport.parity.recording import ROOT, Array, Call, Recording
 from fluximport.tensors import is_floating
 

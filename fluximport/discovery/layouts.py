@@ -10,9 +10,11 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from fluximport.dataflow.graph import Shape
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.cells import Cell, Product
 from fluximport.discovery.recipes import Layout, Scale
-from fluximport.discovery.views import Factor, Factors, Shape, flat, in_leaf_order, regroup, size_of
 
 Departures = frozenset[Hashable]
 Variant = tuple[Departures, Layout]
@@ -52,12 +54,12 @@ def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale 
         return
     if cell.product:
         sizes = [cell.head] if is_query else []
-    elif cell.node.primitive == "gather" and len(cell.factors) == 2:
+    elif cell.node.kind is Kind.LOOKUP and len(cell.factors) == 2:
         sizes = [cell.factors[-1].size]
-    elif sum(factor.size > 1 for factor in cell.factors) < 2 or cell.node.primitive in ("mul", "add"):
+    elif sum(factor.size > 1 for factor in cell.factors) < 2 or cell.node.kind in (Kind.MULTIPLY, Kind.ADD):
         yield from ((frozenset({("offset", amount)}), None, amount) for amount in (1, -1))
         # Where queries are normalised, the scale can only be folded into that norm.
-        sizes = [cell.head] if cell.node.primitive == "mul" and is_query else []
+        sizes = [cell.head] if cell.node.kind is Kind.MULTIPLY and is_query else []
     for size, power in itertools.product(sizes, (-0.5, 0.5)):
         if size > 1:
             yield frozenset({("scale", cell, size, power)}), Scale(size, power), 0
@@ -153,7 +155,7 @@ def _input_orders(product: Product, shape: Shape) -> list[tuple[Departures, Fact
 def _by_shape(cell: Cell, shape: Shape) -> Iterator[Variant]:
     """The orders of the cell's axes that give the source's shape, or else that merge or split into it."""
     factors = [factor for factor in cell.factors if factor.size > 1]
-    if cell.node.primitive == "concatenate" and len(factors) == 2:
+    if cell.node.kind is Kind.CONCATENATE and len(factors) == 2:
         factors.reverse()  # Kernels that are joined for one product are most likely [in, out].
     sizes = [size for size in shape if size > 1]
     orders = list(itertools.permutations(factors)) if len(factors) < 6 else [tuple(factors)]

@@ -10,16 +10,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import Factor, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery import sources
 from fluximport.discovery.cells import Cell
-from fluximport.discovery.graph import Graph
+from fluximport.discovery.features import feature_shape
 from fluximport.discovery.hints import Taken, is_recurrent, role_of, unlikeness
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.layouts import Variant, layouts
 from fluximport.discovery.recipes import Combined, Cut, Layout, Piece, Recipe, Scale, Source, mapped
 from fluximport.discovery.rows import RowMatch
-from fluximport.discovery.splits import feature_shape
-from fluximport.discovery.views import Factor, flat, in_leaf_order, regroup, size_of
 from fluximport.patterns import prefixes
 
 _UNREADY_MODULES = 3
@@ -38,7 +39,7 @@ class Option:
 
 
 class Options:
-    def __init__(self, graph: Graph, inventory: Inventory) -> None:
+    def __init__(self, graph: UnrolledGraph, inventory: Inventory) -> None:
         self._inventory = inventory
         self._features = functools.cache(lambda cell: feature_shape(graph, cell))
         self._layouts = functools.cache(lambda cell, *rest: layouts(cell, rest[0], self._features(cell), *rest[1:]))
@@ -87,7 +88,7 @@ class Options:
     ) -> list[Source]:
         """Those of exactly the cell's size."""
         found: list[Source] = [tensor.piece for tensor in near if tensor.size == cell.size]
-        if not cell.is_vector or cell.node.primitive != "mul":
+        if not cell.is_vector or cell.node.kind is not Kind.MULTIPLY:
             found += [part for t in near if not cell.is_vector or t.data.ndim == 1 for part in self._parts(cell, t)]
         if cell.is_vector:
             totals = [*map(self._summed, found), *(self._fused_gru_bias(t.piece) for t in near if t.size == cell.size)]

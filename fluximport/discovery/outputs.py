@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery.cells import Cells
 from fluximport.discovery.doubts import Doubt
-from fluximport.discovery.graph import Graph
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.targets.trees import key_of
 from fluximport.text import listing
@@ -16,7 +16,7 @@ from fluximport.text import listing
 class Outputs:
     """`keys` pairs them by name, or else by position. `shapes` is the pytree that the JAX model returns."""
 
-    def __init__(self, graph: Graph, shapes: Any, recording: Recording) -> None:
+    def __init__(self, graph: UnrolledGraph, shapes: Any, recording: Recording) -> None:
         theirs = next(call.outputs for call in recording.calls[::-1] if call.module == ROOT)
         by_size: dict[int, list[tuple[int, Any]]] = {}
         for value, (path, shape) in zip(graph.outputs, jax.tree.leaves_with_path(shapes), strict=True):

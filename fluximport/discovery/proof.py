@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from fluximport.checkpoint import Checkpoint
+from fluximport.dataflow.execution import as_working
+from fluximport.dataflow.views import inside
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.landmarks import Landmarks, OutputMatch
-from fluximport.discovery.primitives import as_working
-from fluximport.discovery.views import inside
 from fluximport.discovery.writing.rule_file import RuleFile, Style
 from fluximport.errors import Problem, RuleError
 from fluximport.loading import import_torch_ckpt, plan_import

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluximport.dataflow.graph import Shape
+from fluximport.dataflow.views import Factors, in_leaf_order
 from fluximport.discovery.segments import Segment, indices_of
-from fluximport.discovery.views import Factors, Shape, in_leaf_order
 from fluximport.parity.recording import Array
 
 Read = Callable[[str], Array]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fluximport.dataflow.primitives import Kind
 from fluximport.discovery.attempt import Progress, Solution
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
@@ -99,7 +100,7 @@ def _entries(cell: Cell, recipe: Recipe) -> list[tuple[int, int] | None]:
     shape, first = recipe.source.shape, recipe.layout.order[:1]
     is_stack = isinstance(recipe.source, Combined) and recipe.source.how == "stack"
     is_experts = (
-        len(shape) == 3 and min(shape) > 1 and cell.node.primitive in ("dot_general", "gather", "ragged_dot_general")
+        len(shape) == 3 and min(shape) > 1 and cell.node.kind in (Kind.MATMUL, Kind.LOOKUP, Kind.GROUPED_MATMUL)
     )
     if (is_stack or is_experts) and first and first[0].size == shape[0] == cell.shape[first[0].axis]:
         return [(first[0].axis, index) for index in range(shape[0])]

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from fluximport.dataflow.views import Factors, flat, regroup, size_of
 from fluximport.discovery.segments import Segment, indices_of, nearest_segments
-from fluximport.discovery.views import Factors, flat, regroup, size_of
 from fluximport.parity.recording import Array
 
 _MOST_ROWS = 192

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fluximport.dataflow.graph import Shape
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.recipes import Combined, Cut, Piece, Source, mapped
-from fluximport.discovery.views import Shape
 from fluximport.patterns import numbers_in
 
 _MOST_PARTS = 8

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
+from fluximport.dataflow.views import size_of
 from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Piece, names_in
-from fluximport.discovery.views import size_of
 from fluximport.discovery.writing.edits import layer_and_kind
 from fluximport.discovery.writing.entries import Entry
 from fluximport.discovery.writing.lines import Line, Name

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fluximport.dataflow.graph import Shape
+from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Layout, Scale
-from fluximport.discovery.views import Factor, Factors, Shape, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.writing.lines import Code, step
 
 _COUNTS = {2: "two", 3: "three"}

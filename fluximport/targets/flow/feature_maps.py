@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fluximport.dataflow.axes import Array, Step, dot_axes
+from fluximport.dataflow.graph import Shape
 from fluximport.targets.flow import labels
-from fluximport.targets.flow.graph import Array, Shape, Step, dot_axes
 from fluximport.targets.flow.labels import Label, Labels, pieces_of, plain, role_of, roles_in
 
 _CHANNELS = -1

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from fluximport.targets.flow.graph import Link, Shape
+from fluximport.dataflow.axes import Link
+from fluximport.dataflow.graph import Shape
 
 
 class Factor(NamedTuple):

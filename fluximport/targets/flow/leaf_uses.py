@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from fluximport.dataflow.axes import Array, Link, Step, dot_axes
 from fluximport.rules.model import Slot
 from fluximport.rules.uses import Axes, FeatureMap, Product, Side, Use
 from fluximport.targets.flow import labels
 from fluximport.targets.flow.feature_maps import FeatureMaps, Found
-from fluximport.targets.flow.graph import Array, Link, Step, dot_axes
 from fluximport.targets.flow.labels import Labels, plain, role_of, roles_in
 from fluximport.targets.leaves import is_array
 

@@ -1,20 +1,21 @@
 """Running one JAX primitive on NumPy arrays.
 
 A search runs each primitive thousands of times on small arrays. NumPy does that without compiling, and without a
-copy of each candidate weight. Narrow floats are computed as float32, so that only PyTorch's side has their rounding.
+copy of each candidate weight. Any other primitive runs in JAX, on one device and at full precision.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from fluximport.discovery.views import COPIES
-from fluximport.parity.recording import Array
+from fluximport.dataflow.primitives import COPIES
+from fluximport.dataflow.views import Array
+from fluximport.errors import RuleError
 from fluximport.tensors import is_floating
 
 
@@ -104,30 +105,56 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
     "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "integer_pow": lambda x, *, y: functools.reduce(np.multiply, [x] * y) if 0 < y < 5 else x**y,
+    # A loop may run over random keys, which only JAX can hold.
+    "entry": lambda x, *, index, loop: [x[index, ...]],
+    "pile": lambda *arrays: [(np if isinstance(arrays[0], np.ndarray) else jax.numpy).stack(arrays)],
     "reduce_sum": lambda x, *, axes, **_: x.sum(tuple(axes)),
     "reduce_max": lambda x, *, axes, **_: x.max(tuple(axes)),
 }
 
 
-def runner(equation: JaxprEqn) -> Callable[..., list[Any]]:
-    """A function from the equation's operands to its results."""
-    primitive, params = equation.primitive, equation.params
-    before: list[Any] = [getattr(var.aval, "dtype", None) for var in equation.invars]
-    after = [working_dtype(getattr(var.aval, "dtype", None)) for var in equation.outvars]
-    function = _IN_NUMPY.get(primitive.name)
-    is_plain = all(isinstance(dtype, np.dtype) for dtype in (*before, *after))
+def runner(primitive: str, params: Mapping[str, Any], equation: JaxprEqn | None) -> Callable[..., list[Any]]:
+    """A function from an operation's operands to its results."""
+    function = _IN_NUMPY.get(primitive)
+    dtype = None
+    if equation is not None:
+        dtypes = [getattr(variable.aval, "dtype", None) for variable in (*equation.invars, *equation.outvars)]
+        copies_several = primitive in COPIES and len(equation.invars) > 1
+        if function is None or copies_several or not all(isinstance(each, np.dtype) for each in dtypes):
+            return _jax_runner(equation)
+        dtype = working_dtype(dtypes[-1])
+    assert function is not None
 
-    def in_numpy(*operands: Any) -> list[Any]:
-        assert function is not None
+    def run(*operands: Any) -> list[Any]:
         results = function(*operands, **params)
-        if isinstance(results, list):
-            return results
-        return [np.asarray(results, after[0])]
+        return results if isinstance(results, list) else [np.asarray(results, dtype)]
 
-    def in_jax(*operands: Any) -> list[Any]:
-        typed = [x.astype(t, copy=False) if isinstance(x, np.ndarray) else x for x, t in zip(operands, before)]  # noqa: B905
-        with jax.default_matmul_precision("highest"):
+    return run
+
+
+def _jax_runner(equation: JaxprEqn) -> Callable[..., list[Any]]:
+    primitive, params = equation.primitive, dict(equation.params)
+    dtypes: list[Any] = [getattr(variable.aval, "dtype", None) for variable in equation.invars]
+    if primitive.name in COPIES:
+        return lambda *operands: list(operands)
+    # The operands are whole arrays on the host, whatever mesh the model was traced under.
+    for name in params.keys() & {"sharding", "out_sharding"}:
+        params[name] = None
+    if "precision" in params:
+        params["precision"] = (jax.lax.Precision.HIGHEST, jax.lax.Precision.HIGHEST)
+
+    def run(*operands: Any) -> list[Any]:
+        typed = [
+            operand.astype(dtype, copy=False) if isinstance(operand, np.ndarray) else operand
+            for operand, dtype in zip(operands, dtypes, strict=True)
+        ]
+        try:
             results = primitive.bind(*typed, **params)
+        except Exception as error:  # A kernel or a collective may raise anything away from its own devices.
+            raise RuleError(
+                f"the model's operation {primitive.name} cannot run by itself on one device ({error}). "
+                "For discovery, build the model with plain JAX operations in its place."
+            ) from error
         return [as_working(result) for result in (results if primitive.multiple_results else [results])]
 
-    return in_numpy if function and is_plain and (primitive.name not in COPIES or len(before) == 1) else in_jax
+    return run

@@ -1,4 +1,9 @@
-"""Rearranged views of a leaf, described by factors of its axes so that no index array is needed."""
+"""Rearranged views of a leaf, described by factors of its axes so that no index array is needed.
+
+For a leaf `w` of shape [768, 512], `w.reshape(12, 64, 512).transpose(2, 0, 1)` is the view with these axes:
+
+    (Factor(axis=1, stride=1, size=512),), (Factor(0, 64, 12),), (Factor(0, 1, 64),)
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,15 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fluximport.parity.recording import Array
+from fluximport.dataflow.graph import Shape
+from fluximport.dataflow.primitives import COPIES
 
-Shape = tuple[int, ...]
+Array = NDArray[Any]
 BROADCAST = -1
-# These leave every element where it is.
-COPIES = frozenset(
-    {"convert_element_type", "copy", "copy_p", "stop_gradient", "sharding_constraint", "device_put", "name", "reshard"}
-)
+"""Stands for the leaf's axis in a factor that only repeats values."""
 
 
 class Factor(NamedTuple):
@@ -103,7 +107,7 @@ class View:
             ]
         elif primitive == "slice" and set(params["strides"] or [1]) == {1}:
             return self.cut(params["start_indices"], shape)
-        elif primitive == "rev" and None not in (turned := {self._leaf_axis(a) for a in params["dimensions"]}):
+        elif primitive == "rev" and None not in (turned := {self.leaf_axis(a) for a in params["dimensions"]}):
             return replace(self, flipped=self.flipped ^ {axis for axis in turned if axis is not None})
         return None if axes is None else replace(self, axes=tuple(axes))
 
@@ -111,14 +115,14 @@ class View:
         box, axes = list(self.box), list(self.axes)
         for axis, (start, size) in enumerate(zip(starts, shape, strict=True)):
             if size != size_of(axes[axis]):
-                if (along := self._leaf_axis(axis)) is None or along in self.flipped:
+                if (along := self.leaf_axis(axis)) is None or along in self.flipped:
                     return None
                 box[along] = box[along][start : start + size]
                 axes[axis] = (Factor(along, 1, size),)
         return replace(self, box=tuple(box), axes=tuple(axes))
 
     def step_of_scan(self, index: int, scan: int) -> "View | None":
-        along = self._leaf_axis(0)
+        along = self.leaf_axis(0)
         view = self.cut([index] + [0] * (len(self.axes) - 1), (1, *self.shape[1:]))
         if along is None or view is None:
             return None
@@ -137,9 +141,28 @@ class View:
             array = np.broadcast_to(np.expand_dims(array, added), [factor.size for factor in factors])
         return array.reshape(self.shape)
 
-    def _leaf_axis(self, axis: int) -> int | None:
+    def leaf_axis(self, axis: int) -> int | None:
         """The axis of the leaf, if this axis of the view is all of it and no more."""
         factors = [factor for factor in self.axes[axis] if factor.size > 1] or self.axes[axis]
         if len(factors) != 1 or factors[0].axis == BROADCAST or factors[0].size != len(self.box[factors[0].axis]):
             return None
         return factors[0].axis
+
+
+def joined_views(views: Sequence[View], axis: int) -> View | None:
+    """The concatenation of views along an axis, if they are neighbours in one leaf, as a weight's shards are."""
+    whole, along = views[0], views[0].leaf_axis(axis)
+    if along is None or along in whole.flipped:
+        return None
+
+    def spanning(span: range) -> View:
+        box = (*whole.box[:along], span, *whole.box[along + 1 :])
+        axes = (*whole.axes[:axis], (Factor(along, 1, len(span)),), *whole.axes[axis + 1 :])
+        return replace(whole, box=box, axes=axes)
+
+    start, stop = whole.box[along].start, whole.box[along].stop
+    for view in views[1:]:
+        if view != spanning(range(stop, stop + view.shape[axis])):
+            return None
+        stop += view.shape[axis]
+    return spanning(range(start, stop))

@@ -1,0 +1,61 @@
+"""What each primitive is, in terms that other packages can use without knowing its name."""
+
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    """A class of operations. Any primitive that is not listed below is `OTHER`."""
+
+    MATMUL = auto()
+    GROUPED_MATMUL = auto()
+    """A product that picks one of several matrices for each row, as experts do."""
+    CONVOLUTION = auto()
+    LOOKUP = auto()
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    ROOT = auto()
+    """A square root, its inverse, or another real power."""
+    EXP = auto()
+    SELECT = auto()
+    CONCATENATE = auto()
+    REARRANGEMENT = auto()
+    """It keeps every element of its one operand, and may move or repeat it."""
+    SLICE = auto()
+    OTHER = auto()
+
+
+COPIES = frozenset(
+    {
+        "convert_element_type",
+        "copy",
+        "copy_p",
+        "device_put",
+        "layout_constraint",
+        "name",
+        "pbroadcast",
+        "pvary",
+        "reshard",
+        "sharding_constraint",
+        "stop_gradient",
+    }
+)
+"""The primitives that leave every element where it is."""
+
+KINDS = {
+    "dot_general": Kind.MATMUL,
+    "ragged_dot_general": Kind.GROUPED_MATMUL,
+    "conv_general_dilated": Kind.CONVOLUTION,
+    "gather": Kind.LOOKUP,
+    "add": Kind.ADD,
+    "sub": Kind.SUBTRACT,
+    "mul": Kind.MULTIPLY,
+    "div": Kind.DIVIDE,
+    "exp": Kind.EXP,
+    "select_n": Kind.SELECT,
+    "concatenate": Kind.CONCATENATE,
+    **dict.fromkeys(["sqrt", "rsqrt", "pow"], Kind.ROOT),
+    **dict.fromkeys([*COPIES, "reshape", "transpose", "squeeze", "broadcast_in_dim"], Kind.REARRANGEMENT),
+    **dict.fromkeys(["slice", "split", "entry"], Kind.SLICE),
+}
