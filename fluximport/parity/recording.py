@@ -1,14 +1,11 @@
 """What a trace knows beside its named arrays: which module made each, from what, and how it was set up."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-T = TypeVar("T")
 
 ROOT = "<model>"
 """The name of the model itself, which both frameworks leave empty."""
@@ -45,6 +42,10 @@ class Call:
     outputs: dict[str, Array]
     """By place in the tuple or dict that was returned. A bare array has the empty key."""
     inputs: list[Array] = field(default_factory=list)
+    reads: dict[str, int] = field(default_factory=dict)
+    """For each output, the tensors upstream of it, as a mask over `Run.tensors`. Only PyTorch's calls have these."""
+    input_reads: list[int] = field(default_factory=list)
+    """The same for each input."""
 
     def name(self, key: str) -> str:
         return f"{self.label}:{key}" if key else self.label
@@ -67,6 +68,43 @@ def sampled(size: int) -> slice:
     return slice(start, min(start + 8, size))
 
 
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One array that a PyTorch model returned."""
+
+    name: str
+    """Its name in the trace, such as `<model>:logits`."""
+    array: Array
+    reads: int
+    """The tensors upstream of it, as a mask over `Run.tensors`."""
+    is_feature_map: bool
+    """Whether its second axis holds the channels of a convolution or of an image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What a verdict needs to know of one forward pass of PyTorch, which computed in float32."""
+
+    inputs: dict[str, Array]
+    """The model's arguments, by position or keyword."""
+    output: Any
+    """What the model returned, in plain containers, with an `Output` for each array and number."""
+    backbones: dict[str, Any]
+    """The same for each block that starts from the model's input and is followed by a head. Outer ones come first."""
+    tensors: list[str]
+    """The state dict's tensors that were read, in that order. Bit `n` of a mask stands for `tensors[n]`."""
+    rows: dict[str, tuple[int, int]]
+    """For each tensor that was read only in part, how many rows were read, and how many it has."""
+    rounded: list[str]
+    """The constants that the model held in 16 bits, outside of its state dict."""
+    rotary_bases: list[float]
+    """The base of each table of rotary angles that the model computed."""
+
+    def names(self, mask: int) -> list[str]:
+        """The tensors that a mask stands for."""
+        return [name for bit, name in enumerate(self.tensors) if mask >> bit & 1]
+
+
 @dataclass
 class Recording:
     framework: str = ""
@@ -77,58 +115,10 @@ class Recording:
     is_ordered: bool = True
     samples: dict[str, Sample] = field(default_factory=dict)
     """By name in the state dict. Older traces have none."""
+    constants: list[float] = field(default_factory=list)
+    """The single numbers that PyTorch computed with, such as a scale or an epsilon."""
+    run: Run | None = None
+    """Only a trace from `record_torch` has this, from version 2 on."""
 
     def module(self, name: str) -> Module:
         return self.modules.get(name) or Module()
-
-
-def encode(recording: Recording) -> tuple[str, dict[str, Array]]:
-    """The recording as JSON, and the inputs that it names which are not also outputs."""
-    names = {id(array): call.name(key) for call in recording.calls for key, array in call.outputs.items()}
-    inputs = {}
-    calls = []
-    for call in recording.calls:
-        for number, array in enumerate(call.inputs):
-            if id(array) not in names:
-                names[id(array)] = call.name(f"<input {number}>")
-                inputs[names[id(array)]] = array
-        calls.append([call.module, call.label, list(call.outputs), [names[id(array)] for array in call.inputs]])
-    modules = {name: asdict(module) for name, module in recording.modules.items()}
-    samples = {name: asdict(sample) for name, sample in recording.samples.items()}
-    return json.dumps(vars(recording) | {"modules": modules, "calls": calls, "samples": samples}), inputs
-
-
-def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
-    """The opposite of `encode`. Damage raises `KeyError`, `TypeError` or `ValueError`."""
-    data = json.loads(text)
-    recording = Recording(_a(str, data["framework"]), {}, [], _texts(data["unreached"]), _a(bool, data["is_ordered"]))
-    for name, entry in _a(dict, data["modules"]).items():
-        recording.modules[name] = Module(
-            _a(str, entry["kind"]),
-            _a(bool, entry["has_weights"]),
-            None if entry["epsilon"] is None else _a(float, entry["epsilon"]),
-            {key: _a(str, value) for key, value in _a(dict, entry["window"]).items()},
-            _a(bool, entry["is_training"]),
-            _texts(entry["aliases"]),
-            _a(str, entry["tied_to"]),
-            None if entry.get("heads") is None else _a(int, entry["heads"]),
-        )
-    for name, entry in _a(dict, data.get("samples", {})).items():
-        shape = tuple(_a(int, size) for size in _a(list, entry["shape"]))
-        values = tuple(_a(float, value) for value in _a(list, entry["values"]))
-        recording.samples[name] = Sample(shape, values, _a(str, entry["same_as"]))
-    for module, label, keys, inputs in data["calls"]:
-        call = Call(_a(str, module), _a(str, label), {}, [arrays[name] for name in _texts(inputs)])
-        call.outputs.update({key: arrays[call.name(key)] for key in _texts(keys)})
-        recording.calls.append(call)
-    return recording
-
-
-def _a(kind: type[T], value: object) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"a {type(value).__name__} stands for a {kind.__name__}")
-    return value
-
-
-def _texts(values: object) -> list[str]:
-    return [_a(str, value) for value in _a(list, values)]

@@ -12,12 +12,14 @@ from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats.live import lazy_tensor
 from fluximport.formats.output_kinds import TRACE_VERSION_KEY, checkpoint_kind
 from fluximport.formats.safetensors_writer import write_safetensors
-from fluximport.parity.recording import Array, Call, Recording, decode, encode
+from fluximport.parity.encoding import decode, encode
+from fluximport.parity.recording import Array, Call, Recording
 from fluximport.storage.messages import about
 from fluximport.storage.output import StorageOptions, resolve_output
 from fluximport.tensors import from_array
 
-_VERSION = "1"
+_VERSION = "2"
+_READABLE_VERSIONS = ("1", _VERSION)
 _KIND = checkpoint_kind("a saved trace", lambda contents: TRACE_VERSION_KEY in contents.metadata)
 
 
@@ -79,8 +81,8 @@ class Trace(Mapping[str, Array]):
         """Read a saved trace, or any other safetensors file, whose arrays then come in the file's order."""
         with open_checkpoint(path, raw=True, storage_options=storage_options) as file:
             version = file.metadata.get(TRACE_VERSION_KEY)
-            if version not in (None, _VERSION):
-                cause = f"it is a trace of version {version}, and this fluximport reads version {_VERSION}. Upgrade."
+            if version not in (None, *_READABLE_VERSIONS):
+                cause = f"it is a trace of version {version}, and this fluximport reads up to {_VERSION}. Upgrade."
                 raise CheckpointError(about(file.source, cause))
             arrays = read_state_dict(file, raw=True)
         if version is None:

@@ -30,7 +30,7 @@ def test_any_dtype_survives_in_order_as_plain_safetensors(tmp_path):
             np.testing.assert_array_equal(other[name], array, strict=True)
     with safe_open(path, "np") as file:
         assert (file.metadata()["fluximport_trace_version"], json.loads(file.metadata()["order"])) == (
-            "1",
+            "2",
             list(arrays),
         )
 
@@ -86,7 +86,7 @@ def test_another_programs_file_loads_and_takes_the_other_traces_order(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fluximport_trace_version": "2"}, "version 2"),
+        ({"fluximport_trace_version": "3"}, "version 3"),
         ({"recording": "{"}, "damaged"),
         ({"recording": "[]"}, "damaged"),
         ({"calls": [["y", "y", [""], []]]}, "damaged"),

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError, warn
 from fluximport.formats.live import lazy_tensor
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording, Sample
+from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
 from fluximport.parity.trace import Trace, trace_of
 from fluximport.patterns import Pattern, join, prefixes
 from fluximport.rules.model import spellings
@@ -70,19 +70,19 @@ class Recorder:
         return self._only is None or any(pattern.match_start(name) for pattern in self._patterns for name in names)
 
     def copies(self, arrays: Iterable[Any]) -> list[Array]:
-        return [copy for array in arrays if (copy := self._copy(array)) is not None]
+        return [copy for array in arrays if (copy := self.copy(array)) is not None]
 
-    def add(self, path: str, module: Module, inputs: list[Array], outputs: Mapping[str, Any]) -> None:
+    def add(self, path: str, module: Module, inputs: list[Array], outputs: Mapping[str, Any]) -> Call:
         name = path or ROOT
         self._counts[name] += 1
         label = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
-        copies = {key: copy for key, array in outputs.items() if (copy := self._copy(array)) is not None}
+        copies = {key: copy for key, array in outputs.items() if (copy := self.copy(array)) is not None}
         self._recording.modules[name] = module
-        self._recording.calls.append(Call(name, label, copies, inputs))
+        call = Call(name, label, copies, inputs)
+        self._recording.calls.append(call)
+        return call
 
-    def finish(
-        self, weighted: Iterable[str], advice_if_training: str, samples: Mapping[str, Sample] | None = None
-    ) -> Trace:
+    def finish(self, weighted: Iterable[str], advice_if_training: str) -> Trace:
         """`weighted` are the modules that should have been called."""
         recording = self._recording
         # A callback that JAX has cached may outlive the recording, and must not keep its arrays alive.
@@ -97,10 +97,9 @@ class Recorder:
         reached = {alias for name, module in recording.modules.items() for alias in (name, *module.aliases)}
         reached.update(prefix for name in list(reached) for prefix in prefixes(name))
         recording.unreached = [path for path in weighted if path not in reached and self.wants(path)]
-        recording.samples = dict(samples or {})
         return trace_of(recording)
 
-    def _copy(self, array: Any) -> Array | None:
+    def copy(self, array: Any) -> Array | None:
         """A copy that no in-place operation can reach. Most inputs are an earlier output, and are kept once."""
         tensor = lazy_tensor(array)
         if tensor is None or tensor.problem is not None:

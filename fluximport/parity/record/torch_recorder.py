@@ -1,25 +1,28 @@
 """Recording a PyTorch model, with hooks. Nothing here imports JAX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fluximport.errors import FluxImportError
 from fluximport.formats.live import is_torch_module
-from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
-from fluximport.parity.recording import Array, Module, Sample, sampled
-from fluximport.parity.trace import Trace
+from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of
+from fluximport.parity.recording import Module, Sample, sampled
+from fluximport.parity.trace import Trace, recording_of
 from fluximport.patterns import prefixes
+from fluximport.text import listing
 
 
 def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | None = None, **kwargs: Any) -> Trace:
     """Call a PyTorch module once, and record the output of each of its submodules. JAX is not needed.
 
+    It computes in float32 at full precision, whatever its dtypes and its device, and no copy of it is made.
     The module is left as it was, batch statistics included. A warning says if it is in training mode.
 
     Args:
         module: A `torch.nn.Module`. It is called with `args` and `kwargs`, without gradients.
         record_only: Patterns, as in rules, for the subtrees to keep. This bounds memory.
+            What `verify_rules` needs for a verdict is always kept.
 
     >>> import torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()).eval()
@@ -29,6 +32,8 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     if not is_torch_module(module):
         raise FluxImportError(f"record_torch takes a torch.nn.Module, not a {type(module).__name__}")
     import torch
+
+    from fluximport.parity.record.torch_watcher import Watcher
 
     if isinstance(module, torch.jit.ScriptModule):
         raise FluxImportError("TorchScript runs no hooks, so it cannot be recorded. Pass the module it was made from.")
@@ -40,6 +45,9 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
             paths.setdefault(child, []).append(path)
     holders = {prefix for name in module.state_dict() for prefix in prefixes(name)}
     tables = {id(child.weight): names[0] for child, names in paths.items() if isinstance(child, torch.nn.Embedding)}
+    state, same_as = _state(torch, module)
+    arguments = dict(arrays_in({**dict(enumerate(args)), **kwargs}))
+    watcher = Watcher(module, {name: state[name] for name in state if name not in same_as}, recorder, arguments)
     with ExitStack() as stack:
         stack.enter_context(_leaving_no_mark(torch, module))
         # A compiled model would trace the hooks. PyTorch before 2.6 has no way to stop that.
@@ -48,23 +56,52 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
         for child, names in paths.items():
             if not isinstance(child, torch.jit.ScriptModule):
                 tied_to = tables.get(id(child.weight), "") if type(child) is torch.nn.Linear else ""
-                _watch(child, names[0], _describe(child, names, holders, tied_to), recorder, stack)
-        module(*args, **kwargs)
+                watcher.watch(child, names[0], _describe(child, names, holders, tied_to), stack)
+        with watcher.operations.running():
+            output = module(*args, **kwargs)
+        run = watcher.finish(output)
     # Attention applies its output projection without calling it.
     inlined = {child.out_proj for child in paths if isinstance(child, torch.nn.MultiheadAttention)}
     weighted = [names[0] for child, names in paths.items() if child not in inlined and _is_layer(torch, child)]
-    return recorder.finish(weighted, "Call model.eval() first.", _samples(torch, module))
+    trace = recorder.finish(weighted, "Call model.eval() first.")
+    recording = recording_of(trace)
+    recording.samples = _samples(torch, state, same_as)
+    recording.constants = list(watcher.constants.numbers)
+    recording.run = run
+    return trace
 
 
-def _samples(torch: Any, module: Any) -> dict[str, Sample]:
+def _state(torch: Any, module: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The model's tensors by name and, for each later name of a tied tensor, its first."""
+
+    def identity(tensor: Any) -> Any:
+        if not _has_values(torch, tensor):
+            return id(tensor)
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+    state = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    # A hook may put copies in the state dict, but the model computes with its own parameters.
+    listed = {identity(tensor) for tensor in state.values()}
+    state |= {name: tensor for name, tensor in module.named_parameters() if identity(tensor) not in listed}
+    if lazy := [name for name, tensor in state.items() if torch.nn.parameter.is_lazy(tensor)]:
+        raise FluxImportError(f"{listing(lazy, 3)} has no values yet. Load the weights, or call the model once first.")
+    first_names: dict[Any, str] = {}
+    firsts = {name: first_names.setdefault(identity(tensor), name) for name, tensor in state.items()}
+    return state, {name: first for name, first in firsts.items() if first != name}
+
+
+def _has_values(torch: Any, tensor: Any) -> bool:
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_ordinary and not tensor.is_meta and not tensor.is_quantized
+
+
+def _samples(torch: Any, state: Mapping[str, Any], same_as: Mapping[str, str]) -> dict[str, Sample]:
     samples = {}
-    first_names: dict[tuple[Any, ...], str] = {}
-    for name, tensor in module.state_dict().items():
-        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-        if is_plain and tensor.is_floating_point() and tensor.element_size() > 1:
-            first = first_names.setdefault((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()), name)
-            values = tensor.reshape(-1)[sampled(tensor.numel())].tolist()
-            samples[name] = Sample(tuple(tensor.shape), tuple(values), "" if first == name else first)
+    for name, tensor in state.items():
+        is_packed = tensor.is_floating_point() and tensor.element_size() == 1
+        if _has_values(torch, tensor) and not is_packed and not tensor.is_complex():
+            values = tensor.detach().reshape(-1)[sampled(tensor.numel())].tolist()
+            samples[name] = Sample(tuple(tensor.shape), tuple(map(float, values)), same_as.get(name, ""))
     return samples
 
 
@@ -96,17 +133,3 @@ def _describe(module: Any, names: list[str], holders: set[str], tied_to: str) ->
     has_weights = names[0] in holders or next(module.parameters(), None) is not None
     kind = type(module).__name__
     return Module(kind, has_weights, epsilon_of(module), window, module.training, names[1:], tied_to, heads_of(module))
-
-
-def _watch(module: Any, path: str, description: Module, recorder: Recorder, stack: ExitStack) -> None:
-    is_wanted = any(map(recorder.wants, (path, *description.aliases)))
-    running: list[list[Array]] = []
-
-    def before(_: Any, args: Any, kwargs: Any) -> None:
-        running.append(recorder.copies(inputs_in(args, kwargs)) if is_wanted else [])
-
-    def after(_: Any, args: Any, output: Any) -> None:
-        recorder.add(path, description, running.pop(), dict(arrays_in(output)) if is_wanted else {})
-
-    stack.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
-    stack.callback(module.register_forward_hook(after).remove)

@@ -1,0 +1,103 @@
+"""What PyTorch's operations show besides the weights that they read: feature maps and constants."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fluximport.parity.diagnose.rotary import base_of_angles
+from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, Operation, is_plain, tensors_in
+
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+_GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
+_MOST_CONSTANTS = 1000
+
+
+def _is_product(operation: Operation) -> bool:
+    return operation.name in _PRODUCTS or "attention" in operation.name
+
+
+class FeatureMaps:
+    """An observer of operations that follows the channel axis of each convolution's result.
+
+    It keeps the stride of that axis for each storage, so a view finds its channels wherever a transpose has put them.
+    """
+
+    def __init__(self) -> None:
+        self._channel_strides = ByStorage()
+
+    def channel_axis(self, tensor: Any) -> int | None:
+        stride = self._channel_strides.get(tensor)
+        if stride is None or not is_plain(tensor):
+            return None
+        axes = (axis for axis, size in enumerate(tensor.shape) if size > 1 and tensor.stride(axis) == stride)
+        return next(axes, None)
+
+    def __call__(self, operation: Operation) -> None:
+        results = [tensor for tensor in tensors_in(operation.result) if is_plain(tensor) and tensor.ndim >= 3]
+        if operation.is_view or not results or _is_product(operation):
+            return
+        result = results[0]
+        if "convolution" in operation.name or operation.name.startswith(("upsample", "pixel_")):
+            self._channel_strides.set(result, result.stride(1))
+            return
+        for operand in tensors_in(*operation.args):
+            axis = self.channel_axis(operand) if operand.ndim == result.ndim else None
+            if axis is not None:
+                self._channel_strides.set(result, result.stride(axis))
+                return
+
+
+class Constants:
+    """An observer of operations that notes the numbers which are no weights.
+
+    Attributes:
+        numbers: Each single number, in order. A JAX model in 16 bits holds rounded copies of these.
+        rounded: The tables that the model itself had rounded to 16 bits before it ran.
+        rotary_bases: The base of each table of rotary angles.
+    """
+
+    def __init__(self, buffers: Mapping[str, Any], is_weight: Callable[[Any], bool], inputs: list[Any]) -> None:
+        self.numbers: dict[float, None] = {}
+        self.rounded: dict[str, None] = {}
+        self.rotary_bases: dict[float, None] = {}
+        self._is_weight = is_weight
+        self._names = ByStorage()
+        for name, buffer in buffers.items():
+            self._names.set(buffer, name)
+        self._examined = ByStorage()
+        for tensor in inputs:
+            self._examined.set(tensor, True)
+
+    def __call__(self, operation: Operation) -> None:
+        if operation.is_view:
+            return
+        arguments = [*operation.args, *operation.kwargs.values()]
+        tensors = [tensor for tensor in tensors_in(*arguments) if is_plain(tensor) and not tensor.is_meta]
+        for tensor in tensors:
+            if tensor.dtype in NARROW_DTYPES and not self._is_weight(tensor):
+                self._note_if_rounded(tensor)
+        if operation.name in ("cos", "polar") and tensors:
+            base = base_of_angles(tensors[-1].detach().float().cpu().numpy())
+            if base is not None:
+                self.rotary_bases[base] = None
+
+        numbers = [value for value in arguments if isinstance(value, float)]
+        numbers += [tensor.item() for tensor in tensors if tensor.numel() == 1 and tensor.dtype == torch.float32]
+        # These operations have constants inside them that JAX spells out.
+        if operation.name == "gelu":
+            numbers += _GELU_CONSTANTS
+        elif "attention" in operation.name or operation.name == "bmm":
+            numbers.append(math.sqrt(operation.args[0].shape[-1]))
+        if len(self.numbers) < _MOST_CONSTANTS:
+            self.numbers.update(dict.fromkeys(number for number in numbers if math.isfinite(number)))
+
+    def _note_if_rounded(self, tensor: Any) -> None:
+        if self._examined.get(tensor):
+            return
+        self._examined.set(tensor, True)
+        values = tensor.detach().float()
+        # Whole numbers, as in a mask or an empty cache, have lost nothing.
+        if not torch.equal(values, values.round()):
+            self.rounded[self._names.get(tensor, f"a constant of shape {list(tensor.shape)}")] = None
