@@ -124,7 +124,7 @@ class Widening:
             aval = atom.aval.update(inner_aval=atom.aval.inner_aval.update(dtype=_FLOAT32))
         else:
             aval = atom.aval.update(dtype=_FLOAT32)
-        if isinstance(atom, Literal):
+        if hasattr(atom, "val"):
             return Literal(self._constant(np.asarray(atom.val, atom.aval.dtype)), aval)
         if atom not in self._variables:
             self._variables[atom] = DropVar(aval) if isinstance(atom, DropVar) else Var(aval)
@@ -135,10 +135,12 @@ class Widening:
             return value
         rounded = np.asarray(value)
         wide = rounded.astype(_FLOAT32)
+        if rounded.size != 1:
+            if _may_be_rounded(wide):
+                self.still_rounded[f"a constant of shape {list(rounded.shape)}"] = None
+            # An array on devices keeps its sharding, which may be part of its type.
+            return value.astype(_FLOAT32) if isinstance(value, jax.Array) else wide
         if not _may_be_rounded(wide):
-            return wide
-        if rounded.size > 1:
-            self.still_rounded[f"a constant of shape {list(rounded.shape)}"] = None
             return wide
         number = wide.item()
         with np.errstate(over="ignore"):
