@@ -32,7 +32,7 @@ def open_checkpoint(
     select: str | None = None,
     strip_prefix: str | None = None,
     raw: bool = False,
-    verify: bool = False,
+    verify: bool | None = None,
     dequantize: bool | DTypeLike | None = False,
     adapter: Source | Literal[False] | None = None,
     parts: Axes | None = None,
@@ -47,7 +47,8 @@ def open_checkpoint(
         select: keep only this subtree, and drop its prefix.
         strip_prefix: drop this prefix from the names that have it, after `select`.
         raw: give every tensor under its full path, with no name changed.
-        verify: check the CRCs of a zip file, which reads all of it.
+        verify: when to check the CRCs of a zip file. By default each record is checked as it is read. True checks
+            all of them on opening, which reads the whole file, and False checks none.
         dequantize: give the weights that `config.json` describes as quantized as dense tensors, under their usual
             names. True gives them in the model's dtype, and a dtype such as `"float32"` in that.
         adapter: a PEFT folder or a kohya file, whose LoRA is merged into the weights. False reads a folder that
@@ -98,7 +99,7 @@ def read_state_dict(
     select: str | None = None,
     strip_prefix: str | None = None,
     raw: bool = False,
-    verify: bool = False,
+    verify: bool | None = None,
     dequantize: bool | DTypeLike | None = False,
     adapter: Source | Literal[False] | None = None,
     parts: Axes | None = None,
@@ -138,7 +139,7 @@ def read_latent(path: str | os.PathLike[str], *, storage_options: StorageOptions
 def read_tree(source: Source, storage_options: StorageOptions = None) -> Iterator[Any]:
     """The whole of a checkpoint as nested dicts, lists and tuples, with lazy tensors at the leaves."""
     with ExitStack() as stack:
-        opened = _open(source, stack, False, storage_options, None)
+        opened = _open(source, stack, None, storage_options, None)
         if len(opened.parts) > 1:
             raise CheckpointError(about(opened.name, "parts= joins only weights, and not an optimizer's state"))
         yield opened.contents.tree
@@ -162,7 +163,7 @@ def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
 def _open(
     source: Source,
     stack: ExitStack,
-    verify: bool,
+    verify: bool | None,
     storage_options: StorageOptions,
     axes: Axes | None,
     preferred: tuple[str, ...] = (),
@@ -181,7 +182,9 @@ def _open(
     return opened
 
 
-def _open_adapter(source: Source, stack: ExitStack, verify: bool, storage_options: StorageOptions) -> OpenedAdapter:
+def _open_adapter(
+    source: Source, stack: ExitStack, verify: bool | None, storage_options: StorageOptions
+) -> OpenedAdapter:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TypeError(
             f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}. To merge several, "

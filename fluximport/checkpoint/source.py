@@ -63,7 +63,7 @@ class Opened:
 def open_files(
     source: Source,
     *,
-    verify: bool = False,
+    verify: bool | None = None,
     storage_options: StorageOptions = None,
     axes: Axes | None = None,
     preferred: tuple[str, ...] = (),

@@ -72,5 +72,6 @@ def _are_traces(arguments: argparse.Namespace) -> bool:
         return False
     if find_orbax_folder(arguments.a) or find_orbax_folder(arguments.b):
         return False
-    with fx.open_checkpoint(arguments.a, raw=True) as a, fx.open_checkpoint(arguments.b, raw=True) as b:
+    options = {"raw": True, "verify": arguments.verify}
+    with fx.open_checkpoint(arguments.a, **options) as a, fx.open_checkpoint(arguments.b, **options) as b:
         return TRACE_VERSION_KEY in a.metadata or TRACE_VERSION_KEY in b.metadata

@@ -22,15 +22,19 @@ LeftOut = dict[str, CheckpointError]
 def open_both(a: str, b: str, options: Options, stack: ExitStack) -> list[Mapping[str, LazyTensor]]:
     """An option need apply to only one side, since an export of a part holds nothing else. An adapter is for `a`."""
     given = {name: value for name, value in options.items() if value not in (None, False)}
-    first, left_out_of_a = _open(a, given, stack)
-    second, left_out_of_b = _open(b, {name: given[name] for name in given if name != "adapter"}, stack)
+    first, left_out_of_a = _open(a, given, options["verify"], stack)
+    second, left_out_of_b = _open(
+        b, {name: given[name] for name in given if name != "adapter"}, options["verify"], stack
+    )
     for name, error in left_out_of_a.items():
         if name in left_out_of_b or name == "adapter":
             raise error
     return [first, second]
 
 
-def _open(source: str, options: Options, stack: ExitStack) -> tuple[Mapping[str, LazyTensor], LeftOut]:
+def _open(
+    source: str, options: Options, verify: bool | None, stack: ExitStack
+) -> tuple[Mapping[str, LazyTensor], LeftOut]:
     if folder := find_orbax_folder(source):
         # This imports JAX, which two checkpoints do not need.
         from fluximport.saving.saved import open_orbax
@@ -43,7 +47,7 @@ def _open(source: str, options: Options, stack: ExitStack) -> tuple[Mapping[str,
 
     def opened(*names: str) -> Checkpoint:
         fitting = {name: options[name] for name in names if name in options and name not in left_out}
-        return stack.enter_context(open_checkpoint(source, **fitting))
+        return stack.enter_context(open_checkpoint(source, verify=verify, **fitting))
 
     if key := options.get("key"):
         try:

@@ -25,7 +25,7 @@ _WIDEST_COLUMN = 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file, a folder, hf://org/repo or a URL")
     add_reading_options(parser)
-    parser.add_argument("--verify", action="store_true", help="check a zip's CRCs, which reads all of it")
+    parser.add_argument("--verify", action="store_const", const=True, help="check a zip's CRCs, which reads all of it")
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--fold", action="store_true", help="show repeated blocks as one row")
     layout.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = reading_options(arguments)
     # Decoding, merging and joining need the real dtypes.
     dtypes = nullcontext() if arguments.dequantize or arguments.adapter or arguments.parts else names_only()
-    with dtypes, open_checkpoint(arguments.source, verify=arguments.verify, **options) as checkpoint:
+    with dtypes, open_checkpoint(arguments.source, **options) as checkpoint:
         text = json.dumps(_report(checkpoint)) if arguments.json else "\n".join(_lines(checkpoint, arguments.fold))
     show(text)
     return 0

@@ -24,6 +24,9 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
         metavar="DTYPE",
         help="decode the weights that config.json describes as quantized, by default to the model's dtype",
     )
+    parser.add_argument(
+        "--no-verify", dest="verify", action="store_const", const=False, help="read a zip even if its CRCs are wrong"
+    )
     parser.add_argument("--adapter", metavar="FOLDER|FILE", help="merge this PEFT or kohya LoRA into the weights")
     parser.add_argument(
         "--parts",
@@ -47,7 +50,7 @@ def _cut(text: str) -> tuple[str, int | None]:
 
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = ("key", "select", "strip_prefix", "raw", "dequantize", "adapter")
+    names = ("key", "select", "strip_prefix", "raw", "verify", "dequantize", "adapter")
     return {name: getattr(arguments, name) for name in names} | {"parts": arguments.parts and dict(arguments.parts)}
 
 

@@ -4,11 +4,14 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 
+from fluximport.errors import CheckpointError
 from fluximport.formats import limits
 from fluximport.formats.reading import Reading, Refusal, errors_about
 from fluximport.formats.streams import RawStream, Window, read_exactly
-from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
+from fluximport.storage.messages import about
+from fluximport.tensors import Checksum, ComputedStorage, MemoryStorage, Storage
 
 SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -96,16 +99,25 @@ class Archive:
                 raise Refusal(f"the zip's header for {name} is damaged")
             return start
 
-        return Window(file, locate, size)
+        is_checked = member.compress_type == zipfile.ZIP_STORED and self._is_checked(member)
+        checksum = Checksum(size, member.CRC, partial(_damaged, file, name)) if is_checked else None
+        return Window(file, locate, size, checksum)
+
+    def _is_checked(self, member: zipfile.ZipInfo) -> bool:
+        # PyTorch writes 0 where it was told to compute no CRC.
+        return member.CRC != 0 and self._reading.verify is not False
 
     def _chunks(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
         """A member's bytes in bounded parts, checked against its size and CRC."""
         stored = self._stored(member)
         starts = range(0, stored.size, _CHUNK_BYTES)
         chunks: Iterator[bytes] = (stored.read(at, min(_CHUNK_BYTES, stored.size - at)) for at in starts)
+        if member.compress_type == zipfile.ZIP_STORED:
+            yield from chunks
+            return
         size = crc = 0
         try:
-            for chunk in chunks if member.compress_type == zipfile.ZIP_STORED else _inflated(chunks):
+            for chunk in _inflated(chunks):
                 size, crc = size + len(chunk), zlib.crc32(chunk, crc)
                 if size > member.file_size:
                     break
@@ -114,8 +126,16 @@ class Archive:
             raise Refusal(f"the zip member {member.filename} is damaged ({error})") from None
         if size != member.file_size:
             raise Refusal(f"the zip member {member.filename} does not inflate to its {member.file_size} bytes")
-        if member.CRC not in (0, crc):
-            raise Refusal(f"the zip member {member.filename} fails its CRC check, so the file is damaged")
+        if self._is_checked(member) and crc != member.CRC:
+            raise _damaged(self._file, member.filename)
+
+
+def _damaged(file: Storage, member: str) -> CheckpointError:
+    cause = (
+        f"the zip member {member} fails its CRC check, so the file is damaged. Download or copy it again. "
+        "To read it as it is, open it with verify=False, or --no-verify on the command line."
+    )
+    return CheckpointError(about(file.name, cause))
 
 
 def data_start(file: Storage, header_offset: int) -> int | None:

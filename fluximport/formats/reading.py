@@ -98,8 +98,9 @@ class Contents:
 class Reading:
     """The files of one checkpoint, and what has been learnt about their tensors."""
 
-    def __init__(self, *, verify: bool = False) -> None:
+    def __init__(self, *, verify: bool | None = None) -> None:
         self.verify = verify
+        """When CRCs are checked: on opening if True, as records are read if None, and never if False."""
         self.files: list[Storage] = []
         self._named_files: dict[tuple[Folder, str], Storage] = {}
         self.notes: dict[Hashable, str] = {}

@@ -6,35 +6,55 @@ from typing import Any
 
 from fluximport.formats import limits
 from fluximport.formats.reading import Refusal, cut_short, errors_about
-from fluximport.tensors import FileStorage, Storage
+from fluximport.tensors import Checksum, FilePlace, Storage
 
 
 class Window(Storage):
     """A run of another storage's bytes.
 
     `start` may be a function, called on first use. A record's own header is then checked when the record is
-    read, and opening a file costs no request per tensor.
+    read, and opening a file costs no request per tensor. A `checksum` hears of every byte that is read.
     """
 
-    def __init__(self, parent: Storage, start: int | Callable[[], int], size: int) -> None:
+    def __init__(
+        self, parent: Storage, start: int | Callable[[], int], size: int, checksum: Checksum | None = None
+    ) -> None:
         self.name = parent.name
         self.size = size
         self.gap_bytes, self.block_bytes, self.readers = parent.gap_bytes, parent.block_bytes, parent.readers
         self.problem = parent.problem
         self._parent = parent
         self._start = start
+        self._checksum = checksum
 
     def resolve(self) -> Storage:
         parent = self._parent.resolve()
-        return self if parent is self._parent else Window(parent, self._start, self.size)
+        return self if parent is self._parent else Window(parent, self._start, self.size, self._checksum)
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        self._parent.read_into(self._position(offset), buffers)
+        if self._checksum is None or self._checksum.is_intact:
+            self._parent.read_into(self._position(offset), buffers)
+            return
+        for step in self._steps(buffers):
+            self._parent.read_into(self._position(offset), step)
+            self._checksum.add_bytes(offset, step)
+            offset += sum(buffer.nbytes for buffer in step)
 
-    def in_file(self, offset: int) -> tuple[FileStorage, int] | None:
+    def _steps(self, buffers: Sequence[memoryview]) -> list[Sequence[memoryview]]:
+        """Cut a long local read, so that each part is still in the processor's cache when its CRC is computed."""
+        if len(buffers) != 1 or self.is_distant:
+            return [buffers]
+        (buffer,) = buffers
+        return [[buffer[start : start + self.block_bytes]] for start in range(0, buffer.nbytes, self.block_bytes)]
+
+    def in_file(self, offset: int) -> FilePlace | None:
         # The parent comes first, since finding the start in a remote file would cost a request.
-        place = self._parent.in_file(0)
-        return place and (place[0], place[1] + self._position(offset))
+        if self._parent.in_file(0) is None:
+            return None
+        place = self._parent.in_file(self._position(offset))
+        if place is None or self._checksum is None or self._checksum.is_intact:
+            return place
+        return FilePlace(place.file, place.position, self._checksum, offset)
 
     def _position(self, offset: int) -> int:
         start = self._start

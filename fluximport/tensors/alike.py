@@ -9,7 +9,7 @@ from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.copier import Copier
 from fluximport.tensors.copies import Copy
 from fluximport.tensors.lazy import LazyTensor
-from fluximport.tensors.storage import FileStorage, MemoryStorage
+from fluximport.tensors.storage import FilePlace, MemoryStorage
 from fluximport.tensors.views import Strided
 from fluximport.tensors.workers import Pending
 
@@ -21,7 +21,7 @@ class Alike(NamedTuple):
     """A window of this layout, even where the lists are empty."""
     keys: list[int]
     windows: list[Strided]
-    places: list[tuple[FileStorage, int] | None]
+    places: list[FilePlace | None]
 
     def part(self, start: int, stop: int) -> "Alike":
         return Alike(self.example, self.keys[start:stop], self.windows[start:stop], self.places[start:stop])

@@ -12,7 +12,7 @@ from fluximport.tensors.copies import SMALL_COPY, Copy, Readable
 from fluximport.tensors.file_batches import FileBatches
 from fluximport.tensors.native import kernel
 from fluximport.tensors.regions import RegionStorage
-from fluximport.tensors.storage import ComputedStorage, FileStorage, Storage
+from fluximport.tensors.storage import ComputedStorage, FilePlace, Storage
 from fluximport.tensors.tiles import ThreadReaders, copy_at_once
 from fluximport.tensors.workers import Pending, Task, Workers
 
@@ -78,9 +78,7 @@ class Copier:
         """Start copies that will be awaited along with many others, so that small ones can share a task."""
         self._start(copies, group, gathers_small=True)
 
-    def add_alike(
-        self, copy_at: Callable[[int], Copy], places: Sequence[tuple[FileStorage, int] | None], group: Pending
-    ) -> None:
+    def add_alike(self, copy_at: Callable[[int], Copy], places: Sequence[FilePlace | None], group: Pending) -> None:
         """Start small copies of one layout, into consecutive rows of an array. `places` has where each begins."""
         for row in self._batches.add_alike(copy_at, places, group):
             self.add([copy_at(row)], group)

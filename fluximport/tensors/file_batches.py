@@ -4,16 +4,17 @@ A thread that came back to Python after each tensor would wait for the interpret
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fluximport.tensors import shapes
 from fluximport.tensors.copies import SMALL_COPY, Copy
 from fluximport.tensors.native import kernel
-from fluximport.tensors.storage import FileStorage
+from fluximport.tensors.storage import FilePlace, FileStorage
 from fluximport.tensors.tiles import ThreadReaders
 from fluximport.tensors.workers import Pending, Workers
 
@@ -29,7 +30,7 @@ class FileBatches:
         self._workers = workers
         self._readers = readers
         self._tilings: dict[tuple[Any, ...], kernel.Tiling | None] = {}
-        self._copies: defaultdict[FileStorage, list[tuple[Copy, int, kernel.Tiling]]] = defaultdict(list)
+        self._copies: defaultdict[FileStorage, list[tuple[Copy, FilePlace, kernel.Tiling]]] = defaultdict(list)
         self._groups: set[Pending] = set()
         self._gathered_bytes = self._submitted_bytes = 0
 
@@ -41,14 +42,15 @@ class FileBatches:
             self._tilings[key] = _tiling(copy) if self._kernel else None
         if (tiling := self._tilings[key]) is None or (place := storage.in_file(offset)) is None:
             return False
-        file, position = place
-        gathered = self._copies[file]
+        if place.checksum and not self._can_checksum(tiling):
+            return False
+        gathered = self._copies[place.file]
         if axis := tiling.axis:
             ordered = copy.in_file_order()
             parts = map(ordered.part, shapes.blocks(ordered.out.shape, axis, ordered.out.shape[axis]))
-            gathered += [(part, position + part.offset - offset, tiling) for part in parts]
+            gathered += [(part, _further(place, part.offset - offset), tiling) for part in parts]
         else:
-            gathered.append((copy, position, tiling))
+            gathered.append((copy, place, tiling))
         self._groups.add(group)
         self._gathered_bytes += out.nbytes
         # The first batches are small, so that the threads start at once.
@@ -57,32 +59,34 @@ class FileBatches:
         return True
 
     def add_alike(
-        self, copy_at: Callable[[int], Copy], places: Sequence[tuple[FileStorage, int] | None], group: Pending
+        self, copy_at: Callable[[int], Copy], places: Sequence[FilePlace | None], group: Pending
     ) -> Sequence[int]:
         """Start what the kernel can do of `Copier.add_alike`, and return the rows that are left."""
         first = copy_at(0)
         if self._kernel is None or (tiling := _tiling(first)) is None or tiling.axis:
             return range(len(places))
-        rows_in: defaultdict[FileStorage | None, list[int]] = defaultdict(list)
+        can_checksum = self._can_checksum(tiling)
+        rows_in: defaultdict[FileStorage, dict[int, FilePlace]] = defaultdict(dict)
+        left = []
         for row, place in enumerate(places):
-            rows_in[place and place[0]].append(row)
-        positions = np.array([place[1] if place else 0 for place in places])
+            if place is None or (place.checksum and not can_checksum):
+                left.append(row)
+            else:
+                rows_in[place.file][row] = place
         addresses = first.out.ctypes.data + first.out.nbytes * np.arange(len(places), dtype=np.uint64)
-        for file, rows in rows_in.items():
-            if file is not None:
-                copy_in_file = partial(_copy_among, copy_at, rows)
-                batch = kernel.Batch(self._kernel, positions[rows], addresses[rows], [tiling], copy_in_file)
-                self._submit(file, batch, [group])
-        return rows_in[None]
+        for in_file in rows_in.values():
+            rows = list(in_file)
+            copy_in_file = partial(_copy_among, copy_at, rows)
+            sizes = [first.out.size * first.stored.itemsize] * len(rows)
+            self._submit(list(in_file.values()), sizes, addresses[rows], [tiling], copy_in_file, [group])
+        return left
 
     def submit(self) -> None:
-        for file, gathered in self._copies.items():
-            assert self._kernel
-            copies, positions, tilings = zip(*gathered, strict=True)
+        for gathered in self._copies.values():
+            copies, places, tilings = zip(*gathered, strict=True)
+            sizes = [copy.out.size * copy.stored.itemsize for copy in copies]
             addresses = [copy.out.ctypes.data for copy in copies]
-            self._submit(
-                file, kernel.Batch(self._kernel, positions, addresses, tilings, copies.__getitem__), self._groups
-            )
+            self._submit(places, sizes, addresses, tilings, copies.__getitem__, self._groups)
         self._submitted_bytes += self._gathered_bytes
         self.drop()
 
@@ -90,9 +94,31 @@ class FileBatches:
         self._copies.clear()
         self._groups, self._gathered_bytes = set(), 0
 
-    def _submit(self, file: FileStorage, batch: kernel.Batch, groups: Collection[Pending]) -> None:
+    def _can_checksum(self, tiling: kernel.Tiling) -> bool:
+        """Whether the kernel can give one CRC for all that a copy reads."""
+        return self._kernel is not None and self._kernel.crc_width > 0 and tiling.is_dense
+
+    def _submit(
+        self,
+        places: Sequence[FilePlace],
+        sizes: Sequence[int],
+        addresses: ArrayLike,
+        tilings: Sequence[kernel.Tiling],
+        copy_at: Callable[[int], Copy],
+        groups: Collection[Pending],
+    ) -> None:
+        """Hand copies from one file to the threads. `sizes` counts the stored bytes of each."""
+        assert self._kernel
+        file = places[0].file
+        checked = {row: (place, sizes[row]) for row, place in enumerate(places) if place.checksum}
+        positions = [place.position for place in places]
+        batch = kernel.Batch(self._kernel, positions, addresses, tilings, copy_at, checked)
         for _ in range(min(file.readers, len(batch))):
-            self._workers.submit(partial(_run, self._readers, file, batch), groups, file.readers)
+            self._workers.submit(partial(_run, self._readers, file, batch, checked), groups, file.readers)
+
+
+def _further(place: FilePlace, distance: int) -> FilePlace:
+    return FilePlace(place.file, place.position + distance, place.checksum, place.record_offset + distance)
 
 
 def _copy_among(copy_at: Callable[[int], Copy], rows: Sequence[int], at: int) -> Copy:
@@ -106,7 +132,14 @@ def _tiling(copy: Copy) -> kernel.Tiling | None:
     return kernel.tiling_of(copy.in_file_order())
 
 
-def _run(readers: ThreadReaders, file: FileStorage, batch: kernel.Batch) -> None:
+def _run(
+    readers: ThreadReaders, file: FileStorage, batch: kernel.Batch, checked: Mapping[int, tuple[FilePlace, int]]
+) -> None:
     with file.descriptor() as descriptor:
         while (declined := batch.run(descriptor, readers.reader.scratch(batch.scratch_bytes))) is not None:
             readers.reader.run(declined.in_file_order(), {})
+    for row, crc in batch.take_crcs():
+        place, size = checked[row]
+        if place.checksum and not place.checksum.add_crc(place.record_offset, size, crc):
+            # Another view has read a part of these bytes. Reading them through the storage reports the rest.
+            readers.reader.run(batch.copy_at(row).in_file_order(), {})

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,22 @@ _MOST_THREADS = 16
 def _usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, _MOST_THREADS)
+
+
+class CrcTaker(Protocol):
+    """What a reader that goes around `Storage.read_into` needs of a `Checksum`."""
+
+    def add_crc(self, offset: int, length: int, crc: int) -> bool: ...
+
+
+class FilePlace(NamedTuple):
+    """Where a byte of a storage lies in a local file."""
+
+    file: "FileStorage"
+    position: int
+    checksum: CrcTaker | None = None
+    """That of the record which holds the byte, if it has yet to be checked. It must hear of what is read."""
+    record_offset: int = 0
 
 
 class Storage(ABC):
@@ -53,8 +69,8 @@ class Storage(ABC):
         self.read_into(offset, [memoryview(buffer)])
         return bytes(buffer)
 
-    def in_file(self, offset: int) -> "tuple[FileStorage, int] | None":
-        """The local file that holds the bytes as they are, if one does, and the position of `offset` in it."""
+    def in_file(self, offset: int) -> FilePlace | None:
+        """Where the byte at `offset` lies, if a local file holds the bytes as they are."""
         return None
 
     def resolve(self) -> "Storage":
@@ -72,8 +88,8 @@ class Storage(ABC):
 class FileStorage(Storage):
     """A whole local file, which the kernel can read for itself."""
 
-    def in_file(self, offset: int) -> "tuple[FileStorage, int]":
-        return self, offset
+    def in_file(self, offset: int) -> FilePlace:
+        return FilePlace(self, offset)
 
     @abstractmethod
     def descriptor(self) -> AbstractContextManager[int]:

@@ -115,7 +115,7 @@ def test_verify_finds_a_flipped_bit(write):
     tensor = torch.randn(100)
     data = bytearray(saved({"w": tensor}))
     data[data.index(tensor.numpy().tobytes()) + 9] ^= 1
-    assert fx.read_state_dict(write(data))["w"].shape == (100,)
+    assert fx.read_state_dict(write(data), verify=False)["w"].shape == (100,)
     with pytest.raises(fx.CheckpointError, match="data/0 fails its CRC check"):
         fx.open_checkpoint(write(data), verify=True)
     assert fx.read_state_dict(write(without_crcs(bytes(data))), verify=True)["w"].shape == (100,)

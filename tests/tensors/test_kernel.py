@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -186,6 +187,17 @@ def test_each_tensor_of_a_batch_is_whole_once_it_is_awaited(native, threads, bat
         for at in [35, *rng.permutation(35)]:
             started[at].wait()
             assert outs[at].tobytes() == expected[at].tobytes()
+
+
+@pytest.mark.parametrize("width", [0, 16, 32, 64])
+def test_the_crc_equals_zlibs(native, width, monkeypatch):
+    if width > native.crc_width:
+        pytest.skip(f"this processor cannot fold {width} bytes at once")
+    monkeypatch.setattr(native, "crc_width", width)
+    rng = np.random.default_rng(0)
+    for length in [*range(1, 800), 1 << 16, 1_000_003]:
+        data, start = memoryview(rng.bytes(length + 3))[3:], int(rng.integers(1 << 32))
+        assert native.crc32(data, start) == zlib.crc32(data, start)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, attribute, unwrap_size
 from fluximport.formats.torch.zip import read_torch_zip
 from fluximport.storage.folder import Folder
-from fluximport.tensors import ComputedStorage, FileStorage, LazyTensor, Storage, Strided, unreadable
+from fluximport.tensors import ComputedStorage, FilePlace, LazyTensor, Storage, Strided, unreadable
 from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
@@ -186,7 +186,7 @@ class _ChunkStorage(Window):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self.resolve().read_into(offset, buffers)
 
-    def in_file(self, offset: int) -> tuple[FileStorage, int] | None:
+    def in_file(self, offset: int) -> FilePlace | None:
         return self.resolve().in_file(offset)
 
 

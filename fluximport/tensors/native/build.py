@@ -12,13 +12,14 @@ import zlib
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-SOURCE = FOLDER / "kernel.c"
+SOURCES = [FOLDER / "kernel.c", FOLDER / "crc.c"]
 VARIANTS = {"baseline": [], "avx2": ["-mavx2"]}
 
 
 def library_name(variant: str) -> str:
     """It holds a checksum of the source, so that a library built from an older one is never loaded."""
-    return f"kernel-{variant}-{zlib.crc32(SOURCE.read_bytes()):08x}.so"
+    text = b"".join(source.read_bytes() for source in SOURCES)
+    return f"kernel-{variant}-{zlib.crc32(text):08x}.so"
 
 
 def build(folder: Path = FOLDER) -> list[Path]:
@@ -32,7 +33,7 @@ def build(folder: Path = FOLDER) -> list[Path]:
         if not library.exists():
             command = [*compiler, *flags, "-std=gnu11", "-O3", "-fPIC", "-shared", *VARIANTS[variant]]
             try:
-                subprocess.run([*command, str(SOURCE), "-o", str(library)], check=True)
+                subprocess.run([*command, *map(str, SOURCES), "-o", str(library)], check=True)
             except (OSError, subprocess.CalledProcessError) as error:
                 print(f"fluximport's {variant} kernel was not built, so copies are slower: {error}", file=sys.stderr)
                 break

@@ -407,8 +407,15 @@ typedef struct {
     const Tiling *tiling;
 } FileCopy;
 
-/* A read that falls short declines the copy. */
-static int copy_from_file(int descriptor, Byte *scratch, FileCopy job) {
+/* These are in crc.c. */
+int crc_width(void);
+uint32_t extend_crc(uint32_t crc, const Byte *data, Index length, int width);
+
+/* This matches `_CRC_WANTED` in kernel.py. */
+enum { CRC_WANTED = -2 };
+
+/* A read that falls short declines the copy. Unless `crc` is null, it is extended by each tile that is read. */
+static int copy_from_file(int descriptor, Byte *scratch, FileCopy job, uint32_t *crc) {
     const Tiling *tiling = job.tiling;
     const Index ndim = tiling->ndim, axis = tiling->axis, *layout = tiling->layout;
     Index tile[3 * MOST_AXES];
@@ -419,6 +426,7 @@ static int copy_from_file(int descriptor, Byte *scratch, FileCopy job) {
         tile[axis] = smaller(tiling->count, layout[axis] - start);
         Index length = (tile[axis] - 1) * from_stride + tiling->span;
         if (pread(descriptor, scratch, (size_t)length, job.position + start * from_stride) != length) return DECLINED;
+        if (crc) *crc = extend_crc(*crc, scratch, length, crc_width());
         Byte *to = job.to + start * to_stride;
         if (copy(to, scratch, ndim, tile, tiling->size, tiling->from_type, tiling->to_type)) return DECLINED;
     }
@@ -427,11 +435,15 @@ static int copy_from_file(int descriptor, Byte *scratch, FileCopy job) {
 
 /* Take copies until none is left, and return -1, or until one is declined, and return its index.
  *
- * Several threads may share `taken`. Each has its own `scratch`, which holds any tile.
+ * Several threads may share `taken`. Each has its own `scratch`, which holds any tile. Where a copy's entry in `crcs`
+ * is CRC_WANTED, the CRC of its bytes replaces that once the copy is done.
  */
-Index run_batch(int descriptor, Byte *scratch, const FileCopy *copies, Index count, Index *taken) {
+Index run_batch(int descriptor, Byte *scratch, const FileCopy *copies, Index count, Index *taken, Index *crcs) {
     for (Index at; (at = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < count;) {
-        if (copy_from_file(descriptor, scratch, copies[at])) return at;
+        uint32_t crc = 0;
+        int is_wanted = crcs[at] == CRC_WANTED;
+        if (copy_from_file(descriptor, scratch, copies[at], is_wanted ? &crc : NULL)) return at;
+        if (is_wanted) __atomic_store_n(&crcs[at], (Index)crc, __ATOMIC_RELEASE);
     }
     return -1;
 }

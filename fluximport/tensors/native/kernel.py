@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from fluximport.tensors.copies import Copy
 from fluximport.tensors.native.build import FOLDER, library_name
 
 _FLOATS = {"float32": 1, "bfloat16": 2, "float16": 3}
+# What stands in the place of a copy's CRC, which is never negative, while there is none.
+_NO_CRC, _CRC_WANTED = -1, -2
 
 
 class Kernel:
@@ -26,7 +29,12 @@ class Kernel:
         self._copy.argtypes = [pointer, pointer, number, pointer, number, number, number]
         self._look_up.argtypes = [pointer] * 5 + [index, index, number, number]
         self.run_batch = library.run_batch
-        self.run_batch.argtypes, self.run_batch.restype = [number, pointer, pointer, index, pointer], index
+        self.run_batch.argtypes, self.run_batch.restype = [number, pointer, pointer, index, pointer, pointer], index
+        self.crc_width: int = library.crc_width()
+        """The bytes in the vectors with which it computes a CRC. At 0 it is slower than zlib."""
+        self._extend_crc = library.extend_crc
+        self._extend_crc.argtypes = [ctypes.c_uint32, pointer, index, number]
+        self._extend_crc.restype = ctypes.c_uint32
         self._fault_in = library.fault_in
         self._fault_in.argtypes = [pointer, index]
         self._look_up.restype = self._fault_in.restype = None
@@ -40,6 +48,10 @@ class Kernel:
             return False
         layout = struct.pack(f"{3 * out.ndim}q", *out.shape, *out.strides, *values.strides)
         return not self._copy(out.ctypes.data, values.ctypes.data, out.ndim, layout, out.itemsize, *types)
+
+    def crc32(self, data: memoryview, crc: int = 0) -> int:
+        address = np.frombuffer(data, np.uint8).ctypes.data
+        return int(self._extend_crc(crc, address, data.nbytes, self.crc_width))
 
     def fault_in(self, data: NDArray[np.uint8]) -> None:
         self._fault_in(data.ctypes.data, data.size)
@@ -61,6 +73,8 @@ class Tiling(NamedTuple):
     tile_bytes: int
     fields: "ctypes.Array[ctypes.c_int64]"
     """Those of `Tiling` in kernel.c."""
+    is_dense: bool
+    """Whether the tiles follow each other in the file, with no gap and no overlap."""
 
 
 def tiling_of(copy: Copy) -> Tiling | None:
@@ -72,14 +86,16 @@ def tiling_of(copy: Copy) -> Tiling | None:
     count, span = min(count, out.shape[axis]), copy.fetched_bytes(axis + 1)
     layout = (*(1,) * axis, *out.shape[axis:], *out.strides, *copy.strides)
     fields = (axis, count, span, out.ndim, out.itemsize, *types, *layout)
-    return Tiling(axis, (count - 1) * copy.strides[axis] + span, (ctypes.c_int64 * len(fields))(*fields))
+    tile_bytes = (count - 1) * copy.strides[axis] + span
+    return Tiling(axis, tile_bytes, (ctypes.c_int64 * len(fields))(*fields), copy.is_dense())
 
 
 class Batch:
     """Copies from one file, which several threads take in turn.
 
     Each has a position in the file, an address to fill, and a tiling, unless one serves all. `copy_at` gives any of
-    them as a `Copy`, and so keeps alive the memory that the kernel writes to.
+    them as a `Copy`, and so keeps alive the memory that the kernel writes to. For the copies that `crc_rows`
+    lists, whose tilings must be dense, the kernel also computes a CRC.
     """
 
     def __init__(
@@ -89,11 +105,15 @@ class Batch:
         addresses: ArrayLike,
         tilings: Sequence[Tiling],
         copy_at: Callable[[int], Copy],
+        crc_rows: Iterable[int],
     ) -> None:
-        self._kernel, self._tilings, self._copy_at = kernel, tilings, copy_at
+        self._kernel, self._tilings, self.copy_at = kernel, tilings, copy_at
         columns = positions, addresses, [ctypes.addressof(tiling.fields) for tiling in tilings]
         self._table = np.stack(np.broadcast_arrays(*(np.array(column, np.uint64) for column in columns)), axis=1)
         self._taken = ctypes.c_int64()
+        self._crcs = np.full(len(self._table), _NO_CRC, np.int64)
+        self._crcs[list(crc_rows)] = _CRC_WANTED
+        self._taking_crcs = threading.Lock()
         self.scratch_bytes = max(tiling.tile_bytes for tiling in tilings)
 
     def __len__(self) -> int:
@@ -103,8 +123,16 @@ class Batch:
         """Copy until none is left, or return one that is declined: as by `Kernel.copy`, or for a short read."""
         assert scratch.size >= self.scratch_bytes
         table = self._table.ctypes.data, len(self._table), ctypes.byref(self._taken)
-        at: int = self._kernel.run_batch(descriptor, scratch.ctypes.data, *table)
-        return None if at < 0 else self._copy_at(at)
+        at: int = self._kernel.run_batch(descriptor, scratch.ctypes.data, *table, self._crcs.ctypes.data)
+        return None if at < 0 else self.copy_at(at)
+
+    def take_crcs(self) -> list[tuple[int, int]]:
+        """The row and the CRC of each copy that has been done since the last call, by any thread."""
+        with self._taking_crcs:
+            rows = np.flatnonzero(self._crcs >= 0)
+            crcs = self._crcs[rows]
+            self._crcs[rows] = _NO_CRC
+        return list(zip(rows.tolist(), crcs.tolist(), strict=True))
 
 
 @cache
