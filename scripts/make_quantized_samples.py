@@ -58,19 +58,25 @@ def compressed_tensors(name: str, modules: dict[str, torch.nn.Module], groups: l
     save(name, config.model_dump(mode="json") | {"quantization_status": "compressed"}, stored, dense)
 
 
-def gptq_layer_class() -> Any:
+def gptq_layer_class(file: str) -> Any:
     """The package itself does not import beside a recent transformers, but this file of it does."""
     spec = importlib.util.find_spec("auto_gptq")
     assert spec is not None and spec.origin is not None
-    return runpy.run_path(str(Path(spec.origin).parent / "nn_modules/qlinear/qlinear_cuda.py"))["QuantLinear"]
+    return runpy.run_path(str(Path(spec.origin).parent / "nn_modules/qlinear" / file))["QuantLinear"]
 
 
 def gptq(name: str, bits: int, group_size: int, *, desc_act: bool = False) -> None:
     inputs, outputs = 160, 32
-    layer = gptq_layer_class()(bits, group_size, inputs, outputs, bias=False)
+    # The library's default layer wraps a zero point of 0, but takes neither reordered nor partial groups.
+    is_plain = not desc_act and inputs % group_size == 0
+    layer_class = gptq_layer_class("qlinear_cuda_old.py" if is_plain else "qlinear_cuda.py")
+    layer = layer_class(bits, group_size, inputs, outputs, bias=False)
     groups = layer.g_idx[torch.randperm(inputs)] if desc_act else layer.g_idx
     scales = (0.1 + torch.rand(outputs, len(layer.scales))).bfloat16().float()
-    zeros = torch.randint(1, (1 << bits) + 1, scales.shape).float()
+    zeros = torch.randint(1, 1 << bits, scales.shape).float()
+    if is_plain:
+        # Packing a zero of 0 overwrites the fields above it, so only the last of a word can have one.
+        zeros[-1] = 0
     linear = torch.nn.Linear(inputs, outputs, bias=False)
     linear.weight.data = (torch.randint(0, 1 << bits, (outputs, inputs)) - zeros[:, groups]) * scales[:, groups]
     layer.pack(linear, scales, zeros, groups)
@@ -133,6 +139,7 @@ def main() -> None:
     ]
     compressed_tensors("ct_mixed", modules | {"embed": torch.nn.Embedding(9, 10)}, groups, ["lm_head", "re:rout.*"])
     gptq("gptq_int2_partial_group", 2, 64)
+    gptq("gptq_int4_zero_of_zero", 4, 32)
     gptq("gptq_int4_one_group", 4, -1, desc_act=True)
     gptq("gptq_int8_desc_act", 8, 64, desc_act=True)
     bitsandbytes("bnb_nf4_odd")

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -309,3 +310,23 @@ def test_the_scale_of_an_activation_is_dropped_and_dense_tensors_keep_their_dtyp
     read = fx.read_state_dict(folder, dequantize="float32")
     assert read.pop("dense").dtype == np.float16
     assert_close(read, expected(folder))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("quantizer", [None, ["optimum:1.24.0", "auto_gptq:0.7.1"], ["gptqmodel:5.0.0"], "gptqmodel:1"])
+def test_gptq_zero_points_of_every_value(bits, quantizer, tmp_path):
+    def packed(values):
+        fields = values.reshape(len(values), -1, 32 // bits).astype(np.uint32)
+        return (fields << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+
+    rng, top = np.random.default_rng(0), 2**bits - 1
+    codes, scales = rng.integers(top + 1, size=(64, 32)), rng.random((2, 32), np.float32)
+    zeros = rng.choice([0, 0, 1, top // 2, top // 2 + 1, top], (2, 32))
+    is_whole_word = "gptqmodel" in str(quantizer)
+    qzeros = packed(zeros) - packed(np.ones_like(zeros)) if is_whole_word else packed((zeros - 1) & top)
+    stored = {"fc.qweight": packed(codes.T).T.copy().view("i4"), "fc.qzeros": qzeros.view("i4"), "fc.scales": scales}
+    safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": False, "meta": {"quantizer": quantizer}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    wanted = (codes - zeros.repeat(32, 0)) * scales.repeat(32, 0)
+    assert_close(fx.read_state_dict(tmp_path, dequantize="float32"), {"fc.weight": wanted.T})
