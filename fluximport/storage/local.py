@@ -3,6 +3,7 @@
 import os
 import stat
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from fluximport.tensors import FileStorage, Storage
 _MOST_HELD_OPEN = 64
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+# The system stamps files from a clock that ticks at least this often.
+_TICK_SECONDS = 0.01
 
 
 class _Descriptor:
@@ -54,8 +57,11 @@ class LocalFile(FileStorage):
         status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(about(self.name, "it is not a regular file"))
+        self._real_path = path.resolve()
         self.size = status.st_size
         self._version = _version(status)
+        self._last_change = status.st_ctime_ns, self._links(status)
+        _wait_for_next_tick(status)
         self._held = descriptor if hold_open else None
         self._closed = False
 
@@ -94,6 +100,21 @@ class LocalFile(FileStorage):
             raise CheckpointError(about(self.name, cause))
         if _version(status) != self._version:
             raise changed_error(self.name)
+        # `cp -p` and `rsync --inplace` set the modification time back, but nothing can set back the change time.
+        # That also moves when the file gains or loses a name, which leaves its bytes alone.
+        known_time, known_links = self._last_change
+        if status.st_ctime_ns > known_time:
+            links = self._links(status)
+            if links == known_links:
+                raise changed_error(self.name)
+            self._last_change = status.st_ctime_ns, links
+
+    def _links(self, status: os.stat_result) -> tuple[int, int | None]:
+        """How many names the file has, and which inode now has the name that it was opened by."""
+        try:
+            return status.st_nlink, self._real_path.lstat().st_ino
+        except OSError:
+            return status.st_nlink, None
 
     def is_replaced(self) -> bool:
         """Whether the path now leads to another file. A descriptor that is held goes on reading the old one."""
@@ -109,6 +130,12 @@ class LocalFile(FileStorage):
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _wait_for_next_tick(status: os.stat_result) -> None:
+    """A file that was just copied with its date could be overwritten likewise within one tick, and look the same."""
+    if status.st_ctime - status.st_mtime > 1 and 0 <= (age := time.time() - status.st_ctime) < 2 * _TICK_SECONDS:
+        time.sleep(2 * _TICK_SECONDS - age)
 
 
 def _after(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
@@ -133,7 +160,7 @@ class LocalFolder(Folder):
 
     def members(self) -> list[str]:
         try:
-            return [path.name for path in self._path.iterdir() if not path.is_dir()]
+            return [path.name for path in self._path.iterdir() if path.is_file()]
         except FileNotFoundError:
             raise
         except OSError as error:

@@ -1,8 +1,11 @@
 import gc
 import os
+import shutil
+import time
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import fluximport as fx
@@ -40,6 +43,31 @@ def test_a_file_rewritten_while_open_is_an_error(write):
         path.write_bytes(saved({"w": torch.zeros(2)}))
         with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
             np.asarray(checkpoint["w"])
+
+
+@pytest.mark.parametrize("is_linked_first", [False, True])
+def test_a_rewrite_that_keeps_the_size_and_the_date_is_an_error(write, is_linked_first):
+    old, new = (write(safetensors.torch.save({"w": torch.full((9,), value)})) for value in (1.0, 2.0))
+    for path in (old, new):
+        os.utime(path, (1e9, 1e9))
+    with fx.open_checkpoint(old) as checkpoint:
+        if is_linked_first:
+            os.link(old, f"{old}.backup")
+        assert checkpoint["w"][0] == 1
+        time.sleep(0.02 * is_linked_first)
+        shutil.copy2(new, old)
+        with pytest.raises(fx.CheckpointError, match="changed after it was opened"):
+            np.asarray(checkpoint["w"])
+
+
+def test_a_file_stays_readable_while_its_names_change(write):
+    path, other = write(saved({"w": torch.ones(2)})), write(saved({"w": torch.zeros(2)}))
+    os.utime(path, (0, 0))
+    steps = [(os.link, path, f"{path}.a"), (os.replace, other, path), (os.unlink, f"{path}.a")]
+    with fx.open_checkpoint(path) as checkpoint:
+        for function, *arguments in steps:
+            function(*arguments)
+            assert np.asarray(checkpoint["w"]).tolist() == [1, 1]
 
 
 def test_a_tensor_outlives_its_checkpoint_and_its_file(write):
