@@ -1,7 +1,6 @@
 """The JSON files that lie beside the weights, and typed access to their values."""
 
 import json
-import re
 import sys
 from collections.abc import Collection, Mapping
 from contextlib import closing
@@ -86,13 +85,6 @@ class Settings:
         if not isinstance(value := self.get(key, {}), dict):
             raise self.refusal(key, "not an object")
         return Settings(value, f"{self.where}{key}.")
-
-    def expression(self, key: str, text: str) -> re.Pattern[str]:
-        """Compile a regular expression that was found under `key`."""
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError) as error:
-            raise Refusal(f"{self.where}{key} holds a bad regular expression, {text!r} ({error})") from None
 
 
 def _is_size(value: object) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fluximport.checkpoint.adapters.adapter import Adapter, Replacement, Update, rank_of
+from fluximport.checkpoint.expressions import Expressions
 from fluximport.checkpoint.settings import Settings
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
@@ -51,8 +52,10 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]) -> A
             if adapter.replacements.setdefault(name, Replacement(label, tensor, is_saved)).label != label:
                 raise Refusal(f"{label} is in the adapter under two names")
     adapter.replacements |= copies
+    ranks = _ByModule(settings, "rank_pattern", "r")
+    alphas = _ByModule(settings, "alpha_pattern", "lora_alpha")
     for module, factors in modules.items():
-        adapter.updates[f"{module}.weight"] = _update(module, factors, settings)
+        adapter.updates[f"{module}.weight"] = _update(module, factors, settings, ranks, alphas)
     return adapter
 
 
@@ -71,7 +74,24 @@ def _check_options(settings: Settings) -> None:
             raise settings.refusal(key, "and that option is not supported. If it leaves the weights alone, remove it.")
 
 
-def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> Update:
+class _ByModule:
+    """A setting, such as the rank, that patterns of module names may override."""
+
+    def __init__(self, settings: Settings, patterns: str, default: str) -> None:
+        self._default = settings, default
+        self._section = settings.section(patterns)
+        self._keys = list(self._section.values)
+        self._expressions = Expressions(settings.where + patterns, [rf"(.*\.)?({key})$" for key in self._keys])
+
+    def find(self, module: str) -> tuple[Settings, str]:
+        """Where a module's value is: under the first pattern that matches the end of its name, or the default."""
+        index = self._expressions.first_match(module)
+        return self._default if index is None else (self._section, self._keys[index])
+
+
+def _update(
+    module: str, factors: dict[str, LazyTensor], settings: Settings, ranks: _ByModule, alphas: _ByModule
+) -> Update:
     is_embedding = any(role.startswith("lora_embedding") for role in factors)
     roles = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
     roles += ["lora_magnitude_vector"] * settings.flag("use_dora")
@@ -80,26 +100,15 @@ def _update(module: str, factors: dict[str, LazyTensor], settings: Settings) -> 
         raise Refusal(f"{module}.{role} {fault}")
     down, up, magnitude = factors[roles[0]], factors[roles[1]], factors.get("lora_magnitude_vector")
     rank = rank_of(module, down, up)
-    ranks, key = _setting_for(module, settings, "rank_pattern", "r")
-    if ranks.size(key) != rank:
-        raise ranks.refusal(key, f"but the factors of {module} have rank {rank}")
+    section, key = ranks.find(module)
+    if section.size(key) != rank:
+        raise section.refusal(key, f"but the factors of {module} have rank {rank}")
     if magnitude is not None and (magnitude.size != up.shape[0] or not is_floating(magnitude.dtype)):
         raise Refusal(f"{module}.lora_magnitude_vector is not {up.shape[0]} floats")
-    alphas, key = _setting_for(module, settings, "alpha_pattern", "lora_alpha")
-    scale = alphas.number(key) / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
+    section, key = alphas.find(module)
+    scale = section.number(key) / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
     is_transposed = is_embedding or (settings.flag("fan_in_fan_out") and down.ndim == 2)
     return Update(module, down, up, scale, is_transposed, is_embedding, magnitude)
-
-
-def _setting_for(module: str, settings: Settings, patterns: str, default: str) -> tuple[Settings, str]:
-    """Where a module's rank or alpha is: under the first pattern that matches the end of its name, or the default."""
-    section = settings.section(patterns)
-    if not section.values:
-        return settings, default
-    for key in section.values:
-        if settings.expression(patterns, rf"(.*\.)?({key})$").match(module):
-            return section, key
-    return settings, default
 
 
 def _holders(name: str) -> list[str]:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from fluximport.checkpoint.expressions import Expressions
 from fluximport.checkpoint.quantized.packed import Packed, count_tiles
 from fluximport.checkpoint.quantized.stored import FLOAT8, SCALES, StoredWeight
 from fluximport.checkpoint.quantized.weight import (
@@ -19,6 +20,7 @@ from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, regionwise
 from fluximport.text import format_shape, listing
 
+_EXPRESSION = "re:"
 # The widths that each format holds, by type.
 _FORMATS: dict[str, dict[str, list[int]]] = {
     "float-quantized": {"float": [8]},
@@ -47,20 +49,22 @@ class CompressedTensors:
         if not by_target:
             raise Refusal(f"{settings.where}config_groups quantizes no weights")
         # As in the library, a module's own name comes first, then expressions, and its class last.
-        ordered = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
-        self._by_name = [(_expression(sections, "targets", target), by_target[target]) for target in ordered]
-        self._by_class = [by_target[target] for target in ordered if re.fullmatch(r"[A-Z]\w*", target)]
-        ignored = settings.names("ignore")
-        self._ignored = [_expression(settings, "ignore", name) for name in ignored if name.startswith("re:")]
+        self._by_name = by_target
+        expressions = sorted(target for target in by_target if target.startswith(_EXPRESSION))
+        self._targets = _expressions(f"{sections.where}targets", expressions)
+        self._by_expression = [by_target[target] for target in expressions]
+        self._by_class = [by_target[target] for target in sorted(by_target) if re.fullmatch(r"[A-Z]\w*", target)]
+        self._ignored = _expressions(f"{settings.where}ignore", settings.names("ignore"))
         kinds = dict.fromkeys(group.description for group in by_target.values())
         self.description = next(iter(kinds)) if len(kinds) == 1 else f"compressed-tensors, in {len(kinds)} schemes"
 
     def weight(self, stored: StoredWeight) -> QuantizedWeight:
-        if any(expression.match(stored.module) for expression in self._ignored):
+        if self._ignored.first_match(stored.module) is not None:
             raise Refusal(f"the config lists {stored.module} under ignore, and yet it is quantized")
-        for expression, group in self._by_name:
-            if expression.match(stored.module):
-                return group.weight(stored)
+        if stored.module in self._by_name:
+            return self._by_name[stored.module].weight(stored)
+        if (index := self._targets.first_match(stored.module)) is not None:
+            return self._by_expression[index].weight(stored)
         # A file does not record a module's class, so the tensors must settle which group it is in.
         fits, refusals = {}, []
         for group in self._by_class:
@@ -75,8 +79,9 @@ class CompressedTensors:
         return next(iter(fits.values()))
 
 
-def _expression(settings: Settings, key: str, target: str) -> re.Pattern[str]:
-    return settings.expression(key, target[3:] if target.startswith("re:") else re.escape(target) + r"\Z")
+def _expressions(where: str, entries: list[str]) -> Expressions:
+    """Those of a list's entries that are regular expressions. The others name a module or a class."""
+    return Expressions(where, [entry.removeprefix(_EXPRESSION) for entry in entries if entry.startswith(_EXPRESSION)])
 
 
 class _Group:
