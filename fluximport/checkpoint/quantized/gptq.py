@@ -58,11 +58,14 @@ class Gptq(_Grouped):
         """
         words = stored.view(np.uint32)
         ones = np.uint32(0xFFFFFFFF // ((1 << self._bits) - 1))
+        zeros: NDArray[Any]
         if self._has_borrowed:
-            return (words + ones).view(stored.dtype)
-        # With each field's top bit set aside, no carry can leave the field.
-        top_bits = ones << (self._bits - 1)
-        return (((words & ~top_bits) + ones) ^ (words & top_bits)).view(stored.dtype)
+            zeros = words + ones
+        else:
+            # With each field's top bit set aside, no carry can leave the field.
+            top_bits = ones << (self._bits - 1)
+            zeros = ((words & ~top_bits) + ones) ^ (words & top_bits)
+        return zeros.view(stored.dtype)
 
     def weight(self, stored: StoredWeight) -> QuantizedWeight:
         stored.allow("qweight", "qzeros", "scales", "g_idx")
