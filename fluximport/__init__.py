@@ -46,6 +46,7 @@ _NAMES_BY_MODULE = {
     "rules.tensor_edit": ["edit"],
     "saving": ["save_params"],
     "targets": ["blueprint"],
+    "verification": ["Verdict", "verify_rules"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
@@ -111,6 +112,8 @@ if TYPE_CHECKING:
     from fluximport.rules.tensor_edit import edit as edit
     from fluximport.saving import save_params as save_params
     from fluximport.targets import blueprint as blueprint
+    from fluximport.verification import Verdict as Verdict
+    from fluximport.verification import verify_rules as verify_rules
 else:
     __all__ = sorted(_MODULE_OF)
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from fluximport import __version__
-from fluximport.cli import convert, diff, discover, draft, export, inspect, options
+from fluximport.cli import convert, diff, discover, draft, export, inspect, options, verify
 from fluximport.dependencies import explaining_imports
 from fluximport.errors import FluxImportError
 from fluximport.text import printable
@@ -15,6 +15,7 @@ _COMMANDS = {
     "inspect": inspect,
     "draft": draft,
     "discover": discover,
+    "verify": verify,
     "convert": convert,
     "export": export,
     "diff": diff,

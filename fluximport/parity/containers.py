@@ -52,7 +52,12 @@ def named_tuple(fields: Mapping[Key, Any]) -> tuple[Any, ...]:
     return kind(*fields.values())
 
 
-def as_plain(node: Any, convert: Callable[[str, Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+def as_plain(
+    node: Any,
+    convert: Callable[[str, Any], Any],
+    is_leaf: Callable[[Any], bool],
+    entries_of: Callable[[Any], Mapping[Key, Any]],
+) -> Any:
     """Rebuild `node` in plain containers, with `convert(place, leaf)` for each leaf.
 
     Whatever holds no leaf, such as a text or a function, becomes None, or is left out if it has a name.
@@ -64,7 +69,7 @@ def as_plain(node: Any, convert: Callable[[str, Any], Any], is_leaf: Callable[[A
         if id(node) in parents:
             return None
         children = {
-            key: rebuild(child, join(place, str(key)), (*parents, id(node))) for key, child in _entries(node).items()
+            key: rebuild(child, join(place, str(key)), (*parents, id(node))) for key, child in entries_of(node).items()
         }
         if isinstance(node, list):
             return list(children.values())
@@ -75,7 +80,8 @@ def as_plain(node: Any, convert: Callable[[str, Any], Any], is_leaf: Callable[[A
     return rebuild(node, "", ())
 
 
-def _entries(node: Any) -> dict[Key, Any]:
+def entries_in(node: Any) -> dict[Key, Any]:
+    """What any container or object holds."""
     if isinstance(node, Mapping):
         return {key if isinstance(key, int) else str(key): child for key, child in node.items()}
     if isinstance(node, list | tuple):

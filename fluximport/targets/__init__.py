@@ -16,6 +16,8 @@ __all__ = ["Blueprint", "Target", "blueprint", "target_of"]
 
 def target_of(like: Any, mesh: Mesh | None = None) -> Target:
     """Understand any form of `like`. `mesh` is the one to build an annotated model under."""
+    if isinstance(like, Target):
+        return like
     if is_linen(like, "Module"):
         raise RuleError(
             "a linen module has no shapes until it is called: pass like=fx.blueprint(module, example_input)"

@@ -32,6 +32,8 @@ class Pair:
     b: Array
     output: Match | None
     """None if the shapes do not line up."""
+    port: str = "Flax"
+    """What a hint calls the second side."""
 
     @cached_property
     def input(self) -> Match | None:

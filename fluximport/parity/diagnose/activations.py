@@ -50,11 +50,13 @@ def function_between(earlier: Sequence[Array], result: Array) -> str | None:
     return best if errors[best] <= default_rtol(result.dtype) / 5 and 4 * errors[best] < errors[second] else None
 
 
-def explain(ours: str, theirs: str) -> str:
+def explain(ours: str, theirs: str, port: str = "Flax") -> str:
+    """`ours` is PyTorch's function, and `theirs` that of the `port`."""
     if ours.startswith("gelu") and theirs.startswith("gelu"):
         forms = ("exact", "tanh") if "False" in ours else ("tanh", "exact")
-        default = ", which is Flax's default" if "True" in theirs else ""
-        return f"PyTorch applies the {forms[0]} GELU here, and Flax the {forms[1]} form{default}. Use {ours}."
+        default = f", which is {port}'s default" if "True" in theirs else ""
+        return f"PyTorch applies the {forms[0]} GELU here, and {port} the {forms[1]} form{default}. Use {ours}."
     if ours == "x":
-        return f"Flax applies {theirs} here, and PyTorch no activation function. Remove it."
-    return f"PyTorch applies {ours} here, and Flax {'no activation function' if theirs == 'x' else theirs}. Use {ours}."
+        return f"{port} applies {theirs} here, and PyTorch no activation function. Remove it."
+    applied = "no activation function" if theirs == "x" else theirs
+    return f"PyTorch applies {ours} here, and {port} {applied}. Use {ours}."

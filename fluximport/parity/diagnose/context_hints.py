@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fluximport.parity.align.pairs import NEARBY, Pair
 from fluximport.parity.closeness import is_reordered
+from fluximport.parity.diagnose.layer_hints import about_attention
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.patterns import prefixes
 from fluximport.rules.layers.attention import PROJECTIONS
@@ -72,8 +73,7 @@ def _attention(pairs: Sequence[Pair], follows: bool, context: Context) -> str | 
             return (
                 f"The rules send {link.a} to {link.b}, so two projections are swapped. Check the order of their names."
             )
-    count = f" (PyTorch has {ours})" if ours else ""
-    return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
+    return about_attention(ours)
 
 
 def _with_parents(*modules: str) -> list[str]:

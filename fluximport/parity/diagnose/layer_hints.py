@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fluximport.parity.align.pairs import Pair
-from fluximport.parity.closeness import default_rtol, is_reordered, line_up, rounding_of
+from fluximport.parity.closeness import Match, default_rtol, is_reordered, line_up, rounding_of
 from fluximport.parity.diagnose import activations
 from fluximport.parity.recording import Array, Call, Module, Recording
 from fluximport.tensors import widened
@@ -51,14 +51,43 @@ def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
     if theirs.is_training:
         flag = "use_running_average" if "Norm" in theirs.kind else "deterministic"
         return f"The Flax {theirs.kind} is in training mode. Pass {flag}=True, or call model.eval() in NNX."
-    if ours.is_training and any(word in ours.kind for word in ("BatchNorm", "Dropout")):
-        return f"The PyTorch {ours.kind} is in training mode. Call model.eval() before recording."
+    if hint := about_training(ours):
+        return hint
+    if ours.is_convolution and (hint := _precision(pair)):
+        return _bias(pair) or hint
+    return _swapped(pair, nearby) or about_values(pair) or _other(pair)
+
+
+def about_training(module: Module) -> str | None:
+    """A hint if a PyTorch module ran in training mode, and is one that this changes."""
+    if module.is_training and any(word in module.kind for word in ("BatchNorm", "Dropout")):
+        return f"The PyTorch {module.kind} is in training mode. Call model.eval() before recording."
+    return None
+
+
+def about_values(pair: Pair) -> str | None:
+    """What a layer's input, output and settings show of why it differs."""
     if pair.output is None:
         return _window(pair) or "The shapes differ. Check the layer's sizes, and the axes that it works on."
     if not np.isfinite(pair.output.error.absolute):
         return "There is a NaN or an infinity. Look for an overflow, a negative variance, or a fully masked row."
-    proven = _swapped(pair, nearby) or _transposed(pair) or about_epsilon(pair) or _bias(pair)
-    return proven or _window(pair) or _other(pair)
+    return _transposed(pair) or about_epsilon(pair) or _bias(pair) or about_factor(pair.output) or _window(pair)
+
+
+def about_factor(match: Match) -> str | None:
+    """A hint if one side's values are the other's times one number."""
+    a, b = (np.real(widened(array)).ravel() for array in (match.a, match.b))
+    if a.size < 2 or not a.any() or not b.any():
+        return None
+    factor = float(a @ b / (b @ b))
+    if not np.abs(a - factor * b).max() < 0.01 * np.abs(a - b).max():
+        return None
+    return f"PyTorch's values are {factor:.5g} times those of the port, so a scale is missing or wrong."
+
+
+def about_attention(heads: int | None) -> str:
+    count = f" (PyTorch has {heads})" if heads else ""
+    return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
 
 
 def about_input(pair: Pair, a: Recording) -> str | None:
@@ -73,8 +102,9 @@ def about_input(pair: Pair, a: Recording) -> str | None:
     maker = _maker(pair.a_call, a)
     if maker and "Pool" in (module := a.module(maker.module)).kind and module.window:
         return (
-            f"In PyTorch the input comes from {maker.label}, a {module.kind} with {_settings(module)}. Give the Flax "
-            "pool that stride and explicit padding: its default stride is 1, and SAME pads unevenly under a stride."
+            f"In PyTorch the input comes from {maker.label}, a {module.kind} with {_settings(module)}. Give the "
+            f"{pair.port} pool that stride and explicit padding: Flax's default stride is 1, "
+            "and SAME pads unevenly under a stride."
         )
     return f"In PyTorch the input comes from {maker.label} ({a.module(maker.module).kind})." if maker else None
 
@@ -95,7 +125,7 @@ def _window(pair: Pair) -> str | None:
     ours, theirs = pair.a_module, pair.b_module
     if not ours.is_convolution or not theirs.window:
         return None
-    settings = f"PyTorch has {_settings(ours)}; Flax has {_settings(theirs)}."
+    settings = f"PyTorch has {_settings(ours)}; {pair.port} has {_settings(theirs)}."
     if "Transpose" in ours.kind:
         padding = "Flax's padding on each side is dilation * (kernel - 1) - PyTorch's padding."
         flip = "The kernel may be unflipped: import it with fx.conv_transpose, and the layer's own transpose_kernel."
@@ -106,7 +136,7 @@ def _window(pair: Pair) -> str | None:
             "Under a stride, Flax's default SAME padding pads unevenly, and PyTorch pads both sides alike. "
             f"Pass padding={ours.window.get('padding')} to the Flax layer."
         )
-    return _precision(pair) or f"Compare the padding, strides and dilation, then the kernel's axes. {settings}"
+    return f"Compare the padding, strides and dilation, then the kernel's axes. {settings}"
 
 
 def _swapped(pair: Pair, nearby: Sequence[Pair]) -> str | None:
@@ -149,7 +179,10 @@ def _transposed(pair: Pair) -> str | None:
 def about_epsilon(pair: Pair) -> str | None:
     ours, theirs = pair.a_module.epsilon, pair.b_module.epsilon
     if epsilons_differ(pair):
-        return f"The epsilon is {ours:g} in PyTorch and {theirs:g} in Flax. Pass epsilon={ours:g} to the Flax layer."
+        port = pair.port
+        return (
+            f"The epsilon is {ours:g} in PyTorch and {theirs:g} in {port}. Pass epsilon={ours:g} to the {port} layer."
+        )
     if "Norm" in pair.a_module.kind and None in (ours, theirs):
         wanted = "" if ours is None else f" PyTorch's is {ours:g}."
         return f"Compare the two norms' epsilon, and the axes that they reduce.{wanted}"
@@ -169,10 +202,7 @@ def _bias(pair: Pair) -> str | None:
 def _precision(pair: Pair) -> str | None:
     if pair.output is None or not 1e-4 < pair.output.error.rank < 1e-2 or pair.a.dtype != np.float32:
         return None
-    return (
-        "An error this small suggests reduced precision: weights cast to 16 bits, or TF32 on PyTorch's side. "
-        "Import as float32, and record PyTorch on the CPU."
-    )
+    return "An error this small suggests reduced precision, such as weights cast to 16 bits. Import as float32."
 
 
 def _other(pair: Pair) -> str | None:

@@ -36,3 +36,10 @@ def base_of_frequencies(frequencies: Array) -> float | None:
     if np.abs(logarithms - exponents * log_base).max() > _SLACK:
         return None
     return float(f"{np.exp(log_base):.3g}")
+
+
+def explain(in_pytorch: float, in_port: float) -> str:
+    return (
+        f"The rotary base (rope theta) is {in_pytorch:.10g} in PyTorch and {in_port:.10g} in JAX. "
+        f"Use {in_pytorch:.10g}."
+    )

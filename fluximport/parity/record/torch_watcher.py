@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fluximport.parity.containers import as_plain
+from fluximport.parity.containers import as_plain, entries_in
 from fluximport.parity.record.recorder import Recorder, arrays_in, inputs_in
 from fluximport.parity.record.torch_facts import Constants, FeatureMaps
 from fluximport.parity.record.torch_operations import Operations
@@ -97,9 +97,11 @@ class Watcher:
             is_feature_map = is_tensor and self._maps.channel_axis(value) == 1
             return Output(f"{label}:{place}" if place else label, array, self._reads.mask_of(value), is_feature_map)
 
-        return as_plain(
-            output, convert, lambda node: isinstance(node, torch.Tensor | np.ndarray | np.generic | int | float)
-        )
+        return as_plain(output, convert, _is_array_or_number, entries_in)
 
     def _copy(self, value: Any) -> Array | None:
         return self._recorder.copy(self.operations.widened(value))
+
+
+def _is_array_or_number(node: Any) -> bool:
+    return isinstance(node, torch.Tensor | np.ndarray | np.generic | int | float)

@@ -1,0 +1,156 @@
+"""The first layer at which a JAX program differs from a PyTorch trace, with its lines in the JAX source.
+
+A layer is cleared if its output turns up in the JAX program, or if some later value that depends on it does: a port
+may fuse layers, and never have their outputs. The first layer that is not cleared is the one to look at.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from fluximport.dataflow.graph import Node
+from fluximport.dataflow.source_lines import SourceLine, source_lines
+from fluximport.parity.diagnose.agreement import Agreement, activations_in
+from fluximport.parity.diagnose.program_hints import Evidence, likely_cause
+from fluximport.parity.diagnose.stretch import Stretch, find_stretch
+from fluximport.parity.recording import ROOT, Call, Recording
+from fluximport.text import printable
+
+_MOST_LINES = 12
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a JAX model first differs from PyTorch's.
+
+    Attributes:
+        layer: The PyTorch module's name in the trace, such as `blocks.0.fc`, or `cell#2` for a second call.
+        module: The same without the number of the call.
+        kind: The name of its class.
+        input_agreed: Whether its input was still right.
+        last_agreed: The last layer before it whose output was right.
+        cause: The likely cause, in a sentence or two.
+        lines: The lines of the JAX source that compute what differs. Each prints as `file:number`.
+        called_from: The lines that lead to the first of them, innermost first.
+    """
+
+    layer: str
+    module: str
+    kind: str
+    input_agreed: bool
+    last_agreed: str | None
+    cause: str
+    lines: Sequence[SourceLine]
+    called_from: Sequence[SourceLine]
+
+    def sentences(self) -> Iterator[str]:
+        if self.module == ROOT:
+            where = "The models first differ in the PyTorch model's own code, outside of its layers."
+        else:
+            how = "its input agrees, and its output does not" if self.input_agreed else "its input differs already"
+            where = f"The first layer that differs is {self.layer} ({self.kind}): {how}."
+        yield printable(f"{where} The last that agrees is {self.last_agreed}." if self.last_agreed else where)
+        yield printable(f"Likely cause: {self.cause}")
+        if self.lines:
+            yield "In the JAX source, look at:"
+        for number, line in enumerate(self.lines):
+            yield printable(f"  {line}: {line.text}".removesuffix(": "))
+            if number == 0 and self.called_from:
+                yield printable(f"    called from {', '.join(map(str, self.called_from[:3]))}")
+
+
+def first_difference(
+    recording: Recording,
+    reads: int,
+    program: ClosedJaxpr,
+    leaves: Sequence[Any],
+    leaf_reads: Sequence[int],
+    tolerance: float,
+    altered: Sequence[str],
+) -> Difference | None:
+    """Run a widened program against a trace. There is no answer if the trace holds none of the layers.
+
+    Args:
+        reads: A mask of the tensors behind the outputs that matter. Layers that read others are passed over.
+        leaf_reads: For each leaf, a mask of the tensors that fill it.
+        altered: The checkpoint's tensors whose values are not those of the recorded model.
+    """
+    calls = [call for call in recording.calls if call.module == ROOT or _is_within(call, reads)]
+    if len(calls) < 2 and len(recording.calls) > 1:
+        return None
+    with np.errstate(all="ignore"):
+        agreement = Agreement(calls, program, leaves, tolerance)
+        place = _first_uncleared(calls, agreement)
+        call, agreed = calls[place], [each for each in calls[:place] if _output_agrees(each, agreement)]
+
+        upstream = own = _reads_of(call) & reads
+        for mask in (*call.input_reads, *(_reads_of(each) for each in agreed if each.module != call.module)):
+            own &= ~mask
+        stretch = find_stretch(agreement, leaf_reads, own, upstream)
+        input_agreed = _input_agrees(call, recording, agreement, stretch)
+        evidence = Evidence(recording, call, agreed, input_agreed, own, agreement, stretch, altered)
+        cause, culprits = likely_cause(evidence)
+
+    # Where something is missing at the very end, the place to add it is after the last operation.
+    last = [agreement.graph.makers[value] for value in stretch.entering if value in agreement.graph.makers]
+    nodes = culprits or _suspects(stretch, input_agreed) or last
+    stacks = [stack for node in nodes if (stack := _lines_of(node, agreement))]
+    lines = list(dict.fromkeys(stack[0] for stack in stacks))[:_MOST_LINES]
+    kind, last_agreed = recording.module(call.module).kind, agreed[-1].label if agreed else None
+    return Difference(
+        call.label, call.module, kind, input_agreed, last_agreed, cause, lines, stacks[0][1:] if stacks else []
+    )
+
+
+def _reads_of(call: Call) -> int:
+    union = 0
+    for mask in call.reads.values():
+        union |= mask
+    return union
+
+
+def _is_within(call: Call, reads: int) -> bool:
+    return any(not mask & ~reads for mask in call.reads.values())
+
+
+def _output_agrees(call: Call, agreement: Agreement) -> bool:
+    return any(agreement.twin_of(array) is not None for array in activations_in(call.outputs.values())[:1])
+
+
+def _input_agrees(call: Call, recording: Recording, agreement: Agreement, stretch: Stretch) -> bool:
+    inputs = activations_in(call.inputs)
+    if inputs and agreement.twin_of(inputs[0]) is None:
+        return False
+    # The JAX model may have the right input and then change it. A linear layer does nothing before its product.
+    return not (recording.module(call.module).kind == "Linear" and stretch.layer and stretch.before)
+
+
+def _first_uncleared(calls: Sequence[Call], agreement: Agreement) -> int:
+    """The place of the first call that no value of the JAX program vouches for. At worst it is the model's own."""
+    outputs = {id(array) for call in calls if call.module != ROOT for array in call.outputs.values()}
+    first, cleared = len(calls) - 1, 0
+    for place in reversed(range(len(calls))):
+        call = calls[place]
+        for key, array in call.outputs.items():
+            if agreement.twin_of(array) is not None:
+                cleared |= call.reads.get(key, 0)
+        if activations_in(call.outputs.values()) and not _output_agrees(call, agreement) and _reads_of(call) & ~cleared:
+            first = place
+        for array, mask in zip(call.inputs, call.input_reads, strict=False):
+            # An input that is some layer's output counts at that layer's place.
+            if id(array) not in outputs and agreement.twin_of(array) is not None:
+                cleared |= mask
+    return first
+
+
+def _suspects(stretch: Stretch, input_agreed: bool) -> list[Node]:
+    if stretch.layer and input_agreed:
+        return [*stretch.following, *stretch.layer, *stretch.before]
+    return [*stretch.before, *stretch.following]
+
+
+def _lines_of(node: Node, agreement: Agreement) -> list[SourceLine]:
+    return source_lines(node.equation, agreement.callers[node]) if node.equation else []

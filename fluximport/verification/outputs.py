@@ -1,0 +1,158 @@
+"""Which of PyTorch's outputs each output of the JAX model stands for. Keys, positions and shapes decide, never values.
+
+JAX                       PyTorch                          pairs
+{"logits": a}             {"aux": x, "logits": y}          a with y, by key
+(a, b)                    (x, y, z)                        a with x and b with y, by position
+a                         (x, y)                           a with x, by position
+a [2, 10]                 {"loss": [], "logits": [2, 10]}  a with the logits, as nothing else has its shape
+a [2, 10]                 {"aux": [2, 10], "logits": ...}  nothing: it could stand for either
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fluximport.parity.containers import Key, children_of, is_container, leaves_in
+from fluximport.parity.recording import Array, Output
+from fluximport.patterns import join
+from fluximport.text import format_shape, listing
+
+ADVICE = "Pass outputs=lambda ours, theirs: (..., ...) to say what to compare."
+
+
+class Unpaired(Exception):
+    """Why an output of the JAX model stands for none of PyTorch's."""
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Two outputs, brought to one shape. `how` says in words what that took."""
+
+    ours: Array
+    theirs: Array
+    how: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """An output of the JAX model, at `place` in its containers, and the one that it stands for."""
+
+    place: str
+    output: Output
+    views: list[View]
+    """One for each way in which the shapes can be read. There are two for `[2, 1, 8]` of `[2, 5, 8]`: either end."""
+
+
+def describe(place: str) -> str:
+    return f"the JAX model's output {place}".strip()
+
+
+def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[Output], bool], place: str = "") -> list[Pair]:
+    """A pair for each array in `ours`, or else `Unpaired`. `is_wanted` is false for a head that the user left out."""
+    if not is_container(ours):
+        output = _choose(ours, _present(theirs), is_wanted, place, _is_ordered(theirs))
+        return [Pair(place, output, list(_views(ours, output)))]
+    our_children = {key: child for key, child in children_of(ours).items() if any(leaves_in(child))}
+    twins = _twins(ours, theirs, our_children)
+    pairs = []
+    for key, child in our_children.items():
+        inner = join(place, str(key))
+        if key in twins:
+            pairs += pair_outputs(child, twins[key], is_wanted, inner)
+            continue
+        # With neither a key nor a position to go by, it must be the only thing that the rest could be.
+        taken = [*twins.values(), *(pair.output for pair in pairs)]
+        rest = {name: other for name, other in _present(theirs).items() if not any(other is each for each in taken)}
+        if not rest:
+            raise Unpaired(f"PyTorch's output has nothing for {describe(inner)}.")
+        pairs += pair_outputs(child, next(iter(rest.values())) if len(rest) == 1 else rest, is_wanted, inner)
+    return pairs
+
+
+def _present(theirs: Any) -> dict[Key, Any]:
+    children = children_of(theirs) if is_container(theirs) else {0: theirs}
+    return {key: child for key, child in children.items() if child is not None}
+
+
+def _is_ordered(container: Any) -> bool:
+    """Whether it has only positions, and no names."""
+    return not isinstance(container, dict) and not hasattr(container, "_fields")
+
+
+def _twins(ours: Any, theirs: Any, our_children: Mapping[Key, Any]) -> dict[Key, Any]:
+    """The child of `theirs` for each of `our_children`, by key or else by position."""
+    their_children = _present(theirs)
+    by_key = {key: their_children[key] for key in our_children if key in their_children}
+    # JAX sorts the keys of a dict, so a dict has no positions.
+    if isinstance(ours, dict) or (by_key and not _is_ordered(ours)):
+        return by_key
+    if len(our_children) == 1 and not _is_ordered(theirs):
+        return {}
+    both_have_gaps = _is_ordered(ours) and _is_ordered(theirs) and len(our_children) < len(ours) <= len(_all(theirs))
+    if both_have_gaps:
+        return by_key
+    return dict(zip(our_children, their_children.values(), strict=False))
+
+
+def _all(theirs: Any) -> Any:
+    return theirs if is_container(theirs) else [theirs]
+
+
+def _choose(
+    ours: Array, theirs: Mapping[Key, Any], is_wanted: Callable[[Output], bool], place: str, is_ordered: bool
+) -> Output:
+    """The output for a bare array, among the children of one container."""
+    outputs = [child for child in theirs.values() if isinstance(child, Output)]
+    fitting = [output for output in outputs if any(_views(ours, output))]
+    fitting = [output for output in fitting if is_wanted(output)] or fitting
+    fitting = [output for output in fitting if _same_shape(ours, output.array)] or fitting
+    if len(fitting) == 1 or (fitting and is_ordered and fitting[0] is theirs.get(0)):
+        return fitting[0]
+    if fitting:
+        raise Unpaired(f"{describe(place)} could stand for any of {listing([output.name for output in fitting])}.")
+    offered = [f"{output.name} {format_shape(output.array.shape)}" for _, output in leaves_in(dict(theirs))]
+    raise Unpaired(f"{describe(place)} is {format_shape(ours.shape)}, and PyTorch has {listing(offered) or 'none'}.")
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _same_shape(ours: Array, theirs: Array) -> bool:
+    return _squeezed(ours.shape) == _squeezed(theirs.shape)
+
+
+def _views(ours: Array, output: Output) -> Iterator[View]:
+    """The ways in which an array may stand for an output. Axes of size 1 do not count."""
+    theirs = output.array
+    if _same_shape(ours, theirs):
+        yield View(ours.reshape(theirs.shape), theirs)
+    if output.is_feature_map:
+        channels_last = np.moveaxis(theirs, 1, -1)
+        if _same_shape(ours, channels_last):
+            yield View(ours.reshape(channels_last.shape), channels_last, "with channels last")
+    elif ours.size < theirs.size and theirs.ndim == 3:
+        yield from _some_tokens(ours, theirs)
+    elif ours.size > theirs.size > 0 and ours.ndim and theirs.ndim:
+        yield from _without_padding(ours, theirs)
+
+
+def _some_tokens(ours: Array, theirs: Array) -> Iterator[View]:
+    batch, length, width = theirs.shape
+    count = ours.size // (batch * width)
+    if count and ours.shape[-1:] == (width,) and _squeezed(ours.shape) == _squeezed((batch, count, width)):
+        tokens = ours.reshape(batch, count, width)
+        yield View(tokens, theirs[:, -count:], f"for the last {count} of its {length} tokens")
+        yield View(tokens, theirs[:, :count], f"for the first {count} of its {length} tokens")
+
+
+def _without_padding(ours: Array, theirs: Array) -> Iterator[View]:
+    """A vocabulary may be padded to a round size, with logits that are all one number."""
+    width = theirs.shape[-1]
+    padding = ours[..., width:]
+    is_only_wider = _squeezed(ours.shape[:-1]) == _squeezed(theirs.shape[:-1])
+    if is_only_wider and padding.size > 1 and (padding == padding.flat[0]).all():
+        how = f"apart from {padding.shape[-1]} entries of padding on the last axis, which are {padding.flat[0]:g}"
+        yield View(ours[..., :width].reshape(theirs.shape), theirs, how)

@@ -1,0 +1,144 @@
+"""The JAX side: importing with the rules, and running the model in float32."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluximport.checkpoint import Checkpoint
+from fluximport.dataflow.evaluation import evaluate, inputs_behind
+from fluximport.dataflow.widening import Widening, is_narrow
+from fluximport.errors import FluxImportError
+from fluximport.loading import plan_import
+from fluximport.parity.containers import Key, as_plain, entries_in, leaves_in
+from fluximport.rules.engine.matching import Leaf, Matching
+from fluximport.rules.model import Slot
+from fluximport.rules.rule import Rule
+from fluximport.targets import Blueprint, Target
+from fluximport.targets.leaves import is_array, is_scalar
+from fluximport.targets.trees import as_tree, is_random_key
+
+_CORNER = 16
+
+
+def import_leaves(
+    checkpoint: Checkpoint, rules: Sequence[Rule], target: Target, sharding: Any, held_as: Mapping[str, Any]
+) -> tuple[Matching, dict[Slot, Any]]:
+    """Import as a user would, but with the values that PyTorch computed with, whatever the dtypes of the leaves.
+
+    `held_as` has the 16-bit dtype of each of the checkpoint's tensors that PyTorch rounded when it loaded them.
+    """
+    options: dict[str, Any] = {"like": target, "sharding": sharding, "unused": "ignore", "progress": False}
+    with plan_import(checkpoint, rules, **options) as plan:
+        matching = plan._matching
+        dtypes = {leaf.path: dtype for leaf in matching.leaves if (dtype := _other_dtype(leaf, held_as)) is not None}
+        if not dtypes:
+            model = plan.load()
+    if dtypes:
+        # The first plan has given these warnings already.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            plan_import(checkpoint, rules, dtype=dtypes.get, **options) as plan,
+        ):
+            model = plan.load()
+    return matching, {slot: entry.leaf for slot, entry in target.slots_of(as_tree(model)).items()}
+
+
+def _other_dtype(leaf: Leaf, held_as: Mapping[str, Any]) -> Any:
+    """The dtype to import a leaf in, if its own would not give PyTorch's values."""
+    rounded_to = {held_as.get(name) for name in leaf.value.sources()}
+    if len(rounded_to) == 1 and None not in rounded_to:
+        return rounded_to.pop()
+    if leaf.slot is None or not is_narrow(leaf.slot.dtype):
+        return None
+    # A rule may compute more digits than the file has, as `offset(1)` does. A corner shows whether any would be lost.
+    tensor = leaf.value.tensor
+    corner = tensor.region([slice(0, min(size, _CORNER)) for size in tensor.shape]).astype(np.float32).read()
+    with np.errstate(over="ignore"):
+        is_exact = np.array_equal(corner.astype(leaf.slot.dtype).astype(np.float32), corner)
+    return None if is_exact else np.float32
+
+
+class Port:
+    """The JAX model with its imported leaves, after one run on an example.
+
+    Attributes:
+        slots: The leaves that are inputs of the program: all weights, and whatever else the checkpoint filled.
+        output: What the model returned, as NumPy arrays in plain containers.
+    """
+
+    def __init__(
+        self, target: Target, example: Blueprint, leaves: Mapping[Slot, Any], filled: set[Slot], constants: list[float]
+    ) -> None:
+        self.target = copy.copy(target)
+        self.target.example = example
+        self.slots = [slot for slot in leaves if slot.required or slot in filled]
+        self.arrays = [jnp.asarray(leaves[slot]) for slot in self.slots]
+        with target.context():
+            program, structure = self._trace(leaves)
+            self.widening = Widening(program, constants)
+            results = evaluate(self.widening.program, self.arrays)
+        self._places = [place for place, _ in leaves_in(structure)]
+        self.output = as_plain(structure, lambda _, number: _on_host(results[number]), is_scalar, entries_in)
+
+    def slots_behind(self, places: Iterable[str]) -> set[Slot]:
+        """The leaves that the outputs at these places depend on."""
+        wanted = set(places)
+        is_used = inputs_behind(self.widening.program, [place in wanted for place in self._places])
+        return {slot for slot, used in zip(self.slots, is_used, strict=True) if used}
+
+    def _trace(self, leaves: Mapping[Slot, Any]) -> tuple[Any, Any]:
+        """The model's program, and its output's containers, with the number of a result in place of each array."""
+        structures = []
+
+        def run(*arrays: Any) -> list[Any]:
+            given = {**leaves, **dict(zip(self.slots, arrays, strict=True))}
+            state = {id(leaf) for slot, leaf in given.items() if not slot.required and is_array(leaf)}
+            results: list[Any] = []
+
+            def number(_: str, value: Any) -> int | None:
+                # State that is handed back untouched, as Equinox does with batch statistics, is no output.
+                if id(value) in state or is_random_key(value):
+                    return None
+                results.append(value)
+                return len(results) - 1
+
+            output = self.target.forward(given)
+            structures.append(as_plain(output, number, lambda node: is_array(node) or is_scalar(node), _entries_in))
+            return results
+
+        # The model is traced with the dtypes that it was written for. Only then is its program widened.
+        types = [_type_of(array, slot) for slot, array in zip(self.slots, self.arrays, strict=True)]
+        try:
+            return jax.make_jaxpr(run)(*types), structures[-1]
+        except Exception as error:  # The model's own code may raise anything.
+            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            raise FluxImportError(
+                f"cannot verify a model that does not run under jax.jit. It raised {cause}"
+            ) from error
+
+
+def _type_of(array: jax.Array, slot: Slot) -> jax.ShapeDtypeStruct:
+    is_on_mesh = isinstance(array.sharding, jax.sharding.NamedSharding)
+    dtype = jax.dtypes.canonicalize_dtype(slot.dtype)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding if is_on_mesh else None)
+
+
+def _entries_in(node: Any) -> dict[Key, Any]:
+    """What a container holds, where it may also be any class that is registered with JAX."""
+    is_known = isinstance(node, Mapping | list | tuple) or (dataclasses.is_dataclass(node) and not callable(node))
+    children = [] if is_known else jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return {str(path[0]).strip(".[]'<>"): child for path, child in children if path} or entries_in(node)
+
+
+def _on_host(array: Any) -> Any:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        from jax.experimental.multihost_utils import process_allgather
+
+        return process_allgather(array, tiled=True)
+    return np.asarray(array)
