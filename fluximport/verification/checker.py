@@ -76,6 +76,15 @@ def verify_rules(
     """
     recording = recording_of(trace)
     require_verifiable(recording)
+    check_arguments(like, outputs)
+    with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint:
+        require_weights(checkpoint)
+        target = target_of(like, mesh_of(sharding))
+        return check(checkpoint, rules, recording, target, outputs=outputs, sharding=sharding)
+
+
+def check_arguments(like: Any, outputs: Any) -> None:
+    """Raise an error unless `like` can be run, and `outputs` can be called."""
     if inspect.isroutine(like):
         raise RuleError("like is a function: pass the blueprint itself, as in like = fx.blueprint(model, x)")
     if not isinstance(like, Blueprint):
@@ -85,10 +94,6 @@ def verify_rules(
         )
     if outputs is not None and not callable(outputs):
         raise FluxImportError("outputs= is a function, such as lambda ours, theirs: (ours[0], theirs['logits'])")
-    with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint:
-        require_weights(checkpoint)
-        target = target_of(like, mesh_of(sharding))
-        return check(checkpoint, rules, recording, target, outputs=outputs, sharding=sharding)
 
 
 def require_verifiable(recording: Recording) -> Run:

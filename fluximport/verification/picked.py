@@ -8,7 +8,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.containers import as_plain, entries_in, leaves_in
-from fluximport.parity.recording import Array, Output
+from fluximport.parity.recording import ROOT, Array, Output
 from fluximport.text import format_shape
 from fluximport.verification.outputs import Pair, Unpaired, View
 
@@ -47,20 +47,29 @@ def pick(picker: Picker, ours: Any, recorded: Any) -> Paired:
     their_outputs = [output for place, output in leaves_in(recorded) if uses(1, place)]
     if not our_places or not their_outputs:
         raise Unpaired("outputs= must return a part of the JAX model's output, and then a part of PyTorch's.")
-    if len(our_arrays) != len(their_arrays):
-        raise Unpaired(f"outputs= gives {len(our_arrays)} arrays of JAX's, and {len(their_arrays)} of PyTorch's.")
-
-    pairs = []
     name = ", ".join(output.name for output in their_outputs)
-    places = list(our_arrays if our_arrays.keys() == their_arrays.keys() else their_arrays)
-    for (place, array), their_place in zip(our_arrays.items(), places, strict=True):
-        other = their_arrays[their_place]
+    return Paired(_pairs(our_arrays, their_arrays, name), our_places, their_outputs)
+
+
+def picked_pairs(picker: Picker, ours: Any, recorded: Any) -> list[Pair]:
+    """Only the pairs of `pick`, from one call of `picker`."""
+    theirs = _mapped(recorded, lambda _, output: output.array)
+    return _pairs(*_picked(picker, ours, theirs), ROOT)
+
+
+def _pairs(ours: dict[str, Array], theirs: dict[str, Array], name: str) -> list[Pair]:
+    """By place if both sides have the same places, and else in order."""
+    if len(ours) != len(theirs):
+        raise Unpaired(f"outputs= gives {len(ours)} arrays of JAX's, and {len(theirs)} of PyTorch's.")
+    others = [theirs[place] for place in ours] if ours.keys() == theirs.keys() else theirs.values()
+    pairs = []
+    for (place, array), other in zip(ours.items(), others, strict=True):
         if array.squeeze().shape != other.squeeze().shape:
             shapes = f"{format_shape(array.shape)} of JAX's, and {format_shape(other.shape)} of PyTorch's"
             raise Unpaired(f"outputs= gives {shapes}.")
         view = View(array.reshape(other.shape), other, "as outputs= picks them")
         pairs.append(Pair(place, Output(name, other, 0, False), [view]))
-    return Paired(pairs, our_places, their_outputs)
+    return pairs
 
 
 def _picked(picker: Picker, ours: Any, theirs: Any) -> tuple[dict[str, Array], dict[str, Array]]:

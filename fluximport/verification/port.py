@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from fluximport.checkpoint import Checkpoint
 from fluximport.dataflow.evaluation import evaluate, inputs_behind
@@ -79,8 +80,10 @@ class Port:
         self.target.example = example
         self.slots = [slot for slot in leaves if slot.required or slot in filled]
         self.arrays = [jnp.asarray(leaves[slot]) for slot in self.slots]
+        # The model is traced with the dtypes that it was written for. Only then is its program widened.
+        types = {slot: _type_of(array, slot) for slot, array in zip(self.slots, self.arrays, strict=True)}
+        program, structure = trace_model(self.target, leaves, types)
         with target.context():
-            program, structure = self._trace(leaves)
             self.widening = Widening(program, constants)
             results = evaluate(self.widening.program, self.arrays)
         self._places = [place for place, _ in leaves_in(structure)]
@@ -92,35 +95,39 @@ class Port:
         is_used = inputs_behind(self.widening.program, [place in wanted for place in self._places])
         return {slot for slot, used in zip(self.slots, is_used, strict=True) if used}
 
-    def _trace(self, leaves: Mapping[Slot, Any]) -> tuple[Any, Any]:
-        """The model's program, and its output's containers, with the number of a result in place of each array."""
-        structures = []
 
-        def run(*arrays: Any) -> list[Any]:
-            given = {**leaves, **dict(zip(self.slots, arrays, strict=True))}
-            state = {id(leaf) for slot, leaf in given.items() if not slot.required and is_array(leaf)}
-            results: list[Any] = []
+def trace_model(
+    target: Target, leaves: Mapping[Slot, Any], types: Mapping[Slot, jax.ShapeDtypeStruct]
+) -> tuple[ClosedJaxpr, Any]:
+    """The model's program, and its output's containers with the number of a result in place of each array.
 
-            def number(_: str, value: Any) -> int | None:
-                # State that is handed back untouched, as Equinox does with batch statistics, is no output.
-                if id(value) in state or is_random_key(value):
-                    return None
-                results.append(value)
-                return len(results) - 1
+    The program's inputs are the slots of `types`. Any other slot has its value in `leaves`, or else the model's own.
+    """
+    structures = []
 
-            output = self.target.forward(given)
-            structures.append(as_plain(output, number, lambda node: is_array(node) or is_scalar(node), _entries_in))
-            return results
+    def run(*arrays: Any) -> list[Any]:
+        given = {**leaves, **dict(zip(types, arrays, strict=True))}
+        state = [given.get(slot, entry.leaf) for slot, entry in target.entries.items() if not slot.required]
+        untouched = {id(leaf) for leaf in state if is_array(leaf)}
+        results: list[Any] = []
 
-        # The model is traced with the dtypes that it was written for. Only then is its program widened.
-        types = [_type_of(array, slot) for slot, array in zip(self.slots, self.arrays, strict=True)]
-        try:
-            return jax.make_jaxpr(run)(*types), structures[-1]
-        except Exception as error:  # The model's own code may raise anything.
-            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-            raise FluxImportError(
-                f"cannot verify a model that does not run under jax.jit. It raised {cause}"
-            ) from error
+        def number(_: str, value: Any) -> int | None:
+            # State that is handed back as it came, as Equinox does with batch statistics, is no output.
+            if id(value) in untouched or is_random_key(value):
+                return None
+            results.append(value)
+            return len(results) - 1
+
+        output = target.forward(given)
+        structures.append(as_plain(output, number, lambda node: is_array(node) or is_scalar(node), _entries_in))
+        return results
+
+    try:
+        with target.context():
+            return jax.make_jaxpr(run)(*types.values()), structures[-1]
+    except Exception as error:  # The model's own code may raise anything.
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        raise FluxImportError(f"the JAX model must run under jax.jit, and there it raised {cause}") from error
 
 
 def _type_of(array: jax.Array, slot: Slot) -> jax.ShapeDtypeStruct:
