@@ -7,7 +7,7 @@ from typing import Any
 import fluximport as fx
 from fluximport.cli import convert, options
 from fluximport.cli.output import refuse_to_replace, show
-from fluximport.formats.safetensors_writer import weight_files
+from fluximport.formats.earlier_weights import weight_files
 from fluximport.storage.output import Output, resolve_output
 from fluximport.text import printable
 

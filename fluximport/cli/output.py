@@ -18,6 +18,7 @@ def refuse_to_replace(path: str | os.PathLike[str], arguments: argparse.Namespac
     output = resolve_output(path)
     if arguments.force:
         return output.forced()
+    refusal = "it exists already. Pass --force to replace it."
     if output.exists():
-        raise output.error("it exists already. Pass --force to replace it.")
-    return output
+        raise output.error(refusal)
+    return output.only_if_free(refusal)

@@ -9,22 +9,21 @@ import numpy as np
 
 from fluximport.checkpoint import Source
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
-from fluximport.errors import RuleError, unsuited, warn
+from fluximport.errors import RuleError, unsuited
 from fluximport.exporting import lora
 from fluximport.exporting.model_folder import ADAPTER, config_bytes
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.peft_layout import AdaptedLayer, peft_files
 from fluximport.exporting.replacing import files_behind
-from fluximport.exporting.reverse import reverse
+from fluximport.exporting.reverse import is_as_imported, reverse
 from fluximport.formats.safetensors_writer import write_safetensors_shards
 from fluximport.loading.arguments import Unused, check_choices
 from fluximport.rules import Rule
 from fluximport.rules.values import Mismatch, Value
 from fluximport.storage.output import resolve_output
-from fluximport.tensors import Copier, LazyTensor
+from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 
-_SLAB_ELEMENTS = 1 << 22
 _MERGE = "With dense weights, fx.export_torch_ckpt can merge the factors into the base instead."
 
 
@@ -80,7 +79,7 @@ def export_adapter(
             # PEFT reads no index of shards.
             max_shard_bytes=sys.maxsize,
             stem=ADAPTER,
-            files={ADAPTER_CONFIG: config_bytes(config)},
+            small_files=lambda: {ADAPTER_CONFIG: config_bytes(config)},
             metadata={"format": "pt"},
         )
 
@@ -142,12 +141,12 @@ def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
             continue
         if leaf.value.tensor.problem is not None:
             unknown.append(leaf.path)
-        elif not _is_as_imported(leaf.value.tensor, pairing.leaves[leaf.slot]):
+        elif not is_as_imported(leaf.value.tensor, pairing.leaves[leaf.slot]):
             sources.update(name for value in (leaf.value, *leaf.twins) for name in value.sources())
     if unknown:
-        warn(
-            f"the template has no values, so any training of {listing(unknown, 3)} cannot be seen, and is left out. "
-            "Pass the base's checkpoint, or only the LoRA factors with like=."
+        raise RuleError(
+            f"{pairing.heading} It has no values, so any training of {listing(unknown, 3)} cannot be seen, and would "
+            "be left out. Pass the base's checkpoint as the template, or only the LoRA factors, with like=."
         )
     if not sources:
         return {}
@@ -157,18 +156,8 @@ def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
     trained = {}
     for name, tensor in changed.items():
         old = matching.tensors[name]
-        if name in sources and not _is_as_imported(old, tensor):
+        if name in sources and not is_as_imported(old, tensor):
             # Arithmetic on the way back gives float64, which is more than the parameters held.
             is_widened = tensor.dtype == np.float64 != old.dtype
             trained[names[name]] = tensor.astype(np.float32, name) if is_widened else tensor
     return trained
-
-
-def _is_as_imported(original: LazyTensor, leaf: LazyTensor) -> bool:
-    """Whether a cast is all that separates the two. A computed value may or may not have been rounded first."""
-    for candidate in (original.astype(leaf.dtype), original):
-        with Copier([candidate, leaf]) as copier:
-            slabs = (copier.slabs(tensor, _SLAB_ELEMENTS * tensor.dtype.itemsize) for tensor in (candidate, leaf))
-            if all(a.astype(leaf.dtype).tobytes() == b.tobytes() for a, b in zip(*slabs, strict=True)):
-                return True
-    return False

@@ -9,9 +9,11 @@ from typing import Any
 
 from fluximport.checkpoint.precision import DENSE_DTYPES
 from fluximport.checkpoint.quantized.config import DTYPE_KEYS, QUANTIZATION_KEYS
-from fluximport.errors import RuleError, warn
+from fluximport.errors import RuleError
+from fluximport.exporting.companions import without_quantization
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.tensors import LazyTensor, is_floating
+from fluximport.tensors.duplicates import find_duplicates
 from fluximport.text import format_shape, listing, printable
 
 Config = dict[str, Any]
@@ -24,6 +26,8 @@ _LENGTH_KEYS = {
     r"pos(ition)?s?(_|\.)|wpe": ("max_position_embeddings", "n_positions"),
     r"": ("vocab_size", "num_classes", "num_labels"),
 }
+# These say how a file was saved, and nothing about its model.
+_BOOKKEEPING_KEY = re.compile(r"_?name_or_path|_?\w+_version|_from_model_config|_commit_hash|use_cache|is_local")
 # These do not change what the model computes, or are settled from the weights.
 _HARMLESS_KEY = re.compile(
     r"_name_or_path|_?\w+_version|(torch_)?dtype|use_cache|\w+_token_id|\w*dropout\w*|\w+_pdrop|id2label|label2id"
@@ -39,12 +43,8 @@ class Weights:
     template: Mapping[str, LazyTensor]
     exported: Collection[str]
     """The names that do not simply come from the template."""
-
-    @property
-    def are_dense(self) -> bool:
-        """Every scheme stores its codes as matrices of 8-bit numbers, or packs them into int32."""
-        kinds = {tensor.dtype for tensor in self.tensors.values() if tensor.ndim > 1}
-        return not any(kind.name == "int32" or (kind.itemsize == 1 and kind.kind != "b") for kind in kinds)
+    are_dequantized: bool
+    """Whether the template is quantized, and was read as dense weights."""
 
     @property
     def dtype(self) -> str | None:
@@ -56,7 +56,37 @@ class Weights:
         return next((name for name, _ in sizes.most_common(1) if name in DENSE_DTYPES), None)
 
 
-def agreeing_config(own: Config | None, template: Config | None, weights: Weights, changes: Config) -> Config:
+def are_dense(weights: Weights, changes: Config, config: Config, files: Mapping[str, bytes]) -> bool:
+    """Whether the weights are plain numbers. Codes need both a setting that describes them and a dtype that fits."""
+    if weights.are_dequantized:
+        return True
+    sections = [*_sections(config), changes]
+    is_declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)
+    has_settings_file = len(without_quantization(files)) < len(files)
+    return not ((is_declared or has_settings_file) and any(map(_may_be_codes, weights.tensors.values())))
+
+
+def _may_be_codes(tensor: LazyTensor) -> bool:
+    """Every scheme stores matrices of 8-bit numbers, or packs them into int32. A mask has a batch axis of 1."""
+    is_narrow = tensor.dtype.itemsize == 1 and tensor.dtype.kind != "b"
+    is_mask = tensor.ndim > 2 and tensor.shape[0] == 1
+    return tensor.ndim > 1 and not is_mask and (is_narrow or tensor.dtype.name == "int32")
+
+
+def differing_keys(first: Config, second: Config) -> list[str]:
+    """The keys in which two configs say different things about a model. An absent key counts as null."""
+    keys = []
+    for key in first | second:
+        if _is_section(key, first.get(key)) and _is_section(key, second.get(key)):
+            keys += [f"{key}.{inner}" for inner in differing_keys(first[key], second[key])]
+        elif first.get(key) != second.get(key) and not _BOOKKEEPING_KEY.fullmatch(key) and key not in DTYPE_KEYS:
+            keys.append(key)
+    return keys
+
+
+def agreeing_config(
+    own: Config | None, template: Config | None, weights: Weights, changes: Config, *, is_dense: bool
+) -> Config:
     """The output's `own` config, or else the template's, with `changes` and with what the weights require."""
     config = copy.deepcopy((own if template is None else template) or {})
     _change(config, changes)
@@ -68,7 +98,7 @@ def agreeing_config(own: Config | None, template: Config | None, weights: Weight
         described, config = config, copy.deepcopy(own)
         _change(config, changes)
         _carry_over(described, config, _keys_from_weights(weights))
-    if weights.are_dense:
+    if is_dense:
         if given := [key for key in QUANTIZATION_KEYS if changes.get(key)]:
             raise RuleError(f"config= sets {given[0]}, and the exported weights are not quantized.")
         for section in _sections(config):
@@ -135,7 +165,9 @@ def _is_outside_blocks(name: str) -> bool:
 
 
 def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
-    gives_sizes = any(type(value) in (int, list, dict) for value in changes.values())
+    gives_sizes = any(
+        type(value) in (int, list, dict) and not key.endswith("_token_id") for key, value in changes.items()
+    )
     unexplained = []
     for name, tensor in weights.tensors.items():
         before = weights.template[name].shape
@@ -143,13 +175,14 @@ def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
             continue
         old, new = before[0], tensor.shape[0]
         if tensor.shape[1:] == before[1:] and _set_length(config, name, old, new):
-            _warn_about_unresized(config, weights, name)
+            if not changes.keys() & _length_keys(name):
+                _check_all_resized(config, weights, name)
         elif not gives_sizes:
             unexplained.append(f"{name} from {format_shape(before)} to {format_shape(tensor.shape)}")
     if unexplained:
-        warn(
+        raise RuleError(
             f"the export resizes {listing(unexplained, 3)}, and no key of config.json is known to hold that size. "
-            "Set it with config=, or from_pretrained will expect the old one."
+            "Set it with config=, since from_pretrained would expect the old one."
         )
 
 
@@ -170,33 +203,42 @@ def _set_length(config: Config, name: str, old: int, new: int) -> bool:
     return bool(found)
 
 
-def _warn_about_unresized(config: Config, weights: Weights, resized: str) -> None:
+def _check_all_resized(config: Config, weights: Weights, resized: str) -> None:
     old = weights.template[resized].shape
     if any(value == old[0] for section in _sections(config) for value in section.values()):
         return
     left = [n for n, t in weights.tensors.items() if t.shape in (old, old[:1]) and _is_outside_blocks(n)]
     if left and old[0] not in old[1:]:
-        warn(
+        raise RuleError(
             f"{printable(resized)} is resized, and config.json with it, but the old length of {old[0]} remains in "
-            f"{listing(left)}. If the two go together, resize that too, or fx.tie it."
+            f"{listing(left)}. If the two go together, resize that too, or fx.tie it. "
+            "If not, set the new length with config=."
         )
 
 
 def _untie_head(config: Config, weights: Weights) -> None:
     """A file may hold a tied head as a copy, which training can then move away from the embedding."""
-    if config.get(_TIE_KEY) is not True or _HEAD not in weights.exported:
+    if config.get(_TIE_KEY) is False or _HEAD not in weights.exported:
         return
     head = weights.tensors[_HEAD]
-    tables = [t for n, t in weights.tensors.items() if n != _HEAD and t.shape == head.shape and _is_outside_blocks(n)]
-    if not tables or any(are_equal(head, table) for table in tables):
+    tables = [
+        name
+        for name, tensor in weights.tensors.items()
+        if name != _HEAD and tensor.shape == head.shape and _is_outside_blocks(name)
+    ]
+    if _TIE_KEY not in config:
+        # Configs leave the key out where it has the model's default, so the template's values must show the tie.
+        old_head = {_HEAD: weights.template[_HEAD]}
+        twins = find_duplicates(old_head, {name: weights.template[name] for name in tables})
+        tables = twins.get(_HEAD, []) if config else []
+    if not tables or any(are_equal(head, weights.tensors[name]) for name in tables):
         return
     if config.get("is_encoder_decoder"):
-        warn(
+        raise RuleError(
             f"{_HEAD} differs from the embedding, and config.json ties the two. In models such as T5, {_TIE_KEY} "
-            "also scales the logits, so it is left as it is. Choose its value with config=."
+            "also scales the logits, so the export cannot simply turn it off. Choose its value with config=."
         )
-    else:
-        config[_TIE_KEY] = False
+    config[_TIE_KEY] = False
 
 
 def _keys_from_weights(weights: Weights) -> set[str]:
@@ -209,7 +251,7 @@ def _carry_over(described: Config, config: Config, keys: Collection[str]) -> Non
     """Give a config that was in the output those `keys` of the `described` one that it has too."""
     differing = []
     for key, value in described.items():
-        if key in QUANTIZATION_KEYS or (key in keys and key in config):
+        if key in QUANTIZATION_KEYS or (key in keys and (key in config or (key == _TIE_KEY and not value))):
             config[key] = value
         elif _is_section(key, value) and _is_section(key, config.get(key)):
             _carry_over(value, config[key], keys)
@@ -218,7 +260,7 @@ def _carry_over(described: Config, config: Config, keys: Collection[str]) -> Non
     if _is_classifier(config) and _is_classifier(described):
         _set_label_count(config, _label_count(described))
     if differing:
-        warn(
-            f"the config.json in the output stays, and it differs from the template's in {listing(differing)}, so it "
+        raise RuleError(
+            f"the config.json in the output differs from the template's in {listing(differing)}, so it "
             "may describe another model. Delete it to get the template's, or set those keys with config=."
         )

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from fluximport.checkpoint import Source
+from fluximport.checkpoint import Checkpoint, Source
 from fluximport.errors import CheckpointError, RuleError, unsuited
 from fluximport.exporting import rounding
 from fluximport.exporting.config import Config, Weights
 from fluximport.exporting.lora import merged
-from fluximport.exporting.model_folder import ADAPTER, folder_contents
+from fluximport.exporting.model_folder import ADAPTER, ModelFolder, check_file_among_weights
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.replacing import check_in_place, files_behind, tensor_files
 from fluximport.exporting.reverse import reverse
@@ -22,11 +22,11 @@ from fluximport.formats.safetensors_writer import write_safetensors, write_safet
 from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices
 from fluximport.loading.outputs import floating_dtype
-from fluximport.progress import byte_progress
+from fluximport.progress import Advance, byte_progress
 from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
 from fluximport.rules.values import Mismatch
-from fluximport.storage.output import Output, resolve_output
+from fluximport.storage.output import Kind, Output, resolve_output
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
@@ -45,6 +45,7 @@ def export_torch_ckpt(
     resize: bool = False,
     config: Mapping[str, Any] | None = None,
     metadata: Mapping[str, str] | None = None,
+    output_key: str | None = None,
     unused: Unused = "error",
     max_shard_bytes: int | None = None,
     progress: bool | None = None,
@@ -61,10 +62,12 @@ def export_torch_ckpt(
             and ties, and the values of whatever the rules skip. A folder or a Hub repository also gives its config,
             tokenizer and processor files.
         like: The `like` of the import, where that inferred rules and `params` is not a module itself.
-        dtype: The dtype of the floating tensors, instead of the template's.
+        dtype: The dtype of the floating tensors, instead of the template's. Without it, an export is refused if
+            rounding to the template's dtypes would undo much of the training.
         resize: Whether tensors take the parameters' size where that differs, as with added tokens.
         config: For a folder, keys to change in its `config.json`.
-        metadata: Text to add to the header of each safetensors file.
+        metadata: Text to add to the header of each safetensors file, or beside `output_key`.
+        output_key: For a `torch.load` file, the key to put the state dict under, as in `{"model": state_dict}`.
         unused: What to do about tensors of the template that no rule claims. If allowed, they are copied.
         max_shard_bytes: For a folder, the size at which a new shard starts. The default is 5 GB.
         progress: Whether to show a progress bar. By default, large exports show one on a terminal.
@@ -80,40 +83,68 @@ def export_torch_ckpt(
     output = resolve_output(path, reading_options.get("storage_options"))
     is_folder = _is_folder(output, max_shard_bytes, config)
     wanted, changes = floating_dtype(dtype), _checked_config(config)
-    added = _checked_metadata(metadata, output, is_folder)
+    added = _checked_metadata(metadata, output, is_folder, output_key)
 
     def write(pairing: Pairing) -> None:
-        whole, place = pairing.template, output.protecting(pairing.params_files)
         weights = _weights(pairing, wanted)
-        tensors = weights.tensors
-        header = {"format": "pt"} | added | whole.ties
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        if is_folder:
-            contents = folder_contents(output, whole, weights, changes)
-            # PEFT reads no index of shards.
-            size = sys.maxsize if contents.stem == ADAPTER else max_shard_bytes or _DEFAULT_SHARD_BYTES
-            with byte_progress("Writing", total, progress) as advance:
-                write_safetensors_shards(
-                    place,
-                    tensors,
-                    max_shard_bytes=size,
-                    stem=contents.stem,
-                    files=contents.files,
-                    metadata=contents.kept_metadata | header,
-                    advance=advance,
-                )
-            return
-        if output.is_among(files_behind(whole)):
-            if len(tensor_files(whole)) > 1:
-                raise output.error("it is one of several files of the template. Name their folder, or another path.")
-            header, place = check_in_place(output, output, tensors) | header, place.forced()
-        with byte_progress("Writing", total, progress) as advance:
-            if output.suffix == ".safetensors":
-                write_safetensors(place, tensors, metadata=header, advance=advance)
+        place = output.protecting(pairing.params_files)
+        with byte_progress("Writing", sum(tensor.nbytes for tensor in weights.tensors.values()), progress) as advance:
+            if is_folder:
+                _write_folder(place, pairing.template, weights, added, changes, max_shard_bytes, advance)
             else:
-                write_torch_zip(place, tensors, advance=advance)
+                _write_file(place, pairing.template, weights.tensors, added, output_key, advance)
 
     with_pairing(write, params, rules, template, like, unused, reading_options, resize=resize)
+
+
+def _write_folder(
+    output: Output,
+    template: Checkpoint,
+    weights: Weights,
+    metadata: dict[str, str],
+    changes: Config,
+    max_shard_bytes: int | None,
+    advance: Advance,
+) -> None:
+    folder = ModelFolder(output, template, weights, changes)
+    write_safetensors_shards(
+        output,
+        weights.tensors,
+        # PEFT reads no index of shards.
+        max_shard_bytes=sys.maxsize if folder.stem == ADAPTER else max_shard_bytes or _DEFAULT_SHARD_BYTES,
+        stem=folder.stem,
+        small_files=folder.small_files,
+        metadata=folder.metadata() | {"format": "pt"} | metadata | template.ties,
+        advance=advance,
+    )
+
+
+def _write_file(
+    output: Output,
+    template: Checkpoint,
+    tensors: Mapping[str, LazyTensor],
+    metadata: dict[str, str],
+    key: str | None,
+    advance: Advance,
+) -> None:
+    kind, kept = None, {}
+    if output.is_among(files_behind(template)):
+        if len(tensor_files(template)) > 1:
+            raise output.error("it is one of several files of the template. Name their folder, or another path.")
+        rewritten = metadata if key else ()
+        kept = check_in_place(output, output, tensors, rewritten)
+
+        def check_loss(old: Output) -> None:
+            check_in_place(old, old, tensors, rewritten)
+
+        # A template may be a file of any kind, as long as all that it holds is written back.
+        kind = Kind("the template", lambda _: True, check_loss)
+    check_file_among_weights(output)
+    if output.suffix == ".safetensors":
+        header = kept | {"format": "pt"} | metadata | template.ties
+        write_safetensors(output, tensors, kind=kind, metadata=header, advance=advance)
+    else:
+        write_torch_zip(output, tensors, kind=kind, key=key, metadata=metadata, advance=advance)
 
 
 def _is_folder(output: Output, max_shard_bytes: int | None, config: object) -> bool:
@@ -139,12 +170,20 @@ def _checked_config(config: Mapping[str, Any] | None) -> Config:
     return changes
 
 
-def _checked_metadata(metadata: Mapping[str, str] | None, output: Output, is_folder: bool) -> dict[str, str]:
+def _checked_metadata(
+    metadata: Mapping[str, str] | None, output: Output, is_folder: bool, key: str | None
+) -> dict[str, str]:
     added = dict(metadata or {})
     if "format" in added or not all(isinstance(text, str) for item in added.items() for text in item):
         raise RuleError("metadata= maps text to text, and cannot set 'format'.")
-    if added and not is_folder and output.suffix != ".safetensors":
-        raise output.error("only safetensors has a place for metadata=.")
+    is_safetensors = is_folder or output.suffix == ".safetensors"
+    if key is None:
+        if added and not is_safetensors:
+            raise output.error("only safetensors has a place for metadata=, unless output_key= is given.")
+    elif is_safetensors:
+        raise output.error("safetensors is flat, and has no place for output_key=. Write a .pt file.")
+    elif not isinstance(key, str) or not key or key in added:
+        raise RuleError("output_key= is a name, such as 'model', that metadata= does not have.")
     return added
 
 
@@ -181,8 +220,10 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
             "Give it those values, leave those names out of it, or declare a tied weight with fx.tie."
         )
     tensors = rounding.cast(dict(template) | copied | exact, template, dtype)
-    rounding.warn_about_erased_changes(exact, tensors, template, leaves.values())
-    return Weights(tensors, template, exact.keys())
+    if dtype is None:
+        # A kernel that factors were merged into counts here with the wide dtype of that sum.
+        rounding.check_training_survives(exact, template, {leaf.dtype for leaf in leaves.values()})
+    return Weights(tensors, template, exact.keys(), are_dequantized=bool(template._chosen.dequantized))
 
 
 def _copied(name: str, tensor: LazyTensor) -> LazyTensor:

@@ -2,78 +2,141 @@
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
 from fluximport.checkpoint import Checkpoint
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, PEFT_ROOT
-from fluximport.checkpoint.settings import read_settings
-from fluximport.errors import CheckpointError, warn
-from fluximport.exporting.companions import companion_files
-from fluximport.exporting.config import Config, Weights, agreeing_config
-from fluximport.exporting.replacing import check_in_place, check_not_a_part, files_behind
-from fluximport.formats.reading import errors_about
-from fluximport.formats.safetensors_writer import weight_files
+from fluximport.checkpoint.quantized.config import QUANTIZATION_KEYS
+from fluximport.errors import warn
+from fluximport.exporting import foreign_files
+from fluximport.exporting.companions import CONFIG, output_companions, template_companions, without_quantization
+from fluximport.exporting.config import Config, Weights, agreeing_config, are_dense, differing_keys
+from fluximport.exporting.replacing import check_in_place, files_behind
+from fluximport.formats.earlier_weights import INDEX_SUFFIX, earlier_weights, weight_files
+from fluximport.formats.reading import Refusal, parse_json
 from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
+from fluximport.text import listing
 
 ADAPTER = "adapter_model"
 _TRANSFORMERS = "model"
 _DIFFUSERS = "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model"
 STEMS = (_TRANSFORMERS, _DIFFUSERS, _OPEN_CLIP, ADAPTER)
-_CONFIG = "config.json"
 _FACTOR = re.compile(r"(^|[._])lora[._]", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class FolderContents:
-    """What goes into a folder along with the tensors."""
+class ModelFolder:
+    """What goes into a folder along with the tensors.
 
-    stem: str
-    """The name of the weights, without its ending."""
-    files: dict[str, bytes]
-    kept_metadata: dict[str, str]
+    Attributes:
+        stem: the name of the weights, without its ending.
+    """
+
+    def __init__(self, output: Output, template: Checkpoint, weights: Weights, changes: Config) -> None:
+        self._output, self._template, self._weights, self._changes = output, template, weights, changes
+        source = model_folder(template)
+        if any(select for select, _ in template._choices.narrowings):
+            source = None
+            warn(
+                f"{output.name} gets only the selected tensors, without their prefix. For a whole model that "
+                "from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
+            )
+        self._template_files = template_companions(source, output) if source else {}
+        self._digest = foreign_files.digest_of(self._template_files)
+        self.stem = _stem(output, template, weights.tensors, self._template_files)
+
+    def metadata(self) -> dict[str, str]:
+        """What the new weights' headers say about the folder."""
+        if (kept := self._check_in_place()) is not None:
+            return kept
+        if self._template_files:
+            return {foreign_files.DIGEST_KEY: self._digest}
+        # The files that an earlier export copied stay, and so does its record of them.
+        with earlier_weights(self._output, self.stem) as earlier:
+            return {key: text for key, text in earlier.metadata.items() if key == foreign_files.DIGEST_KEY}
+
+    def small_files(self) -> dict[str, bytes]:
+        """The files to write, given what the folder holds now. A folder that would load wrongly is refused."""
+        _check_loads(self._output, self.stem)
+        self._check_in_place()
+        own_files = output_companions(self._output)
+        name, other = (ADAPTER_CONFIG, CONFIG) if self.stem == ADAPTER else (CONFIG, ADAPTER_CONFIG)
+        own, original = _parsed_config(own_files, name), _parsed_config(self._template_files, name)
+        are_foreign = self._check_own_files(own_files, own, original)
+
+        is_dense = are_dense(self._weights, self._changes, original or own or {}, self._template_files)
+        wanted = without_quantization(self._template_files) if is_dense else self._template_files
+        files = {member: data for member, data in wanted.items() if member != other and member not in own_files}
+        if own is None and name in own_files:
+            if original is not None or self._changes:
+                raise self._output.error(f"its {name} is not a JSON object. Remove it, or choose another folder.")
+            # No library reads it, so it cannot contradict the weights.
+            return files
+        if original is None and name in files:
+            raise self._output.error(f"the template's {name} is not a JSON object. Mend it, or remove it.")
+
+        if self.stem == ADAPTER:
+            # The ranks and scales belong to the factors, so here the template's come first.
+            config = (original or own or {}) | self._changes
+        else:
+            config = agreeing_config(own, original, self._weights, self._changes, is_dense=is_dense)
+            if are_foreign and original is not None:
+                fresh = agreeing_config(None, original, self._weights, self._changes, is_dense=is_dense)
+                if keys := differing_keys(config, fresh):
+                    raise foreign_files.foreign_files_error(self._output, f"{CONFIG} ({listing(keys)})")
+        if config != ((original if own is None else own) or {}):
+            files[name] = config_bytes(config)
+        return files
+
+    def _check_in_place(self) -> dict[str, str] | None:
+        """If the folder's weights are the template: raise unless all is written back, and give their metadata."""
+        names = weight_files(self._output, self.stem)
+        read = files_behind(self._template)
+        if not any((self._output / name).is_among(read) for name in names):
+            return None
+        entries = [name for name in names if name.startswith(f"{self.stem}.")]
+        kept: dict[str, str] = {}
+        for name in entries or names:
+            kept |= check_in_place(self._output, self._output / name, self._weights.tensors)
+        return kept
+
+    def _check_own_files(self, own_files: Mapping[str, bytes], own: Config | None, original: Config | None) -> bool:
+        """Raise if the output's files may be another model's. The result is whether they came with other weights."""
+        output = self._output
+        if not _has_weights(output.files(), self.stem):
+            foreign_files.check_vocabulary(output, own_files, self._template_files)
+            return False
+        with earlier_weights(output, self.stem) as earlier:
+            if earlier.metadata.get(foreign_files.DIGEST_KEY) == self._digest:
+                return False
+            if self._template_files:
+                foreign_files.check_same_files(output, own_files, self._template_files)
+            # Codes have other shapes than the weights that they stand for.
+            is_comparable = own and earlier.tree and not any(own.get(key) for key in QUANTIZATION_KEYS)
+            if is_comparable and original is None and not self._changes:
+                foreign_files.check_same_architecture(output, earlier.tree, self._weights)
+        return True
 
 
-def folder_contents(output: Output, template: Checkpoint, weights: Weights, changes: Config) -> FolderContents:
-    """Settle the files, and refuse a folder that they would harm."""
-    source = model_folder(template)
-    if any(select for select, _ in template._choices.narrowings):
-        source = None
-        warn(
-            f"{output.name} gets only the selected tensors, without their prefix. For a whole model that "
-            "from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
-        )
-    files = companion_files(source, are_dense=weights.are_dense) if source else {}
-    stem = _stem(output, template, weights.tensors, files)
-    _check_loads(output, stem)
-    kept_metadata = _check_replaces(output, stem, template, weights)
+def check_file_among_weights(file: Output) -> None:
+    """A file that has the name of a model's weights is loaded with its folder, so that must not override it."""
+    name = file.location.rpartition("/")[2]
+    for stem in (_TRANSFORMERS, _DIFFUSERS):
+        if _has_weights([name], stem):
+            members = file.parent.files()
+            _check_no_adapter(file, members)
+            if name + INDEX_SUFFIX in members:
+                raise file.error("its folder has shards under this name. Name the folder to replace them.")
 
-    name, other = (ADAPTER_CONFIG, _CONFIG) if stem == ADAPTER else (_CONFIG, ADAPTER_CONFIG)
-    files.pop(other, None)
-    described_in = source if name in files else None
-    files = {member: data for member, data in files.items() if not (output / member).exists()}
+
+def _parsed_config(files: Mapping[str, bytes], name: str) -> Config | None:
+    """None if the file is absent, or holds no JSON object."""
     try:
-        own, original = _read_config(output.as_folder(), name), _read_config(described_in, name)
-    except CheckpointError:
-        if changes:
-            raise
-        # No library reads it, so it cannot contradict the weights.
-        return FolderContents(stem, files, kept_metadata)
-    if stem == ADAPTER:
-        # The ranks and scales belong to the factors, so here the template's come first.
-        config = (own or {}) | (original or {}) | changes
-    else:
-        config = agreeing_config(own, original, weights, changes)
-    if config != ((original if own is None else own) or {}):
-        files[name] = config_bytes(config)
-    return FolderContents(stem, files, kept_metadata)
-
-
-def _read_config(folder: Folder | None, name: str) -> Config | None:
-    with errors_about(folder.name if folder else name):
-        return read_settings(folder, name)
+        config = parse_json(files.get(name, b""), name)
+    except (Refusal, RecursionError):
+        return None
+    return config if isinstance(config, dict) else None
 
 
 def config_bytes(config: Config) -> bytes:
@@ -93,13 +156,13 @@ def _has_weights(members: Collection[str], stem: str) -> bool:
     return any(re.fullmatch(pattern, member) for member in members)
 
 
-def _stem(output: Output, template: Checkpoint, names: Collection[str], files: dict[str, bytes]) -> str:
+def _stem(output: Output, template: Checkpoint, names: Collection[str], files: Mapping[str, bytes]) -> str:
     entry = [re.split(r"[/\\]", file.name)[-1]] if (file := template._opened.file) else []
     members = output.files()
-    is_beside_a_config = _CONFIG in members or ADAPTER_CONFIG in members
+    is_beside_a_config = CONFIG in members or ADAPTER_CONFIG in members
     if _has_weights(entry, ADAPTER) or _is_peft(names) or (is_beside_a_config and all(map(_FACTOR.search, names))):
         return ADAPTER
-    config = (output / _CONFIG).read_bytes() if _CONFIG in members else files.get(_CONFIG, b"")
+    config = (output / CONFIG).read_bytes() if CONFIG in members else files.get(CONFIG, b"")
     if _has_weights(members, _DIFFUSERS) or b'"_diffusers_version"' in config:
         return _DIFFUSERS
     is_folder = model_folder(template) is not None
@@ -121,25 +184,18 @@ def _check_loads(output: Output, stem: str) -> None:
     members = output.files()
     if "model_index.json" in members and stem != ADAPTER:
         raise output.error("it is a diffusers pipeline. Name the folder of one of its models, such as unet.")
-    if stem != ADAPTER and ADAPTER_CONFIG in members:
-        if not _has_weights(members, stem):
-            raise output.error(
-                "it holds a PEFT adapter, which would stay in force, and these are a whole model's weights. "
-                "Choose another folder, or write an adapter with fx.export_adapter."
-            )
-        warn(f"{output.name} also holds a PEFT adapter, which from_pretrained applies on top of the new weights.")
+    if stem != ADAPTER:
+        _check_no_adapter(output, members)
     if stem == _DIFFUSERS and (others := weight_files(output, _TRANSFORMERS)):
-        warn(f"{output.name} also holds {others[0]}, which diffusers ignores and fluximport reads first. Remove it.")
+        raise output.error(
+            f"it also holds {others[0]}, which fluximport would read in place of the new weights. "
+            "Remove it, or choose another folder."
+        )
 
 
-def _check_replaces(output: Output, stem: str, template: Checkpoint, weights: Weights) -> dict[str, str]:
-    names = weight_files(output, stem)
-    entries = [output / name for name in names if name.startswith(f"{stem}.")]
-    read = files_behind(template)
-    if any((output / name).is_among(read) for name in names):
-        kept: dict[str, str] = {}
-        for entry in entries or [output / name for name in names]:
-            kept |= check_in_place(output, entry, weights.tensors)
-        return kept
-    check_not_a_part(output, entries, weights.tensors)
-    return {}
+def _check_no_adapter(output: Output, members: Collection[str]) -> None:
+    if ADAPTER_CONFIG in members:
+        raise output.error(
+            "the folder holds a PEFT adapter, which would stay in force on top of these whole weights. "
+            "Choose another folder, or write an adapter with fx.export_adapter."
+        )

@@ -2,17 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
+from functools import cache
+from typing import Any
 
-from fluximport.errors import Problem, unsuited, warn
+import numpy as np
+
+from fluximport.errors import Problem, unsuited
 from fluximport.exporting.shared_bytes import SharedBytes
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Mismatch, Value
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import Copier, LazyTensor, is_floating
+from fluximport.tensors.duplicates import find_duplicates
 from fluximport.text import listing, printable
 
-_SAMPLE_BYTES = 4096
+_SLAB_ELEMENTS = 1 << 22
 
 
 class _TiedTensors(MutableMapping[str, LazyTensor]):
@@ -71,7 +76,8 @@ def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict
         for spare, twin in matching.must_agree:
             if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
                 spare.put(twin.evaluate(state.__getitem__), state)
-    _warn_about_stale_copies(template, leaders, state.changed)
+        held = {name: tensor.dtype for _, value, tensor in writes for name in value.sources()}
+        problems += _stale_copies(template, leaders, state.changed, held)
     return {name: state[name] for name in template if leaders[name] in state.changed}, problems
 
 
@@ -96,27 +102,51 @@ def _broken_ties(
                 )
 
 
-def _warn_about_stale_copies(
-    template: Mapping[str, LazyTensor], leaders: Mapping[str, str], changed: Mapping[str, LazyTensor]
-) -> None:
-    """A file that stored tied weights as two copies does not say that they are tied."""
-    copied = [name for name in template if leaders[name] not in changed and template[name].ndim == 2]
-    shapes = {template[name].shape for name in copied}
+def _stale_copies(
+    template: Mapping[str, LazyTensor],
+    leaders: Mapping[str, str],
+    changed: Mapping[str, LazyTensor],
+    leaf_dtypes: Mapping[str, np.dtype[Any]],
+) -> Iterator[Problem]:
+    """A file that stores tied weights as two copies does not say that they are tied.
 
-    def sample(name: str) -> tuple[object, ...] | None:
-        tensor = template[name]
-        if tensor.shape not in shapes or not tensor.size or tensor.problem:
-            return None
-        values = next(tensor.slabs(_SAMPLE_BYTES)).read().ravel()
-        return (tensor.shape, values.tobytes()) if (values != values[0]).any() else None
+    If training has moved one and the other is skipped, a tied model would load the old copy over the new.
+    """
+    copied = {}
+    for name, tensor in template.items():
+        if leaders[name] not in changed and is_floating(tensor.dtype) and tensor.size > 1:
+            copied[name, "as stored"] = tensor
+            if tensor.ndim == 2:
+                copied[name, "transposed"] = tensor.transpose([1, 0])
+    exported = {name: template[name] for name in leaf_dtypes}
 
-    exported = {key: name for name in changed if (key := sample(name))}
-    for name in copied:
-        if (twin := exported.get(sample(name) or ())) and are_equal(template[name], template[twin]):
-            warn(
-                printable(
-                    f"{name} is copied from the template, where it equals {twin}, which is exported. "
-                    f"If the two are tied, add fx.tie({name!r}, {twin!r}), or it will be out of date."
-                )
+    @cache
+    def is_trained(name: str) -> bool:
+        new, old = changed.get(leaders[name], template[name]), template[name]
+        # Fresh biases and scales are all alike, which shows no tie.
+        return not (is_as_imported(old, new.astype(leaf_dtypes[name])) or _is_constant(old))
+
+    for (name, form), twins in find_duplicates(copied, exported).items():
+        if twin := next(filter(is_trained, twins), None):
+            fix = f"add fx.tie({name!r}, {twin!r})" if form == "as stored" else "let them share bytes in the template"
+            reason = (
+                f"it would be copied from the template, where it equals {twin}, which has changed since. "
+                f"If the two are tied, {fix}. If not, import it as a leaf of its own, and do not skip it."
             )
-            return
+            yield unsuited(name, printable(reason))
+
+
+def _is_constant(tensor: LazyTensor) -> bool:
+    first = tensor[(0,) * tensor.ndim]
+    with Copier([tensor]) as copier:
+        return all((slab == first).all() for slab in copier.slabs(tensor, _SLAB_ELEMENTS * tensor.dtype.itemsize))
+
+
+def is_as_imported(original: LazyTensor, leaf: LazyTensor) -> bool:
+    """Whether a cast is all that separates the two. A computed value may or may not have been rounded first."""
+    for candidate in (original.astype(leaf.dtype), original):
+        with Copier([candidate, leaf]) as copier:
+            slabs = (copier.slabs(tensor, _SLAB_ELEMENTS * tensor.dtype.itemsize) for tensor in (candidate, leaf))
+            if all(a.astype(leaf.dtype).tobytes() == b.tobytes() for a, b in zip(*slabs, strict=True)):
+                return True
+    return False

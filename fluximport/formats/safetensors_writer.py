@@ -2,35 +2,38 @@
 
 import json
 import os
-import re
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes, limits
-from fluximport.formats.output_kinds import STATE_DICT
+from fluximport.formats.earlier_weights import INDEX_SUFFIX, check_earlier_weights, weight_files
+from fluximport.formats.larger_model import sizes_of
+from fluximport.formats.output_kinds import STATE_DICT, guarding_weights
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.storage.output import Kind, Output, resolve_output
+from fluximport.storage.output import FolderChange, Kind, resolve_output
 from fluximport.tensors import Copier, LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
 
 _CODES = {name: code for code, name in dtypes.SAFETENSORS.items()}
-_INDEX = ".index.json"
 
 
 def write_safetensors(
     path: str | os.PathLike[str],
     tensors: Tensors,
     *,
-    kind: Kind = STATE_DICT,
+    kind: Kind | None = None,
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:
-    """Write one file, which replaces an earlier one of this kind only once it is whole."""
+    """Write one file, which replaces an earlier one of this kind only once it is whole.
+
+    By default it replaces only a state dict that is not a larger model.
+    """
+    kind = kind or guarding_weights(STATE_DICT, sizes_of(tensors))
     header = _header(path, tensors, metadata)
     with resolve_output(path).write(kind) as file, Copier(tensors.values()) as copier:
         _write(file, header, tensors, copier, advance)
@@ -42,55 +45,41 @@ def write_safetensors_shards(
     *,
     max_shard_bytes: int,
     stem: str = "model",
-    files: Mapping[str, bytes] | None = None,
-    also_remove: Collection[str] = (),
+    small_files: Callable[[], Mapping[str, bytes]] = dict,
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:
     """Write the weights of a Hugging Face folder in place of earlier ones of this stem, and leave its other files.
 
-    As in transformers, weights that fit one shard become `STEM.safetensors`, with no index. In the same step,
-    `files` replace the files of those names, and those in `also_remove` go.
+    As in transformers, weights that fit one shard become `STEM.safetensors`, with no index. `small_files` gives the
+    files to write in the same step, such as a config. It may look at the folder and raise, since it is called again
+    at the last moment.
     """
-    output, files = resolve_output(folder), dict(files or {})
+    output = resolve_output(folder)
     groups = _group(tensors, max_shard_bytes)
     count, single = len(groups), f"{stem}.safetensors"
     names = [f"{stem}-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [single]
     shards = dict(zip(names, groups, strict=True))
     headers = {name: _header(folder, shard, metadata) for name, shard in shards.items()}
-    if count > 1:
-        index = {
-            "metadata": {"total_size": sum(map(stored_bytes, tensors.values()))},
-            "weight_map": {tensor: name for name, shard in shards.items() for tensor in shard},
-        }
-        files[single + _INDEX] = json.dumps(index, indent=2).encode() + b"\n"
-    earlier = weight_files(output, stem)
-    for name in dict.fromkeys([*earlier, *names]):
-        (output / name).check_file(None if name.endswith(_INDEX) else STATE_DICT)
-    replaces = {*earlier, *names, *files, *also_remove}
-    output.check_files(names, replaces)
+
+    def judge() -> FolderChange:
+        check_earlier_weights(output, stem, names, sizes_of(tensors))
+        return FolderChange({*weight_files(output, stem), *names}, small_files())
+
     with (
-        output.write_files(replaces=replaces, entry_points=(single, single + _INDEX)) as staging,
+        output.write_files(judge, entry_points=(single, single + INDEX_SUFFIX)) as staging,
         Copier(tensors.values()) as copier,
     ):
         for name, shard in shards.items():
             with staging.write(name) as file:
                 _write(file, headers[name], shard, copier, advance)
-        for name, data in files.items():
-            with staging.write(name) as file:
-                file.write(data)
-
-
-def weight_files(folder: Output, stem: str = "model") -> list[str]:
-    """The files of a folder that `write_safetensors_shards` replaces."""
-    names, single = folder.files(), f"{stem}.safetensors"
-    pattern = re.escape(stem) + r"-\d{5,}-of-(\d{5,})\.safetensors"
-    totals = {name: int(found[1]) for name in names if (found := re.fullmatch(pattern, name))}
-    counts = Counter(totals.values())
-    index = (folder / (single + _INDEX)).read_bytes() if single + _INDEX in names else b""
-    # A stray shard, which is in no index and in no whole set, is not part of an earlier output.
-    shards = {name for name, total in totals.items() if counts[total] == total or name.encode() in index}
-    return [name for name in names if name in shards or name in (single, single + _INDEX)]
+        if count > 1:
+            index = {
+                "metadata": {"total_size": sum(map(stored_bytes, tensors.values()))},
+                "weight_map": {tensor: name for name, shard in shards.items() for tensor in shard},
+            }
+            with staging.write(single + INDEX_SUFFIX) as file:
+                file.write(json.dumps(index, indent=2).encode() + b"\n")
 
 
 def _group(tensors: Tensors, max_bytes: int) -> list[dict[str, LazyTensor]]:

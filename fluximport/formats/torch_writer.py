@@ -10,7 +10,8 @@ from typing import IO
 from fluximport.errors import CheckpointError
 from fluximport.formats import dtypes
 from fluximport.formats.archive import LOCAL_HEADER
-from fluximport.formats.output_kinds import STATE_DICT
+from fluximport.formats.larger_model import sizes_of
+from fluximport.formats.output_kinds import STATE_DICT, guarding_weights, state_dict_under
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
@@ -29,22 +30,33 @@ def write_torch_zip(
     path: str | os.PathLike[str],
     tensors: Mapping[str, LazyTensor],
     *,
-    kind: Kind = STATE_DICT,
+    kind: Kind | None = None,
+    key: str | None = None,
+    metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:
-    """Write a file for `torch.load`. Tensors of equal identity share a storage, and so stay tied."""
+    """Write a file for `torch.load`. Tensors of equal identity share a storage, and so stay tied.
+
+    With a `key`, the file holds `{key: state_dict, **metadata}`. By default it replaces only a state dict that is not
+    a larger model.
+    """
+    kind = kind or guarding_weights(STATE_DICT if key is None else state_dict_under(key), sizes_of(tensors), key)
     check_tensors(path, tensors)
-    keys: dict[Hashable, str] = {}
+    storages: dict[Hashable, str] = {}
     stored: dict[str, LazyTensor] = {}
     entries = []
     for name, tensor in tensors.items():
         if tensor.dtype.name not in _TORCH_NAMES:
             raise CheckpointError(about(str(path), f"{name} is {tensor.dtype}, which PyTorch cannot save"))
-        stored.setdefault(key := keys.setdefault(tensor.identity, str(len(keys))), tensor)
-        entries.append(_text(name) + _tensor(tensor, key))
-    state_dict = _ordered_dict() + pickle.MARK + b"".join(entries) + pickle.SETITEMS
+        storage = storages.setdefault(tensor.identity, str(len(storages)))
+        stored.setdefault(storage, tensor)
+        entries.append(_text(name) + _tensor(tensor, storage))
+    pickled = _ordered_dict() + pickle.MARK + b"".join(entries) + pickle.SETITEMS
+    if key is not None:
+        beside = b"".join(_text(name) + _text(text) for name, text in (metadata or {}).items())
+        pickled = pickle.EMPTY_DICT + pickle.MARK + _text(key) + pickled + beside + pickle.SETITEMS
     records = {
-        "data.pkl": pickle.PROTO + b"\x02" + state_dict + pickle.STOP,
+        "data.pkl": pickle.PROTO + b"\x02" + pickled + pickle.STOP,
         "byteorder": b"little",
         "version": b"3\n",
     }
@@ -56,8 +68,8 @@ def write_torch_zip(
         for name, data in records.items():
             with _open_aligned(archive, file.tell(), name, len(data)) as member:
                 member.write(data)
-        for key, tensor in stored.items():
-            with _open_aligned(archive, file.tell(), f"data/{key}", stored_bytes(tensor)) as member:
+        for storage, tensor in stored.items():
+            with _open_aligned(archive, file.tell(), f"data/{storage}", stored_bytes(tensor)) as member:
                 write_data(member, tensor, copier, advance)
     advance(sum(tensor.nbytes for tensor in tensors.values()) - sum(tensor.nbytes for tensor in stored.values()))
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import json
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,19 +16,22 @@ from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from fluximport.errors import CheckpointError, FluxImportError
-from fluximport.formats.orbax_files import ENTRY_POINTS, earlier_files
+from fluximport.formats.larger_model import Sizes, check_not_larger
+from fluximport.formats.orbax_files import ENTRY_POINTS, earlier_files, orbax_files
 from fluximport.progress import Advance
 from fluximport.saving import structure
 from fluximport.saving.hosts import from_process, on_first_process
 from fluximport.storage.messages import about
-from fluximport.storage.output import Output, Staging, resolve_output
+from fluximport.storage.output import FolderChange, Output, Staging, resolve_output
 from fluximport.targets.arrays import as_lazy
 from fluximport.targets.trees import entries_of
-from fluximport.tensors import Copier, LazyTensor
+from fluximport.tensors import Copier, LazyTensor, computed
 
 # Chunks of this size let each host of a later restore read little more than its own shard.
 _CHUNK_BYTES = 16 << 20
 _BATCH_BYTES = 32 << 20
+# How much of the arrays that span devices each host holds at a time. Orbax counts in whole gigabytes.
+_HOST_GIGABYTES = 1
 
 
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
@@ -59,10 +63,10 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
         return array
 
 
-def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], advance: Advance) -> None:
+def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], sizes: Sizes, advance: Advance) -> None:
     """Every process must call this."""
     if output.orbax_location is None:
-        on_first_process(leaves, partial(_write_and_upload, output, layout, advance), always=True)
+        on_first_process(leaves, partial(_write_and_upload, output, layout, sizes, advance), always=True)
         return
     # Arrays that span devices go to Orbax as they are, so that each process writes its own shards.
     spread = {
@@ -72,26 +76,50 @@ def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], advance:
     _check_fit(output, values)
     # The first process alone judges the output, and moves the files into it.
     with contextlib.ExitStack() as stack:
-        scratch = from_process(0, lambda: stack.enter_context(_staging(output)).folder.orbax_location)
+        scratch = from_process(0, lambda: stack.enter_context(_staging(output, sizes)).folder.orbax_location)
         with _errors_about(output.name, "cannot write it"):
             _save(str(scratch), layout, values, advance, ocp.options.MultiprocessingOptions())
         from_process(0, stack.close)
     advance(sum(values[name].nbytes for name in spread))
 
 
-def _write_and_upload(output: Output, layout: Any, advance: Advance, tensors: Mapping[str, LazyTensor]) -> None:
+def _write_and_upload(
+    output: Output, layout: Any, sizes: Sizes, advance: Advance, tensors: Mapping[str, LazyTensor]
+) -> None:
     """For a store that Orbax cannot open: write a local folder from this one process, and upload that."""
     _check_fit(output, tensors)
-    alone = ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix=uuid.uuid4().hex)
-    with _staging(output) as staging, tempfile.TemporaryDirectory(prefix="fluximport-") as scratch:
+    with _staging(output, sizes) as staging, tempfile.TemporaryDirectory(prefix="fluximport-") as scratch:
         local = resolve_output(scratch) / "checkpoint"
         with _errors_about(output.name, f"cannot write its temporary copy in {scratch}"):
-            _save(local.location, layout, tensors, advance, alone)
+            _save(local.location, layout, tensors, advance, _first_process_alone())
         local.copy_files(local.walk(), staging.folder)
 
 
-def _staging(output: Output) -> contextlib.AbstractContextManager[Staging]:
-    return output.write_files(replaces=set(earlier_files(output)), entry_points=ENTRY_POINTS)
+def _first_process_alone() -> Any:
+    """Options under which Orbax waits for no other process."""
+    return ocp.options.MultiprocessingOptions(active_processes={0}, barrier_sync_key_prefix=uuid.uuid4().hex)
+
+
+def _staging(output: Output, new: Sizes) -> contextlib.AbstractContextManager[Staging]:
+    def judge() -> FolderChange:
+        earlier = earlier_files(output)
+        # Opening a save may mean downloading it, so its list of names is asked first.
+        if "_METADATA" in earlier and not _has_only(output, new):
+            with open_orbax_folder(output) as old:
+                check_not_larger(output, old.tensors(_first_process_alone()), new)
+        return FolderChange(set(earlier))
+
+    return output.write_files(judge, entry_points=ENTRY_POINTS)
+
+
+def _has_only(folder: Output, paths: Collection[str]) -> bool:
+    """Whether the folder's record shows that its save has no array besides these."""
+    try:
+        entries = json.loads((folder / "_METADATA").read_bytes())["tree_metadata"].values()
+        arrays = [entry for entry in entries if not entry["value_metadata"].get("skip_deserialize")]
+        return all("/".join(str(key["key"]) for key in array["key_metadata"]) in paths for array in arrays)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
 
 
 def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advance, processes: Any) -> None:
@@ -102,7 +130,12 @@ def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advanc
     tree = structure.unflatten(layout, lambda name, _: values[name], freeze=False)
     # Weights hardly compress, and trying takes several times as long as writing them.
     handler = ocp.PyTreeCheckpointHandler(
-        type_handler_registry=registry, use_compression=False, multiprocessing_options=processes
+        type_handler_registry=registry,
+        use_compression=False,
+        multiprocessing_options=processes,
+        save_device_host_concurrent_gb=_HOST_GIGABYTES,
+        # Orbax exempts prioritized arrays from that limit, and by default all are.
+        is_prioritized_key_fn=lambda _: False,
     )
     with copier, jax.set_mesh(None), ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer:
         checkpointer.save(location, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))
@@ -142,8 +175,21 @@ class OrbaxFolder:
             entries = entries_of(self.tree)
             self.abstract = {e.path: jax.ShapeDtypeStruct(e.leaf.shape, e.leaf.dtype) for e in entries}
 
-    def restore(self, wanted: Mapping[str, Sharding | None]) -> dict[str, Any]:
-        """Read these arrays: each process its own shards, or into NumPy where there is no sharding."""
+    def tensors(self, processes: Any = None) -> dict[str, LazyTensor]:
+        """The arrays as lazy tensors, each of which is read whole."""
+
+        def read(name: str) -> Any:
+            return self.restore({name: None}, processes)[name]
+
+        return {name: computed(partial(read, name), [], a.shape, a.dtype) for name, a in self.abstract.items()}
+
+    def restore(self, wanted: Mapping[str, Sharding | None], processes: Any = None) -> dict[str, Any]:
+        """Read these arrays: each process its own shards, or into NumPy where there is no sharding.
+
+        `processes` are Orbax's options for who takes part. By default, every process must make the call.
+        """
+        processes = processes or ocp.options.MultiprocessingOptions()
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=processes)
         layout = jax.tree.structure(self.tree)
         items, arguments = [], []
         for name, abstract in self.abstract.items():
@@ -156,7 +202,18 @@ class OrbaxFolder:
         with (
             _errors_about(self._name, "cannot read this Orbax folder"),
             jax.set_mesh(None),
-            ocp.PyTreeCheckpointer() as checkpointer,
+            ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer,
         ):
             restored = checkpointer.restore(self._path, args=request)
         return {entry.path: entry.leaf for entry in entries_of(restored) if entry.path in wanted}
+
+
+@contextlib.contextmanager
+def open_orbax_folder(source: Output) -> Iterator[OrbaxFolder]:
+    """The folder where it lies, or a temporary copy if Orbax cannot work there."""
+    if source.orbax_location is not None:
+        yield OrbaxFolder(source.orbax_location, source.name)
+        return
+    with tempfile.TemporaryDirectory(prefix="fluximport-") as scratch:
+        source.copy_files(orbax_files(source), resolve_output(scratch))
+        yield OrbaxFolder(scratch, source.name)

@@ -1,14 +1,14 @@
 """`save_params`."""
 
 import os
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fluximport.dependencies import explaining_imports
-from fluximport.formats.output_kinds import checkpoint_kind, is_plain_arrays
+from fluximport.formats.larger_model import Sizes
+from fluximport.formats.output_kinds import checkpoint_kind, guarding_weights, is_plain_arrays
 from fluximport.formats.reading import Contents
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.progress import byte_progress
@@ -26,8 +26,8 @@ def save_params(
 
     A `path` that ends in `.safetensors` gives one file whose names are paths joined by `/`. Any other gives an
     Orbax folder. `path` may be an fsspec URL, whose file system gets `storage_options`. An earlier save there is
-    replaced only once the new one is whole, and nothing else is ever replaced. From several processes, make the
-    same call in all of them.
+    replaced only once the new one is whole, and not if it is a larger model. Nothing else is ever replaced. From
+    several processes, make the same call in all of them.
 
     >>> fx.save_params({"blocks": {0: {"scale": np.ones(3, np.float32)}}}, "params.safetensors")
     >>> fx.load_params("params.safetensors")
@@ -40,20 +40,21 @@ def save_params(
         )
     layout, leaves = structure.flatten(params)
     total = sum(leaf.nbytes if hasattr(leaf, "nbytes") else np.asarray(leaf).nbytes for leaf in leaves.values())
+    sizes = {path: int(np.size(leaf)) for path, leaf in leaves.items()}
     with byte_progress("Writing", total, progress) as advance:
         if output.suffix == ".safetensors":
             record = structure.to_metadata(layout)
-            write = partial(write_safetensors, output, kind=_kind(leaves), metadata=record, advance=advance)
+            write = partial(write_safetensors, output, kind=_kind(sizes), metadata=record, advance=advance)
             on_first_process(leaves, write)
         else:
             # Orbax takes a second to import, which a safetensors user should not pay.
             with explaining_imports():
                 from fluximport.saving.orbax_folder import write_orbax
 
-            write_orbax(output, layout, leaves, advance)
+            write_orbax(output, layout, leaves, sizes, advance)
 
 
-def _kind(paths: Collection[str]) -> Kind:
+def _kind(new: Sizes) -> Kind:
     def holds_parameters(contents: Contents) -> bool:
         if contents.metadata.get("format") == structure.FORMAT:
             return True
@@ -61,7 +62,7 @@ def _kind(paths: Collection[str]) -> Kind:
         return (
             is_plain_arrays(contents)
             and contents.metadata.get("format") != "pt"
-            and (any("/" in str(name) for name in contents.tree) or all(name in paths for name in contents.tree))
+            and (any("/" in str(name) for name in contents.tree) or all(name in new for name in contents.tree))
         )
 
-    return checkpoint_kind("a file of saved parameters", holds_parameters)
+    return guarding_weights(checkpoint_kind("a file of saved parameters", holds_parameters), new)

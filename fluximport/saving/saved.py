@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from jax.sharding import Sharding
@@ -13,13 +11,13 @@ from jax.sharding import Sharding
 from fluximport.checkpoint import Checkpoint, files_of, open_checkpoint
 from fluximport.dependencies import explaining_imports
 from fluximport.errors import CheckpointError
-from fluximport.formats.orbax_files import find_orbax_folder, orbax_files
+from fluximport.formats.orbax_files import find_orbax_folder
 from fluximport.nesting import nest
 from fluximport.saving import structure
 from fluximport.storage.messages import about
-from fluximport.storage.output import Output, resolve_output
+from fluximport.storage.output import Output
 from fluximport.storage.sources import StorageOptions, source_name
-from fluximport.tensors import LazyTensor, Storage, computed
+from fluximport.tensors import LazyTensor, Storage
 
 
 @dataclass(frozen=True)
@@ -81,19 +79,9 @@ def _structure_from_names(checkpoint: Any) -> Any:
 def open_orbax(source: Output) -> Iterator[SavedParams]:
     # Orbax takes a second to import, which a safetensors user should not pay.
     with explaining_imports():
-        from fluximport.saving.orbax_folder import OrbaxFolder
+        from fluximport.saving.orbax_folder import open_orbax_folder
 
-    with contextlib.ExitStack() as stack:
-        if (location := source.orbax_location) is None:
-            local = resolve_output(stack.enter_context(tempfile.TemporaryDirectory(prefix="fluximport-")))
-            source.copy_files(orbax_files(source), local)
-            location = local.location
-        folder = OrbaxFolder(location, source.name)
+    with open_orbax_folder(source) as folder:
         layout = structure.from_metadata(folder.metadata, source.name, set(folder.abstract))
-
-        def read(name: str) -> Any:
-            return folder.restore({name: None})[name]
-
-        tensors = {name: computed(partial(read, name), [], a.shape, a.dtype) for name, a in folder.abstract.items()}
         layout = layout or structure.flatten(folder.tree)[0]
-        yield SavedParams(source.name, layout, tensors, folder.restore, is_lazy=False)
+        yield SavedParams(source.name, layout, folder.tensors(), folder.restore, is_lazy=False)

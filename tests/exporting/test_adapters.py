@@ -323,3 +323,19 @@ def test_a_kernel_that_a_rule_computes_can_be_merged(tmp_path):
     model = fx.import_torch_ckpt(template, rules, like=nnx.Dict(fc=lora_linear(4, 4, use_bias=False)), missing="keep")
     fx.export_torch_ckpt(model, tmp_path / "m.pt", rules, template=template)
     np.testing.assert_allclose(2 * X @ torch.load(tmp_path / "m.pt")["fc.weight"].numpy().T, model.fc(X), atol=1e-5)
+
+
+def test_a_template_without_values_cannot_show_what_else_was_trained(tmp_path):
+    model, template = nnx.Dict(fc=lora_linear(3, 2, use_bias=False)), {"fc.weight": torch.empty(2, 3, device="meta")}
+    with pytest.raises(fx.RuleError, match="would be left out"):
+        fx.export_adapter(model, tmp_path, template=template)
+    fx.export_adapter(nnx.state(model, nnx.LoRAParam), tmp_path, template=template, like=model)
+    assert len(fx.read_state_dict(tmp_path)) == 2
+
+
+def test_a_merge_that_rounding_undoes_is_refused_though_every_leaf_is_narrow(tmp_path):
+    model = nnx.Dict(fc=lora_linear(16, 16, use_bias=False))
+    model.fc.lora.lora_b[...] *= 1e-5
+    model = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), model)
+    with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
+        fx.export_torch_ckpt(model, tmp_path / "m.pt", template={"fc.weight": np.asarray(model.fc.kernel[...]).T})

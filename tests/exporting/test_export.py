@@ -29,7 +29,7 @@ def test_export_after_import_is_the_original_bit_for_bit(tmp_path):
     rng = np.random.default_rng(0)
     for at in range(200):
         weights, rules, _ = random_case(rng, lossless=True)
-        path = tmp_path / ["m.pt", "m.safetensors"][at % 2]
+        path = tmp_path / [f"{at}.pt", f"{at}.safetensors"][at % 2]
         template = zeros_like(weights) if at % 3 else shapes_of(weights)
         fx.export_torch_ckpt(fx.import_torch_ckpt(weights, rules), path, rules, template=template)
         result = fx.read_state_dict(path)
@@ -53,6 +53,7 @@ def test_every_layer_comes_back_as_the_same_function(tmp_path, name, api):
 
 
 def exported(tmp_path, params, rules, template, **options):
+    (tmp_path / "out.pt").unlink(missing_ok=True)
     fx.export_torch_ckpt(params, tmp_path / "out.pt", rules, template=template, **options)
     return torch.load(tmp_path / "out.pt", weights_only=True)
 
@@ -139,10 +140,35 @@ def test_tied_weights_that_drifted_apart_are_refused(tmp_path, template):
         exported(tmp_path, params | {"head": {"kernel": normal(3, 3)}}, rules, template)
 
 
-def test_a_skipped_copy_of_an_exported_weight_draws_a_warning(tmp_path):
-    template = {name: tensor.clone() for name, tensor in tied_model().state_dict().items()}
-    with pytest.warns(UserWarning, match=r"fx\.tie\('head.weight', 'wte.weight'\)"):
-        exported(tmp_path, {"wte": {"embedding": normal(3, 3)}}, [fx.skip("head"), fx.embedding("wte")], template)
+PADDED_TABLE = np.concatenate([np.zeros((1, 2048), np.float32), normal(2, 2048)])
+COPIES = {
+    "a table": (normal(3, 3), np.copy),
+    "a table that starts with its padding row": (PADDED_TABLE, np.copy),
+    "a bias": (normal(5), np.copy),
+    "in another dtype": (normal(3, 3).astype(np.float16), np.float32),
+    "transposed": (normal(3, 4), lambda array: array.T.copy()),
+}
+
+
+@pytest.mark.parametrize(("original", "copy"), COPIES.values(), ids=COPIES)
+def test_a_skipped_copy_of_a_trained_weight_is_refused(tmp_path, original, copy):
+    template, rules = {"w": original, "copy": copy(original)}, [fx.skip("copy"), fx.param("w")]
+    with pytest.raises(fx.RuleError, match="it equals w, which has changed"):
+        exported(tmp_path, {"w": original + 1}, rules, template)
+    np.testing.assert_array_equal(exported(tmp_path, {"w": original}, rules, template)["copy"], copy(original))
+
+
+def test_either_advice_about_a_skipped_copy_settles_it(tmp_path):
+    template, trained = {"w": normal(3, 3), "copy": normal(3, 3)}, normal(3, 3) + 1
+    tied = exported(tmp_path, {"w": trained}, [fx.tie("copy", "w"), fx.skip("copy"), fx.param("w")], template)
+    np.testing.assert_array_equal(tied["copy"], trained)
+    apart = exported(tmp_path, {"w": trained, "copy": normal(3, 3)}, [fx.param("*")], template)
+    np.testing.assert_array_equal(apart["copy"], normal(3, 3))
+
+
+def test_constant_tensors_that_are_equal_do_not_pass_for_tied(tmp_path):
+    template = {"a": torch.zeros(4), "b": torch.zeros(4)}
+    assert not exported(tmp_path, {"a": normal(4)}, [fx.param("a"), fx.skip("b")], template)["b"].any()
 
 
 def test_a_stripped_prefix_is_put_back_and_a_selected_one_is_not(tmp_path):
@@ -240,20 +266,53 @@ def test_views_of_one_storage_that_share_no_trained_byte_are_independent(tmp_pat
     torch.testing.assert_close(dict(result), template, rtol=0, atol=0)
 
 
-def test_training_that_rounding_erases_draws_a_warning_and_dtype_keeps_it(tmp_path):
+def test_training_that_rounding_erases_is_refused_and_dtype_keeps_it(tmp_path):
     template = {"w": torch.randn(64, 64).bfloat16(), "head": torch.zeros(4), "ids": torch.arange(2)}
     base, rules = template["w"].float().numpy(), [fx.skip("ids"), fx.param("*")]
     params = {"w": base + 1e-5 * normal(64, 64), "head": 100 * normal(4)}
-    with pytest.warns(UserWarning, match=r"rounding to bfloat16 returns about (9\d|100)% .* dtype='float32'"):
+    with pytest.raises(fx.RuleError, match=r"rounding to bfloat16 returns about (9\d|100)% .* dtype='float32'"):
         exported(tmp_path, params, rules, template)
-    with pytest.warns(UserWarning, match="rounding to float16"):
-        exported(tmp_path, params, rules, template | {"w": base}, dtype="float16")
+    assert exported(tmp_path, params, rules, template, dtype="bfloat16")["w"].dtype == torch.bfloat16
     result = exported(tmp_path, params, rules, template, dtype="float32")
     np.testing.assert_array_equal(result["w"], params["w"], strict=True)
     assert result["ids"].dtype == torch.int64
-    # Neither an untrained model nor a large change draws it.
+    # Neither an untrained model nor a large change is refused.
     for step in (0, 0.1):
         exported(tmp_path, params | {"w": base + step * normal(64, 64)}, rules, template)
+
+
+def test_rounding_is_seen_when_only_the_last_rows_were_trained(tmp_path):
+    template = {"w": torch.randn(600, 128).bfloat16()}
+    trained = template["w"].float().numpy()
+    trained[-2:] *= 1.0005
+    with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
+        exported(tmp_path, {"w": trained}, [fx.param("w")], template)
+
+
+def test_a_template_of_shapes_cannot_show_that_rounding_is_harmless(tmp_path):
+    template, rules = {"w": jax.ShapeDtypeStruct((8,), jnp.bfloat16)}, [fx.param("w")]
+    with pytest.raises(fx.RuleError, match="no values to tell by"):
+        exported(tmp_path, {"w": normal(8)}, rules, template)
+    rounded = normal(8).astype(jnp.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(exported(tmp_path, {"w": rounded}, rules, template)["w"].float(), rounded)
+
+
+def test_a_state_dict_goes_under_a_key_with_text_beside_it(tmp_path):
+    def export(value, path=tmp_path / "m.pt", template=None):
+        params = {"w": np.full(2, value, np.float32)}
+        options = {"template": template or params, "output_key": "model", "metadata": {"note": str(value)}}
+        fx.export_torch_ckpt(params, path, [fx.param("w")], **options)
+
+    for value, template in ((1, None), (2, None), (3, tmp_path / "m.pt")):
+        export(value, template=template)
+        loaded = torch.load(tmp_path / "m.pt", weights_only=True)
+        assert (loaded["model"]["w"].tolist(), loaded["note"]) == ([value] * 2, str(value))
+    for old, cause in (({"epoch": 3}, "nothing else in it"), ({"model": {"big": torch.ones(9)}}, "larger model")):
+        torch.save(loaded | old, tmp_path / "m.pt")
+        with pytest.raises(fx.CheckpointError, match=cause):
+            export(4)
+    with pytest.raises(fx.CheckpointError, match="no place for output_key"):
+        export(4, tmp_path / "m.safetensors")
 
 
 def test_an_inverse_runs_again_only_if_nothing_else_shows_what_rounding_erases(tmp_path):
@@ -264,10 +323,10 @@ def test_an_inverse_runs_again_only_if_nothing_else_shows_what_rounding_erases(t
     base = {"a": -template["a"].float().numpy(), "b": template["b"].float().numpy()}
     trained = {name: array + 1e-5 for name, array in base.items()}
     exported(tmp_path, trained, rules, template, dtype="float32")
-    with pytest.warns(UserWarning, match="rounding to bfloat16"):
+    with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
         exported(tmp_path, trained, rules, template)
     assert len(calls) == 2
-    with pytest.warns(UserWarning, match="rounding to bfloat16"):
+    with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
         exported(tmp_path, base | {"a": trained["a"]}, rules, template)
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 import fluximport as fx
 from tests.exporting.tiny_models import RULES, assert_same_logits, config_of, contents, like, llama, load, moved
-from tests.support import normal, randomized
+from tests.support import assert_same_trees, normal, randomized
 
 AS_IT_IS = [fx.param("**")]
 
@@ -74,9 +74,9 @@ def test_the_users_files_stay_and_their_config_changes_only_where_it_must(publis
     assert load(tmp_path).generation_config.max_length == 7
 
 
-def test_the_config_of_another_model_in_the_output_draws_a_warning(published, ported, tmp_path):
+def test_the_config_of_another_model_in_the_output_is_refused(published, ported, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config_of(published) | {"num_hidden_layers": 3}))
-    with pytest.warns(UserWarning, match="differs from the template's in num_hidden_layers"):
+    with pytest.raises(fx.RuleError, match="differs from the template's in num_hidden_layers"):
         fx.export_torch_ckpt(ported, tmp_path, RULES, template=published)
 
 
@@ -191,7 +191,7 @@ def test_codes_and_scales_stay_quantized(tmp_path):
     config = {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 4]}}
     fx.export_torch_ckpt(params, source, AS_IT_IS, template=template, config=config)
     fx.export_torch_ckpt(params, out := tmp_path / "out", AS_IT_IS, template=source)
-    assert contents(out) == contents(source)
+    assert_same_trees(fx.read_state_dict(out), template)
     assert config_of(out) == config
     with pytest.raises(fx.RuleError, match="stay quantized"):
         fx.export_torch_ckpt(params, out, AS_IT_IS, template=source, dtype="float16")
@@ -223,15 +223,15 @@ def test_a_resized_classifier_gets_its_labels(tmp_path, labels):
     assert loaded.config.id2label[2] == ("c" if labels else "LABEL_2")
 
 
-def test_a_size_that_the_config_cannot_follow_draws_a_warning(tmp_path):
+def test_a_size_that_the_config_cannot_follow_is_refused(tmp_path):
     llama(tie_word_embeddings=False).save_pretrained(tmp_path)
     params = as_they_are(tmp_path)
     params["params"]["model"]["embed_tokens"]["weight"] = normal(24, 16)
-    with pytest.warns(UserWarning, match=r"20 remains in lm_head\.weight"):
+    with pytest.raises(fx.RuleError, match=r"20 remains in lm_head\.weight"):
         fx.export_torch_ckpt(params, tmp_path / "a", AS_IT_IS, template=tmp_path, resize=True)
     params = as_they_are(tmp_path)
     params["params"]["model"]["norm"]["weight"] = normal(5)
-    with pytest.warns(UserWarning, match="Set it with config="):
+    with pytest.raises(fx.RuleError, match="Set it with config="):
         fx.export_torch_ckpt(params, tmp_path / "b", AS_IT_IS, template=tmp_path, resize=True, config={"a": True})
 
 
@@ -256,14 +256,16 @@ def test_a_bucket_serves_for_the_template_the_parameters_and_the_output(publishe
     assert_same_logits(load(tmp_path), ported)
 
 
-def test_the_head_of_an_encoder_decoder_is_not_untied_and_draws_a_warning(tmp_path):
+def test_the_head_of_an_encoder_decoder_is_untied_only_on_request(tmp_path):
     config = {"is_encoder_decoder": True, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(config))
     weights = {"shared.weight": normal(4, 2), "lm_head.weight": normal(4, 2)}
     safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
-    with pytest.warns(UserWarning, match="also scales the logits"):
+    with pytest.raises(fx.RuleError, match="also scales the logits"):
         fx.export_torch_ckpt(moved(as_they_are(tmp_path), 1), tmp_path / "out", AS_IT_IS, template=tmp_path)
-    assert config_of(tmp_path / "out") == config
+    untied = {"tie_word_embeddings": False}
+    fx.export_torch_ckpt(moved(as_they_are(tmp_path), 1), tmp_path / "out", AS_IT_IS, template=tmp_path, config=untied)
+    assert config_of(tmp_path / "out") == config | untied
 
 
 def test_resized_token_types_and_positions_reach_the_config(tmp_path):
@@ -279,10 +281,11 @@ def test_resized_token_types_and_positions_reach_the_config(tmp_path):
     assert (config.vocab_size, config.type_vocab_size, config.max_position_embeddings) == (6, 3, 9)
 
 
-def test_a_whole_model_beside_its_base_and_an_adapter_draws_a_warning(adapter, base, published, ported):
+@pytest.mark.parametrize("name", ["", "model.safetensors"])
+def test_a_whole_model_beside_its_base_and_an_adapter_is_refused(adapter, base, published, ported, name):
     shutil.copytree(adapter, base, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match="adapter"):
-        fx.export_torch_ckpt(ported, base, RULES, template=published)
+    with pytest.raises(fx.CheckpointError, match="would stay in force"):
+        fx.export_torch_ckpt(ported, base / name, RULES, template=published)
     assert contents(adapter).items() <= contents(base).items()
 
 
@@ -306,3 +309,122 @@ def test_a_shard_index_brings_the_licence_and_the_processor_and_a_selected_part_
     with pytest.warns(UserWarning, match="only the selected"):
         fx.export_torch_ckpt({"w": normal(2)}, tmp_path / "part", AS_IT_IS, template=tmp_path / "t", select="a")
     assert list(contents(tmp_path / "part")) == ["model.safetensors"]
+
+
+def small_model(folder, files, weights=None):
+    """A model folder with these files, each given as JSON data or as bytes."""
+    folder.mkdir(exist_ok=True)
+    for name, data in ({"config.json": {"model_type": "x"}} | files).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
+    safetensors.numpy.save_file(weights or {"w": normal(2, 2)}, folder / "model.safetensors")
+    return folder
+
+
+def export(template, out, **options):
+    fx.export_torch_ckpt(as_they_are(template), out, AS_IT_IS, template=template, **options)
+
+
+@pytest.mark.parametrize("is_our_export", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"vocab.txt": b"a\nb"}, {"vocab.txt": b"b\na"}),
+        ({"preprocessor_config.json": {"size": 224}}, {"preprocessor_config.json": {"size": 384}}),
+        ({"chat_template.jinja": b"chat"}, {}),
+        ({"additional_chat_templates/tool_use.jinja": b"tools"}, {}),
+        ({"config.json": {"model_type": "x", "sliding_window": 4}}, {}),
+        ({"config.json": {"model_type": "x", "eos_token_id": 1}}, {"config.json": {"model_type": "x"}}),
+    ],
+)
+def test_new_weights_never_land_under_another_models_files(tmp_path, first, second, is_our_export):
+    out = small_model(tmp_path / "first", first)
+    if is_our_export:
+        export(out, out := tmp_path / "out")
+    before = contents(out)
+    with pytest.raises(fx.CheckpointError, match="may describe another model"):
+        export(small_model(tmp_path / "second", second), out)
+    assert contents(out) == before
+
+
+def test_files_that_differ_only_in_who_saved_them_are_the_same_models(tmp_path):
+    old, new = (
+        small_model(tmp_path / version, {"generation_config.json": {"top_k": 5, "transformers_version": version}})
+        for version in "45"
+    )
+    (old / "train_config.json").write_text("{}")
+    export(new, old)
+    np.testing.assert_array_equal(fx.read_state_dict(old)["w"], normal(2, 2) + 1)
+
+
+@pytest.mark.parametrize("is_saved_first", [False, True])
+def test_a_tokenizer_with_added_tokens_stays_through_every_export(published, ported, tmp_path, is_saved_first):
+    from transformers import AutoTokenizer
+
+    (tokenizer := AutoTokenizer.from_pretrained(published)).add_tokens(["new"])
+    if not is_saved_first:
+        fx.export_torch_ckpt(ported, tmp_path, RULES, template=published)
+    tokenizer.save_pretrained(tmp_path)
+    for template in (published, published / "model.safetensors", published):
+        fx.export_torch_ckpt(ported, tmp_path, RULES, template=template)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("new") == [20]
+
+
+def test_another_vocabulary_is_refused_in_a_folder_without_weights_too(tmp_path):
+    template = small_model(tmp_path / "template", {"vocab.json": {"a": 0, "b": 1}})
+    (tmp_path / "vocab.json").write_text(json.dumps({"b": 0, "a": 1}))
+    with pytest.raises(fx.CheckpointError, match="another vocabulary"):
+        export(template, tmp_path)
+
+
+@pytest.mark.parametrize("other", [{"l.0.w": normal(3, 3)}, {"l.0.w": normal(2, 2), "l.1.w": normal(2, 2)}])
+def test_weights_with_no_config_do_not_land_under_that_of_other_sizes(tmp_path, other):
+    small_model(tmp_path, {}, {"l.0.w": normal(2, 2)})
+    with pytest.raises(fx.CheckpointError, match="describes weights of other sizes"):
+        export(other, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "config.json", "additional_chat_templates"])
+def test_a_link_out_of_the_template_is_not_copied(tmp_path, name):
+    template, private = small_model(tmp_path / "template", {}), small_model(tmp_path / "private", {"a.jinja": b"key"})
+    (template / name).unlink(missing_ok=True)
+    (template / name).symlink_to(private if "chat" in name else private / "config.json")
+    with pytest.raises(fx.CheckpointError, match="links to a file outside"):
+        export(template, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    export(template, template)
+
+
+def test_links_within_the_template_or_into_the_hubs_cache_are_followed(tmp_path):
+    template = small_model(tmp_path / "template", {"legal/terms": b"terms"})
+    (template / "LICENSE").symlink_to("legal/terms")
+    (blobs := tmp_path / "models--org--name/blobs").mkdir(parents=True)
+    (blobs / "0f").write_text("a")
+    (template / "vocab.txt").symlink_to(blobs / "0f")
+    (tmp_path / "alias").symlink_to(template)
+    export(tmp_path / "alias", tmp_path / "out")
+    assert {"LICENSE": b"terms", "vocab.txt": b"a"}.items() <= contents(tmp_path / "out").items()
+
+
+def test_named_chat_templates_come_along(base, ported, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
+    tokenizer.save_pretrained(base)
+    fx.export_torch_ckpt(ported, tmp_path / "out", RULES, template=base)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tokenizer.chat_template
+
+
+@pytest.mark.parametrize("buffer", [np.ones((1, 1, 2, 2), np.uint8), np.ones((2, 2), np.uint8), np.int32([[0, 1]])])
+def test_an_integer_buffer_does_not_pass_for_codes(tmp_path, buffer):
+    weights = {"w": normal(2, 2).astype(np.float16), "buffer": buffer}
+    export(small_model(tmp_path, {"config.json": {"dtype": "float16"}}, weights), tmp_path / "out", dtype="float32")
+    assert config_of(tmp_path / "out") == {"dtype": "float32"}
+
+
+def test_a_head_is_untied_where_the_config_leaves_the_tie_to_its_default(tmp_path):
+    small_model(tmp_path, {}, {"wte.weight": normal(4, 2), "lm_head.weight": normal(4, 2)})
+    export(tmp_path, tmp_path / "alike")
+    fx.export_torch_ckpt(moved(as_they_are(tmp_path), 1), tmp_path / "apart", AS_IT_IS, template=tmp_path)
+    assert [config_of(tmp_path / name).get("tie_word_embeddings") for name in ("alike", "apart")] == [None, False]

@@ -147,12 +147,12 @@ def test_a_stray_shard_stays(tmp_path):
 
 
 @pytest.mark.parametrize("own", ['{"model_type": "x", "hidden_act": "relu"}', '{"lr": 0.1}'])
-def test_a_config_in_the_output_that_computes_something_else_draws_a_warning(own, tmp_path):
+def test_a_config_in_the_output_that_computes_something_else_is_refused(own, tmp_path):
     fx.export_torch_ckpt(
         PARAMS, tmp_path / "t", RULES, template=PARAMS, config={"model_type": "x", "hidden_act": "gelu"}
     )
     (tmp_path / "config.json").write_text(own)
-    with pytest.warns(UserWarning, match="may describe another model"):
+    with pytest.raises(fx.RuleError, match="may describe another model"):
         fx.export_torch_ckpt(PARAMS, tmp_path, RULES, template=tmp_path / "t")
 
 

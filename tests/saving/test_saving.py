@@ -292,3 +292,19 @@ def test_without_like_keys_and_scalars_come_back_and_other_containers_are_dicts(
     assert loaded["key"] == key
     assert repr([loaded["rate"], loaded["on"]]) == "[0.1, True]"
     assert_same_trees([loaded["state"], loaded["box"]], [state._asdict(), jnp.ones(2)])
+
+
+def test_arrays_that_span_devices_come_to_the_host_a_batch_at_a_time(tmp_path, monkeypatch):
+    from orbax.checkpoint._src.serialization import replica_slices
+
+    def counting(arrays, *arguments, **options):
+        counts.append(len(arrays))
+        return transfer(arrays, *arguments, **options)
+
+    counts, transfer = [], replica_slices.transfer_arrays_to_host
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", counting)
+    monkeypatch.setattr("fluximport.saving.orbax_folder._HOST_GIGABYTES", 600e-9)
+    tree = {f"w{n}": normal(64, seed=n) for n in range(6)}
+    fx.save_params(jax.device_put(tree, NamedSharding(jax.make_mesh((8,), ("x",)), P("x"))), tmp_path / "p")
+    assert (max(counts), sum(counts)) == (2, 6)
+    assert_same_trees(fx.load_params(tmp_path / "p"), tree)

@@ -15,7 +15,7 @@ import torch
 import fluximport as fx
 from fluximport.cli.main import main
 from fluximport.formats.safetensors_writer import write_safetensors_shards
-from fluximport.storage.output import resolve_output
+from fluximport.storage.output import FolderChange, resolve_output
 from tests.storage.contents import contents_of
 from tests.support import assert_same_trees, normal
 
@@ -174,7 +174,7 @@ def test_convert_never_replaces_its_source(tmp_path, capsys, out, force):
 
 
 def test_a_folder_that_appears_during_a_write_is_kept():
-    with resolve_output("out").write_files(replaces=()) as staging, staging.write("a/b") as file:
+    with resolve_output("out").write_files(FolderChange) as staging, staging.write("a/b") as file:
         file.write(b"new")
         put("out/config.json")
     assert contents_of(Path("out")) == {"a/b": b"new", "config.json": b"mine"}
@@ -183,7 +183,7 @@ def test_a_folder_that_appears_during_a_write_is_kept():
 @pytest.mark.parametrize("name", ["config.json", "../outside"])
 def test_a_folder_write_touches_only_what_it_replaces(tmp_path, name):
     put("out/config.json")
-    with pytest.raises(fx.CheckpointError), resolve_output("out").write_files(replaces=()) as s, s.write(name) as file:
+    with pytest.raises(fx.CheckpointError), resolve_output("out").write_files(FolderChange) as s, s.write(name) as file:
         file.write(b"new")
     assert contents_of(tmp_path) == {"out/config.json": b"mine"}
 

@@ -1,9 +1,6 @@
 import collections
-import contextlib
 import errno
 import json
-import os
-import pathlib
 import zipfile
 
 import ml_dtypes
@@ -133,27 +130,3 @@ def test_shards_replace_the_old_weights_and_nothing_else(tmp_path):
         "weight_map": {"a": first, "b": first, "c": second, "d": second},
     }
     assert safetensors.torch.load_file(folder / second)["d"].tolist() == [2, 2]
-
-
-@pytest.mark.parametrize("interrupted_at", range(7))
-def test_old_and_new_shards_never_mix(tmp_path, monkeypatch, interrupted_at):
-    def values():
-        try:
-            return {float(array[0]) for array in fx.read_state_dict(tmp_path).values()}
-        except fx.CheckpointError:
-            return set()
-
-    def rename(self, target):
-        os.rename(self, target)  # noqa: PTH104
-        seen.append(values())
-        if len(seen) == interrupted_at:
-            raise KeyboardInterrupt
-
-    seen = []
-    write_safetensors_shards(tmp_path, filled(1), max_shard_bytes=16)
-    monkeypatch.setattr(pathlib.Path, "rename", rename)
-    with pytest.raises(KeyboardInterrupt) if interrupted_at else contextlib.nullcontext():
-        write_safetensors_shards(tmp_path, filled(2), max_shard_bytes=16)
-    assert all(len(found) <= 1 for found in seen)
-    assert values() == {1 if interrupted_at else 2}
-    assert len(list(tmp_path.iterdir())) == 3

@@ -1,18 +1,19 @@
 """The gate that every output passes.
 
 An output is resolved once, judged at that place, and written exactly there. A write replaces only an earlier output
-of the same kind, touches no other file, and never destroys a file that the caller has protected.
+of the same kind, touches no other file, and never destroys a file that the caller has protected. The place is judged
+before the write and again before the rename, and a write that cannot judge it is refused.
 """
 
 import os
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.messages import about
-from fluximport.storage.output.base import Kind, Output, Staging
+from fluximport.storage.output.base import FolderChange, Kind, Output, Staging
 from fluximport.storage.output.local import local_output
 from fluximport.storage.sources import StorageOptions, source_name
 
-__all__ = ["Kind", "Output", "Staging", "StorageOptions", "resolve_output"]
+__all__ = ["FolderChange", "Kind", "Output", "Staging", "StorageOptions", "resolve_output"]
 
 
 def resolve_output(path: str | os.PathLike[str], storage_options: StorageOptions = None) -> Output:

@@ -6,9 +6,9 @@ import posixpath
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Literal, Self
 
 from fluximport.errors import CheckpointError
@@ -19,15 +19,28 @@ from fluximport.tensors import Storage
 State = Literal["absent", "file", "folder", "other"]
 
 _COPY_BYTES = 16 << 20
-_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.(partial|old)")
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.(partial|old|keep)")
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of output file. `recognises` says whether an existing file is one, and may raise `CheckpointError`."""
+    """A kind of output file, which says what a new one may replace."""
 
     description: str
     recognises: Callable[["Output"], bool]
+    """Whether an existing file is of this kind. It may raise `CheckpointError` for a file that it cannot parse."""
+    check_loss: Callable[["Output"], None] | None = None
+    """Raises if a file of this kind holds something that the new one lacks. Even a forced write obeys it."""
+
+
+@dataclass(frozen=True)
+class FolderChange:
+    """What a write does to a folder besides adding its own files. It depends on what the folder holds at the time."""
+
+    replaces: Collection[str] = ()
+    """The files of the earlier output, by relative path. Each is replaced or removed, and absent ones are ignored."""
+    small_files: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that describe the output, such as its config. Each takes the place of any file of its name."""
 
 
 class Output(os.PathLike[str], ABC):
@@ -37,12 +50,16 @@ class Output(os.PathLike[str], ABC):
         name: the path as it was given, for messages.
         location: the absolute path, or the URL.
         storage_options: those that open `location`.
+        is_forced: whether a file may replace a file of another kind.
     """
 
     def __init__(self, name: str, location: str, storage_options: dict[str, object] | None = None) -> None:
         self.name, self.location, self.storage_options = name, location, storage_options
         self._protected: tuple[Storage, ...] = ()
-        self._is_forced = False
+        self.is_forced = False
+        self._refusal_if_taken: str | None = None
+        # For a staging folder: whether the output depends on the files in it, so that it must stay.
+        self._is_in_use = False
 
     def __fspath__(self) -> str:
         return self.location
@@ -61,6 +78,13 @@ class Output(os.PathLike[str], ABC):
     @property
     def suffix(self) -> str:
         return posixpath.splitext(self.location)[1]
+
+    @property
+    def parent(self) -> Self:
+        """The folder that this lies in."""
+        parent = copy.copy(self)
+        parent.name = parent.location = os.path.dirname(self.location)  # noqa: PTH120 - a Path would spoil a URL
+        return parent
 
     @abstractmethod
     def state(self) -> State:
@@ -106,7 +130,13 @@ class Output(os.PathLike[str], ABC):
     def forced(self) -> Self:
         """The same output, whose file may also replace a file of another kind. This is what `--force` asks for."""
         output = copy.copy(self)
-        output._is_forced = True
+        output.is_forced = True
+        return output
+
+    def only_if_free(self, refusal: str) -> Self:
+        """The same output, which replaces no file at all, and gives this reason."""
+        output = copy.copy(self)
+        output._refusal_if_taken = refusal
         return output
 
     def error(self, cause: str) -> CheckpointError:
@@ -123,21 +153,36 @@ class Output(os.PathLike[str], ABC):
             raise self.error(f"cannot write it, since it is {what}. Choose another path.")
         if self.is_among(self._protected):
             raise self.error("it is being read, and this write would not keep all that it holds. Choose another path.")
-        if kind is None or self._is_forced or self._holds_nothing():
+        if self._refusal_if_taken:
+            raise self.error(self._refusal_if_taken)
+        if kind is None or self._holds_nothing():
             return
-        refusal = self.error(f"it exists, and is not {kind.description}. Remove it, or choose another path.")
+        if self.is_of_kind(kind) and kind.check_loss:
+            kind.check_loss(self)
+
+    def is_of_kind(self, kind: Kind) -> bool:
+        """Whether the file that is there is of this kind. Unless the output is forced, any other is refused."""
+        cause = None
         try:
-            is_same_kind = kind.recognises(self)
+            if kind.recognises(self):
+                return True
         except CheckpointError as error:
-            raise refusal from error
-        if not is_same_kind:
-            raise refusal
+            # A failure to read says nothing about what the file is.
+            if isinstance(error.__cause__, OSError):
+                raise
+            cause = error
+        if self.is_forced:
+            return False
+        raise self.error(f"it exists, and is not {kind.description}. Remove it, or choose another path.") from cause
 
     @contextmanager
     def write(self, kind: Kind) -> Iterator[IO[bytes]]:
-        """A stream for one file, which takes this place only if the block succeeds. It may be unable to seek."""
+        """A stream for one file, which takes this place only if the block succeeds. It may be unable to seek.
+
+        The place is judged twice: now, so that a refusal comes early, and again when the new file is about to take it.
+        """
         self.check_file(kind)
-        with self._write() as file:
+        with self._write(lambda: self.check_file(kind)) as file:
             yield file
 
     def check_files(self, names: Iterable[str], replaces: Collection[str]) -> None:
@@ -155,23 +200,32 @@ class Output(os.PathLike[str], ABC):
                 (self / name).check_file(Kind("part of the output that this one replaces", lambda _: False))
 
     @contextmanager
-    def write_files(self, *, replaces: Collection[str], entry_points: Collection[str] = ()) -> Iterator["Staging"]:
+    def write_files(
+        self, judge: Callable[[], FolderChange], *, entry_points: Collection[str] = ()
+    ) -> Iterator["Staging"]:
         """A hidden folder to fill. If the block succeeds, its files all move into this folder, or none does.
 
         Args:
-            replaces: The files of the earlier output, by relative path. Each is replaced or removed; absent ones
-                are passed over. No other file is touched, and a new file that would hit one is refused.
+            judge: Looks at this folder, and raises or says what the write changes in it. No other file is touched,
+                and a new file that would hit one is refused. It is called now, so that a refusal comes early, and
+                again when the files are about to move, while other writers wait.
             entry_points: The names by which a reader finds the output, old or new, such as an index of shards.
-                They are switched so that no reader meets a mix of old and new files.
         """
-        self.check_files((), replaces)
+        self._finish_killed_writes()
+        change = judge()
+        self.check_files((), {*change.replaces, *change.small_files})
         with self._staging() as hidden:
-            yield Staging(hidden)
-            names = sorted(hidden.walk(), key=lambda name: (name in entry_points, name))
-            with self._committing():
-                self.check_files(names, replaces)
-                old = sorted(replaces, key=lambda name: (name not in entry_points, name))
-                self._commit(hidden, names, [name for name in old if (self / name).exists()], entry_points)
+            staging = Staging(hidden)
+            yield staging
+            with self._locked():
+                change = judge()
+                for name, data in change.small_files.items():
+                    with staging.write(name) as file:
+                        file.write(data)
+                new, replaces = sorted(hidden.walk()), {*change.replaces, *change.small_files}
+                self.check_files(new, replaces)
+                old = [name for name in sorted(replaces) if (self / name).exists()]
+                self._commit(hidden, new, old, entry_points, change.small_files)
 
     def walk(self) -> Iterator[str]:
         """The relative path of every file below."""
@@ -211,21 +265,45 @@ class Output(os.PathLike[str], ABC):
         with closing(self.open()) as file:
             return not file.size
 
-    def _committing(self) -> AbstractContextManager[None]:
+    def _locked(self) -> AbstractContextManager[None]:
         """Keep other writers of this folder waiting, where that is possible."""
         return nullcontext()
 
+    def _finish_killed_writes(self) -> None:
+        """Bring this folder back to plain files, if a write was killed while it moved them."""
+
+    # The methods below check nothing. They are for this package alone, which calls them once a place is judged.
+
     @abstractmethod
-    def _write(self) -> AbstractContextManager[IO[bytes]]:
-        """`write`, without its checks."""
+    def _write(self, last_check: Callable[[], None] | None = None) -> AbstractContextManager[IO[bytes]]:
+        """A stream for this file. `last_check` runs just before the new file takes the place."""
+
+    @abstractmethod
+    def _copy(self, source: Self) -> None:
+        """Put another file's bytes here, in one step."""
+
+    def _take(self, source: Self) -> None:
+        """As `_copy`, for a source that is not needed afterwards."""
+        self._copy(source)
+
+    @abstractmethod
+    def _remove(self) -> None:
+        """Delete this file."""
 
     @abstractmethod
     def _staging(self) -> AbstractContextManager[Self]:
         """A free, hidden folder, which is removed afterwards."""
 
     @abstractmethod
-    def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
-        """Put the `new` files of `hidden` in place of the `old`. Entry points are last in `new`, and first in `old`."""
+    def _commit(
+        self,
+        hidden: Self,
+        new: Sequence[str],
+        old: Sequence[str],
+        entry_points: Collection[str],
+        small_files: Collection[str],
+    ) -> None:
+        """Put the `new` files of `hidden` in place of the `old`."""
 
 
 @dataclass(frozen=True)
@@ -250,8 +328,11 @@ class _OutputFolder(Folder):
     def members(self) -> list[str]:
         return self._output.files()
 
+    def subfolder(self, member: str) -> Folder:
+        return _OutputFolder(self._output / member)
 
-def temporary_name(name: str, role: Literal["partial", "old"] = "partial") -> str:
+
+def temporary_name(name: str, role: Literal["partial", "keep"] = "partial") -> str:
     return f".{name[:48]}.{uuid.uuid4().hex[:12]}.{role}"
 
 

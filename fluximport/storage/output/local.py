@@ -4,16 +4,21 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Self
 
 from fluximport.storage.local import LocalFile
 from fluximport.storage.output.base import Output, State, temporary_name
+from fluximport.storage.output.disk import copy_access, locked, remove, rename_to_free_name, sync, version_of
+from fluximport.storage.output.linked_switch import finish_killed_switches, switch_by_links
+from fluximport.storage.output.ordered_switch import switch_in_order
 from fluximport.tensors import Storage
 
 _HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots|refs)(/|$)")
+# Newer caches keep large files once for all repositories, in `blobs/ab/ab12...`, and mark that folder.
+_SHARED_BLOBS_MARK = ".huggingface-shared-blobs"
 _MOST_LINKS = 40
 
 
@@ -22,11 +27,11 @@ def local_output(text: str, name: str) -> "LocalOutput":
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - this one never raises
     for _ in range(_MOST_LINKS):
         path = _with_real_parent(path)
-        if not os.path.islink(path) or _is_in_hub_cache(path):  # noqa: PTH114 - nor does this
+        if not os.path.islink(path) or is_in_hub_cache(path):  # noqa: PTH114 - nor does this
             return LocalOutput(name, str(path))
         target = _with_real_parent(path.parent / path.readlink())
         # Stores that name files by their content, as caches do, drop the suffix that decides the format.
-        is_shared = _is_in_hub_cache(target) or path.suffix not in ("", target.suffix)
+        is_shared = is_in_hub_cache(target) or path.suffix not in ("", target.suffix)
         if is_shared and not os.path.isdir(target):  # noqa: PTH112
             return LocalOutput(name, str(path))
         path = target
@@ -37,8 +42,10 @@ def _with_real_parent(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.name in ("", "..") else Path(os.path.realpath(path.parent), path.name)
 
 
-def _is_in_hub_cache(path: Path) -> bool:
-    return _HUB_CACHE.search(path.as_posix()) is not None
+def is_in_hub_cache(path: Path) -> bool:
+    """Whether a path, whose folders are real and no links, lies in a cache of the Hugging Face Hub."""
+    is_shared_blob = os.path.exists(path.parent.parent / _SHARED_BLOBS_MARK)  # noqa: PTH110 - this one never raises
+    return is_shared_blob or _HUB_CACHE.search(path.as_posix()) is not None
 
 
 class LocalOutput(Output):
@@ -60,20 +67,20 @@ class LocalOutput(Output):
 
     def entries(self) -> dict[str, bool]:
         with self._named_errors("cannot list it"):
-            return {path.name: path.is_dir() for path in sorted(self._path.iterdir())} if self.is_folder() else {}
+            paths = sorted(self._path.iterdir()) if self.is_folder() else []
+            # A link that leads nowhere is an absent file, as it is in the middle of a switch.
+            return {path.name: path.is_dir() for path in paths if path.exists()}
 
     def open(self) -> Storage:
-        return LocalFile(self._path, name=self.name)
+        # Holding no descriptor lets a guard look at any number of shards at once.
+        return LocalFile(self._path, name=self.name, hold_open=False)
 
     def is_among(self, files: Iterable[Storage]) -> bool:
-        for file in files:
-            with suppress(OSError):
-                if isinstance(file, LocalFile) and self._path.samefile(file.path):
-                    return True
-        return False
+        with self._named_errors("cannot reach it"):
+            return any(isinstance(file, LocalFile) and _is_same_file(self._path, file.path) for file in files)
 
     def _check_place(self) -> None:
-        if _is_in_hub_cache(_with_real_parent(self._path)):
+        if is_in_hub_cache(_with_real_parent(self._path)):
             raise self.error("it is in the Hugging Face cache, which other programs rely on. Choose another path.")
 
     def _holds_nothing(self) -> bool:
@@ -88,21 +95,47 @@ class LocalOutput(Output):
             raise self.error(f"{failure} ({error.strerror or error})") from error
 
     @contextmanager
-    def _write(self) -> Iterator[IO[bytes]]:
+    def _write(self, last_check: Callable[[], None] | None = None) -> Iterator[IO[bytes]]:
         path = self._path
         temporary = path.with_name(temporary_name(path.name))
         try:
             with self._named_errors():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with temporary.open("xb") as file:
-                    _copy_access(path, temporary)
+                    copy_access(path, temporary)
                     yield file
                     file.flush()
                     os.fsync(file.fileno())
-                temporary.replace(path)
-                _sync(path.parent)
+                if last_check:
+                    with locked(path.parent):
+                        self._replace_if_allowed(temporary, last_check)
+                else:
+                    temporary.replace(path)
+                sync(path.parent)
         finally:
-            _remove(temporary)
+            remove(temporary)
+
+    def _replace_if_allowed(self, temporary: Path, check: Callable[[], None]) -> None:
+        """Other programs know nothing of our lock, so only the very file that was judged is replaced."""
+        judged = version_of(self._path)
+        check()
+        if version_of(self._path) != judged:
+            raise self.error("another program is writing it. Choose another path.")
+        if judged is None:
+            rename_to_free_name(temporary, self._path)
+        else:
+            temporary.replace(self._path)
+
+    def _copy(self, source: Self) -> None:
+        with source._path.open("rb") as original, self._write() as copied:
+            shutil.copyfileobj(original, copied)
+
+    def _take(self, source: Self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        source._path.replace(self._path)
+
+    def _remove(self) -> None:
+        self._path.unlink()
 
     @contextmanager
     def _staging(self) -> Iterator[Self]:
@@ -115,106 +148,63 @@ class LocalOutput(Output):
                 # Orbax makes a temporary folder beside its output. One level down, a failure removes that too.
                 yield type(self)(self.name, str(hidden / ".files"))
         finally:
-            _remove(hidden)
+            remove(hidden)
 
     @contextmanager
-    def _committing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            # Not every system or file system can lock a folder.
-            with suppress(ImportError, OSError):
-                import fcntl
-
-                descriptor = os.open(self._path.parent, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+    def _locked(self) -> Iterator[None]:
+        # The parent's lock covers a folder that does not exist yet, and its own covers the writers of single files.
+        with self._named_errors(), ExitStack() as locks:
+            for folder in dict.fromkeys([self._path.parent, self._path]):
+                locks.enter_context(locked(folder))
+            finish_killed_switches(self._path)
             yield
 
-    def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
-        """A failure undoes the moves. A kill among them leaves the old files in a hidden folder."""
+    def _finish_killed_writes(self) -> None:
+        if self.is_folder():
+            # Taking the lock does it.
+            with self._locked():
+                pass
+
+    def _commit(
+        self,
+        hidden: Self,
+        new: Sequence[str],
+        old: Sequence[str],
+        entry_points: Collection[str],
+        small_files: Collection[str],
+    ) -> None:
         folder, staged = self._path, hidden._path
         staged.mkdir(exist_ok=True)
+        old_entries = [name for name in old if name in entry_points]
         for name in new:
-            _sync(staged / name)
-            # A file under a new name, such as one more shard, is as private as the files that it follows.
-            if models := [name] if name in old else [other for other in old if other in entry_points]:
-                _copy_access(folder / models[0], staged / name)
+            sync(staged / name)
+            if name in old:
+                copy_access(folder / name, staged / name)
+            elif old_entries:
+                # A file under a new name, such as one more shard, is as private as the files that it follows.
+                copy_access(folder / old_entries[0], staged / name)
+
         if not folder.is_dir():
-            aside = folder.with_name(temporary_name(folder.name, "old"))
-            moves = [(folder, aside)] if os.path.lexists(folder) else []
-            _move_all([*moves, (staged, folder)], aside)
-            _sync(folder.parent)
-            return
-        aside = folder / temporary_name(folder.name, "old")
-        if len(new) == 1 and list(old) == list(new):
-            (staged / new[0]).replace(folder / new[0])
-        else:
-            # No reader finds an output from when the old entry points leave until the new ones arrive.
-            early = [name for name in new if name not in old and name not in entry_points]
-            leaving = [name for name in old if name in new or name in entry_points]
-            moves = [(staged / name, folder / name) for name in early]
-            moves += [(folder / name, aside / name) for name in leaving]
-            moves += [(staged / name, folder / name) for name in new if name not in early]
-            moves += [(folder / name, aside / name) for name in old if name not in leaving]
-            _move_all(moves, aside)
-        for name in old:
-            _remove_empty_parents(folder, name)
-        for parent in {folder, *((folder / name).parent for name in new)}:
-            _sync(parent)
+            # At most a link or an empty file is there.
+            folder.unlink(missing_ok=True)
+            staged.rename(folder)
+            sync(folder.parent)
+        elif len(new) == 1 and set(old) <= set(new):
+            (self / new[0])._take(hidden / new[0])
+            sync(folder)
+        elif not switch_by_links(folder, staged, new, old):
+            inside = self / temporary_name("new")
+            staged.rename(inside._path)
+            try:
+                switch_in_order(self, inside, new, old, entry_points, small_files)
+            finally:
+                if not inside._is_in_use:
+                    remove(inside._path)
+            sync(folder)
 
 
-def _move_all(moves: Sequence[tuple[Path, Path]], aside: Path) -> None:
-    """Make every move or none, and then remove `aside`. It stays if the moves can be neither finished nor undone."""
-    begun, made = [], []
+def _is_same_file(first: Path, second: Path) -> bool:
     try:
-        for source, destination in moves:
-            made += [parent for parent in reversed(destination.parents) if not parent.exists()]
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            begun.append((source, destination))
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(begun):
-            if not os.path.lexists(source):
-                destination.rename(source)
-        for parent in reversed(made):
-            with suppress(OSError):
-                parent.rmdir()
-        raise
-    _remove(aside)
-
-
-def _remove_empty_parents(folder: Path, name: str) -> None:
-    with suppress(OSError):
-        for parent in Path(name).parents[:-1]:
-            (folder / parent).rmdir()
-
-
-def _copy_access(old: Path, new: Path) -> None:
-    """Give `new` the owner, group and mode of the file that it replaces, as far as the system allows."""
-    if not old.is_file():
-        return
-    status = old.stat()
-    if hasattr(os, "chown"):
-        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-            with suppress(OSError):
-                os.chown(new, owner, group)
-    # A cache's files are often read-only, which says nothing about the file that replaces a link to one.
-    with suppress(OSError):
-        new.chmod(status.st_mode & 0o777 | (stat.S_IWUSR if old.is_symlink() else 0))
-
-
-def _sync(path: Path) -> None:
-    """Flush a file to the disk, or a folder where the system allows it."""
-    with suppress(OSError) if path.is_dir() else nullcontext():
-        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+        return first.samefile(second)
+    except (FileNotFoundError, NotADirectoryError):
+        return False

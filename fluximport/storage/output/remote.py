@@ -2,9 +2,8 @@
 
 import errno
 import io
-import json
 import posixpath
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, Self, cast
 
@@ -14,6 +13,7 @@ from fluximport.errors import CheckpointError
 from fluximport.storage.messages import about
 from fluximport.storage.output.base import Output, State, temporary_name
 from fluximport.storage.output.local import local_output
+from fluximport.storage.output.ordered_switch import switch_in_order
 from fluximport.storage.remote import RemoteFile, filesystem, retrying
 from fluximport.storage.sources import locate, source_name
 from fluximport.tensors import Storage
@@ -21,7 +21,6 @@ from fluximport.tensors import Storage
 # S3 takes 10,000 parts, so a file may have 320 GiB.
 _PART_BYTES = 32 << 20
 _WRITE_BYTES = 1 << 20
-_RESTORABLE_BYTES = 16 << 20
 # These have no folders, and show an object only once its upload is complete.
 _OBJECT_STORES = {"s3", "gs"}
 _READ_ONLY = {
@@ -52,8 +51,6 @@ class RemoteOutput(Output):
         protocol = self._system.protocol
         self._protocols = {protocol} if isinstance(protocol, str) else set(protocol)
         self._is_object_store = bool(self._protocols & _OBJECT_STORES)
-        # For a staging folder: whether an index points into it, so that it must stay.
-        self._is_in_use = False
 
     @property
     def _path(self) -> str:
@@ -108,7 +105,7 @@ class RemoteOutput(Output):
             raise self.error(f"cannot write it ({str(error) or type(error).__name__})") from error
 
     @contextmanager
-    def _write(self) -> Iterator[IO[bytes]]:
+    def _write(self, last_check: Callable[[], None] | None = None) -> Iterator[IO[bytes]]:
         parent, name = posixpath.split(self._path)
         path = self._path if self._is_object_store else posixpath.join(parent, temporary_name(name))
         with self._writing():
@@ -116,6 +113,8 @@ class RemoteOutput(Output):
             file = self._system.open(path, "wb", block_size=_PART_BYTES)
         try:
             yield cast(IO[bytes], _Upload(file, self))
+            if last_check:
+                last_check()
             with self._writing():
                 file.close()
                 if path != self._path:
@@ -147,9 +146,11 @@ class RemoteOutput(Output):
         except NotImplementedError:
             self._system.mv(source, self._path)
 
-    def _put(self, data: bytes) -> None:
-        with self._write() as file:
-            file.write(data)
+    def _copy(self, source: Self) -> None:
+        self._place(source._path)
+
+    def _remove(self) -> None:
+        self._system.rm_file(self._path)
 
     @contextmanager
     def _staging(self) -> Iterator[Self]:
@@ -170,54 +171,16 @@ class RemoteOutput(Output):
                 (self / name)._remove_empty_folders()
             self._system.rmdir(self._path)
 
-    def _commit(self, hidden: Self, new: Sequence[str], old: Sequence[str], entry_points: Collection[str]) -> None:
-        """Copy the files in, so that a reader finds the old output or the new one whole, whenever this stops.
-
-        New shards may have the names of old ones. Their index then first points at the hidden copies.
-        """
-        entries = [name for name in new if name in entry_points]
-        indexes = {name: json.loads((hidden / name).read_bytes()) for name in entries if name.endswith(".index.json")}
-        shards = {shard for index in indexes.values() for shard in index["weight_map"].values()}
-        clashing = [name for name in new if name in shards and name in old]
-        prefix = posixpath.basename(hidden.location)
+    def _commit(
+        self,
+        hidden: Self,
+        new: Sequence[str],
+        old: Sequence[str],
+        entry_points: Collection[str],
+        small_files: Collection[str],
+    ) -> None:
         with self._writing():
-            with self._undone_on_failure() as undo:
-                for name in sorted(new, key=lambda name: (name in entries, name in old)):
-                    if name in clashing:
-                        continue
-                    member = self / name
-                    if name not in old:
-                        undo.append((member, None))
-                    elif self._ask("size", member._path) <= _RESTORABLE_BYTES:
-                        undo.append((member, member.read_bytes()))
-                    if clashing and name in indexes:
-                        homes = {key: f"{prefix}/{shard}" for key, shard in indexes[name]["weight_map"].items()}
-                        hidden._is_in_use = True
-                        member._put(json.dumps(indexes[name] | {"weight_map": homes}).encode())
-                    else:
-                        member._place((hidden / name)._path)
-            for name in [*clashing, *indexes] if clashing else ():
-                (self / name)._place((hidden / name)._path)
-            hidden._is_in_use = False
-            for name in old:
-                if name not in new:
-                    self._system.rm_file((self / name)._path)
-
-    @contextmanager
-    def _undone_on_failure(self) -> Iterator[list[tuple[Self, bytes | None]]]:
-        """A list for each file that is about to be written, with its old bytes if it has any."""
-        undo: list[tuple[Self, bytes | None]] = []
-        try:
-            yield undo
-        except BaseException:
-            # The first failure ends this, since an entry point that stays needs the files that came before it.
-            with suppress(Exception):
-                for member, data in reversed(undo):
-                    if data is not None:
-                        member._put(data)
-                    elif member.exists():
-                        self._system.rm_file(member._path)
-            raise
+            switch_in_order(self, hidden, new, old, entry_points, small_files)
 
 
 class _Upload(io.RawIOBase):

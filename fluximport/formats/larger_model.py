@@ -1,0 +1,58 @@
+"""The guard that keeps a part of a model, or a much smaller one, from taking the place of the whole.
+
+Every writer of weights calls `check_not_larger`, whatever its format. With a body of 90 values and a head of 10:
+
+    the place holds    the write has         result
+    body and head      body and head         replaced, as in every step of training
+    body and head      another 100 values    replaced: a new model for an old one
+    body and head      the head              refused: a much smaller model
+    body and head      the body              refused: a part of this very model
+"""
+
+from collections.abc import Iterable, Mapping
+
+from fluximport.storage.output import Output
+from fluximport.tensors import LazyTensor, is_floating
+from fluximport.tensors.duplicates import find_duplicates
+from fluximport.text import listing
+
+# Two files of one model may differ by some buffers. Past this share, the write is a part of it or another model.
+_MOST_LOST = 1 / 4
+
+Sizes = Mapping[str, int]
+"""The number of values in each tensor."""
+
+
+def sizes_of(tensors: Mapping[str, LazyTensor]) -> Sizes:
+    return {name: tensor.size for name, tensor in tensors.items()}
+
+
+def check_not_larger(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -> None:
+    """Raise if writing the `new` tensors would destroy a larger model, the `old` one that is at `output`."""
+    old_size = sum(sizes_of(old).values())
+    is_much_smaller = sum(new.values()) < (1 - _MOST_LOST) * old_size
+    is_part = all(name in old for name in new)
+
+    def is_too_much(lost: Iterable[LazyTensor]) -> bool:
+        tensors = list(lost)
+        if is_much_smaller and sum(tensor.size for tensor in tensors) > _MOST_LOST * old_size:
+            return True
+        return is_part and any(map(_is_weight_matrix, tensors))
+
+    lacking = {name: tensor for name, tensor in old.items() if name not in new}
+    if not is_too_much(lacking.values()):
+        return
+    # The second name of a tied weight is no loss. Only this step reads any values.
+    tied = find_duplicates(lacking, {name: tensor for name, tensor in old.items() if name in new})
+    lost = {name: tensor for name, tensor in lacking.items() if name not in tied}
+    if is_too_much(lost.values()):
+        raise output.error(
+            f"it holds a larger model, whose tensors {listing([str(name) for name in lost], 3)} this write lacks. "
+            "Choose another path, or remove those weights first."
+        )
+
+
+def _is_weight_matrix(tensor: LazyTensor) -> bool:
+    """Buffers that come and go between releases of a model are vectors, integers, or masks such as [1, 1, n, n]."""
+    is_matrix = tensor.ndim == 2 or (tensor.ndim > 2 and tensor.shape[0] > 1)
+    return is_matrix and is_floating(tensor.dtype)
