@@ -14,6 +14,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Sharding
 from numpy.typing import NDArray
+from orbax.checkpoint._src.metadata import array_metadata_store
+from orbax.checkpoint._src.serialization.types import DefaultSerializationStatusCallback, TransferPriority
 
 from fluximport.errors import CheckpointError, FluxImportError
 from fluximport.formats.larger_model import Sizes, check_not_larger
@@ -61,6 +63,23 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
     def _read(self, tensor: LazyTensor) -> NDArray[Any]:
         (array,) = self._copier.slabs(tensor, tensor.nbytes)
         return array
+
+
+class _NoArrayIsUrgent(DefaultSerializationStatusCallback):  # type: ignore[misc]
+    def key_priority(self, _: object) -> Any:
+        return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
+
+
+def _bounded_array_handler() -> Any:
+    """Orbax's handler of JAX arrays, made to obey the limit on host memory.
+
+    Urgent arrays are exempt from that limit, and by default all are urgent. Orbax has no stable public name for this.
+    """
+    handler = ocp.type_handlers.get_type_handler(jax.Array)
+    if type(handler) is not ocp.type_handlers.ArrayHandler:
+        # The program has registered a handler of its own, which it needs.
+        return handler
+    return type(handler)(array_metadata_store=array_metadata_store.Store(), callback=_NoArrayIsUrgent())
 
 
 def write_orbax(output: Output, layout: Any, leaves: Mapping[str, Any], sizes: Sizes, advance: Advance) -> None:
@@ -125,7 +144,7 @@ def _has_only(folder: Output, paths: Collection[str]) -> bool:
 def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advance, processes: Any) -> None:
     copier = Copier(value for value in values.values() if isinstance(value, LazyTensor))
     registry = ocp.type_handlers.create_type_handler_registry(
-        (LazyTensor, _StreamingHandler(copier, advance)), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
+        (LazyTensor, _StreamingHandler(copier, advance)), (jax.Array, _bounded_array_handler())
     )
     tree = structure.unflatten(layout, lambda name, _: values[name], freeze=False)
     # Weights hardly compress, and trying takes several times as long as writing them.
@@ -134,8 +153,6 @@ def _save(location: str, layout: Any, values: Mapping[str, Any], advance: Advanc
         use_compression=False,
         multiprocessing_options=processes,
         save_device_host_concurrent_gb=_HOST_GIGABYTES,
-        # Orbax exempts prioritized arrays from that limit, and by default all are.
-        is_prioritized_key_fn=lambda _: False,
     )
     with copier, jax.set_mesh(None), ocp.Checkpointer(handler, multiprocessing_options=processes) as checkpointer:
         checkpointer.save(location, args=ocp.args.PyTreeSave(tree), custom_metadata=structure.to_metadata(layout))

@@ -325,7 +325,7 @@ def test_an_inverse_runs_again_only_if_nothing_else_shows_what_rounding_erases(t
     exported(tmp_path, trained, rules, template, dtype="float32")
     with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
         exported(tmp_path, trained, rules, template)
-    assert len(calls) == 2
+    assert len(calls) == 1
     with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
         exported(tmp_path, base | {"a": trained["a"]}, rules, template)
 
