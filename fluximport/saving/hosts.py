@@ -7,6 +7,7 @@ holds it sends it. So the writer may read in any order, and no process holds mor
 import json
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -146,6 +147,9 @@ def _broadcast(owner: int, size: int, data: NDArray[np.uint8] | None = None) -> 
     is_source = jax.process_index() == owner
     if is_source and data is not None:
         padded[:size] = data
-    with jax.set_mesh(None):
-        received = multihost_utils.broadcast_one_to_all(padded.view(np.uint32), is_source)
+    # A compiled program holds the lines that called it, and on CPUs, JAX 0.12 waits for ever in a collective whose
+    # processes came by different lines, as a sender and a receiver do. A new thread has the same stack in all of them.
+    # It is also free of any mesh that the caller has set.
+    with ThreadPoolExecutor(1) as thread:
+        received = thread.submit(multihost_utils.broadcast_one_to_all, padded.view(np.uint32), is_source).result()
     return np.asarray(received, np.uint32).view(np.uint8)[:size]
