@@ -23,7 +23,7 @@ from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.loading.importer import match
 from fluximport.parity.diagnose.first_difference import Difference, first_difference
-from fluximport.parity.recording import Output, Recording, Run
+from fluximport.parity.recording import ROOT, Output, Recording, Run
 from fluximport.parity.trace import recording_of
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.rule import Rule, checked_rules
@@ -143,7 +143,11 @@ def check(
         verdict, reads = judge.verdict(port)
         if verdict.compared and all(comparison.ok for comparison in verdict.compared):
             return verdict
-    return replace(verdict, difference=judge.difference(port, reads, verdict.limit)) if diagnose else verdict
+    difference = judge.difference(port, reads, verdict.limit) if diagnose else None
+    # If the outputs do not pair and every layer agrees, the models need not differ at all.
+    if difference is None or (difference.module == ROOT and not verdict.compared):
+        return verdict
+    return replace(verdict, difference=difference)
 
 
 @dataclass(frozen=True)

@@ -108,12 +108,21 @@ def _choose(
     fitting = [output for output in outputs if any(_views(ours, output))]
     fitting = [output for output in fitting if is_wanted(output)] or fitting
     fitting = [output for output in fitting if _same_shape(ours, output.array)] or fitting
-    if len(fitting) == 1 or (fitting and is_ordered and fitting[0] is theirs.get(0)):
+    if fitting and _is_clearly_first(fitting, is_ordered and fitting[0] is theirs.get(0)):
         return fitting[0]
     if fitting:
         raise Unpaired(f"{describe(place)} could stand for any of {listing([output.name for output in fitting])}.")
     offered = [f"{output.name} {format_shape(output.array.shape)}" for _, output in leaves_in(dict(theirs))]
     raise Unpaired(f"{describe(place)} is {format_shape(ours.shape)}, and PyTorch has {listing(offered) or 'none'}.")
+
+
+def _is_clearly_first(fitting: list[Output], is_at_position_zero: bool) -> bool:
+    """Whether a bare array stands for the first of several outputs of its shape."""
+    first, *others = (output.reads for output in fitting)
+    if all(other & first == other for other in others):
+        return True  # The others need no further tensor, as an encoder's state beside a decoder's.
+    # If another goes on from the first, the JAX model may simply lack its last block.
+    return is_at_position_zero and not any(other & first == first != other for other in others)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

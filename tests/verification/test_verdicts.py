@@ -158,6 +158,17 @@ def test_outputs_pair_by_key_or_position_and_never_by_value(theirs, ours, ok):
     assert verify(two_heads(theirs), lambda w, x: ours(*heads(w, x))).ok == ok
 
 
+@pytest.mark.parametrize("deepest_first", [True, False])
+def test_a_bare_output_stands_for_no_earlier_state_of_its_shape(deepest_first):
+    def forward(m, x):
+        states = [early := m.a(x), m.b(early)]
+        return dict(zip("yz", states[::-1], strict=True)) if deepest_first else states
+
+    model = model_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    assert not verify(model, lambda w, x: fc(w["a"], x), without=["b"])
+    assert verify(model, lambda w, x: fc(w["b"], fc(w["a"], x))).ok == deepest_first
+
+
 def test_a_skipped_head_is_not_what_a_bare_output_stands_for():
     verdict = verify(two_heads(NAMED), lambda w, x: heads(w, x)[0], without=["aux"], rules=[fx.skip("aux")])
     assert verdict and verdict.compared[0].theirs == "<model>:logits"
