@@ -27,8 +27,29 @@ ProblemKind = Literal[
     "lost_statistics",
     "packed",
     "unmatched_rule",
-    "assumption",
+    "idle_rule",
+    "kept_head",
 ]
+
+LayoutCause = Literal[
+    "feature_map",
+    "pixel_shuffle",
+    "channel_count",
+    "possible_flatten",
+    "possible_shuffle",
+    "turned_matrix",
+    "mixed_file",
+    "square_experts",
+    "window",
+    "dilated",
+    "unchecked_weight",
+    "stack_axis",
+    "nested_stacks",
+    "untraceable",
+    "head_size",
+    "unchecked_head_size",
+]
+"""Why a problem of the kind `layout` arose."""
 
 
 @dataclass(frozen=True)

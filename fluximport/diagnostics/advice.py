@@ -1,6 +1,7 @@
 """Advice about a single problem. A rule is offered only once it has been tried on the tensors in question."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,17 +9,18 @@ from functools import cached_property
 from fluximport.diagnostics.near_names import NearNames
 from fluximport.errors import Problem
 from fluximport.patterns import as_pattern, is_plain, join, prefixes
-from fluximport.rules import Rule, Step, layer, linear, pad, reshape, stack, take, tie, transpose
+from fluximport.rules import Rule, Step, fresh, layer, linear, pad, reshape, stack, take, tie, transpose
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import Attention
 from fluximport.rules.model import spellings
-from fluximport.text import format_shape
+from fluximport.text import format_shape, listing
 
 Shape = tuple[int, ...]
 # A table for a grid may also have rows for a class token and a few registers.
 _MOST_EXTRA_TOKENS = 9
 _MOST_TIES = 3
+_DISCOVERY = "Shapes cannot show which is right: fx.discover_rules finds it from a run in PyTorch."
 
 
 class Advice:
@@ -40,27 +42,44 @@ class Advice:
             return f". If it is tied to the embedding, add fx.{rule!r}."
         return ""
 
-    def kept_heads(self) -> list[str]:
-        """Warnings for missing leaves that may be tied to a table, and so should not keep their initial values."""
+    def kept_heads(self) -> list[Problem]:
+        """The missing leaves that may be tied to a table, and so must not keep their initial values unasked."""
+        modules = {slot.path: ".".join(slot.places[0][:-1]) for slot in self._matching.missing}
         return [
-            f"{path} keeps its initial values. If it is tied to the embedding, add fx.{rule!r}. If not, use fx.fresh."
+            Problem(
+                "kept_head", target=path, facts={"fix": f"fx.{rule!r}", "otherwise": f"fx.{fresh(modules[path])!r}"}
+            )
             for path, rule in self._ties.items()
         ]
 
     @cached_property
+    def _tables(self) -> dict[Shape, list[Leaf]]:
+        """The embeddings that are imported, by their shapes."""
+        tables: dict[Shape, list[Leaf]] = {}
+        for leaf in self._matching.embeddings():
+            tables.setdefault(leaf.value.shape, []).append(leaf)
+        return tables
+
+    @cached_property
     def _ties(self) -> dict[str, Rule]:
-        """For each missing kernel outside the blocks that an embedding would fill: the rule that ties the two."""
+        """For each missing head that an embedding would fill: the rule that ties the two."""
         request = self._matching.request
         found: dict[str, Rule] = {}
-        tables = {leaf.value.shape[::-1]: leaf for leaf in self._matching.leaves if leaf.keys[-1] == "embedding"}
-        for slot in self._matching.missing if tables and not self._is_export else ():
+        if self._is_export or not self._tables:
+            return found
+        counts = Counter(slot.shape for slot in self._matching.missing)
+        for slot in self._matching.missing:
+            tables = self._tables.get(slot.shape[::-1]) or self._tables.get(slot.shape)
             module = spellings(slot.places[0][:-1])[0]
-            if (table := tables.get(slot.shape)) and not any(map(str.isdigit, module)) and len(found) < _MOST_TIES:
-                source = table.value.entries()[0]
-                if is_plain(module) and is_plain(source):
-                    rule = tie(join(module, "weight"), source)
-                    if self._fills(table._replace(slot=slot), [*request.rules, rule]):
-                        found[slot.path] = rule
+            # A numbered layer is a head only if no other block lacks its like.
+            is_in_block = any(map(str.isdigit, module)) and counts[slot.shape] > 1
+            if not tables or is_in_block or len(found) == _MOST_TIES:
+                continue
+            source = tables[-1].value.entries()[0]
+            if is_plain(module) and is_plain(source):
+                rule = tie(join(module, "weight"), source)
+                if self._fills(tables[-1]._replace(slot=slot), [*request.rules, rule]):
+                    found[slot.path] = rule
         return found
 
     def _unused(self, name: str) -> str | None:
@@ -79,8 +98,22 @@ class Advice:
             and request.model.find(parent)
         ):
             return "No rule claims it, and rules are inferred only where like= is an fx.blueprint or a module."
-        slot = self._near.missing_leaf(name)
-        return f"Did you mean {slot.path} {format_shape(slot.shape)}?" if slot else None
+        slots = self._near.missing_leaves(name)
+        if len(slots) == 1:
+            return f"Did you mean {slots[0].path} {format_shape(slots[0].shape)}?"
+        if slots:
+            return f"It fits each of {listing([slot.path for slot in slots], 4)}. {_DISCOVERY}"
+        return self._spare_head(name)
+
+    def _spare_head(self, name: str) -> str | None:
+        """Advice for an unused tensor of an embedding's shape, which is probably a head that the model ties."""
+        tables = self._tables.get(self._matching.state.entries[name].shape)
+        if not tables or not is_plain(name) or not is_plain(table := tables[0].value.entries()[0]):
+            return None
+        return (
+            f"If the model uses its embedding as this head, add fx.{tie(name, table)!r}. That checks that the two "
+            "are equal, where dropping a head that differs would give another model."
+        )
 
     def _shape(self, leaf: Leaf, wanted: Shape) -> str:
         found = leaf.value.shape
@@ -154,6 +187,8 @@ class Advice:
                 "If it is a table of positions for another grid or length, interpolate it in fx.apply: "
                 "cutting or padding would put its rows in the wrong places. To start it anew, use fx.fresh."
             )
+        if new_size < size and leaf.keys[-1] not in ("kernel", "bias") and not self._inputs_differ:
+            return self._shortened_table(leaf, size, new_size, axis)
         step = take(slice(0, new_size), axis) if new_size < size else pad(new_size, axis)
         is_alone = not self._inputs_differ and (new_size < size or new_size % max(size, 1))
         rule = self._with_step(leaf, step) if is_alone else None
@@ -161,6 +196,17 @@ class Advice:
             f"For a new layer, use fx.fresh. To resize this one, add {rule} first."
             if rule
             else "Check the model's sizes. For a new layer, use fx.fresh."
+        )
+
+    def _shortened_table(self, leaf: Leaf, size: int, new_size: int, axis: int) -> str:
+        """A vocabulary is padded at its end, and some tables of positions have an offset at their start."""
+        first_rows = self._with_step(leaf, take(slice(0, new_size), axis))
+        last_rows = self._with_step(leaf, take(slice(size - new_size, None), axis))
+        if first_rows is None or last_rows is None:
+            return "Check the model's sizes. For a new layer, use fx.fresh."
+        return (
+            f"For a new layer, use fx.fresh. If the spare rows come last, as padding does, add {first_rows} first. "
+            f"If they come first, as with the offset of RoBERTa's positions, add {last_rows} first. {_DISCOVERY}"
         )
 
     def _is_input_axis(self, leaf: Leaf, block: Shape, axis: int) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fluximport.diagnostics.near_names import NearNames
 from fluximport.patterns import for_every_block, is_index, is_plain, join, last_word
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.engine.pipeline import match
@@ -59,8 +60,13 @@ def _is_safe(trial: Matching, matching: Matching) -> bool:
     if trial.request.model is None:
         return not trial.unused
     kept = set(map(id, trial.tensors.values()))
-    dropped = {tensor.size for tensor in matching.tensors.values() if id(tensor) not in kept}
-    return not any(math.prod(slot.shape) in dropped for slot in trial.missing)
+    dropped = [tensor for tensor in matching.tensors.values() if id(tensor) not in kept]
+    # A lone matrix of an embedding's shape is a head. If the model ties its own, dropping it hides any difference.
+    matrices = [tensor.shape for tensor in dropped if tensor.ndim == 2]
+    if len(matrices) == 1 and any(table.value.shape == matrices[0] for table in trial.embeddings()):
+        return False
+    sizes = {tensor.size for tensor in dropped}
+    return not any(math.prod(slot.shape) in sizes for slot in trial.missing)
 
 
 def _fixes(matching: Matching) -> Iterator[_Fix]:
@@ -79,10 +85,11 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     bound = [matching.destination(name) for name in matching.unused]
     wanted = [spellings(slot.places[0])[-1] for slot in matching.missing]
     # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
+    near = NearNames(matching)
     renames = [
         with_rule(rename(old, new))
         for old, new in _prefix_pairs(bound, wanted)[:3]
-        if _are_alike(old, new) or _is_bulk(old, bound, len(tensors))
+        if (_are_alike(old, new) or _is_bulk(old, bound, len(tensors))) and not near.are_separate_parts(old, new)
     ]
     yield from renames[:1]
     for rule in _attention_rules(matching):

@@ -1,10 +1,10 @@
-"""Problems put into words: one error that fits a screen or two, or a few warnings."""
+"""Problems put into words: one error that fits a screen or two.
+
+The modules that search for advice are imported where they are used, so that an import with no problem loads none.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from fluximport.diagnostics.advice import Advice
-from fluximport.diagnostics.fixes import likely_fix
-from fluximport.diagnostics.near_names import NearNames
 from fluximport.errors import Problem, ProblemKind, RuleError, warn
 from fluximport.name_groups import fold, folded_name
 from fluximport.rules.engine.matching import Matching
@@ -28,7 +28,7 @@ _WORDING: Mapping[ProblemKind, str] = {
     "collision": "{target} is the target of more than one source: {sources}. Skip or move all but one. "
     "For numbered blocks, keep the index in the target, or use fx.stack.",
     "stack_gap": "{target}: {rule} has a gap: index {index} is missing. If only some blocks have this tensor, "
-    "move it out with fx.rename before the stack. If the numbers start at 1, pass the model as like=.",
+    "move it out with fx.rename before the stack. If the numbers rightly start later, pass the model as like=.",
     "leaf_and_subtree": "{target} is both a leaf and a subtree. Move one with to= or fx.rename.",
     "empty_target": "{source} is moved to the empty path, and a leaf needs a name.",
     "ambiguous_target": "{target} could be any of {choices}. Name one with to= or fx.rename.",
@@ -40,10 +40,13 @@ _WORDING: Mapping[ProblemKind, str] = {
     "lost_scale": "{source} is unused, and may hold the scale of the {dtype} tensor {codes}. Import it too, or pass "
     "dequantize=True if a config.json describes it. To drop it all the same, fx.skip it.",
     "lost_statistics": "{source} {shape} has no leaf, and PyTorch normalises with it in eval mode, in an instance norm "
-    "too. The model needs a BatchNorm that uses running averages there, and fx.batch_norm unless rules are inferred.",
+    "too. The model needs a BatchNorm that uses running averages there, and fx.batch_norm unless rules are inferred. "
+    "To drop it all the same, fx.skip it.",
     "packed": "{source} is quantized, and stored as {tensors}. Pass dequantize=True to read it as a dense weight.",
     "unmatched_rule": "{rule}",
-    "assumption": "{source}: {reason}",
+    "idle_rule": "{rule} {effect}. Correct it, or remove it.",
+    "kept_head": "{target} would keep its initial values. If it is tied to the embedding, add {fix}. "
+    "If not, add {otherwise}.",
 }
 
 
@@ -55,12 +58,25 @@ def words(problem: Problem) -> str:
         return f"{problem.source} is {found} in the file and {wanted} in the model."
     if problem.kind == "shape":
         facts["becomes"] = "" if facts["stored"] == facts["shape"] else f" becomes {format_shape(facts['shape'])},"
+    if problem.kind == "idle_rule":
+        facts["effect"] = _idle_effect(problem)
     for key, value in facts.items():
         if isinstance(value, tuple | list):
             facts[key] = listing(value) if value and isinstance(value[0], str) else format_shape(value)
     facts["rule"] = facts.get("rule") or "inference"
     names = {"source": problem.source or "(top level)", "target": problem.target or "the model"}
     return _WORDING[problem.kind].format_map(facts | names)
+
+
+def _idle_effect(problem: Problem) -> str:
+    if "tensors" in problem.facts:
+        return f"matched no tensor called {listing(problem.facts['tensors'])}, so its steps would be left out"
+    if problem.source is not None:
+        return (
+            f"matched nothing, and {problem.source} was inferred instead. A layer rule sees the names of the file "
+            "after select= and strip_prefix=, and before any rename"
+        )
+    return "matched no leaf of the model. It takes the dotted path of a Flax module or leaf"
 
 
 def lines(problems: Iterable[Problem], advise: Callable[[Problem], str] = lambda problem: "") -> list[str]:
@@ -108,9 +124,17 @@ def check(
     """Raise the error for a matching, if one is due. `unused` and `missing` are those that count against it."""
     sources, targets = set(unused), {slot.path for slot in missing}
     errors = [*matching.errors, *others]
+    if matching.unmatched_rules and matching.request.infer:
+        from fluximport.diagnostics.near_names import NearNames
+
+        errors += NearNames(matching).misspelt_rules()
     if not (errors or sources or targets):
         return
-    errors += [p for p in matching.problems if p.kind == "lost_statistics" and p.source in sources]
+    from fluximport.diagnostics.advice import Advice
+    from fluximport.diagnostics.fixes import likely_fix
+    from fluximport.diagnostics.layouts import with_reason
+
+    errors = [with_reason(problem) if problem.kind == "layout" else problem for problem in errors]
     # What a quantized file lacks or has to spare follows from that one cause.
     packed = [problem for problem in errors if problem.kind == "packed"]
     spare = [p for p in matching.problems if p.kind == "unused" and p.source in sources]
@@ -131,6 +155,8 @@ def check(
 
 
 def unmatched_lines(matching: Matching) -> list[str]:
+    from fluximport.diagnostics.near_names import NearNames
+
     rules, near = matching.unmatched_rules, NearNames(matching)
     shown = [
         f"{rule!r}. The nearest name is {name}." if (name := near.for_rule(rule)) else repr(rule)
@@ -139,12 +165,7 @@ def unmatched_lines(matching: Matching) -> list[str]:
     return shown + [f"and {len(rules) - len(shown)} more"] * (len(rules) > len(shown))
 
 
-def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool, keeps_missing: bool = False) -> None:
-    messages = lines(problem for problem in matching.problems if problem.kind in ("assumption", "lost_statistics"))
-    messages += NearNames(matching).suspect_rules(_MOST_LINES)
-    messages += Advice(matching, is_export=False).kept_heads() if keeps_missing and matching.missing else []
+def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool) -> None:
     if warn_of_unused and matching.unused:
         names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
-        messages.append(f"{source} has {len(matching.unused)} unused tensors: {names}")
-    for message in messages:
-        warn(printable(message))
+        warn(printable(f"{source} has {len(matching.unused)} unused tensors: {names}"))

@@ -1,24 +1,24 @@
 """Finding the name that a user probably meant."""
 
 import difflib
-import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from fluximport.patterns import for_every_block, last_word
+from fluximport.errors import Problem
+from fluximport.patterns import for_every_block, last_word, prefixes
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Slot, spellings
-from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import Rule
-from fluximport.rules.tensor_edit import TensorEdit
 
 _NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
 _MOST_CANDIDATES = 500
 _MOST_SUSPECTS = 50
 _LEAST_LIKENESS = 0.6
+# Names whose likeness differs by less than this are equally likely.
+_CLEAR_LEAD = 0.1
 _TORCH_NAMES = {
     "kernel": "weight",
     "scale": "weight",
@@ -46,6 +46,11 @@ def _layer_word(name: str) -> str:
     return last_word(name.rpartition(".")[0])
 
 
+def _are_in_sibling_layers(first: str, second: str) -> bool:
+    ours, theirs = first.split("."), second.split(".")
+    return ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
+
+
 def _patterns(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(for_every_block(name) for name in names if name))[:_MOST_CANDIDATES]
 
@@ -66,53 +71,74 @@ class NearNames:
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
 
-    def missing_leaf(self, name: str) -> Slot | None:
-        """The unfilled leaf of the same size that has an unused tensor's name, or nearly."""
+    def missing_leaves(self, name: str) -> list[Slot]:
+        """The unfilled leaves of an unused tensor's size that it may be meant for.
+
+        Those are the leaves with its name, or nearly. If there are none, they are those of the layers beside it.
+        """
         wanted = _as_torch_name(self._matching.destination(name))
-        module, _, tensor = wanted.rpartition(".")
-        word, numbers = _layer_word(wanted), _NUMBER.findall(wanted)
-
-        def likeness(other: str) -> float:
-            if other == wanted:
-                return 2
-            if numbers and _NUMBER.findall(other) not in ([], numbers):
-                return 0
-            # A layer that has a namesake on the other side belongs to that one, however alike another name is.
-            theirs = _layer_word(other)
-            if theirs != word and (word in self._words_in_model or theirs in self._words_in_file):
-                return 0
-            # A near miss is in the module's name or in the tensor's. With both, a bias would be offered a weight.
-            return (
-                _likeness(wanted, other)
-                if module == other.rpartition(".")[0] or tensor == other.rpartition(".")[2]
-                else 0
-            )
-
         slots = self._missing_by_size.get(self._matching.state.entries[name].tensor.size, [])[:_MOST_CANDIDATES]
-        scores = {
-            slot: max(likeness(_as_torch_name(spelling)) for spelling in spellings(slot.places[0])) for slot in slots
-        }
-        best = max(scores, key=scores.__getitem__, default=None)
-        return best if best is not None and scores[best] >= _LEAST_LIKENESS else None
+        names = {slot: [_as_torch_name(spelling) for spelling in spellings(slot.places[0])] for slot in slots}
+        scores = {slot: max(self._leaf_likeness(wanted, other) for other in names[slot]) for slot in slots}
+        best = max(scores.values(), default=0)
+        if best >= _LEAST_LIKENESS:
+            return [slot for slot in slots if scores[slot] > best - _CLEAR_LEAD]
+        beside = [slot for slot in slots if any(_are_in_sibling_layers(wanted, other) for other in names[slot])]
+        return beside if len(beside) > 1 else []
+
+    def _leaf_likeness(self, wanted: str, other: str) -> float:
+        if other == wanted:
+            return 2
+        numbers = _NUMBER.findall(wanted)
+        if numbers and _NUMBER.findall(other) not in ([], numbers):
+            return 0
+        # A layer that has a namesake on the other side belongs to that one, however alike another name is.
+        ours, theirs = _layer_word(wanted), _layer_word(other)
+        if theirs != ours and (ours in self._words_in_model or theirs in self._words_in_file):
+            return 0
+        module, _, tensor = wanted.rpartition(".")
+        other_module, _, other_tensor = other.rpartition(".")
+        if self.are_separate_parts(module, other_module):
+            return 0
+        # A near miss is in the module's name or in the tensor's. With both, a bias would be offered a weight.
+        return _likeness(wanted, other) if module == other_module or tensor == other_tensor else 0
+
+    def are_separate_parts(self, in_file: str, in_model: str) -> bool:
+        """Whether two paths branch into parts that one side has both of, such as `encoder` and `decoder`."""
+        ours, theirs = in_file.split("."), in_model.split(".")
+        # A path that only has more segments in front is the same part in a wrapper.
+        if (
+            f".{in_file}".endswith(f".{in_model}")
+            or f".{in_model}".endswith(f".{in_file}")
+            or "" in (in_file, in_model)
+        ):
+            return False
+        for depth, (our_segment, their_segment) in enumerate(zip(ours, theirs, strict=False), 1):
+            if our_segment != their_segment:
+                our_part, their_part = ".".join(ours[:depth]), ".".join(theirs[:depth])
+                model = self._matching.request.model
+                is_in_model = model is not None and bool(model.find(our_part))
+                return is_in_model or their_part in self._modules_in_file
+        return False
+
+    @cached_property
+    def _modules_in_file(self) -> set[str]:
+        """By the paths that they are bound for."""
+        paths = map(self._matching.destination, self._matching.state.entries)
+        return {module for path in paths for module in prefixes(path)}
 
     def for_rule(self, rule: Rule) -> str | None:
         """The name in the file that an unmatched rule nearly matches."""
         return _nearest_to_pattern(rule.pattern_text, self._patterns_in_file)
 
-    def suspect_rules(self, most: int) -> list[str]:
-        """Warnings for the rules that matched nothing where that changes the result without leaving anything unused."""
-        return list(itertools.islice(self._suspect_rules(), most))
-
-    def _suspect_rules(self) -> Iterator[str]:
+    def misspelt_rules(self) -> Iterator[Problem]:
+        """The layer rules that matched nothing, and nearly name a layer that inference filled in its own way."""
         matching = self._matching
-        for rule in matching.unmatched_rules:
-            if isinstance(rule, Fresh):
-                yield f"{rule!r} matched no leaf of the model. It takes the dotted path of a Flax module or leaf."
-            elif isinstance(rule, TensorEdit):
-                yield f"{rule!r} matched no tensor, and so changed nothing. Check the module's and the tensors' names."
         # Rules that differ only in their indices are one mistake.
         rules = {
-            for_every_block(r.pattern_text): r for r in reversed(matching.unmatched_rules) if isinstance(r, LayerRule)
+            for_every_block(rule.pattern_text): rule
+            for rule in reversed(matching.unmatched_rules)
+            if isinstance(rule, LayerRule) and rule.differs_from_inference
         }
         inferred = [name for leaf in matching.leaves if leaf.inferred for name in leaf.value.entries()] if rules else []
         if not inferred:
@@ -124,10 +150,7 @@ class NearNames:
             names = moved[rule.matches_tensors]
             near = next((names[path] for path, _ in rule.pattern.select(names)), None)
             if near := near or _nearest_to_pattern(rule.pattern_text, patterns[rule.matches_tensors]):
-                yield (
-                    f"{rule!r} matched nothing, and {near} was inferred instead. A layer rule sees the names of the "
-                    "file after select= and strip_prefix=, and before any rename."
-                )
+                yield Problem("idle_rule", near, facts={"rule": repr(rule)})
 
     @cached_property
     def _patterns_in_file(self) -> list[str]:

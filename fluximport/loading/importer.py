@@ -1,14 +1,13 @@
 """From a checkpoint, rules and a model to a plan, with every problem reported before any data is read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.collector import collector_paused
-from fluximport.diagnostics.fixes import likely_fix
 from fluximport.diagnostics.messages import FOR_UNUSED, check, report_warnings
-from fluximport.errors import CheckpointError, warn
+from fluximport.errors import CheckpointError, Problem, warn
 from fluximport.formats.safetensors import PARAMS_FORMAT
 from fluximport.loading.arguments import (
     Missing,
@@ -25,6 +24,7 @@ from fluximport.rules import Rule
 from fluximport.rules.apart.rules import Quantized
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.matching import Matching, Request
+from fluximport.rules.model import Slot
 from fluximport.rules.rule import checked_rules
 from fluximport.text import printable
 
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from fluximport.targets import Target
 
 _NEEDS_RULES = "Pass the model as like=, or claim them with rules: fx.param('**') takes every tensor as it is stored"
+_NOT_EXCUSED = (
+    "Without them most of the model would keep its initial values, so claim them with a rule, or fx.skip them"
+)
 
 
 def match(
@@ -41,7 +44,9 @@ def match(
     listed = checked_rules(rules)
     quantized = checkpoint._kept_weights if any(isinstance(rule, Quantized) for rule in listed) else {}
     about_weights = checkpoint.ties, lambda: checkpoint._packed, quantized, checkpoint._factors if keep_factors else {}
-    return pipeline.match(Request(dict(checkpoint._tensors), listed, model, infers, *about_weights))
+    is_mlx = checkpoint.metadata.get("format") == "mlx"
+    request = Request(dict(checkpoint._tensors), listed, model, infers, *about_weights, is_channels_last=is_mlx)
+    return pipeline.match(request)
 
 
 @collector_paused()
@@ -96,25 +101,43 @@ def plan_import(
         kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})
         # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
         fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
-        absent = matching.missing if missing == "error" or fits_nothing else []
+        allows_both = unused != "error" and missing != "error"
+        is_strict = fits_nothing or (allows_both and _is_mostly_misnamed(matching))
+        absent = matching.missing if missing == "error" or is_strict else []
         is_empty = bool(matching.unused and not matching.leaves and target is None)
         check(
             matching,
             _heading(checkpoint, fits_nothing),
-            unused=matching.unused if unused == "error" or fits_nothing else [],
+            unused=matching.unused if unused == "error" or is_strict else [],
             missing=absent,
-            others=outputs.problems + ([] if absent or matching.errors else abstract_leaf_problems(kept)),
-            for_unused=_NEEDS_RULES if is_empty else FOR_UNUSED,
+            others=outputs.problems + ([] if absent or matching.errors else _kept_problems(matching, kept)),
+            for_unused=_NEEDS_RULES if is_empty else _NOT_EXCUSED if is_strict and allows_both else FOR_UNUSED,
         )
         if is_empty:
             warn(printable(f"the result is empty, as all tensors of {checkpoint.source} are unused. {_NEEDS_RULES}."))
-        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn", keeps_missing=True)
-        if matching.unused and len(matching.missing) > len(matching.leaves) and (fix := likely_fix(matching)):
-            warn(printable(f"most of the model keeps its initial values. {fix}"))
+        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn")
     except BaseException:
         checkpoint.close()
         raise
     return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes)
+
+
+def _is_mostly_misnamed(matching: Matching) -> bool:
+    """Whether most of the model would keep its initial values, though one more rule would fill it from the file."""
+    if not matching.unused or len(matching.missing) <= len(matching.leaves):
+        return False
+    from fluximport.diagnostics.fixes import likely_fix  # Only an import with problems loads the advice.
+
+    return likely_fix(matching) is not None
+
+
+def _kept_problems(matching: Matching, kept: Mapping[Slot, Output]) -> list[Problem]:
+    """Why some leaves cannot keep their initial values."""
+    if not matching.missing:
+        return abstract_leaf_problems(kept)
+    from fluximport.diagnostics.advice import Advice
+
+    return abstract_leaf_problems(kept) + Advice(matching, is_export=False).kept_heads()
 
 
 def _target(like: Any, sharding: Any) -> "Target | None":

@@ -165,7 +165,7 @@ def _cast(leaf: Leaf, output: Output) -> LazyTensor:
 
 
 def _row(leaf: Leaf, output: Output) -> Row:
-    steps = [repr(operation) for operation in leaf.value.operations()]
+    steps = [operation.summary() for operation in leaf.value.operations()]
     stored = leaf.value.tensor.dtype
     if output.is_narrowed:
         steps.append(f"narrowed from {stored.name} (JAX has 64-bit types off)")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
+from fluximport.errors import RuleError
 from fluximport.optimizers.optax_state import fields_of
 from fluximport.targets.trees import Keys
 
@@ -19,14 +20,19 @@ def adamax_parameters(transformation: Any, params: Any) -> set[Keys]:
     params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
 
     def update(state: Any, params: Any) -> Any:
-        return optax.with_extra_args_support(transformation).update(params, state, params, value=jnp.zeros(()))
+        # These are the extra arguments that optax's own transformations take.
+        extras = {"value": jnp.zeros(()), "grad": params, "value_fn": lambda params: jnp.zeros(())}
+        return optax.with_extra_args_support(transformation).update(params, state, params, **extras)
 
     try:
         state = jax.eval_shape(transformation.init, params)
         jaxpr = jax.make_jaxpr(update)(state, params).jaxpr
-    except Exception:
-        # An update that needs further arguments cannot be traced, and most are Adam.
-        return set()
+    except Exception as error:  # The transformation's code may raise anything.
+        raise RuleError(
+            f"one update of optimizer= could not be traced ({type(error).__name__}: {error}), and only that tells "
+            "Adam from Adamax. If it needs more arguments, give examples of them for this call: "
+            "optimizer=optax.GradientTransformation(tx.init, functools.partial(tx.update, name=example))."
+        ) from error
     moments = {
         variable: field.below
         for variable, field in zip(jaxpr.invars, fields_of(state), strict=False)

@@ -151,8 +151,11 @@ class _Filling:
         latest = recorded if chosen is None else chosen
         self.latest_step = latest or 0
         counts = {at: field for at, field in enumerate(self._fields) if field.is_step_count()}
-        if counts and latest is None:
-            warn(f"{self._source} does not say how many steps were taken, so schedules restart. Pass step=.")
+        if latest is None and any(f.owner not in self._unfilled for f in counts.values()):
+            raise RuleError(
+                f"{self._source} does not say how many steps were taken, so schedules would restart. "
+                "Pass step=, the number of steps taken, or step=0 to restart them."
+            )
         for at, field in counts.items():
             if field.owner not in self._unfilled:
                 count = self._own_count(field) if chosen is None else chosen

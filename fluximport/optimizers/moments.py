@@ -1,13 +1,14 @@
 """Taking a file's moments through the rules, to the leaves of the model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.checkpoint.names import unwrapped
 from fluximport.diagnostics.messages import check, error_of
-from fluximport.errors import RuleError, unsuited, warn
+from fluximport.errors import Problem, RuleError, unsuited, warn
 from fluximport.loading.importer import match
 from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order, names_from_shapes
 from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
@@ -20,6 +21,7 @@ from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
 Names = Sequence[str | None]
+_NEEDS_BLUEPRINT = ("possible_flatten", "possible_shuffle", "unchecked_weight", "unchecked_head_size")
 
 
 class LeafState(NamedTuple):
@@ -49,6 +51,7 @@ def leaf_states(
     by_name = dict(zip(positions, optimizer.parameters, strict=True))
 
     matching = match(checkpoint, rules, target)
+    matching = replace(matching, problems=[p for p in matching.problems if _concerns_moments(p, has_weights)])
     trained: dict[str, Parameter] = {}
     for group in matching.tied_groups():
         if found := [p for name in group if (p := by_name.get(full_names[name])) and p.moments]:
@@ -99,6 +102,17 @@ def leaf_states(
             "so in optax it moves half as fast. Double its rate to match."
         )
     return states
+
+
+def _concerns_moments(problem: Problem, has_weights: bool) -> bool:
+    """False for what only the import of the weights had to settle."""
+    if problem.kind == "layout":
+        # Moments take the same steps as their parameters, whose import has had the blueprint to check those against.
+        return problem.facts["cause"] not in _NEEDS_BLUEPRINT
+    if problem.kind == "idle_rule":
+        # A file of the optimizer alone has no tensor for a frozen parameter.
+        return has_weights
+    return problem.kind != "lost_statistics"
 
 
 def warn_of_zero_moments(source: str, names: Sequence[str]) -> None:

@@ -16,19 +16,11 @@ class ExpectHeadSize(Rule):
 
     def problems(self, model: Model | None) -> Iterator[Problem]:
         sizes = model.flow.head_sizes if model and model.flow else set()
-        held = f"the rules are for attention heads of size {self._size}"
+        facts = {"rule": repr(self), "size": self._size}
         if not sizes:
-            reason = (
-                f"{held}, which cannot be checked: that takes like=fx.blueprint(model, example) with attention that "
-                f"JAX can trace. If the size is right, remove fx.{self!r}."
-            )
-            yield Problem("assumption", facts={"reason": reason})
+            yield Problem("layout", facts=facts | {"cause": "unchecked_head_size"})
         elif self._size not in sizes:
-            reason = (
-                f"{held}, and the model's have {' and '.join(map(str, sorted(sizes)))}. Discover the rules on a model "
-                f"with heads of that size, or change the numbers that follow from it, and then fx.{self!r}."
-            )
-            yield Problem("layout", facts={"reason": reason})
+            yield Problem("layout", facts=facts | {"cause": "head_size", "sizes": tuple(sorted(sizes))})
 
 
 def expect_head_size(size: int) -> Rule:

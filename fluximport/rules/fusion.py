@@ -90,16 +90,21 @@ class _Fusion(Edit):
             return count
         raise Mismatch(f"like= gives no size for {self._groups!r} in the layout of a rule for {listing(entries)}")
 
-    def _doubts(self, layer: str, tensors: Mapping[str, Value], size_in_model: int | None) -> Iterator[Problem]:
-        """A convolution has its outputs first, but a bare tensor of the same rank may have experts there."""
-        bare = tensors.get("")
-        is_unchecked = self._axis is None and not self.mixes_layouts and size_in_model is None
-        if is_unchecked and bare is not None and len(bare.shape) > 2 and not layer.endswith("weight"):
-            reason = (
-                f"{self!r} takes axis 0 of {format_shape(bare.shape)} for the outputs. If that axis counts experts, "
-                "pass the right axis=. axis=0 silences this warning."
+    def _unknown_axis(self, layer: str, tensors: Mapping[str, Value], size_in_model: int | None) -> Iterator[Problem]:
+        """A convolution has its outputs first, but a tensor of the same rank may have its experts there."""
+        if self._axis is not None or self.mixes_layouts or size_in_model is not None or not tensors:
+            return
+        suffix, weight = next(iter(tensors.items()))
+        if len(weight.shape) < 3 or weight.shape[-1] == 1:
+            return
+        has_one_bias_per_output = any(value.shape == weight.shape[:1] for value in tensors.values())
+        is_convolution = (layer + suffix).endswith("weight") and (len(weight.shape) > 3 or has_one_bias_per_output)
+        if not is_convolution:
+            mismatch = Mismatch(
+                f"axis 0 of {format_shape(weight.shape)} would be taken for the outputs. If it counts experts, "
+                "pass the right axis=. If it does hold the outputs, pass axis=0."
             )
-            yield Problem("assumption", layer, facts={"reason": reason})
+            yield self.problem(layer, mismatch)
 
 
 def _grouped(value: Value, axis: int, groups: int) -> Value:
@@ -145,7 +150,7 @@ class _Split(_Fusion):
                         state.add(name, part, in_out=self.mixes_layouts or value.in_out)
                 except Mismatch as mismatch:
                     problems.append(self.problem(f"{layer}{suffix}", mismatch))
-            problems += self._doubts(layer, tensors, size_in_model(self._into[0].fill(captures)))
+            problems += self._unknown_axis(layer, tensors, size_in_model(self._into[0].fill(captures)))
         return EditResult(bool(layers), problems)
 
     def _parts(self, value: Value, axis: int, sizes: Sequence[int] | None, groups: int) -> list[Value]:
@@ -225,7 +230,7 @@ class _Concat(_Fusion):
                     state.add(into + _SUFFIXES[suffix], self._joined(parts, suffix, groups), in_out=in_out)
                 except Mismatch as mismatch:
                     problems.append(self.problem(first + suffix, mismatch))
-            problems += self._doubts(first, parts[0], size_in_model(into))
+            problems += self._unknown_axis(first, parts[0], size_in_model(into))
         return EditResult(bool(layers), problems)
 
     def _joined(self, parts: Sequence[Mapping[str, Value]], suffix: str, groups: int | None) -> Value:

@@ -36,20 +36,27 @@ class FeatureMap(NamedTuple):
     """The map's spatial sizes, then its channels."""
     start: int
     """Where the flattened map begins, on an axis that holds other features too."""
-    is_certain: bool
-    """False if the model treats the map in a way that suggests PyTorch has it channels last too."""
+    is_shuffle: bool = False
+    """Whether the map is one block of pixels in a pixel shuffle, which lies along a convolution's channels."""
+    is_row_major: bool = True
+    """False if the model takes the block's pixels in an unusual order."""
 
 
 @dataclass
 class Use:
     products: list[Product] = field(default_factory=list)
     maps: list[FeatureMap] = field(default_factory=list)
-    loops: set[int] = field(default_factory=set)
-    """The axes that are taken one entry at a time: by a scan, by an index, or as the batch of a product."""
+    stepped: set[int] = field(default_factory=set)
+    """The axes that a scan or an index takes one entry at a time."""
     is_looked_up: bool = False
     """Whether it serves as a table of vectors."""
     is_scale: bool = False
     """Whether it multiplies an activation element by element."""
+
+    @property
+    def loops(self) -> set[int]:
+        """The axes whose entries stay apart: those that are stepped through, and the batch axes of products."""
+        return self.stepped | {axis for product in self.products for axis in product.batch}
 
 
 class Traced(NamedTuple):
@@ -64,12 +71,11 @@ class Untraceable(Exception):
 class Flow:
     """A model's data flow. It is read on first use, since tracing takes time and most imports need none."""
 
-    def __init__(self, read: Callable[[], Traced], *, is_lenient: bool) -> None:
+    def __init__(self, read: Callable[[], Traced]) -> None:
         self._read = read
-        self.is_lenient = is_lenient
-        """Set for linen, where existing programs rely on the import of what is only likely to be wrong."""
         self.failure = ""
-        """Set once `uses` has been asked for, if it is empty because tracing failed."""
+        """Set once `uses` has been asked for, if it is empty because the user's model could not be traced.
+        Whatever needed the flow must then refuse."""
 
     @property
     def uses(self) -> "Mapping[Slot, Use]":

@@ -11,7 +11,11 @@ class Mismatch(Exception):
 
 
 class Operation(ABC):
-    """Makes one lazy tensor from others. Its `repr` is what a plan shows."""
+    """Makes one lazy tensor from others."""
+
+    def summary(self) -> str:
+        """What a plan or a message shows."""
+        return repr(self)
 
     @abstractmethod
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor: ...

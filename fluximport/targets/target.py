@@ -19,7 +19,6 @@ from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.uses import Flow, Traced, Untraceable
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.flax_types import is_linen, is_nnx
-from fluximport.targets.flow import as_input, uses_in
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
@@ -107,15 +106,25 @@ class Target:
         runs_with_init = example is not None and is_linen(example.module, "Module")
         if example is None or not (runs_with_init or example.args or example.kwargs or example.call):
             return None
-        return Flow(self._uses, is_lenient=runs_with_init)
+        return Flow(self._uses)
 
     def _uses(self) -> Traced:
+        # Most imports never read the data flow, and so do not load these.
+        from fluximport.dataflow.leaf_uses import as_input
+        from fluximport.dataflow.uses import uses_in
+
+        def marked(leaf: Any) -> Any:
+            return as_input(leaf) if is_array(leaf) else leaf
+
         # The second try is for a model that needs the values of its example.
-        for prepare in (as_input, _unchanged):
+        for prepare in (marked, _unchanged):
             try:
-                return uses_in(self.trace(prepare=prepare)[0].jaxpr, list(self.entries))
-            except Exception as error:  # The model's code may raise anything, and use any primitive.
+                program, _ = self.trace(prepare=prepare)
+            except Exception as error:  # The model's code may raise anything.
                 failure = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            else:
+                # A failure to read the program is our own, and must not pass for the model's.
+                return uses_in(program.jaxpr, list(self.entries))
         raise Untraceable(failure)
 
     def tree(self, leaves: Mapping[Slot, Any], numbers: Mapping[str, Any] | None = None) -> Any:

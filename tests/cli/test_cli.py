@@ -172,8 +172,12 @@ def test_every_public_checkpoint_gets_a_draft_that_runs(shared, capsys):
             continue
         assert main(["draft", str(path), "--raw"]) == 0
         exec(capsys.readouterr().out, namespace := {})
-        with fx.plan_import(path, namespace["RULES"], raw=True) as plan:
-            assert not plan.unmatched_rules
+        try:
+            problems = fx.plan_import(path, namespace["RULES"], raw=True).problems
+        except fx.RuleError as error:
+            problems = error.problems
+        # A draft cannot know the order of a flatten, so that is left for the user or a blueprint to settle.
+        assert {problem.facts.get("cause") for problem in problems} <= {"possible_flatten"}
 
 
 def test_float64_is_not_quietly_written_as_float32(weights, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Problems as data, and advice that would give a wrong model."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -135,7 +136,7 @@ def test_a_head_that_the_file_leaves_out_is_advised_to_be_tied():
     like = nnx.Dict(table=nnx.Embed(5, 3, rngs=nnx.Rngs(0)), head=linear(3, 5))
     model = fx.import_torch_ckpt(source, [advised_rule(message(source, like=like).splitlines()[-1], "tie")], like=like)
     np.testing.assert_array_equal(model.head.kernel[...], normal(5, 3).T)
-    with pytest.warns(UserWarning, match="If it is tied to the embedding"):
+    with pytest.raises(fx.RuleError, match="If it is tied to the embedding"):
         fx.plan_import(source, like=like, missing="keep")
     assert len(fx.plan_import(source, [fx.fresh("head")], like=like).rows) == 1
 
@@ -145,8 +146,8 @@ def test_one_head_is_not_advised_into_the_place_of_another():
     assert "rename" not in message(weights() | {"cls.transform.dense.weight": normal(3, 3)}, like=like)
 
 
-def test_a_mistyped_edit_draws_a_warning():
-    with pytest.warns(UserWarning, match="matched no tensor"):
+def test_a_mistyped_edit_is_refused():
+    with pytest.raises(fx.RuleError, match="matched no tensor"):
         fx.plan_import(weights(), [fx.edit("**.fc", {"wieght": [fx.offset(1)]})], like=blocks)
 
 
@@ -181,3 +182,43 @@ def test_each_kind_of_problem_has_the_facts_that_the_manual_lists(kind, facts, s
     with pytest.raises(fx.RuleError) as caught:
         fx.plan_import(source, rules, like=like)
     assert [set(problem.facts) for problem in caught.value.problems if problem.kind == kind][:1] == [facts]
+
+
+def test_one_mistyped_tensor_in_an_edit_is_refused_and_an_absent_bias_is_not():
+    source = {"fc.weight": normal(3, 3), "fc.bias": normal(3)}
+    with pytest.raises(fx.RuleError, match="no tensor called bais"):
+        fx.plan_import(source, [fx.edit("fc", {"weight": [fx.flip(0)], "bais": [fx.flip()]}), fx.linear("fc")])
+    rules = [fx.edit("fc", {"weight": [fx.flip(0)], "bias": [fx.flip()]}), fx.edit("other", {"weight": []})]
+    assert len(fx.plan_import({"fc.weight": normal(3, 3)}, [*rules, fx.linear("fc")]).rows) == 1
+
+
+def test_an_encoders_tensor_is_offered_the_encoders_leaves_and_not_the_decoders():
+    sides = ("encoder", "decoder")
+    source = {f"{side}.attn.to_{part}.weight": normal(3, 3) for side in sides for part in "qk"}
+    like = nnx.Dict({side: nnx.Dict(attn=nnx.Dict(query=linear(3, 3), key=linear(3, 3))) for side in sides})
+    (line,) = [line for line in message(source, like=like).splitlines() if "encoder.attn.to_q" in line]
+    assert "decoder" not in line
+    assert "encoder/attn/key/kernel, encoder/attn/query/kernel" in line
+    assert "discover_rules" in line
+
+
+def test_a_longer_table_is_offered_both_of_its_ends():
+    source, like = {"positions.weight": normal(14, 3)}, nnx.Dict(positions=nnx.Embed(12, 3, rngs=nnx.Rngs(0)))
+    text = message(source, like=like)
+    rules = [eval(rule, {"fx": fx}) for rule in re.findall(r"add (fx\.layer\(.*?\}\))", text)]
+    first, last = (fx.import_torch_ckpt(source, [rule], like=like).positions.embedding[...] for rule in rules)
+    np.testing.assert_array_equal(first, normal(14, 3)[:12])
+    np.testing.assert_array_equal(last, normal(14, 3)[2:])
+    assert "discover_rules" in text
+
+
+def test_a_head_that_the_model_ties_is_advised_to_be_compared_and_not_dropped():
+    like = nnx.Dict(table=nnx.Embed(5, 3, rngs=nnx.Rngs(0)), fc=linear(3, 3))
+    source = {"model.table.weight": normal(5, 3), "model.fc.weight": normal(3, 3), "head.weight": normal(5, 3, seed=1)}
+    assert "select=" not in message(source, like=like)
+    rules = [fx.rename("model", "")]
+    rules.append(advised_rule(message(source, rules, like=like), "tie"))
+    with pytest.raises(fx.RuleError, match="their values differ"):
+        fx.import_torch_ckpt(source, rules, like=like)
+    model = fx.import_torch_ckpt(source | {"head.weight": normal(5, 3)}, rules, like=like)
+    np.testing.assert_array_equal(model.table.embedding[...], normal(5, 3))

@@ -132,14 +132,14 @@ def test_renaming_a_weight_to_kernel_never_copies_it_unturned():
 
 
 @pytest.mark.parametrize("pattern", ["blocks.{i}.proj", "model.body.{i}.proj", "body.{i}.porj", "**.porj"])
-def test_a_rule_that_inference_stood_in_for_draws_a_warning(pattern):
+def test_a_rule_that_inference_stood_in_for_is_refused(pattern):
     rules = [fx.rename("body", "blocks"), fx.layer(pattern, {"weight": "kernel"})]
-    with pytest.warns(UserWarning, match=r"matched nothing, and body\..*proj was inferred"):
+    with pytest.raises(fx.RuleError, match=r"matched nothing, and body\..*proj was inferred"):
         fx.plan_import(weights("body"), rules, like=blocks)
 
 
-def test_a_fresh_that_matches_nothing_draws_a_warning_and_other_spare_rules_do_not():
-    with pytest.warns(UserWarning, match="matched no leaf"):
+def test_a_fresh_that_matches_nothing_is_refused_and_other_spare_rules_are_not():
+    with pytest.raises(fx.RuleError, match="matched no leaf"):
         fx.plan_import(weights(), [fx.fresh("blokcs")], like=blocks)
     assert len(fx.plan_import(weights(), [fx.norm("**.norm"), fx.fresh("params/blocks/3")], like=blocks).rows) == 22
 
@@ -224,10 +224,10 @@ def test_attention_that_does_not_meet_the_models_says_how(options, expected):
     assert expected in message(bert_attention(), [rule], like=attention_blocks)
 
 
-def test_leniency_that_leaves_most_of_the_model_untouched_warns():
+def test_leniency_that_leaves_most_of_the_model_untouched_is_refused():
     like = nnx.Dict(blocks=blocks().blocks, head=linear(3, 3))
     source = weights("layers") | {"head.weight": normal(3, 3)}
-    with pytest.warns(UserWarning, match=r"most of the model keeps its initial values.*rename\('layers', 'blocks'\)"):
+    with pytest.raises(fx.RuleError, match=r"(?s)rename\('layers', 'blocks'\).*most of the model would keep"):
         fx.plan_import(source, like=like, unused="ignore", missing="keep")
 
 

@@ -61,10 +61,16 @@ def exported(tmp_path, params, rules, template, **options):
 def test_what_the_model_does_not_hold_comes_from_the_template(tmp_path):
     template = {"a": torch.arange(5.0).half(), "b": torch.zeros(2), "ids": torch.arange(3)}
     rules = [fx.param("a", [fx.take([3, 0])]), fx.param("b", [fx.pad(3)]), fx.skip("ids")]
-    with pytest.warns(UserWarning, match="the export drops it"):
-        result = exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 3])}, rules, template)
+    with pytest.raises(fx.RuleError, match="the export would drop it"):
+        exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 3])}, rules, template)
+    result = exported(tmp_path, {"a": jnp.array([30.0, 10]), "b": jnp.array([1.0, 2, 0])}, rules, template)
     expected = {"a": torch.tensor([10.0, 1, 2, 30, 4]).half(), "b": torch.tensor([1.0, 2]), "ids": torch.arange(3)}
     torch.testing.assert_close(dict(result), expected, rtol=0, atol=0)
+
+
+def test_an_entry_that_was_taken_twice_goes_back_if_its_copies_agree(tmp_path):
+    rules, template = [fx.param("a", [fx.take([2, 0, 2])])], {"a": torch.arange(3.0)}
+    assert exported(tmp_path, {"a": jnp.array([7.0, 5, 7])}, rules, template)["a"].tolist() == [5, 1, 7]
 
 
 def test_a_summed_bias_comes_back_in_the_input_bias(tmp_path):
@@ -190,14 +196,16 @@ def test_sharded_arrays_go_into_shards_with_an_index(tmp_path):
     assert_same_trees(fx.read_state_dict(tmp_path / "out" / "model.safetensors.index.json"), weights)
 
 
-def test_a_key_bias_that_drifted_is_dropped_with_a_warning(tmp_path):
+def test_a_key_bias_that_drifted_is_dropped_only_where_it_has_no_effect(tmp_path):
     case = CASES["attention with some biases"]
     original, (like, run) = case.torch_model(), case.flax_model("nnx")
     model = fx.import_torch_ckpt(original.state_dict(), like=like)
     model.layer.key.bias[...] = normal(2, 2)
-    with pytest.warns(UserWarning, match="key bias"):
-        original.load_state_dict(exported(tmp_path, model, [], original.state_dict()))
+    original.load_state_dict(exported(tmp_path, model, [], original.state_dict()))
     np.testing.assert_allclose(case.expected(original), run(model), atol=1e-5)
+    model.layer.attention_fn = lambda *arguments, **options: None
+    with pytest.raises(fx.RuleError, match="key bias"):
+        exported(tmp_path, model, [], original.state_dict())
 
 
 def test_a_doubtful_output_is_pointed_out(tmp_path):

@@ -173,7 +173,7 @@ def test_sgd_with_momentum(nesterov):
     assert_continues(checkpoint, model, optax.sgd(0.01, 0.9, nesterov))
     assert_continues(checkpoint | {"global_step": 3}, model, tx := optax.sgd(late_rate, 0.9, nesterov))
     assert_continues(checkpoint, model, tx, step=3)
-    with pytest.warns(UserWarning, match="Pass step="):
+    with pytest.raises(fx.RuleError, match="Pass step="):
         fx.import_optimizer_state(checkpoint, RULES, optimizer=tx, params=fx.import_torch_ckpt(checkpoint, RULES))
 
 

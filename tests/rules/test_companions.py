@@ -37,7 +37,7 @@ def test_what_only_lies_near_eight_bit_data_may_still_be_ignored():
     source = {"a.weight": CODES, "a.bias": normal(4), "a.sub.weight": normal(2), "b.mask": CODES > 0, "b.x": SCALE}
     plan = fx.plan_import(source, [fx.param("a.weight"), fx.param("b.mask")], unused="ignore")
     assert plan.unused == ["a.bias", "a.sub.weight", "b.x"]
-    with pytest.warns(UserWarning, match="may hold the scale"):
+    with pytest.raises(fx.RuleError, match="may hold the scale"):
         fx.plan_import({"e.w1": CODES, "e.s1": SCALE}, [fx.param("e.w1")], unused="ignore")
 
 
@@ -52,7 +52,7 @@ def test_the_running_statistics_of_an_instance_norm_are_not_advised_away(affine)
     with pytest.raises(fx.RuleError, match="BatchNorm") as caught:
         fx.plan_import(weights, like=like)
     assert "ignore" not in str(caught.value)
-    with pytest.warns(UserWarning, match="normalises with it in eval mode"):
+    with pytest.raises(fx.RuleError, match="normalises with it in eval mode"):
         fx.plan_import(weights, like=like, unused="ignore")
 
 

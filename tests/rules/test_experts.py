@@ -30,9 +30,17 @@ def test_a_bias_is_never_cut_along_the_inputs():
         imported({"fc.weight": normal(4, 4), "fc.bias": normal(4)}, fx.split("fc", ["a", "b"], axis=1), fx.param("**"))
 
 
-def test_cutting_a_bare_stack_with_no_axis_warns():
-    with pytest.warns(UserWarning, match="counts experts"):
-        imported({"fused": normal(4, 4, 4)}, fx.split("fused", ["gate", "up"]), fx.param("**"))
+@pytest.mark.parametrize("name", ["fused", "fused.weight"])
+def test_cutting_a_stack_with_no_axis_is_refused(name):
+    with pytest.raises(fx.RuleError, match="counts experts"):
+        imported({name: normal(4, 4, 4)}, fx.split("fused", ["gate", "up"]), fx.param("**"))
+    parts = imported({name: normal(4, 4, 4)}, fx.split("fused", ["gate", "up"], axis=0), fx.param("**"))
+    assert [part.shape for part in parts.values()] == [(2, 4, 4)] * 2
+
+
+def test_a_convolution_with_a_bias_is_cut_along_its_outputs():
+    parts = imported({"c.weight": normal(4, 4, 3), "c.bias": normal(4)}, fx.split("c", ["a", "b"]), fx.conv("*"))
+    assert parts["b/kernel"].shape == (3, 4, 2)
 
 
 STACK = [fx.param("**"), fx.stack("l.{i}.experts.{e}", "l.{i}.experts")]
@@ -54,8 +62,8 @@ def test_a_stack_may_start_later_where_that_is_plainly_meant():
     ].shape == (2, 2)
     del weights["l.0.w"]
     assert fx.import_torch_ckpt(weights, rules, like=shapes(l__w=(2, 2)))["l"]["w"].shape == (2, 2)
-    with pytest.warns(UserWarning, match="starts at 16"):
-        assert imported({"l.16.w": normal(2), "l.17.w": normal(2)}, *rules)["l/w"].shape == (2, 2)
+    with pytest.raises(fx.RuleError, match="index 0 is missing"):
+        imported({"l.16.w": normal(2), "l.17.w": normal(2)}, *rules)
 
 
 @pytest.mark.parametrize("kept", "vw")

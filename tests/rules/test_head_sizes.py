@@ -33,8 +33,8 @@ def test_the_expected_head_size_imports_and_exports_and_another_is_refused(model
         fx.import_torch_ckpt(STATE, rules, like=fx.blueprint(model(4), X))
 
 
-def test_a_head_size_that_cannot_be_checked_is_a_warning():
-    with pytest.warns(UserWarning, match="heads of size 8, which cannot be checked"):
+def test_a_head_size_that_cannot_be_checked_is_refused():
+    with pytest.raises(fx.RuleError, match="heads of size 8, which cannot be checked"):
         fx.import_torch_ckpt(STATE, [fx.expect_head_size(8), fx.linear("qkv")])
 
 

@@ -30,13 +30,13 @@ def test_explicit_rules_need_no_model(name):
     assert_same_trees(fx.import_torch_ckpt(weights, case.rules), with_model)
 
 
-def test_a_square_transposed_convolution_warns_that_it_assumes_flaxs_default():
+def test_a_square_transposed_convolution_needs_the_layers_transpose_kernel():
     case = CASES["transposed conv2d, False"]
     weights = case.torch_model().state_dict()
-    with pytest.warns(UserWarning, match="transpose_kernel"):
-        assumed = fx.import_torch_ckpt(weights, case.rules)
-    assert_same_trees(assumed, fx.import_torch_ckpt(weights, like=case.flax_model("linen")[0]))
-    assert_same_trees(assumed, fx.import_torch_ckpt(weights, [fx.conv_transpose("layer", transpose_kernel=False)]))
+    with pytest.raises(fx.RuleError, match="transpose_kernel"):
+        fx.import_torch_ckpt(weights, case.rules)
+    stated = fx.import_torch_ckpt(weights, [fx.conv_transpose("layer", transpose_kernel=False)])
+    assert_same_trees(stated, fx.import_torch_ckpt(weights, like=case.flax_model("linen")[0]))
     with pytest.raises(fx.RuleError, match="transpose_kernel=False"):
         fx.plan_import(weights, [fx.conv_transpose("layer", transpose_kernel=True)], like=case.flax_model("nnx")[0])
 
@@ -109,7 +109,7 @@ def test_a_flatten_is_inferred_only_where_the_model_keeps_pytorchs_order():
     for model, rules in [(LinenNet(True), []), (LinenNet(False), [layout])]:
         params = fx.import_torch_ckpt(net.state_dict(), rules, like=fx.blueprint(model, x))
         np.testing.assert_allclose(model.apply(params, x), expected, atol=1e-5)
-    with pytest.warns(UserWarning, match="flattened feature map"):
+    with pytest.raises(fx.RuleError, match="flattened feature map"):
         fx.plan_import(net.state_dict(), like=NnxNet)
     assert len(fx.plan_import(net.state_dict(), [layout], like=NnxNet).rows) == 4
 
@@ -148,7 +148,7 @@ def test_a_general_layer_over_a_feature_map_is_a_flatten_too():
         found, original.fc(original.conv(torch.tensor(x).movedim(-1, 1)).flatten(1)).detach(), atol=1e-5
     )
     general = nnx.LinearGeneral((2, 3, 4), 5, axis=(1, 2, 3), rngs=rngs)
-    with pytest.warns(UserWarning, match="h w c o"):
+    with pytest.raises(fx.RuleError, match="h w c o"):
         fx.plan_import(original.state_dict(), like=nnx.Dict(conv=nnx.Conv(3, 4, (1, 1), rngs=rngs), fc=general))
 
 
@@ -173,3 +173,24 @@ def test_a_fused_projection_of_another_name_than_in_proj_is_not_inferred():
 def test_cells_without_a_model_go_to_their_layer_and_direction(layers, bidirectional, paths):
     plan = fx.plan_import(nn.GRU(2, 2, layers, bidirectional=bidirectional).state_dict(prefix="rnn."), [fx.gru("rnn")])
     assert sorted({"/".join(row.target.split("/")[1:-2]) for row in plan.rows}) == paths
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_kernels_of_a_file_that_mlx_wrote_are_channels_last(is_transposed, tmp_path):
+    from safetensors.torch import save_file
+
+    original, x = (
+        randomized((nn.ConvTranspose2d if is_transposed else nn.Conv2d)(3, 3, 3, bias=False)),
+        normal(1, 4, 4, 3),
+    )
+    stored = original.weight.detach().permute((1, 2, 3, 0) if is_transposed else (0, 2, 3, 1))
+    save_file({"weight": stored.contiguous()}, tmp_path / "m.safetensors", {"format": "mlx"})
+    like = (nnx.ConvTranspose if is_transposed else nnx.Conv)(
+        3, 3, (3, 3), padding="VALID", use_bias=False, rngs=nnx.Rngs(0)
+    )
+    expected = original(torch.tensor(x).movedim(-1, 1)).movedim(1, -1).detach()
+    by_hand = fx.edit("", {"weight": [fx.transpose((3, 0, 1, 2) if is_transposed else (0, 3, 1, 2))]})
+    for rules in ([], [by_hand]):
+        np.testing.assert_allclose(
+            fx.import_torch_ckpt(tmp_path / "m.safetensors", rules, like=like)(x), expected, atol=1e-5
+        )

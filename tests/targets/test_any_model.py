@@ -119,8 +119,10 @@ def run(model):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_is_imported_exported_and_saved(name, tmp_path):
-    model = fx.import_torch_ckpt(TORCH.state_dict(), like=MODELS[name]())
-    fx.export_torch_ckpt(model, tmp_path / "m.pt", template=TORCH.state_dict())
+    # Without an example, nothing shows which way round a dataclass uses its square weight.
+    rules = [fx.edit("fc", {"weight": []})] if "dataclass" in name else []
+    model = fx.import_torch_ckpt(TORCH.state_dict(), rules, like=MODELS[name]())
+    fx.export_torch_ckpt(model, tmp_path / "m.pt", rules, template=TORCH.state_dict())
     torch.testing.assert_close(torch.load(tmp_path / "m.pt"), TORCH.state_dict(), rtol=0, atol=0)
     fx.save_params(model, tmp_path / "m.safetensors")
     loaded = fx.load_params(tmp_path / "m.safetensors", like=MODELS[name]())

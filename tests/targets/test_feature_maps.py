@@ -1,5 +1,6 @@
 """A weight that meets a channels-last feature map comes out right, or is refused with a rule that works."""
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 
 import fluximport as fx
 from tests.support import normal, randomized
-from tests.targets.pasting import refusal, warning
+from tests.targets.pasting import refusal
 
 X = normal(2, 4, 4, 3)
 W = 64
@@ -267,7 +268,7 @@ ACCEPTED = {
     "the model reorders its weight": lambda: Pair(
         lambda s, x: Compensating(name="fc")(flat(conv(x))), plain, fc=nn.Linear(W, W, bias=False)
     ),
-    "said to agree": lambda: Pair(head, last, rules=[fx.linear("fc")]),
+    "said to agree": lambda: Pair(head, last, rules=[fx.linear("fc", layout="o i -> i o")]),
     "said to agree by an edit": lambda: Pair(head, last, rules=[fx.edit("fc", {"weight": []})]),
 }
 
@@ -277,26 +278,50 @@ def test_an_import_that_is_right_draws_no_complaint(name):
     ACCEPTED[name]().check()
 
 
-def test_a_rule_for_many_layers_draws_a_warning():
-    pair = Pair(head, plain, rules=[fx.linear("f*")])
-    pair.check(warning(pair.source, pair.rules, like=pair.like, match="may have its channels first"))
+SILENT_ON_THE_ORDER = [
+    fx.linear("fc"),
+    fx.linear("f*"),
+    fx.linear("fc", to="fc"),
+    fx.layer("fc", {"weight": ("kernel", [fx.transpose()]), "bias": "bias"}),
+    fx.param("fc.weight", [fx.transpose()], to="fc.kernel"),
+    fx.edit("fc", {"weight": [fx.scale(1)]}),
+]
+
+
+@pytest.mark.parametrize("rule", SILENT_ON_THE_ORDER, ids=repr)
+def test_a_rule_that_does_not_state_the_order_is_no_consent(rule):
+    pair = Pair(head, plain, rules=[rule])
+    pair.check(refusal(pair.source, pair.rules, like=pair.like, match="channels first"))
 
 
 @pytest.mark.parametrize(("name", "rule"), [("decoder", fx.linear("fc")), ("norm of the map", fx.norm("ln"))])
-def test_a_rule_that_says_nothing_of_the_order_draws_a_warning(name, rule):
+def test_either_offered_rule_settles_the_doubt(name, rule):
     pair = REFUSED[name]()
-    pair.check([rule, *warning(pair.source, [rule], like=pair.like)])
-    rules = [rule, *warning(pair.source, [rule], like=pair.like, key="otherwise")]
+    pair.check([rule, *refusal(pair.source, [rule], like=pair.like)])
+    rules = [rule, *refusal(pair.source, [rule], like=pair.like, key="otherwise")]
     assert not fx.plan_import(pair.source, rules, like=pair.like).problems
 
 
-def test_a_map_that_dense_layers_work_on_draws_a_warning():
+@pytest.mark.parametrize(
+    "rule",
+    [
+        fx.linear("fc", layout="o (c s) -> (s c) o", c=8),
+        fx.edit("fc", {"weight": [fx.rearrange("o (c s) -> o (s c)", c=8)]}),
+    ],
+    ids=["layout", "edit"],
+)
+def test_a_layout_with_another_models_channels_is_refused(rule):
+    pair = Pair(head, plain)
+    refusal(pair.source, [rule], like=pair.like, match=r"8 channels last.*\[4, 4, 4\]", key="otherwise")
+
+
+def test_a_map_that_dense_layers_work_on_is_a_doubt_too():
     pair = Pair(
         lambda s, x: dense(flat((y := conv(x)) + dense(y, "mix", 4))),
         lambda m, x: m.fc(((y := m.conv(x).movedim(1, -1)) + m.mix(y)).flatten(1)),
         mix=nn.Linear(4, 4),
     )
-    pair.check(warning(pair.source, like=pair.like, key="otherwise"))
+    pair.check(refusal(pair.source, like=pair.like, key="otherwise"))
 
 
 class Nnx(nnx.Module):
@@ -309,14 +334,14 @@ class Nnx(nnx.Module):
         return self.fc(self.ln(flat(nnx.remat(lambda layer, x: layer(x))(self.conv, x))))
 
 
-def test_nnx_is_checked_with_an_example_and_warned_of_without():
+def test_nnx_is_checked_with_an_example_and_refused_without():
     net = Pair(head, None, fc=nn.Linear(W, 5), ln=nn.LayerNorm(W)).torch
     like = fx.blueprint(Nnx, jax.ShapeDtypeStruct(X.shape, X.dtype))
     model = fx.import_torch_ckpt(net.state_dict(), refusal(net.state_dict(), like=like), like=like)
     np.testing.assert_allclose(
         model(X), net.fc(net.ln(net.conv(torch.tensor(first(X))).flatten(1))).detach(), atol=1e-4
     )
-    with pytest.warns(UserWarning, match=r"may take a flattened feature map.*fx\.blueprint"):
+    with pytest.raises(fx.RuleError, match=r"may take a flattened feature map.*fx\.blueprint"):
         fx.plan_import(net.state_dict(), like=Nnx)
 
 
@@ -339,31 +364,92 @@ def test_a_model_may_read_its_example_in_python():
     assert len(refusal(pair.source, like=pair.like)) == 1
 
 
-def test_a_forward_pass_that_cannot_be_traced_still_imports():
+def test_a_forward_pass_that_cannot_be_traced_is_refused_until_the_order_is_confirmed():
     def forward(self, x):
         if not self.is_initializing():
             raise NotImplementedError("only for init")
         return dense(conv(x).mean((1, 2)))
 
     pair = Pair(forward, None, fc=nn.Linear(4, W))
-    with pytest.warns(UserWarning, match=r"could not be traced \(NotImplementedError: only for init"):
-        variables = fx.import_torch_ckpt(pair.source, like=pair.like)
+    match = r"could not be traced \(NotImplementedError: only for init"
+    rules = refusal(pair.source, like=pair.like, match=match, key="otherwise")
+    variables = fx.import_torch_ckpt(pair.source, rules, like=pair.like)
     np.testing.assert_array_equal(variables["params"]["fc"]["kernel"], pair.source["fc.weight"].T)
 
 
-def test_a_table_that_is_only_added_to_a_map_draws_a_warning():
+def test_a_failure_in_reading_the_data_flow_is_not_taken_for_the_models(monkeypatch):
+    def fail(*arguments):
+        raise KeyError("ours")
+
+    monkeypatch.setattr("fluximport.dataflow.uses.uses_in", fail)
+    pair = Pair(head, plain)
+    with pytest.raises(KeyError, match="ours"):
+        fx.plan_import(pair.source, like=pair.like)
+
+
+def test_a_table_that_is_only_added_to_a_map_is_a_doubt_too():
     def forward(self, x):
         return conv(x) + self.param("table", linen.initializers.zeros, (4, 4, 4))
 
     pair = Pair(forward, lambda m, x: m.conv(x) + torch.tensor(normal(4, 4, 4)), fc=None)
     pair.source["table"] = normal(4, 4, 4)
-    pair.check(warning(pair.source, like=pair.like))
+    pair.check(refusal(pair.source, like=pair.like))
 
 
-def test_a_recurrent_state_that_is_reshaped_into_a_map_draws_a_warning():
+def test_a_recurrent_state_that_is_reshaped_into_a_map_is_refused():
     def forward(self, x):
         return conv(linen.GRUCell(W, name="rnn")(jnp.zeros((2, W)), x.mean((1, 2)))[1].reshape(-1, 2, 8, 4))
 
     pair = Pair(forward, None, conv=DECODER["conv"], fc=None, rnn=nn.GRUCell(3, W))
-    with pytest.warns(UserWarning, match="channels.first"):
-        fx.plan_import(pair.source, like=pair.like)
+    rules = refusal(pair.source, like=pair.like, match="No rule can reorder", key="otherwise")
+    assert fx.plan_import(pair.source, rules, like=pair.like).rows
+
+
+def depth_to_space(x):
+    return einops.rearrange(x, "n h w (a b c) -> n (h a) (w b) c", a=2, b=2)
+
+
+def space_to_depth(x):
+    n, h, w, c = x.shape
+    return x.reshape(n, h // 2, 2, w // 2, 2, c).swapaxes(2, 3).reshape(n, h // 2, w // 2, 4 * c)
+
+
+def widened(**layers):
+    return {"conv": nn.Conv2d(3, 12, 3, padding=1), "fc": None} | layers
+
+
+SHUFFLES = {
+    "last of all": lambda: Pair(
+        lambda s, x: depth_to_space(conv(x, features=12)), lambda m, x: F.pixel_shuffle(m.conv(x), 2), **widened()
+    ),
+    "after a norm, and before a convolution": lambda: Pair(
+        lambda s, x: conv(depth_to_space(linen.relu(linen.BatchNorm(True, name="bn")(conv(x, features=12)))), "out"),
+        lambda m, x: m.out(F.pixel_shuffle(m.bn(m.conv(x)).relu(), 2)),
+        **widened(bn=nn.BatchNorm2d(12), out=nn.Conv2d(3, 4, 3, padding=1)),
+    ),
+    "after a depthwise convolution": lambda: Pair(
+        lambda s, x: depth_to_space(linen.Conv(12, (3, 3), feature_group_count=12, name="each")(conv(x, features=12))),
+        lambda m, x: F.pixel_shuffle(m.each(m.conv(x)), 2),
+        **widened(each=nn.Conv2d(12, 12, 3, padding=1, groups=12)),
+    ),
+    "an unshuffled image": lambda: Pair(
+        lambda s, x: conv(space_to_depth(x)),
+        lambda m, x: m.conv(F.pixel_unshuffle(x, 2)),
+        conv=nn.Conv2d(12, 4, 3, padding=1),
+        fc=None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLES)
+def test_a_shuffle_with_channels_last_is_refused_with_a_rule_that_works(name):
+    pair = SHUFFLES[name]()
+    pair.check(refusal(pair.source, like=pair.like, match="PixelShuffle"))
+
+
+def test_a_shuffle_in_pytorchs_order_needs_no_rule():
+    def forward(self, x):
+        return conv(einops.rearrange(conv(x, features=12), "n h w (c a b) -> n (h a) (w b) c", a=2, b=2), "out")
+
+    layers = widened(out=nn.Conv2d(3, 4, 3, padding=1))
+    Pair(forward, lambda m, x: m.out(F.pixel_shuffle(m.conv(x), 2)), **layers).check()

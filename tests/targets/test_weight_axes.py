@@ -11,7 +11,7 @@ from torch import nn
 import fluximport as fx
 from fluximport.targets import target_of
 from tests.support import normal, randomized
-from tests.targets.pasting import refusal, warning
+from tests.targets.pasting import refusal
 
 X = normal(4, 4)
 EXPERTS = randomized(nn.ModuleDict({"experts": nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(4))}))
@@ -94,14 +94,14 @@ def test_a_scanned_stock_layer_is_checked_too():
     check(Net(), refusal(SOURCE, wrong, like=fx.blueprint(Net(), X), match="axis=0"), in_turn)
 
 
-def test_a_lone_square_weight_is_refused_but_in_linen_where_it_may_always_have_been_right():
+def test_a_lone_square_weight_is_refused_in_linen_as_in_a_pytree():
     class Graph(linen.Module):
         @linen.compact
         def __call__(self, x):
             return x @ self.param("weight", linen.initializers.zeros, (4, 4))
 
     source, like = {"weight": normal(4, 4, seed=1)}, fx.blueprint(Graph(), X)
-    kept = fx.import_torch_ckpt(source, warning(source, like=like, key="otherwise"), like=like)
+    kept = fx.import_torch_ckpt(source, refusal(source, like=like, key="otherwise"), like=like)
     np.testing.assert_array_equal(kept["params"]["weight"], source["weight"])
     like = fx.blueprint({"weight": X}, X, call=lambda p, x: x @ p["weight"])
     np.testing.assert_array_equal(
@@ -130,8 +130,9 @@ def test_a_transposed_convolution_fills_a_convolution_with_input_dilation(inputs
     like = fx.blueprint(module, x) if api == "linen" else nnx.Conv(inputs, outputs, (3, 3), **options, rngs=nnx.Rngs(0))
     source, rules = original.state_dict(), [fx.conv_transpose("")]
     if inputs == outputs:
-        assert repr(warning(source, like=like, match="transposed convolution")) == repr(rules)
-        assert not fx.plan_import(source, [fx.conv("")], like=like).problems
+        assert repr(refusal(source, like=like, match="transposed convolution")) == repr(rules)
+        assert not fx.plan_import(source, [fx.edit("", {"weight": []})], like=like).problems
+        assert refusal(source, [fx.conv("")], like=like, match="transposed convolution")
     result = fx.import_torch_ckpt(source, rules, like=like)
     expected = original(torch.tensor(x).movedim(-1, 1)).movedim(1, -1).detach()
     np.testing.assert_allclose(module.apply(result, x) if api == "linen" else result(x), expected, atol=1e-5)
@@ -140,7 +141,7 @@ def test_a_transposed_convolution_fills_a_convolution_with_input_dilation(inputs
 
 
 @pytest.mark.parametrize(("spec", "groups"), [("OIHW", 1), ("OIHW", 4), ("IOHW", 1)])
-def test_a_dilated_convolution_of_ones_own_draws_the_warning_unless_it_flips(spec, groups):
+def test_a_dilated_convolution_of_ones_own_is_refused_unless_it_flips(spec, groups):
     def forward(p, x, flip=False):
         weight, numbers = jnp.flip(p["weight"], (2, 3)) if flip else p["weight"], ("NCHW", spec, "NCHW")
         return jax.lax.conv_general_dilated(x, weight, (1, 1), [(2, 2)] * 2, (2, 2), None, numbers, groups)
@@ -148,7 +149,7 @@ def test_a_dilated_convolution_of_ones_own_draws_the_warning_unless_it_flips(spe
     original, x = randomized(nn.ConvTranspose2d(4, 4, 3, 2, groups=groups, bias=False)), normal(1, 4, 3, 3)
     source, shapes = original.state_dict(), {"weight": normal(4, 4 // groups, 3, 3)}
     like = fx.blueprint(shapes, x, call=forward)
-    params = fx.import_torch_ckpt(source, warning(source, like=like), like=like)
+    params = fx.import_torch_ckpt(source, refusal(source, like=like), like=like)
     np.testing.assert_allclose(forward(params, x), original(torch.tensor(x)).detach(), atol=1e-5)
     assert not fx.plan_import(source, like=fx.blueprint(shapes, x, call=forward, flip=True)).problems
 
@@ -191,12 +192,82 @@ def test_one_rule_settles_a_square_weight_that_is_turned_and_meets_a_map(is_deco
     np.testing.assert_allclose(forward(params, x), expected.detach(), atol=1e-5)
 
 
-def test_fused_square_experts_that_are_used_inputs_first_draw_a_warning():
+def test_fused_square_experts_that_are_used_inputs_first_are_refused():
     source, rules = {"moe.fused": normal(3, 8, 4)}, [fx.split("moe.fused", ["moe.gate", "moe.up"], axis=1)]
     leaves = {"moe": {"gate": normal(3, 4, 4), "up": normal(3, 4, 4)}}
     like = fx.blueprint(leaves, X, call=lambda p, x: (x @ p["moe"]["gate"]) * (x @ p["moe"]["up"]))
-    params = fx.import_torch_ckpt(source, rules + warning(source, rules, like=like), like=like)
+    params = fx.import_torch_ckpt(source, rules + refusal(source, rules, like=like), like=like)
     np.testing.assert_array_equal(params["moe"]["up"], source["moe.fused"][:, 4:].transpose(0, 2, 1))
+
+
+def test_square_experts_are_stored_as_their_oblong_neighbours_are():
+    source = {"moe.up": normal(3, 4, 8), "moe.down": normal(3, 4, 4)}
+    leaves = {"moe": {"up": normal(3, 4, 8), "down": normal(3, 4, 4)}}
+    like = fx.blueprint(leaves, X, call=lambda p, x: (x @ p["moe"]["up"])[..., :4] @ p["moe"]["down"])
+    np.testing.assert_array_equal(fx.import_torch_ckpt(source, like=like)["moe"]["down"], source["moe.down"])
+    source["moe.up"] = normal(3, 8, 4)
+    refusal(source, [fx.edit("moe", {"up": [fx.transpose(0, 2, 1)]})], like=like, match="square matrices in down")
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [fx.edit("c_attn", {"weight": [fx.transpose()]})],
+        [fx.layer("c_attn", {"weight": "kernel", "bias": "bias"})],
+        [fx.linear("c_attn", stored="in_out")],
+        [fx.linear("c_attn", stored="in_out"), fx.linear("*")],
+    ],
+    ids=repr,
+)
+def test_a_square_conv1d_is_refused_however_its_oblong_neighbour_was_turned(rules):
+    from transformers.pytorch_utils import Conv1D
+
+    original = randomized(nn.ModuleDict({"c_attn": Conv1D(12, 4), "c_proj": Conv1D(4, 4)}))
+    like = nnx.Dict(c_attn=nnx.Linear(4, 12, rngs=nnx.Rngs(0)), c_proj=nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    fixes = refusal(original.state_dict(), rules, like=like, match="c_proj.weight is square")
+    model = fx.import_torch_ckpt(original.state_dict(), rules + fixes, like=like)
+    np.testing.assert_allclose(model.c_proj(X), original.c_proj(torch.tensor(X)).detach(), atol=1e-5)
+
+
+def test_a_square_weight_that_is_copied_into_a_kernel_is_refused():
+    source, like = {"weight": normal(4, 4, seed=1)}, nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    rules = [fx.layer("", {"weight": "kernel"})]
+    model = fx.import_torch_ckpt(source, rules + refusal(source, rules, like=like), like=like)
+    np.testing.assert_allclose(model(X), X @ source["weight"].T, atol=1e-5)
+
+
+def test_a_square_weight_of_ones_own_needs_an_example_unless_an_oblong_one_shows_the_order():
+    square = {"a": nnx.Dict(weight=nnx.Param(jnp.zeros((4, 4))))}
+    refusal({"a.weight": X}, like=nnx.Dict(square), match=r"fx\.blueprint", key="otherwise")
+    both = nnx.Dict(square | {"b": nnx.Dict(weight=nnx.Param(jnp.zeros((2, 4))))})
+    np.testing.assert_array_equal(fx.import_torch_ckpt({"a.weight": X, "b.weight": X[:2]}, like=both).a.weight[...], X)
+
+
+NESTED = {f"layers.{i}.experts.{e}.w": normal(4, seed=2 * i + e) for i in range(2) for e in range(2)}
+EXPERTS_FIRST = [fx.stack("layers.{i}.experts.{e}", "layers.{i}.experts"), fx.stack("layers.{i}", "layers")]
+LAYERS_FIRST = [fx.stack("layers.{i}", "layers"), fx.stack("layers.experts.{e}", "layers.experts")]
+
+
+@pytest.mark.parametrize("layer_axis", [0, 1])
+@pytest.mark.parametrize(("rules", "made_axis"), [(EXPERTS_FIRST, 0), (LAYERS_FIRST, 1)], ids=["experts", "layers"])
+def test_nested_stacks_of_one_length_have_their_layers_where_the_model_scans(rules, made_axis, layer_axis):
+    def forward(p, x):
+        by_layer = jnp.moveaxis(p["layers"]["experts"]["w"], layer_axis, 0)
+        return jax.lax.scan(lambda x, w: (jnp.tanh((x * w).sum(0)), None), x, by_layer)[0]
+
+    like = fx.blueprint({"layers": {"experts": {"w": jnp.zeros((2, 2, 4))}}}, X[0], call=forward)
+    if made_axis != layer_axis:
+        rules = [rules[0], *refusal(NESTED, rules, like=like, match="stacks of the same length")]
+    stacked = fx.import_torch_ckpt(NESTED, rules, like=like)["layers"]["experts"]["w"]
+    np.testing.assert_array_equal(np.moveaxis(stacked, layer_axis, 0)[0, 1], NESTED["layers.0.experts.1.w"])
+
+
+def test_without_a_model_nested_stacks_of_one_length_follow_the_files_names():
+    assert fx.plan_import(NESTED, [fx.param("**"), *EXPERTS_FIRST]).rows
+    rules = [fx.param("**"), *LAYERS_FIRST]
+    confirmed = rules + refusal(NESTED, rules, like=None, key="otherwise")
+    stacked = fx.import_torch_ckpt(NESTED, confirmed)["params"]["layers"]["experts"]["w"]
+    np.testing.assert_array_equal(stacked[0, 1], NESTED["layers.1.experts.0.w"])
 
 
 def test_the_flow_of_a_huge_model_is_read_from_shapes_alone():

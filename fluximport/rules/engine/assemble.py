@@ -144,8 +144,7 @@ class _Joiner:
             members.setdefault(item.positions[-1].number, []).append(item._replace(positions=item.positions[:-1]))
         if (gap := self._stacks.gap(path, position, members)) is not None:
             self._result.problems.append(gap)
-            if gap.kind != "assumption":
-                return None
+            return None
         values = [self._value(path, members[number]) for number in sorted(members)]
         try:
             return None if None in values else Value.of(Stack(position.axis), [value for value in values if value])

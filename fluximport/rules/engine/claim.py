@@ -77,8 +77,6 @@ class Claimed:
         if reason is not None:
             problem = Problem("unsuited_rule", module.name, facts={"rule": rule and repr(rule), "reason": reason})
             self.failures.append(Failure(module.target(layer="0", direction="forward"), entries, problem))
-        for text in module.assumptions:
-            self.problems.append(Problem("assumption", module.name, facts={"reason": text}))
 
 
 def claim(request: Request, state: StateDict) -> Claimed:

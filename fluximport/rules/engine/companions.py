@@ -59,11 +59,8 @@ def lost_scales(state: StateDict, leaves: Sequence[Leaf], unused: Sequence[str])
         if owner is not None:
             is_sure = owner.endswith("weight") or name.startswith(owner.removesuffix("_blocks"))
             facts = {"codes": owner, "dtype": codes[owner].dtype.name}
-            if is_sure:
+            if is_sure or is_floating(state.in_file[name].tensor.dtype):
                 yield Problem("lost_scale", name, imported[owner].path, facts)
-            elif is_floating(state.in_file[name].tensor.dtype):
-                reason = f"it is unused, and may hold the scale of the 8-bit tensor {owner}. Import it, or fx.skip it."
-                yield Problem("assumption", name, facts={"reason": reason})
 
 
 def lost_statistics(request: Request, state: StateDict, unused: Sequence[str]) -> Iterator[Problem]:

@@ -7,11 +7,13 @@ from fluximport.patterns import join, prefixes
 from fluximport.rules.edits import Edit, StateDict
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.indexes import PatternIndex
-from fluximport.rules.layers.conv import ConvTranspose, ConvTransposeConversion
-from fluximport.rules.layers.layer_rule import LayerRule, Scope
+from fluximport.rules.layers.conv import Conv, ConvConversion, ConvTranspose, ConvTransposeConversion
+from fluximport.rules.layers.layer_rule import Conversion, LayerRule, Scope
 from fluximport.rules.reparametrizations import Parts, find_parts, merge
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import named_size
+from fluximport.rules.steps.step import transpose
+from fluximport.rules.tensor_edit import EditMark
 from fluximport.rules.values import Mismatch
 
 
@@ -39,7 +41,24 @@ def edit(request: Request) -> Edited:
             except Mismatch as mismatch:
                 facts = {"rule": parts.method, "reason": str(mismatch)}
                 edited.problems.append(Problem("unsuited_rule", parts.module, facts=facts))
+    if request.is_channels_last:
+        _put_channels_first(state, later)
     return edited
+
+
+def _put_channels_first(state: StateDict, later: "_LaterStages") -> None:
+    """Give the kernels of a channels-last file PyTorch's order, but for those that an edit has reordered."""
+    for module in state.modules_with("weight"):
+        name = join(module, "weight")
+        value = state.entries[name]
+        edits = [operation for operation in value.operations() if isinstance(operation, EditMark)]
+        if len(value.shape) < 3 or any(step.moves_axes for each in edits for step in each.steps):
+            continue
+        inputs, window = len(value.shape) - 1, range(1, len(value.shape) - 1)
+        if later.is_transposed_conv(module):
+            state.entries[name] = value.then(transpose(inputs, 0, *window)).named(name)
+        elif later.is_conv(module):
+            state.entries[name] = value.then(transpose(0, inputs, *window)).named(name)
 
 
 class _LaterStages:
@@ -70,10 +89,20 @@ class _LaterStages:
             rule.pattern.match(name) is not None for rule in rules for name in (parts.name, *prefixes(parts.name))
         )
 
+    def is_conv(self, module: str) -> bool:
+        layer, conversion = self._kind_of(module)
+        return isinstance(layer, Conv) or isinstance(conversion, ConvConversion)
+
     def is_transposed_conv(self, module: str) -> bool:
+        layer, conversion = self._kind_of(module)
+        return isinstance(layer, ConvTranspose) or isinstance(conversion, ConvTransposeConversion)
+
+    def _kind_of(self, module: str) -> tuple[object, Conversion | None]:
+        """The model's layer for a module, and what its rule does."""
         rule = next((rule for rule in self._rules_near(module) if rule.pattern.match(module) is not None), None)
-        layer = self._scope.layer_at(module if rule is None else rule.target(module, layer="0", direction="forward"))
-        return isinstance(layer, ConvTranspose) or isinstance(rule and rule.convert, ConvTransposeConversion)
+        if rule is None:
+            return self._scope.layer_at(module), None
+        return self._scope.layer_at(rule.target(module, layer="0", direction="forward")), rule.convert
 
     def _rules_near(self, name: str) -> list[LayerRule]:
         return [self._request.layer_rules[at] for at in self._index.candidates(name)]

@@ -22,7 +22,7 @@ def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
             inferred.rivals.append((item.path, first, item.value))
     containers = [kind for kind in KINDS if "infer_below" in vars(kind)]
     for positions, values in blocks.items():
-        scope = Scope(values, request.model, positions=positions, mixed_layouts=request.mixed_layouts)
+        scope = Scope(values, request.model, positions=positions)
         # Outer modules first, so that attention takes its projections before they pass for linear layers.
         for name in sorted(_modules(values), key=len):
             layer = scope.layer_at(name)

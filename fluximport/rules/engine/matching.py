@@ -17,7 +17,7 @@ from fluximport.rules.values import Value
 from fluximport.tensors import LazyTensor
 
 # The caller's options decide whether these stop an import.
-_TOLERABLE = {"unused", "missing", "lost_statistics", "unmatched_rule", "assumption"}
+_TOLERABLE = {"unused", "missing", "unmatched_rule"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,8 @@ class Request:
     """The same weights as codes and scales, where a rule asks for those."""
     factors: Mapping[str, Factors] = field(default_factory=dict)
     """For each weight that an adapter is merged into, the base and the factors."""
+    is_channels_last: bool = False
+    """Whether every convolution in the file is `[out, *window, in]`, as in the files that MLX writes."""
 
     @cached_property
     def moves(self) -> Moves:
@@ -98,6 +100,15 @@ class Matching:
     def destination(self, name: str) -> str:
         """The path that an unused entry was bound for."""
         return self.unplaced.get(name) or self.request.moves.follow(name).path
+
+    def embeddings(self) -> list[Leaf]:
+        """The leaves that are embedding tables."""
+        layers = self.request.model.layers if self.request.model else {}
+        return [
+            leaf
+            for leaf in self.leaves
+            if leaf.keys[-1] == "embedding" or ((layer := layers.get(leaf.keys[:-1])) and layer.is_embedding)
+        ]
 
     def tied_groups(self) -> list[list[str]]:
         """The checkpoint's names in groups that are one tensor: the same view of the file, or declared tied."""

@@ -20,30 +20,26 @@ class Stacks:
             for position in item.positions:
                 numbers.setdefault(position[:2], set()).add(position.number)
         self._spans = {stack: range(min(found), max(found) + 1) for stack, found in numbers.items()}
-        self._from_zero = {rule for (rule, _), span in self._spans.items() if span.start == 0}
 
     def gap(self, path: str, position: Position, members: Mapping[int, Sequence[Item]]) -> Problem | None:
         """The problem with a leaf that has these entries of a stack, if it lacks any."""
         span, rule = self._spans[position[:2]], repr(position.rule)
         index = next((number for number in span if number not in members), None)
-        if index is None and span.start and (zero := self._absent_zero(members, span.start)) is not None:
+        if index is None and span.start and self._lacks_zero(members, span.start):
             # With a model, the leaf's shape counts the entries. A later start may be one stage of a pipeline.
             if self._request.model is not None:
                 return None
-            if span.start > 1 and position.rule not in self._from_zero:
-                reason = f"the file lacks it, so {rule} starts at {span.start}. Pass like= to check the count."
-                return Problem("assumption", zero, facts={"reason": reason})
             index = 0
         return None if index is None else Problem("stack_gap", target=path, facts={"rule": rule, "index": index})
 
-    def _absent_zero(self, members: Mapping[int, Sequence[Item]], start: int) -> str | None:
-        """The module that would be entry 0 of PyTorch's list, if the file has nothing at all for it."""
+    def _lacks_zero(self, members: Mapping[int, Sequence[Item]], start: int) -> bool:
+        """Whether the entries are those of a PyTorch list, and the file has nothing at all for its entry 0."""
         first, last = (members[number][0].value.sources()[0].split(".") for number in (start, max(members)))
         places = [
             at for at, segment in enumerate(first) if segment == str(start) and last[at : at + 1] == [str(max(members))]
         ]
         zeros = [".".join([*first[:at], "0"]) for at in places]
-        return zeros[-1] if zeros and self._in_file.isdisjoint(zeros[-1:]) else None
+        return bool(zeros) and zeros[-1] not in self._in_file
 
     @cached_property
     def _in_file(self) -> set[str]:

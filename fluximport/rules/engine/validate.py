@@ -7,9 +7,10 @@ from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.companions import lost_scales, lost_statistics, packed_weights
 from fluximport.rules.engine.edit import Edited
-from fluximport.rules.engine.layouts import layout_problems
 from fluximport.rules.engine.matching import Leaf, Matching, Request
 from fluximport.rules.expectations import ExpectHeadSize
+from fluximport.rules.moves import Fresh
+from fluximport.rules.rule import Rule
 from fluximport.rules.values import Value
 
 
@@ -26,9 +27,10 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
         *(problem for rule in expectations for problem in rule.problems(request.model)),
         *edited.problems,
         *assembled.problems,
+        *_idle_fresh_rules(request, unmatched),
         *_subtree_clashes(leaves),
         *_wrong_shapes(state, leaves),
-        *layout_problems(request, leaves),
+        *_layout_problems(request, leaves),
         *(list(packed_weights(request, state, leaves, unused)) or lost_scales(state, leaves, unused)),
         *(
             statistics.get(name) or Problem("unused", name, unplaced.get(name), {"shape": state.entries[name].shape})
@@ -50,6 +52,22 @@ def _unused(state: StateDict, used: set[str]) -> tuple[list[str], list[tuple[Val
         used = used | spares.keys()
         must_agree += [(entries[spare], entries[twin]) for spare, twin in spares.items()]
     return [name for name in entries if name not in used and name not in state.optional], must_agree
+
+
+def _idle_fresh_rules(request: Request, unmatched: Sequence[Rule]) -> list[Problem]:
+    """A misspelt `fresh` would leave the file's weights in a layer that was meant to start anew."""
+    if request.model is None:
+        return []
+    return [Problem("idle_rule", facts={"rule": repr(rule)}) for rule in unmatched if isinstance(rule, Fresh)]
+
+
+def _layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
+    # With no layers and no data flow to go by, only convolutions and nested stacks can raise a doubt.
+    if not request.infer and not any(len(leaf.value.shape) > 2 or len(leaf.positions) > 1 for leaf in leaves):
+        return []
+    from fluximport.rules.engine.layouts import layout_problems  # Not loaded by the imports that return above.
+
+    return layout_problems(request, leaves)
 
 
 def _subtree_clashes(leaves: Sequence[Leaf]) -> Iterator[Problem]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from fluximport.rules.layers.layer_rule import (
     Twin,
     require_rank,
 )
-from fluximport.rules.layers.linear import require_known_orientation
 from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES, separate_projections
 from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
@@ -157,7 +157,9 @@ def _zero_bias(module: Module, projection: str, kernel: Value) -> Value | None:
     """Flax's layer has a bias on every projection or on none, while Whisper's keys and Qwen's output go without."""
     if module.scope.model is not None and not module.scope.shape_at(module.target(f"{projection}.bias")):
         return None
-    return kernel.then(transpose(), AbsentBias(kernel.entries()[0].rpartition(".")[0], cancels=projection == "key"))
+    layer = module.scope.layer_at(module.target())
+    cancels = projection == "key" and isinstance(layer, Attention) and layer.has_plain_keys
+    return kernel.then(transpose(), AbsentBias(kernel.entries()[0].rpartition(".")[0], cancels))
 
 
 def _head_size(features: int, heads: int) -> int:
@@ -211,16 +213,23 @@ def attention(
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
 
 
+@dataclass(frozen=True)
 class Attention(Layer):
     classes = ("flax.linen.MultiHeadDotProductAttention", "flax.nnx.MultiHeadAttention")
+
+    has_plain_keys: bool = False
+    """Whether the keys surely go straight into the scores, and are neither rotated nor normalised."""
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        code = (type(module), module.attention_fn)
+        is_flaxs_own = all(getattr(each, "__module__", "").startswith("flax.") for each in code)
+        return cls(has_plain_keys=is_flaxs_own and not module.normalize_qk)
 
     def infer(self, module: Module) -> list[Claim]:
         if (names := projection_names(module)) is None:
             return []
-        claims = list(AttentionConversion(*names)(module))
-        for name in module.took:
-            require_known_orientation(module, module.scope.values[name], "an fx.attention rule")
-        return claims
+        return list(AttentionConversion(*names)(module))
 
     @classmethod
     def draft(cls, module: Module) -> Guess | None:

@@ -90,9 +90,10 @@ class ConvTransposeConversion(Conversion):
                 raise Mismatch(f"the model's layer has transpose_kernel={found.transpose_kernel}. Drop the option.")
             return found.transpose_kernel
         if self.transpose_kernel is None and shape[0] == shape[1]:
-            module.assumptions.append(
+            raise Mismatch(
                 "it has as many inputs as outputs, so its kernel fits a Flax layer with either value of "
-                "transpose_kernel. False is assumed. Pass that option to fx.conv_transpose, or the model as like=."
+                "transpose_kernel. Pass the layer's to fx.conv_transpose (Flax's default is transpose_kernel=False), "
+                "or the model as like=."
             )
         return bool(self.transpose_kernel)
 
@@ -104,7 +105,7 @@ def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool |
     """A transposed convolution of any rank, into a `ConvTranspose`, or a `Conv` with `input_dilation`.
 
     `transpose_kernel` must be that of the Flax layer. It is read from the layer when `like` is a blueprint or
-    an NNX module, and otherwise defaults to False, as in Flax.
+    an NNX module. Otherwise it is needed where the kernel would fit with either value, and else defaults to False.
     """
     call = call_text("conv_transpose", name, to=to, transpose_kernel=transpose_kernel)
     return LayerRule(call, name, to, ConvTransposeConversion(transpose_kernel))

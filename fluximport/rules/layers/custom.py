@@ -15,6 +15,7 @@ from fluximport.rules.steps.step import Step, checked_steps
 class CustomConversion(Conversion):
     tensors: Mapping[str, tuple[str, Sequence[Step]]]
     """For each of the module's tensors, its leaf and the steps that lead there."""
+    is_inferred = False
 
     def __call__(self, module: Module) -> Iterator[Claim]:
         taken = [(module.take(tensor), leaf, steps) for tensor, (leaf, steps) in self.tensors.items()]

@@ -33,6 +33,7 @@ def looks_like_embedding(module: Module) -> bool:
 
 class Embedding(Layer):
     classes = in_flax("Embed")
+    is_embedding = True
 
     def infer(self, module: Module) -> Iterator[Claim]:
         return _EmbeddingConversion()(module)

@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.patterns import as_pattern, join
+from fluximport.patterns import join
 from fluximport.rules.fusion import cut
 from fluximport.rules.layers.attention import projection_names, tensor_of
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.embedding import Embedding
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import Claim, Module, require_rank
-from fluximport.rules.layers.linear import Linear, require_known_orientation
+from fluximport.rules.layers.linear import Linear
 from fluximport.rules.layers.norm import BatchNorm, Norm
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
@@ -40,10 +40,9 @@ def _renamed(claim: Claim, old: str, new: str = "weight") -> Claim:
     return claim._replace(path=join(parent, new)) if leaf == old else claim
 
 
-def _matrix(module: Module, weight: Value) -> Value:
+def _matrix(weight: Value) -> Value:
     """A linear layer's weight as [out, in]."""
     require_rank(weight, len(weight.shape) == 2, "rank 2")
-    require_known_orientation(module, weight, f"fx.linear({as_pattern(weight.entries()[0].rpartition('.')[0])!r})")
     return weight.then(transpose()) if weight.in_out else weight
 
 
@@ -57,7 +56,7 @@ class EquinoxLinear(Linear):
     def infer(self, module: Module) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
-            yield module.claim("weight", _matrix(module, weight))
+            yield module.claim("weight", _matrix(weight))
         if bias is not None:
             yield module.claim("bias", bias)
 
@@ -230,7 +229,7 @@ class EquinoxAttention(Layer):
         """The query's, the key's, the value's and the output's."""
         names = [tensor_of(module, layer, kind) for layer in (*qkv, out)]
         values = [module.take(name) if name else None for name in names]
-        values = [_matrix(module, value) if value and kind == "weight" else value for value in values]
+        values = [_matrix(value) if value and kind == "weight" else value for value in values]
         if len(values) == 4:
             return values
         if (fused := values[0]) is None:
@@ -282,6 +281,6 @@ class EquinoxMLP(Layer):
             found = [name for name in names if (weight := module.peek(f"{name}.weight")) and len(weight.shape) == 2]
             for number, name in enumerate(found if len(found) == self.count else ()):
                 if (weight := module.take(f"{name}.weight")) is not None:
-                    yield module.claim(f"layers.{number}.weight", _matrix(module, weight))
+                    yield module.claim(f"layers.{number}.weight", _matrix(weight))
                 if (bias := module.take(f"{name}.bias")) is not None:
                     yield module.claim(f"layers.{number}.bias", bias)

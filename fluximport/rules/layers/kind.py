@@ -32,6 +32,7 @@ class Layer:
     """The JAX classes of this kind, by the names that users import them under."""
     wrapped_child: ClassVar[str] = ""
     """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
+    is_embedding: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         KINDS.append(cls)

@@ -35,7 +35,7 @@ class Scope:
     moves: Moves = field(default_factory=Moves)
     positions: Positions = ()
     mixed_layouts: bool = False
-    """Whether the file is known to store some linear weights as [in, out]."""
+    """For a draft: whether the file is known to store some linear weights as [in, out]."""
     taken: set[str] = field(default_factory=set)
 
     def layer_at(self, path: str) -> object:
@@ -62,7 +62,7 @@ class Scope:
 class Module:
     """One PyTorch module that a rule has matched."""
 
-    __slots__ = ("assumptions", "captures", "name", "scope", "to", "took")
+    __slots__ = ("captures", "name", "scope", "to", "took")
 
     def __init__(self, scope: Scope, name: str, to: Template | None = None, captures: Captures | None = None) -> None:
         self.scope = scope
@@ -70,8 +70,6 @@ class Module:
         self.to = to
         self.captures = captures or {}
         self.took: list[str] = []
-        self.assumptions: list[str] = []
-        """What the rule had to assume, as sentences for a warning."""
 
     def target(self, leaf: str = "", **fields: str) -> str:
         return join(self.name if self.to is None else self.to.fill({**self.captures, **fields}), leaf)
@@ -145,6 +143,8 @@ class Conversion(ABC):
 
     needs_weight: ClassVar[bool] = False
     """Whether it passes over every module that has no `weight`, so that the engine need not offer those."""
+    is_inferred: ClassVar[bool] = True
+    """Whether inference does the same to a layer of its kind."""
 
     @abstractmethod
     def __call__(self, module: Module) -> Iterable[Claim]: ...
@@ -187,6 +187,12 @@ class LayerRule(Rule):
         self.convert = convert
         self.matches_tensors = matches_tensors
         self.mixes_layouts = mixes_layouts
+
+    @property
+    def differs_from_inference(self) -> bool:
+        """Whether the rule says more than the kind of layer, so that inference cannot stand in for it."""
+        has_steps = any(self.convert.steps(tensor) for tensor in self.convert.leaves())
+        return self.to is not None or self.mixes_layouts or has_steps or not self.convert.is_inferred
 
     def target(self, name: str, **fields: str) -> str:
         """Where a name that the pattern matches goes, before any move."""

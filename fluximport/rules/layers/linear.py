@@ -117,15 +117,6 @@ def linear(
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
 
 
-def require_known_orientation(module: Module, weight: Value, rule: str) -> None:
-    is_square = len(weight.shape) == 2 and weight.shape[0] == weight.shape[1] > 1
-    if module.scope.mixed_layouts and is_square and not weight.in_out:
-        raise Mismatch(
-            f"{weight.entries()[0]} is square, {format_shape(weight.shape)}, and this file stores some weights "
-            f"as [in, out], so it could be either way round. Add {rule}, with stored='in_out' if it is one of them."
-        )
-
-
 def is_stored_in_out(module: Module) -> bool:
     """Whether the bias shows that the weight is [in, out]."""
     weight, bias = module.shapes()
@@ -190,7 +181,6 @@ class Linear(Layer):
                 f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "
                 f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
             )
-        require_known_orientation(module, weight, f"fx.linear({name!r})")
 
     @classmethod
     def draft(cls, module: Module) -> Guess | None:

@@ -23,6 +23,10 @@ class _Affine(Step):
     inverse: np.ufunc
     number: float
 
+    @property
+    def moves_axes(self) -> bool:
+        return False
+
     def __repr__(self) -> str:
         return call_text(self.name, self.number)
 
@@ -79,6 +83,10 @@ class _Affine(Step):
 @dataclass(frozen=True, repr=False)
 class _ScaleByShape(Step):
     factor_of: Callable[[tuple[int, ...]], float]
+
+    @property
+    def moves_axes(self) -> bool:
+        return False
 
     def __repr__(self) -> str:
         return f"scale({getattr(self.factor_of, '__name__', 'function')})"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.errors import RuleError, warn
+from fluximport.errors import RuleError
 from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor, computed, concatenate, constant, elementwise, regionwise, stack, widened
 from fluximport.tensors.casts import widest_dtype
@@ -80,7 +80,7 @@ class AbsentBias(Operation):
 
     layer: str
     cancels: bool = False
-    """Set for attention's keys, whose bias shifts all of a query's scores alike, and so drifts without effect."""
+    """Set for the keys of plain attention, whose bias shifts all of a query's scores alike, and so has no effect."""
 
     def __repr__(self) -> str:
         return "zeros"
@@ -89,15 +89,11 @@ class AbsentBias(Operation):
         return constant(0, inputs[0].shape[:1], inputs[0].dtype)
 
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
-        if result.read().any():
-            if not self.cancels:
-                raise Mismatch(
-                    f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. "
-                    "Use a template built with bias=True."
-                )
-            warn(
-                "a key bias is no longer zero, and is dropped since the template has none. "
-                "The outputs stay the same, unless the model rotates or normalises its keys."
+        if not self.cancels and result.read().any():
+            raise Mismatch(
+                f"it is no longer zero, and the template's {self.layer!r} has no bias to hold it. Use a template built "
+                "with bias=True. A key bias has no effect unless the model rotates or normalises its keys, so if it is "
+                "one, you can set it to zero."
             )
         return inputs
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.errors import RuleError, warn
+from fluximport.errors import RuleError
 from fluximport.rules.rule import call_text
 from fluximport.rules.steps.step import Step, Wanted
 from fluximport.rules.values import Mismatch
@@ -20,6 +20,10 @@ _SLAB_BYTES = 32 << 20
 @dataclass(frozen=True, repr=False)
 class _Resize(Step):
     axis: int
+
+    @property
+    def moves_axes(self) -> bool:
+        return False
 
     def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
         return tuple(None if self.axis in (axis, axis - len(wanted)) else size for axis, size in enumerate(wanted))
@@ -54,15 +58,22 @@ class _ToSizeOfLeaf(_Resize):
 class _Take(_Resize):
     indices: slice | tuple[int, ...]
 
+    @property
+    def moves_axes(self) -> bool:
+        return not isinstance(self.indices, slice) or self.indices.step not in (None, 1)
+
     def __repr__(self) -> str:
         if isinstance(self.indices, slice):
             start, stop, step = self.indices.start, self.indices.stop, self.indices.step
             shown = call_text("slice", start or (None if step else 0), stop, *([step] if step else []))
-        elif len(self.indices) > 8:
-            shown = f"<{len(self.indices)} indices>"
         else:
             shown = str(list(self.indices))
         return f"take({shown}, axis={self.axis})"
+
+    def summary(self) -> str:
+        if isinstance(self.indices, slice) or len(self.indices) <= 8:
+            return repr(self)
+        return f"take(<{len(self.indices)} indices>, axis={self.axis})"
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         axis = self.axis_of(tensor, self.axis)
@@ -73,8 +84,16 @@ class _Take(_Resize):
         axis = self.axis_of(original, self.axis)
         kept = np.asarray(self._kept(original, axis))
         counts = np.bincount(kept, minlength=original.shape[axis])
-        if counts.max() > 1:
-            raise Mismatch(f"{self!r} takes index {np.argmax(counts > 1)} twice, so it has no inverse")
+        if counts.max(initial=0) > 1:
+            # An entry that was taken several times goes back only if its copies are still equal.
+            kept, first_copies, entry_of_copy = np.unique(kept, return_index=True, return_inverse=True)
+            values = result.read()
+            if not np.array_equal(values, values.take(first_copies[entry_of_copy], axis), equal_nan=True):
+                raise Mismatch(
+                    f"{self.summary()} takes index {np.argmax(counts > 1)} twice, and the copies that it made now "
+                    "differ, so they have no inverse"
+                )
+            result = result.take(axis, first_copies)
         others = np.flatnonzero(counts == 0)
         both = concatenate([result, original.take(axis, others)], axis) if others.size else result
         return both.take(axis, np.argsort(np.concatenate([kept, others])))
@@ -129,9 +148,9 @@ class _Pad(_Resize):
         axis = self.axis_of(original, self.axis)
         dropped = result.narrow(axis, range(original.shape[axis], result.shape[axis]))
         if dropped.dtype.kind != "c" and not self._is_padding(dropped.astype(np.float64)):
-            warn(
-                f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export drops it. "
-                "To keep it, pass resize=True to fx.export_torch_ckpt, or use a template of the new size."
+            raise Mismatch(
+                f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export would drop it. "
+                f"To keep it, pass resize=True to fx.export_torch_ckpt. To drop it, set those entries to {self.value}."
             )
         return result.narrow(axis, range(original.shape[axis]))
 
@@ -154,7 +173,7 @@ class _Pad(_Resize):
 
 
 def pad(size: int | None, axis: int = 0, *, value: float = 0) -> Step:
-    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended.
+    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended, if it is unchanged.
 
     `None` stands for the size of the leaf in `like`.
     """

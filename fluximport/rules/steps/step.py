@@ -23,6 +23,16 @@ class Step(Operation):
     """One rearrangement of a tensor, made by a function such as `transpose` or `reshape`."""
 
     @property
+    def moves_axes(self) -> bool:
+        """False for a step that only changes values or cuts an end off, and so says nothing about a layout."""
+        return True
+
+    @property
+    def moves_elements(self) -> bool:
+        """Whether the step may change the order of the elements along an axis."""
+        return self.moves_axes
+
+    @property
     def needs_model(self) -> bool:
         """Whether the step may leave out sizes, for the model's leaf to give."""
         return False
@@ -48,7 +58,7 @@ class Step(Operation):
         return [self.undo(result, inputs[0])]
 
     def mismatch(self, tensor: LazyTensor, why: str) -> Mismatch:
-        return Mismatch(f"{self!r} does not fit the shape {format_shape(tensor.shape)}: {why}")
+        return Mismatch(f"{self.summary()} does not fit the shape {format_shape(tensor.shape)}: {why}")
 
     def axis_of(self, tensor: LazyTensor, axis: int) -> int:
         if not -tensor.ndim <= axis < tensor.ndim:
@@ -88,6 +98,10 @@ class _Transpose(Step):
 
     def __repr__(self) -> str:
         return call_text("transpose", *self.axes)
+
+    @property
+    def moves_elements(self) -> bool:
+        return False
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         return tensor.transpose(self._order(tensor))

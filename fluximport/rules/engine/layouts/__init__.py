@@ -1,40 +1,97 @@
-"""Checking the layout of each imported leaf against how the model uses it, where the shapes would fit either way."""
+"""Refusing a weight that has its leaf's shape, and may still be in the wrong order.
 
-from collections.abc import Iterator, Sequence
+PyTorch flattens a map of 4 channels and 3 x 3 positions as (c h w), and a Flax model as (h w c). The linear layer
+that follows has 36 inputs either way, so no shape is wrong, but each input would meet another's weights.
+
+There is one policy, for every kind of model and of rule: a doubt is an error, until a rule states the order.
+`Origin` says what counts as stating it. The checks are in four files:
+
+- `feature_maps`: flattens and pixel shuffles, as the model's data flow shows them.
+- `widths`: the same where there is no data flow, judged by the widths of the layers.
+- `weight_axes`: square matrices, and convolutions with axes of equal length.
+- `stacks`: stacks along an axis that is as long as another.
+
+Each check yields `Doubt`s, which are data. `diagnostics/layouts.py` has their words.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from fluximport.errors import Problem
-from fluximport.rules.engine.layouts.advice import problems_of
-from fluximport.rules.engine.layouts.channel_counts import wrong_channel_counts
-from fluximport.rules.engine.layouts.dilated import dilated_convolutions
-from fluximport.rules.engine.layouts.flattening import flattened_maps
-from fluximport.rules.engine.layouts.orientation import square_experts, turned_matrices
-from fluximport.rules.engine.layouts.origin import Origin
-from fluximport.rules.engine.layouts.stack_axes import misplaced_stacks
-from fluximport.rules.engine.layouts.windows import misplaced_windows
+from fluximport.patterns import Pattern, for_every_block
+from fluximport.rules.engine.layouts.feature_maps import reordered_maps, wrong_channel_counts
+from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is
+from fluximport.rules.engine.layouts.stacks import misplaced_stacks
+from fluximport.rules.engine.layouts.weight_axes import (
+    dilated_convolutions,
+    misplaced_windows,
+    turned_matrices,
+    unchecked_weights,
+)
+from fluximport.rules.engine.layouts.widths import possible_maps
 from fluximport.rules.engine.matching import Leaf, Request
 
 
-def layout_problems(request: Request, leaves: Sequence[Leaf]) -> Iterator[Problem]:
-    model = request.model
-    if model is None or not request.infer:
-        return
-    origins = [Origin(leaf, leaf.slot, model) for leaf in leaves if leaf.slot and leaf.value.shape == leaf.slot.shape]
+def layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
+    """A problem of the kind `layout` for each doubt about these leaves."""
+    fitting = [leaf for leaf in leaves if leaf.slot is None or leaf.value.shape == leaf.slot.shape]
+    origins = [Origin(leaf, request.model) for leaf in fitting]
+
+    # On the wrong axis, a stack makes every other axis look wrong too, so its leaves get no other check.
     stacks = misplaced_stacks(origins)
-    yield from stacks.values()
-    # On the wrong axis, a stack makes every other axis look wrong too.
-    origins = [origin for origin in origins if not any(each.rule in stacks for each in origin.leaf.positions)]
+    placed = [origin for origin in origins if not any(each.rule in stacks for each in origin.leaf.positions)]
+    doubts = _doubts(request, placed)
+
+    flow = request.model.flow if request.model else None
+    if flow is not None and flow.failure:
+        unchecked = [origin for origin in origins if origin.needed_flow]
+        if unchecked:
+            return [_untraceable(unchecked, flow.failure)]
+    return [*stacks.values(), *_problems(doubts, origins)]
+
+
+def _doubts(request: Request, origins: Sequence[Origin]) -> list[Doubt]:
     windows = list(misplaced_windows(origins))
-    origins = [origin for origin in origins if all(origin is not each.origin for each in windows)]
-    turned = {each.origin: each for each in turned_matrices(origins)}
-    maps = list(flattened_maps(model, origins, turned))
-    # One rule settles both doubts about a module, since an edited tensor is not checked again.
-    settled = {module for each in maps for module in each.origin.modules}
-    advice = [*windows, *maps, *(each for origin, each in turned.items() if settled.isdisjoint(origin.modules))]
-    advice += [*square_experts(origins), *dilated_convolutions(origins), *wrong_channel_counts(origins)]
-    yield from problems_of(advice, origins)
-    if model.flow is not None and model.flow.failure:
-        reason = (
-            f"the forward pass could not be traced ({model.flow.failure}), so no layout is checked against it. "
-            "Check the example arguments of fx.blueprint."
-        )
-        yield Problem("assumption", facts={"reason": reason})
+    misplaced = {doubt.origin for doubt in windows}
+    origins = [origin for origin in origins if origin not in misplaced]
+
+    turned = list(turned_matrices(origins, request.mixed_layouts))
+    maps = list(reordered_maps(origins, turned))
+    # The rules for a map also turn its weight, so a module with both doubts is reported once.
+    with_map = {module for doubt in maps for module in doubt.origin.modules}
+    only_turned = [doubt for doubt in turned if with_map.isdisjoint(doubt.origin.modules)]
+    return [
+        *windows,
+        *maps,
+        *only_turned,
+        *dilated_convolutions(origins),
+        *wrong_channel_counts(origins),
+        *possible_maps(origins),
+        *unchecked_weights(origins),
+    ]
+
+
+def _untraceable(unchecked: Sequence[Origin], failure: str) -> Problem:
+    tensors = tuple(dict.fromkeys(tensor for origin in unchecked for tensor in origin.tensors))
+    modules = tuple(dict.fromkeys(module for origin in unchecked for module in origin.modules))
+    facts = {"cause": "untraceable", "failure": failure, "modules": modules, "tensors": tensors}
+    return Problem("layout", facts=facts | {"otherwise": as_it_is(tensors).text("**")})
+
+
+def _problems(doubts: Iterable[Doubt], origins: Sequence[Origin]) -> Iterator[Problem]:
+    """One problem for all the blocks that need the same rule, if its pattern would name no other module."""
+    groups: dict[tuple[object, ...], dict[str, Doubt]] = {}
+    for doubt in doubts:
+        for module in doubt.origin.modules:
+            key = (for_every_block(module), doubt.cause, doubt.fix, doubt.otherwise)
+            groups.setdefault(key, {}).setdefault(module, doubt)
+    if not groups:
+        return
+    all_modules = {module for origin in origins for module in origin.modules}
+    for group in groups.values():
+        first_module, first = next(iter(group.items()))
+        pattern = for_every_block(first_module)
+        if len(group) > 1 and all(name in group for name, _ in Pattern(pattern).select(all_modules)):
+            yield first.problem(list(group), pattern)
+        else:
+            for module, doubt in group.items():
+                yield doubt.problem([module], module)

@@ -1,46 +1,258 @@
-"""Where the data flow is unknown: layers whose input width only a flattened feature map explains."""
+"""Where no data flow is known: the layers that may meet a flattened feature map, judged by their widths.
 
-from collections.abc import Iterator, Sequence
+A linear layer is in the clear if something other than a flatten explains its width:
 
-from fluximport.rules.engine.layouts.advice import Advice, Call, edit_call
-from fluximport.rules.engine.layouts.origin import Origin
-from fluximport.rules.layers.attention import Attention
-from fluximport.rules.layers.conv import Conv
+    ResNet   conv 3 -> 64 -> 512, linear 512 -> 1000         512 is the last convolution's channels
+    ViT      conv 3 -> 768, linear 768 -> 3072 -> 768        768 is a transformer's width, and 3072 comes from it
+    LeNet    conv 1 -> 6 -> 16, linear 400 -> 120 -> 10      nothing makes 400, and it is 16 x 25: a doubt
+
+Widths cannot show the order of a flatten, so each doubt asks for a blueprint.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import NamedTuple
+
+from fluximport.rules.engine.layouts.origin import Doubt, Offer, Origin, as_it_is, edit_with
+from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.linear import Linear
-from fluximport.rules.layers.norm import BatchNorm, Norm
-from fluximport.rules.model import Model, suggests_flatten
 
-_FIRST_RECURRENT = ("weight_ih", "weight_ih_l0")
-_REASON = (
-    "it may take a flattened feature map, channels last, where PyTorch has channels first. Its width suggests that, "
-    "and like=fx.blueprint(model, example_input) would show it."
-)
+# A map that is joined to other features is no multiple of its channels. It has at least this many positions.
+_FEWEST_POSITIONS = 4
+_SHUFFLE_FACTORS = (2, 3, 4, 8)
 
 
-def guesses_from_widths(model: Model, origins: Sequence[Origin]) -> Iterator[Advice]:
-    channels, widths = set(), set()
-    for slot in model.slots if origins else ():
-        layer = model.layers.get(slot.places[0][:-1]) if slot.places else None
-        if slot.shape and type(layer) is Conv:
-            channels.add(slot.shape[-1])
-        # A norm is as wide as its input, so it explains no width.
-        if slot.shape and not isinstance(layer, Norm | BatchNorm):
-            widths.add(slot.shape[-1])
+class _Link(NamedTuple):
+    """A layer, as the widths of its input and its output."""
+
+    origin: Origin
+    inputs: int
+    outputs: int
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.origin.tensor.startswith("weight_ih")
+
+    @property
+    def is_open(self) -> bool:
+        """Whether neither a rule nor the data flow settles the layer's order."""
+        return not self.origin.states_order and self.origin.use is None
+
+
+def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
+    """The layers that may take a flattened map, make one, or lie at a pixel shuffle."""
+    convolutions = _convolutions(origins)
+    if not convolutions:
+        return
+    widths = _Widths(origins, convolutions)
+    flattens = widths.flattens()
+    for link in flattens:
+        yield _flatten_doubt(link.origin, _divisors(link.inputs, widths.channels))
+    for link in widths.unflattens():
+        if link not in flattens:
+            yield _output_doubt(link.origin)
+    for link in widths.shuffles():
+        tensors = ["weight", "bias"]
+        yield Doubt(link.origin, "possible_shuffle", tensors, None, as_it_is(tensors))
+
+
+def _is_transposed(origin: Origin) -> bool:
+    return isinstance(origin.layer, ConvTranspose) or isinstance(origin.conversion, ConvTransposeConversion)
+
+
+def _convolutions(origins: Sequence[Origin]) -> list[_Link]:
+    """The convolutions that are channels last in the result, as Flax's are and Equinox's are not."""
+    links = []
     for origin in origins:
-        layer, entry = origin.layer, origin.entry
-        if not isinstance(layer, Linear) or len(entry.shape) != 2:
+        shape, layer = origin.entry.shape, origin.layer
+        if len(shape) < 3 or origin.tensor != "weight" or 0 in shape:
             continue
-        is_projection = isinstance(model.layers.get(origin.leaf.keys[:-2]), Attention)
-        is_plain = origin.tensor == "weight" and origin.leaf.inferred and not is_projection
-        is_kernel = origin.leaf.keys[-1] == "kernel"
-        if not is_kernel or not suggests_flatten(entry.shape[not entry.in_out], channels, widths):
+        has_window_first = origin.places is not None and origin.places[2] == origin.axes[0]
+        if type(layer) not in (Conv, ConvTranspose) and not has_window_first:
             continue
-        if is_plain and type(layer) is Linear and not entry.in_out:
-            layout = "'o (c s) -> (s c) o', c=CHANNELS"
-            if layer.input_axes > 1:
-                layout = "'o (c h w) -> h w c o', c=CHANNELS, h=HEIGHT"
-            yield Advice(origin, False, _REASON, Call("linear", f"layout={layout}"), Call("linear"), "not")
-        elif is_plain or (origin.tensor in _FIRST_RECURRENT and not origin.is_custom):
-            pattern = "(c s) o -> (s c) o" if entry.in_out else "o (c s) -> o (s c)"
-            fix = edit_call({origin.tensor: [f"fx.rearrange({pattern!r}, c=CHANNELS)"]})
-            yield Advice(origin, False, _REASON, fix, edit_call({origin.tensor: []}), "not")
+        groups = layer.groups if isinstance(layer, Conv | ConvTranspose) else 1
+        outputs, inputs = shape[0], shape[1] * groups
+        if _is_transposed(origin):
+            inputs, outputs = outputs, inputs
+        links.append(_Link(origin, inputs, outputs))
+    makers = Counter(link.outputs for link in links)
+    return [_with_guessed_groups(link, makers) for link in links]
+
+
+def _with_guessed_groups(link: _Link, makers: Counter[int]) -> _Link:
+    """Without the model's layer, a grouped convolution seems to take a width that nothing makes."""
+    if link.origin.layer is not None or link.outputs % link.inputs:
+        return link
+    if not makers[link.inputs] and makers[link.outputs] > 1:
+        return link._replace(inputs=link.outputs)
+    return link
+
+
+def _reachable(widths: Iterable[int], pairs: Set[tuple[int, int]]) -> set[int]:
+    """The widths, and all that follow from them by layers with these inputs and outputs."""
+    found = set(widths)
+    while new := {outputs for inputs, outputs in pairs if inputs in found} - found:
+        found |= new
+    return found
+
+
+def _divisors(width: int, channels: Iterable[int]) -> list[int]:
+    """The numbers of channels with which a map of several positions has this many elements."""
+    return sorted(count for count in channels if 1 < count < width and width % count == 0)
+
+
+def _parts(width: int) -> set[int]:
+    """A fused layer's output may be cut in two for a gate, or in three for attention."""
+    return set(_quotients(width, (1, 2, 3)))
+
+
+class _Widths:
+    """The widths of a model's layers, and which of them something other than a flattened map explains."""
+
+    def __init__(self, origins: Sequence[Origin], convolutions: Sequence[_Link]) -> None:
+        self._convolutions = convolutions
+        self._linears: list[_Link] = []
+        tables, seen = set(), set()
+        for origin in origins:
+            shape = origin.entry.shape
+            is_weight = origin.tensor in ("weight", "in_proj_weight") or origin.tensor.startswith("weight_ih")
+            if len(shape) != 2 or not is_weight or origin.entry in seen:
+                continue
+            seen.add(origin.entry)
+            if origin.leaf.keys[-1] == "embedding":
+                tables.add(shape[1])
+            else:
+                inputs, outputs = shape if origin.is_declared_in_out else shape[::-1]
+                self._linears.append(_Link(origin, inputs, outputs))
+
+        self.channels = {link.outputs for link in convolutions}
+        pairs = {(link.inputs, link.outputs) for link in convolutions}
+        after = {width: _reachable([width], pairs) for pair in pairs for width in pair}
+        # Widths that lead to each other count as one, as those in a ResNet's last stage do.
+        self._last = {width for width in self.channels if all(width in after[later] for later in after[width])}
+        self._first = {
+            width for width in after if all(other in after[width] for other in after if width in after[other])
+        }
+        self._streams = (self.channels | tables) & self._transformer_widths(origins)
+
+    def _transformer_widths(self, origins: Sequence[Origin]) -> set[int]:
+        """The widths that have a layer norm or attention, and so are those of single tokens."""
+        batch_norms = {origin.module for origin in origins if origin.tensor == "running_mean"}
+        found = {
+            origin.entry.shape[0]
+            for origin in origins
+            if len(origin.entry.shape) == 1 and origin.tensor in ("weight", "gamma")
+            if origin.module not in batch_norms
+        }
+        squares = Counter(link.inputs for link in self._linears if link.inputs == link.outputs)
+        fused = {link.inputs for link in self._linears if link.outputs == 3 * link.inputs}
+        return found | {width for width, count in squares.items() if width in fused or count >= 4}
+
+    def _explained(self, settled: Iterable[_Link]) -> set[int]:
+        """The widths that need no flatten, given that the outputs of the `settled` layers need none."""
+        # Pooling leaves the channels of a map. An early width may equal a later map's size by chance.
+        pooled = {width for width in self.channels if width in self._last or not _divisors(width, self._last)}
+        plain, fused = set(), set()
+        for link in self._linears:
+            fused |= {(link.inputs, part) for part in _parts(link.outputs)}
+            plain |= {(link.inputs, width) for width in _outputs(link)}
+        # In an autoencoder, 16 -> 256 and 256 -> 16 may lead to a map and from one, so neither explains the other.
+        forward = {(inputs, outputs) for inputs, outputs in plain if inputs > outputs or (outputs, inputs) not in plain}
+        starts = pooled | {width for link in settled for width in _outputs(link)}
+        return _reachable(starts, forward) | _reachable(self._streams, plain | fused)
+
+    def flattens(self) -> list[_Link]:
+        """The linear layers and cells that may take a flattened map."""
+        open_links = [link for link in self._linears if link.is_open]
+        settled = [link for link in self._linears if not link.is_open]
+        made = {width for link in self._linears for width in _outputs(link) if width != link.inputs}
+        narrowest = min((width for width in self._last if width > 1), default=0)
+
+        # First come the layers whose input no other makes. What follows from those is no second doubt.
+        explained, found = self._explained(settled), []
+        for link in open_links:
+            may_hold_map = _divisors(link.inputs, self.channels) or 0 < narrowest * _FEWEST_POSITIONS <= link.inputs
+            if link.inputs not in explained and link.inputs not in made and may_hold_map:
+                found.append(link)
+        explained = self._explained([*settled, *found])
+        for link in open_links:
+            if link.inputs not in explained and link.inputs in made and _divisors(link.inputs, self.channels):
+                found.append(link)
+        return found
+
+    def unflattens(self) -> Iterator[_Link]:
+        """The linear layers whose output may be reshaped into a map, as in a decoder."""
+        taken = {link.inputs for link in self._linears if link.inputs != link.outputs}
+        taken |= {link.inputs for link in self._convolutions} - self._first
+        first_layers = [link for link in self._convolutions if link.inputs in self._first]
+        # A network that takes an image widens it first, and a decoder narrows or upsamples its map.
+        decoders = [link for link in first_layers if link.outputs <= link.inputs or _is_transposed(link.origin)]
+        has_encoder = len(decoders) < len(first_layers)
+        explained = self._explained(self.flattens() + [link for link in self._linears if not link.is_open])
+        from_tokens = _reachable(self._streams, {(link.inputs, link.outputs) for link in self._linears})
+        for link in self._linears:
+            uses = _parts(link.outputs) if link.inputs in from_tokens else {link.outputs}
+            if link.is_recurrent or not taken.isdisjoint(uses) or link.outputs in self._streams:
+                continue
+            may_be_head = has_encoder and link.inputs in explained
+            channels = {each.inputs for each in (decoders if may_be_head else first_layers)}
+            if _divisors(link.outputs, channels) and link.is_open:
+                yield link
+
+    def shuffles(self) -> Iterator[_Link]:
+        """The convolutions with a width that no other layer meets, unless it is shuffled into or out of space."""
+        taken = {link.inputs for link in [*self._convolutions, *self._linears]}
+        made = {link.outputs for link in [*self._convolutions, *self._linears]}
+        flattened = {
+            count for width in {link.inputs for link in self._linears} for count in _divisors(width, self.channels)
+        }
+        takers = Counter(link.inputs for link in self._convolutions)
+        loose = self.channels - taken
+        for link in self._convolutions:
+            spatial_axes = len(link.origin.entry.shape) - 2
+            areas = [factor**spatial_axes for factor in _SHUFFLE_FACTORS if spatial_axes > 1]
+            # The narrower width must be the input of another convolution than this one.
+            is_shuffled = link.outputs in loose - flattened and any(
+                width > 1 and takers[width] > (width == link.inputs) for width in _quotients(link.outputs, areas)
+            )
+            is_unshuffled = link.inputs not in made and any(
+                width > 1 and width in loose - {link.outputs} for width in _quotients(link.inputs, areas)
+            )
+            if (is_shuffled or is_unshuffled) and link.is_open:
+                yield link
+
+
+def _quotients(width: int, divisors: Iterable[int]) -> list[int]:
+    return [width // divisor for divisor in divisors if width % divisor == 0]
+
+
+def _outputs(link: _Link) -> set[int]:
+    """The widths that a layer may give. A recurrent one has 1, 3 or 4 gates, and one or two directions."""
+    if not link.is_recurrent:
+        return {link.outputs}
+    hidden = _quotients(link.outputs, (1, 3, 4))
+    return {size * directions for size in hidden for directions in (1, 2)}
+
+
+def _flatten_doubt(origin: Origin, channels: Sequence[int]) -> Doubt:
+    layer = origin.layer
+    if type(layer) is Linear and origin.leaf.inferred and origin.tensor == "weight" and not origin.entry.in_out:
+        layout = "'o (c s) -> (s c) o', c=CHANNELS"
+        if layer.input_axes == 3:
+            layout = "'o (c h w) -> h w c o'"
+        fix = Offer("linear", f"layout={layout}")
+    else:
+        pattern = "(c s) o -> (s c) o" if origin.is_declared_in_out else "o (c s) -> o (s c)"
+        fix = edit_with({origin.tensor: [f"fx.rearrange({pattern!r}, c=CHANNELS)"]})
+    # A map that is joined to other features needs more than a layout.
+    offered = fix if channels else None
+    return Doubt(origin, "possible_flatten", [origin.tensor], offered, as_it_is([origin.tensor]), {"side": "input"})
+
+
+def _output_doubt(origin: Origin) -> Doubt:
+    pattern = "i (c s) -> i (s c)" if origin.is_declared_in_out else "(c s) i -> (s c) i"
+    steps = {
+        "weight": [f"fx.rearrange({pattern!r}, c=CHANNELS)"],
+        "bias": ["fx.rearrange('(c s) -> (s c)', c=CHANNELS)"],
+    }
+    return Doubt(origin, "possible_flatten", list(steps), edit_with(steps), as_it_is(steps), {"side": "output"})

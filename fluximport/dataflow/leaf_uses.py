@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from fluximport.dataflow import labels
 from fluximport.dataflow.axes import Array, Link, Step, dot_axes
+from fluximport.dataflow.feature_maps import FeatureMaps, Found
+from fluximport.dataflow.labels import Labels, plain, role_of, roles_in
 from fluximport.rules.model import Slot
 from fluximport.rules.uses import Axes, FeatureMap, Product, Side, Use
-from fluximport.targets.flow import labels
-from fluximport.targets.flow.feature_maps import FeatureMaps, Found
-from fluximport.targets.flow.labels import Labels, plain, role_of, roles_in
-from fluximport.targets.leaves import is_array
 
 _INPUT = "fluximport input"
 
 
-def as_input(leaf: Any) -> Any:
-    """Mark an example argument in the program being traced, where it would pass for a constant."""
-    is_floating = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
-    return checkpoint_name(jnp.zeros(leaf.shape, leaf.dtype), _INPUT) if is_floating else leaf
+def as_input(array: Any) -> Any:
+    """Mark an example array in the program being traced, where it would pass for a constant."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return checkpoint_name(jnp.zeros(array.shape, array.dtype), _INPUT)
 
 
 class _View(NamedTuple):
@@ -73,7 +73,7 @@ class LeafUses:
                 elif is_product and number == 1:
                     self._convolution(step, slot, view)
                 elif not is_product:
-                    use.loops.update(view.axes(_picked_axes(step, link)))
+                    use.stepped.update(view.axes(_picked_axes(step, link)))
                     self._pass_on(step, link, slot, view)
 
     def _pass_on(self, step: Step, link: Link, slot: Slot, before: _View) -> None:
@@ -103,7 +103,6 @@ class LeafUses:
         facing = dict(sorted(zip(other.contracted, own.contracted, strict=True)))
         use = self.found[slot]
         use.products.append(Product(view.axes(facing.values()), view.axes(own.free), view.axes(own.batch)))
-        use.loops.update(view.axes(own.batch))
         places = step.links[number].axes or {}
         self._note_sides(step, step.links[1 - number].operand, slot, view, facing, {places[a]: a for a in own.free})
 
@@ -141,7 +140,7 @@ class LeafUses:
             axes = tuple(role for label in along if (role := role_of(label)) is not None)
             is_whole = [label[0].size for label in along if label] == [slot.shape[axis] for axis in axes]
             if axes and is_whole and view.reordered.isdisjoint(axes):
-                feature_map = FeatureMap(side, axes, found.shape, found.start, found.is_certain)
+                feature_map = FeatureMap(side, axes, found.shape, found.start, found.is_shuffle, found.is_row_major)
                 if feature_map not in self.found[slot].maps:
                     self.found[slot].maps.append(feature_map)
 

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 from fluximport.dataflow.attention import Attention
 from fluximport.dataflow.axes import Steps
+from fluximport.dataflow.feature_maps import FeatureMaps
 from fluximport.dataflow.inlining import Program, outline
+from fluximport.dataflow.leaf_uses import LeafUses
 from fluximport.rules.model import Slot
 from fluximport.rules.uses import Traced
-from fluximport.targets.flow.feature_maps import FeatureMaps
-from fluximport.targets.flow.leaf_uses import LeafUses, as_input
-
-__all__ = ["as_input", "uses_in"]
 
 
 def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:

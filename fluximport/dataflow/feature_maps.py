@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fluximport.dataflow import labels
 from fluximport.dataflow.axes import Array, Step, dot_axes
 from fluximport.dataflow.graph import Shape
-from fluximport.targets.flow import labels
-from fluximport.targets.flow.labels import Label, Labels, pieces_of, plain, role_of, roles_in
+from fluximport.dataflow.labels import Label, Labels, pieces_of, plain, role_of, roles_in
+from fluximport.dataflow.shuffles import shuffled_channels
 
 _CHANNELS = -1
 
@@ -43,14 +44,17 @@ class Found(NamedTuple):
     axes: tuple[int, ...]
     shape: Shape
     start: int
-    is_certain: bool
+    is_shuffle: bool = False
+    is_row_major: bool = True
 
 
 class FeatureMaps:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._after: dict[Array, _Map] = {}
         self._before: dict[Array, _Map] = {}
-        if any(step.name == "conv_general_dilated" for step in steps):
+        has_convolution = any(step.name == "conv_general_dilated" for step in steps)
+        self._shuffled = shuffled_channels(steps) if has_convolution else {}
+        if has_convolution:
             for step in steps:
                 self._forward(step)
             for step in reversed(steps):
@@ -62,6 +66,9 @@ class FeatureMaps:
 
     def along(self, array: Array, axes: Sequence[int]) -> list[Found]:
         """The maps along these axes, going by how the array is made, or else by how it is used."""
+        last_axis = len(array.shape) - 1
+        if (shuffle := self._shuffled.get(array)) and last_axis in axes:
+            return [Found((last_axis,), shuffle.block, 0, is_shuffle=True, is_row_major=shuffle.is_row_major)]
         for known in (self._after.get(array), self._before.get(array)):
             if known and (found := list(_found(known, axes))):
                 return found
@@ -158,4 +165,4 @@ def _found(known: _Map, axes: Sequence[int]) -> Iterator[Found]:
             continue
         # A sequence of vectors from a dense layer is laid out alike in both.
         if known.origin is not _Origin.DENSE or len(roles) > 2:
-            yield Found(along, tuple(factor.size for factor in run), start, known.origin is _Origin.CONV)
+            yield Found(along, tuple(factor.size for factor in run), start)
