@@ -1,16 +1,14 @@
 """An open checkpoint."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from fluximport.checkpoint import names, weights
-from fluximport.checkpoint.adapters.merged import Factors
 from fluximport.checkpoint.choices import Choices, Chosen, narrowed
 from fluximport.checkpoint.precision import DENSE_DTYPES
-from fluximport.checkpoint.quantized.config import QuantizationConfig
-from fluximport.checkpoint.quantized.kept import KeptWeight, kept_weights
-from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.source import Opened
 from fluximport.errors import CheckpointError
 from fluximport.formats.dtypes import name_of
@@ -18,6 +16,11 @@ from fluximport.formats.reading import Refusal, errors_about
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage
 from fluximport.text import listing
+
+# Adapters and quantization are many modules, which are imported only for a checkpoint that has them.
+if TYPE_CHECKING:
+    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.quantized.kept import KeptWeight
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
@@ -94,23 +97,25 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @cached_property
     def _factors(self) -> dict[str, Factors]:
-        """For each weight that an adapter was merged into, the same apart."""
         factors = self._chosen.factors
         return {name: factors[original] for name, original in self.original_names.items() if original in factors}
 
     @cached_property
     def _packed(self) -> dict[str, tuple[str, ...]]:
-        """For each weight that `dequantize=` would decode, its stored tensors, with the codes first."""
         # Every scheme stores something in another type, and most files have nothing else.
         dtypes = {tensor.dtype for tensor in self._tensors.values()}
         if self._choices.dequantize or all(name_of(dtype) in (*DENSE_DTYPES, "int64") for dtype in dtypes):
             return {}
+        from fluximport.checkpoint.quantized.stored import stored_weights
+
         packed = {stored.name: tuple(stored.weight_names) for stored in stored_weights(self._tensors) if stored.codes}
         return packed if packed and self._described_scheme() else {}
 
     @cached_property
     def _kept_weights(self) -> dict[str, KeptWeight]:
-        """The quantized weights as codes and scales, whether or not they also read as dense ones."""
+        from fluximport.checkpoint.quantized.config import QuantizationConfig
+        from fluximport.checkpoint.quantized.kept import KeptWeight, kept_weights
+
         if self._choices.dequantize:
             weights = {name: self._chosen.dequantized.get(original) for name, original in self.original_names.items()}
             return {name: KeptWeight(w.scheme, w.apart(name), (name,)) for name, w in weights.items() if w is not None}
@@ -122,15 +127,54 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     @cached_property
     def _scheme(self) -> str | None:
-        """How the weights are stored according to `config.json`, if any is quantized."""
         return self._described_scheme() if self._packed or self._chosen.dequantized else None
 
     def _described_scheme(self) -> str | None:
-        # Without dequantize=, a damaged config must not stop a read.
+        from fluximport.checkpoint.quantized.config import QuantizationConfig
+
         try:
             return QuantizationConfig(self._opened.config).describe()
         except (CheckpointError, Refusal):
-            return None
+            # Without dequantize=, a damaged config must not stop a read. Nor may it let codes pass for weights.
+            return "a scheme that is unknown, as config.json cannot be read"
+
+
+# What the other packages need of a checkpoint, and users do not.
+
+
+def tensors_of(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    """The same as `dict(checkpoint)`, but faster."""
+    return dict(checkpoint._tensors)
+
+
+def opened_of(checkpoint: Checkpoint) -> Opened:
+    """The source's folder, files, config and whole contents."""
+    return checkpoint._opened
+
+
+def choices_of(checkpoint: Checkpoint) -> Choices:
+    """The reading options, with those of any checkpoint that this one was opened from."""
+    return checkpoint._choices
+
+
+def lora_factors_of(checkpoint: Checkpoint) -> Mapping[str, Factors]:
+    """For each weight that an adapter was merged into, the base and the factors apart."""
+    return checkpoint._factors
+
+
+def packed_weights_of(checkpoint: Checkpoint) -> Mapping[str, tuple[str, ...]]:
+    """For each weight that `dequantize=` would decode, its stored tensors, with the codes first."""
+    return checkpoint._packed
+
+
+def kept_weights_of(checkpoint: Checkpoint) -> Mapping[str, KeptWeight]:
+    """The quantized weights as codes and scales, whether or not they also read as dense ones."""
+    return checkpoint._kept_weights
+
+
+def scheme_of(checkpoint: Checkpoint) -> str | None:
+    """How the weights are stored, in a few words, if any is quantized."""
+    return checkpoint._scheme
 
 
 def files_of(checkpoint: Checkpoint) -> list[Storage]:

@@ -1,20 +1,21 @@
 """From a source and its reading options to named tensors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fluximport.checkpoint import names, weights
-from fluximport.checkpoint.adapters.applying import OpenedAdapter, adapted, unties_head
-from fluximport.checkpoint.adapters.merged import Factors
 from fluximport.checkpoint.names import Entry
-from fluximport.checkpoint.quantized.config import QuantizationConfig
-from fluximport.checkpoint.quantized.dense import dequantized
-from fluximport.checkpoint.quantized.weight import QuantizedWeight
 from fluximport.checkpoint.source import Opened
-from fluximport.errors import warn
 from fluximport.formats.dtypes import named
 from fluximport.formats.reading import Refusal, errors_about
-from fluximport.storage.messages import about
+
+# Adapters and quantization are many modules, which are imported only once an option asks for them.
+if TYPE_CHECKING:
+    from fluximport.checkpoint.adapters.applying import OpenedAdapter
+    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.quantized.weight import QuantizedWeight
 
 Narrowing = tuple[str | None, str | None]
 """A `select` and a `strip_prefix`."""
@@ -46,33 +47,36 @@ def choose(opened: Opened, choices: Choices) -> Chosen:
     """Weights are decoded and merged under their full names, which are the ones that configs and adapters use."""
     chosen = Chosen(*opened.choose(choices.key, choices.raw))
     if choices.dequantize:
-        config = QuantizationConfig(opened.config)
-        chosen.entries, chosen.dequantized = dequantized(chosen.entries, config, choices.dequantize)
-        # One file of a folder may well be dense, but not the model that the config is about.
-        if opened.is_folder and config.settings is not None and not chosen.dequantized:
-            raise Refusal(f"config.json says {config.describe()}, but no tensor is quantized. Drop dequantize=.")
-    dtype = named(choices.dequantize) if isinstance(choices.dequantize, str) else None
-
-    def may_tie() -> bool:
-        return bool(opened.config.get("tie_word_embeddings", True))
-
+        _dequantize(chosen, opened, choices.dequantize)
     for adapter in choices.adapters:
-        selected = _selected(chosen.entries, choices)
-        before = {entry.original: entry.tensor for entry in chosen.entries}
-        with errors_about(adapter.opened.name):
-            chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected, may_tie)
-        same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
-        # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.
-        bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
-        chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
-        chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
-        if unties_head(adapter.adapter, chosen.entries, lambda: opened.config) and may_tie():
-            cause = (
-                "it changes the embedding, but not the output layer that is tied to it. A model that shares the two "
-                "will differ from PEFT's: give it an output layer of its own, from the base without the adapter."
-            )
-            warn(about(adapter.opened.name, cause))
+        _merge(chosen, adapter, opened, choices)
     return chosen
+
+
+def _dequantize(chosen: Chosen, opened: Opened, option: bool | str) -> None:
+    from fluximport.checkpoint.quantized.config import QuantizationConfig
+    from fluximport.checkpoint.quantized.dense import dequantized
+
+    config = QuantizationConfig(opened.config)
+    chosen.entries, chosen.dequantized = dequantized(chosen.entries, config, option)
+    # One file of a folder may well be dense, but not the model that the config is about.
+    if opened.is_folder and config.settings is not None and not chosen.dequantized:
+        raise Refusal(f"config.json says {config.describe()}, but no tensor is quantized. Drop dequantize=.")
+
+
+def _merge(chosen: Chosen, adapter: OpenedAdapter, opened: Opened, choices: Choices) -> None:
+    from fluximport.checkpoint.adapters.applying import adapted
+
+    dtype = named(choices.dequantize) if isinstance(choices.dequantize, str) else None
+    selected = _selected(chosen.entries, choices)
+    before = {entry.original: entry.tensor for entry in chosen.entries}
+    with errors_about(adapter.opened.name):
+        chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected, lambda: opened.config)
+    same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
+    # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.
+    bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
+    chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
+    chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
 
 
 def narrowed(entries: list[Entry], choices: Choices) -> list[Entry]:

@@ -1,13 +1,16 @@
 """Giving a tree's tensors flat dotted names, and narrowing those."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fluximport.checkpoint.weights import Path, children, is_optimizer_state
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
+
+Axes = Mapping[str, int | None]
+"""For patterns of names, the axis on which tensor-parallel parts cut those tensors."""
 
 _WRAPPER_SEGMENTS = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module)\."

@@ -1,28 +1,31 @@
-"""Opening a checkpoint, whatever holds it."""
+"""Opening a checkpoint, whatever holds it.
+
+What serves only folders, parts or adapters is imported where it is needed, so that a plain file does not wait for it.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import DTypeLike, NDArray
 
-from fluximport.checkpoint.adapters.applying import OpenedAdapter, read_adapter
 from fluximport.checkpoint.checkpoint import Checkpoint
 from fluximport.checkpoint.choices import Choices, choose
-from fluximport.checkpoint.parts import Axes, checked_axes
+from fluximport.checkpoint.names import Axes
 from fluximport.checkpoint.precision import checked_dequantize
-from fluximport.checkpoint.source import Opened, Source, open_files
+from fluximport.checkpoint.source import Opened, Source, member_name, open_files
 from fluximport.collector import collector_paused
 from fluximport.errors import CheckpointError
-from fluximport.formats.folders import ADAPTER_WEIGHTS, open_source, warn_of_adapter
-from fluximport.formats.latent import read_latent_file
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_non_checkpoint
 from fluximport.formats.reading import Reading, errors_about
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions
-from fluximport.tensors import Copier, LazyTensor, aligned_empty
+from fluximport.tensors import LazyTensor, read_all
+
+if TYPE_CHECKING:
+    from fluximport.checkpoint.adapters.applying import OpenedAdapter
 
 
 def open_checkpoint(
@@ -52,7 +55,7 @@ def open_checkpoint(
         dequantize: give the weights that `config.json` describes as quantized as dense tensors, under their usual
             names. True gives them in the model's dtype, and a dtype such as `"float32"` in that.
         adapter: a PEFT folder or a kohya file, whose LoRA is merged into the weights. False reads a folder that
-            has both a model and an adapter as the model alone, with no warning.
+            has both a model and an adapter as the model alone. Without the option, such a folder is an error.
         parts: join tensor-parallel files. It maps patterns of names to the axis on which those tensors are cut.
         storage_options: for a URL, the options of its fsspec file system, such as credentials.
 
@@ -64,18 +67,16 @@ def open_checkpoint(
     for option, value in (("key", key), ("select", select), ("strip_prefix", strip_prefix)):
         if not isinstance(value, str | None):
             raise TypeError(f"{option}= is one dotted name, as text, not {value!r}")
-    dense, axes = checked_dequantize(dequantize), checked_axes(parts)
+    dense = checked_dequantize(dequantize)
+    if parts is not None:
+        from fluximport.checkpoint.parts import checked_axes
+
+        parts = checked_axes(parts)
     with collector_paused(), ExitStack() as on_failure:
         stack = on_failure.enter_context(ExitStack())
-        opened = _open(source, stack, verify, storage_options, axes)
-        if (
-            adapter is None
-            and opened.is_folder
-            and opened.folder
-            and opened.file
-            and not isinstance(source, Checkpoint)
-        ):
-            warn_of_adapter(opened.folder, opened.file)
+        opened = _open(source, stack, verify, storage_options, parts)
+        if not isinstance(source, Checkpoint):
+            _refuse_ambiguous_folder(opened, is_adapter_settled=adapter is not None)
         earlier = source._choices if isinstance(source, Checkpoint) else Choices()
         choices = replace(earlier, dequantize=dense or earlier.dequantize)
         if key is not None or raw:
@@ -122,11 +123,14 @@ def read_state_dict(
         parts=parts,
         storage_options=storage_options,
     ) as checkpoint:
-        return _read_all(checkpoint)
+        return read_all(checkpoint)
 
 
 def read_latent(path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> NDArray[Any]:
     """Read the one array of a latent file. See `write_latent`."""
+    from fluximport.formats.folders import open_source
+    from fluximport.formats.latent import read_latent_file
+
     with closing(Reading()) as reading:
         file = reading.adopt(open_source(path, storage_options)[0])
         with errors_about(file.name):
@@ -145,19 +149,15 @@ def read_tree(source: Source, storage_options: StorageOptions = None) -> Iterato
         yield opened.contents.tree
 
 
-def _read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
-    """Read on one pool of threads, so that small tensors, and requests to a server, overlap."""
-    for tensor in tensors.values():
-        if tensor.problem is not None:
-            raise CheckpointError(tensor.problem)
-    arrays = {name: aligned_empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    with Copier(tensors.values()) as copier:
-        reads = copier.group()
-        for name, tensor in tensors.items():
-            copier.add(tensor.copies(arrays[name]), reads)
-            copier.release(tensor)
-        reads.wait()
-    return arrays
+def _refuse_ambiguous_folder(opened: Opened, *, is_adapter_settled: bool) -> None:
+    if not opened.is_folder or opened.folder is None or opened.file is None:
+        return
+    from fluximport.checkpoint.other_models import refuse_other_model, refuse_unapplied_adapter
+
+    with errors_about(opened.name):
+        if not is_adapter_settled:
+            refuse_unapplied_adapter(opened.folder, member_name(opened.file))
+        refuse_other_model(opened)
 
 
 def _open(
@@ -184,7 +184,10 @@ def _open(
 
 def _open_adapter(
     source: Source, stack: ExitStack, verify: bool | None, storage_options: StorageOptions
-) -> OpenedAdapter:
+) -> "OpenedAdapter":
+    from fluximport.checkpoint.adapters.applying import read_adapter
+    from fluximport.formats.folders import ADAPTER_WEIGHTS
+
     if not isinstance(source, str | os.PathLike | Mapping):
         raise TypeError(
             f"adapter= is a PEFT folder or a kohya file, as one path or URL, not {source!r}. To merge several, "

@@ -4,22 +4,21 @@ import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.checkpoint.names import Entry, by_name
+from fluximport.checkpoint.names import Axes, Entry, by_name
 from fluximport.errors import CheckpointError
 from fluximport.formats.folders import latest_step
-from fluximport.formats.reading import Reading, Refusal, errors_about
+from fluximport.formats.reading import RankShard, Reading, Refusal, errors_about
 from fluximport.patterns import Pattern
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions, locate, source_name
-from fluximport.tensors import LazyTensor, Storage, concatenate, elementwise
+from fluximport.tensors import LazyTensor, Storage, concatenate, elementwise, from_array
 from fluximport.text import format_shape, listing
-
-Axes = Mapping[str, int | None]
 
 _USUAL_NAMES = (
     "consolidated.00.pth",
@@ -28,20 +27,20 @@ _USUAL_NAMES = (
     "mp_rank_00/model_optim_rng.pt",
     "mp_rank_00/model_rng.pt",
 )
-NUMBERED = re.compile(r"(.*(?:consolidated\.|mp_rank_))(\d+)(.*)", re.DOTALL)
+NUMBERED = re.compile(r"(.*(?:consolidated\.|mp_rank_|world_size_\d+_rank_))(\d+)(.*)", re.DOTALL)
+_WORLD_SIZE = re.compile(r"world_size_(\d{1,9})_rank_$")
 _IN_RANK_FOLDER = re.compile(r"(.*/|)(mp_rank_[\d_]+/[^/]+)", re.DOTALL)
 # Not every store lists its files, so a gap is found by trying this many numbers past the last part.
 _LOOK_AHEAD = 8
 _MOST_PARTS = 1024
 
 
-def checked_axes(parts: Any) -> Axes | None:
-    if parts is not None and not (
-        isinstance(parts, Mapping)
-        and all(isinstance(pattern, str) and (axis is None or type(axis) is int) for pattern, axis in parts.items())
+def checked_axes(parts: Any) -> Axes:
+    if not isinstance(parts, Mapping) or not all(
+        isinstance(pattern, str) and (axis is None or type(axis) is int) for pattern, axis in parts.items()
     ):
         raise TypeError(f"parts= maps patterns to axes, as in {{'**.wq.weight': 0, '**.wo.weight': 1}}; not {parts!r}")
-    return None if parts is None else dict(parts)
+    return dict(parts)
 
 
 def open_parts(
@@ -59,34 +58,43 @@ def open_parts(
                 folder, member = locate(inside[1] or ".", storage_options)[1], inside[2]
             else:
                 member = source_name(source).rpartition("/")[2]
-        if (numbered := NUMBERED.fullmatch(member)) is None:
-            raise Refusal("parts= is for files named like consolidated.00.pth or mp_rank_00, and this is not one")
-        before, number, after = numbered.groups()
-        if re.match(r"_\d", after):
-            raise Refusal("it is cut by pipeline stage or by expert too, and only tensor-parallel parts can be joined")
-        files: list[Storage] = []
-        absent: list[str] = []
-        while len(absent) < _LOOK_AHEAD and len(files) < _MOST_PARTS:
-            member = f"{before}{len(files) + len(absent):0{len(number)}}{after}"
-            try:
-                files.append(reading.adopt(folder.open(member)))
-            except (FileNotFoundError, Unavailable) as error:
-                # Only the file after the last part must be known to be absent.
-                if isinstance(error, Unavailable) and not absent:
-                    raise
-                absent.append(member)
-            else:
-                if absent:
-                    raise Refusal(f"the part {absent[0]} is missing")
-        if len(files) <= int(number):
-            raise Refusal(f"the part {before}{len(files):0{len(number)}}{after} is missing")
-    return files, folder
+        return open_numbered(folder, member, reading), folder
+
+
+def open_numbered(folder: Folder, member: str, reading: Reading) -> list[Storage]:
+    """The files of all ranks, in order, given the name of any one of them."""
+    if (numbered := NUMBERED.fullmatch(member)) is None:
+        raise Refusal("parts= is for files named like consolidated.00.pth or mp_rank_00, and this is not one")
+    before, number, after = numbered.groups()
+    # FSDP's names have the number of ranks, and no leading zeros.
+    count = int(recorded[1]) if (recorded := _WORLD_SIZE.search(before)) else 0
+    digits = 1 if count else len(number)
+    if re.match(r"_\d", after):
+        raise Refusal("it is cut by pipeline stage or by expert too, and only tensor-parallel parts can be joined")
+    files: list[Storage] = []
+    absent: list[str] = []
+    while len(absent) < _LOOK_AHEAD and len(files) < (count or _MOST_PARTS):
+        member = f"{before}{len(files) + len(absent):0{digits}}{after}"
+        try:
+            files.append(reading.adopt(folder.open(member)))
+        except (FileNotFoundError, Unavailable) as error:
+            # Only the file after the last part must be known to be absent.
+            if isinstance(error, Unavailable) and not absent:
+                raise
+            absent.append(member)
+        else:
+            if absent:
+                raise Refusal(f"the part {absent[0]} is missing")
+    if len(files) <= int(number) or len(files) < count:
+        raise Refusal(f"the part {before}{len(files):0{digits}}{after} is missing")
+    return files
 
 
 def _first_part(folder: Folder) -> str:
     if usual := next(filter(folder.holds, _USUAL_NAMES), None):
         return usual
-    numbered = sorted(filter(None, map(NUMBERED.fullmatch, folder.members())), key=lambda found: found.string)
+    members = [name for name in sorted(folder.members()) if not name.startswith(("optim_", "extra_state_"))]
+    numbered = list(filter(None, map(NUMBERED.fullmatch, members)))
     if len({(found[1], found[3]) for found in numbered}) != 1:
         raise Refusal(f"found no one set of parts, such as {listing(_USUAL_NAMES)}. Name the first part's file.")
     return numbered[0].string
@@ -99,8 +107,13 @@ def check_count(tree: Any, count: int) -> None:
             raise Refusal(f"it was saved in {ranks} parts, but {count} were found")
 
 
-def joined(parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes) -> list[Entry]:
-    """The first part's entries, each with the whole tensor. The first pattern that matches a name gives its axis."""
+def joined(
+    parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes, rank_shards: Mapping[Hashable, RankShard]
+) -> list[Entry]:
+    """The first part's entries, each with the whole tensor.
+
+    A DTensor says for itself how it is cut. For any other, the first pattern that matches its name gives the axis.
+    """
     named = [by_name(entries) for entries in parts]
     for file, other in zip(files, named, strict=True):
         if odd := sorted(other.keys() ^ named[0].keys()):
@@ -115,11 +128,44 @@ def joined(parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes) -> li
     entries = []
     for name, entry in named[0].items():
         pieces = [other[name].tensor for other in named]
+        shards = [rank_shards[piece.identity] for piece in pieces if piece.identity in rank_shards]
         axis = axis_of.get(name)
-        if (key := (axis, *(piece.identity for piece in pieces))) not in wholes:
-            wholes[key] = _copy(name, pieces, files) if axis is None else _whole(name, pieces, axis)
+        stored = [shard.local for shard in shards] or pieces
+        key = (axis, *(piece.identity for piece in stored if piece.size or not shards))
+        if key not in wholes:
+            if shards:
+                wholes[key] = _from_shards(name, entry.tensor.shape, shards, files)
+            elif axis is None:
+                wholes[key] = _copy(name, pieces, files)
+            else:
+                wholes[key] = _whole(name, pieces, axis)
         entries.append(entry._replace(tensor=wholes[key]))
     return entries
+
+
+def _from_shards(name: str, shape: tuple[int, ...], shards: list[RankShard], files: Sequence[str]) -> LazyTensor:
+    """Join the local tensors of a DTensor, along one axis of its mesh after the other."""
+    cut_axes = shards[0].cut_axes
+    if len(shards) != len(files) or any(shard.cut_axes != cut_axes for shard in shards):
+        raise Refusal(f"the ranks disagree on how {name} is cut")
+    # Ranks share a place where the tensor's mesh is only a part of the whole one. They should then hold copies.
+    at_place: dict[tuple[int, ...], dict[str, LazyTensor]] = {}
+    for file, shard in zip(files, shards, strict=True):
+        if shard.local.size:
+            at_place.setdefault(shard.coordinates, {})[file] = shard.local
+    pieces = {place: _copy(name, list(copies.values()), list(copies)) for place, copies in at_place.items()}
+    for axis in reversed(cut_axes):
+        rows: dict[tuple[int, ...], list[LazyTensor]] = {}
+        for place in sorted(pieces):
+            rows.setdefault(place[:-1], []).append(pieces[place])
+        pieces = {place: row[0] if axis is None else _whole(name, row, axis) for place, row in rows.items()}
+    if not pieces:
+        return from_array(np.empty(shape, shards[0].local.dtype)) if 0 in shape else _refuse_shards(name, shape)
+    return pieces[()] if pieces[()].shape == shape else _refuse_shards(name, shape)
+
+
+def _refuse_shards(name: str, shape: tuple[int, ...]) -> NoReturn:
+    raise Refusal(f"the shards of {name} do not add up to {format_shape(shape)}. Are the files from one save?")
 
 
 def _whole(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:
@@ -132,6 +178,10 @@ def _whole(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:
 
 def _copy(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTensor:
     """A tensor that every part has whole. The copies are compared as they are read."""
+    if unreadable := [copy for copy in copies if copy.problem]:
+        return unreadable[0]
+    if len(copies) == 1:
+        return copies[0]
     advice = "If it is cut, give its axis in parts=."
     if len({(copy.shape, copy.dtype) for copy in copies}) > 1:
         raise Refusal(f"the copies of {name} differ: they are {_kinds(copies)}. {advice}")

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fluximport.formats.bundles import BASELINES_VERSION
-from fluximport.formats.reading import Refusal
+from fluximport.formats.reading import BASELINES_VERSION, Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 

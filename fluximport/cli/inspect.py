@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.checkpoint import Checkpoint, open_checkpoint, packed_weights_of, scheme_of
 from fluximport.checkpoint.weights import tensors_in
 from fluximport.cli.options import add_reading_options, reading_options
 from fluximport.cli.output import show
@@ -50,7 +50,7 @@ def _report(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "source": checkpoint.source,
         "key": checkpoint.key,
-        "quantization": checkpoint._scheme,
+        "quantization": scheme_of(checkpoint),
         "tensors": tensors,
         "totals": {
             "tensors": len(checkpoint),
@@ -64,7 +64,7 @@ def _report(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _notes(checkpoint: Checkpoint) -> dict[str, str | None]:
-    codes = {stored[0] for stored in checkpoint._packed.values()}
+    codes = {stored[0] for stored in packed_weights_of(checkpoint).values()}
     return {name: "quantized codes" if name in codes else checkpoint.note(name) for name in checkpoint}
 
 
@@ -96,9 +96,9 @@ def _lines(checkpoint: Checkpoint, is_folded: bool) -> Iterator[str]:
         yield from _columns([("name", "shape", "dtype", "size", ""), *rows])
         yield ""
     yield _totals(list(checkpoint.values()))
-    if checkpoint._scheme is not None:
-        advice = ". Pass --dequantize for the dense weights." if checkpoint._packed else ""
-        yield printable(f"Stored as {checkpoint._scheme}{advice}")
+    if scheme_of(checkpoint) is not None:
+        advice = ". Pass --dequantize for the dense weights." if packed_weights_of(checkpoint) else ""
+        yield printable(f"Stored as {scheme_of(checkpoint)}{advice}")
     sections = [(f"  {key}", _summary(value)) for key, value in checkpoint.extras.items()]
     if sections:
         yield from ("", "Also in the file:", *_columns(sections[:_MOST_SECTIONS]))

@@ -8,10 +8,11 @@ from functools import partial
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import limits
-from fluximport.formats.reading import Reading, Refusal, errors_about
-from fluximport.formats.streams import RawStream, Window, read_exactly
+from fluximport.formats.reading import Reading, Refusal, errors_about, read_exactly
+from fluximport.formats.streams import RawStream, Window
 from fluximport.storage.messages import about
-from fluximport.tensors import Checksum, ComputedStorage, MemoryStorage, Storage
+from fluximport.tensors import ComputedStorage, MemoryStorage, Storage
+from fluximport.tensors.checksums import Checksum
 
 SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")

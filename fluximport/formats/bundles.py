@@ -5,14 +5,13 @@ from typing import Any
 
 from fluximport.formats import limits
 from fluximport.formats.archive import Archive
-from fluximport.formats.reading import Contents, Reading, Refusal
+from fluximport.formats.reading import BASELINES_VERSION, Contents, Reading, Refusal
 from fluximport.formats.streams import Window
 from fluximport.tensors import Storage
 from fluximport.text import listing
 
 ReadMember = Callable[[Storage, Reading], Contents]
 
-BASELINES_VERSION = "_stable_baselines3_version"
 _NEMO_WEIGHTS = "model_weights.ckpt"
 
 

@@ -4,8 +4,8 @@ import os
 import re
 from contextlib import closing, suppress
 
-from fluximport.errors import warn
 from fluximport.formats.reading import Refusal, errors_about, path_inside
+from fluximport.formats.shards import SHARD_NUMBER, ShardIndex, whole_sets
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.sources import StorageOptions, locate
@@ -16,12 +16,15 @@ _INDEX = ".index.json"
 # In transformers' and diffusers' order of preference.
 _SAFETENSORS_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.safetensors")
 _TORCH_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+_USUAL_NAMES = tuple(name + ending for name in (*_SAFETENSORS_NAMES, *_TORCH_NAMES) for ending in ("", _INDEX))
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pkl")
 _NOT_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|(rng|random)_states?(_\d+)?)\.\w+")
 # Beside DeepSpeed's model file: its optimizer's parts, and the further ranks of ZeRO stage 3, which repeat the first.
 _DEEPSPEED_EXTRAS = re.compile(r".*_optim_states\.pt|zero_pp_rank_[1-9]\d*_mp_rank_\d+_model_states\.pt")
-_SHARD_NUMBER = re.compile(r"-\d{5}-of-(\d{5,})(?=\.)")
+# One file for each rank: FSDP2's, as verl names them, and the safetensors of torch.distributed.checkpoint.
+_FSDP_RANK = re.compile(r"model_world_size_(\d+)_rank_\d+\.pt")
+_DCP_RANK = re.compile(r"shard-\d{5,}-model-\d{5,}-of-(\d{5,})\.safetensors")
 # A variant such as fp16 comes after "index" today, and came before it in older diffusers.
 _VARIANT_INDEX = re.compile(r"(.+)\.(index\.[^.]+|[^.]+\.index)\.json")
 _PARTS_ADVICE = " If they are tensor-parallel parts, say how each tensor is cut with parts=."
@@ -35,16 +38,6 @@ def open_source(source: str | os.PathLike[str], storage_options: StorageOptions 
         return locate_weights(folder) if file is None else (file, folder)
 
 
-def warn_of_adapter(folder: Folder, file: Storage) -> None:
-    """Warn if the folder has an adapter beside `file`, which was chosen to stand for it."""
-    if not file.name.endswith(ADAPTER_WEIGHTS) and any(folder.map(folder.holds, ADAPTER_WEIGHTS)):
-        cause = (
-            "the folder has both a model and an adapter, and only the model is read. "
-            f"Pass adapter={folder.name!r} to apply the adapter, or name {file.name} to read the model alone."
-        )
-        warn(about(folder.name, cause))
-
-
 def open_weights(folder: Folder) -> Storage:
     return locate_weights(folder)[0]
 
@@ -52,14 +45,18 @@ def open_weights(folder: Folder) -> Storage:
 def locate_weights(folder: Folder, *, follow_latest: bool = True) -> tuple[Storage, Folder]:
     """The file, or the index of shards, that stands for a model's folder; and the folder that it lies in."""
     unavailable = None
-    for name in (*_SAFETENSORS_NAMES, *_TORCH_NAMES):
-        for member in (name, name + _INDEX):
-            try:
-                return folder.open(member), folder
-            except Unavailable as error:
-                unavailable = unavailable or error
-            except FileNotFoundError:
-                pass
+    for member in _USUAL_NAMES:
+        try:
+            file = folder.open(member)
+        except Unavailable as error:
+            unavailable = unavailable or error
+        except FileNotFoundError:
+            pass
+        else:
+            is_single = not member.endswith(_INDEX)
+            if is_single and folder.holds(member + _INDEX):
+                return _single_file_or_index(folder, member, file), folder
+            return file, folder
     try:
         members = sorted(folder.members())
         if (only := _only_weights(members)) is None:
@@ -70,22 +67,63 @@ def locate_weights(folder: Folder, *, follow_latest: bool = True) -> tuple[Stora
     except Refusal as refusal:
         if unavailable is None:
             raise
-        raise type(unavailable)(f"{unavailable}. Of what is cached, {about(folder.name, refusal)}") from unavailable
+        raise type(unavailable)(
+            f"{unavailable}. Of what can be reached, {about(folder.name, refusal)}"
+        ) from unavailable
+
+
+def _single_file_or_index(folder: Folder, member: str, single: Storage) -> Storage:
+    """Choose between a file and an index of the same name. An earlier save may have left either of them behind."""
+    index_file = folder.open(member + _INDEX)
+    index = ShardIndex.read(index_file)
+    others = [shard for shard in index.shards if shard != member]
+    if others and member in index.shards:
+        single.close()
+        return index_file
+    index_file.close()
+    if not index.is_switching and any(folder.map(folder.holds, others)):
+        single.close()
+        raise Refusal(
+            f"the folder holds two models: {member}, and the shards of {member}{_INDEX}. One is probably left from an "
+            f"earlier save. Delete that, or name the one to read, as in {folder.name}/{member}{_INDEX}"
+        )
+    return single
+
+
+def passed_over(folder: Folder, chosen: str) -> list[str]:
+    """The files of weights in other formats, or under other usual names, that lost to the `chosen` one."""
+    if chosen in _USUAL_NAMES:
+        later = _USUAL_NAMES[_USUAL_NAMES.index(chosen) + 1 :]
+        names = [name for name in later if name != chosen + _INDEX]
+        return [name for name, is_there in zip(names, folder.map(folder.holds, names), strict=True) if is_there]
+    if ".safetensors" not in chosen:
+        return []
+    names = [name for name in _candidates(sorted(folder.members())) if not SHARD_NUMBER.search(name)]
+    return [name for name in names if name.removesuffix(_INDEX).endswith(_TORCH_SUFFIXES)]
 
 
 def _only_weights(members: list[str]) -> str | None:
     if ".metadata" in members or "__0.metadata" in members:
         return ".metadata" if ".metadata" in members else "__0.metadata"
     candidates = _candidates(members)
+    for pattern in (_FSDP_RANK, _DCP_RANK):
+        # Any one of these leads to the files of the other ranks.
+        saves = {found[1]: found.string for found in map(pattern.fullmatch, reversed(candidates)) if found}
+        if len(saves) > 1:
+            raise Refusal(f"the folder has the ranks of several saves: {listing(list(saves.values()))}. Name one.")
+        if saves:
+            return next(iter(saves.values()))
     for suffixes in ((".safetensors",), _TORCH_SUFFIXES, (".nemo",)):
         files = [name for name in candidates if name.endswith(suffixes)]
-        shards = [name for name in files if (match := _SHARD_NUMBER.search(name)) and int(match[1]) > 1]
+        shards = [name for name in files if (match := SHARD_NUMBER.search(name)) and int(match["count"]) > 1]
         indexes = [n for n in candidates if n.endswith(_INDEX) and n.removesuffix(_INDEX).endswith(suffixes)]
         if shards and not indexes:
             indexes = [n for n in candidates if (match := _VARIANT_INDEX.fullmatch(n)) and match[1].endswith(suffixes)]
         if shards and not indexes:
+            if (sets := whole_sets(shards)) and sets[0] == files:
+                return files[0]
             raise Refusal(f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing")
-        found = indexes + [name for name in files if not (indexes and _SHARD_NUMBER.search(name))]
+        found = indexes + [name for name in files if not (indexes and SHARD_NUMBER.search(name))]
         if len(found) > 1:
             advice = _PARTS_ADVICE if any(re.match(r"consolidated\.\d+\.|mp_rank_\d", name) for name in found) else ""
             raise Refusal(f"the folder has several weight files: {listing(found)}. Name the one to read.{advice}")

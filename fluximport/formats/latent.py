@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from fluximport.formats import dtypes, limits
 from fluximport.formats.live import lazy_tensor
-from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short, errors_about
-from fluximport.formats.streams import read_exactly
+from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short, errors_about, read_exactly
 from fluximport.formats.tensor_bytes import write_data
 from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
 from fluximport.tensors import Copier, LazyTensor, Storage, Strided

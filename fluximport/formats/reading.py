@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fluximport.errors import CheckpointError
 from fluximport.formats import limits
@@ -14,6 +14,9 @@ from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.messages import about
 from fluximport.tensors import LazyTensor, Storage, unreadable
 from fluximport.text import format_bytes, format_shape
+
+# A Stable-Baselines3 zip has a member of this name, and its tree a key.
+BASELINES_VERSION = "_stable_baselines3_version"
 
 
 class Refusal(Exception):
@@ -35,6 +38,12 @@ def cut_short(size: int, needed: int) -> Refusal:
     return Refusal(
         f"the file is cut short: it has {size} bytes and needs at least {needed}. Download or copy it again."
     )
+
+
+def read_exactly(storage: Storage, offset: int, length: int) -> bytes:
+    if offset + length > storage.size:
+        raise cut_short(storage.size, offset + length)
+    return storage.read(offset, length)
 
 
 def checked_sizes(values: object, what: str) -> tuple[int, ...]:
@@ -95,6 +104,16 @@ class Contents:
     """What else the file holds, such as a module's code, which the tree does not show and a rewrite would lose."""
 
 
+class RankShard(NamedTuple):
+    """What one rank's file holds of a DTensor."""
+
+    local: LazyTensor
+    coordinates: tuple[int, ...]
+    """The rank's place on each axis of the mesh."""
+    cut_axes: tuple[int | None, ...]
+    """For each axis of the mesh, the tensor's axis that is cut along it. None where the ranks hold copies."""
+
+
 class Reading:
     """The files of one checkpoint, and what has been learnt about their tensors."""
 
@@ -104,6 +123,8 @@ class Reading:
         self.files: list[Storage] = []
         self._named_files: dict[tuple[Folder, str], Storage] = {}
         self.notes: dict[Hashable, str] = {}
+        self.rank_shards: dict[Hashable, RankShard] = {}
+        """By the identity of the tensor that is listed for the whole DTensor."""
         self.remarks: list[str] = []
         self.checked = self.unchecked = 0
         self._allowance = limits.EXPANSION_BYTES
@@ -159,7 +180,10 @@ class Reading:
         cause = tensor.problem or self.spend(tensor.nbytes)
         if cause is None:
             return tensor
-        return unreadable(tensor.shape, tensor.dtype, about(file, f"cannot read {name()}: {cause}"))
+        stand_in = unreadable(tensor.shape, tensor.dtype, about(file, f"cannot read {name()}: {cause}"))
+        if tensor.problem and tensor.identity in self.rank_shards:
+            self.rank_shards[stand_in.identity] = self.rank_shards[tensor.identity]
+        return stand_in
 
     def verdict(self) -> str:
         """What `verify` came to, given that it found no fault."""

@@ -4,8 +4,16 @@ import math
 from typing import Any
 
 from fluximport.formats import dtypes, limits
-from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, checked_sizes, cut_short, parse_json
-from fluximport.formats.streams import read_exactly
+from fluximport.formats.reading import (
+    Contents,
+    Reading,
+    Refusal,
+    checked_shape,
+    checked_sizes,
+    cut_short,
+    parse_json,
+    read_exactly,
+)
 from fluximport.tensors import LazyTensor, Storage, Strided, unreadable
 from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape

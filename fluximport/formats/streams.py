@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Refusal, cut_short, errors_about
-from fluximport.tensors import Checksum, FilePlace, Storage
+from fluximport.formats.reading import Refusal, errors_about
+from fluximport.tensors import FilePlace, Storage
+from fluximport.tensors.checksums import Checksum
 
 
 class Window(Storage):
@@ -62,12 +63,6 @@ class Window(Storage):
             with errors_about(self.name):
                 start = self._start = start()
         return start + offset
-
-
-def read_exactly(storage: Storage, offset: int, length: int) -> bytes:
-    if offset + length > storage.size:
-        raise cut_short(storage.size, offset + length)
-    return storage.read(offset, length)
 
 
 class RawStream(io.RawIOBase):

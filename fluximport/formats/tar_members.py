@@ -6,8 +6,8 @@ import tarfile
 from collections.abc import Iterator
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Refusal, cut_short
-from fluximport.formats.streams import Window, read_exactly
+from fluximport.formats.reading import Refusal, cut_short, read_exactly
+from fluximport.formats.streams import Window
 from fluximport.tensors import Storage
 
 _EXTENSION_BYTES = 4096

@@ -13,13 +13,19 @@ Result = TypeVar("Result")
 
 
 class Unavailable(CheckpointError):
-    """A file is not cached, and its server cannot say whether it exists."""
+    """A file cannot be had, and its server does not say whether it exists."""
+
+
+class PresumedAbsent(Unavailable, FileNotFoundError):
+    """An unavailable file that counts as missing: it is not cached in offline mode, or its server answers 403."""
 
 
 class Folder(ABC):
     name: str
     readers: int = 1
     """How many of its files to open at a time."""
+    reads_whole_files: bool = False
+    """Whether reading any tensor of a file downloads all of the file."""
 
     @abstractmethod
     def open(self, member: str) -> Storage:
@@ -34,10 +40,10 @@ class Folder(ABC):
         raise FileNotFoundError(errno.ENOENT, "No such folder", f"{self.name}/{member}")
 
     def holds(self, member: str) -> bool:
-        """Whether a file is known to be there."""
+        """Whether a file is there. A failure to find out is an error."""
         try:
             self.open(member).close()
-        except (FileNotFoundError, CheckpointError):
+        except FileNotFoundError:
             return False
         return True
 

@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
 from fluximport.storage.messages import changed_error
-from fluximport.storage.remote import RemoteFile, Write, filesystem, retrying
+from fluximport.storage.remote import RemoteFile, Write, filesystem, forbidden_as_absent, retrying
 from fluximport.storage.retries import BadAnswer
 from fluximport.tensors import Storage
 
@@ -57,11 +57,23 @@ class HttpFolder(Folder):
         self._opened: list[_Resource] = []
 
     def open(self, member: str) -> Storage:
-        url = self._url._replace(path=f"{self._url.path}/{quote(member)}").geturl()
-        resource = _Resource(self._system, url, f"{self.name}/{member}")
-        file = resource.open()
+        resource = self._resource(member)
+        with forbidden_as_absent():
+            file = resource.open()
         self._opened.append(resource)
         return file
+
+    def holds(self, member: str) -> bool:
+        try:
+            with forbidden_as_absent():
+                self._resource(member).probe()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _resource(self, member: str) -> "_Resource":
+        url = self._url._replace(path=f"{self._url.path}/{quote(member)}").geturl()
+        return _Resource(self._system, url, f"{self.name}/{member}")
 
     def check_unchanged(self) -> None:
         self.map(_Resource.check_copy, self._opened)
@@ -87,18 +99,22 @@ class _Resource:
         self._copying = threading.Lock()
 
     def open(self) -> Storage:
-        def probe() -> bytes:
+        def fetch_head() -> bytes:
             pieces: list[bytes] = []
             self._fetch(0, _HEAD_BYTES, pieces.append)
             return b"".join(pieces)
 
-        head = retrying(self._name, probe)
+        head = retrying(self._name, fetch_head)
         return self._copy or RemoteFile(self._name, self._size or 0, self._fetch, head)
+
+    def probe(self) -> None:
+        """Ask for one byte, which raises if the file is absent or has changed. It never downloads the file."""
+        retrying(self._name, lambda: self._fetch_range(0, 1, lambda piece: None))
 
     def check_copy(self) -> None:
         """Raise if the file was downloaded whole, and the server now has another."""
         if self._copy is not None:
-            retrying(self._name, lambda: self._fetch_range(0, 1, lambda piece: None))
+            self.probe()
 
     def _fetch(self, start: int, stop: int, write: Write) -> None:
         if self._copy is not None or not self._fetch_range(start, stop, write):

@@ -39,6 +39,7 @@ def locate_on_hub(url: str) -> tuple[Storage | None, Folder]:
 
 class HubFolder(Folder):
     readers = 8
+    reads_whole_files = True
 
     def __init__(self, commit: HubCommit, directory: str) -> None:
         self._commit = commit
@@ -73,7 +74,8 @@ class _HubFile(Storage):
         self._commit, self._path = commit, path
         self._copy: LocalFile | None = None
         self._downloading = threading.Lock()
-        self._requests_left = _MOST_HEADER_REQUESTS
+        # Past this many requests, which take about as long as a small file each, a download is faster.
+        self._requests_left = max(_MOST_HEADER_REQUESTS, size // _SMALL_FILE_BYTES)
         self._closed = False
 
     def resolve(self) -> Storage:

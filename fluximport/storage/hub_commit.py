@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from fluximport.errors import CheckpointError
-from fluximport.storage.folder import Unavailable
+from fluximport.storage.folder import PresumedAbsent, Unavailable
 from fluximport.storage.messages import about
 from fluximport.storage.remote import retrying
 from fluximport.storage.retries import status_of
@@ -22,10 +21,6 @@ from fluximport.storage.retries import status_of
 Result = TypeVar("Result")
 
 _COMMIT_HEADER = "X-Repo-Commit"
-
-
-class _NotCached(Unavailable, FileNotFoundError):
-    """In offline mode, a file that is not cached also counts as missing, as it does for the Hub's client."""
 
 
 class HubCommit:
@@ -41,6 +36,7 @@ class HubCommit:
         self._commit = self._revision if re.fullmatch(r"[0-9a-f]{40}", self._revision) else None
         self._pinning = threading.Lock()
         self._outage: CheckpointError | None = None
+        self._has_used_cache_instead = False
 
     def look_up(self, path: str) -> Path | int:
         """The file if it is cached, or else its size."""
@@ -57,25 +53,29 @@ class HubCommit:
                 raise
             except Exception as error:
                 if not isinstance(error, errors.RevisionNotFoundError) and (cached := self._cached(path)):
+                    self._has_used_cache_instead = True
                     return cached
                 raise
 
         found = self._ask(f"{self.name}/{path}", look_up, lambda: self._cached(path))
-        is_cached = (self._cache() / "snapshots" / str(self._commit) / path).exists()
-        return self.download(path) if isinstance(found, int) and is_cached else found
+        if isinstance(found, int) and self._commit and isinstance(self._find_in_cache(path, self._commit), str):
+            return self.download(path)
+        return found
 
     def holds(self, path: str) -> bool:
-        """One request at most, since nothing depends on the answer."""
-        with suppress(Exception):
-            return bool(self._commit and self._cached(path)) or (self._outage is None and self._size(path) >= 0)
-        return False
+        """Whether the commit has a file. Once the cache stands in for the Hub, it is asked alone."""
+        if self._outage is not None or self._has_used_cache_instead:
+            return isinstance(self._find_in_cache(path, self._commit or self._revision), str)
+        try:
+            self.look_up(path)
+        except FileNotFoundError:
+            return False
+        return True
 
     def paths(self) -> list[str]:
         def cached() -> list[str] | None:
-            # `snapshot_download` would refuse a snapshot that lacks any file of the repository.
-            if (commit := self._commit or self._recorded_commit()) is None:
+            if (snapshot := self._snapshot(self._commit or self._revision)) is None:
                 return None
-            snapshot = self._cache() / "snapshots" / commit
             return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()] or None
 
         def listed() -> list[str]:
@@ -117,6 +117,19 @@ class HubCommit:
 
     def fetch(self, path: str, start: int, stop: int, size: int) -> bytes | None:
         """Some bytes of a file. None where the download, which has its own retries, should serve instead."""
+
+        def attempt() -> bytes | None:
+            try:
+                return self._fetch_once(path, start, stop, size)
+            except Exception as error:
+                # A download would meet the same limit on requests, so this one is waited out.
+                if status_of(error) == 429:
+                    raise
+                return None
+
+        return retrying(f"{self.name}/{path}", attempt)
+
+    def _fetch_once(self, path: str, start: int, stop: int, size: int) -> bytes | None:
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         options: dict[str, Any] = {
             "headers": headers,
@@ -124,14 +137,15 @@ class HubCommit:
             "timeout": hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
         }
         revision = self._revision
-        with suppress(Exception), hub.get_session().stream("GET", self._url(path, revision), **options) as response:
+        with hub.get_session().stream("GET", self._url(path, revision), **options) as response:
             commits = [each.headers.get(_COMMIT_HEADER) for each in (*response.history, response)]
             if self._has_moved(revision, next(filter(None, commits), None)):
-                return self.fetch(path, start, stop, size)
-            if response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}":
-                data: bytes = response.read()
-                return data if response.status_code == 206 and len(data) == stop - start else None
-        return None
+                return self._fetch_once(path, start, stop, size)
+            hf_raise_for_status(response)
+            if response.headers.get("Content-Range") != f"bytes {start}-{stop - 1}/{size}":
+                return None
+            data: bytes = response.read()
+            return data if response.status_code == 206 and len(data) == stop - start else None
 
     def _url(self, path: str, revision: str) -> str:
         return hub.hf_hub_url(**self._address, filename=path, revision=revision)
@@ -158,19 +172,27 @@ class HubCommit:
             self._revision = self._commit
             return True
 
-    def _cache(self) -> Path:
-        return Path(hub.constants.HF_HUB_CACHE, repo_folder_name(**self._address))
+    def _snapshot(self, revision: str) -> Path | None:
+        """The cache's folder for a revision, however few files it has. It is named after the commit."""
+        try:
+            folder = hub.snapshot_download(**self._address, revision=revision, local_files_only=True, allow_patterns=[])
+        except errors.LocalEntryNotFoundError:
+            return None
+        return Path(str(folder))
 
     def _recorded_commit(self) -> str | None:
         """What the revision stood for when the cache last heard of it."""
-        with suppress(OSError, ValueError):
-            return (self._cache() / "refs" / self._revision).read_text().strip()
-        return None
+        snapshot = self._snapshot(self._revision)
+        return None if snapshot is None else snapshot.name
+
+    def _find_in_cache(self, path: str, revision: str) -> object:
+        """The file's path as text; None if the cache has not heard of it; anything else if it is known to be absent."""
+        return hub.try_to_load_from_cache(**self._address, filename=path, revision=revision)
 
     def _cached(self, path: str) -> Path | None:
         """The file in the cache, if it is there. Raises if the cache records that the commit has no such file."""
         commit = self._commit or self._recorded_commit()
-        if not commit or (found := hub.try_to_load_from_cache(**self._address, filename=path, revision=commit)) is None:
+        if not commit or (found := self._find_in_cache(path, commit)) is None:
             return None
         self._has_moved(self._revision, commit)
         if not isinstance(found, str):
@@ -192,7 +214,7 @@ class HubCommit:
 
         try:
             return retrying(name, attempt)
-        except _NotCached:
+        except PresumedAbsent:
             raise
         except FileNotFoundError:
             cause = "Not found on the Hub or in its cache (a private repository needs `hf auth login`)"
@@ -209,7 +231,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         if hub.constants.HF_HUB_OFFLINE and type(error) is not errors.EntryNotFoundError:
-            raise _NotCached(about(name, "it is not in the Hub's cache, and HF_HUB_OFFLINE is set")) from error
+            raise PresumedAbsent(about(name, "it is not in the Hub's cache, and HF_HUB_OFFLINE is set")) from error
         if status_of(error) == 404:
             raise FileNotFoundError from error
         if isinstance(error, errors.GatedRepoError | errors.HFValidationError):

@@ -158,6 +158,14 @@ class LocalFolder(Folder):
         self._opened.append(weakref.ref(file))
         return file
 
+    def holds(self, member: str) -> bool:
+        try:
+            return stat.S_ISREG((self._path / member).stat().st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise CheckpointError(about(self.name, f"cannot look for {member} ({error.strerror})")) from error
+
     def members(self) -> list[str]:
         try:
             return [path.name for path in self._path.iterdir() if path.is_file()]

@@ -1,14 +1,16 @@
 """Files behind an fsspec URL, read by range with bounded retries."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import fsspec
 
 from fluximport.errors import CheckpointError
+from fluximport.storage.folder import PresumedAbsent
 from fluximport.storage.messages import about, closed_error
-from fluximport.storage.retries import with_retries
+from fluximport.storage.retries import status_of, with_retries
 from fluximport.tensors import MemoryStorage, Storage
 
 Result = TypeVar("Result")
@@ -49,6 +51,17 @@ def filesystem(url: str, name: str, **options: Any) -> tuple[Any, str]:
 
 def retrying(name: str, request: Callable[[], Result]) -> Result:
     return with_retries(name, request, ATTEMPTS, FIRST_WAIT_SECONDS)
+
+
+@contextmanager
+def forbidden_as_absent() -> Iterator[None]:
+    """S3, and a cache in front of it, answer 403 for an absent file unless the reader may list the bucket."""
+    try:
+        yield
+    except CheckpointError as error:
+        if status_of(error) == 403:
+            raise PresumedAbsent(*error.args) from error.__cause__
+        raise
 
 
 class RemoteFile(Storage):

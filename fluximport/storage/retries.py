@@ -104,8 +104,14 @@ def _answer(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
 
 
 def _retry_after(error: BaseException) -> float:
-    """The seconds that the server asks a client to wait, as a number or as a date."""
-    value = _answer(error)[1].get("retry-after", "").strip()
+    """The seconds that the server asks a client to wait: in `Retry-After`, or else in `RateLimit` as the Hub does."""
+    status, headers = _answer(error)
+    value = headers.get("retry-after", "").strip()
+    if not value and status == 429:
+        # Each quota is written as `"name";r=0;t=55`: what remains of it, and the seconds until it is renewed.
+        quotas = [dict(re.findall(r"\b([rt])=([0-9]+)", quota)) for quota in headers.get("ratelimit", "").split(",")]
+        spent = [quota for quota in quotas if quota.get("r") == "0"] or quotas
+        return max(float(quota.get("t", 0)) for quota in spent)
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)
     date = parsedate_tz(value)

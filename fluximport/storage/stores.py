@@ -10,7 +10,7 @@ from fsspec.asyn import sync
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.messages import about, changed_error
-from fluximport.storage.remote import PIECE_BYTES, RemoteFile, Write, filesystem, retrying
+from fluximport.storage.remote import PIECE_BYTES, RemoteFile, Write, filesystem, forbidden_as_absent, retrying
 from fluximport.storage.retries import status_of
 from fluximport.tensors import Storage
 
@@ -25,7 +25,8 @@ def locate_in_store(url: str, name: str, options: dict[str, Any]) -> tuple[Stora
         # botocore's default of 10 connections would hold back the readers.
         config = {"max_pool_connections": 2 * RemoteFile.readers} | system.config_kwargs
         system, _ = filesystem(url, name, **options | {"config_kwargs": config})
-    if (file := _open(system, path, name)) is None:
+    # A slash says that it is a folder. Asking the store would need the permission to list it.
+    if url.endswith("/") or (file := _open(system, path, name)) is None:
         return None, StoreFolder(system, path, name)
     return file, StoreFolder(system, posixpath.dirname(path), name.rpartition("/")[0])
 
@@ -41,7 +42,9 @@ class StoreFolder(Folder):
     def open(self, member: str) -> Storage:
         name = f"{self.name}/{member}"
         path = posixpath.join(self._path, member)
-        if (file := _open(self._system, path, name, is_file_wanted=True)) is None:
+        with forbidden_as_absent():
+            file = _open(self._system, path, name, is_file_wanted=True)
+        if file is None:
             raise FileNotFoundError(errno.ENOENT, "It is a folder", name)
         return file
 

@@ -3,20 +3,17 @@
 from fluximport.tensors.alike import Alike, group_alike
 from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import is_floating, widened
-from fluximport.tensors.checksums import Checksum
 from fluximport.tensors.computed import computed, constant, elementwise, regionwise, unreadable
 from fluximport.tensors.copier import Copier
 from fluximport.tensors.costs import needs_whole_inputs, reading_cost, request_cost
-from fluximport.tensors.lazy import LazyTensor
+from fluximport.tensors.lazy import LazyTensor, read_all
 from fluximport.tensors.regions import Region
 from fluximport.tensors.storage import ComputedStorage, FilePlace, FileStorage, MemoryStorage, Storage
-from fluximport.tensors.tables import look_up
 from fluximport.tensors.views import Strided, concatenate, from_array, stack
 from fluximport.tensors.workers import Pending, map_on_threads
 
 __all__ = [
     "Alike",
-    "Checksum",
     "ComputedStorage",
     "Copier",
     "FilePlace",
@@ -35,9 +32,9 @@ __all__ = [
     "from_array",
     "group_alike",
     "is_floating",
-    "look_up",
     "map_on_threads",
     "needs_whole_inputs",
+    "read_all",
     "reading_cost",
     "regionwise",
     "request_cost",

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fluximport.errors import CheckpointError
 from fluximport.tensors import shapes
+from fluximport.tensors.buffers import aligned_empty
 from fluximport.tensors.casts import is_lossless
 from fluximport.tensors.copier import Copier
 from fluximport.tensors.copies import Copy
@@ -133,6 +134,21 @@ class LazyTensor(ABC):
 
     def __repr__(self) -> str:
         return f"LazyTensor({self.dtype.name}{format_shape(self.shape)})"
+
+
+def read_all(tensors: Mapping[str, LazyTensor]) -> dict[str, NDArray[Any]]:
+    """Read on one pool of threads, so that small tensors, and requests to a server, overlap."""
+    for tensor in tensors.values():
+        if tensor.problem is not None:
+            raise CheckpointError(tensor.problem)
+    arrays = {name: aligned_empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    with Copier(tensors.values()) as copier:
+        reads = copier.group()
+        for name, tensor in tensors.items():
+            copier.add(tensor.copies(arrays[name]), reads)
+            copier.release(tensor)
+        reads.wait()
+    return arrays
 
 
 def _is_basic_index(part: object) -> bool:

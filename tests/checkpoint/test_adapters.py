@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -168,12 +169,18 @@ def test_a_tied_model_with_added_tokens_gives_the_outputs_of_peft(options, tmp_p
     "options", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str
 )
 @pytest.mark.parametrize("task", ["CAUSAL_LM", None])
-def test_changing_only_the_embedding_of_a_tied_model_warns(options, task, tmp_path):
+def test_changing_only_the_embedding_of_a_tied_model_needs_a_head_of_its_own(options, task, tmp_path):
     model = llama(tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "base")
-    trained(model, tmp_path, task_type=task, **options)
-    with pytest.warns(UserWarning, match="not the output layer that is tied to it"):
-        fx.open_checkpoint(tmp_path / "base", adapter=tmp_path).close()
+    model = trained(model, tmp_path, task_type=task, **options)
+    with pytest.raises(fx.CheckpointError, match="not the output layer that is tied to it") as raised:
+        fx.open_checkpoint(tmp_path / "base", adapter=tmp_path)
+    with fx.open_checkpoint(tmp_path / "base") as base:
+        advised = eval(re.search(r"\{.*\}", str(raised.value))[0], {"base": base})
+        state = {name: torch.tensor(array) for name, array in fx.read_state_dict(advised, adapter=tmp_path).items()}
+    rebuilt, tokens = llama(tie_word_embeddings=False), torch.arange(8)[None]
+    rebuilt.load_state_dict(state)
+    torch.testing.assert_close(rebuilt(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_a_weight_that_shares_its_bytes_with_an_adapted_one_stays_as_it_was(tmp_path):
@@ -232,12 +239,12 @@ def test_an_open_checkpoint_takes_an_adapter_and_keeps_it():
         np.testing.assert_array_equal(plain["weight"], base)
 
 
-def test_one_remote_folder_with_both_warns_unless_the_adapter_is_given(server):
+def test_one_remote_folder_with_both_is_refused_unless_the_adapter_is_given(server):
     for file in ("base/model.safetensors", "adapter_model.safetensors", "adapter_config.json"):
         server.files[f"/m/{file.removeprefix('base/')}"] = (LORA / "plain" / file).read_bytes()
     url = f"{server.url}/m"
     assert_close(fx.read_state_dict(url, adapter=url, dequantize="float32"), expected(LORA / "plain"))
-    with pytest.warns(UserWarning, match="adapter="):
+    with pytest.raises(fx.CheckpointError, match="adapter="):
         fx.open_checkpoint(url).close()
     assert_close(fx.read_state_dict(url, adapter=False), fx.read_state_dict(LORA / "plain/base"))
 

@@ -7,7 +7,6 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
-from fluximport.formats.folders import open_source, warn_of_adapter
 from fluximport.storage.local import LocalFolder
 from tests.formats.builders import assert_same
 
@@ -136,12 +135,76 @@ def test_local_shards_come_from_one_save(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("adapter", ["adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_beside_a_model_is_remarked_on(tmp_path, adapter):
+def test_an_adapter_beside_a_model_needs_a_choice(tmp_path, adapter):
     safetensors.torch.save_file({"lora": torch.ones(1)}, tmp_path / adapter)
-    warn_of_adapter(*open_source(tmp_path)[::-1])
-    write_shards(tmp_path)
-    with pytest.warns(UserWarning, match="both a model and an adapter.*adapter="):
-        warn_of_adapter(*open_source(tmp_path)[::-1])
+    assert list(fx.read_state_dict(tmp_path)) == ["lora"]
+    state = write_shards(tmp_path)
+    with pytest.raises(fx.CheckpointError, match=r"both a model and an adapter.*adapter=False"):
+        fx.open_checkpoint(tmp_path)
+    assert_same(fx.read_state_dict(tmp_path, adapter=False), state)
+    assert_same(fx.read_state_dict(tmp_path / "model.safetensors.index.json"), state)
+
+
+@pytest.mark.parametrize("base", SAVERS)
+def test_a_single_file_beside_shards(tmp_path, base):
+    shards, single = write_shards(tmp_path, base=base), {"w0": torch.zeros(2, 3)}
+    SAVERS[base](single, tmp_path / base)
+    index = tmp_path / f"{base}.index.json"
+    with pytest.raises(fx.CheckpointError, match=f"two models: {base}, and the shards"):
+        fx.open_checkpoint(tmp_path)
+    assert_same(fx.read_state_dict(index), shards)
+    # transformers deletes the shards of an earlier save, and leaves their index.
+    for shard in tmp_path.glob("*-of-*"):
+        shard.unlink()
+    assert_same(fx.read_state_dict(tmp_path), single)
+
+
+def test_an_index_that_lists_the_single_file_or_is_being_switched(tmp_path):
+    first, second = {"a": torch.ones(2)}, {"b": torch.zeros(2)}
+    safetensors.torch.save_file(first, tmp_path / "model.safetensors")
+    safetensors.torch.save_file(second, tmp_path / "extra.safetensors")
+    for index, wanted in [
+        ({"weight_map": {"a": "model.safetensors"}}, first),
+        ({"weight_map": {"a": "model.safetensors", "b": "extra.safetensors"}}, first | second),
+        ({"weight_map": {"b": "extra.safetensors"}, "metadata": {"switching": True}}, first),
+    ]:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert_same(fx.read_state_dict(tmp_path), wanted)
+
+
+def test_a_dangling_link_is_an_absent_file(tmp_path):
+    state = write_shards(tmp_path)
+    for name in ("model.safetensors", "adapter_model.bin", "pytorch_model.bin"):
+        (tmp_path / name).symlink_to("nowhere")
+    assert_same(fx.read_state_dict(tmp_path), state)
+
+
+def test_a_stale_index_names_the_shards_that_are_there(tmp_path):
+    write_shards(tmp_path, 3)
+    stale = (index := tmp_path / "model.safetensors.index.json").read_text()
+    for shard in tmp_path.glob("*-of-*"):
+        shard.unlink()
+    state = write_shards(tmp_path, 2)
+    index.write_text(stale)
+    with pytest.raises(fx.CheckpointError, match=r"00003\.safetensors is missing.*00001-of-00002.*delete the index"):
+        fx.open_checkpoint(tmp_path)
+    index.unlink()
+    assert_same(fx.read_state_dict(tmp_path), state)
+
+
+@pytest.mark.parametrize("names", [("model.safetensors", "pytorch_model.bin"), ("best.safetensors", "last.pt")])
+def test_two_formats_must_hold_the_same_model(tmp_path, names):
+    state = {"body": torch.randn(9, 200), "head": torch.randn(3), "step": torch.tensor(1)}
+    safetensors.torch.save_file(state, tmp_path / names[0])
+    for same in (state, {"state_dict": state | {"body": state["body"].bfloat16(), "buffer": torch.ones(1)}}):
+        torch.save(same, tmp_path / names[1])
+        assert_same(dict(sorted(fx.read_state_dict(tmp_path).items())), state)
+    for head in (state["head"] * 1.0001, torch.ones(4)):
+        torch.save(state | {"head": head}, tmp_path / names[1])
+        with pytest.raises(fx.CheckpointError, match=f"two models: {names[0]} and {names[1]} differ in head"):
+            fx.open_checkpoint(tmp_path)
+    (tmp_path / names[1]).write_text("version https://git-lfs.github.com/spec/v1")
+    assert len(fx.read_state_dict(tmp_path)) == 3
 
 
 def test_a_variant_that_transformers_wrote(tmp_path):

@@ -11,7 +11,8 @@ import torch.distributed.checkpoint as dcp
 
 import fluximport as fx
 from fluximport.cli.main import main
-from fluximport.tensors import Checksum, copier
+from fluximport.tensors import copier
+from fluximport.tensors.checksums import Checksum
 from fluximport.tensors.native import kernel
 from tests.formats.builders import members_of, quietly, saved, zipped
 from tests.support import counting_reads

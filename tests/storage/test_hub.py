@@ -1,6 +1,7 @@
 """`hf://` against a stand-in for the Hub on loopback, through the real client."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from huggingface_hub import constants, hf_api
 
 import fluximport as fx
-from fluximport.storage import hub, remote
+from fluximport.storage import hub, remote, retries
 from tests.formats.builders import assert_same, saved
 from tests.storage.test_remote_files import negated, sharded
 
@@ -185,3 +186,24 @@ def test_a_small_file_is_downloaded_on_opening(server, tmp_path):
     push(server, FIRST, {"model.safetensors": safetensors.torch.save({"w": torch.ones(2)})})
     fx.open_checkpoint("hf://org/repo", storage_options={"ignored": True}).close()
     assert (tmp_path / f"models--org--repo/snapshots/{FIRST}/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("moment", [1, 2, 3])
+def test_the_wait_in_the_rate_limit_header_is_kept(server, state, monkeypatch, moment):
+    waits = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append))
+    push(server, FIRST, {"model.safetensors": safetensors.torch.save(state)})
+    limited = (429, {"RateLimit": '"api";r=9;t=200, "resolvers";r=0;t=41'})
+    server.fault = lambda number: limited if number == moment else None
+    fx.open_checkpoint("hf://org/repo/model.safetensors").close()
+    assert waits == [41]
+    assert server.sent < 1000
+
+
+@pytest.mark.parametrize("other", ["an adapter", "two models"])
+def test_a_repository_that_holds_more_than_one_model(server, state, other):
+    data = safetensors.torch.save(state)
+    others = {"adapter_model.safetensors": data} if other == "an adapter" else sharded(state)
+    push(server, FIRST, {"model.safetensors": data} | others)
+    with pytest.raises(fx.CheckpointError, match=other):
+        fx.open_checkpoint("hf://org/repo")

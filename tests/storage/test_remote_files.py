@@ -252,3 +252,31 @@ def test_a_login_goes_to_the_server_with_every_request(server, state, monkeypatc
     server.files |= {f"/m/{name}": data for name, data in sharded(state).items()}
     assert_same(fx.read_state_dict(f"{server.url}/m", storage_options={"headers": {"Authorization": "mine"}}), state)
     assert logins == {"mine"}
+
+
+def test_a_folder_on_a_server_that_answers_403_for_absent_files(server, state, monkeypatch):
+    answer = server.RequestHandlerClass.answer
+    monkeypatch.setattr(
+        server.RequestHandlerClass,
+        "answer",
+        lambda self, status, *rest: answer(self, 403 if status == 404 else status, *rest),
+    )
+    with pytest.raises(fx.CheckpointError, match=r"403.*Authorization"):
+        fx.open_checkpoint(f"{server.url}/m/")
+    server.files |= {f"/m/{name}": data for name, data in sharded(state).items()}
+    assert_same(fx.read_state_dict(f"{server.url}/m/", dequantize=True), state)
+    del server.files["/m/b 1.safetensors"]
+    with pytest.raises(fx.CheckpointError, match=r"b 1\.safetensors.*403"):
+        fx.open_checkpoint(f"{server.url}/m/")
+
+
+def test_a_failed_look_for_an_adapter_is_not_taken_for_its_absence(server, state, monkeypatch):
+    answer = server.RequestHandlerClass.answer
+    monkeypatch.setattr(
+        server.RequestHandlerClass,
+        "answer",
+        lambda self, status, *rest: answer(self, 500 if "adapter" in self.path else status, *rest),
+    )
+    server.files["/m/model.safetensors"] = safetensors.torch.save(state)
+    with pytest.raises(fx.CheckpointError, match=r"adapter_model.*500"):
+        fx.open_checkpoint(f"{server.url}/m/")

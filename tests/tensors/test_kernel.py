@@ -14,8 +14,9 @@ import pytest
 from fluximport import CheckpointError, RuleError
 from fluximport.formats.streams import Window
 from fluximport.storage.local import LocalFile
-from fluximport.tensors import Copier, Strided, copier, file_batches, from_array, look_up
+from fluximport.tensors import Copier, Strided, copier, file_batches, from_array
 from fluximport.tensors.native import build, kernel
+from fluximport.tensors.tables import look_up
 from tests.tensors.test_views import stored
 
 FLOATS = [np.dtype(dtype) for dtype in (np.float32, ml_dtypes.bfloat16, np.float16)]

@@ -10,7 +10,7 @@ import numpy as np
 from fluximport.checkpoint.adapters.adapter import Adapter, Replacement
 from fluximport.checkpoint.adapters.bases import find_bases
 from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
-from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer
+from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer, is_side_table
 from fluximport.checkpoint.adapters.merged import Factors, factors_of, recast
 from fluximport.checkpoint.adapters.orientation import oriented
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, read_peft
@@ -22,6 +22,9 @@ from fluximport.checkpoint.source import Opened
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import format_shape, listing
+
+ModelConfig = Callable[[], Mapping[str, Any]]
+"""Gives the base's `config.json`, which is read only if it is needed."""
 
 _OTHER_MODEL = (
     "Is it an adapter of this model? If transformers renames or ties these layers on loading, pass the loaded "
@@ -54,7 +57,7 @@ def adapted(
     adapter: Adapter,
     dtype: np.dtype[Any] | None,
     selected: Collection[str],
-    may_tie: Callable[[], bool],
+    config: ModelConfig,
 ) -> tuple[list[Entry], dict[str, Factors]]:
     """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
     base = by_name(entries)
@@ -71,7 +74,7 @@ def adapted(
         else:
             changes[name] = Entry(name, name, replacement.tensor)
         # PyTorch loads it into the base's own tensor, and so into every name that shares that.
-        for twin in () if replacement.is_saved_module else _tied_to(name, base, may_tie):
+        for twin in () if replacement.is_saved_module else _tied_to(name, base, config):
             tensor = _replacement(replacement, twin.tensor, dtype, twin.name)
             changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
     factors = {}
@@ -82,7 +85,9 @@ def adapted(
             raise Refusal(f"{update.label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
         factors[entry.original] = factors_of(entry.tensor, update, dtype or entry.tensor.dtype, name)
         changes[name] = entry._replace(tensor=factors[entry.original].merged, kept=None)
-    return replaced(entries, changes), factors
+    result = replaced(entries, changes)
+    _refuse_lost_head(adapter, {key: name for key, name in names.items() if name in selected}, result, config)
+    return result, factors
 
 
 def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -> dict[str, str]:
@@ -113,23 +118,40 @@ def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -
     return names
 
 
-def _tied_to(name: str, base: Mapping[str, Entry], may_tie: Callable[[], bool]) -> list[Entry]:
+def _tied_to(name: str, base: Mapping[str, Entry], config: ModelConfig) -> list[Entry]:
     if name not in base:
         # A file leaves out an output layer only where that is its one embedding.
         embeddings = [entry for entry in base.values() if is_embedding(entry.name)]
-        return embeddings if len(embeddings) == 1 and may_tie() else []
+        return embeddings if len(embeddings) == 1 and _may_tie(config) else []
     identity = base[name].tensor.identity
     return [entry for entry in base.values() if entry.tensor.identity == identity] if base[name].tensor.ndim > 1 else []
 
 
-def unties_head(adapter: Adapter, entries: list[Entry], config: Callable[[], Mapping[str, Any]]) -> bool:
-    """Whether the adapter changes an embedding that also serves as the output layer, which PEFT leaves as it was."""
-    has_embedding = any(update.is_embedding for update in adapter.updates.values())
-    has_embedding |= any(part.is_saved_module and is_embedding(key) for key, part in adapter.replacements.items())
-    has_head = any(is_output_layer(entry.name) for entry in entries)
-    if has_head or not has_embedding:
-        return False
-    return adapter.is_language_model or bool(re.search("LM|Generation", str(config().get("architectures"))))
+def _may_tie(config: ModelConfig) -> bool:
+    return bool(config().get("tie_word_embeddings", True))
+
+
+def _refuse_lost_head(adapter: Adapter, names: Mapping[str, str], entries: list[Entry], config: ModelConfig) -> None:
+    """Refuse to change an embedding that also serves as the output layer, which PEFT leaves as it was.
+
+    The base's file holds one table for the two, and the adapted model needs two. `names` has only the tensors
+    that are selected.
+    """
+    # A model's other tables, such as that of positions, are no output layer.
+    changed = [key for key, update in adapter.updates.items() if update.is_embedding and not is_side_table(key)]
+    changed += [key for key, part in adapter.replacements.items() if part.is_saved_module and is_embedding(key)]
+    changed = [key for key in changed if key in names]
+    if not changed or any(is_output_layer(entry.name) for entry in entries):
+        return
+    has_head = adapter.is_language_model or re.search("LM|Generation", str(config().get("architectures")))
+    is_said_to_tie = config().get("tie_word_embeddings") is True and not config().get("architectures")
+    if (has_head or is_said_to_tie) and _may_tie(config):
+        raise Refusal(
+            "it changes the embedding, but not the output layer that is tied to it, so the model needs an output "
+            "layer of its own. Open the base without the adapter, and pass "
+            f"{{**base, 'lm_head.weight': base[{names[changed[0]]!r}]}} as the source. If your model has no output "
+            "layer, do the same and add fx.skip('lm_head')."
+        )
 
 
 def _replacement(replacement: Replacement, base: LazyTensor, dtype: np.dtype[Any] | None, name: str) -> LazyTensor:

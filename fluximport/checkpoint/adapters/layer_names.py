@@ -10,3 +10,9 @@ def is_embedding(name: str) -> bool:
 
 def is_output_layer(name: str) -> bool:
     return name.split(".")[-2:] in ([module, "weight"] for module in _OUTPUT_LAYERS)
+
+
+def is_side_table(name: str) -> bool:
+    """Whether an embedding is one of positions or of token types, and not of the vocabulary."""
+    module = name.removesuffix(".weight").rpartition(".")[2]
+    return module == "wpe" or "position" in module or "token_type" in module

@@ -1,11 +1,15 @@
 """Quantized weights as a rule needs them, to keep their codes."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from __future__ import annotations
 
-from fluximport.checkpoint.quantized.config import QuantizationConfig
-from fluximport.checkpoint.quantized.weight import Codes
-from fluximport.tensors import LazyTensor
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+# Every import by rules loads this module, and only a quantized checkpoint needs the schemes.
+if TYPE_CHECKING:
+    from fluximport.checkpoint.quantized.config import QuantizationConfig
+    from fluximport.checkpoint.quantized.weight import Codes
+    from fluximport.tensors import LazyTensor
 
 
 class KeptWeight(NamedTuple):

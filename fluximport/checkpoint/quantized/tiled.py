@@ -12,7 +12,8 @@ from fluximport.checkpoint.quantized.packed import Packed, tiles_under
 from fluximport.errors import CheckpointError
 from fluximport.formats.dtypes import BYTE
 from fluximport.storage.messages import about
-from fluximport.tensors import LazyTensor, Region, look_up, regionwise
+from fluximport.tensors import LazyTensor, Region, regionwise
+from fluximport.tensors.tables import look_up
 
 Array = NDArray[Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.formats import dtypes
-from fluximport.formats.reading import Reading, Refusal, checked_shape
+from fluximport.formats import dtypes, limits
+from fluximport.formats.reading import RankShard, Reading, Refusal, checked_shape, checked_sizes
 from fluximport.formats.torch.pickles import quantized, sparse, views
 from fluximport.formats.torch.pickles.arrays import rebuild_array
 from fluximport.formats.torch.pickles.nodes import (
@@ -27,6 +27,10 @@ _DEVICE_COPIES = (
     "_rebuild_device_tensor_from_cpu_tensor",
     "_rebuild_device_tensor_from_numpy",
     "_rebuild_xla_tensor",
+)
+_UNJOINABLE = (
+    "it is a DTensor, and the file holds one rank's shard of it, as a partial sum or in strides. "
+    "Save full_tensor(), or use torch.distributed.checkpoint."
 )
 
 
@@ -180,17 +184,34 @@ class Rebuilder:
         if cls.name != "DTensor":
             return views.absent(shape, dtype, f"it is a {cls}, whose values only that class's code can work out")
         local = self.rebuild(attribute(state, "_local_tensor"))
-        match attribute(state, "_spec"):
-            case Call(state=spec) if isinstance(local, LazyTensor) and local.shape == checked_shape(shape):
-                placements = attribute(spec, "placements")
-                if type(placements) is tuple and len(placements) < 64 and all(map(_is_final, placements)):
-                    return local
-        return views.absent(
-            shape,
-            dtype,
-            "it is a DTensor, and the file holds one rank's shard of it. "
-            "Save full_tensor(), or use torch.distributed.checkpoint.",
+        spec = attribute(state, "_spec")
+        placements = attribute(spec.state, "placements") if isinstance(spec, Call) else None
+        cause = (
+            "it is a DTensor, and the file holds one rank's shard of it. Save full_tensor(), use "
+            "torch.distributed.checkpoint, or name each rank's file as in model_world_size_8_rank_0.pt."
         )
+        if not isinstance(local, LazyTensor) or type(placements) is not tuple or len(placements) > limits.RANK:
+            return views.absent(shape, dtype, cause)
+        if not all(map(_is_final, placements)):
+            return views.absent(shape, dtype, _UNJOINABLE)
+        tensor = local if local.shape == checked_shape(shape) else views.absent(shape, dtype, cause)
+        if shard := _rank_shard(local, attribute(spec.state, "mesh"), placements):
+            self._reading.rank_shards[tensor.identity] = shard
+        return tensor
+
+
+def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[Call, ...]) -> RankShard | None:
+    """Where a DTensor's local tensor belongs. None if it is not cut, or if the pickle does not say plainly."""
+    cut_axes = []
+    for placement in placements:
+        axis = attribute(placement.state, "dim") if placement.function.name == "Shard" else None
+        if placement.function.name == "Shard" and (type(axis) is not int or axis in cut_axes):
+            return None
+        cut_axes.append(axis)
+    coordinates = attribute(mesh.state, "_coordinate_on_dim") if isinstance(mesh, Call) else None
+    if not isinstance(coordinates, list | tuple) or len(coordinates) != len(cut_axes) or set(cut_axes) <= {None}:
+        return None
+    return RankShard(local, checked_sizes(coordinates, "a rank's place in its mesh"), tuple(cut_axes))
 
 
 def _is_final(placement: Any) -> bool:
