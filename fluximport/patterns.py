@@ -6,7 +6,8 @@ from functools import cached_property
 
 from fluximport.errors import RuleError
 
-_WILDCARD = re.compile(r"(\*|\{\w+\})")
+_EVERY_NTH = re.compile(r"\{([1-9]\d*)\*(\w+)(?:\+(\d+))?\}")
+_WILDCARD = re.compile(r"(\*|\{\w+\}|\{[1-9]\d*\*\w+(?:\+\d+)?\})")
 _ANY_SEGMENTS = re.compile(r"\*\*|\{(\w+)\*\*\}")
 _FIELD = re.compile(r"\{(\w+)(?:\*\*)?\}")
 _FIELD_OR_SUM = re.compile(r"\{(?:(\d+) ?\* ?)?(\w+)(?:\*\*| ?([+-]) ?(\d+))?\}")
@@ -61,7 +62,10 @@ def for_every_block(name: str) -> str:
 
 
 class Pattern:
-    """`*` and `{name}` match within a segment; `**` and `{name**}` match zero or more segments."""
+    """`*` and `{name}` match within a segment; `**` and `{name**}` match zero or more segments.
+
+    `{2*i+1}` matches the numbers 1, 3, 5 and so on, and captures 0, 1, 2 as `i`.
+    """
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
@@ -69,6 +73,8 @@ class Pattern:
         self.text = text
         self.is_literal = is_plain(text)
         self.captures: list[str] = []
+        self._cycles: dict[str, tuple[int, int]] = {}
+        """For each capture such as `{2*i+1}`, its step and its start."""
         # Names are matched with a dot before every segment, which lets `**` match none.
         self._expression = "" if self.is_literal else "".join(map(self._translate, text.split(".")))
 
@@ -84,7 +90,7 @@ class Pattern:
         if self.is_literal:
             return {} if name == self.text else None
         found = self._whole.fullmatch(f".{name}" if name else "")
-        return None if found is None else _captured(found)
+        return None if found is None else self._counted(_captured(found))
 
     def match_start(self, name: str) -> tuple[Captures, str] | None:
         """Match the leading segments of `name`, as few as possible, and give the rest too."""
@@ -93,7 +99,8 @@ class Pattern:
                 return {}, name
             return ({}, name[len(self.text) + 1 :]) if f"{name}.".startswith(f"{self.text}.") else None
         found = self._leading.match(f".{name}" if name else "")
-        return None if found is None else (_captured(found), name[found.end() :])
+        captures = None if found is None else self._counted(_captured(found))
+        return None if found is None or captures is None else (captures, name[found.end() :])
 
     def select(self, names: Collection[str]) -> list[tuple[str, Captures]]:
         if self.is_literal:
@@ -109,10 +116,27 @@ class Pattern:
                 f"cannot read the pattern {self.text!r}: between dots stands a name with any `*` or `{{i}}` "
                 "in it, or else `**` or `{path**}` alone"
             )
-        return r"\." + "".join(
-            re.escape(part) if at % 2 == 0 else "[^.]*" if part == "*" else self._capture(part[1:-1], "[^.]+")
-            for at, part in enumerate(parts)
-        )
+        return r"\." + "".join(self._wildcard(part) if at % 2 else re.escape(part) for at, part in enumerate(parts))
+
+    def _wildcard(self, text: str) -> str:
+        if text == "*":
+            return "[^.]*"
+        cycle = _EVERY_NTH.fullmatch(text)
+        name = cycle[2] if cycle else text[1:-1]
+        if name in self._cycles or (cycle and name in self.captures):
+            raise RuleError(f"cannot read the pattern {self.text!r}: a capture in a sum may stand only once")
+        if cycle:
+            self._cycles[name] = int(cycle[1]), int(cycle[3] or 0)
+        return self._capture(name, "[0-9]{1,19}" if cycle else "[^.]+")
+
+    def _counted(self, captures: Captures) -> Captures | None:
+        """The captures with each sum solved, or None if a number is not in its cycle."""
+        for name, (step, start) in self._cycles.items():
+            count, remainder = divmod(int(captures[name]) - start, step)
+            if remainder or count < 0:
+                return None
+            captures = {**captures, name: str(count)}
+        return captures
 
     def _capture(self, name: str | None, expression: str) -> str:
         if name is None:
