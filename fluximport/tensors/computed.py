@@ -80,7 +80,7 @@ def computed(
             raise RuleError(f"{name} has the shape {format_shape(result.shape)}, not {format_shape(expected)}")
         return result
 
-    storage = ComputedStorage(name, math.prod(expected) * precise.itemsize, produce, inputs=inputs)
+    storage = ComputedStorage(name, math.prod(expected) * precise.itemsize, produce, inputs=inputs, function=function)
     return window_on(storage, expected, precise, np.dtype(dtype))
 
 

@@ -129,12 +129,15 @@ class ComputedStorage(Storage):
         problem: str | None = None,
         *,
         inputs: Sequence[Any] = (),
+        function: Callable[..., Any] | None = None,
     ) -> None:
         self.name = name
         self.size = size
         self.problem = problem or next((tensor.problem for tensor in inputs if tensor.problem), None)
         self.inputs = inputs
         self._produce = produce
+        self.function = function or produce
+        """`produce` without its conversion to NumPy, for a reader that computes with another array library."""
 
     def resolve(self) -> Storage:
         return self.compute(lambda tensor: tensor.read())
