@@ -1,6 +1,7 @@
 """The reading options on `hf://`, against a stand-in for the Hub on loopback."""
 
 import numpy as np
+import pytest
 import torch
 from huggingface_hub import constants
 
@@ -27,6 +28,14 @@ def test_a_quantized_model_and_an_adapter_read_online_and_then_offline(server, m
         assert_close(fx.read_state_dict("hf://org/int4", dequantize="float32"), expected(QUANTIZED / "ct_int4"))
         merged = fx.read_state_dict("hf://org/base", adapter="hf://org/lora", dequantize="float32")
         assert_close(merged, expected(LORA / "plain"))
+
+
+@pytest.mark.parametrize("name", ["ct_int4", "bnb_nf4_double", "bnb_int8"])
+def test_opening_a_packed_model_downloads_no_weights(server, tmp_path, name):
+    publish(server, "packed", files_in(QUANTIZED / name))
+    with fx.open_checkpoint("hf://org/packed", dequantize="float32") as checkpoint:
+        assert not list(tmp_path.glob("*/snapshots/*/model.safetensors"))
+        assert_close(checkpoint, expected(QUANTIZED / name))
 
 
 def test_parts_in_a_subfolder(server):

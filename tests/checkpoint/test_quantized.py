@@ -330,3 +330,54 @@ def test_gptq_zero_points_of_every_value(bits, quantizer, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
     wanted = (codes - zeros.repeat(32, 0)) * scales.repeat(32, 0)
     assert_close(fx.read_state_dict(tmp_path, dequantize="float32"), {"fc.weight": wanted.T})
+
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [4, 4]}
+EXPONENTS = torch.tensor([[120, 127, 130], [125, 126, 129]], dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("config", "others"),
+    [
+        (BLOCKS | {"scale_fmt": "ue8m0"}, {"fc.weight_scale_inv": EXPONENTS}),
+        (BLOCKS | {"scale_fmt": "ue8m0"}, {"fc.scale": EXPONENTS.view(torch.float8_e8m0fnu)}),
+        (BLOCKS, {"fc.weight_scale": torch.tensor([0.3])}),
+        (None, {"fc.scale_weight": torch.tensor(0.3), "fc.scale_input": torch.ones(()), "scaled_fp8": torch.ones(0)}),
+        (None, {"fc.weight_scale": torch.arange(8.0)[:, None], "fc.comfy_quant": torch.ones(9, dtype=torch.uint8)}),
+    ],
+    ids=["bytes", "named scale", "one scale among blocks", "no config", "no config, by row"],
+)
+def test_fp8_variants_match_transformers(config, others, tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes = torch.randn(8, 12).to(torch.float8_e4m3fn)
+    plain = {"norm.scale": torch.rand(3), "norm.weight": torch.rand(3)}
+    safetensors.torch.save_file({"fc.weight": codes} | others | plain, tmp_path / "model.safetensors")
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    dense = Fp8Dequantize(None)._dequantize_one(codes, next(iter(others.values())), torch.float32)
+    assert_close(fx.read_state_dict(tmp_path, dequantize="float32"), {"fc.weight": dense} | plain)
+    with pytest.raises(fx.RuleError, match="dequantize="):
+        fx.import_torch_ckpt(tmp_path, [fx.linear("fc")], unused="ignore")
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ({"fc.weight_scale_inv": EXPONENTS}, "is uint8"),
+        ({"fc.scale": torch.ones(1), "fc.weight_scale": torch.ones(1)}, "no part of that scheme"),
+    ],
+)
+def test_fp8_scales_that_are_unclear_are_refused(others, message, tmp_path):
+    stored = {"fc.weight": torch.ones(8, 12).to(torch.float8_e4m3fn)} | others
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": BLOCKS}))
+    with pytest.raises(fx.CheckpointError, match=message):
+        fx.open_checkpoint(tmp_path, dequantize=True)
+
+
+def test_a_damaged_config_does_not_let_packed_weights_be_dropped(tmp_path):
+    folder = copied(QUANTIZED / "gptq_int4", tmp_path)
+    (folder / "config.json").write_text("{")
+    with pytest.raises(fx.RuleError, match="is quantized"):
+        fx.import_torch_ckpt(folder, [fx.param(f"{Q}.bias"), fx.param(f"{Q}.weight")], unused="ignore")

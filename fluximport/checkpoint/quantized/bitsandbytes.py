@@ -32,7 +32,7 @@ class Bitsandbytes:
         stored.allow("weight", "SCB", "weight_format")
         codes = stored.matrix("weight", ["int8"])
         largest = stored.tensor("SCB", SCALES, codes.shape[:1])
-        if "weight_format" in stored and stored.tensor("weight_format", ["uint8"], (), (1,)).read().any():
+        if "weight_format" in stored and stored.read_now(stored.tensor("weight_format", ["uint8"], (), (1,))).any():
             raise Refusal(f"{stored.names['weight_format']} names a layout for one kind of GPU, which is unsupported")
         scales = elementwise(lambda values: values.astype(np.float32) / 127, [largest], np.float32)
         return byte_weight(self.description, codes, (1, codes.shape[1]), scales)
@@ -63,7 +63,7 @@ def _row(tensor: LazyTensor) -> LazyTensor:
 
 def _state(stored: StoredWeight, role: str) -> Settings:
     text, name = stored.tensor(role, ["uint8"]), stored.names[role]
-    if text.size > _LONGEST_STATE or not isinstance(state := parse_json(text.read().tobytes(), name), dict):
+    if text.size > _LONGEST_STATE or not isinstance(state := parse_json(stored.read_now(text).tobytes(), name), dict):
         raise stored.contradiction(role, "a short JSON object")
     return Settings(state, f"in {name}, ")
 

@@ -125,7 +125,7 @@ class _Group:
     def _integers(self, stored: StoredWeight) -> QuantizedWeight:
         stored.allow("weight_packed", "weight_shape", "weight_scale", "weight_zero_point")
         words, per_word = stored.matrix("weight_packed", ["int32"], may_stack=True), 32 // self._bits
-        shape = tuple(stored.tensor("weight_shape", ["int64", "int32"], (words.ndim,)).read().tolist())
+        shape = tuple(stored.read_now(stored.tensor("weight_shape", ["int64", "int32"], (words.ndim,))).tolist())
         if words.shape != (*shape[:-1], count_tiles(shape[-1], per_word)):
             raise stored.contradiction(
                 "weight_packed", f"its weight_shape, {format_shape(shape)}, in {self._bits} bits"
@@ -176,6 +176,6 @@ class _Group:
         # Early releases of the library saved the zeros of symmetric weights too.
         if "weight_zero_point" in stored:
             zeros = stored.tensor("weight_zero_point", ["int8", "int32", *FLOAT8])
-            if zeros.dtype == np.int32 or zeros.read().astype(np.float32).any():
+            if zeros.dtype == np.int32 or stored.read_now(zeros).astype(np.float32).any():
                 raise stored.contradiction("weight_zero_point", "no zeros, since symmetric is true")
         return None

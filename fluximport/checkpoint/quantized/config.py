@@ -12,7 +12,7 @@ from fluximport.checkpoint.quantized.compressed_tensors import CompressedTensors
 from fluximport.checkpoint.quantized.fp8 import Fp8
 from fluximport.checkpoint.quantized.gptq import Awq, Gptq
 from fluximport.checkpoint.quantized.mxfp4 import Mxfp4
-from fluximport.checkpoint.quantized.stored import StoredWeight, stored_weights
+from fluximport.checkpoint.quantized.stored import FLOAT8, StoredWeight, stored_weights
 from fluximport.checkpoint.quantized.weight import QuantizedWeight, Scheme
 from fluximport.checkpoint.settings import Settings
 from fluximport.formats.dtypes import name_of, named
@@ -30,6 +30,8 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "bitsandbytes": Bitsandbytes,
 }
 _EXCLUSIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+# ComfyUI marks its quantized files and layers with tensors of these names.
+_MARKERS = ("scaled_fp8", "comfy_quant")
 _CACHE_SCALES = (".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point")
 
 
@@ -65,14 +67,9 @@ class QuantizationConfig:
 
     def weights(self, tensors: Mapping[str, LazyTensor]) -> list[tuple[StoredWeight, QuantizedWeight]]:
         """Every quantized weight among `tensors`, checked against the config."""
-        found = stored_weights(tensors)
+        found = [stored for stored in stored_weights(tensors) if stored.name.rpartition(".")[2] not in _MARKERS]
         if self.settings is None:
-            if codes := next(filter(None, (stored.codes for stored in found)), None):
-                raise Refusal(
-                    f"{codes} holds quantized codes, but no quantization_config says how to read them. "
-                    "Open the folder that has the model's config.json."
-                )
-            return []
+            return _without_config(found, tensors)
         scheme = _scheme(self.settings)
         excluded = {name: key for key in _EXCLUSIONS for name in self.settings.names(key)}
         weights = []
@@ -85,9 +82,33 @@ class QuantizationConfig:
                 raise Refusal(f"cannot read {stored.name} as {scheme.description}: {refusal}") from None
         return weights
 
-    def is_cache_scale(self, name: str) -> bool:
-        """Whether a tensor only serves a quantized cache of keys and values."""
-        return self.settings is not None and bool(self.settings.get("kv_cache_scheme")) and name.endswith(_CACHE_SCALES)
+    def is_left_over(self, name: str) -> bool:
+        """Whether a tensor has no use beside dense weights: a marker, or a scale for a cache of keys and values."""
+        has_cache = self.settings is not None and bool(self.settings.get("kv_cache_scheme"))
+        return (has_cache and name.endswith(_CACHE_SCALES)) or name.rpartition(".")[2] in _MARKERS
+
+
+def _without_config(
+    found: list[StoredWeight], tensors: Mapping[str, LazyTensor]
+) -> list[tuple[StoredWeight, QuantizedWeight]]:
+    """FP8 codes with one scale, or one for each row, can mean only one thing. Diffusion models come as such files."""
+    scheme = Fp8(Settings({"weight_block_size": None}, ""))
+    weights = []
+    for stored in found:
+        if stored.codes is None:
+            continue
+        codes = tensors[stored.codes]
+        # Such a file may hold its biases and norms as plain 8-bit floats.
+        if codes.ndim != 2 and name_of(codes.dtype) in FLOAT8 and len(stored.names) == 1:
+            continue
+        try:
+            weights.append((stored, scheme.weight(stored)))
+        except Refusal:
+            raise Refusal(
+                f"{stored.codes} holds quantized codes, but no quantization_config says how to read them. "
+                "Open the folder that has the model's config.json."
+            ) from None
+    return weights
 
 
 def _scheme(settings: Settings) -> Scheme:

@@ -14,7 +14,7 @@ def dequantized(
     named_entries = by_name(entries)
     tensors = {name: entry.tensor for name, entry in named_entries.items()}
     dtype = named(dequantize) if isinstance(dequantize, str) else config.model_dtype(tensors)
-    changes: dict[str, Entry | None] = dict.fromkeys(filter(config.is_cache_scale, tensors))
+    changes: dict[str, Entry | None] = dict.fromkeys(filter(config.is_left_over, tensors))
     weights = {}
     for stored, weight in config.weights(tensors):
         codes = named_entries[stored.weight_names[0]]
