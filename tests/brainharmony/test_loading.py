@@ -165,9 +165,49 @@ def test_another_network_beside_the_model_is_refused_and_bookkeeping_is_not(tmp_
 def test_a_pth_name_gets_a_file_that_pytorch_loads(tmp_path):
     (tmp_path / "m.pth").write_bytes((REFERENCE.parents[1] / "released" / "classifier.safetensors").read_bytes())
     bh.save_checkpoint(*jepa(), tmp_path / "m.pth")
-    renamed = {"decoder": "predictor", "encoder_ema": "target_encoder", "encoder": "encoder"}
-    wanted = {".".join([renamed[name.split(".")[0]], *name.split(".")[1:]]): value for name, value in without_tables()}
-    torch.testing.assert_close(dict(torch.load(tmp_path / "m.pth", weights_only=True)), wanted, rtol=0, atol=0)
+    saved = dict(torch.load(tmp_path / "m.pth", weights_only=True))
+    torch.testing.assert_close(saved, dict(without_tables()), rtol=0, atol=0)
+
+
+def test_a_pth_has_the_class_tokens_aliases_and_head_counts_that_are_not_the_default(tmp_path):
+    wide = bh.Encoder(width=64, depth=1, heads=4, mlp_width=8, class_token=True)
+    predictor = bh.Predictor(width=16, depth=1, heads=2, encoder_width=64)
+    model, index = bh.Jepa(encoder=wide, predictor=predictor, target_encoder=wide), np.zeros((1, 1), np.int32)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1, 48)), index, index)
+    variables = jax.tree.map(lambda leaf: np.random.default_rng(0).random(leaf.shape, "f4"), shapes)
+    bh.save_checkpoint(model, variables, tmp_path / "m.pth")
+    stored = torch.load(tmp_path / "m.pth", weights_only=True)
+    for alias in ("cls_token", "decoder.cls_token"):
+        np.testing.assert_array_equal(stored[alias], variables["params"]["encoder"]["cls_token"])
+    loaded, weights = bh.load_jepa(tmp_path / "m.pth")
+    assert (loaded.encoder.heads, loaded.predictor.heads) == (4, 2)
+    assert_same_tree(weights, variables)
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("harmonix_s.pth", bh.load_t1_encoder),
+        ("harmonizer.pth", bh.load_harmonizer),
+        ("classifier_pooled.pth", bh.load_classifier),
+    ],
+)
+def test_the_authors_scripts_find_the_other_models_under_model(tmp_path, name, load):
+    wanted = {key: value for key, value in state_dict(name).items() if not key.startswith(("dec", "mask_token"))}
+    # Earlier releases wrote a flat state dict, which still loads and may be replaced.
+    model, variables = load(saved(wanted, tmp_path), heads=4)
+    bh.save_checkpoint(model, variables, tmp_path / "edited.pth")
+    stored = torch.load(tmp_path / "edited.pth", weights_only=True)["model"]
+    torch.testing.assert_close(dict(stored), wanted, rtol=0, atol=0)
+
+
+def test_the_t1_encoder_loads_beside_its_decoder_and_no_other_part(tmp_path):
+    decoder = dict.fromkeys(["mask_token", "decoder_pos_embed", "decoder_blocks.0.norm1.weight"], torch.ones(3))
+    whole = state_dict("harmonix_s.pth") | decoder
+    wanted = bh.load_t1_encoder(REFERENCE / "harmonix_s.pth", heads=4)[1]
+    assert_same_tree(bh.load_t1_encoder(saved({"model": whole}, tmp_path), heads=4)[1], wanted)
+    with pytest.raises(fx.RuleError, match="register_token"):
+        bh.load_t1_encoder(saved(whole | {"register_token": torch.ones(3)}, tmp_path), heads=4)
 
 
 def without_tables():
@@ -182,6 +222,15 @@ def test_saving_replaces_only_a_saved_model(tmp_path, name):
     assert (tmp_path / name).read_text() == "notes"
 
 
+@pytest.mark.parametrize("name", ["model", "model.safetensors", "model.pth"])
+def test_a_small_model_does_not_replace_a_large_one(tmp_path, name):
+    bh.save_checkpoint(*jepa(), tmp_path / name)
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(fx.CheckpointError, match="larger model"):
+        bh.save_checkpoint(*bh.load_t1_encoder(REFERENCE / "harmonix_s.pth", heads=4), tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -189,20 +238,22 @@ def test_saving_replaces_only_a_saved_model(tmp_path, name):
             width=8, depth=1, heads=2, tokens=3, latents=2, classes=1, head_widths=(5,), class_names=("a", "é")
         ),
         bh.Harmonizer(width=8, depth=2, heads=4, tokens=3, latents=2, without_bias=frozenset(["blocks_1.attn.qkv"])),
+        bh.Classifier(width=8, depth=1, heads=2, tokens=3, latents=2, classes=1, regression=True),
     ],
-    ids=["classifier", "harmonizer"],
+    ids=["classifier", "harmonizer", "regression"],
 )
-def test_a_fresh_model_comes_back_with_its_heads_its_names_and_its_dtypes(tmp_path, model):
+@pytest.mark.parametrize("name", ["m.safetensors", "m.pth"])
+def test_a_fresh_model_comes_back_with_its_heads_its_names_and_its_dtypes(tmp_path, model, name):
     random = np.random.default_rng(0)
     shapes = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 3, 8)))
     variables = jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype(f"f{2 * min(leaf.ndim, 2)}"), shapes)
     for _ in range(2):
-        bh.save_checkpoint(model, variables, tmp_path / "m.safetensors")
+        bh.save_checkpoint(model, variables, tmp_path / name)
     load = bh.load_classifier if isinstance(model, bh.Classifier) else bh.load_harmonizer
-    loaded, weights = load(tmp_path / "m.safetensors")
-    assert (loaded.heads, getattr(loaded, "class_names", ())) == (model.heads, getattr(model, "class_names", ()))
+    loaded, weights = load(tmp_path / name)
+    assert loaded == model.clone(mlp_width=32)
     assert_same_tree(weights, variables)
-    assert load_file(tmp_path / "m.safetensors")["blocks.0.norm1.bias"].dtype == torch.float16
+    assert fx.read_state_dict(tmp_path / name)["blocks.0.norm1.bias"].dtype == np.float16
 
 
 def test_a_model_is_saved_to_a_bucket(s3):

@@ -10,7 +10,7 @@ from brainharmony.aliases import Source, Variables
 from brainharmony.checkpoints import rules
 from brainharmony.checkpoints.parts import Parts
 from brainharmony.checkpoints.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
-from brainharmony.checkpoints.weights import Weights, open_weights
+from brainharmony.checkpoints.weights import Weights, open_weights, stored_facts
 from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
 from brainharmony.nn.encoder import Encoder
@@ -81,7 +81,7 @@ def load_jepa(
 def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[T1Encoder, Variables]:
     """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, checkpoint.metadata)
+        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
         model = T1Encoder(**t1_fields(weights, heads), **options)
         x, y, z = model.patch_shape
         return model, weights.load(model, rules.T1_ENCODER_RULES, _batch_of(1, x * model.tokens, y, z))
@@ -90,7 +90,7 @@ def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Op
 def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Harmonizer, Variables]:
     """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, checkpoint.metadata)
+        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
         model = Harmonizer(**fusion_fields(weights, heads), **options)
         return model, weights.load(model, rules.HARMONIZER_RULES, _tokens_for(model))
 
@@ -98,7 +98,7 @@ def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Op
 def load_classifier(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Classifier, Variables]:
     """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, checkpoint.metadata)
+        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
         model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)
         unread = [fx.skip("norm")] if model.pooled else []
         return model, weights.load(model, [*unread, *rules.CLASSIFIER_RULES], _tokens_for(model))

@@ -8,7 +8,7 @@ import numpy as np
 import fluximport as fx
 from brainharmony.aliases import Source
 from brainharmony.checkpoints.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
-from brainharmony.checkpoints.weights import Weights
+from brainharmony.checkpoints.weights import Weights, stored_facts
 
 Part = Literal["online", "predictor", "target"]
 
@@ -28,7 +28,7 @@ class Parts:
     """The networks in an open checkpoint. Anything unknown in it is an error, whichever part is wanted."""
 
     def __init__(self, path: Source, checkpoint: fx.Checkpoint) -> None:
-        self._path, self._metadata = path, checkpoint.metadata
+        self._path, self._metadata = path, stored_facts(checkpoint)
         self._tensors: dict[Part, dict[str, Any]] = {}
         self._prefixes: dict[Part, str] = {}
         unknown = set()

@@ -2,6 +2,7 @@
 
 import fluximport as fx
 
+HEAD_COUNTS = ("heads", "predictor_heads")
 POSITION_LAYERS = ("grad_proj", "geo_harm_proj", "decoder_pos_embed_proj")
 # Sine-cosine tables fit only the scan length that they were saved with, so the modules compute their own.
 _FIXED_TABLES = ("emb_h_encoder", "emb_h_decoder", "emb_w_encoder", "emb_w_decoder")
@@ -53,7 +54,7 @@ _COPIES = {
 JEPA_RULES = [
     # Second copies of what the online encoder holds. The ties make an export update them too.
     *(fx.tie(name, original) for name, original in _COPIES.items()),
-    *(fx.skip(name) for name in _COPIES),
+    *(fx.skip(name) for name in (*_COPIES, *HEAD_COUNTS)),
     *_patch_transformer("*."),
     *_positions("*.pos_embed"),
     *_predictor("*."),
@@ -62,7 +63,12 @@ JEPA_RULES = [
 ]
 """Rules for a whole fMRI checkpoint, in any of its layouts."""
 
-T1_ENCODER_RULES = [*_patch_transformer(""), fx.param("pos_embed")]
+T1_ENCODER_RULES = [
+    # The decoder of the masked autoencoder serves pretraining only.
+    *(fx.skip(name) for name in ("decoder_*", "mask_token")),
+    *_patch_transformer(""),
+    fx.param("pos_embed"),
+]
 """Rules for the T1 encoder."""
 
 HARMONIZER_RULES = [

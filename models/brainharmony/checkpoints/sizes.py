@@ -55,7 +55,13 @@ def head_fields(weights: Weights) -> dict[str, Any]:
     layers = list(takewhile(weights.has, (f"head.lin{number}" for number in count(1)))) or ["head"]
     *hidden, classes = (weights.shape(f"{layer}.weight", 2)[0] for layer in layers)
     names = tuple(stored_json(weights.metadata, "class_names", list, weights.origin))
-    return {"classes": classes, "head_widths": tuple(hidden), "pooled": weights.has("fc_norm"), "class_names": names}
+    return {
+        "classes": classes,
+        "head_widths": tuple(hidden),
+        "pooled": weights.has("fc_norm"),
+        "class_names": names,
+        "regression": stored_json(weights.metadata, "regression", bool, weights.origin),
+    }
 
 
 def _stored_regions(weights: Weights) -> int | None:

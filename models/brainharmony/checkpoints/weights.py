@@ -13,9 +13,10 @@ import numpy as np
 
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
+from brainharmony.checkpoints.rules import HEAD_COUNTS
 from brainharmony.errors import InputError
 
-_HEAD_WIDTH = 64
+HEAD_WIDTH = 64
 _BOOKKEEPING = re.compile("optim|sched|scaler|rng|ema")
 _WORDING = {
     "unused": "this model has no place for {source!r}",
@@ -37,6 +38,15 @@ def open_weights(path: Source) -> Iterator[fx.Checkpoint]:
         if unknown:
             raise fx.CheckpointError(f"{path}: unknown parts {unknown} beside {checkpoint.key or 'its weights'!r}")
         yield checkpoint
+
+
+def stored_facts(checkpoint: fx.Checkpoint) -> dict[str, str]:
+    """What `save_checkpoint` put beside the weights: metadata, text beside `["model"]`, or lone head counts."""
+    facts = {name: text for name, text in checkpoint.extras.items() if isinstance(text, str)}
+    for name in HEAD_COUNTS:
+        if name in checkpoint and not checkpoint[name].shape:
+            facts[name] = str(np.asarray(checkpoint[name]))
+    return facts | checkpoint.metadata
 
 
 @dataclass(frozen=True)
@@ -84,12 +94,12 @@ class Weights:
         }
 
     def default_heads(self, width: int) -> int:
-        if width % _HEAD_WIDTH:
+        if width % HEAD_WIDTH:
             raise InputError(
                 f"{self.origin}: no shape gives the head count, and the width, {width}, is no multiple of "
-                f"{_HEAD_WIDTH}; pass heads= (--heads on the command line)"
+                f"{HEAD_WIDTH}; pass heads= (--heads on the command line)"
             )
-        return width // _HEAD_WIDTH
+        return width // HEAD_WIDTH
 
     def refuse_unknown(self, rules: Sequence[fx.Rule]) -> None:
         with self._explaining("Brain-Harmony model"):

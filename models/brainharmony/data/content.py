@@ -2,12 +2,11 @@
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import webencodings
 
 from brainharmony.aliases import Source
 from brainharmony.errors import InputError
@@ -51,4 +50,5 @@ def read_bytes(path: Source) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    return str(webencodings.decode(content, "utf-8", errors="replace")[0])
+    """Text in UTF-8, UTF-16 or UTF-32, without its byte-order mark."""
+    return content.decode(json.detect_encoding(content), errors="replace")

@@ -68,14 +68,18 @@ class Classifier(Fusion, kw_only=True):
         pooled: Read the mean of the latent tokens, through `fc_norm`; otherwise the class token, through `norm`.
         head_widths: The hidden widths of the head, with ReLU after each; empty for one linear layer.
         class_names: What the classes are called, if that is known. A single logit has two.
+        regression: Whether the single output is a quantity, such as an age, and no logit.
     """
 
     classes: int
     pooled: bool = True
     head_widths: tuple[int, ...] = ()
     class_names: tuple[str, ...] = ()
+    regression: bool = False
 
     def __post_init__(self) -> None:
+        if self.regression and (self.classes != 1 or self.class_names):
+            raise InputError("a model for regression has one output, so classes=1, and no class names")
         if self.class_names and len(self.class_names) != max(self.classes, 2):
             raise InputError(f"there are {len(self.class_names)} class names for {max(self.classes, 2)} classes")
         super().__post_init__()
