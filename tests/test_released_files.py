@@ -69,9 +69,9 @@ def test_a_brain_harmony_checkpoint():
 
 
 def test_a_training_run_that_paused_after_one_step(tmp_path):
-    whole, resumed = finetune(), finetune(directory=shutil.copytree(RELEASED / "training-state", tmp_path / "run"))
-    assert resumed == pytest.approx({2: whole[2], 3: whole[3]}, abs=1e-5)
-    assert abs(whole[3] - whole[1]) > 1e-3
+    resumed = finetune(directory=shutil.copytree(RELEASED / "training-state", tmp_path / "run"))
+    # The losses of the uninterrupted run in the release that wrote it.
+    assert resumed == pytest.approx({2: 0.694710, 3: 0.693562}, abs=1e-5)
 
 
 def test_an_exported_folder():

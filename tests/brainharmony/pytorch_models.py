@@ -48,6 +48,16 @@ class Networks:
             valid = functional.pad(valid, (1, 0), value=True)
         return self.norm(f"{name}.norm", self.blocks(f"{name}.blocks", x, valid))
 
+    def classifier(self, tokens, valid):
+        """With `pre_map`, and the head on the mean of the latent tokens."""
+        x = self.linear("pre_map", tokens.double())
+        x = torch.cat([self.tensors["cls_token"].expand(len(x), 1, -1), x], 1) + self.tensors["pos_embed"]
+        latents = self.tensors["latent_tokens"] + self.tensors["enc_latent_token_positional_embedding"]
+        x = torch.cat([x, latents.expand(len(x), -1, -1)], 1)
+        valid = functional.pad(valid, (1, x.shape[1] - 1 - valid.shape[1]), value=True)
+        pooled = self.blocks("blocks", x, valid)[:, -len(latents) :].mean(1)
+        return self.linear("head", self.norm("fc_norm", pooled))
+
     def loss(self, signal, context, target, valid):
         seen = self.linear("decoder.predictor_embed", self.encoder("encoder", signal, valid, context))
         extra = seen.shape[1] - context.shape[1]

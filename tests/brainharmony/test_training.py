@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 import brainharmony as bh
 import fluximport as fx
 from brainharmony.training import Run, finetune_classifier, random_masks, start_classifier, train_jepa
-from tests.brainharmony.samples import REFERENCE, RELEASED, assert_close, expected, jepa
+from tests.brainharmony.pytorch_models import Networks
+from tests.brainharmony.samples import REFERENCE, RELEASED, assert_close, expected, jepa, saved, state_dict
 from tests.test_released_files import CLASSIFIER as TINY
 from tests.test_released_files import SUBJECTS as TINY_SUBJECTS
 from tests.test_released_files import classifier_weights
@@ -45,27 +46,67 @@ def test_the_target_encoder_trails_the_online_one():
     assert_close(moved, -0.01 * np.sign(stored["grad.encoder.norm.bias"]), 1e-4)
 
 
-def test_a_fine_tuning_step_is_pytorchs_adamw_with_layer_wise_rates():
-    model, variables = classifier()
+def authors_optimizer(tensors, rate):
+    """AdamW with a group for each tensor of a two-block classifier, as the authors' layer-wise decay makes them."""
+    groups = []
+    for name, tensor in tensors.items():
+        layer = 0 if name == "cls_token" else int(name.split(".")[1]) + 1 if name.startswith("blocks.") else 3
+        decay = 0 if tensor.ndim == 1 or name == "cls_token" else 0.05
+        if name != "pos_embed":
+            groups.append({"params": [tensor], "lr": rate * 0.65 ** (3 - layer), "weight_decay": decay})
+    return torch.optim.AdamW(groups)
 
-    def loss(variables):
-        logits = model.apply(variables, SUBJECTS["tokens"], SUBJECTS["valid"])
-        return -jax.nn.log_softmax(logits)[np.arange(2), SUBJECTS["labels"]].mean()
 
-    gradients = flatten_dict(jax.jit(jax.grad(loss))(variables)["params"])
-    run = Run(steps=1, mesh=mesh(2))
-    after = flatten_dict(finetune_classifier(model, variables, lambda step: SUBJECTS, run, learning_rate=0.1)["params"])
-    shares = {"head": 1, "fc_norm": 1, "blocks_1": 0.65, "blocks_0": 0.65**2, "pos_embed": 0}
-    for path, before in flatten_dict(variables["params"]).items():
-        weight = torch.tensor(np.array(before))
-        weight.grad = torch.tensor(np.array(gradients[path]))
-        torch.optim.AdamW(
-            [weight], lr=0.1 * shares.get(path[0], 0.65**3), weight_decay=0.05 * (weight.ndim == 2)
-        ).step()
+@pytest.mark.parametrize("regression", [False, True])
+def test_fine_tuning_steps_are_pytorchs_with_the_authors_groups(tmp_path, regression):
+    tensors, steps, rate = state_dict("classifier_pooled.pth"), 5, 0.003
+    if regression:
+        tensors |= {name: tensors[name][:1].clone() for name in ("head.weight", "head.bias")}
+    model, variables = bh.load_classifier(saved(tensors, tmp_path), heads=4)
+    model = model.clone(regression=regression)
+    batch = SUBJECTS | ({"labels": np.array([0.5, -1.25])} if regression else {})
+    run = Run(steps=steps, mesh=mesh(2))
+    ours = finetune_classifier(model, variables, lambda step: batch, run, learning_rate=rate, label_smoothing=0.1)
+    bh.save_checkpoint(model, ours, tmp_path / "ours.safetensors")
+
+    networks = Networks(tensors)
+    optimizer = authors_optimizer({name: each.requires_grad_() for name, each in networks.tensors.items()}, rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    tokens, valid, labels = (torch.tensor(batch[name]) for name in ("tokens", "valid", "labels"))
+    for _ in range(steps):
+        optimizer.zero_grad()
+        logits = networks.classifier(tokens, valid.bool())
+        if regression:
+            torch.nn.functional.mse_loss(logits[:, 0], labels).backward()
+        else:
+            torch.nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
+        optimizer.step()
+        schedule.step()
+    for name, array in fx.read_state_dict(tmp_path / "ours.safetensors").items():
+        theirs = networks.tensors[name]
         # Adam turns rounding noise in a zero gradient, such as the key bias's, into a full step.
-        clear = np.abs(gradients[path]) > 1e-6
-        assert_close(np.asarray(after[path])[clear], weight.numpy()[clear])
-    assert_close(after["pos_embed",], variables["params"]["pos_embed"], 0)
+        clear = (theirs.grad.abs() > 1e-6).numpy() | (name == "pos_embed")
+        assert clear.mean() > 0.5
+        assert_close(array[clear], theirs.detach().numpy()[clear])
+
+
+def test_a_new_head_has_the_authors_deviation():
+    head = classifier(classes=50)[1]["params"]["head"]
+    assert np.std(head["kernel"]) == pytest.approx(2e-5, rel=0.05)
+    assert not np.any(head["bias"])
+
+
+def test_the_weights_that_validate_best_are_returned_after_a_pause_too(tmp_path):
+    scores, seen = iter([0.2, 0.9, 0.5]), []
+
+    def validate(variables):
+        seen.append(jax.tree.map(np.array, variables))
+        return next(scores)
+
+    run = Run(steps=5, directory=tmp_path, mesh=mesh(1))
+    tiny_run(dataclasses.replace(run, stop_after=4), validate=validate, validate_every=2)
+    best = tiny_run(run, validate=validate, validate_every=2)
+    assert [jax.tree.all(jax.tree.map(np.array_equal, best, each)) for each in seen] == [False, True, False]
 
 
 def test_a_directory_of_another_run_is_refused(tmp_path):
@@ -107,11 +148,16 @@ def test_a_second_fold_in_the_same_folder_is_refused_and_a_true_resume_is_not(tm
     with pytest.raises(bh.InputError, match="step 3 had other data"):
         tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": TINY_SUBJECTS["tokens"] + (step == 2)})
     tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": TINY_SUBJECTS["tokens"] * (1 + 1e-6)}, paused)
-    with pytest.warns(UserWarning, match="began with other weights"):
+    with pytest.raises(bh.InputError, match="began with other weights"):
         tiny_run(run, variables=jax.tree.map(np.negative, classifier_weights()))
     random = np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="other data each time"):
-        tiny_run(run, lambda step: TINY_SUBJECTS | {"tokens": random.normal(size=(2, 2, 4))})
+
+    def drawn_afresh(step):
+        return TINY_SUBJECTS | {"tokens": random.normal(size=(2, 2, 4))}
+
+    with pytest.raises(bh.InputError, match=r"other data each time.*check_data=False"):
+        tiny_run(run, drawn_afresh)
+    tiny_run(dataclasses.replace(run, check_data=False), drawn_afresh)
 
 
 def test_a_runs_folder_is_resolved_and_a_url_that_orbax_lacks_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Fine-tuning a classifier from the harmonizer."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +12,13 @@ import optax
 
 from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
+from brainharmony.messages import note
 from brainharmony.nn.harmonizer import Classifier, Harmonizer
 from brainharmony.training.loop import Batch, Batches, Run, adamw, fit
+from brainharmony.training.snapshots import Snapshots
+
+# The authors' value. It starts every logit near zero.
+_HEAD_DEVIATION = 2e-5
 
 
 def start_classifier(
@@ -25,8 +32,10 @@ def start_classifier(
     # With no blocks and one token, little but the head is initialised.
     example = jnp.zeros((1, 1, model.input_width or model.width))
     fresh = jax.jit(model.clone(depth=0, tokens=1).init)(jax.random.key(seed), example)["params"]
+    kernel = _HEAD_DEVIATION * jax.random.normal(jax.random.key(seed), (model.width, classes), jnp.float32)
+    head = {**fresh["head"], "kernel": kernel}
     kept = {name: value for name, value in variables["params"].items() if name != "norm"}
-    return model, {"params": {**kept, "fc_norm": fresh["fc_norm"], "head": fresh["head"]}}
+    return model, {"params": {**kept, "fc_norm": fresh["fc_norm"], "head": head}}
 
 
 def finetune_classifier(
@@ -39,45 +48,36 @@ def finetune_classifier(
     weight_decay: float = 0.05,
     layer_decay: float = 0.65,
     label_smoothing: float = 0.0,
+    validate: Callable[[Variables], float] | None = None,
+    validate_every: int = 100,
 ) -> Variables:
     """Minimise cross-entropy with AdamW, and return the new variables. `pos_embed` stays fixed.
 
     Args:
-        model: From `start_classifier` or `load_classifier`. One with a single logit learns labels 0 and 1.
+        model: From `start_classifier` or `load_classifier`. One with a single logit learns labels 0 and 1, or, if
+            its `regression` is set, any numbers, by their squared error.
         variables: Where to start, unless `run.directory` holds a later state.
-        batches: Gives a step's `tokens`, integer `labels` and, for padded scans, `valid`. It must give the
+        batches: Gives a step's `tokens`, `labels` and, for padded scans, `valid`. It must give the
             same batch for the same step, or a resumed run differs.
         run: The length of the run, its devices and its directory.
         learning_rate: The head's, at the peak of a warm-up and cosine schedule.
         weight_decay: For matrices only.
-        layer_decay: Each block's rate is this share of the next one's, and the embeddings come before them all.
+        layer_decay: Each block's rate is this share of the next one's, and the class token comes before them all.
+            Everything else has the full rate.
         label_smoothing: The share of each label that is spread over all classes. The authors use 0.1.
+        validate: Scores the variables on a validation set, higher being better. The finished run then returns the
+            variables that scored best, and the later ones in a tie.
+        validate_every: The number of steps between validations. The last step is always validated.
     """
     if not 0 <= label_smoothing < 1:
         raise InputError(f"label_smoothing is {label_smoothing}, but must be a share from 0 to below 1")
+    if validate_every < 1:
+        raise InputError(f"validate_every is {validate_every}, but must be at least 1")
     optimizer = adamw(learning_rate, weight_decay, run.steps)
-
-    def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
-        def mean_loss(params: Any) -> jax.Array:
-            inputs = {name: array for name, array in batch.items() if name != "labels"}
-            logits = model.apply({"params": params}, **inputs, train=True, rngs={"dropout": key})
-            return _cross_entropy(jnp.asarray(logits, jnp.float32), batch["labels"], label_smoothing)
-
-        loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
-        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
-        scaled = {
-            name: optax.tree.scale(_rate_share(name, model.depth, layer_decay), part) for name, part in updates.items()
-        }
-        return {"params": optax.apply_updates(state["params"], scaled), "optimizer": moments}, loss
-
-    def checked(step: int) -> Batch:
-        batch = batches(step)
-        labels, count = np.asarray(batch["labels"]), max(model.classes, 2)
-        if labels.ndim != 1 or not np.isin(labels, np.arange(count)).all():
-            raise InputError(f"labels must be one whole number from 0 to {count - 1} per sample, not {labels}")
-        return {**batch, "labels": labels.astype(np.int32)}
-
     state = {"params": variables["params"], "optimizer": optimizer.init(variables["params"])}
+    if validate is not None:
+        state["best"] = variables["params"]
+    # A setting that is None is one that earlier releases did not save.
     settings = {
         "learning_rate": learning_rate,
         "weight_decay": weight_decay,
@@ -86,8 +86,60 @@ def finetune_classifier(
         "heads": model.heads,
         "dtype": jnp.dtype(model.dtype).name,
         "label_smoothing": label_smoothing or None,
+        "regression": model.regression or None,
+        "validate_every": None if validate is None else validate_every,
+        "latent rate": "full",
     }
-    return {"params": fit(update, state, checked, run, settings)["params"]}
+
+    def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
+        def mean_loss(params: Any) -> jax.Array:
+            inputs = {name: array for name, array in batch.items() if name != "labels"}
+            outputs = model.apply({"params": params}, **inputs, train=True, rngs={"dropout": key})
+            logits = jnp.asarray(outputs, jnp.float32)
+            if model.regression:
+                return jnp.mean(jnp.square(logits[:, 0] - batch["labels"]))
+            return _cross_entropy(logits, batch["labels"], label_smoothing)
+
+        loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
+        updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
+        scaled = {name: optax.tree.scale(shares[name], part) for name, part in updates.items()}
+        return {**state, "params": optax.apply_updates(state["params"], scaled), "optimizer": moments}, loss
+
+    def keep_the_best(done: int, state: Any) -> Any:
+        if validate is None or (done % validate_every and done < run.steps):
+            return state
+        score = float(validate({"params": state["params"]}))
+        if math.isnan(score):
+            raise InputError(f"the validation score is NaN at step {done}")
+        if snapshots.best is not None and score < snapshots.best["score"]:
+            return state
+        snapshots.best = {"step": done, "score": score}
+        return {**state, "best": jax.tree.map(jnp.copy, state["params"])}
+
+    shares = {name: _rate_share(name, model.depth, layer_decay) for name in variables["params"]}
+    with Snapshots(run.directory) as snapshots:
+        if snapshots.saved_settings is not None and "latent rate" not in snapshots.saved_settings:
+            # That release drew another head, and gave these parts the class token's rate.
+            note(f"{run.directory} holds a run of an earlier release, which goes on with that release's rates")
+            del settings["latent rate"]
+            snapshots.forget_starting_layer(state, "head")
+            for name in ("latent_tokens", "enc_latent_token_positional_embedding", "pre_map"):
+                shares[name] = shares["cls_token"]
+        state = fit(update, state, lambda step: _checked(batches(step), model), run, settings, snapshots, keep_the_best)
+    is_finished = (run.stop_after or run.steps) >= run.steps
+    return {"params": state["best" if validate is not None and is_finished else "params"]}
+
+
+def _checked(batch: Batch, model: Classifier) -> Batch:
+    labels = np.asarray(batch["labels"])
+    if model.regression:
+        if labels.ndim != 1 or not np.isfinite(labels).all():
+            raise InputError(f"labels must be one finite number per sample, not {labels}")
+        return {**batch, "labels": labels.astype(np.float32)}
+    count = max(model.classes, 2)
+    if labels.ndim != 1 or not np.isin(labels, np.arange(count)).all():
+        raise InputError(f"labels must be one whole number from 0 to {count - 1} per sample, not {labels}")
+    return {**batch, "labels": labels.astype(np.int32)}
 
 
 def _cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
@@ -98,10 +150,11 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float) -> ja
 
 
 def _rate_share(name: str, depth: int, decay: float) -> float:
+    """The share of the peak rate that the authors give to a part of the model."""
     if name == "pos_embed":
         return 0.0
-    if name in ("head", "fc_norm", "norm"):
-        return 1.0
+    if name == "cls_token":
+        return decay ** (depth + 1)
     if name.startswith("blocks_"):
         return decay ** (depth - int(name.removeprefix("blocks_")))
-    return decay ** (depth + 1)
+    return 1.0

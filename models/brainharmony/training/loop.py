@@ -34,6 +34,8 @@ class Run:
         seed: The seed of stochastic depth.
         mesh: The devices that each batch is split over; all of this process's by default.
         report: Called after each step with the number of steps done, and the loss.
+        check_data: Whether to resume only if the batches are those of the saved run. Turn it off for batches
+            that are drawn afresh each time.
     """
 
     steps: int
@@ -43,6 +45,7 @@ class Run:
     seed: int = 0
     mesh: Mesh | None = None
     report: Callable[[int, float], object] | None = None
+    check_data: bool = True
 
     def __post_init__(self) -> None:
         for name in ("steps", "save_every", "stop_after"):
@@ -61,8 +64,19 @@ def _matrices(params: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.ndim == 2, params)
 
 
-def fit(update: Update, state: Any, batches: Batches, run: Run, settings: dict[str, Any]) -> Any:
-    """Run `update` to the end. All that varies is a function of the step, so a resumed run repeats exactly."""
+def fit(
+    update: Update,
+    state: Any,
+    batches: Batches,
+    run: Run,
+    settings: dict[str, Any],
+    snapshots: Snapshots,
+    after_step: Callable[[int, Any], Any] | None = None,
+) -> Any:
+    """Run `update` to the end. All that varies is a function of the step, so a resumed run repeats exactly.
+
+    `after_step` is given the number of steps done and the state, and returns the state to save and go on with.
+    """
     devices = np.ravel(jax.local_devices() if run.mesh is None else run.mesh.devices)
     mesh = Mesh(devices, ("data",))
     replicated, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
@@ -75,10 +89,10 @@ def fit(update: Update, state: Any, batches: Batches, run: Run, settings: dict[s
         "state size": sum(leaf.size for leaf in jax.tree.leaves(state)),
     }
     last = min(run.steps, run.stop_after or run.steps)
-    with jax.set_mesh(mesh), Snapshots(run.directory, settings) as snapshots:
+    with jax.set_mesh(mesh):
         # A copy, since each step gives up its input's buffers and the caller's must survive.
         state = jax.tree.map(jnp.copy, jax.device_put(state, replicated))
-        done, state = snapshots.resume(state, batches)
+        done, state = snapshots.resume(state, settings, batches, check_data=run.check_data)
         for step in range(done, last):
             batch = _splittable(batches(step), mesh.size)
             snapshots.record(step, batch)
@@ -87,8 +101,10 @@ def fit(update: Update, state: Any, batches: Batches, run: Run, settings: dict[s
             state, device_loss = compiled(state, batch, step, key)
             if not math.isfinite(loss := float(device_loss)):
                 raise InputError(f"the loss is {loss} at step {step + 1}; check the data, or lower the rate")
+            if after_step is not None:
+                state = after_step(step + 1, state)
             if (step + 1) % run.save_every == 0 or step + 1 == last:
-                snapshots.save(step + 1, state)
+                snapshots.save(step + 1, state, settings)
             if run.report is not None:
                 run.report(step + 1, loss)
     return state

@@ -13,6 +13,7 @@ from brainharmony.aliases import Variables
 from brainharmony.errors import InputError
 from brainharmony.nn.jepa import Jepa
 from brainharmony.training.loop import Batch, Batches, Run, adamw, fit
+from brainharmony.training.snapshots import Snapshots
 
 
 def random_masks(
@@ -81,7 +82,8 @@ def train_jepa(
         "heads": model.encoder.heads,
         "dtype": jnp.dtype(model.encoder.dtype).name,
     }
-    state = fit(update, state, batches, run, settings)
+    with Snapshots(run.directory) as snapshots:
+        state = fit(update, state, batches, run, settings, snapshots)
     return {"params": {**state["online"], "target_encoder": state["target"]}}
 
 
