@@ -18,6 +18,7 @@ from brainharmony.checkpoints.rules import (
 )
 from brainharmony.checkpoints.saving import save_checkpoint
 from brainharmony.data.geometry import Geometry, read_geometry
+from brainharmony.data.scaling import scale_scan
 from brainharmony.data.scans import pad_scan, read_scan
 from brainharmony.errors import InputError
 from brainharmony.nn.block import Block
@@ -59,4 +60,5 @@ __all__ = [
     "read_geometry",
     "read_scan",
     "save_checkpoint",
+    "scale_scan",
 ]

@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 import fluximport as fx
-from brainharmony.data.scans import WINDOWS, Scale
+from brainharmony.data.scans import WINDOWS
+from brainharmony.data.volumes import Orientation
 from brainharmony.messages import LOGGER, printable
 from brainharmony.study.embed import embed
-from brainharmony.study.predict import Scores, predict
+from brainharmony.study.metrics import Scores
+from brainharmony.study.predict import predict
+from brainharmony.study.targets import Task
 
 _Add = Callable[..., object]
 
@@ -32,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _embed(options: dict[str, Any]) -> None:
+    for name in ("filters", "t1_filters"):
+        options[name] = _by_entity(options[name] or [])
     for scan, output in embed(**options, progress=True).items():
         print(printable(f"{scan} -> {output}"))
 
@@ -57,10 +62,13 @@ def _predict(options: dict[str, Any]) -> None:
 
 
 def _print_scores(scores: Scores) -> None:
-    auc = "n/a" if scores["auc"] is None else f"{scores['auc']:.3f}"
-    print(
-        f"{scores['subjects']} held-out subjects: accuracy {scores['accuracy']:.3f}, F1 {scores['f1']:.3f}, AUC {auc}"
-    )
+    if "best_step" in scores:
+        print(f"kept step {scores['best_step']}, which did best on the validation subjects")
+    titles = {"accuracy": "accuracy", "f1": "F1", "auc": "AUC", "mae": "MAE", "correlation": "correlation"}
+    shown = {title: scores[name] for name, title in titles.items() if name in scores}
+    line = ", ".join(f"{title} n/a" if value is None else f"{title} {value:.3f}" for title, value in shown.items())
+    positive = f" (F1 of the class {scores['positive_class']!r})" if "positive_class" in scores else ""
+    print(printable(f"{scores['subjects']} held-out subjects: {line}{positive}"))
 
 
 class _NoteHandler(logging.Handler):
@@ -79,6 +87,20 @@ def _plain_messages() -> Iterator[None]:
             yield
     finally:
         LOGGER.removeHandler(handler)
+
+
+def _entity(text: str) -> tuple[str, str]:
+    key, separator, values = text.partition("=")
+    if not key or not separator:
+        raise argparse.ArgumentTypeError(f"{text!r} is no BIDS entity and value, such as task=rest")
+    return key, values
+
+
+def _by_entity(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    filters: dict[str, list[str]] = {}
+    for key, values in pairs:
+        filters.setdefault(key, []).extend(values.split(","))
+    return filters
 
 
 def _whole(text: str) -> int:
@@ -110,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _embed_arguments(command("embed", _embed, "embed fMRI scans and T1 volumes, each into a safetensors file"))
     _finetune_arguments(command("finetune", _finetune, "train a classifier, and score it on held-out subjects"))
-    _predict_arguments(command("predict", _predict, "write each subject's predicted class"))
+    _predict_arguments(command("predict", _predict, "write each subject's predicted class or quantity"))
     return parser
 
 
@@ -128,9 +150,16 @@ def _embed_arguments(add: _Add) -> None:
     add("--rows", choices=["regions", "time"], help="what a table's rows are; a square table needs it")
     _compute_arguments(add)
     add("--t1-checkpoint", metavar="FILE", help="the T1 encoder, such as harmonix-s/model.pth")
-    add("--scale", choices=get_args(Scale), help="scale each region of each scan (default: no scaling)")
-    add("--mask-missing", action="store_true", help="leave out regions that are all n/a")
+    add("--scale", metavar="HOW", help="cohort (the authors'), a saved .npz of that, zscore, robust or none")
+    add("--mask-missing", action="store_true", help="leave out regions that are all n/a, zero or constant")
     add("--table", metavar="FILE", help="also write a .tsv or .csv of features, with a row for each subject in DIR")
+    entity = {"action": "append", "type": _entity, "metavar": "KEY=VALUE"}
+    add("--filter", dest="filters", **entity, help="take only such series, as in task=rest; task=a,b pools two")
+    add("--t1-filter", dest="t1_filters", **entity, help="take only such T1 volumes, as in run=1")
+    add("--atlas", metavar="FILE", help="the atlas's dseg.tsv, to pick and order regions by (default: the dataset's)")
+    add("--crop", action="store_true", help="keep only the start of a scan that is too long")
+    add("--interpolate", action="store_true", help="fill in censored volumes")
+    add("--orientation", choices=get_args(Orientation), help="of T1 volumes (default: LAS at the released size)")
 
 
 def _finetune_arguments(add: _Add) -> None:
@@ -145,18 +174,24 @@ def _finetune_arguments(add: _Add) -> None:
     add("--seed", type=_whole, default=0, metavar="N", help="of the split and the training (default: %(default)s)")
     add("--save-every", type=_positive, default=100, metavar="STEPS", help="default: %(default)s")
     add("--stop-after", type=_positive, metavar="STEPS", help="pause here; the same command without it resumes")
+    add("--group", metavar="COLUMN", help="a column, such as family or site, whose subjects stay in one fold")
+    add("--split", metavar="COLUMN", help="a column of train, validation and test, instead of folds")
+    add("--no-validation", action="store_true", help="train on the validation subjects too, and keep the last step")
 
 
 def _predict_arguments(add: _Add) -> None:
     add("classifier", metavar="CLASSIFIER", help="a fine-tuned classifier, such as DIR/classifier.safetensors")
     _study_arguments(add, needs_labels=False)
     add("--out", required=True, metavar="FILE", help="the .tsv or .csv to write")
+    add("--new-subjects", action="store_true", help="score subjects that may have been trained on, as other people")
 
 
 def _study_arguments(add: _Add, *, needs_labels: bool) -> None:
     add("embeddings", metavar="EMBEDDINGS", help="the folder that `embed` wrote")
     add("--participants", required=needs_labels, metavar="FILE", help="a participants.tsv")
-    add("--label", required=needs_labels, metavar="COLUMN", help="its column of classes")
+    add("--label", required=needs_labels, metavar="COLUMN", help="its column of classes or of numbers")
+    add("--task", choices=get_args(Task), help="default: as the labels or the classifier show")
+    add("--assume-alike", action="store_true", help="use embeddings that differ in kind, or record no checkpoint")
     add("--heads", type=_positive, metavar="N", help="attention heads (default: as saved, or width / 64)")
     _compute_arguments(add)
 

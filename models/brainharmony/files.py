@@ -51,7 +51,7 @@ class TableFile:
         first = ["participant_id", *self.leading]
         # The last name of a long line may be cut short.
         ours = [re.fullmatch(self.others, name) for name in names[len(first) : 4096]]
-        return names[: len(first)] == first and bool(ours) and all(ours)
+        return names[: len(first)] == first and bool(ours or self.leading) and all(ours)
 
     def check(self) -> None:
         self.file.check_file(self.kind)

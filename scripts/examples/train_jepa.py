@@ -31,7 +31,7 @@ def read_scans(options: argparse.Namespace, regions: int | bh.Geometry) -> list[
     for path in options.scans:
         scan = bh.read_scan(path, regions, rows=options.rows)
         try:
-            scans.append(bh.pad_scan(scan, tr=options.tr, windows=options.windows))
+            scans.append(bh.pad_scan(bh.scale_scan(scan, options.scale), tr=options.tr, windows=options.windows))
         except bh.InputError as error:
             raise bh.InputError(f"{path}: {error}") from None
     return scans
@@ -69,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--regions", type=int, help="the region count, where no table or checkpoint gives it")
     parser.add_argument("--scans", nargs="+", metavar="SCAN", help="tables of regions by time (default: made up)")
     parser.add_argument("--tr", type=float, metavar="SECONDS", help="the scans' repetition time")
+    parser.add_argument("--scale", metavar="HOW", help="an .npz of medians and iqrs, zscore, robust or none")
     parser.add_argument("--windows", type=int, default=18, help="windows to pad scans to (default: %(default)s)")
     parser.add_argument("--rows", choices=["regions", "time"], help="what a square table's rows are")
     train(parser, fit)

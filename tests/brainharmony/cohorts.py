@@ -49,7 +49,10 @@ def write_cohort(root, subjects, seed=0):
         for run in range(1, 2 + (number % 4 == 0)):
             scan = random.normal(size=(12, 60)).astype(np.float32)
             scan[:6] += 2 * is_patient * np.sin(2 * np.pi * np.arange(60) / 12)
-            stem, raw = root / subject / "func" / f"{subject}_task-rest_run-{run}", 1000 + 10 * scan
+            stem, raw = (
+                root / subject / "func" / f"{subject}_task-rest_run-{run}",
+                random.normal(1000, 10, (12, 1)) + 10 * scan,
+            )
             if number % 3:
                 write_series(stem.with_name(f"{stem.name}_timeseries.tsv"), raw, tr=None)
             else:

@@ -14,6 +14,8 @@ from safetensors import safe_open
 import brainharmony as bh
 import fluximport as fx
 from brainharmony.data.volumes import read_volume
+from brainharmony.study.cohort import Cohort
+from fluximport.storage.output import resolve_output
 from tests.brainharmony.cohorts import (
     EMBED,
     PARCELS,
@@ -70,8 +72,9 @@ def test_a_repetition_time_that_is_contradicted_or_absent_is_refused():
         embed(write_series(SECOND, SCANS[0], tr=None))
     with pytest.raises(bh.InputError, match="RepetitionTime is 2940, but must be in seconds"):
         embed(write_series(SECOND, SCANS[0], tr=2940))
-    with pytest.warns(UserWarning, match="used unchecked"):
-        assert_close(tokens(embed(SECOND, tr=TR)[SECOND]), TOKENS[0])
+    assert_close(tokens(embed(SECOND, tr=TR)[SECOND]), TOKENS[0])
+    with pytest.raises(bh.InputError, match="RepetitionTime is 2940"):
+        embed(SECOND, tr=0.8)
 
 
 def test_the_scan_in_another_order_than_the_cohort_is_the_one_refused():
@@ -121,14 +124,31 @@ def test_a_preprocessed_series_sidecar_gives_the_repetition_time():
     assert_close(tokens(embed()[scan]), TOKENS[0])
 
 
-def test_embeddings_of_removed_scans_and_blank_regions_are_named(caplog):
-    write_series(FIRST, SCANS[0] * (np.arange(12) > 0)[:, None]), write_series(SECOND, SCANS[1])
-    embed()
-    assert "1 regions and 0 volumes are all zero" in caplog.text
-    assert "earlier embeddings" not in caplog.text
-    SECOND.unlink()
-    embed()
-    assert "sub-02_timeseries.safetensors: these earlier embeddings" in caplog.text
+def features():
+    rows = [line.split("\t") for line in Path("features.tsv").read_text().splitlines()[1:]]
+    return {name: np.float32(values) for name, *values in rows}
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_embeddings_of_failed_and_removed_scans_are_kept_but_not_used(has_moved):
+    write_series(FIRST, SCANS[0]), write_series(SECOND, SCANS[1])
+    embed(FIRST), embed(SECOND, table="features.tsv")
+    assert list(features()) == ["sub-01", "sub-02"]
+    root = shutil.move("cohort", "moved") if has_moved else "cohort"
+    second = Path(root, SECOND.relative_to("cohort"))
+
+    second.write_text("damaged")
+    with pytest.raises(bh.InputError, match="1 of 2 scans failed"):
+        embed(root)
+    assert list(Cohort(resolve_output("out")).subjects) == ["01"]
+    write_series(second, SCANS[1])
+    embed(root, table="features.tsv")
+    assert list(features()) == ["sub-01", "sub-02"]
+
+    shutil.rmtree(second.parents[1])
+    embed(root, table="features.tsv")
+    assert list(features()) == ["sub-01"]
+    assert_close(tokens("out/sub-02_timeseries.safetensors"), TOKENS[1])
 
 
 def test_the_table_joins_both_modalities_and_averages_runs():
@@ -151,32 +171,108 @@ def test_the_table_joins_both_modalities_and_averages_runs():
         embed(SECOND, part="online", table="features.csv")
 
 
-def test_parcels_with_no_values_are_named_and_masked_on_request():
+@pytest.mark.parametrize("filler", [np.nan, 0, 0.5])
+def test_parcels_with_no_values_are_named_and_masked_on_request(filler):
     scan = SCANS[0].copy()
-    scan[[0, 7]] = np.nan
+    scan[[0, 7]] = filler
     write_series(FIRST, scan)
     with pytest.raises(bh.InputError, match=f"no values: '{PARCELS[0]}', '{PARCELS[7]}'.*--mask-missing"):
         embed()
     embedding = bh.read_embedding(embed(mask_missing=True)[FIRST])
-    kept = np.flatnonzero(np.repeat(~np.isnan(scan[:, 0]), 5))
+    kept = np.flatnonzero(np.repeat(~np.isin(np.arange(12), [0, 7]), 5))
     model, variables = encoder()
     wanted = jax.jit(model.apply, static_argnums=2)(variables, SCANS[:1], 12, keep=kept[None])[0]
     np.testing.assert_array_equal(np.flatnonzero(embedding.valid), kept)
     assert_close(embedding.tokens[kept], wanted)
     assert_close(embedding.pooled, wanted.mean(axis=0))
+    with pytest.raises(bh.InputError, match="no values: number 1, number 8"):
+        bh.embed_scan(model, variables, scan, tr=TR)
 
 
-def test_raw_bold_draws_a_warning_and_can_be_scaled():
+def test_raw_bold_is_refused_and_can_be_scaled():
     from scipy import stats
 
     raw = np.float64(1000 + 8 * SCANS[0])
     write_series(FIRST, raw)
-    with pytest.warns(UserWarning, match="raw BOLD"):
-        embed()
+    embed(scale="none")
+    for call in (embed, lambda: bh.embed_scan(*encoder(), raw, tr=TR)):
+        with pytest.raises(bh.InputError, match=r"raw BOLD.*--scale"):
+            call()
     robust = (raw - np.median(raw, 1, keepdims=True)) / stats.iqr(raw, axis=1, keepdims=True)
     for scale, scan in {"robust": robust, "zscore": stats.zscore(raw, axis=1)}.items():
         wanted = bh.embed_scan(*encoder(), scan, tr=TR, windows=5).tokens
         assert_close(tokens(embed(scale=scale)[FIRST]), wanted)
+
+
+def write_raw_cohort(folder, count, seed):
+    random = np.random.default_rng(seed)
+    scans = np.float32(random.normal(1000, 30, (count, 12, 1)) + 20 * random.normal(size=(count, 12, 60)))
+    return {write_series(Path(folder, f"sub-{at}/timeseries.tsv"), scan): scan for at, scan in enumerate(scans)}
+
+
+def test_the_cohorts_scaling_is_the_authors_and_serves_new_scans():
+    from sklearn.preprocessing import RobustScaler
+
+    scans = write_raw_cohort("cohort", 5, seed=0)
+    scaler = RobustScaler().fit([scan.mean(axis=1, dtype=np.float64) for scan in scans.values()])
+
+    def assert_scaled(written, scans):
+        for path, scan in scans.items():
+            wanted = bh.embed_scan(*encoder(), scaler.transform(np.float64(scan.T)).T, tr=TR, windows=5)
+            assert_close(tokens(written[path]), wanted.tokens)
+
+    assert_scaled(embed(scale="cohort"), scans)
+    with np.load("out/scaling.npz") as saved:
+        assert_close([saved["medians"], saved["iqrs"]], [scaler.center_, scaler.scale_])
+    np.savez("authors.npz", medians=scaler.center_, iqrs=scaler.scale_)
+    new = write_raw_cohort("site", 1, seed=1)
+    for out, scale in {"a": "out/scaling.npz", "b": Path("authors.npz"), "out": "cohort"}.items():
+        assert_scaled(embed("site", out=out, scale=scale), new)
+
+    np.savez("other.npz", medians=0 * scaler.center_, iqrs=scaler.scale_)
+    with pytest.raises(bh.InputError, match="another scaling than the one given"):
+        embed(scale="other.npz")
+    with pytest.raises(bh.InputError, match="in other units"):
+        embed(scale="other.npz", out="c")
+    np.savez("other.npz", means=scaler.center_)
+    with pytest.raises(bh.InputError, match=r"other\.npz: it is no \.npz with the arrays medians and iqrs"):
+        embed(scale="other.npz", out="d")
+
+
+def test_no_scaling_is_fitted_on_a_part_of_the_cohort_on_few_scans_or_on_centred_ones():
+    scans = write_raw_cohort("cohort", 4, seed=0)
+    with pytest.raises(bh.InputError, match="at least 3 scans"):
+        embed(list(scans)[:2], scale="cohort")
+    write_series(FIRST, SCANS[0], tr=0)
+    with pytest.raises(bh.InputError, match="1 of 5 scans failed, and none is written"):
+        embed(scale="cohort")
+    for path, scan in scans.items():
+        write_series(path, scan - scan.mean(axis=1, keepdims=True))
+    with pytest.raises(bh.InputError, match=r"centred already.*--scale zscore"):
+        embed(list(scans), scale="cohort")
+    assert not Path("out").exists()
+
+
+def test_a_long_scan_is_cropped_on_request():
+    write_series(FIRST, np.hstack(SCANS))
+    with pytest.raises(bh.InputError, match=r"too long.*--crop"):
+        embed()
+    assert_close(tokens(embed(crop=True)[FIRST]), TOKENS[0])
+
+
+@pytest.mark.parametrize(("key", "variant"), [("task", "task-nback"), ("feature", "task-rest_feature-gsr")])
+def test_kinds_of_series_are_averaged_only_on_request(key, variant):
+    plain = write_series(Path("cohort/sub-01/func/sub-01_task-rest_timeseries.tsv"), SCANS[0])
+    other = write_series(Path(f"cohort/sub-01/func/sub-01_{variant}_timeseries.tsv"), SCANS[1])
+    for scans in ("cohort", [plain, other]):
+        with pytest.raises(bh.InputError, match=f"differ in their {key}.*--filter {key}="):
+            embed(scans, table="features.tsv")
+    values = ["rest", "nback"] if key == "task" else ["", "gsr"]
+    for chosen, wanted in ((values[0], TOKENS[:1]), (values[1], TOKENS[1:]), (values, TOKENS)):
+        embed(filters={key: chosen}, table="features.tsv")
+        assert_close(features()["sub-01"], wanted.mean(axis=(0, 1)))
+    with pytest.raises(bh.InputError, match=f"no scan has {key}=other"):
+        embed(filters={key: "other"})
 
 
 def test_a_scan_may_come_through_a_pipe():
@@ -210,8 +306,9 @@ def test_a_t1_volume_is_prepared_as_the_authors_do():
     voxels = np.random.default_rng(0).integers(0, 256, (167, 212, 160), np.uint8)
     padded = np.pad(voxels, [(6, 9), (2, 4), (0, 22)])
     wanted = ((padded - padded.mean()) / (padded.std() + 1e-9))[11:171, 13:205, 11:171]
-    for stored in (voxels, padded):
-        ours = read_volume(write_volume(Path("t1.nii"), stored), released=True).voxels
+    las = np.diag([-1, 1, 1, 1])
+    for stored, affine in ((voxels, las), (padded, las), (voxels[::-1], np.eye(4))):
+        ours = read_volume(write_volume(Path("t1.nii"), stored, affine), released=True).voxels
         assert ours.shape == wanted.shape
         assert np.abs(ours - wanted).max() < 1e-6
 
@@ -220,13 +317,12 @@ def test_a_t1_volume_is_prepared_as_the_authors_do():
     ("voxels", "affine", "message"),
     [
         (np.eye(212, 167, dtype=np.uint8)[..., None].repeat(160, 2), None, "so its axes are swapped"),
-        (VOLUME, np.eye(4)[[2, 1, 0, 3]], "axes are swapped or flipped: they run SAR"),
         (np.where(VOLUME.max() == VOLUME, np.nan, VOLUME), None, "1 of its voxels are NaN"),
         (VOLUME, None, "register it to the 1 mm MNI152 grid"),
         (np.stack([VOLUME] * 2, -1), None, "parcellate a BOLD series"),
         (0 * VOLUME, None, "every voxel is -?0"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_a_bad_volume_gets_its_cause(voxels, affine, message):
     with pytest.raises(bh.InputError, match=f"t1.nii: .*{message}"):

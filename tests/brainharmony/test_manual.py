@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import jax
+import nibabel
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -42,11 +43,27 @@ def test_a_bad_scan_leaves_no_table():
     assert not Path("features.tsv").exists()
 
 
-def test_volumes_alone_are_embedded_and_a_table_refuses_a_mix_of_las_and_ras():
-    volumes = [write_volume(Path(f"sub-0{n}_T1w.nii"), VOLUME + n, np.diag([n * 2 - 3, 1, 1, 1])) for n in (1, 2)]
+def test_one_brain_gives_one_embedding_however_its_axes_are_stored():
+    stored = {
+        "RAS": (VOLUME, np.eye(4)),
+        "LAS": (VOLUME[::-1], np.diag([-1, 1, 1, 1])),
+        "SPR": (VOLUME.T[:, ::-1], np.diag([1, -1, 1, 1])[:, [2, 1, 0, 3]]),
+    }
+    volumes = [write_volume(Path(f"sub-{name}_T1w.nii"), *image) for name, image in stored.items()]
+    written = bh.embed(T1_CHECKPOINT, volumes, out="out", heads=4, table="features.tsv")
+    model, variables = bh.load_t1_encoder(T1_CHECKPOINT, heads=4)
+    wanted = jax.jit(model.apply)(variables, ((VOLUME - VOLUME.mean()) / VOLUME.std())[None, None])[0]
+    for path in written.values():
+        assert_close(bh.read_embedding(path).tokens, wanted)
     with pytest.raises(bh.InputError, match=r"mixes unlike embeddings.*LAS.*RAS"):
-        bh.embed(T1_CHECKPOINT, volumes, out="out", heads=4, table="features.tsv")
-    assert len(list(Path("out").iterdir())) == 2
+        bh.embed(T1_CHECKPOINT, volumes[1], out="out", heads=4, table="features.tsv", orientation="LAS")
+
+
+def test_a_volume_that_states_no_orientation_needs_one():
+    nibabel.Nifti1Image(VOLUME, None).to_filename("t1.nii")
+    with pytest.raises(bh.InputError, match="--orientation"):
+        read_volume("t1.nii", released=False)
+    assert read_volume("t1.nii", released=False, orientation="RAS").voxels.argmax() == VOLUME.argmax()
 
 
 def test_another_voxel_size_is_refused():
@@ -99,16 +116,42 @@ def test_a_paused_study_refuses_other_inputs(capsys, change):
     assert f"holds another run: {change.__name__.removeprefix('other_')} was" in capsys.readouterr().err
 
 
-def test_a_subject_that_only_shares_a_training_subjects_name_is_scored_with_a_warning(capsys):
-    assert finetune() == 0
+def test_a_subject_with_a_training_subjects_name_is_scored_only_as_a_new_one(capsys):
     for path in shutil.copytree(Path("embeddings"), Path("site")).iterdir():
         edit_metadata(path, content_id=path.name)
-    capsys.readouterr()
-    assert main(["predict", "paused/classifier.safetensors", "site", "--out", "out.tsv", *LABELS]) == 0
+    command = ["predict", "finished/classifier.safetensors", "site", "--out", "out.tsv", *LABELS]
+    assert main(command) == 0
     assert sorted(row["held_out"] for row in read_tsv("out.tsv").values()) == ["unknown", "unknown", "yes", "yes"]
     printed = capsys.readouterr()
-    assert "4 held-out subjects" in printed.out
-    assert "warning: sub-01, sub-04: subjects of these names were trained on" in printed.err
+    assert "2 held-out subjects" in printed.out
+    assert "sub-01, sub-04: subjects of these names were trained on" in printed.err
+    assert main([*command, "--new-subjects"]) == 0
+    assert "4 held-out subjects" in capsys.readouterr().out
+
+
+def test_earlier_embeddings_of_two_tasks_or_of_no_known_checkpoint_need_consent(capsys):
+    edit_metadata("embeddings/sub-01_task-rest_run-1_timeseries.safetensors", scan="sub-01_task-nback_timeseries.tsv")
+    command = ["predict", "finished/classifier.safetensors", "embeddings", "--out", "out.tsv"]
+    assert main(command) == 1
+    assert "differ in their task: nback, rest" in capsys.readouterr().err
+    assert main([*command, "--assume-alike"]) == 0
+    Path("first").mkdir()
+    for name in "ab":
+        shutil.copy(REFERENCE.parent / "embedding_v1.safetensors", f"first/{name}.safetensors")
+    with pytest.raises(bh.InputError, match="record no checkpoint"):
+        Cohort(resolve_output("first"))
+    assert list(Cohort(resolve_output("first"), assume_alike=True).samples()) == ["a", "b"]
+
+
+def test_one_output_from_elsewhere_needs_its_task(capsys):
+    tensors = load_file("finished/classifier.safetensors")
+    save_file(tensors | {"head.weight": 0 * tensors["head.weight"][:1], "head.bias": np.float32([42])}, "age")
+    command = ["predict", "age", "embeddings", "--out", "out.tsv", "--heads", "1"]
+    assert main(command) == 1
+    assert "pass --task regression or" in capsys.readouterr().err
+    for _ in range(2):
+        assert main([*command, "--task", "regression"]) == 0
+    assert [(row["predicted"], row["held_out"]) for row in read_tsv("out.tsv").values()] == [("42.0", "unknown")] * 4
 
 
 def test_a_classifier_from_elsewhere_has_numbered_classes():

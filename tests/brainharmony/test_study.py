@@ -11,14 +11,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn import metrics
 
 import brainharmony as bh
 from brainharmony.cli import main
 from brainharmony.data.participants import read_labels
-from brainharmony.study.finetune import held_out_subjects
-from brainharmony.study.metrics import score
+from brainharmony.study.metrics import score, score_quantities
 from brainharmony.study.predict import prediction_table
+from brainharmony.study.splits import dealt_split, held_out_subjects
+from brainharmony.study.targets import study_target
 from fluximport.storage.output import resolve_output
 from tests.brainharmony.cohorts import EMBED, T1_CHECKPOINT, write_cohort
 from tests.brainharmony.samples import REFERENCE, RELEASED, TABLES, assert_close
@@ -34,6 +36,7 @@ def read_tsv(path):
         return {row["participant_id"]: row for row in csv.DictReader(file, delimiter="\t")}
 
 
+@pytest.mark.slow
 def test_the_manuals_study_recovers_a_planted_effect(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_cohort(Path("cohort"), 24)
@@ -57,9 +60,14 @@ def test_the_manuals_study_recovers_a_planted_effect(tmp_path, monkeypatch, caps
     printed = capsys.readouterr()
     assert printed.out.count("8 held-out subjects: accuracy 1.000, F1 1.000, AUC 1.000") == 2
     assert "warning" not in printed.err
+    assert "which did best on the validation subjects" in printed.out
 
     record, predictions = json.loads(Path("run/study.json").read_text()), read_tsv("predictions.tsv")
-    assert sorted(record["trained"] + record["held_out"]) == list(predictions) == list(read_tsv("features.tsv"))
+    assert (
+        sorted(record["trained"] + record["validation"] + record["held_out"])
+        == list(predictions)
+        == list(read_tsv("features.tsv"))
+    )
     assert [name for name, row in predictions.items() if row["held_out"] == "yes"] == record["held_out"]
     assert read_tsv("run/predictions.tsv") == {name: predictions[name] for name in record["held_out"]}
     assert all(
@@ -74,7 +82,7 @@ def test_the_manuals_study_recovers_a_planted_effect(tmp_path, monkeypatch, caps
             )
         for path in Path("cohort").rglob("*.ptseries.nii") if order < 0 else ():
             path.unlink()
-        words = f"{commands[0][1]} {small['embed']} --out again{order}"
+        words = f"{commands[0][1]} {small['embed']} --out again{order} --scale embeddings/scaling.npz"
         assert main(["embed", *(str(files.get(word, word)) for word in shlex.split(words))]) == 0
         assert main(["predict", "run/classifier.safetensors", f"again{order}", "--out", "again.tsv"]) == expected
     assert [name for name, row in read_tsv("again.tsv").items() if row["held_out"] == "yes"] == record["held_out"]
@@ -140,6 +148,7 @@ def test_a_released_study_resumes_among_other_files_and_its_classifier_predicts(
         (["--steps=4"], "steps was 3 and is now 4"),
         (["--fold=3"], "no fold 3 of 2"),
         (["--label=age"], "two classes with two subjects each"),
+        (["--split=group"], "has 'control', but must have train, validation, test"),
         (["--label=sex"], "no column 'sex'; its columns are participant_id, age, group"),
         (["--heads=2"], "it has 1 heads, not 2"),
         (["--out=memory://run"], "Orbax keeps a run only"),
@@ -225,11 +234,58 @@ def test_the_scores_are_scikit_learns(classes):
         {
             "subjects": 50,
             "accuracy": metrics.accuracy_score(truth, chances.argmax(1)),
-            "f1": metrics.f1_score(truth, chances.argmax(1), average="macro"),
+            "f1": metrics.f1_score(truth, chances.argmax(1), average="binary" if classes == 2 else "weighted"),
             "auc": metrics.roc_auc_score(truth, chances[:, 1] if classes == 2 else chances, multi_class="ovr"),
         }
     )
     assert score(truth * 0, chances)["auc"] is None
+
+
+def test_the_scores_of_a_quantity_are_scipys():
+    truth, guess = np.random.default_rng(0).normal(size=(2, 20))
+    wanted = {"mae": metrics.mean_absolute_error(truth, guess), "correlation": stats.pearsonr(truth, guess)[0]}
+    assert score_quantities(truth, guess) == pytest.approx({"subjects": 20, **wanted})
+    assert score_quantities(truth, 0 * guess)["correlation"] is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_group_stays_in_one_set_and_every_subject_is_held_out_once(seed):
+    random = np.random.default_rng(seed)
+    labels = {f"{number:02}": "ab"[number % 2] for number in range(60)}
+    families = {subject: str(random.integers(25)) for subject in labels}
+    splits = [dealt_split(labels, families, 5, fold, seed) for fold in range(1, 6)]
+    assert sorted(subject for split in splits for subject in split.held_out) == list(labels)
+    for split in splits:
+        assert sorted(subject for members in split for subject in members) == list(labels)
+        assert sum(len({families[subject] for subject in members}) for members in split) == len(set(families.values()))
+        assert 10 <= len(split.held_out) <= 14
+        assert {labels[subject] for subject in split.validation} == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "wanted"),
+    [
+        ("21 34 47", None, [21, 34, 47]),
+        ("21,5 -0,25 3", None, [21.5, -0.25, 3]),
+        ("0 1 2", "regression", [0, 1, 2]),
+        ("0 1 2", None, ("0", "1", "2")),
+        ("10 20", None, ("10", "20")),
+        ("10 20 30", "classification", ("10", "20", "30")),
+    ],
+)
+def test_numbers_are_a_quantity_unless_they_look_like_codes(values, task, wanted):
+    labels = {str(at): value for at, value in enumerate(2 * values.split())}
+    target = study_target(labels, task, "participants.tsv", "age")
+    assert (target.classes or list(target.truth.values())[:3]) == wanted
+
+
+def test_an_age_that_is_no_number_is_named():
+    with pytest.raises(bh.InputError, match=r"label of 03 is '89\+'"):
+        study_target({"01": "21", "02": "34", "03": "89+"}, None, "participants.tsv", "age")
+
+
+def test_a_study_that_an_earlier_release_finished_is_not_trained_again(study, capsys):
+    assert_finetune_changes_nothing(capsys, "an earlier release finished it", "--out=finished")
 
 
 PARTICIPANTS = "participant_id\tgroup\nsub-01\tcontrôle\nsub-02\tn/a\n03\tpatient\n"

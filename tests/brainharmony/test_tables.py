@@ -145,6 +145,8 @@ BAD_SCANS = {
     "only rises, from 0 to 7.92": with_index((0.72 * KEPT).round(2), SCAN.T[:, 1:]),
     "only rises, from 0 to 6.6": with_index([0, 0.7, 1.6, 2.1, 3.3, 4, 4.9, 5.5, 6.6], SCAN.T[:, 1:], "Time (s)"),
     "volume 1 has no values": with_index("abcdefghi", np.where(np.arange(9)[:, None], SCAN.T, np.nan)),
+    "volume 3 has no values, or only zeros": as_text(SCAN * (np.arange(9) != 2)),
+    "line 3 has only empty cells": as_text(SCAN.T[:2]) + "," * 11 + "\n" + as_text(SCAN.T[2:]),
     "regions have no values: number 3": npy(np.where(np.arange(12)[:, None] == 2, np.nan, SCAN)),
     "sorted as text": ",".join(["LH_Vis_1", *sorted(f"LH_Cont_Par_{n}" for n in range(1, 12))])
     + "\n"
@@ -211,18 +213,6 @@ def test_an_atlas_that_numbers_out_of_order_and_a_smooth_signal_still_read(tmp_p
     np.testing.assert_array_equal(read(tmp_path, ",".join(names) + "\n" + as_text(scan.T), GEOMETRY), scan)
 
 
-def test_the_schaefer_atlas_must_be_in_its_17_network_order(tmp_path):
-    geometry, scan = bh.Geometry(np.ones((400, 1)), np.ones((400, 1))), np.resize(SCAN, (7, 400))
-    networks = ["VisCent", "SomMotA", "ContA", "DefaultB"]
-    names = [f"17Networks_{side}H_{network}_{n}" for side in "LR" for network in networks for n in range(1, 51)]
-    assert read(tmp_path, ",".join(names) + "\n" + as_text(scan), geometry).shape == (400, 7)
-    short = [name.removeprefix("17Networks_").replace("VisCent", "Vis") for name in names]
-    cases = [(names[200:] + names[:200], "out of order"), ([name[1:] for name in names], "7-network"), (short, "7-net")]
-    for wrong, message in cases:
-        with pytest.raises(bh.InputError, match=message):
-            read(tmp_path, ",".join(wrong) + "\n" + as_text(scan), geometry)
-
-
 def test_rows_settles_a_square_table(tmp_path):
     square = np.tile(SCAN[:, :6], 2)
     np.testing.assert_array_equal(read(tmp_path, as_text(square), rows="time"), square.T)
@@ -231,7 +221,7 @@ def test_rows_settles_a_square_table(tmp_path):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("layout", ["ns", "nhs", "hns"])
-def test_regions_in_another_order_than_the_geometrys_are_refused(tmp_path, transposed, layout):
+def test_regions_in_another_order_than_the_geometrys_are_put_in_order(tmp_path, transposed, layout):
     geometry = bh.Geometry(GEOMETRY.gradients, GEOMETRY.eigenmodes, tuple("ABCDEFGHIJKL"))
 
     def table(names):
@@ -240,16 +230,15 @@ def test_regions_in_another_order_than_the_geometrys_are_refused(tmp_path, trans
         return "\n".join(map(",".join, cells.T if transposed else cells))
 
     np.testing.assert_array_equal(read(tmp_path, table("ABCDEFGHIJKL"), geometry), SCAN)
-    with pytest.raises(bh.InputError, match="regions in another order"):
-        read(tmp_path, table("BACDEFGHIJKL"), geometry)
+    np.testing.assert_array_equal(read(tmp_path, table("BCADEFGHIJKL"), geometry), SCAN[[2, 0, 1, *range(3, 12)]])
     with pytest.raises(bh.InputError, match="numbered but out of order"):
         read(tmp_path, table(sorted(f"ROI_{number}" for number in range(12))))
 
 
-def test_names_in_the_last_column_are_checked_too(tmp_path):
+def test_names_in_the_last_column_count_too(tmp_path):
     geometry = bh.Geometry(GEOMETRY.gradients, GEOMETRY.eigenmodes, tuple("ABCDEFGHIJKL"))
-    with pytest.raises(bh.InputError, match="regions in another order"):
-        read(tmp_path, "\n".join(map(",".join, np.column_stack([SCAN.astype(str), list("BACDEFGHIJKL")]))), geometry)
+    text = "\n".join(map(",".join, np.column_stack([SCAN.astype(str), list("LKJIHGFEDCBA")])))
+    np.testing.assert_array_equal(read(tmp_path, text, geometry), SCAN[::-1])
 
 
 @pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)])

@@ -12,10 +12,8 @@ from brainharmony.data.content import ContentError
 from brainharmony.data.tables.cells import names_time
 from brainharmony.data.tables.table import Names, Table
 
-UNCENSORED = "The model needs evenly spaced volumes: give the uncensored series, or interpolate the missing ones"
+_UNCENSORED = "The model needs evenly spaced volumes: give the uncensored series, or interpolate the missing ones"
 _COUNT = re.compile(r"[^0-9]*([0-9]{1,15}(?:[.,][0-9]+)?(?:e[+-][0-9]{2})?)[ a-z]*")
-_SCHAEFER = re.compile(r"([LR]H)_(Vis|SomMot|DorsAttn|SalVentAttn|Limbic|Cont|Default|TempPar)", re.IGNORECASE)
-_NETWORKS = ["vis", "sommot", "dorsattn", "salventattn", "limbic", "cont", "default", "temppar"]
 
 
 def refuse_text_order(names: Names) -> None:
@@ -30,20 +28,6 @@ def refuse_text_order(names: Names) -> None:
         if counts_up and group == sorted(group) and numbers != sorted(numbers):
             shown = [name for name, _ in group[:4]]
             raise ContentError(f"its regions are sorted as text, as in {shown}; put them in the atlas's order")
-
-
-def refuse_other_schaefer_order(names: Names) -> None:
-    """The authors' geometry numbers its 400 regions, so only the scan's own names can show their order."""
-    found = [match for name in names if (match := _SCHAEFER.search(name))]
-    if len(found) != 400:
-        return
-    wanted = "the geometry has the Schaefer atlas's 17-network order"
-    # Only the 7-network atlas leaves the visual network whole.
-    if any(re.search("(?<!1)7networks|H_Vis_", name, re.IGNORECASE) for name in names):
-        raise ContentError(f"its regions are in the 7-network order, but {wanted}; parcellate with that one")
-    places = [(match[1].upper(), _NETWORKS.index(match[2].lower())) for match in found]
-    if places != sorted(places):
-        raise ContentError(f"its regions start with {names[0]!r} and are out of order: {wanted}, from LH_VisCent")
 
 
 def out_of_order(orders: Mapping[Any, Names]) -> dict[Any, str]:
@@ -77,7 +61,7 @@ def refuse_gaps(labels: Names) -> None:
         at = int(is_gap.argmax())
         raise ContentError(
             f"its volumes are labelled with gaps, as from {labels[at]!r} to {labels[at + 1]!r}; were some censored? "
-            + UNCENSORED
+            + _UNCENSORED
         )
 
 
@@ -91,7 +75,7 @@ def refuse_time_as_region(table: Table) -> None:
         if (names and names_time(names[at])) or (at in (0, len(values) - 1) and _is_clock(values[at])):
             raise ContentError(
                 f"its series number {at + 1} only rises, from {values[at, 0]:g} to {values[at, -1]:g}, so it is "
-                f"time and no region. If it is even, remove it. {UNCENSORED}"
+                f"time and no region. If it is even, remove it. {_UNCENSORED}"
             )
 
 

@@ -1,4 +1,4 @@
-"""What a file's place in a BIDS dataset says: its subject, its session and its repetition time."""
+"""What a file's place in a BIDS dataset says: its entities, and the files that describe it."""
 
 import json
 import os
@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from brainharmony.aliases import Source
 from brainharmony.data.content import ContentError, decode, naming, read_bytes
 
 _EXTENSION = re.compile(r"(?<=.)(\.ptseries\.nii|\.[^.]*?)?(\.gz)?$", re.IGNORECASE)
-_TIME_SERIES = re.compile(r"(timeseries\.(tsv|csv|txt|npy)|\.ptseries\.nii)(\.gz)?$")
-_T1 = re.compile(r"T1w\.nii(\.gz)?$")
+_ENTITY = re.compile(r"([a-z]+)-([A-Za-z0-9+]+)")
+# Where XCP-D's releases, and others, keep the tables of their atlases.
+_ATLAS_FOLDERS = ("", "atlases/", "atlases/atlas-*/", "sourcedata/atlases/", "sourcedata/atlases/*/")
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class ScanPath:
     def of(cls, path: Source) -> Self:
         # Links are not followed, since git-annex points them at names that say nothing.
         file = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
-        # The deepest layout is sub-X/ses-Y/func/FILE.
-        subjects = [folder for folder in file.parents[:3] if _entity("sub", [folder.name])]
+        # The deepest layout is HALFpipe's sub-X/ses-Y/func/task-Z/FILE.
+        subjects = [folder for folder in file.parents[:4] if is_subject_folder(folder)]
         root = (subjects[0] if subjects else file).parent
         return cls(root, file.relative_to(root))
 
@@ -53,6 +54,32 @@ class ScanPath:
             return self.stem
         return "_".join([*leading, *(part for part in parts if part not in leading)])
 
+    @property
+    def entities(self) -> dict[str, str]:
+        """Such as `{"sub": "01", "task": "rest"}`. Pipelines call the atlas `atlas` or `seg`; here it is `atlas`."""
+        return _entities(self.label)
+
+    def outliers(self) -> Path | None:
+        """XCP-D's table of this run's censored volumes, if there is one."""
+        ours, fitting = self.entities.items(), {}
+        for file in sorted((self.root / self.relative).parent.glob("*_outliers.tsv*")):
+            theirs = {item for item in ScanPath.of(file).entities.items() if item[0] != "desc"}
+            if theirs and theirs <= ours and not file.name.startswith("."):
+                fitting[file] = len(theirs)
+        return max(fitting, key=fitting.__getitem__, default=None)
+
+    def atlas_table(self) -> Path | None:
+        """The dataset's `dseg.tsv` for the atlas in this file's name, if there is one."""
+        ours = self.entities
+        for folder in _ATLAS_FOLDERS if "atlas" in ours else ():
+            for file in sorted(self.root.glob(f"{folder}*dseg.tsv")):
+                theirs = _entities(file.stem)
+                # An atlas has the same regions in every space.
+                naming_it = {item for item in theirs.items() if item[0] not in ("tpl", "space", "res", "den")}
+                if "atlas" in theirs and naming_it <= ours.items() and not file.name.startswith("."):
+                    return file
+        return None
+
     def sidecars(self) -> Iterator[Path]:
         """The JSON files that apply by BIDS inheritance, the most specific first. A BOLD series' apply too."""
         *entities, suffix = self.label.split("_")
@@ -65,9 +92,20 @@ class ScanPath:
                     yield self.root / folder / f"{'_'.join(name)}.json"
 
 
+def is_subject_folder(folder: Path) -> bool:
+    return bool(_entity("sub", [folder.name]))
+
+
+def _entities(stem: str) -> dict[str, str]:
+    entities = {match[1]: match[2] for part in stem.split("_") if (match := _ENTITY.fullmatch(part))}
+    if "seg" in entities and "atlas" not in entities:
+        entities["atlas"] = entities.pop("seg")
+    return entities
+
+
 def _acquisition(name: list[str]) -> set[str]:
     """A sidecar's entities, less those that preprocessing adds to a BOLD series, which leave its timing alone."""
-    derived = ("desc-", "space-", "res-", "den-", "hemi-", "cohort-") if name[-1] == "bold" else ()
+    derived = ("desc-", "space-", "res-", "den-", "hemi-", "cohort-", "setting-") if name[-1] == "bold" else ()
     return {entity for entity in name[:-1] if not entity.startswith(derived)}
 
 
@@ -79,24 +117,20 @@ def _entity(key: str, parts: list[str]) -> str:
     return next((part for part in parts if re.fullmatch(f"{key}-[A-Za-z0-9+]+", part)), "")
 
 
-def read_sidecar_tr(sidecar: Path) -> float | None:
+def read_sidecar(sidecar: Path) -> dict[str, Any]:
     with naming(sidecar):
         try:
             fields = json.loads(decode(read_bytes(sidecar)))
         except (ValueError, RecursionError) as error:
             raise ContentError(f"it is no valid JSON: {error}") from None
-        if not isinstance(fields, dict) or (value := fields.get("RepetitionTime")) is None:
-            return None
+    return fields if isinstance(fields, dict) else {}
+
+
+def read_sidecar_tr(sidecar: Path) -> float | None:
+    if (value := read_sidecar(sidecar).get("RepetitionTime")) is None:
+        return None
+    with naming(sidecar):
         try:
             return float(str(value))
         except ValueError:
             raise ContentError(f"its RepetitionTime, {str(value)[:40]!r}, is no number of seconds") from None
-
-
-def find_scans(folder: Path, *, volumes: bool) -> list[Path]:
-    """The parcellated time series of a dataset or of one subject's folder, and maybe the T1 volumes."""
-    files = sorted(folder.glob("**/*" if _entity("sub", [folder.absolute().name]) else "sub-*/**/*"))
-    # fMRIPrep and XCP-D also call their tables of confounds and of motion "timeseries".
-    others = re.compile(r"^\.|desc-(confounds|motion|filtered)")
-    names = [_TIME_SERIES, _T1] if volumes else [_TIME_SERIES]
-    return [file for file in files if any(name.search(file.name) for name in names) and not others.search(file.name)]

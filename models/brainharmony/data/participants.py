@@ -1,14 +1,15 @@
-"""Reading each subject's class from a `participants.tsv`."""
+"""Reading a value for each subject, such as its class or its family, from a `participants.tsv`."""
 
-import csv
-import io
+from collections.abc import Mapping
 
 from brainharmony.aliases import Source
 from brainharmony.data.content import ContentError, decode, naming, read_bytes
-from brainharmony.messages import listing
+from brainharmony.data.records import parse_records
+from brainharmony.data.tables.cells import decimal_mark, describe_bad_cell, is_number, parse_number
 
 _ID = "participant_id"
 _NO_LABEL = {"", "n/a", "na", "nan", "#n/a", "null"}
+_LARGEST = 1e15
 
 
 def subject_key(name: str) -> str:
@@ -19,15 +20,10 @@ def subject_key(name: str) -> str:
 def read_labels(path: Source, column: str) -> dict[str, str]:
     """Each labelled subject's value in `column`, by `subject_key`."""
     with naming(path):
-        header, rows = _rows(decode(read_bytes(path)))
-        if (count := header.count(_column_key(column))) != 1:
-            problem = "more than one" if count else "no"
-            raise ContentError(f"it has {problem} column {column!r}; its columns are {listing(header, 20)}")
+        if (records := parse_records(decode(read_bytes(path)), [_ID])) is None:
+            raise ContentError(f"it has no tab-separated header with {_ID} and a column of labels")
         labels: dict[str, str] = {}
-        for line, cells in rows:
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                raise ContentError(f"line {line} has {len(cells)} cells, but the header has {len(header)}")
-            subject, label = cells[header.index(_ID)], cells[header.index(_column_key(column))]
+        for line, subject, label in zip(records.rows, records.column(_ID), records.column(column), strict=True):
             if label.casefold() in _NO_LABEL:
                 continue
             if not subject:
@@ -36,33 +32,33 @@ def read_labels(path: Source, column: str) -> dict[str, str]:
                 raise ContentError(f"line {line} holds {subject!r} and {label!r}; save it as plain UTF-8 text")
             if (first := labels.setdefault(subject_key(subject), label)) != label:
                 raise ContentError(f"line {line} gives {subject} the label {label!r}, and an earlier one {first!r}")
-        _refuse_two_spellings(sorted(set(labels.values())))
-    return labels
+        return _spelt_alike(labels)
 
 
-def _column_key(name: str) -> str:
-    return "_".join(name.casefold().split())
+def as_numbers(labels: Mapping[str, str], path: Source) -> dict[str, float]:
+    """Labels such as ages, with decimal points or decimal commas."""
+    texts = {subject: label.replace("\N{MINUS SIGN}", "-") for subject, label in labels.items()}
+    with naming(path):
+        mark = decimal_mark(list(texts.values()))
+        numbers = {subject: parse_number(text, mark) for subject, text in texts.items()}
+        for subject, number in numbers.items():
+            if not abs(number) < _LARGEST:
+                raise ContentError(
+                    f"the label of {subject} {describe_bad_cell(texts[subject], mark)}; "
+                    "correct it, write n/a, or pass --task classification"
+                )
+    return numbers
 
 
-def _rows(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header, and the numbered rows below it. Spreadsheets may save with commas or semicolons."""
-    for separator in "\t,;|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [" ".join(cell.split()) for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise ContentError(f"line {reader.line_num} cannot be read: {error}") from None
-        for index, (_, cells) in enumerate(rows):
-            header = [_column_key(cell) for cell in cells]
-            if _ID in header and len(header) > 1:
-                while not header[-1]:
-                    header.pop()
-                return header, [row for row in rows[index + 1 :] if any(row[1]) and row[1] != cells]
-    raise ContentError(f"it has no tab-separated header with {_ID} and a column of labels")
-
-
-def _refuse_two_spellings(labels: list[str]) -> None:
-    seen: dict[str, str] = {}
-    for label in labels:
-        if (first := seen.setdefault(label.casefold().removesuffix(".0"), label)) != label:
+def _spelt_alike(labels: dict[str, str]) -> dict[str, str]:
+    """`1` and `1.0` are one value. Words that differ only in case may or may not be."""
+    spellings: dict[str, str] = {}
+    for label in sorted(set(labels.values())):
+        first = spellings.setdefault(_plain(label), label)
+        if first != label and not is_number(label):
             raise ContentError(f"the labels {first!r} and {label!r} would be two classes; spell them alike")
+    return {subject: spellings[_plain(label)] for subject, label in labels.items()}
+
+
+def _plain(label: str) -> str:
+    return label.casefold().removesuffix(".0")

@@ -1,6 +1,6 @@
 """A scan's repetition time, from its sidecar, its CIFTI header or the user. All that state one must agree."""
 
-import warnings
+import math
 
 from brainharmony.data.bids import ScanPath, read_sidecar_tr
 from brainharmony.data.scans import patch_size_for
@@ -13,12 +13,12 @@ def stated_tr(scan: ScanPath, given: float | None) -> float | None:
         try:
             if (stored := read_sidecar_tr(sidecar)) is None:
                 continue
+            # Some converters write milliseconds. Only the given time can confirm that.
+            if given is not None and math.isclose(stored, 1000 * given, rel_tol=1e-3):
+                return given
             patch_size = _patch_size(stored, f"{sidecar}: RepetitionTime")
         except (InputError, OSError) as error:
-            if given is None:
-                raise InputError(f"its sidecar gives no TR: {error}") from None
-            warnings.warn(f"a TR of {given:g} s is used unchecked: {error}", stacklevel=2)
-            return given
+            raise InputError(f"its sidecar gives no TR: {error}; correct it, or remove it and pass --tr") from None
         # Times that give the same windows give the same embedding.
         if given is not None and patch_size != patch_size_for(given):
             raise InputError(

@@ -1,6 +1,5 @@
 """A folder of embeddings, joined by subject."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,14 @@ from numpy.typing import NDArray
 from brainharmony.data.axes import out_of_order
 from brainharmony.data.bids import ScanPath
 from brainharmony.data.participants import subject_key
+from brainharmony.data.selection import ScanKind, kind_of, kinds_mixed
 from brainharmony.data.tables.table import Names
 from brainharmony.errors import InputError
 from brainharmony.files import TableFile, stored_json
 from brainharmony.messages import differences, listing, note
 from brainharmony.nn.harmonizer import Fusion
 from brainharmony.study.embedding import list_embeddings, read_embedding
+from brainharmony.study.exclusions import EXCLUDED, read_exclusions
 from fluximport.storage.output import Output
 
 # In the order of the harmonizer's input.
@@ -44,9 +45,13 @@ def region_names(metadata: Mapping[str, str], file: str) -> Names:
 class Cohort:
     """Embeddings that are all alike: `settings` has the checkpoint and the settings of each modality."""
 
-    def __init__(self, folder: Output) -> None:
+    def __init__(self, folder: Output, *, assume_alike: bool = False) -> None:
         self.folder = folder
-        self.metadata, damaged = list_embeddings(folder)
+        found, damaged = list_embeddings(folder)
+        excluded = read_exclusions(folder)
+        self.metadata = {name: stored for name, stored in found.items() if name not in excluded}
+        if left_out := [name for name in found if name in excluded]:
+            note(f"{listing(left_out)}: these embeddings are left out; {folder / EXCLUDED} says why")
         if damaged:
             raise InputError(f"{folder}: {listing(damaged)} cannot be read; remove them, and embed those scans again")
         if not self.metadata:
@@ -74,8 +79,8 @@ class Cohort:
         self._orders = {name: region_names(stored, name) for name, stored in self.metadata.items()}
         for name, problem in out_of_order(self._orders).items():
             raise InputError(f"{folder / name}: {problem}")
-        if "checkpoint" not in self.settings.get("fmri", {"checkpoint": ""}):
-            warnings.warn(f"{folder}: its embeddings record no checkpoint, so a mix would go unnoticed", stacklevel=2)
+        if not assume_alike:
+            self._require_one_kind()
 
     def names(self, subjects: Iterable[str]) -> list[str]:
         return [self.subjects[subject].name for subject in subjects]
@@ -138,11 +143,21 @@ class Cohort:
         names = [name for kind in self.modalities for name in self.subjects[subject].files[kind]]
         return [[name, *map(self.metadata[name].get, ("content_id", "patch_size"))] for name in names]
 
+    def _require_one_kind(self) -> None:
+        series = [(subject.name, name) for subject in self.subjects.values() for name in subject.files["fmri"]]
+        if mixed := kinds_mixed((subject, _kind(self.metadata[name], subject, name)) for subject, name in series):
+            raise InputError(f"{self.folder}: {mixed}")
+        if len(series) > 1 and "checkpoint" not in self.settings["fmri"]:
+            raise InputError(
+                f"{self.folder}: its embeddings record no checkpoint, so they could be a mix. Embed the scans again, "
+                "or pass --assume-alike to `finetune` and `predict`"
+            )
+
     def _t1_for(self, scan: str, subject: Subject) -> str:
         session, volumes = self.metadata[scan].get("session"), subject.files["t1"]
         fitting = [name for name in volumes if self.metadata[name].get("session") == session] or volumes
         if len(fitting) > 1:
-            advice = "keep one of them" if fitting is not volumes else "embed a T1 volume of its session, or remove it"
+            advice = "embed a T1 volume of its session, or choose one with --t1-filter"
             raise InputError(f"{self.folder}: {scan} could go with any of {listing(fitting)}; {advice}")
         return fitting[0]
 
@@ -150,6 +165,13 @@ class Cohort:
         for modality in self.modalities:
             if lacking := [subject.name for subject in self.subjects.values() if not subject.files[modality]]:
                 note(f"{listing(lacking)}: these subjects have no {modality} embedding, and {outcome}")
+
+
+def _kind(stored: Mapping[str, str], subject: str, file: str) -> ScanKind:
+    if "kind" in stored:
+        return {key: str(value) for key, value in stored_json(stored, "kind", dict, file).items()}
+    # Earlier releases recorded only the scan's name.
+    return kind_of(ScanPath.of(f"/{subject}/{stored.get('scan', file)}"), {})
 
 
 def _settings(stored: Mapping[str, str], file: str) -> dict[str, Any]:

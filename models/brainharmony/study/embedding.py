@@ -11,7 +11,8 @@ from safetensors.numpy import save
 
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
-from brainharmony.data.scans import WINDOWS, pad_scan
+from brainharmony.data.scaling import Scale
+from brainharmony.data.scans import WINDOWS, pad_scan, scaled_with_gaps
 from brainharmony.errors import InputError
 from brainharmony.files import open_tensors, read_metadata, safetensors_kind
 from brainharmony.nn.encoder import Encoder
@@ -53,26 +54,31 @@ def _encode_volume(model: T1Encoder, variables: Variables, voxels: jax.Array) ->
 
 
 def embed_scan(
-    model: Encoder, variables: Variables, scan: ArrayLike, *, tr: float, windows: int = WINDOWS
+    model: Encoder,
+    variables: Variables,
+    scan: ArrayLike,
+    *,
+    tr: float,
+    windows: int = WINDOWS,
+    scale: Scale = None,
+    mask_missing: bool = False,
 ) -> Embedding:
-    """Embed `[regions, samples]`, whose repetition time is `tr` seconds. Padded windows cost nothing."""
-    return embed_regions(model, variables, scan, None, tr=tr, windows=windows)
+    """Embed `[regions, samples]`, whose repetition time is `tr` seconds. Padded windows cost nothing.
 
-
-def embed_regions(
-    model: Encoder, variables: Variables, scan: ArrayLike, present: NDArray[np.bool_] | None, *, tr: float, windows: int
-) -> Embedding:
-    """As `embed_scan`, but no token attends to a region that `present` marks False."""
-    signal, valid, patch_size = pad_scan(scan, tr=tr, windows=windows)
+    `scale` is as for `scale_scan`. A region that is all NaN, zero or constant is an error, unless `mask_missing`
+    leaves it out: then no token attends to it.
+    """
+    scaled = scaled_with_gaps(scan, scale, (), mask_missing=mask_missing)
+    signal, valid, patch_size = pad_scan(np.nan_to_num(scaled), tr=tr, windows=windows)
+    present = ~np.isnan(scaled[:, 0])
     # No valid token attends to the padding, and no position depends on the scan's length.
     filled = int(valid[:windows].sum())
-    mask = None if present is None else np.repeat(present, filled)
+    mask = None if present.all() else np.repeat(present, filled)
     output = np.asarray(_encode(model, variables, signal[:, : filled * patch_size], patch_size, mask), np.float32)
     tokens = np.zeros((len(valid), model.width), np.float32)
     tokens[valid] = output[int(model.class_token) :]
-    if present is not None:
-        valid &= np.repeat(present, windows)
-        tokens[~valid] = 0
+    valid &= np.repeat(present, windows)
+    tokens[~valid] = 0
     return _with_pooled(tokens, valid, output[0] if model.class_token else None)
 
 

@@ -2,30 +2,31 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-import fluximport as fx
-from brainharmony.aliases import Source
+from brainharmony.aliases import Source, Variables
 from brainharmony.checkpoints.loading import load_harmonizer
-from brainharmony.checkpoints.saving import CHECKPOINT, write_checkpoint
+from brainharmony.checkpoints.saving import write_checkpoint
 from brainharmony.data.participants import read_labels
 from brainharmony.errors import InputError
-from brainharmony.messages import differences, listing, note
+from brainharmony.messages import listing, note
 from brainharmony.nn.network import Options
 from brainharmony.study.cohort import Cohort
 from brainharmony.study.digests import arrays_id, text_id
-from brainharmony.study.predict import Scores, prediction_table, write_predictions
+from brainharmony.study.metrics import Scores
+from brainharmony.study.predict import predicted, scores_of, write_predictions
+from brainharmony.study.splits import Split, dealt_split, given_split
+from brainharmony.study.study_folder import StudyFolder
+from brainharmony.study.targets import Target, Task, study_target
 from brainharmony.training import Run, finetune_classifier, start_classifier
-from fluximport.storage.output import Kind, Output, resolve_output
+from brainharmony.training.snapshots import Snapshots
+from fluximport.storage.output import resolve_output
 
-_FORMAT = {"format": "brainharmony-study", "format_version": 1}
-_RECORD = Kind("the record of a study", lambda old: b'"brainharmony-study"' in old.read_bytes(64))
 # The authors' value.
 _LABEL_SMOOTHING = 0.1
 
@@ -37,8 +38,13 @@ def finetune(
     participants: Source,
     label: str,
     out: Source,
+    task: Task | None,
+    split: str | None,
+    group: str | None,
     folds: int,
     fold: int,
+    no_validation: bool,
+    assume_alike: bool,
     steps: int,
     batch_size: int,
     learning_rate: float,
@@ -49,44 +55,43 @@ def finetune(
     report: Callable[[int, float], object],
     **options: Unpack[Options],
 ) -> Scores:
-    """Train on all subjects but those of one fold, and return the scores on those. A paused run has none."""
-    folder = resolve_output(out)
-    saved, predictions = folder / "classifier.safetensors", prediction_table(folder / "predictions.tsv")
-    state, record_file = folder / "state", folder / "study.json"
-    state.run_folder()
-    saved.check_file(CHECKPOINT)
-    predictions.check()
-    record_file.check_file(_RECORD)
-
-    cohort = Cohort(resolve_output(embeddings))
+    """Train, keep the step that validates best, and return its scores on the held-out subjects. A pause has none."""
+    folder = StudyFolder(resolve_output(out))
+    if folder.is_of_an_earlier_release:
+        # Such a study ends as it began.
+        task, no_validation = task or "classification", True
+    cohort = Cohort(resolve_output(embeddings), assume_alike=assume_alike)
     samples = cohort.samples()
     labels = _labels_of(cohort, list(samples), participants, label)
-    classes = sorted(set(labels.values()))
-    held_out = held_out_subjects(labels, folds, fold, seed)
-    trained = [subject for subject in labels if subject not in held_out]
-    scans = {content for subject in trained for content in cohort.content_ids(subject)}
-    if copies := cohort.names(subject for subject in held_out if cohort.content_ids(subject) & scans):
-        raise InputError(f"{embeddings}: {listing(copies)} would be held out, but a training subject has the same scan")
+    sets = None if split is None else _labels_of(cohort, list(labels), participants, split, note_absent=False)
+    labels = {subject: value for subject, value in labels.items() if sets is None or subject in sets}
+    target = study_target(labels, task, participants, label)
+    groups = None if group is None else _groups_of(cohort, list(labels), participants, group)
+    if sets is not None and fold != 1:
+        raise InputError("--split leaves no folds to choose among; leave out --fold")
+    subjects = dealt_split(target.strata(), groups, folds, fold, seed) if sets is None else given_split(sets, groups)
+    subjects = _checked_split(subjects, target, cohort, validates=not no_validation, is_given=sets is not None)
 
-    model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=len(classes), seed=seed)
-    model = model.clone(class_names=tuple(classes))
-    inputs = [(sample, classes.index(labels[subject])) for subject in trained for sample in samples[subject]]
+    classes = len(target.classes) or 1
+    model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=classes, seed=seed)
+    model = model.clone(class_names=target.classes, regression=not target.classes)
+    # A quantity is learnt in standard units, which suit the head's small start and the learning rate.
+    known = [target.truth[subject] for subject in subjects.trained]
+    mean, deviation = (0.0, 1.0) if target.classes else (float(np.mean(known)), float(np.std(known)))
+    inputs = [(one, (target.truth[name] - mean) / deviation) for name in subjects.trained for one in samples[name]]
     # A harmonizer that does not fit the embeddings is refused before anything is written.
     cohort.read([inputs[0][0]], model)
     settings = {
         "label": label,
-        "fold": f"{fold} of {folds}",
+        "fold": f"{fold} of {folds}" if split is None else f"the column {split}",
         "seed": seed,
         "harmonizer": arrays_id({**variables["params"], "head": None}),
         "embeddings": text_id(json.dumps([cohort.settings, *map(cohort.contents, labels)])),
         "labels": text_id(json.dumps(labels)),
     }
-    if is_started := saved.exists() or predictions.file.exists() or any(map(str.isdecimal, state.entries())):
-        _require_the_same_study(folder, settings)
-    record = {**_FORMAT, "settings": settings, "classes": classes, "embeddings": cohort.settings}
-    record |= {"trained": cohort.names(trained), "held_out": cohort.names(held_out)}
-    if not is_started:
-        _write_record(record_file, record)
+    record = {"settings": settings, "classes": list(target.classes), "embeddings": cohort.settings}
+    record |= {name: cohort.names(members) for name, members in subjects._asdict().items()}
+    folder.begin(record)
 
     def batches(step: int) -> dict[str, Any]:
         # Each pass over the data has its own order, which only the seed decides.
@@ -94,10 +99,15 @@ def finetune(
         picked = [inputs[np.random.default_rng([seed, turn]).permutation(len(inputs))[at]] for turn, at in places]
         return {**cohort.read([sample for sample, _ in picked], model), "labels": np.array([y for _, y in picked])}
 
+    def validate(variables: Variables) -> float:
+        chosen = {subject: samples[subject] for subject in subjects.validation}
+        scores = scores_of(predicted(model, _in_label_units(variables, mean, deviation), cohort, chosen), target)
+        return float(scores["f1"] if target.classes else -scores["mae"])
+
     devices = jax.local_devices()[: math.gcd(jax.local_device_count(), batch_size)]
     run = Run(
         steps=steps,
-        directory=state,
+        directory=folder.state,
         save_every=save_every,
         stop_after=stop_after,
         seed=seed,
@@ -105,32 +115,72 @@ def finetune(
         report=report,
     )
     variables = finetune_classifier(
-        model, variables, batches, run, learning_rate=learning_rate, label_smoothing=_LABEL_SMOOTHING
+        model,
+        variables,
+        batches,
+        run,
+        learning_rate=learning_rate,
+        label_smoothing=_LABEL_SMOOTHING,
+        validate=validate if subjects.validation else None,
+        validate_every=math.ceil(len(inputs) / batch_size),
     )
     if (stop_after or steps) < steps:
         return {}
-    origin = {
-        "embeddings": cohort.settings,
-        "trained_scans": sorted(scans),
-        "trained_volumes": sorted({content for subject in trained for content in cohort.content_ids(subject, "t1")}),
-        "region_names": cohort.region_order(),
-        "trained_subjects": sorted(map(text_id, trained)),
-    }
-    write_checkpoint(model, variables, saved, origin)
-    scores = write_predictions(predictions, model, variables, cohort, {s: samples[s] for s in held_out}, labels, {})
-    _write_record(record_file, record | {"scores": scores})
+
+    variables = _in_label_units(variables, mean, deviation)
+    write_checkpoint(model, variables, folder.classifier, _origin(cohort, [*subjects.trained, *subjects.validation]))
+    outputs = predicted(model, variables, cohort, {subject: samples[subject] for subject in subjects.held_out})
+    write_predictions(folder.predictions, model, cohort, outputs, labels, dict.fromkeys(outputs, "yes"))
+    scores = scores_of(outputs, target)
+    with Snapshots(folder.state) as snapshots:
+        if snapshots.best is not None:
+            measure = "validation_f1" if target.classes else "validation_mae"
+            scores |= {"best_step": snapshots.best["step"], measure: abs(snapshots.best["score"])}
+    folder.finish(record, scores)
     return scores
 
 
-def held_out_subjects(labels: Mapping[str, str], folds: int, fold: int, seed: int) -> list[str]:
-    """Deal the shuffled subjects out class by class, so that each fold has its share of every class."""
-    if not 2 <= folds <= len(labels) or not 1 <= fold <= folds:
-        raise InputError(f"there is no fold {fold} of {folds}: use 2 to {len(labels)} folds, counted from 1")
-    shuffled = sorted(labels, key=lambda subject: (labels[subject], text_id(f"{seed} {subject}")))
-    return sorted(shuffled[fold - 1 :: folds])
+def _in_label_units(variables: Variables, mean: float, deviation: float) -> Variables:
+    """Fold the labels' mean and deviation into the head, so that the saved model needs neither."""
+    head = variables["params"]["head"]
+    rescaled = {"kernel": head["kernel"] * deviation, "bias": head["bias"] * deviation + mean}
+    return {"params": {**variables["params"], "head": rescaled}}
 
 
-def _labels_of(cohort: Cohort, subjects: list[str], participants: Source, column: str) -> dict[str, str]:
+def _origin(cohort: Cohort, seen: Sequence[str]) -> dict[str, Any]:
+    """What `predict` needs to tell unlike embeddings, and subjects that were not held out."""
+    return {
+        "embeddings": cohort.settings,
+        "trained_scans": sorted({content for subject in seen for content in cohort.content_ids(subject)}),
+        "trained_volumes": sorted({content for subject in seen for content in cohort.content_ids(subject, "t1")}),
+        "region_names": cohort.region_order(),
+        "trained_subjects": sorted(map(text_id, seen)),
+    }
+
+
+def _checked_split(subjects: Split, target: Target, cohort: Cohort, *, validates: bool, is_given: bool) -> Split:
+    trained, validation, held_out = subjects
+    is_enough = target.can_learn_from(trained) and len({target.truth[subject] for subject in validation}) > 1
+    if not validates or not (is_given or is_enough):
+        trained, validation = sorted(trained + validation), []
+    if validates and not validation:
+        note("there are no subjects to spare for a validation set, so the last step is kept")
+    if not target.can_learn_from(trained):
+        lacking = "some class" if target.classes else "a second value of the label"
+        raise InputError(f"the training subjects, {listing(cohort.names(trained))}, lack {lacking}; use another split")
+    scans = {content for subject in trained for content in cohort.content_ids(subject)}
+    for members in (validation, held_out):
+        if copies := cohort.names(subject for subject in members if cohort.content_ids(subject) & scans):
+            raise InputError(
+                f"{cohort.folder}: {listing(copies)} would be held out, but a training subject has the same scan"
+            )
+        scans |= {content for subject in members for content in cohort.content_ids(subject)}
+    return Split(trained, validation, held_out)
+
+
+def _labels_of(
+    cohort: Cohort, subjects: list[str], participants: Source, column: str, *, note_absent: bool = True
+) -> dict[str, str]:
     listed = read_labels(participants, column)
     labels = {subject: listed[subject] for subject in subjects if subject in listed}
     unlabelled = listing(cohort.names(subject for subject in subjects if subject not in listed))
@@ -140,27 +190,13 @@ def _labels_of(cohort: Cohort, subjects: list[str], participants: Source, column
         )
     if unlabelled:
         note(f"{unlabelled}: these subjects have no {column} in {participants}, and are left out")
-    if absent := [subject for subject in listed if subject not in cohort.subjects]:
+    if note_absent and (absent := [subject for subject in listed if subject not in cohort.subjects]):
         note(f"{listing(absent)}: these subjects of {participants} have no embeddings, and are left out")
-    counts = Counter(labels.values())
-    if len(counts) < 2 or min(counts.values()) < 2:
-        raise InputError(
-            f"{participants}: {column} needs at least two classes with two subjects each, but has "
-            + listing(f"{count} of {name!r}" for name, count in reversed(counts.most_common()))
-        )
     return labels
 
 
-def _require_the_same_study(folder: Output, settings: dict[str, Any]) -> None:
-    try:
-        record = json.loads((folder / "study.json").read_bytes())
-        changes = differences({name: record[name] for name in _FORMAT} | record["settings"], _FORMAT | settings)
-    except (OSError, ValueError, LookupError, TypeError, fx.CheckpointError):
-        changes = "it has no readable study.json"
-    if changes:
-        raise InputError(f"{folder}: it holds another run: {changes}. Give each fold and each study its own --out")
-
-
-def _write_record(file: Output, record: dict[str, Any]) -> None:
-    with file.write(_RECORD) as stream:
-        stream.write(json.dumps(record, indent=2).encode() + b"\n")
+def _groups_of(cohort: Cohort, subjects: list[str], participants: Source, column: str) -> Mapping[str, str]:
+    groups = read_labels(participants, column)
+    if lacking := cohort.names(subject for subject in subjects if subject not in groups):
+        raise InputError(f"{participants}: {listing(lacking)} have no {column}; give each one, of its own if need be")
+    return groups

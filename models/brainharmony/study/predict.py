@@ -1,15 +1,17 @@
-"""Each subject's class, from a fine-tuned classifier."""
+"""Each subject's class or quantity, from a fine-tuned classifier."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Unpack
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Unpack
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
 from brainharmony.checkpoints.loading import load_classifier
+from brainharmony.checkpoints.weights import stored_facts
 from brainharmony.data.axes import out_of_order
 from brainharmony.data.participants import read_labels
 from brainharmony.errors import InputError
@@ -19,10 +21,12 @@ from brainharmony.nn.harmonizer import Classifier
 from brainharmony.nn.network import Options
 from brainharmony.study.cohort import Cohort, Sample
 from brainharmony.study.digests import text_id
-from brainharmony.study.metrics import score
+from brainharmony.study.metrics import Scores, score, score_quantities
+from brainharmony.study.targets import Target, Task, known_target
 from fluximport.storage.output import Output, resolve_output
 
-Scores = dict[str, float | None]
+Outputs = dict[str, NDArray[np.floating]]
+"""For each subject, the probability of each class, or the one predicted quantity."""
 
 
 def predict(
@@ -32,57 +36,117 @@ def predict(
     out: Source,
     participants: Source | None = None,
     label: str | None = None,
+    task: Task | None = None,
+    new_subjects: bool = False,
+    assume_alike: bool = False,
     heads: int | None = None,
     **options: Unpack[Options],
 ) -> Scores:
-    """Write each subject's prediction. With labels, score the subjects that the classifier was not trained on."""
+    """Write each subject's prediction. With labels, score the subjects that are known to be held out."""
     if (participants is None) != (label is None):
         raise InputError("give both --participants and --label, or neither")
     table = prediction_table(resolve_output(out))
     table.check()
-    labels = {} if participants is None or label is None else read_labels(participants, label)
+    listed = {} if participants is None or label is None else read_labels(participants, label)
     model, variables = load_classifier(classifier, heads, **options)
     with fx.open_checkpoint(classifier) as checkpoint:
-        stored = checkpoint.metadata
-    cohort = Cohort(resolve_output(embeddings))
+        stored = stored_facts(checkpoint)
+    model = _with_task(model, task, stored, classifier)
+    cohort = Cohort(resolve_output(embeddings), assume_alike=assume_alike)
+    _require_alike(cohort, stored, classifier)
+    samples = cohort.samples()
+    labels = {subject: listed[subject] for subject in samples if subject in listed}
+    target = known_target(class_names(model), labels, participants or "")
+
+    held_out = _held_out(cohort, samples, stored, classifier)
+    if new_subjects:
+        held_out = {subject: "no" if answer == "no" else "yes" for subject, answer in held_out.items()}
+    if doubtful := cohort.names(subject for subject in samples if held_out[subject] == "unknown"):
+        cause = "subjects of these names were trained on, with other scans"
+        cause = cause if "trained_subjects" in stored else f"{classifier} does not record its training subjects"
+        note(f"{listing(doubtful)}: {cause}, so they are not scored. If it never saw these people, pass --new-subjects")
+    if listed and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
+        note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
+    scored = [subject for subject in labels if held_out[subject] == "yes"]
+    if listed and not scored:
+        note(f"{participants} labels no subject that was held out, so there are no scores")
+
+    outputs = predicted(model, variables, cohort, samples)
+    write_predictions(table, model, cohort, outputs, labels, held_out)
+    return scores_of({subject: outputs[subject] for subject in scored}, target) if scored else {}
+
+
+def _with_task(model: Classifier, task: Task | None, stored: Mapping[str, str], file: Source) -> Classifier:
+    """One output may be a quantity or the log odds of a class, and only a file of ours says which."""
+    if model.classes == 1 and not model.class_names and "regression" not in stored:
+        if task is None:
+            raise InputError(f"{file}: it has one output; pass --task regression or --task classification")
+        return model.clone(regression=task == "regression")
+    if task is not None and model.regression != (task == "regression"):
+        raise InputError(f"{file}: it was not trained for {task}; leave out --task")
+    return model
+
+
+def _require_alike(cohort: Cohort, stored: Mapping[str, str], classifier: Source) -> None:
     if trained_on := stored_json(stored, "embeddings", dict, classifier):
         if trained_on.keys() != cohort.settings.keys():
             changes = f"the modalities were {listing(trained_on)} and are now {listing(cohort.modalities)}"
         else:
             changes = "; ".join(filter(None, (differences(old, cohort.settings[m]) for m, old in trained_on.items())))
         if changes:
-            raise InputError(f"{embeddings}: these are unlike the embeddings that {classifier} learnt from: {changes}")
-    elif labels:
-        note(f"{classifier} does not record its training subjects, so the scores may include them")
+            raise InputError(
+                f"{cohort.folder}: these are unlike the embeddings that {classifier} learnt from: {changes}. Embed "
+                "with the same options and --orientation, and give --scale the training cohort's scaling.npz, if any"
+            )
     learnt = tuple(stored_json(stored, "region_names", list, classifier))
-    for problem in out_of_order({classifier: learnt, embeddings: cohort.region_order()}).values():
-        raise InputError(f"{embeddings}: {problem}")
-    samples = cohort.samples()
-    held_out = _held_out(cohort, list(samples), stored, classifier)
-    if namesakes := cohort.names(subject for subject in samples if held_out[subject] == "unknown"):
-        warnings.warn(
-            f"{listing(namesakes)}: subjects of these names were trained on, with other scans. If they are the same "
-            "people, their predictions and any scores are too good",
-            stacklevel=2,
-        )
-    seen = {subject for subject in samples if held_out[subject] == "no"}
-    if labels and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
-        note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
-    if labels and not labels.keys() & samples.keys() - seen:
-        note(f"{participants} labels no subject that was held out, so there are no scores")
-    return write_predictions(table, model, variables, cohort, samples, labels, held_out)
+    for problem in out_of_order({classifier: learnt, cohort.folder: cohort.region_order()}).values():
+        raise InputError(f"{cohort.folder}: {problem}")
 
 
-def _held_out(cohort: Cohort, subjects: list[str], stored: Mapping[str, str], classifier: Source) -> dict[str, str]:
+def _held_out(cohort: Cohort, subjects: Iterable[str], stored: Mapping[str, str], classifier: Source) -> dict[str, str]:
     """For each subject: `yes`, `no`, or `unknown` where only its name matches, since every cohort has a sub-01."""
     keys = ("trained_scans", "trained_volumes", "trained_subjects")
     scans, volumes, names = (set(stored_json(stored, key, list, classifier)) for key in keys)
     answers = {}
     for subject in subjects:
         is_namesake = text_id(subject) in names
-        is_seen = cohort.content_ids(subject) & scans or (is_namesake and cohort.content_ids(subject, "t1") & volumes)
-        answers[subject] = "no" if is_seen else "unknown" if is_namesake else "yes"
+        if cohort.content_ids(subject) & scans or (is_namesake and cohort.content_ids(subject, "t1") & volumes):
+            answers[subject] = "no"
+        else:
+            answers[subject] = "unknown" if is_namesake or not names else "yes"
     return answers
+
+
+def class_names(model: Classifier) -> tuple[str, ...]:
+    """Empty for a regression."""
+    return () if model.regression else model.class_names or tuple(map(str, range(max(model.classes, 2))))
+
+
+@partial(jax.jit, static_argnames="model")
+def _output(model: Classifier, variables: Variables, batch: dict[str, Any]) -> jax.Array:
+    logits = jax.numpy.asarray(model.apply(variables, batch["tokens"], batch["valid"]), np.float32)[0]
+    if model.regression:
+        return logits
+    # One logit is the log odds of the second class.
+    return jax.nn.softmax(jax.numpy.pad(logits, (int(model.classes == 1), 0)))
+
+
+def predicted(model: Classifier, variables: Variables, cohort: Cohort, samples: Mapping[str, list[Sample]]) -> Outputs:
+    """A subject's output is the mean over its scans."""
+    outputs = {}
+    for subject, inputs in samples.items():
+        outputs[subject] = np.mean([_output(model, variables, cohort.read([one], model)) for one in inputs], axis=0)
+        if not np.isfinite(outputs[subject]).all():
+            name = cohort.subjects[subject].name
+            raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
+    return outputs
+
+
+def scores_of(outputs: Outputs, target: Target) -> Scores:
+    truth, values = np.array([target.truth[subject] for subject in outputs]), np.array(list(outputs.values()))
+    if not target.classes:
+        return score_quantities(truth, values[:, 0])
+    return score(truth, values) | ({"positive_class": target.classes[1]} if len(target.classes) == 2 else {})
 
 
 def prediction_table(file: Output) -> TableFile:
@@ -92,32 +156,13 @@ def prediction_table(file: Output) -> TableFile:
 def write_predictions(
     table: TableFile,
     model: Classifier,
-    variables: Variables,
     cohort: Cohort,
-    samples: Mapping[str, list[Sample]],
+    outputs: Outputs,
     labels: Mapping[str, str],
     held_out: Mapping[str, str],
-) -> Scores:
-    """A subject's probabilities are the mean over its scans."""
-    classes = list(model.class_names or map(str, range(max(model.classes, 2))))
-    if unknown := sorted({labels[subject] for subject in samples if subject in labels} - set(classes)):
-        raise InputError(f"the labels {listing(map(repr, unknown))} are not among the classes {listing(classes, 20)}")
-
-    @jax.jit
-    def classify(variables: Variables, batch: dict[str, jax.Array]) -> jax.Array:
-        logits = jax.numpy.asarray(model.apply(variables, batch["tokens"], batch["valid"]), np.float32)[0]
-        # One logit is the log odds of the second class.
-        return jax.nn.softmax(jax.numpy.pad(logits, (len(classes) - model.classes, 0)))
-
-    chances, rows = {}, []
-    for subject, inputs in samples.items():
-        name = cohort.subjects[subject].name
-        chances[subject] = mean = np.mean([classify(variables, cohort.read([one], model)) for one in inputs], axis=0)
-        if not np.isfinite(mean).all():
-            raise InputError(f"the prediction for {name} is not finite; the weights or its embeddings hold NaN")
-        rows.append([name, classes[mean.argmax()], labels.get(subject, "n/a"), held_out.get(subject, "yes"), *mean])
+) -> None:
+    classes, rows = class_names(model), []
+    for subject, output in outputs.items():
+        guess, chances = (classes[output.argmax()], list(output)) if classes else (output[0], [])
+        rows.append([cohort.subjects[subject].name, guess, labels.get(subject, "n/a"), held_out[subject], *chances])
     table.write([f"p_{name}" for name in classes], rows)
-    if not (scored := [subject for subject in samples if subject in labels and held_out.get(subject) != "no"]):
-        return {}
-    truth = np.array([classes.index(labels[subject]) for subject in scored])
-    return score(truth, np.array([chances[subject] for subject in scored]))

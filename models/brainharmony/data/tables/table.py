@@ -1,7 +1,7 @@
 """A table of numbers, and which of its axes the regions run along."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from brainharmony.data.content import ContentError
 
 Names = tuple[str, ...]
+Picks = Sequence[int | None]
+"""The row of each wanted region, or None for one that is absent."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Table:
     is_text: bool = False
     tr: float | None = None
     """The repetition time of a CIFTI file, whose rows are known to be regions."""
+    blank_rows: str = ""
+    """A clause on the rows of only empty cells that were left out, if they could stand for missing ones."""
+    blank_columns: str = ""
 
     def __post_init__(self) -> None:
         for axis, labels in (("rows", self.row_labels), ("columns", self.column_labels)):
@@ -34,7 +39,17 @@ class Table:
 
     def transposed(self) -> Self:
         values = np.ascontiguousarray(self.values.T)
-        return replace(self, values=values, row_labels=self.column_labels, column_labels=self.row_labels)
+        table = replace(self, values=values, row_labels=self.column_labels, column_labels=self.row_labels)
+        return replace(table, blank_rows=self.blank_columns, blank_columns=self.blank_rows)
+
+    def take(self, picks: Picks, names: Names) -> Self:
+        """These rows, in this order, with NaN for an absent one. `names` has a name for every row, or is empty."""
+        absent = np.full(self.values.shape[1], np.nan, np.float32)
+        values = np.stack([absent if row is None else self.values[row] for row in picks])
+        if not names or is_numbering(names):
+            return replace(self, values=values, row_labels=())
+        taken = tuple(f"number {at + 1}" if row is None else names[row] for at, row in enumerate(picks))
+        return replace(self, values=values, row_labels=(taken,))
 
     @property
     def row_names(self) -> Names:
@@ -56,6 +71,11 @@ def describe_holes(values: NDArray[np.float32], missing: NDArray[np.bool_], desc
     if stray.any() or bad.all():
         raise ContentError(describe(*np.argwhere(stray if stray.any() else bad)[0]))
     return describe(*np.argwhere(bad)[0]) if bad.any() else ""
+
+
+def is_numbering(names: Names) -> bool:
+    """Whether names such as `ROI_1`, `ROI_2` say no more than their places do. So do no names at all."""
+    return len({re.sub("[0-9]+", "", name) for name in names}) <= 1
 
 
 def _misnumbered(names: Names) -> bool:

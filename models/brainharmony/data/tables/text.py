@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +71,12 @@ def parse_text(text: str) -> Table:
     filled = {row.line for row in body}
     if empty := [number for number, _ in numbered if body[top].line < number < body[-1].line and number not in filled]:
         left_out.append(f"the rows of empty cells at line {listing(empty)}")
-    return Table(numbers, _telling(columns), _telling(headers), hole, ", and ".join(left_out), is_text=True)
+    # pandas writes a censored volume as a full row of empty cells. One after every row is only spacing.
+    blank = [number for number in empty if len(_split(lines[number - 1], separator)) >= grid.shape[1]]
+    is_spacing = len({after.line - before.line for before, after in pairwise(body[top:])}) == 1
+    blank_rows = f"line {listing(blank)} has only empty cells" if blank and not is_spacing else ""
+    labels = _telling(columns), _telling(headers)
+    return Table(numbers, *labels, hole, ", and ".join(left_out), is_text=True, blank_rows=blank_rows)
 
 
 def _telling(labels: list[Names]) -> tuple[Names, ...]:
