@@ -158,12 +158,17 @@ def cudnn(monkeypatch, quick_compiles):
         parts = (part.astype(np.float32) for part in (query, key, value))
         return jax.nn.dot_product_attention(*parts, implementation="xla", **masks).astype(query.dtype)
 
+    # The real kernel is one call on a shard. Under the caller's mesh, the stand-in's many steps would be annotated.
+    no_mesh = partial(jax.sharding.use_abstract_mesh, jax.sharding.AbstractMesh((), ()))
+
     def forward(query, key, value, bias, lengths, *others, is_training, **settings):
-        output = kernel(query, key, value, lengths)
-        return [output, output[..., 0].mT.astype(np.float32)][: 1 + is_training]
+        with no_mesh():
+            output = kernel(query, key, value, lengths)
+            return [output, output[..., 0].mT.astype(np.float32)][: 1 + is_training]
 
     def backward(query, key, value, bias, lengths, *others, **settings):
-        return list(jax.vjp(partial(kernel, lengths=lengths), query, key, value)[1](others[-1]))
+        with no_mesh():
+            return list(jax.vjp(partial(kernel, lengths=lengths), query, key, value)[1](others[-1]))
 
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(fused, "_dot_product_attention_fwd_p", SimpleNamespace(bind=forward))
