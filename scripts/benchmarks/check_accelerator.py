@@ -1,11 +1,12 @@
 """Check fluximport and Brain-Harmony on JAX's default backend, then time them. It needs no network.
 
-Run it in one process, in a clone. It writes 1.6 GB to the temporary folder. PyTorch is optional, and is timed on the
+Run it in one process, in a clone. It writes 1.6 GB to the temporary folder. PyTorch is optional. It runs on the
 GPU if it has CUDA. The exit status is 1 if anything fails.
 """
 
 import argparse
 import importlib.util
+import itertools
 import os
 import sys
 import tempfile
@@ -152,6 +153,14 @@ def long_attention(implementation: str, dtype: str, _: Path) -> str:
     return f"outputs and gradients off by {distance(ours, wanted, dtype):.0e}"
 
 
+def porting(step: str, dtype: str, folder: Path) -> str:
+    if not importlib.util.find_spec("torch"):
+        raise Skipped("it needs PyTorch")
+    import accelerator_ports
+
+    return getattr(accelerator_ports, step)(dtype, folder)
+
+
 def best_seconds(run: Callable[[], Any], allowed_seconds: float = 20) -> float:
     """The best of up to three calls after a first one. A slow contender gets fewer."""
     jax.block_until_ready(run())
@@ -210,6 +219,8 @@ def main() -> int:
     # JAX would otherwise take most of a GPU's memory, and leave PyTorch none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     steps = {"import": importing, "sharding": sharding, "save": saving, "export": exporting}
+    for step, dtype in itertools.product(["verification", "discovery"], ["bfloat16"] if is_small else TOLERANCES):
+        steps[f"{step}, {dtype}"] = partial(porting, step, dtype)
     for path in [("chunked", "float32"), *([] if is_small else [("chunked", "bfloat16")]), ("cudnn", "bfloat16")]:
         steps[f"references, {' '.join(path)}"] = partial(references, *path)
         steps[f"attention, {' '.join(path)}"] = partial(long_attention, *path)
