@@ -23,6 +23,8 @@ _MOVES = {"slice", "dynamic_slice", "gather", "split", "unstack", "squeeze", "re
 _MOVES |= {"name", "stop_gradient", "sharding_constraint", "reshard", "pvary"}
 # Up to this size it is quicker to compile a model whole than to compile each of its operations.
 _TOY_BYTES = 4 << 20
+# By default the CPU's compiler starts each operation as early as it can, and so would widen every layer at once.
+_LEAST_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 Watcher = Callable[[int, Any, bool], None]
 """Gets a value's number in the graph, its array, and whether the array's first axis lists the devices' own parts."""
@@ -158,8 +160,11 @@ class Evaluation:
             check_vma=params["check_vma"],
         )
         self._watch = note if watch else None
+        shards = [operand.array for operand in operands]
+        is_outermost = not any(isinstance(shard, jax.core.Tracer) for shard in shards)
+        options = _LEAST_MEMORY if is_outermost and jax.default_backend() == "cpu" else None
         with equation.ctx.manager:
-            arrays, parts = jax.jit(mapped)(*(operand.array for operand in operands))
+            arrays, parts = jax.jit(mapped, compiler_options=options)(*shards)
         self._watch = watch
         for number, array in parts.items():
             assert watch is not None

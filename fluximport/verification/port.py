@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.rule import Rule
 from fluximport.targets import Blueprint, Target
+from fluximport.targets.flax_types import is_linen
 from fluximport.targets.leaves import is_array, is_scalar
 from fluximport.targets.trees import as_tree, is_random_key
 
@@ -80,10 +82,12 @@ class Port:
         self.target.example = example
         self.slots = [slot for slot in leaves if slot.required or slot in filled]
         self.arrays = [jnp.asarray(leaves[slot]) for slot in self.slots]
+        if mesh := _mesh_to_enter(target, self.arrays):
+            self.target.context = functools.partial(jax.set_mesh, mesh)
         # The model is traced with the dtypes that it was written for. Only then is its program widened.
         types = {slot: _type_of(array, slot) for slot, array in zip(self.slots, self.arrays, strict=True)}
         program, structure = trace_model(self.target, leaves, types)
-        with target.context():
+        with self.target.context():
             self.widening = Widening(program, constants)
             results = evaluate(self.widening.program, self.arrays)
         self._places = [place for place, _ in leaves_in(structure)]
@@ -128,6 +132,17 @@ def trace_model(
     except Exception as error:  # The model's own code may raise anything.
         cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         raise FluxImportError(f"the JAX model must run under jax.jit, and there it raised {cause}") from error
+
+
+def _mesh_to_enter(target: Target, arrays: Sequence[jax.Array]) -> Any:
+    """The mesh that the leaves are on, unless the model has one already. Its code may name the mesh's axes."""
+    with target.context():
+        has_mesh = not jax.sharding.get_mesh().empty
+    meshes = {array.sharding.mesh for array in arrays if isinstance(array.sharding, jax.sharding.NamedSharding)}
+    # A linen model was inspected without a mesh, and under one Flax would apply its annotations differently.
+    if has_mesh or len(meshes) != 1 or (target.example and is_linen(target.example.module, "Module")):
+        return None
+    return meshes.pop()
 
 
 def _type_of(array: jax.Array, slot: Slot) -> jax.ShapeDtypeStruct:
