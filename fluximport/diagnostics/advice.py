@@ -9,11 +9,18 @@ from functools import cached_property
 from fluximport.diagnostics.near_names import NearNames
 from fluximport.errors import Problem
 from fluximport.patterns import as_pattern, is_plain, join, prefixes
-from fluximport.rules import Rule, Step, fresh, layer, linear, pad, reshape, stack, take, tie, transpose
+from fluximport.rules import Rule, Step
+from fluximport.rules.calls import Call
+from fluximport.rules.edits import tie
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import Attention
+from fluximport.rules.layers.custom import layer
+from fluximport.rules.layers.linear import linear
 from fluximport.rules.model import spellings
+from fluximport.rules.moves import fresh, stack
+from fluximport.rules.steps.resize import pad, take
+from fluximport.rules.steps.step import reshape, transpose
 from fluximport.text import format_shape, listing
 
 Shape = tuple[int, ...]
@@ -39,18 +46,17 @@ class Advice:
             bound = f": it is bound for {problem.target}, which the model lacks" if problem.target else ""
             return bound + (f". {advice}" if (advice := self._unused(problem.source)) else "")
         if problem.kind == "missing" and (rule := self._ties.get(problem.target or "")):
-            return f". If it is tied to the embedding, add fx.{rule!r}."
+            return f". If it is tied to the embedding, add {rule.call.advice()}."
         return ""
 
     def kept_heads(self) -> list[Problem]:
         """The missing leaves that may be tied to a table, and so must not keep their initial values unasked."""
         modules = {slot.path: ".".join(slot.places[0][:-1]) for slot in self._matching.missing}
-        return [
-            Problem(
-                "kept_head", target=path, facts={"fix": f"fx.{rule!r}", "otherwise": f"fx.{fresh(modules[path])!r}"}
-            )
-            for path, rule in self._ties.items()
-        ]
+        problems = []
+        for path, rule in self._ties.items():
+            offers = {"fix": rule.call.advice(), "otherwise": fresh(modules[path]).call.advice()}
+            problems.append(Problem("kept_head", target=path, facts=offers))
+        return problems
 
     @cached_property
     def _tables(self) -> dict[Shape, list[Leaf]]:
@@ -85,7 +91,7 @@ class Advice:
     def _unused(self, name: str) -> str | None:
         request, destination = self._matching.request, self._matching.destination(name)
         if twin := self._used.get(self._matching.state.entries[name].tensor.identity):
-            return f"It is tied to {twin}: say so with fx.tie({name!r}, {twin!r})."
+            return f"It is tied to {twin}: say so with {Call.of('tie', name, twin).advice()}."
         if request.model is None:
             return None
         parent = destination.rpartition(".")[0]
@@ -111,8 +117,8 @@ class Advice:
         if not tables or not is_plain(name) or not is_plain(table := tables[0].value.entries()[0]):
             return None
         return (
-            f"If the model uses its embedding as this head, add fx.{tie(name, table)!r}. That checks that the two "
-            "are equal, where dropping a head that differs would give another model."
+            f"If the model uses its embedding as this head, add {tie(name, table).call.advice()}. "
+            "That checks that the two are equal, where dropping a head that differs would give another model."
         )
 
     def _shape(self, leaf: Leaf, wanted: Shape) -> str:
@@ -152,7 +158,7 @@ class Advice:
             rule = linear(name, stored="in_out" if is_turned else "out_in", **options)  # type: ignore[arg-type]
             if self._fills(leaf, [rule, *self._matching.request.rules]):
                 cause = "the file stores it as [in, out], as GPT-2 does" if is_turned else "it is a torch.nn.Linear"
-                return f"If {cause}, add fx.{rule!r}."
+                return f"If {cause}, add {rule.call.advice()}."
         return None
 
     def _resized(self, leaf: Leaf, found: Shape, wanted: Shape, axis: int) -> str:
@@ -219,12 +225,11 @@ class Advice:
         entry = leaf.value.entries()[0]
         operations = list(leaf.value.operations())[len(list(self._matching.state.entries[entry].operations())) :]
         steps = [*(operation for operation in operations if isinstance(operation, Step)), step]
-        listed = ", ".join(f"fx.{each!r}" for each in steps)
         tensor = entry.rpartition(".")[2]
         for name, to in self._ways_to_name(leaf):
-            if self._fills(leaf, [layer(name, {tensor: (leaf.keys[-1], steps)}, to=to), *self._matching.request.rules]):
-                option = "" if to is None else f", to={to!r}"
-                return f"fx.layer({name!r}, {{{tensor!r}: ({leaf.keys[-1]!r}, [{listed}])}}{option})"
+            rule = layer(name, {tensor: (leaf.keys[-1], steps)}, to=to)
+            if self._fills(leaf, [rule, *self._matching.request.rules]):
+                return rule.call.advice()
         return None
 
     def _ways_to_name(self, leaf: Leaf) -> Iterator[tuple[str, str | None]]:

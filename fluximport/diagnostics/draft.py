@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 
 from fluximport.patterns import as_pattern, for_every_block
+from fluximport.rules.calls import Call
 from fluximport.rules.edits import StateDict
-from fluximport.rules.layers.kind import KINDS, Guess
+from fluximport.rules.layers.kind import Guess, all_kinds
 from fluximport.rules.layers.layer_rule import Module, Scope
 from fluximport.rules.layers.linear import is_stored_in_out
 from fluximport.rules.reparametrizations import find_parts
 from fluximport.tensors import LazyTensor, is_floating
-from fluximport.text import string_literal
 
 _HEADER = '''"""Rules for fluximport, drafted from names and shapes. Check each guess against the PyTorch model."""
 
@@ -33,7 +33,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
     scope = Scope(state.entries)
     modules = {name: Module(scope, name) for name in sorted(state.modules(), key=len)}
     scope.mixed_layouts = any(map(is_stored_in_out, modules.values()))
-    kinds = [kind for kind in KINDS if vars(kind).keys() & {"draft", "annotate"}]
+    kinds = [kind for kind in all_kinds() if vars(kind).keys() & {"draft", "annotate"}]
     layers: dict[str, Guess] = {}
     for name, module in modules.items():
         if guess := next(filter(None, (kind.draft(module) for kind in kinds)), None):
@@ -65,19 +65,24 @@ def _patterns(name: str) -> list[str]:
 
 def _lines(guesses: Mapping[str, Guess], neighbours: list[str]) -> Iterator[str]:
     """The fewest rules that cover `guesses`, and none of `neighbours` that has another guess."""
-    found: dict[str, set[tuple[str, str] | None]] = {}
+    found: dict[str, set[str | None]] = {}
     folded: dict[str, set[str]] = {}
     for name in dict.fromkeys([*guesses, *neighbours]):
         patterns = _patterns(name)
         for pattern in patterns:
-            found.setdefault(pattern, set()).add(guesses[name][:2] if name in guesses else None)
+            found.setdefault(pattern, set()).add(repr(_call(guesses[name])) if name in guesses else None)
             folded.setdefault(pattern, set()).add(patterns[-3])
-    chosen: dict[tuple[str, str, str], str] = {}
+    chosen: dict[tuple[str, str], str] = {}
     for name, guess in guesses.items():
         patterns = _patterns(name)
         # `**` hides where a layer is, so it must save at least two lines.
         worthwhile = (p for p in patterns if len(found[p]) == 1 and (p[:2] != "**" or len(folded[p]) > 2))
-        key = (guess.rule, next(worthwhile, patterns[-1]), guess.options)
+        pattern = next(worthwhile, patterns[-1])
+        key = (pattern, _call(guess).named(pattern).text())
         chosen[key] = chosen.get(key) or guess.doubt
-    for (rule, pattern, options), doubt in sorted(chosen.items(), key=lambda item: item[0][1]):
-        yield f"fx.{rule}({string_literal(pattern)}{options})," + (f"  # guess: {doubt}" if doubt else "")
+    for (_, text), doubt in sorted(chosen.items(), key=lambda item: item[0][0]):
+        yield f"{text},  # guess: {doubt}" if doubt else f"{text},"
+
+
+def _call(guess: Guess) -> Call:
+    return Call(guess.rule, (), guess.options)

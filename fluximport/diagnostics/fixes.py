@@ -74,7 +74,8 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
 
     def with_rule(rule: Rule) -> _Fix:
         others = [other for other in request.rules if repr(other) != repr(rule)]
-        text = f"Adding fx.{rule!r}" if len(others) == len(request.rules) else f"Moving fx.{rule!r} to the end"
+        written = rule.call.advice()
+        text = f"Adding {written}" if len(others) == len(request.rules) else f"Moving {written} to the end"
         return _Fix(text, replace(request, rules=[*others, rule]))
 
     prefixes = _common_prefixes(matching.unused)
@@ -93,7 +94,7 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     ]
     yield from renames[:1]
     for rule in _attention_rules(matching):
-        yield _Fix(f"Putting fx.{rule!r} first", replace(request, rules=[rule, *request.rules]))
+        yield _Fix(f"Putting {rule.call.advice()} first", replace(request, rules=[rule, *request.rules]))
     yield from renames[1:]
     for prefix in prefixes:
         kept = {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}

@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 
 from fluximport.errors import Problem
 from fluximport.patterns import Pattern, Template, join, prefixes, with_spanning_captures
+from fluximport.rules.calls import Call
 from fluximport.rules.indexes import NameIndex
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor
 
@@ -82,7 +83,7 @@ class Edit(Rule, ABC):
 
 class _Skip(Edit):
     def __init__(self, pattern: str) -> None:
-        super().__init__(call_text("skip", pattern), pattern)
+        super().__init__(Call.of("skip", pattern), pattern)
         self._pattern = Pattern(pattern)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
@@ -99,7 +100,7 @@ def skip(pattern: str) -> Rule:
 
 class _Tie(Edit):
     def __init__(self, name: str, source: str) -> None:
-        super().__init__(call_text("tie", name, source), source)
+        super().__init__(Call.of("tie", name, source), source)
         Template(name, Pattern(source))
         name, source = with_spanning_captures(name, source)
         self._ways = [(Pattern(source), Template(name, Pattern(source)))]

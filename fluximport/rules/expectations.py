@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from fluximport.errors import Problem, RuleError
+from fluximport.rules.calls import Call
 from fluximport.rules.model import Model
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 
 
 class ExpectHeadSize(Rule):
     def __init__(self, size: int) -> None:
-        super().__init__(call_text("expect_head_size", size), "")
+        super().__init__(Call.of("expect_head_size", size), "")
         if type(size) is not int or size < 1:
             raise RuleError(f"{self!r}: the size is a positive integer")
         self._size = size

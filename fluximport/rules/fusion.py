@@ -1,12 +1,14 @@
 """Rules that cut fused layers apart, and make one of several."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fluximport.errors import Problem, RuleError
 from fluximport.patterns import Captures, Pattern, Template
+from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
-from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
+from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import BiasSum, Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape
@@ -30,9 +32,10 @@ class _Options(NamedTuple):
     stored: Stored
     axis: int | None
 
-    def call(self, function: str, *arguments: object) -> str:
-        groups, stored = self.groups if self.groups != 1 else None, shown_stored(self.stored)
-        return call_text(function, *arguments, sizes=self.sizes, groups=groups, stored=stored, axis=self.axis)
+    def call(self, function: str, *arguments: object) -> Call:
+        call = Call.of(function, *arguments, sizes=self.sizes, stored=shown_stored(self.stored), axis=self.axis)
+        # None is a value of groups=, and not its default.
+        return call if self.groups == 1 else replace(call, options={**call.options, "groups": self.groups})
 
     def has_sizes_for(self, count: int) -> bool:
         return self.sizes is None or (len(self.sizes) == count and min(self.sizes) >= 1)
@@ -41,7 +44,7 @@ class _Options(NamedTuple):
 class _Fusion(Edit):
     """What `split` and `concat` share: they work on one axis of a layer, which may be cut into groups."""
 
-    def __init__(self, call: str, pattern: str, options: _Options) -> None:
+    def __init__(self, call: Call, pattern: str, options: _Options) -> None:
         super().__init__(call, pattern)
         sizes, groups, stored, axis = options
         if not isinstance(groups, str | None) and groups < 1:
@@ -265,7 +268,7 @@ def concat(
 
 class _Add(Edit):
     def __init__(self, names: Sequence[str], into: str) -> None:
-        call = call_text("add", names, into)
+        call = Call.of("add", names, into)
         if not isinstance(names, list | tuple) or len(names) != 2:
             raise RuleError(f"{call}: the first argument is a list of two tensors' names")
         super().__init__(call, names[0])

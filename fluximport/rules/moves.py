@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from fluximport.errors import RuleError
 from fluximport.patterns import Pattern, Template, is_index, join
+from fluximport.rules.calls import Call
 from fluximport.rules.indexes import PatternIndex
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 
 
 class Position(NamedTuple):
@@ -27,7 +28,7 @@ def dotted(path: str) -> str:
 
 
 class Move(Rule):
-    def __init__(self, call: str, pattern: str, to: str, stack_axis: int | None = None) -> None:
+    def __init__(self, call: Call, pattern: str, to: str, stack_axis: int | None = None) -> None:
         super().__init__(call, pattern)
         self.pattern = Pattern(pattern)
         self.to = Template(dotted(to), self.pattern)
@@ -88,7 +89,7 @@ def rename(pattern: str, to: str) -> Rule:
 
     It sees the paths that the layer rules made, and the PyTorch names of the tensors that none claimed.
     """
-    return Move(call_text("rename", pattern, to), pattern, to)
+    return Move(Call.of("rename", pattern, to), pattern, to)
 
 
 def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
@@ -99,12 +100,12 @@ def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
     >>> fx.stack("encoder.layers.{i}", "encoder.layers")
     stack('encoder.layers.{i}', 'encoder.layers')
     """
-    return Move(call_text("stack", pattern, to, axis=axis or None), pattern, to, axis)
+    return Move(Call.of("stack", pattern, to, axis=axis or None), pattern, to, axis)
 
 
 class Fresh(Rule):
     def __init__(self, target: str) -> None:
-        super().__init__(call_text("fresh", target), target)
+        super().__init__(Call.of("fresh", target), target)
         self.pattern = Pattern(dotted(target.removeprefix("params/")))
 
 

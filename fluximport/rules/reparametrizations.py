@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from fluximport.errors import Problem
 from fluximport.patterns import Pattern
+from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.steps.arithmetic import WeightNorm
 from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import LazyTensor, computed, elementwise, widened
@@ -63,7 +64,7 @@ def merge(state: StateDict, parts: Parts, *, is_transposed_conv: bool = False) -
 
 class _WeightNormRule(Edit):
     def __init__(self, name: str) -> None:
-        super().__init__(call_text("weight_norm", name), name)
+        super().__init__(Call.of("weight_norm", name), name)
         self._pattern = Pattern(name)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:

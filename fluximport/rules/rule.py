@@ -1,9 +1,10 @@
 """What all rules and steps have in common."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from fluximport.errors import RuleError
+from fluximport.rules.calls import Call
 
 Stored = Literal["out_in", "in_out"]
 
@@ -14,12 +15,13 @@ class Rule:
     mixes_layouts = False
     """Whether the rule shows that the file stores some linear weights as [in, out]."""
 
-    def __init__(self, call: str, pattern: str) -> None:
-        self._call = call
+    def __init__(self, call: Call, pattern: str) -> None:
+        self.call = call
+        """The function and the arguments that made the rule. Its text, wherever it is shown, comes from this."""
         self.pattern_text = pattern
 
     def __repr__(self) -> str:
-        return self._call
+        return repr(self.call)
 
 
 def checked_rules(rules: object) -> list[Rule]:
@@ -32,12 +34,6 @@ def checked_rules(rules: object) -> list[Rule]:
             "and a model goes in like=."
         )
     return [rule for item in rules for rule in checked_rules(item)]
-
-
-def call_text(function: str, *arguments: Any, **options: Any) -> str:
-    """The source text of a call. Options that are None are left out."""
-    shown: Mapping[str, Any] = {name: value for name, value in options.items() if value is not None}
-    return f"{function}({', '.join([*map(repr, arguments), *(f'{k}={v!r}' for k, v in shown.items())])})"
 
 
 def is_in_out(stored: Stored) -> bool:

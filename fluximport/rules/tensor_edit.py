@@ -4,36 +4,33 @@ from collections.abc import Mapping, Sequence
 
 from fluximport.errors import Problem, RuleError
 from fluximport.patterns import Pattern, join
+from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, checked_steps
-from fluximport.rules.values import Mismatch
+from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor
 
 
-class EditMark(Step):
+class EditMark(Operation):
     """Changes nothing. It follows the steps of an edit, and tells the layout checks that the user wrote those."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
 
-    @property
-    def moves_axes(self) -> bool:
-        return False
-
     def __repr__(self) -> str:
         return "edited"
 
-    def do(self, tensor: LazyTensor) -> LazyTensor:
-        return tensor
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return inputs[0]
 
-    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
-        return result
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        return [result]
 
 
 class TensorEdit(Edit):
     def __init__(self, name: str, tensors: Mapping[str, Sequence[Step]]) -> None:
-        super().__init__(call_text("edit", name, tensors), name)
+        super().__init__(Call.of("edit", name, tensors), name)
         self._module = Pattern(name)
         self._steps = {tensor: checked_steps(steps) for tensor, steps in tensors.items()}
 

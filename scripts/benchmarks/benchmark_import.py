@@ -112,12 +112,12 @@ def sharding_for(case: Case) -> Callable[[int], Any]:
 
 
 def fluximport_run(case: Case, path: Path) -> Callable[[], Any]:
-    from fluximport import import_torch_ckpt, rules
+    import fluximport as fx
 
-    chosen = [getattr(rules, case.rule)("**"), *([rules.stack("blocks.{i}", "blocks")] if case.stack else [])]
+    chosen = [getattr(fx, case.rule)("**"), *([fx.stack("blocks.{i}", "blocks")] if case.stack else [])]
     by_rank = sharding_for(case)
     sharding = (lambda _, leaf: by_rank(leaf.ndim)) if case.devices > 1 else None
-    return lambda: import_torch_ckpt(path, chosen, dtype="bfloat16" if case.cast else None, sharding=sharding)
+    return lambda: fx.import_torch_ckpt(path, chosen, dtype="bfloat16" if case.cast else None, sharding=sharding)
 
 
 def recipe_run(case: Case, path: Path) -> Callable[[], Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from fluximport.parity.align.features import Cut, Features
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.patterns import prefixes
-from fluximport.rules.layers.kind import KINDS
+from fluximport.rules.layers.kind import all_kinds
 from fluximport.rules.layers.layer_rule import LayerRule, TracedLayer, Twin
 from fluximport.rules.model import Model, Slot, spellings
 from fluximport.rules.moves import FreshRules, Moves, dotted
@@ -129,7 +129,7 @@ class Linker:
     def _twins(self, layer: TracedLayer) -> list[Twin]:
         """Where a layer's features go, before any move: by the first rule that takes it, or as inference would."""
         by_rule = (rule.convert.twins(rule, layer, self) for rule in self._layer_rules)
-        by_kind = (kind.inferred_twins(layer, self) for kind in KINDS)
+        by_kind = (kind.inferred_twins(layer, self) for kind in all_kinds())
         found = (twins for each in (by_rule, by_kind) for twins in each if twins is not None)
         return next(found, [Twin(layer.name, layer.features)])
 

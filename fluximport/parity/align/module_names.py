@@ -7,6 +7,7 @@ from fluximport.errors import warn
 from fluximport.parity.align.links import Link, Linker, Side
 from fluximport.parity.recording import ROOT
 from fluximport.patterns import is_plain, join, prefixes
+from fluximport.rules.calls import Call
 from fluximport.rules.moves import Move
 from fluximport.rules.rule import Rule
 from fluximport.text import listing
@@ -16,7 +17,7 @@ def link_modules(a: Side, b: Side, rules: Sequence[Rule], names: Mapping[str, st
     """The links, and a note if it took a change of prefix to find them."""
     linker = Linker(a, b, rules)
     pairs = {name: twin for name, twin in names.items() if name in a.names and twin and b.find(twin)}
-    moves = [Move(f"names[{old!r}]", old, names[old]) for old in sorted(names, key=len, reverse=True)]
+    moves = [Move(Call.of("rename", old, names[old]), old, names[old]) for old in sorted(names, key=len, reverse=True)]
     spellings = {name: [name, *a.recording.module(name).aliases] for name in a.names}
     for move in moves:
         if not any(move.move(spelling) for group in spellings.values() for spelling in group):

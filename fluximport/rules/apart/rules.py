@@ -5,8 +5,9 @@ from typing import TypeVar
 
 from fluximport.errors import RuleError
 from fluximport.patterns import Pattern
+from fluximport.rules.calls import Call
 from fluximport.rules.model import Path
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 
 
 class Apart(Rule):
@@ -14,7 +15,7 @@ class Apart(Rule):
 
     def __init__(self, function: str, name: str, leaves: dict[str, str], defaults: Sequence[str]) -> None:
         shown = {option: leaf for (option, leaf), usual in zip(leaves.items(), defaults, strict=True) if leaf != usual}
-        super().__init__(call_text(function, name, **shown), name)
+        super().__init__(Call.of(function, name, **shown), name)
         self.pattern, self.leaves = Pattern(name), tuple(leaves.values())
         for option, leaf in leaves.items():
             if not isinstance(leaf, str) or not leaf or {"{", "}"} & set(_filled(leaf, "", "")):

@@ -5,6 +5,7 @@ from fluximport.errors import Problem
 from fluximport.rules.apart.rules import Quantized, rule_for
 from fluximport.rules.apart.scales import Scales
 from fluximport.rules.apart.stand_in import Decoded
+from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.steps.step import reshape
@@ -14,7 +15,7 @@ from fluximport.tensors import LazyTensor
 
 class KeepCodes(Edit):
     def __init__(self, request: Request) -> None:
-        super().__init__("quantized", "")
+        super().__init__(Call("quantized"), "")
         self.rules = [rule for rule in request.rules if isinstance(rule, Quantized)]
         self.matched: set[Quantized] = set()
         self.rule_of: dict[str, Quantized] = {}

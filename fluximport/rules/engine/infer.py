@@ -7,7 +7,7 @@ from fluximport.errors import Problem
 from fluximport.patterns import join, prefixes
 from fluximport.rules.engine.claim import Claimed, Item
 from fluximport.rules.engine.matching import Request
-from fluximport.rules.layers.kind import KINDS, Layer
+from fluximport.rules.layers.kind import Layer, all_kinds
 from fluximport.rules.layers.layer_rule import Claim, Module, Scope
 from fluximport.rules.moves import Positions
 from fluximport.rules.values import Value
@@ -20,7 +20,7 @@ def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
             # The next stage reports the two as a collision, unless they are tied or their leaf is fresh.
             inferred.used.update(item.value.entries())
             inferred.rivals.append((item.path, first, item.value))
-    containers = [kind for kind in KINDS if "infer_below" in vars(kind)]
+    containers = [kind for kind in all_kinds() if "infer_below" in vars(kind)]
     for positions, values in blocks.items():
         scope = Scope(values, request.model, positions=positions)
         # Outer modules first, so that attention takes its projections before they pass for linear layers.

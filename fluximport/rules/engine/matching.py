@@ -3,10 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from fluximport.checkpoint.adapters.merged import Factors
-from fluximport.checkpoint.quantized.kept import KeptWeight
 from fluximport.errors import Problem
 from fluximport.rules.edits import StateDict
 from fluximport.rules.layers.layer_rule import LayerRule
@@ -15,6 +13,10 @@ from fluximport.rules.moves import Moves, Positions
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Value
 from fluximport.tensors import LazyTensor
+
+if TYPE_CHECKING:
+    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.quantized.kept import KeptWeight
 
 # The caller's options decide whether these stop an import.
 _TOLERABLE = {"unused", "missing", "unmatched_rule"}
@@ -30,9 +32,9 @@ class Request:
     """For each tied name that the file dropped, the name that it kept."""
     packed: Callable[[], Mapping[str, Sequence[str]]] = dict
     """Gives the tensors that make up each quantized weight in the file's config, the codes first."""
-    quantized: Mapping[str, KeptWeight] = field(default_factory=dict)
+    quantized: Mapping[str, "KeptWeight"] = field(default_factory=dict)
     """The same weights as codes and scales, where a rule asks for those."""
-    factors: Mapping[str, Factors] = field(default_factory=dict)
+    factors: Mapping[str, "Factors"] = field(default_factory=dict)
     """For each weight that an adapter is merged into, the base and the factors."""
     is_channels_last: bool = False
     """Whether every convolution in the file is `[out, *window, in]`, as in the files that MLX writes."""

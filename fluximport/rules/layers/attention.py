@@ -9,6 +9,7 @@ import numpy as np
 
 from fluximport.errors import RuleError
 from fluximport.patterns import for_every_block, join, prefixes
+from fluximport.rules.calls import Call
 from fluximport.rules.fusion import cut
 from fluximport.rules.layers.kind import Guess, Layer
 from fluximport.rules.layers.layer_rule import (
@@ -22,7 +23,7 @@ from fluximport.rules.layers.layer_rule import (
     require_rank,
 )
 from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES, separate_projections
-from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
+from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
 from fluximport.rules.values import Mismatch, Value
@@ -192,7 +193,7 @@ def attention(
 
     >>> rule = fx.attention("**.self_attn", qkv=("q_proj", "k_proj", "v_proj"), out="o_proj", heads=9, kv_heads=3)
     """
-    call = call_text(
+    call = Call.of(
         "attention",
         name,
         to=to,
@@ -240,14 +241,14 @@ class Attention(Layer):
             module.take(f"{layer}weight")
             module.take(f"{layer}bias")
         heads = 1 if query.shape[1] % _USUAL_HEAD_SIZE else query.shape[1] // _USUAL_HEAD_SIZE
-        return Guess("attention", f", heads={heads}", "no shape gives the number of heads")
+        return Guess("attention", {"heads": heads}, "no shape gives the number of heads")
 
     @classmethod
     def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
         """Mark the linear layers that are queries, as Flax's own layer holds them in another shape."""
         found = {}
         for module, qkv, out in separate_projections([name for name in guesses if guesses[name].rule == "linear"]):
-            call = f"fx.attention({for_every_block(module)!a}, qkv={qkv!a}, out={out!a})"
+            call = Call.of("attention", for_every_block(module), qkv=qkv, out=out).advice()
             query = join(module, qkv[0])
             found[query] = guesses[query]._replace(doubt=f"for Flax's attention layer, put first {call}")
         return found

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from fluximport.patterns import last_word
+from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_bias_fits, require_rank
 from fluximport.rules.layers.linear import Linear
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.step import flip, reshape, transpose
 from fluximport.rules.values import Mismatch
@@ -44,12 +45,12 @@ class ConvConversion(Conversion):
 
 def conv(name: str, *, to: str | None = None) -> Rule:
     """A convolution of any rank, grouped or not: `[out, in, *window]` becomes `[*window, in, out]`."""
-    return LayerRule(call_text("conv", name, to=to), name, to, ConvConversion())
+    return LayerRule(Call.of("conv", name, to=to), name, to, ConvConversion())
 
 
 def patch_embed(name: str, *, to: str | None = None) -> Rule:
     """A convolution whose stride is its window, as a dense layer on patches flattened with channels last."""
-    return LayerRule(call_text("patch_embed", name, to=to), name, to, ConvConversion(as_dense=True))
+    return LayerRule(Call.of("patch_embed", name, to=to), name, to, ConvConversion(as_dense=True))
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool |
     `transpose_kernel` must be that of the Flax layer. It is read from the layer when `like` is a blueprint or
     an NNX module. Otherwise it is needed where the kernel would fit with either value, and else defaults to False.
     """
-    call = call_text("conv_transpose", name, to=to, transpose_kernel=transpose_kernel)
+    call = Call.of("conv_transpose", name, to=to, transpose_kernel=transpose_kernel)
     return LayerRule(call, name, to, ConvTransposeConversion(transpose_kernel))
 
 
@@ -136,7 +137,7 @@ class Conv(Layer):
         if bias is not None and weight[0] != weight[1]:
             return Guess("conv" if bias == weight[:1] else "conv_transpose")
         if _TRANSPOSED_NAMES.search(last_word(module.name)):
-            return Guess("conv_transpose", ", transpose_kernel=False", "by its name; or fx.conv")
+            return Guess("conv_transpose", {"transpose_kernel": False}, "by its name; or fx.conv")
         return Guess("conv", doubt="or fx.conv_transpose; the shapes fit both")
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from fluximport.errors import RuleError
 from fluximport.patterns import join
+from fluximport.rules.calls import Call
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, OtherTrace, TracedLayer, Twin
 from fluximport.rules.moves import dotted
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, checked_steps
 
 
@@ -54,10 +55,10 @@ def layer(name: str, tensors: Mapping[str, str | tuple[str, Sequence[Step]]], *,
             raise RuleError(f"layer({name!r}): {tensor!r} must map to a name, or to (name, steps), not {entry!r}")
         leaf, steps = (entry, ()) if isinstance(entry, str) else entry
         leaves[tensor] = (dotted(leaf), checked_steps(steps))
-    return LayerRule(call_text("layer", name, tensors, to=to), name, to, CustomConversion(leaves))
+    return LayerRule(Call.of("layer", name, tensors, to=to), name, to, CustomConversion(leaves))
 
 
 def param(name: str, steps: Sequence[Step] = (), *, to: str | None = None) -> Rule:
     """Claim single tensors by their full names, and pass each through `steps`."""
     convert = CustomConversion({"": ("", checked_steps(steps))})
-    return LayerRule(call_text("param", name, steps=steps or None, to=to), name, to, convert, matches_tensors=True)
+    return LayerRule(Call.of("param", name, steps=steps or None, to=to), name, to, convert, matches_tensors=True)

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 
 from fluximport.patterns import last_word
+from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_rank
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 
 _USUAL_NAMES = re.compile(r"emb|wte|wpe|^shared$|^tok|attention_bias|lookup", re.IGNORECASE)
 
@@ -23,7 +24,7 @@ class _EmbeddingConversion(Conversion):
 
 def embedding(name: str, *, to: str | None = None) -> Rule:
     """An embedding table: `weight` becomes `embedding`, as it is."""
-    return LayerRule(call_text("embedding", name, to=to), name, to, _EmbeddingConversion())
+    return LayerRule(Call.of("embedding", name, to=to), name, to, _EmbeddingConversion())
 
 
 def looks_like_embedding(module: Module) -> bool:

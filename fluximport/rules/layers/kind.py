@@ -1,23 +1,25 @@
 """What a kind of layer tells the rest of the library."""
 
+import importlib
+import pkgutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 from fluximport.rules.layers.layer_rule import Claim, Module, OtherTrace, TracedLayer, Twin
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.values import Value
 
-KINDS: list[type["Layer"]] = []
+_KINDS: list[type["Layer"]] = []
 
 
 class Guess(NamedTuple):
-    """One line of a draft: a rule's function, the source of its options, and what makes it a guess."""
+    """One line of a draft: a rule's function, its options, and what makes it a guess."""
 
     rule: str
-    options: str = ""
+    options: Mapping[str, Any] = {}
     doubt: str = ""
 
 
@@ -35,7 +37,7 @@ class Layer:
     is_embedding: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        KINDS.append(cls)
+        _KINDS.append(cls)
 
     @classmethod
     def of(cls, module: Any) -> Self:
@@ -75,6 +77,15 @@ class Layer:
         return None
 
 
+@cache
+def all_kinds() -> Sequence[type[Layer]]:
+    """Every kind of layer. Each file of this package registers its kinds when it is imported."""
+    for module in pkgutil.iter_modules(sys.modules[__package__].__path__):
+        importlib.import_module(f"{__package__}.{module.name}")
+    # The order must not depend on which rules a program happened to use first.
+    return sorted(_KINDS, key=lambda kind: kind.__module__)
+
+
 def describe(module: Any) -> Layer | None:
     """The layer that a JAX module is, or None if it is of no known kind."""
     cls: type = type(module)
@@ -85,7 +96,7 @@ def describe(module: Any) -> Layer | None:
 @lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> type[Layer] | None:
     known = {}
-    for kind in KINDS:
+    for kind in all_kinds():
         for name in vars(kind).get("classes", ()):
             # A library that was never imported has no instances, so none is imported here.
             library, _, attribute = name.rpartition(".")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fluximport.errors import RuleError
 from fluximport.patterns import Captures, Pattern, Template, join
+from fluximport.rules.calls import Call
 from fluximport.rules.model import Model
 from fluximport.rules.moves import Moves, Positions, dotted
 from fluximport.rules.rule import Rule
@@ -172,7 +173,7 @@ class Conversion(ABC):
 class LayerRule(Rule):
     def __init__(
         self,
-        call: str,
+        call: Call,
         pattern: str,
         to: str | None,
         convert: Conversion,
@@ -215,7 +216,7 @@ class LayerRule(Rule):
         return None
 
 
-def leaf_names(call: str, leaf: LeafNames, default: str) -> tuple[str, str]:
+def leaf_names(call: Call, leaf: LeafNames, default: str) -> tuple[str, str]:
     """The names of the weight's leaf and of the bias's, from a `leaf=` option."""
     names = (default, "bias") if leaf is None else (leaf, "bias") if isinstance(leaf, str) else leaf
     if not isinstance(names, list | tuple) or len(names) != 2 or not all(isinstance(name, str) for name in names):

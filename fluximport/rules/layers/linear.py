@@ -10,6 +10,7 @@ import numpy as np
 
 from fluximport.errors import RuleError
 from fluximport.patterns import as_pattern
+from fluximport.rules.calls import Call
 from fluximport.rules.layers.embedding import looks_like_embedding
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import (
@@ -26,7 +27,7 @@ from fluximport.rules.layers.layer_rule import (
     require_rank,
 )
 from fluximport.rules.model import suggests_flatten
-from fluximport.rules.rule import Rule, Stored, call_text, is_in_out, shown_stored
+from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.layout import Layout
 from fluximport.rules.steps.step import Step, reshape, transpose
 from fluximport.rules.values import Mismatch, Value
@@ -106,7 +107,7 @@ def linear(
     >>> heads = fx.linear("**.q_proj", layout="(n h) d -> d n h", h=64)
     >>> after_flatten = fx.linear("fc1", layout="o (c h w) -> (h w c) o", c=16, h=5)
     """
-    call = call_text("linear", name, to=to, stored=shown_stored(stored), layout=layout, leaf=leaf, **sizes)
+    call = Call.of("linear", name, to=to, stored=shown_stored(stored), layout=layout, leaf=leaf, **sizes)
     if isinstance(leaf, int):
         # It is the size of an axis that the layout calls `leaf`.
         sizes, leaf = sizes | {"leaf": leaf}, None
@@ -179,7 +180,7 @@ class Linear(Layer):
             raise Mismatch(
                 f"the model has a linear layer here, and {weight.entries()[0]} has rank {len(weight.shape)}, shape "
                 f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "
-                f"fx.patch_embed({name!r}); otherwise use fx.linear with layout=, or fx.param."
+                f"{Call.of('patch_embed', name).advice()}; otherwise use fx.linear with layout=, or fx.param."
             )
 
     @classmethod
@@ -192,8 +193,8 @@ class Linear(Layer):
         if bias is None:
             return Guess("linear", doubt="no bias, so it could be an embedding")
         if module.scope.mixed_layouts and weight[0] == weight[1]:
-            return Guess("linear", ', stored="in_out"', "square, in a file that stores other weights as [in, out]")
-        return Guess("linear", ', stored="in_out"' * in_out)
+            return Guess("linear", {"stored": "in_out"}, "square, in a file that stores other weights as [in, out]")
+        return Guess("linear", {"stored": "in_out"} if in_out else {})
 
     @classmethod
     def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
@@ -205,7 +206,7 @@ class Linear(Layer):
         return {
             name: guesses[name]._replace(doubt=doubt)
             for name, shape in shapes.items()
-            if guesses[name][:2] == ("linear", "") and suggests_flatten(shape[1], channels, widths)
+            if guesses[name][:2] == ("linear", {}) and suggests_flatten(shape[1], channels, widths)
         }
 
 

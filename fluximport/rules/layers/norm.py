@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fluximport.patterns import last_word
+from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, LeafNames, Module, leaf_names, require_rank
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 
 STATISTICS = {"running_mean": "mean", "running_var": "var"}
 COUNTER = "num_batches_tracked"
@@ -43,7 +44,7 @@ def norm(name: str, *, to: str | None = None, leaf: LeafNames = None) -> Rule:
 
     `leaf` is another name for the scale's leaf, such as `"w"`, or a pair that names the bias's too.
     """
-    call = call_text("norm", name, to=to, leaf=leaf)
+    call = Call.of("norm", name, to=to, leaf=leaf)
     return LayerRule(call, name, to, _NormConversion(*leaf_names(call, leaf, "scale")))
 
 
@@ -64,7 +65,7 @@ class _BatchNormConversion(Conversion):
 
 def batch_norm(name: str, *, to: str | None = None) -> Rule:
     """A batch norm. Its running statistics go to `batch_stats`, and its batch counter is dropped."""
-    return LayerRule(call_text("batch_norm", name, to=to), name, to, _BatchNormConversion(needs_statistics=True))
+    return LayerRule(Call.of("batch_norm", name, to=to), name, to, _BatchNormConversion(needs_statistics=True))
 
 
 def _has_norm_shapes(module: Module) -> bool:

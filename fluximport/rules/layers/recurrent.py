@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from fluximport.errors import RuleError
 from fluximport.patterns import join, numbers_in, prefixes
+from fluximport.rules.calls import Call
 from fluximport.rules.fusion import cut
 from fluximport.rules.layers.kind import Guess, Layer, in_flax
 from fluximport.rules.layers.layer_rule import (
@@ -21,7 +22,7 @@ from fluximport.rules.layers.layer_rule import (
     require_rank,
 )
 from fluximport.rules.model import Node
-from fluximport.rules.rule import Rule, call_text
+from fluximport.rules.rule import Rule
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import transpose
 from fluximport.rules.values import Mismatch, Value
@@ -233,7 +234,7 @@ def _gru_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str
 
 
 def _rule(gates: int, name: str, to: str | None, cell: str | None, layouts: tuple[str, ...]) -> Rule:
-    call = call_text(_NAMES[gates].lower(), name, to=to, cell=cell)
+    call = Call.of(_NAMES[gates].lower(), name, to=to, cell=cell)
     if cell is not None and cell not in layouts:
         raise RuleError(f"{call}: cell= is one of {', '.join(map(repr, layouts))}")
     return LayerRule(call, name, to, _RecurrentConversion(gates, cell), fields=("layer", "direction"))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.errors import RuleError
-from fluximport.rules.rule import call_text
+from fluximport.rules.calls import Call
 from fluximport.rules.steps.step import Step
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, elementwise, is_floating
@@ -27,8 +27,9 @@ class _Affine(Step):
     def moves_axes(self) -> bool:
         return False
 
-    def __repr__(self) -> str:
-        return call_text(self.name, self.number)
+    @property
+    def call(self) -> Call:
+        return Call.of(self.name, self.number)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         wide = self._wide_dtype(tensor)
@@ -88,8 +89,9 @@ class _ScaleByShape(Step):
     def moves_axes(self) -> bool:
         return False
 
-    def __repr__(self) -> str:
-        return f"scale({getattr(self.factor_of, '__name__', 'function')})"
+    @property
+    def call(self) -> Call:
+        return Call.of("scale", self.factor_of)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         return self._step_for(tensor).do(tensor)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fluximport.rules.calls import Call
 from fluximport.rules.steps.step import Step
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, computed, is_floating
@@ -19,8 +20,9 @@ class _Apply(Step):
         self._inverse = inverse
         self._results: dict[tuple[Any, ...], tuple[tuple[int, ...], np.dtype[Any]]] = {}
 
-    def __repr__(self) -> str:
-        return f"apply({getattr(self._function, '__name__', 'function')})"
+    @property
+    def call(self) -> Call:
+        return Call.of("apply", self._function)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         kind = (tensor.shape, tensor.dtype)

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from einops import EinopsError, array_api
-
 from fluximport.errors import RuleError
-from fluximport.rules.rule import call_text
+from fluximport.rules.calls import Call
 from fluximport.rules.steps.step import Step, Wanted, reshape, transpose
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor
 
 _AXIS = re.compile(r"\([^()]*\)|[^\s()]+")
@@ -36,8 +35,14 @@ class _Recorder:
 
 @lru_cache(maxsize=1024)
 def _steps(pattern: str, sizes: tuple[tuple[str, int], ...], shape: tuple[int, ...]) -> tuple[Step, ...]:
+    """The reshapes and transposes of a pattern. It raises `Mismatch` with einops' own words."""
+    from einops import EinopsError, array_api  # Only an import with a layout pays for loading this.
+
     recorder: Any = _Recorder(shape)
-    steps: tuple[Step, ...] = array_api.rearrange(recorder, pattern, **dict(sizes)).steps
+    try:
+        steps: tuple[Step, ...] = array_api.rearrange(recorder, pattern, **dict(sizes)).steps
+    except EinopsError as error:
+        raise Mismatch(str(error).splitlines()[-1].strip()) from error
     return steps
 
 
@@ -49,8 +54,9 @@ class Layout(Step):
         self._sizes = tuple(sizes.items())
         self._before, self._after = (_AXIS.findall(side) for side in pattern.split("->"))
 
-    def __repr__(self) -> str:
-        return call_text("rearrange", self._pattern, **dict(self._sizes))
+    @property
+    def call(self) -> Call:
+        return Call.of("rearrange", self._pattern, **dict(self._sizes))
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         for step in self._steps_for(tensor):
@@ -110,8 +116,8 @@ class Layout(Step):
             raise self.mismatch(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")
         try:
             return _steps(self._pattern, self._sizes, tensor.shape)
-        except EinopsError as error:
-            raise self.mismatch(tensor, str(error).splitlines()[-1].strip()) from error
+        except Mismatch as error:
+            raise self.mismatch(tensor, str(error)) from error
 
 
 Equation = tuple[list[str], int]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fluximport.errors import RuleError
-from fluximport.rules.rule import call_text
+from fluximport.rules.calls import Call
 from fluximport.rules.steps.step import Step, Wanted
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import Copier, LazyTensor, concatenate, constant
@@ -33,11 +33,12 @@ class _Resize(Step):
 class _ToSizeOfLeaf(_Resize):
     """A `take` or a `pad` whose size the model's leaf has yet to give."""
 
-    call: str
+    written: Call
     with_size: Callable[[int], Step]
 
-    def __repr__(self) -> str:
-        return self.call
+    @property
+    def call(self) -> Call:
+        return self.written
 
     @property
     def needs_model(self) -> bool:
@@ -62,13 +63,10 @@ class _Take(_Resize):
     def moves_axes(self) -> bool:
         return not isinstance(self.indices, slice) or self.indices.step not in (None, 1)
 
-    def __repr__(self) -> str:
-        if isinstance(self.indices, slice):
-            start, stop, step = self.indices.start, self.indices.stop, self.indices.step
-            shown = call_text("slice", start or (None if step else 0), stop, *([step] if step else []))
-        else:
-            shown = str(list(self.indices))
-        return f"take({shown}, axis={self.axis})"
+    @property
+    def call(self) -> Call:
+        indices = self.indices if isinstance(self.indices, slice) else list(self.indices)
+        return Call("take", (indices,), {"axis": self.axis})
 
     def summary(self) -> str:
         if isinstance(self.indices, slice) or len(self.indices) <= 8:
@@ -124,7 +122,7 @@ def take(indices: slice | Sequence[int] | NDArray[np.integer] | None, axis: int 
     take(slice(0, 50257), axis=0)
     """
     if indices is None:
-        return _ToSizeOfLeaf(axis, f"take(None, axis={axis})", lambda size: take(slice(0, size), axis))
+        return _ToSizeOfLeaf(axis, Call.of("take", None, axis=axis), lambda size: take(slice(0, size), axis))
     if isinstance(indices, slice):
         return _Take(axis, indices)
     listed = np.asarray(indices)
@@ -138,8 +136,9 @@ class _Pad(_Resize):
     size: int
     value: float
 
-    def __repr__(self) -> str:
-        return call_text("pad", size=self.size, axis=self.axis, value=self.value or None)
+    @property
+    def call(self) -> Call:
+        return Call.of("pad", size=self.size, axis=self.axis, value=self.value or None)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         return self._padded(tensor, self.value)
@@ -179,6 +178,6 @@ def pad(size: int | None, axis: int = 0, *, value: float = 0) -> Step:
     """
     if size is None:
         return _ToSizeOfLeaf(
-            axis, call_text("pad", None, axis=axis, value=value or None), lambda n: pad(n, axis, value=value)
+            axis, Call.of("pad", None, axis=axis, value=value or None), lambda n: pad(n, axis, value=value)
         )
     return _Pad(axis, operator.index(size), value)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.errors import RuleError
-from fluximport.rules.rule import call_text
+from fluximport.rules.calls import Call
 from fluximport.rules.values import Mismatch, Operation
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape
@@ -21,6 +21,14 @@ Wanted = tuple[int | None, ...] | None
 
 class Step(Operation):
     """One rearrangement of a tensor, made by a function such as `transpose` or `reshape`."""
+
+    @property
+    @abstractmethod
+    def call(self) -> Call:
+        """The function and the arguments that make the step."""
+
+    def __repr__(self) -> str:
+        return repr(self.call)
 
     @property
     def moves_axes(self) -> bool:
@@ -96,8 +104,9 @@ def _integers(values: tuple[Any, ...]) -> tuple[int, ...]:
 class _Transpose(Step):
     axes: tuple[int, ...]
 
-    def __repr__(self) -> str:
-        return call_text("transpose", *self.axes)
+    @property
+    def call(self) -> Call:
+        return Call.of("transpose", *self.axes)
 
     @property
     def moves_elements(self) -> bool:
@@ -133,8 +142,9 @@ def transpose(*axes: int | Sequence[int]) -> Step:
 class _Reshape(Step):
     shape: tuple[int, ...]
 
-    def __repr__(self) -> str:
-        return call_text("reshape", *self.shape)
+    @property
+    def call(self) -> Call:
+        return Call.of("reshape", *self.shape)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         known = math.prod(size for size in self.shape if size != -1)
@@ -162,8 +172,9 @@ def reshape(*shape: int | Sequence[int]) -> Step:
 class _Flip(Step):
     axes: tuple[int, ...]
 
-    def __repr__(self) -> str:
-        return call_text("flip", *self.axes)
+    @property
+    def call(self) -> Call:
+        return Call.of("flip", *self.axes)
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         for axis in {self.axis_of(tensor, axis) for axis in self.axes} or range(tensor.ndim):

@@ -74,7 +74,7 @@ def _untraceable(unchecked: Sequence[Origin], failure: str) -> Problem:
     tensors = tuple(dict.fromkeys(tensor for origin in unchecked for tensor in origin.tensors))
     modules = tuple(dict.fromkeys(module for origin in unchecked for module in origin.modules))
     facts = {"cause": "untraceable", "failure": failure, "modules": modules, "tensors": tensors}
-    return Problem("layout", facts=facts | {"otherwise": as_it_is(tensors).text("**")})
+    return Problem("layout", facts=facts | {"otherwise": as_it_is(tensors).named("**").advice()})
 
 
 def _problems(doubts: Iterable[Doubt], origins: Sequence[Origin]) -> Iterator[Problem]:
@@ -82,7 +82,7 @@ def _problems(doubts: Iterable[Doubt], origins: Sequence[Origin]) -> Iterator[Pr
     groups: dict[tuple[object, ...], dict[str, Doubt]] = {}
     for doubt in doubts:
         for module in doubt.origin.modules:
-            key = (for_every_block(module), doubt.cause, doubt.fix, doubt.otherwise)
+            key = (for_every_block(module), doubt.cause, repr(doubt.fix), repr(doubt.otherwise))
             groups.setdefault(key, {}).setdefault(module, doubt)
     if not groups:
         return

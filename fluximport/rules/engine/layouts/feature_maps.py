@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fluximport.errors import LayoutCause
-from fluximport.rules.engine.layouts.origin import Doubt, Offer, Origin, as_it_is, edit_with, entries_in, split_name
+from fluximport.rules.calls import Call, Expression
+from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with, entries_in, split_name
 from fluximport.rules.layers.conv import Conv
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.steps.layout import Layout
@@ -98,13 +99,13 @@ def _doubt(meetings: Sequence[_Meeting], *, is_turned: bool) -> Doubt:
         return Doubt(first.origin, cause, tensors, None, as_it_is(tensors), facts)
 
     fix_steps = {tensor: _steps(_distinct(group)) for tensor, group in by_tensor.items()}
-    other_steps: dict[str, list[str]] = {tensor: [] for tensor in tensors}
+    other_steps: dict[str, list[Call]] = {tensor: [] for tensor in tensors}
     if is_turned and "weight" in tensors:
-        fix_steps["weight"].insert(0, "fx.transpose()")
+        fix_steps["weight"].insert(0, Call.of("transpose"))
         # Unlike fx.transpose, this also states the order along each axis.
-        other_steps["weight"] = ["fx.rearrange('a b -> b a')"]
-    layout = None if is_turned else _linear_layout(meetings)
-    fix = edit_with(fix_steps) if layout is None else Offer("linear", layout)
+        other_steps["weight"] = [Call.of("rearrange", "a b -> b a")]
+    linear = None if is_turned else _linear_rule(meetings)
+    fix = linear or edit_with(fix_steps)
     return Doubt(first.origin, cause, tensors, fix, edit_with(other_steps), facts)
 
 
@@ -138,13 +139,14 @@ def _axis_names(meeting: _Meeting, number: int) -> list[str]:
     return [name + suffix for name in [*spatial, "c"]]
 
 
-def _rearrangement(meetings: Sequence[_Meeting]) -> tuple[list[str], list[str], str]:
-    """The einops term for each axis of the tensor, before and after, and the sizes that they need as source text."""
+def _rearrangement(meetings: Sequence[_Meeting]) -> tuple[list[str], list[str], dict[str, int]]:
+    """The einops term for each axis of the tensor, before and after, and the sizes that they need."""
     entry = meetings[0].entry
     before = [f"a{axis}" for axis in range(len(entry.shape))]
     if len(before) == 2:
         before = ["i", "o"] if entry.in_out else ["o", "i"]
-    after, sizes = list(before), ""
+    after = list(before)
+    sizes: dict[str, int] = {}
     for number, meeting in enumerate(meetings):
         channels_last = _axis_names(meeting, number)
         channels_first = [channels_last[-1], *channels_last[:-1]]
@@ -153,15 +155,15 @@ def _rearrangement(meetings: Sequence[_Meeting]) -> tuple[list[str], list[str], 
             before[axis] = f"({' '.join(channels_first)})"
             after[axis] = f"({' '.join(channels_last)})"
             size_of = dict(zip(channels_last, meeting.map.shape, strict=True))
-            sizes += "".join(f", {name}={size_of[name]}" for name in channels_first)
+            sizes |= {name: size_of[name] for name in channels_first}
         else:
             for axis, old, new in zip(meeting.axes, channels_first, channels_last, strict=True):
                 before[axis], after[axis] = old, new
     return before, after, sizes
 
 
-def _linear_layout(meetings: Sequence[_Meeting]) -> str | None:
-    """The options of an `fx.linear` that settles a module, if it is an inferred, plain linear layer."""
+def _linear_rule(meetings: Sequence[_Meeting]) -> Call | None:
+    """The `fx.linear` that settles a module, if it is an inferred, plain linear layer."""
     weights = _distinct([meeting for meeting in meetings if meeting.tensor == "weight"])
     if not weights or any(meeting.is_partial or meeting.tensor not in ("weight", "bias") for meeting in meetings):
         return None
@@ -175,19 +177,19 @@ def _linear_layout(meetings: Sequence[_Meeting]) -> str | None:
         if len(weights) > 1 or not takes_whole_map:
             return None
         inputs = inputs.strip("()")
-    return f"layout='{' '.join(before)} -> {inputs} {outputs}'{sizes}"
+    return Call.of("linear", layout=f"{' '.join(before)} -> {inputs} {outputs}", **sizes)
 
 
-def _steps(meetings: Sequence[_Meeting]) -> list[str]:
-    """The steps that put one tensor's maps channels last, as source text."""
+def _steps(meetings: Sequence[_Meeting]) -> list[Call]:
+    """The steps that put one tensor's maps channels last."""
     steps = []
     if whole := [meeting for meeting in meetings if not meeting.is_partial]:
         before, after, sizes = _rearrangement(whole)
-        steps.append(f"fx.rearrange('{' '.join(before)} -> {' '.join(after)}'{sizes})")
+        steps.append(Call.of("rearrange", f"{' '.join(before)} -> {' '.join(after)}", **sizes))
     partial = [meeting for meeting in meetings if meeting.is_partial]
     for axis in sorted({meeting.axes[0] for meeting in partial}):
         maps = [meeting.map for meeting in partial if meeting.axes[0] == axis]
-        steps.append(f"fx.take({_indices(maps, partial[0].entry.shape[axis])}, axis={axis})")
+        steps.append(Call.of("take", Expression(_indices(maps, partial[0].entry.shape[axis])), axis=axis))
     return steps
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from fluximport.errors import LayoutCause, Problem
+from fluximport.rules.calls import Call
 from fluximport.rules.engine.matching import Leaf
 from fluximport.rules.layers.custom import CustomConversion
 from fluximport.rules.layers.kind import Layer
@@ -167,38 +168,26 @@ def split_name(entry: Value) -> tuple[str, str]:
     return module, tensor
 
 
-class Offer(NamedTuple):
-    """A rule to paste, less the name of its module."""
-
-    function: str
-    arguments: str = ""
-
-    def text(self, name: str) -> str:
-        arguments = f", {self.arguments}" if self.arguments else ""
-        return f"fx.{self.function}({name!r}{arguments})"
+def edit_with(steps: Mapping[str, Sequence[Call]]) -> Call:
+    """An `fx.edit` with these steps for each tensor, less the name of its module."""
+    return Call.of("edit", steps)
 
 
-def edit_with(steps: Mapping[str, Sequence[str]]) -> Offer:
-    """An `fx.edit` with these steps, as source text, for each tensor."""
-    entries = [f"{tensor!r}: [{', '.join(texts)}]" for tensor, texts in steps.items()]
-    return Offer("edit", "{" + ", ".join(entries) + "}")
-
-
-def as_it_is(tensors: Iterable[str]) -> Offer:
-    """The rule that confirms the order of these tensors."""
+def as_it_is(tensors: Iterable[str]) -> Call:
+    """The rule that confirms the order of these tensors, less the name of its module."""
     return edit_with({tensor: [] for tensor in tensors})
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why a module's tensors may be in the wrong order, and the rule for either answer."""
+    """Why a module's tensors may be in the wrong order, and the rule for either answer, less the module's name."""
 
     origin: Origin
     cause: LayoutCause
     tensors: Sequence[str]
-    fix: Offer | None
+    fix: Call | None
     """The rule that mends the order, if there is one."""
-    otherwise: Offer
+    otherwise: Call
     """The rule for when the order is right."""
     facts: Mapping[str, Any] = field(default_factory=dict)
 
@@ -206,7 +195,7 @@ class Doubt:
         """The problem for these modules, whose rules name them by `pattern`."""
         facts = {"cause": self.cause, "modules": tuple(modules), "tensors": tuple(self.tensors), **self.facts}
         if self.fix is not None:
-            facts["fix"] = self.fix.text(pattern)
-        facts["otherwise"] = self.otherwise.text(pattern)
+            facts["fix"] = self.fix.named(pattern).advice()
+        facts["otherwise"] = self.otherwise.named(pattern).advice()
         facts["is_edited"] = bool(self.origin.edits)
         return Problem("layout", modules[0], self.origin.leaf.path, facts)

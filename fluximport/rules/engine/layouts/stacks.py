@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fluximport.errors import Problem
-from fluximport.rules.engine.layouts.origin import Offer, Origin, as_it_is
+from fluximport.rules.calls import Call
+from fluximport.rules.engine.layouts.origin import Origin, as_it_is
 from fluximport.rules.layers.linear import LinearConversion
 from fluximport.rules.moves import Move
 from fluximport.rules.values import Value
@@ -37,7 +38,7 @@ def _rules(origin: Origin) -> list[Move]:
 
 
 def _with_axis(rule: Move, axis: int) -> str:
-    return Offer("stack", f"{rule.to.text!r}, axis={axis}").text(rule.pattern.text)
+    return Call.of("stack", rule.pattern.text, rule.to.text, axis=axis).advice()
 
 
 def _problem(origin: Origin, rule: Move, **facts: object) -> Problem:
@@ -120,7 +121,7 @@ def _swapped(origin: Origin, depth: int) -> Problem | None:
         is_in_order = outer in use.stepped
     if is_in_order:
         return None
-    fix, otherwise = _with_axis(later.rule, 1), as_it_is([origin.tensor]).text(origin.module)
+    fix, otherwise = _with_axis(later.rule, 1), as_it_is([origin.tensor]).named(origin.module).advice()
     return _problem(origin, later.rule, cause="nested_stacks", other=repr(earlier.rule), fix=fix, otherwise=otherwise)
 
 

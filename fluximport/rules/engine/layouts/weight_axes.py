@@ -5,7 +5,8 @@ from functools import cached_property
 
 from fluximport.errors import LayoutCause
 from fluximport.patterns import prefixes
-from fluximport.rules.engine.layouts.origin import Doubt, Offer, Origin, as_it_is, edit_with, permutation
+from fluximport.rules.calls import Call
+from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with, permutation
 from fluximport.rules.layers.conv import Conv, ConvConversion
 from fluximport.rules.layers.linear import Einsum, Linear, LinearConversion
 from fluximport.rules.rule import Stored
@@ -119,7 +120,7 @@ def turned_matrices(origins: Sequence[Origin], is_declared_mixed: bool) -> Itera
             yield _turned_weight(origin, read_as)
     for (_, read_as), group in experts.items():
         tensors = [origin.tensor for origin in group]
-        fix = edit_with({tensor: ["fx.transpose(0, 2, 1)"] for tensor in tensors})
+        fix = edit_with({tensor: [Call.of("transpose", 0, 2, 1)] for tensor in tensors})
         yield Doubt(group[0], "square_experts", tensors, fix, as_it_is(tensors), {"read_as": read_as})
 
 
@@ -140,11 +141,11 @@ def _may_be_stored_as(origin: Origin, oblong: _OblongMatrices, is_declared_mixed
 
 def _turned_weight(origin: Origin, read_as: Stored) -> Doubt:
     is_transposed_by_default = read_as == "out_in" and not origin.is_declared_in_out
-    fix, otherwise = edit_with({"weight": ["fx.transpose()"]}), as_it_is(["weight"])
+    fix, otherwise = edit_with({"weight": [Call.of("transpose")]}), as_it_is(["weight"])
     if origin.leaf.inferred and origin.layer is None and read_as == "in_out":
-        fix = Offer("linear", "leaf='weight'")
+        fix = Call.of("linear", leaf="weight")
     elif origin.leaf.inferred and is_transposed_by_default and origin.layer is not None and len(origin.axes) == 2:
-        fix, otherwise = Offer("linear", "stored='in_out'"), Offer("linear")
+        fix, otherwise = Call.of("linear", stored="in_out"), Call.of("linear")
     cause: LayoutCause = "mixed_file" if is_transposed_by_default else "turned_matrix"
     return Doubt(origin, cause, ["weight"], fix, otherwise)
 
@@ -155,9 +156,8 @@ def _has_ambiguous_window(origin: Origin) -> bool:
     return origin.tensor == "weight" and not set(shape[:2]).isdisjoint(shape[2:]) and min(shape) > 1
 
 
-def _flip_window(origin: Origin) -> str:
-    axes = range(2, len(origin.entry.shape))
-    return f"fx.flip({', '.join(map(str, axes))})"
+def _flip_window(origin: Origin) -> Call:
+    return Call.of("flip", *range(2, len(origin.entry.shape)))
 
 
 def misplaced_windows(origins: Sequence[Origin]) -> Iterator[Doubt]:
@@ -180,7 +180,7 @@ def misplaced_windows(origins: Sequence[Origin]) -> Iterator[Doubt]:
         if sorted(wanted) != sorted(places):
             continue
         steps = [_flip_window(origin)] if is_transposed and not product.is_flipped else []
-        steps.append(f"fx.transpose({', '.join(str(wanted.index(place)) for place in places)})")
+        steps.append(Call.of("transpose", *(wanted.index(place) for place in places)))
         yield Doubt(origin, "window", ["weight"], edit_with({"weight": steps}), as_it_is(["weight"]))
 
 
@@ -211,11 +211,11 @@ def dilated_convolutions(origins: Sequence[Origin]) -> Iterator[Doubt]:
         if shape[0] != shape[1] * groups:
             continue
         if layer is not None and origin.leaf.inferred:
-            fix = Offer("conv_transpose")
+            fix = Call.of("conv_transpose")
         else:
             steps = [_flip_window(origin)]
             if origin.places is None or origin.places[0] != input_axis:
-                steps.append(f"fx.rearrange('(g i) o ... -> (g o) i ...', g={groups})")
+                steps.append(Call.of("rearrange", "(g i) o ... -> (g o) i ...", g=groups))
             fix = edit_with({origin.tensor: steps})
         yield Doubt(origin, "dilated", [origin.tensor], fix, as_it_is([origin.tensor]))
 

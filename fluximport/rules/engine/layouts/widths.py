@@ -13,13 +13,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
-from fluximport.rules.engine.layouts.origin import Doubt, Offer, Origin, as_it_is, edit_with
+from fluximport.rules.calls import Call, Expression
+from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.linear import Linear
 
 # A map that is joined to other features is no multiple of its channels. It has at least this many positions.
 _FEWEST_POSITIONS = 4
 _SHUFFLE_FACTORS = (2, 3, 4, 8)
+# Only the user knows the number, and a guess would be pasted unchecked.
+_CHANNELS = Expression("CHANNELS")
 
 
 class _Link(NamedTuple):
@@ -237,13 +240,12 @@ def _outputs(link: _Link) -> set[int]:
 def _flatten_doubt(origin: Origin, channels: Sequence[int]) -> Doubt:
     layer = origin.layer
     if type(layer) is Linear and origin.leaf.inferred and origin.tensor == "weight" and not origin.entry.in_out:
-        layout = "'o (c s) -> (s c) o', c=CHANNELS"
+        fix = Call.of("linear", layout="o (c s) -> (s c) o", c=_CHANNELS)
         if layer.input_axes == 3:
-            layout = "'o (c h w) -> h w c o'"
-        fix = Offer("linear", f"layout={layout}")
+            fix = Call.of("linear", layout="o (c h w) -> h w c o")
     else:
         pattern = "(c s) o -> (s c) o" if origin.is_declared_in_out else "o (c s) -> o (s c)"
-        fix = edit_with({origin.tensor: [f"fx.rearrange({pattern!r}, c=CHANNELS)"]})
+        fix = edit_with({origin.tensor: [Call.of("rearrange", pattern, c=_CHANNELS)]})
     # A map that is joined to other features needs more than a layout.
     offered = fix if channels else None
     return Doubt(origin, "possible_flatten", [origin.tensor], offered, as_it_is([origin.tensor]), {"side": "input"})
@@ -252,7 +254,7 @@ def _flatten_doubt(origin: Origin, channels: Sequence[int]) -> Doubt:
 def _output_doubt(origin: Origin) -> Doubt:
     pattern = "i (c s) -> i (s c)" if origin.is_declared_in_out else "(c s) i -> (s c) i"
     steps = {
-        "weight": [f"fx.rearrange({pattern!r}, c=CHANNELS)"],
-        "bias": ["fx.rearrange('(c s) -> (s c)', c=CHANNELS)"],
+        "weight": [Call.of("rearrange", pattern, c=_CHANNELS)],
+        "bias": [Call.of("rearrange", "(c s) -> (s c)", c=_CHANNELS)],
     }
     return Doubt(origin, "possible_flatten", list(steps), edit_with(steps), as_it_is(steps), {"side": "output"})

@@ -1,0 +1,125 @@
+"""The call that makes a rule or a step, as data, and the one printer of such calls.
+
+    call = Call.of("layer", "fc", {"weight": ("kernel", [transpose()])})
+
+    repr(call)      layer('fc', {'weight': ('kernel', [transpose()])})          in plans
+    call.advice()   fx.layer('fc', {'weight': ('kernel', [fx.transpose()])})    in messages, to paste
+    call.text()     fx.layer("fc", {"weight": ("kernel", [fx.transpose()])})    in rule files
+
+Names from a checkpoint are only ever written as string literals.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fluximport.text import string_literal
+
+
+class Expression(NamedTuple):
+    """A value that reads better as Python than as its `repr`, such as `64 ** -0.5`. It never holds a file's text."""
+
+    text: str
+    value: Any = None
+
+
+class _Style(NamedTuple):
+    prefix: str
+    quote: Callable[[str], str]
+
+
+_PLAIN = _Style("", repr)
+_ADVICE = _Style("fx.", repr)
+_FILE = _Style("fx.", string_literal)
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """A call of `fx.<function>`."""
+
+    function: str
+    arguments: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, function: str, /, *arguments: Any, **options: Any) -> "Call":
+        """The call with these arguments. Options that are None are left out, and steps become their own calls."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return cls(function, _as_data(arguments), _as_data(given))
+
+    def __repr__(self) -> str:
+        return self._written(_PLAIN)
+
+    def advice(self) -> str:
+        """The call for a message."""
+        return self._written(_ADVICE)
+
+    def text(self, width: float = math.inf) -> str:
+        """The call for a rule file: on one line if that fits the width, and else with a line for each argument."""
+        one_line = self._written(_FILE)
+        if len(one_line) <= width:
+            return one_line
+        return "\n".join([f"fx.{self.function}(", *(f"    {part}," for part in self._parts(_FILE)), ")"])
+
+    def named(self, name: str) -> "Call":
+        """The call with the name of a module put before its other arguments."""
+        return Call(self.function, (name, *self.arguments), self.options)
+
+    @property
+    def holds_function(self) -> bool:
+        """Whether an argument is a function, of which the text can show only the name."""
+        return any(callable(value) for value in _plain_values(self))
+
+    def _written(self, style: _Style) -> str:
+        return f"{style.prefix}{self.function}({', '.join(self._parts(style))})"
+
+    def _parts(self, style: _Style) -> list[str]:
+        arguments = [_written(value, style) for value in self.arguments]
+        return arguments + [f"{name}={_written(value, style)}" for name, value in self.options.items()]
+
+
+def _as_data(value: Any) -> Any:
+    """A copy that later changes to the caller's lists cannot reach."""
+    if isinstance(value, Mapping):
+        return {key: _as_data(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_as_data(item) for item in value)
+    call = getattr(value, "call", None)
+    return call if isinstance(call, Call) else value
+
+
+def _plain_values(value: Any) -> Iterator[Any]:
+    """Everything that a value holds, outside containers and calls."""
+    if isinstance(value, Call):
+        yield from _plain_values([value.arguments, value.options])
+    elif isinstance(value, Mapping):
+        yield from _plain_values(list(value.values()))
+    elif type(value) in (list, tuple):
+        for item in value:
+            yield from _plain_values(item)
+    else:
+        yield value
+
+
+def _written(value: Any, style: _Style) -> str:
+    if isinstance(value, Call):
+        return value._written(style)
+    if isinstance(value, Expression):
+        return value.text
+    if isinstance(value, str):
+        return style.quote(value)
+    if isinstance(value, Mapping):
+        entries = [f"{_written(key, style)}: {_written(item, style)}" for key, item in value.items()]
+        return "{" + ", ".join(entries) + "}"
+    if isinstance(value, list | tuple):
+        items = ", ".join(_written(item, style) for item in value)
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    if isinstance(value, slice):
+        bounds = (value.start, value.stop, value.step) if value.step else (value.start or 0, value.stop)
+        return f"slice({', '.join(map(repr, bounds))})"
+    if callable(value):
+        return str(getattr(value, "__name__", "function"))
+    return repr(value)
