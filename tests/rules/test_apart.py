@@ -353,13 +353,18 @@ def test_codes_and_scales_that_are_stored_as_they_are_go_back(name, tmp_path):
     assert_close(after, {key: (-array).astype(np.float32) for key, array in before.items()})
 
 
+def test_scales_that_a_layout_repeated_go_back(tmp_path):
+    rules = [fx.quantized("**"), fx.linear("", layout="(h two) d -> d (two h)", two=2)]
+    before, after = export_negated("fp8_block", rules, tmp_path / "out.safetensors")
+    assert_close(after, {key: (-array).astype(np.float32) for key, array in before.items()})
+
+
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
         ("ct_int4", fx.linear("")),
         ("gptq_int4", fx.linear("")),
         ("bnb_int8", fx.linear("")),
-        ("fp8_block", fx.linear("", layout="(h two) d -> d (two h)", two=2)),
     ],
 )
 def test_codes_that_were_unpacked_or_scales_that_were_changed_do_not_go_back(name, rule, tmp_path):
