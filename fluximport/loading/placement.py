@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
+from fluximport.data_moves import only_moving_data
 from fluximport.loading.blocks import Block, Box, blocks_of, box_of, shards_of
 from fluximport.loading.small_tensors import place_small
 from fluximport.progress import Advance, unreported
@@ -201,7 +202,7 @@ def _inserted(transfer: _Transfer, piece: jax.Array) -> jax.Array:
     """The shard so far, with one more piece written into it in place."""
     assert transfer.within is not None
     shape, start = transfer.within
-    with jax.set_mesh(None):
+    with only_moving_data():
         shard = transfer.arrays.get(transfer.destination)
         if shard is None:
             shard = jnp.zeros(shape, piece.dtype, device=transfer.destination)

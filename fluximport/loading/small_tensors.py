@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluximport.data_moves import only_moving_data
 from fluximport.progress import Advance
 from fluximport.tensors import Alike, Copier, LazyTensor, group_alike
 
@@ -71,8 +72,7 @@ class _Round:
             spare = self._calls * share - len(stack)
             keys += [*part.keys, *[None] * spare]
             values += [*stack, *[np.zeros(stack.shape[1:], stack.dtype)] * spare]
-        # These transfers are meant, though JAX counts a call's as implicit. Without jit, the call would make none.
-        with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"), jax.set_mesh(None):
+        with only_moving_data():
             for call in range(self._calls):
                 values[call :: self._calls] = _identity(values[call :: self._calls])
         # The host's buffers are in use until each call is done.

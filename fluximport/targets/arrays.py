@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from fluximport.data_moves import only_moving_data
 from fluximport.errors import RuleError
 from fluximport.tensors import LazyTensor, computed, concatenate, from_array, unreadable
 
@@ -76,8 +77,7 @@ def fetch_region(array: jax.Array, region: Region) -> NDArray[Any]:
     if is_on_host(array) or not array.ndim:
         return np.asarray(np.asarray(array)[tuple(slice(*bounds) for bounds in region)])
     starts, sizes = [start for start, _ in region], [stop - start for start, stop in region]
-    # A mesh that the caller has set would claim this one-device computation for all of its devices.
-    with jax.set_mesh(None):
+    with only_moving_data():
         # JAX keeps a host copy for as long as the array that it came from, so fetch from a temporary one.
         return np.asarray(jax.lax.dynamic_slice(array, starts, sizes))
 

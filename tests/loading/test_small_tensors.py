@@ -18,6 +18,7 @@ from tests.support import assert_same_trees
 
 RULES = [
     fx.linear("*.fc"),
+    fx.edit("*.fc", {"weight": []}),  # It takes no flattened feature map.
     fx.conv("*.conv"),
     fx.param("*.flipped", steps=[fx.flip()]),
     fx.param("**"),
@@ -171,6 +172,14 @@ def test_the_arrays_are_like_those_of_a_smaller_import(context, monkeypatch):
     for name, array in many.items():
         assert (array.committed, array.devices()) == (usual[name].committed, usual[name].devices())
         np.testing.assert_array_equal(array, state[name], strict=True)
+
+
+@pytest.mark.parametrize(("debugging", "value"), [(jax.debug_infs, -np.inf), (jax.debug_nans, np.nan)])
+def test_stored_values_do_not_trip_jaxs_debugging(debugging, value):
+    state = {f"w{i}": np.full(3, value, np.float32) for i in range(1000)}
+    with debugging(True):
+        params = fx.import_torch_ckpt(state, [fx.param("*")])["params"]
+    assert_same_trees(params, state)
 
 
 def test_donating_an_array_leaves_its_neighbours_and_the_source_whole():
