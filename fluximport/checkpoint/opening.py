@@ -196,5 +196,5 @@ def _open_adapter(
     opened = _open(source, stack, verify, storage_options, None, ADAPTER_WEIGHTS)
     with errors_about(opened.name):
         if isinstance(source, Checkpoint):
-            return read_adapter(opened, source)
-        return read_adapter(opened, {entry.name: entry.tensor for entry in opened.choose(None, False)[1]})
+            return read_adapter(opened, source, source.original_names)
+        return read_adapter(opened, {entry.name: entry.tensor for entry in opened.choose(None, False)[1]}, {})

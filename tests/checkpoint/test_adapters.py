@@ -276,7 +276,7 @@ def test_options_that_are_off_are_harmless(tmp_path):
         {"lora_bias": True},
         {"use_qalora": True},
         {"layer_replication": [[0, 2]]},
-        {"target_parameters": ["experts.up"]},
+        {"target_parameters": "experts.up"},
         {"trainable_token_indices": [0]},
         {"alora_invocation_tokens": [0]},
         {"use_future": True},

@@ -46,6 +46,25 @@ class Replacement:
     """Whether it is in `modules_to_save`. Such a module is a copy, which shares no tensor, and it may be new."""
 
 
+@dataclass(frozen=True)
+class ExpertFactors:
+    """The factors for one tensor that holds all the experts of a module."""
+
+    label: str
+    down: LazyTensor
+    up: LazyTensor
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    factors: dict[str, list[ExpertFactors]]
+    """By module. The file does not say which of the module's tensors each pair is for."""
+    is_target: Callable[[str], bool]
+    """Whether the config asks for the tensor of this name to be adapted."""
+    scale_of: Callable[[str, int], float]
+    """The scale for the tensor of this name, given the rank of each expert's factors."""
+
+
 @dataclass
 class Adapter:
     """Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
@@ -56,3 +75,4 @@ class Adapter:
     extra_prefixes: Callable[[str], list[str]] = lambda name: []
     """The prefixes of a key that the base's names may lack."""
     is_language_model: bool = False
+    experts: FusedExperts | None = None

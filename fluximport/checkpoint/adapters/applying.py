@@ -9,11 +9,13 @@ import numpy as np
 
 from fluximport.checkpoint.adapters.adapter import Adapter, Replacement
 from fluximport.checkpoint.adapters.bases import find_bases
+from fluximport.checkpoint.adapters.experts import expert_updates
 from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
 from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer, is_side_table
-from fluximport.checkpoint.adapters.merged import Factors, factors_of, recast
+from fluximport.checkpoint.adapters.loaded_names import LoadedName, loaded_names
+from fluximport.checkpoint.adapters.merged import Factors, factors_of, merged_experts, recast
 from fluximport.checkpoint.adapters.orientation import oriented
-from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, read_peft
+from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, HEADER_KEY, read_one_file, read_peft
 from fluximport.checkpoint.names import Entry, by_name
 from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.replacing import replaced
@@ -27,8 +29,8 @@ ModelConfig = Callable[[], Mapping[str, Any]]
 """Gives the base's `config.json`, which is read only if it is needed."""
 
 _OTHER_MODEL = (
-    "Is it an adapter of this model? If transformers renames or ties these layers on loading, pass the loaded "
-    "model's state_dict() as the source."
+    "Is it an adapter of this model? Open the base with its config.json. If transformers cuts or ties these layers "
+    "on loading, pass the loaded model's state_dict() as the source."
 )
 
 
@@ -38,16 +40,19 @@ class OpenedAdapter:
     adapter: Adapter
 
 
-def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor]) -> OpenedAdapter:
+def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor], original_names: Mapping[str, str]) -> OpenedAdapter:
     if is_kohya(tensors):
         return OpenedAdapter(opened, read_kohya(tensors))
-    if (config := read_settings(opened.folder, ADAPTER_CONFIG)) is None:
+    if (header := opened.contents.metadata.get(HEADER_KEY)) is not None:
+        adapter = read_one_file({original_names.get(name, name): tensor for name, tensor in tensors.items()}, header)
+    elif (config := read_settings(opened.folder, ADAPTER_CONFIG)) is not None:
+        adapter = read_peft(tensors, config, f"{ADAPTER_CONFIG}: ")
+    else:
         raise Refusal(
-            f"it is not a kohya file, and has no {ADAPTER_CONFIG} beside it to give the adapter's scale. "
-            "adapter= takes a folder that PEFT saved, or a kohya LoRA file. LyCORIS is not supported."
+            f"it is not a kohya file, and has no {ADAPTER_CONFIG} beside it, nor a config in its header, to give the "
+            "adapter's scale. adapter= takes what PEFT or diffusers saved, or a kohya LoRA. LyCORIS is not supported."
         )
-    adapter = read_peft(tensors, config)
-    if not adapter.updates:
+    if not adapter.updates and adapter.experts is None:
         raise Refusal("it holds no LoRA factors")
     return OpenedAdapter(opened, adapter)
 
@@ -62,8 +67,13 @@ def adapted(
     """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
     base = by_name(entries)
     packed = {s.name: s.codes for s in stored_weights({n: e.tensor for n, e in base.items()}) if s.codes}
-    names = _names(adapter, base.keys() | packed.keys(), selected)
-    if codes := next((packed[name] for name in names.values() if name in packed), None):
+    stored = sorted(base.keys() | packed.keys())
+    # kohya's names do not come from transformers.
+    model_config = config() if adapter.spell is str else {}
+    loaded = loaded_names(stored, model_config)
+    names = _names(adapter, stored, selected, [loaded, loaded_names(stored, model_config, outer_only=True)])
+    stacked = [name for name in packed if loaded.get(name) and loaded[name].expert] if adapter.experts else []
+    if codes := next((packed[name] for name in (*names.values(), *stacked) if name in packed), None):
         raise Refusal(f"the base's {codes} holds quantized codes. Pass dequantize=True too.")
     changes: dict[str, Entry] = {}
     for key, replacement in adapter.replacements.items():
@@ -79,20 +89,62 @@ def adapted(
             changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
     factors = {}
     tensors = {name: entry.tensor for name, entry in (base | changes).items()}
-    for name, update in oriented({names[key]: update for key, update in adapter.updates.items()}, tensors).items():
+    updates = oriented({names[key]: update for key, update in adapter.updates.items()}, tensors)
+    of_experts = expert_updates(adapter.experts, tensors, loaded) if adapter.experts else {}
+    if twice := sorted(updates.keys() & of_experts.keys()):
+        raise Refusal(f"it changes {twice[0]} twice: as a layer, and as a part of its module's experts")
+    for name, listed in ({name: [update] for name, update in updates.items()} | of_experts).items():
         entry = changes.get(name) or base[name]
-        if not is_floating(entry.tensor.dtype):
-            raise Refusal(f"{update.label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
-        factors[entry.original] = factors_of(entry.tensor, update, dtype or entry.tensor.dtype, name)
-        changes[name] = entry._replace(tensor=factors[entry.original].merged, kept=None)
+        if not is_floating(entry.tensor.dtype) or name in packed:
+            raise Refusal(f"{listed[0].label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
+        if name in of_experts and entry.tensor.ndim == 3:
+            merged = merged_experts(entry.tensor, listed, dtype or entry.tensor.dtype, name)
+        else:
+            factors[entry.original] = factors_of(entry.tensor, listed[0], dtype or entry.tensor.dtype, name)
+            merged = factors[entry.original].merged
+        changes[name] = entry._replace(tensor=merged, kept=None)
     result = replaced(entries, changes)
     _refuse_lost_head(adapter, {key: name for key, name in names.items() if name in selected}, result, config)
     return result, factors
 
 
-def _names(adapter: Adapter, base: Collection[str], selected: Collection[str]) -> dict[str, str]:
+def _bases(
+    adapter: Adapter, base: list[str], selected: Collection[str], spellings: list[Mapping[str, LoadedName]]
+) -> dict[str, str]:
+    """The base's name for each key that has one.
+
+    An adapter has the names of the model that it was trained on. Those are the file's own, or else one of
+    `spellings`, depending on the release of transformers. The reading that finds the most is taken.
+    """
+    readings = [find_bases(adapter, base, selected)]
+    for loaded in spellings:
+        whole = {name: new.name for name, new in loaded.items() if not new.is_converted and new.expert is None}
+        stored_as = {new: name for name, new in whole.items()}
+        if len(stored_as) == len(whole) and any(name != new for name, new in whole.items()):
+            found = find_bases(adapter, list(stored_as), {whole[name] for name in selected if name in whole})
+            readings.append({key: stored_as[new] for key, new in found.items()})
+    best = max(readings, key=len)
+    for other in readings:
+        for key in best.keys() & other.keys() if len(other) == len(best) else ():
+            if other[key] != best[key]:
+                raise Refusal(
+                    f"{key} could be {best[key]} or {other[key]}, as transformers renames them. {_OTHER_MODEL}"
+                )
+    for key, name in best.items():
+        if (
+            name in spellings[0]
+            and spellings[0][name] == LoadedName(name, is_converted=True)
+            and key in adapter.updates
+        ):
+            raise Refusal(f"transformers rearranges {name} on loading, so its update may not fit. {_OTHER_MODEL}")
+    return best
+
+
+def _names(
+    adapter: Adapter, base: list[str], selected: Collection[str], spellings: list[Mapping[str, LoadedName]]
+) -> dict[str, str]:
     """The name of the tensor that each key changes or adds."""
-    names = find_bases(adapter, sorted(base), selected)
+    names = _bases(adapter, base, selected, spellings)
     # transformers renames some output layers on loading, so the adapter's name may not be the file's.
     if len(heads := list(filter(is_output_layer, base))) == 1:
         names |= {

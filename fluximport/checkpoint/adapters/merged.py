@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fluximport.checkpoint.adapters.adapter import Update
 from fluximport.checkpoint.precision import held_dtype
-from fluximport.tensors import LazyTensor, Region, elementwise, regionwise
+from fluximport.tensors import LazyTensor, Region, elementwise, regionwise, stack
 
 Array = NDArray[Any]
 
@@ -54,6 +54,15 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
         update.is_transposed,
         obstacle,
     )
+
+
+def merged_experts(base: LazyTensor, updates: list[Update], dtype: np.dtype[Any], name: str) -> LazyTensor:
+    """A weight whose first axis counts experts, with an update for each."""
+    experts = []
+    for expert, update in enumerate(updates):
+        matrix = base.narrow(0, range(expert, expert + 1)).reshape(base.shape[1:])
+        experts.append(_merged(matrix, update, dtype, name))
+    return stack(experts, 0)
 
 
 def _merged(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str) -> LazyTensor:
