@@ -13,7 +13,7 @@ _NAMES_BY_MODULE = {
     "checkpoint": ["Checkpoint", "open_checkpoint", "read_latent", "read_state_dict"],
     "discovery": ["Discovery", "discover_rules"],
     "errors": ["CheckpointError", "FluxImportError", "RuleError"],
-    "exporting": ["export_adapter", "export_torch_ckpt"],
+    "exporting": ["export_adapter", "export_state_dict", "export_torch_ckpt"],
     "formats.latent": ["write_latent"],
     "loading.importer": ["import_torch_ckpt", "plan_import"],
     "loading.plan": ["Plan"],
@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from fluximport.errors import FluxImportError as FluxImportError
     from fluximport.errors import RuleError as RuleError
     from fluximport.exporting import export_adapter as export_adapter
+    from fluximport.exporting import export_state_dict as export_state_dict
     from fluximport.exporting import export_torch_ckpt as export_torch_ckpt
     from fluximport.formats.latent import write_latent as write_latent
     from fluximport.loading.importer import import_torch_ckpt as import_torch_ckpt

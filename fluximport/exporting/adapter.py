@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fluximport.checkpoint import Source
+from fluximport.checkpoint import Source, choices_of
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
 from fluximport.errors import RuleError, unsuited
 from fluximport.exporting import lora
@@ -15,7 +15,7 @@ from fluximport.exporting.model_folder import ADAPTER, config_bytes
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.peft_layout import AdaptedLayer, peft_files
 from fluximport.exporting.replacing import files_behind
-from fluximport.exporting.reverse import is_as_imported, reverse
+from fluximport.exporting.reverse import is_as_imported, reverse, tied_groups
 from fluximport.formats.safetensors_writer import write_safetensors_shards
 from fluximport.loading.arguments import Unused, check_choices
 from fluximport.rules import Rule
@@ -69,7 +69,7 @@ def export_adapter(
                 f"{pairing.heading} The parameters have no LoRA factors, such as nnx.LoRALinear's lora_a and lora_b. "
                 "For a whole model, use fx.export_torch_ckpt."
             )
-        if pairing.template._choices.adapters:
+        if choices_of(pairing.template).adapters:
             raise RuleError(f"{pairing.heading} It has an adapter merged in, and the template must be the base alone.")
         layers = _layers(pairing)
         tensors, config = peft_files(pairing.template, layers, _trained(pairing))
@@ -152,7 +152,7 @@ def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
         return {}
     changed, problems = reverse(matching, pairing.leaves)
     pairing.refuse(problems)
-    sources.update(*(group for group in matching.tied_groups() if sources.intersection(group)))
+    sources.update(*(group for group in tied_groups(matching) if sources.intersection(group)))
     trained = {}
     for name, tensor in changed.items():
         old = matching.tensors[name]

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from fluximport.checkpoint import Checkpoint, Source
-from fluximport.errors import CheckpointError, RuleError, unsuited
+from fluximport.checkpoint import Checkpoint, Source, choices_of
+from fluximport.errors import CheckpointError, RuleError
 from fluximport.exporting import rounding
 from fluximport.exporting.config import Config, Weights
-from fluximport.exporting.lora import merged
 from fluximport.exporting.model_folder import ADAPTER, ModelFolder, check_file_among_weights
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.replacing import check_in_place, files_behind, tensor_files
@@ -25,7 +24,6 @@ from fluximport.loading.outputs import floating_dtype
 from fluximport.progress import Advance, byte_progress
 from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
-from fluximport.rules.values import Mismatch
 from fluximport.storage.output import Kind, Output, resolve_output
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
@@ -190,26 +188,8 @@ def _checked_metadata(
 def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
     """The tensors to write, under the template's names and in its order."""
     template, names = pairing.template, pairing.names
-    if dtype is not None and template._packed:
-        raise RuleError(f"{pairing.heading} The parameters stay quantized, so dtype= has no weights to cast.")
-
-    def base(name: str) -> LazyTensor:
-        """The parameters' factors take the place of those that `adapter=` merged."""
-        imported = template._factors.get(names[name])
-        return imported.base if imported else pairing.matching.tensors[name]
-
-    packed = {name for stored in template._packed.values() for name in stored}
-    leaves, problems = dict(pairing.leaves), []
-    for leaf in pairing.matching.leaves:
-        if leaf.slot is not None and leaf.slot in pairing.factors:
-            try:
-                if packed.intersection(names[name] for name in leaf.value.sources()):
-                    raise Mismatch("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
-                kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
-                leaves[leaf.slot] = merged(leaf.value, kernel, pairing.factors[leaf.slot])
-            except Mismatch as mismatch:
-                problems.append(unsuited(leaf.path, f"{mismatch}."))
-    pairing.refuse(problems)
+    pairing.check_can_cast(dtype)
+    leaves = pairing.merged_leaves()
     changed, problems = reverse(pairing.matching, leaves)
     pairing.refuse(problems)
     exact = {names[name]: tensor for name, tensor in changed.items()}
@@ -223,7 +203,7 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
     if dtype is None:
         # A kernel that factors were merged into counts here with the wide dtype of that sum.
         rounding.check_training_survives(exact, template, {leaf.dtype for leaf in leaves.values()})
-    return Weights(tensors, template, exact.keys(), are_dequantized=bool(template._chosen.dequantized))
+    return Weights(tensors, template, exact.keys(), are_dequantized=bool(choices_of(template).dequantize))
 
 
 def _copied(name: str, tensor: LazyTensor) -> LazyTensor:

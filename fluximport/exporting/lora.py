@@ -45,8 +45,8 @@ def merged(value: Value, kernel: LazyTensor, factors: Factors) -> LazyTensor:
     def needs(region: Sequence[slice]) -> list[Sequence[slice]]:
         return [region, region[:-1], (*region[:-2], slice(0, b.shape[-2]), region[-1])]
 
-    def add(_: object, weight: NDArray[Any], down: NDArray[Any], up: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(weight.astype(dtype) + down.astype(dtype) @ up.astype(dtype))
+    def add(_: object, weight: NDArray[Any], down: NDArray[Any], up: NDArray[Any]) -> Any:
+        return weight.astype(dtype) + down.astype(dtype) @ up.astype(dtype)
 
     inputs = [kernel.reshape(shape), a.whole(), b.whole()]
     return regionwise(add, inputs, shape, dtype, needs=needs, name="a merged weight").reshape(kernel.shape)

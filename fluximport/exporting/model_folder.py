@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint import Checkpoint, choices_of, opened_of
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, PEFT_ROOT
 from fluximport.checkpoint.quantized.config import QUANTIZATION_KEYS
 from fluximport.errors import warn
@@ -36,7 +36,7 @@ class ModelFolder:
     def __init__(self, output: Output, template: Checkpoint, weights: Weights, changes: Config) -> None:
         self._output, self._template, self._weights, self._changes = output, template, weights, changes
         source = model_folder(template)
-        if any(select for select, _ in template._choices.narrowings):
+        if any(select for select, _ in choices_of(template).narrowings):
             source = None
             warn(
                 f"{output.name} gets only the selected tensors, without their prefix. For a whole model that "
@@ -145,7 +145,7 @@ def config_bytes(config: Config) -> bytes:
 
 def model_folder(template: Checkpoint) -> Folder | None:
     """The template's folder, if that is what was named. A single file may lie among another model's."""
-    opened = template._opened
+    opened = opened_of(template)
     is_index = opened.file is not None and opened.file.name.endswith(".index.json")
     return opened.folder if opened.is_folder or is_index else None
 
@@ -157,7 +157,7 @@ def _has_weights(members: Collection[str], stem: str) -> bool:
 
 
 def _stem(output: Output, template: Checkpoint, names: Collection[str], files: Mapping[str, bytes]) -> str:
-    entry = [re.split(r"[/\\]", file.name)[-1]] if (file := template._opened.file) else []
+    entry = [re.split(r"[/\\]", file.name)[-1]] if (file := opened_of(template).file) else []
     members = output.files()
     is_beside_a_config = CONFIG in members or ADAPTER_CONFIG in members
     if _has_weights(entry, ADAPTER) or _is_peft(names) or (is_beside_a_config and all(map(_FACTOR.search, names))):

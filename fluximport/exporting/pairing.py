@@ -1,17 +1,18 @@
 """Pairing parameters with a template's tensors, by planning the import that would have made them."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from fluximport.checkpoint import Checkpoint, Source, open_checkpoint
+from fluximport.checkpoint import Checkpoint, Source, lora_factors_of, open_checkpoint, packed_weights_of
 from fluximport.diagnostics.messages import check, error_of, report_warnings
-from fluximport.errors import Problem, unsuited
-from fluximport.exporting.lora import Factors
+from fluximport.errors import Problem, RuleError, unsuited
+from fluximport.exporting.lora import Factors, merged
 from fluximport.exporting.resize import resized_tensors
 from fluximport.loading.arguments import Unused, checked_reading_options
 from fluximport.loading.importer import match
@@ -23,6 +24,7 @@ from fluximport.rules.expectations import ExpectHeadSize
 from fluximport.rules.model import Slot
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import checked_rules
+from fluximport.rules.values import Mismatch
 from fluximport.saving import structure
 from fluximport.saving.hosts import on_first_process
 from fluximport.saving.saved import open_params
@@ -52,6 +54,34 @@ class Pairing:
         if problems:
             raise error_of(self.heading, problems)
 
+    def check_can_cast(self, dtype: np.dtype[Any] | None) -> None:
+        if dtype is not None and packed_weights_of(self.template):
+            raise RuleError(f"{self.heading} The parameters stay quantized, so dtype= has no weights to cast.")
+
+    def merged_leaves(self) -> dict[Slot, LazyTensor]:
+        """The leaves, with each pair of LoRA factors added to its kernel. A kernel that is absent is the template's."""
+        names = self.names
+
+        def base(name: str) -> LazyTensor:
+            """The parameters' factors take the place of those that `adapter=` merged."""
+            imported = lora_factors_of(self.template).get(names[name])
+            return imported.base if imported else self.matching.tensors[name]
+
+        packed = {name for stored in packed_weights_of(self.template).values() for name in stored}
+        leaves, problems = dict(self.leaves), []
+        for leaf in self.matching.leaves:
+            if leaf.slot is None or leaf.slot not in self.factors:
+                continue
+            try:
+                if packed.intersection(names[name] for name in leaf.value.sources()):
+                    raise Mismatch("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
+                kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
+                leaves[leaf.slot] = merged(leaf.value, kernel, self.factors[leaf.slot])
+            except Mismatch as mismatch:
+                problems.append(unsuited(leaf.path, f"{mismatch}."))
+        self.refuse(problems)
+        return leaves
+
 
 def with_pairing(
     work: Callable[[Pairing], None],
@@ -65,30 +95,59 @@ def with_pairing(
     resize: bool = False,
 ) -> None:
     """Call `work` while the files are open. If the arrays span processes, it runs in the first one only."""
-    options = dict(checked_reading_options(reading_options))
-    prefix = options.pop("strip_prefix", None)
-    # False reads the base without a warning about an adapter in its folder, which may be an earlier export.
-    options["adapter"] = options.get("adapter") or False
     with ExitStack() as stack:
         files: Sequence[Storage] = ()
         if isinstance(params, str | os.PathLike):
-            saved = stack.enter_context(open_params(params, options.get("storage_options")))
+            saved = stack.enter_context(open_params(params, reading_options.get("storage_options")))
             params = structure.unflatten(saved.structure, lambda name, _: saved.tensors[name])
             files = saved.files
-        target = target_of(params if like is None else like)
-        given = {
-            slot: entry.leaf
-            for slot, entry in target.slots_of(as_tree(params)).items()
-            if _has_values(slot, entry.leaf)
-        }
+        target, given = _given_leaves(params, like)
 
         def run(tensors: dict[str, LazyTensor]) -> None:
             leaves = {slot: tensors[slot.path] for slot in given}
-            with open_checkpoint(template, **options) as whole:
-                pairing = _pair(whole, prefix, checked_rules(rules), target, leaves, unused, resize)
+            with _paired(template, reading_options, rules, target, leaves, unused, resize) as pairing:
                 work(replace(pairing, params_files=files))
 
         on_first_process({slot.path: leaf for slot, leaf in given.items()}, run)
+
+
+def open_pairing(
+    params: Any,
+    rules: Iterable[Rule],
+    template: Source,
+    like: Any,
+    unused: Unused,
+    reading_options: dict[str, Any],
+    lazy_leaf: Callable[[Any, str], LazyTensor],
+) -> AbstractContextManager[Pairing]:
+    """The pairing in every process, of leaves that `lazy_leaf(leaf, path)` views. Leaving it closes the template."""
+    target, given = _given_leaves(params, like)
+    leaves = {slot: lazy_leaf(leaf, slot.path) for slot, leaf in given.items()}
+    return _paired(template, reading_options, rules, target, leaves, unused, resize=False)
+
+
+def _given_leaves(params: Any, like: Any) -> tuple[Target, dict[Slot, Any]]:
+    target = target_of(params if like is None else like)
+    entries = target.slots_of(as_tree(params))
+    return target, {slot: entry.leaf for slot, entry in entries.items() if _has_values(slot, entry.leaf)}
+
+
+@contextmanager
+def _paired(
+    template: Source,
+    reading_options: dict[str, Any],
+    rules: Iterable[Rule],
+    target: Target,
+    leaves: Mapping[Slot, LazyTensor],
+    unused: Unused,
+    resize: bool,
+) -> Iterator[Pairing]:
+    options = dict(checked_reading_options(reading_options))
+    prefix = options.pop("strip_prefix", None)
+    # False reads the base alone, though its folder may hold an adapter from an earlier export.
+    options["adapter"] = options.get("adapter") or False
+    with open_checkpoint(template, **options) as whole:
+        yield _pair(whole, prefix, checked_rules(rules), target, leaves, unused, resize)
 
 
 def _has_values(slot: Slot, leaf: Any) -> bool:
@@ -139,10 +198,10 @@ def _pair(
 
 def _needs_dense(checkpoint: Checkpoint, matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> bool:
     """Whether the template is quantized, and the parameters are its dense weights and not its codes and scales."""
-    if not checkpoint._packed:
+    if not packed_weights_of(checkpoint):
         return False
     claimed = {name for leaf in matching.leaves for name in leaf.value.sources()}
-    if any(claimed.intersection(stored[1:]) for stored in checkpoint._packed.values()):
+    if any(claimed.intersection(stored[1:]) for stored in packed_weights_of(checkpoint).values()):
         return False
     lacks_kernels = any(slot in leaves for slot in matching.missing)
-    return lacks_kernels or any(stored[0] in claimed for stored in checkpoint._packed.values())
+    return lacks_kernels or any(stored[0] in claimed for stored in packed_weights_of(checkpoint).values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint import Checkpoint, opened_of
 from fluximport.checkpoint.adapters.peft import PEFT_ROOT
 from fluximport.exporting.config import Config
 from fluximport.exporting.lora import Update
@@ -32,7 +32,7 @@ def peft_files(
     base: Checkpoint, layers: Mapping[str, AdaptedLayer], trained: Mapping[str, LazyTensor]
 ) -> tuple[dict[str, LazyTensor], Config]:
     """The tensors and the config of an adapter with these layers, which also replaces the `trained` tensors."""
-    described = base._opened.config
+    described = opened_of(base).config
     architecture = str(next(iter(described.get("architectures") or ()), ""))
     prefix = _BODY_PREFIXES.get(str(described.get("model_type")), "") if re.search("LMHead|For", architecture) else ""
     if any(name.startswith(prefix) for name in base):
@@ -83,7 +83,7 @@ def _factors(layer: AdaptedLayer) -> dict[str, LazyTensor]:
 
 def _modules_to_save(base: Checkpoint, trained: Collection[str], adapted: Collection[str]) -> list[str]:
     """The trained modules that PEFT can keep a copy of. It loads any other tensor into the base model itself."""
-    config = base._opened.config
+    config = opened_of(base).config
     counts = Counter(tensor.identity for tensor in base.values())
     tied = {name for name, tensor in base.items() if counts[tensor.identity] > 1} | set(base.ties.values())
     if "lm_head.weight" not in base or config.get("tie_word_embeddings"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from fluximport.checkpoint import Checkpoint, files_of, open_checkpoint
+from fluximport.checkpoint import Checkpoint, files_of, open_checkpoint, opened_of
 from fluximport.errors import CheckpointError
 from fluximport.formats.streams import Window
 from fluximport.storage.output import Output
@@ -43,7 +43,7 @@ def check_in_place(
         raise output.error(refusal.format("")) from error
     with old:
         extras = [str(key) for key in old.extras if key not in old.metadata and key not in rewritten]
-        if lost := old._opened.contents.unread + extras + _lost(old, tensors):
+        if lost := opened_of(old).contents.unread + extras + _lost(old, tensors):
             raise output.error(refusal.format(f" ({listing(lost, 3)})"))
         return old.metadata
 

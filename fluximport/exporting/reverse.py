@@ -1,14 +1,24 @@
-"""Running a matching backwards, lazily."""
+"""Running a matching backwards, lazily.
+
+Each leaf is put back through the steps that made it, into a copy of the template. With `split("qk", ["q", "k"])`:
+
+    template     qk = [old q, old k]
+    after q      qk = [new q, old k]
+    after k      qk = [new q, new k]
+
+Names that are tied share one entry of that copy. Where several leaves write to one entry, they must agree.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fluximport.errors import Problem, unsuited
 from fluximport.exporting.shared_bytes import SharedBytes
+from fluximport.loading.on_device import naming_untraceable
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
@@ -44,48 +54,107 @@ class _TiedTensors(MutableMapping[str, LazyTensor]):
         return len(self._base)
 
 
-def reverse(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> tuple[dict[str, LazyTensor], list[Problem]]:
-    """The tensors that must change for an import to give `leaves`, not yet cast, and what stands in the way."""
-    template = matching.tensors
-    groups = matching.tied_groups()
+class _Write(NamedTuple):
+    """One leaf, and the way in which an import makes it."""
+
+    path: str
+    value: Value
+    tensor: LazyTensor
+
+
+Comparison = Callable[[str, LazyTensor, LazyTensor], bool]
+"""Whether two versions of the tensor of this name hold the same values."""
+
+
+def reverse(
+    matching: Matching,
+    leaves: Mapping[Slot, LazyTensor],
+    template: Mapping[str, LazyTensor] | None = None,
+    compare: Comparison = lambda name, first, second: are_equal(first, second),
+) -> tuple[dict[str, LazyTensor], list[Problem]]:
+    """The tensors that must change for an import to give `leaves`, not yet cast, and what stands in the way.
+
+    `template` has the values to start from, where they are not those that the matching was made from.
+    """
+    start = matching.tensors if template is None else template
+    groups = tied_groups(matching)
     leaders = {name: group[0] for group in groups for name in group}
-    state = _TiedTensors(template, leaders)
-    writes: list[tuple[str, Value, LazyTensor]] = [
-        (leaf.path, value, leaves[leaf.slot])
+    state = _TiedTensors(start, leaders)
+    writes = [
+        _Write(leaf.path, value, leaves[leaf.slot])
         for leaf in matching.leaves
         for value in (leaf.value, *leaf.twins)
         if leaf.slot in leaves and leaf.slot is not None
     ]
+    if problems := _put_all(writes, state):
+        return {}, problems
+
+    views = SharedBytes({group[0]: start[group[0]] for group in groups})
+    state.changed |= views.updated(state.changed)
+    tied = {group[0] for group in groups if len(group) > 1} | {leaders[name] for name in matching.state.tied_sources}
+    contested = _contested(writes, leaders, tied, views)
+    problems = list(_broken_ties(writes, state, leaders, contested, compare))
+    # The model may have only one side of a tie, and the file both.
+    for spare, twin in matching.must_agree:
+        if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
+            spare.put(twin.evaluate(state.__getitem__), state)
+    leaf_dtypes = {name: write.tensor.dtype for write in writes for name in write.value.sources()}
+    problems += _stale_copies(start, leaders, state.changed, leaf_dtypes)
+    return {name: state[name] for name in start if leaders[name] in state.changed}, problems
+
+
+def tied_groups(matching: Matching) -> list[list[str]]:
+    """The template's names, in groups that the export gives one value.
+
+    Rules from a small model with a tied head also import a large one whose head is its own. So `fx.tie` does not join
+    tensors that differ in the template, if each of them has a leaf.
+    """
+    template = matching.tensors
+    imported = {name for leaf in matching.leaves for name in leaf.value.sources()}
+    groups = []
+    for group in matching.tied_groups():
+        by_bytes: dict[Hashable, list[str]] = {}
+        for name in group:
+            by_bytes.setdefault(template[name].identity, []).append(name)
+        parts = list(by_bytes.values())
+        first, *others = (template[part[0]] for part in parts)
+        can_part = all(imported.intersection(part) and template[part[0]].problem is None for part in parts)
+        if can_part and not all(are_equal(first, other) for other in others):
+            groups += parts
+        else:
+            groups.append(group)
+    return groups
+
+
+def _put_all(writes: list[_Write], state: _TiedTensors) -> list[Problem]:
     problems = []
     for path, value, tensor in writes:
         try:
-            value.put(tensor, state)
+            with naming_untraceable(path, value):
+                value.put(tensor, state)
         except Mismatch as mismatch:
             problems.append(unsuited(path, str(mismatch)))
-    if not problems:
-        views = SharedBytes({group[0]: template[group[0]] for group in groups})
-        writers = Counter(leaders[name] for _, value, _ in writes for name in value.sources())
-        tied = {group[0] for group in groups if len(group) > 1} | {leaders[s] for s in matching.state.tied_sources}
-        contested = {leader: [leader] for leader in tied if writers[leader] > 1}
-        for leader, others in views.overlaps.items():
-            if any(writers[other] for other in others):
-                contested[leader] = [leader, *others]
-        state.changed |= views.updated(state.changed)
-        problems = list(_broken_ties(writes, state, leaders, contested))
-        # The model may have only one side of a tie, and the file both.
-        for spare, twin in matching.must_agree:
-            if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
-                spare.put(twin.evaluate(state.__getitem__), state)
-        held = {name: tensor.dtype for _, value, tensor in writes for name in value.sources()}
-        problems += _stale_copies(template, leaders, state.changed, held)
-    return {name: state[name] for name in template if leaders[name] in state.changed}, problems
+    return problems
+
+
+def _contested(
+    writes: list[_Write], leaders: Mapping[str, str], tied: set[str], views: SharedBytes
+) -> dict[str, list[str]]:
+    """For each entry whose values more than one write may set, the entries that share those values."""
+    writers = Counter(leaders[name] for write in writes for name in write.value.sources())
+    contested = {leader: [leader] for leader in tied if writers[leader] > 1}
+    for leader, others in views.overlaps.items():
+        if any(writers[other] for other in others):
+            contested[leader] = [leader, *others]
+    return contested
 
 
 def _broken_ties(
-    writes: list[tuple[str, Value, LazyTensor]],
+    writes: list[_Write],
     state: _TiedTensors,
     leaders: Mapping[str, str],
     contested: Mapping[str, list[str]],
+    compare: Comparison,
 ) -> Iterator[Problem]:
     """A leaf that a later one overwrote would change the state dict if it were written again."""
     for path, value, tensor in writes:
@@ -93,7 +162,7 @@ def _broken_ties(
             # Untied, so that two parts of one leaf cannot overwrite each other either.
             again = _TiedTensors(state, {name: name for name in value.sources()})
             value.put(tensor, again)
-            if not all(are_equal(again[name], state[name]) for name in names):
+            if not all(compare(name, again[name], state[name]) for name in names):
                 group = [name for name, leader in leaders.items() if leader in contested[leaders[names[0]]]]
                 yield unsuited(
                     path,

@@ -1,8 +1,11 @@
 """From a checkpoint, rules and a model to a plan, with every problem reported before any data is read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import jax
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.collector import collector_paused
@@ -173,6 +176,7 @@ def import_torch_ckpt(
 
     Args:
         source: Anything that `open_checkpoint` takes: a path, a URL, an open checkpoint or a mapping of arrays.
+            With a mapping of JAX arrays, the call can be traced by `jax.jit` or `jax.grad`.
         rules: A list of rules, such as `linear` and `rename`.
         like: The model to fill: a pytree of arrays or shapes, a `blueprint`, an NNX or Equinox module, or a
             function that builds one. With the last three, rules are inferred for what no rule claims.
@@ -198,23 +202,42 @@ def import_torch_ckpt(
     >>> params["params"]["blocks_0"]["fc"]["kernel"].shape
     (3, 2)
     """
+    make_plan: Callable[[Any], Plan] = partial(
+        plan_import,
+        rules=rules,
+        like=like,
+        dtype=dtype,
+        sharding=sharding,
+        unused=unused,
+        missing=missing,
+        progress=progress,
+        max_host_bytes=max_host_bytes,
+        **reading_options,
+    )
+    if _holds_tracers(source):
+        from fluximport.loading.on_device import naming_untraceable, planning, with_device_tensors
+
+        with planning(), naming_untraceable("The import"):
+            plan = make_plan(with_device_tensors(source))
+        with plan:
+            return plan._trace(is_sharding_given=sharding is not None)
     with ExitStack() as paused:
         # One pause spans both halves, or the collector would scan the whole plan between them.
         paused.enter_context(collector_paused())
-        with plan_import(
-            source,
-            rules,
-            like=like,
-            dtype=dtype,
-            sharding=sharding,
-            unused=unused,
-            missing=missing,
-            progress=progress,
-            max_host_bytes=max_host_bytes,
-            **reading_options,
-        ) as plan:
+        with make_plan(source) as plan:
             if not plan._is_small:
                 paused.close()
             result = plan.load()
         del plan
     return result
+
+
+def _holds_tracers(source: Any) -> bool:
+    """Whether this is a mapping of arrays that only stand for values, as under `jax.jit` or `jax.grad`."""
+    if not isinstance(source, Mapping) or isinstance(source, Checkpoint):
+        return False
+    # Asking by type is quick for a mapping of many thousands of tensors.
+    kinds = set(map(type, source.values()))
+    if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
+        return True
+    return any(issubclass(kind, Mapping) for kind in kinds) and any(map(_holds_tracers, source.values()))

@@ -89,6 +89,13 @@ class Plan:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
             return self._result(arrays, self._kept_values())
 
+    def _trace(self, *, is_sharding_given: bool) -> Any:
+        """As `load`, for tensors that are traced JAX arrays."""
+        from fluximport.loading.on_device import traced_leaves
+
+        arrays = traced_leaves(self._matching, [output for _, output in self._imported], is_sharding_given)
+        return self._result(arrays, self._kept_values())
+
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
         from fluximport.saving import save_params

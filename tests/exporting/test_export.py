@@ -400,3 +400,10 @@ def test_a_part_goes_back_into_the_whole_model(tmp_path):
     rules = [fx.param("w"), fx.skip("model.decoder")]
     result = exported(tmp_path, {"w": normal(2)}, rules, template, strip_prefix="model.encoder")
     torch.testing.assert_close(dict(result), template | {"model.encoder.w": torch.tensor(normal(2))}, rtol=0, atol=0)
+
+
+def test_rules_that_tie_also_export_a_model_whose_head_is_its_own(tmp_path):
+    template = {"wte.weight": normal(3, 2), "head.weight": normal(3, 2, seed=1)}
+    rules = [fx.tie("head.weight", "wte.weight"), fx.embedding("wte"), fx.linear("head")]
+    result = exported(tmp_path, fx.import_torch_ckpt(template, rules), rules, template)
+    assert_same_trees({name: tensor.numpy() for name, tensor in result.items()}, template)
