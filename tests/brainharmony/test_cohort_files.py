@@ -137,7 +137,7 @@ def test_embeddings_of_failed_and_removed_scans_are_kept_but_not_used(has_moved)
     root = shutil.move("cohort", "moved") if has_moved else "cohort"
     second = Path(root, SECOND.relative_to("cohort"))
 
-    second.write_text("damaged")
+    second.write_bytes(b"\x1f\x8b damaged gzip")
     with pytest.raises(bh.InputError, match="1 of 2 scans failed"):
         embed(root)
     assert list(Cohort(resolve_output("out")).subjects) == ["01"]
@@ -251,6 +251,13 @@ def test_no_scaling_is_fitted_on_a_part_of_the_cohort_on_few_scans_or_on_centred
     with pytest.raises(bh.InputError, match=r"centred already.*--scale zscore"):
         embed(list(scans), scale="cohort")
     assert not Path("out").exists()
+
+
+def test_a_subjects_volume_is_chosen_by_a_filter():
+    for run in (1, 2):
+        write_volume(Path(f"cohort/sub-01/anat/sub-01_run-0{run}_T1w.nii"), VOLUME + run)
+    written = embed(t1_checkpoint=T1_CHECKPOINT, t1_filters={"run": "2"})
+    assert [path.name for path in written] == ["sub-01_run-02_T1w.nii"]
 
 
 def test_a_long_scan_is_cropped_on_request():

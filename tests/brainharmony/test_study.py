@@ -267,6 +267,7 @@ def test_a_group_stays_in_one_set_and_every_subject_is_held_out_once(seed):
     [
         ("21 34 47", None, [21, 34, 47]),
         ("21,5 -0,25 3", None, [21.5, -0.25, 3]),
+        ("4 5 7", None, [4, 5, 7]),
         ("0 1 2", "regression", [0, 1, 2]),
         ("0 1 2", None, ("0", "1", "2")),
         ("10 20", None, ("10", "20")),
@@ -279,9 +280,26 @@ def test_numbers_are_a_quantity_unless_they_look_like_codes(values, task, wanted
     assert (target.classes or list(target.truth.values())[:3]) == wanted
 
 
-def test_an_age_that_is_no_number_is_named():
+def test_an_age_that_is_no_number_and_digits_that_could_be_either_are_refused():
+    with pytest.raises(bh.InputError, match="--task classification for codes"):
+        study_target({str(at): str(at % 5) for at in range(10)}, None, "participants.tsv", "rating")
     with pytest.raises(bh.InputError, match=r"label of 03 is '89\+'"):
         study_target({"01": "21", "02": "34", "03": "89+"}, None, "participants.tsv", "age")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["--group=group"], "lack some class"),
+        (["--group=family"], "sub-04 have no family"),
+        (["--split=set", "--group=group"], "puts the group 'control' into two sets"),
+        (["--split=set", "--fold=2"], "leave out --fold"),
+    ],
+)
+def test_a_split_that_cannot_hold_is_refused(study, capsys, extra, message):
+    rows = ["participant_id,group,family,set", "01,control,a,train", "02,patient,a,train", "03,control,b,test"]
+    Path("participants.tsv").write_text("\n".join([*rows, "04,patient,n/a,test"]))
+    assert_finetune_changes_nothing(capsys, message, "--out=new", *extra)
 
 
 def test_a_study_that_an_earlier_release_finished_is_not_trained_again(study, capsys):

@@ -5,7 +5,7 @@ No embedding is ever deleted, as it may have taken hours and its scan may be els
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -41,9 +41,9 @@ def write_exclusions(folder: Output, reasons: Mapping[str, str]) -> None:
 
 
 def find_stale(
-    leftovers: Mapping[str, Metadata], roots: Mapping[str, Path], passed_over: Collection[Path]
+    leftovers: Mapping[str, Metadata], roots: Mapping[str, Path], unwanted: Mapping[Path, str]
 ) -> dict[str, str]:
-    """Give a reason for each of these earlier embeddings whose scan is gone, or was found and not selected.
+    """Give a reason for each of these earlier embeddings whose scan is gone, or is `unwanted` for that reason.
 
     `roots` has the folder of each dataset that this call saw, by its id. Other datasets' embeddings stay in use.
     """
@@ -53,12 +53,13 @@ def find_stale(
         files = chain(root.glob("*"), root.glob("sub-*/**/*"))
         return {text_id(file.relative_to(root).as_posix()): ScanPath.of(file) for file in files}
 
-    unwanted, reasons = set(map(ScanPath.of, passed_over)), {}
+    reason_at = {ScanPath.of(path): reason for path, reason in unwanted.items()}
+    reasons = {}
     for name, stored in leftovers.items():
         if (root := roots.get(stored.get("dataset_id", ""))) is None:
             continue
         if (place := places_in(root).get(stored.get("place_id", ""))) is None:
             reasons[name] = "its scan is gone"
-        elif place in unwanted:
-            reasons[name] = "its scan was not selected"
+        elif place in reason_at:
+            reasons[name] = reason_at[place]
     return reasons

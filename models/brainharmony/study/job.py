@@ -128,7 +128,10 @@ class Job:
         current = {self._names.get(scan) for scan in self.scans}
         leftovers = {name: old for name, old in self._earlier.items() if name not in current}
         reasons = {name: reason for name, reason in self._excluded.items() if name in leftovers}
-        reasons |= find_stale(leftovers, self._dataset_roots(), self._selection.passed_over)
+        unwanted = dict.fromkeys(self._selection.passed_over, "its scan was not selected")
+        unwanted |= dict.fromkeys(self._problems, "its scan failed")
+        reasons |= find_stale(leftovers, self._dataset_roots(), unwanted)
+        # A scan may also be known by its content, or, from the first release, only by its whole path.
         failed_ids = {text_id(path.expanduser().resolve()) for path in self._problems}
         failed_names = {name for scan, name in self._names.items() if scan.path in self._problems}
         for name, old in leftovers.items():

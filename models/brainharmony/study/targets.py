@@ -15,6 +15,8 @@ from brainharmony.messages import listing, note
 Task = Literal["classification", "regression"]
 
 _QUANTITY_STRATA = 5
+# More digits than this could as well be a rating, or the ages of children.
+_MOST_CODES = 4
 # A quantity may come with its unit, or be capped, as in `25 years` or `89+`.
 _QUANTITY = re.compile(r"[<>]?=? ?[0-9]+([.,][0-9]+)?(\+| ?[yY](rs?|ears?)?)?")
 
@@ -60,12 +62,16 @@ def known_target(classes: tuple[str, ...], labels: Mapping[str, str], participan
 
 
 def _likely_task(labels: Mapping[str, str], column: str) -> Task:
-    """Numbers are a quantity, unless there are only two of them or all are single digits, as codes for classes are."""
+    """Numbers are a quantity, unless there are only two of them, or they are digits from 0 or 1 as codes are."""
     values = set(labels.values())
     numeric = [value for value in values if is_number(value) or _QUANTITY.fullmatch(value)]
     if len(values) <= 2 or 2 * len(numeric) <= len(values):
         return "classification"
-    if all(re.fullmatch(r"-?[0-9]([.,]0+)?", value) for value in numeric):
-        note(f"{column} is taken for classes, {listing(sorted(values), 10)}; for a quantity, pass --task regression")
-        return "classification"
-    return "regression"
+    digits = [int(match[1]) for value in numeric if (match := re.fullmatch(r"(-?[0-9])([.,]0+)?", value))]
+    if len(digits) < len(numeric) or min(digits) > 1:
+        return "regression"
+    shown = listing(sorted(values), 10)
+    if len(values) > _MOST_CODES:
+        raise InputError(f"{column} holds {shown}: pass --task classification for codes, or --task regression")
+    note(f"{column} is taken for classes, {shown}; for a quantity, pass --task regression")
+    return "classification"
