@@ -8,6 +8,7 @@ from fluximport.checkpoint.checkpoint import (
     lora_factors_of,
     opened_of,
     packed_weights_of,
+    require_whole_model,
     scheme_of,
     tensors_of,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "read_latent",
     "read_state_dict",
     "read_tree",
+    "require_whole_model",
     "scheme_of",
     "tensors_of",
 ]

@@ -177,6 +177,20 @@ def scheme_of(checkpoint: Checkpoint) -> str | None:
     return checkpoint._scheme
 
 
+def require_whole_model(checkpoint: Checkpoint) -> None:
+    """Refuse one tensor-parallel part of several. Its tensors read well enough, but make a wrong model."""
+    opened = checkpoint._opened
+    if opened.axes is not None or opened.address is None or opened.folder is None or opened.file is None:
+        return
+    if "consolidated." in opened.file.name or "mp_rank_" in opened.file.name:
+        from fluximport.checkpoint.parts import refuse_lone_part
+
+        source, storage_options = opened.address
+        with errors_about(opened.name):
+            path = opened.file.name if opened.is_folder else source
+            refuse_lone_part(path, storage_options, opened.folder, opened.contents.tree)
+
+
 def files_of(checkpoint: Checkpoint) -> list[Storage]:
     """Every file that the tensors come from: shards, their index, parts and adapters."""
     sources = [checkpoint._opened, *(adapter.opened for adapter in checkpoint._choices.adapters)]

@@ -197,4 +197,5 @@ def _open_adapter(
     with errors_about(opened.name):
         if isinstance(source, Checkpoint):
             return read_adapter(opened, source, source.original_names)
+        _refuse_ambiguous_folder(opened, is_adapter_settled=True)
         return read_adapter(opened, {entry.name: entry.tensor for entry in opened.choose(None, False)[1]}, {})

@@ -32,8 +32,6 @@ def refuse_other_model(opened: Opened) -> None:
         return
     chosen = member_name(opened.file)
     for member in passed_over(opened.folder, chosen):
-        if member in ADAPTER_WEIGHTS:
-            continue
         try:
             other = open_member(opened.folder, member)
         except CheckpointError as error:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,6 +33,8 @@ _IN_RANK_FOLDER = re.compile(r"(.*/|)(mp_rank_[\d_]+/[^/]+)", re.DOTALL)
 # Not every store lists its files, so a gap is found by trying this many numbers past the last part.
 _LOOK_AHEAD = 8
 _MOST_PARTS = 1024
+_CHECKLIST = "checklist.chk"
+_LONGEST_CHECKLIST = 1 << 16
 
 
 def checked_axes(parts: Any) -> Axes:
@@ -54,11 +56,39 @@ def open_parts(
             member = _first_part(folder)
         else:
             file.close()
-            if inside := _IN_RANK_FOLDER.fullmatch(os.fspath(source)):
-                folder, member = locate(inside[1] or ".", storage_options)[1], inside[2]
-            else:
-                member = source_name(source).rpartition("/")[2]
+            folder, member = _among_parts(source, storage_options, folder)
         return open_numbered(folder, member, reading), folder
+
+
+def _among_parts(source: str | os.PathLike[str], storage_options: StorageOptions, folder: Folder) -> tuple[Folder, str]:
+    """The folder that holds all parts, and the path in it of the file `source`, which lies in `folder`."""
+    if inside := _IN_RANK_FOLDER.fullmatch(os.fspath(source)):
+        return locate(inside[1] or ".", storage_options)[1], inside[2]
+    return folder, source_name(source).rpartition("/")[2]
+
+
+def refuse_lone_part(
+    source: str | os.PathLike[str], storage_options: StorageOptions, folder: Folder, tree: Any
+) -> None:
+    """Refuse a file that is one of several tensor-parallel parts, as its name, its neighbours or its `tree` show."""
+    folder, member = _among_parts(source, storage_options, folder)
+    if (numbered := NUMBERED.fullmatch(member)) is None:
+        return
+    before, number, after = numbered.groups()
+    second = f"{before}{1:0{len(number)}}{after}"
+    if int(number) > 0 or (_recorded_count(tree) or 1) > 1 or folder.holds(second) or _is_listed(folder, second):
+        raise Refusal(
+            "it is one of several tensor-parallel parts, and holds only a slice of the model. Say how each tensor is "
+            "cut with parts=. To import this part alone, pass fx.open_checkpoint(path) as the source."
+        )
+
+
+def _is_listed(folder: Folder, member: str) -> bool:
+    """Whether the list of checksums that comes with Llama's parts names a file."""
+    if not member.startswith("consolidated.") or not folder.holds(_CHECKLIST):
+        return False
+    with closing(folder.open(_CHECKLIST)) as file:
+        return member.encode() in file.read(0, min(file.size, _LONGEST_CHECKLIST)).split()
 
 
 def open_numbered(folder: Folder, member: str, reading: Reading) -> list[Storage]:
@@ -85,8 +115,9 @@ def open_numbered(folder: Folder, member: str, reading: Reading) -> list[Storage
         else:
             if absent:
                 raise Refusal(f"the part {absent[0]} is missing")
-    if len(files) <= int(number) or len(files) < count:
-        raise Refusal(f"the part {before}{len(files):0{digits}}{after} is missing")
+    following = f"{before}{len(files):0{digits}}{after}"
+    if len(files) <= int(number) or len(files) < count or _is_listed(folder, following):
+        raise Refusal(f"the part {following} is missing")
     return files
 
 
@@ -101,10 +132,17 @@ def _first_part(folder: Folder) -> str:
 
 
 def check_count(tree: Any, count: int) -> None:
-    """DeepSpeed and Megatron record the number of ranks, which shows a missing last part."""
+    """Refuse a save whose last parts are missing, where it records how many it has."""
+    if (ranks := _recorded_count(tree)) not in (None, count):
+        raise Refusal(f"it was saved in {ranks} parts, but {count} were found")
+
+
+def _recorded_count(tree: Any) -> int | None:
+    """The number of parts, as DeepSpeed and Megatron record it."""
     match tree:
-        case {"mp_world_size": int(ranks)} | {"args": {"tensor_model_parallel_size": int(ranks)}} if ranks != count:
-            raise Refusal(f"it was saved in {ranks} parts, but {count} were found")
+        case {"mp_world_size": int(ranks)} | {"args": {"tensor_model_parallel_size": int(ranks)}}:
+            return ranks
+    return None
 
 
 def joined(

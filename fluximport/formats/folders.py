@@ -92,13 +92,15 @@ def _single_file_or_index(folder: Folder, member: str, single: Storage) -> Stora
 
 def passed_over(folder: Folder, chosen: str) -> list[str]:
     """The files of weights in other formats, or under other usual names, that lost to the `chosen` one."""
-    if chosen in _USUAL_NAMES:
-        later = _USUAL_NAMES[_USUAL_NAMES.index(chosen) + 1 :]
+    if chosen in (*_USUAL_NAMES, *ADAPTER_WEIGHTS):
+        order = ADAPTER_WEIGHTS if chosen in ADAPTER_WEIGHTS else _USUAL_NAMES
+        later = order[order.index(chosen) + 1 :]
         names = [name for name in later if name != chosen + _INDEX]
         return [name for name, is_there in zip(names, folder.map(folder.holds, names), strict=True) if is_there]
     if ".safetensors" not in chosen:
         return []
     names = [name for name in _candidates(sorted(folder.members())) if not SHARD_NUMBER.search(name)]
+    names = [name for name in names if name not in ADAPTER_WEIGHTS]
     return [name for name in names if name.removesuffix(_INDEX).endswith(_TORCH_SUFFIXES)]
 
 

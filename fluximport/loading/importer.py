@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.checkpoint import (
+    Checkpoint,
+    kept_weights_of,
+    lora_factors_of,
+    open_checkpoint,
+    packed_weights_of,
+    require_whole_model,
+    tensors_of,
+)
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.messages import FOR_UNUSED, check, report_warnings
 from fluximport.errors import CheckpointError, Problem, warn
@@ -45,10 +53,15 @@ def match(
 ) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
     listed = checked_rules(rules)
-    quantized = checkpoint._kept_weights if any(isinstance(rule, Quantized) for rule in listed) else {}
-    about_weights = checkpoint.ties, lambda: checkpoint._packed, quantized, checkpoint._factors if keep_factors else {}
+    quantized = kept_weights_of(checkpoint) if any(isinstance(rule, Quantized) for rule in listed) else {}
+    about_weights = (
+        checkpoint.ties,
+        lambda: packed_weights_of(checkpoint),
+        quantized,
+        lora_factors_of(checkpoint) if keep_factors else {},
+    )
     is_mlx = checkpoint.metadata.get("format") == "mlx"
-    request = Request(dict(checkpoint._tensors), listed, model, infers, *about_weights, is_channels_last=is_mlx)
+    request = Request(tensors_of(checkpoint), listed, model, infers, *about_weights, is_channels_last=is_mlx)
     return pipeline.match(request)
 
 
@@ -80,6 +93,9 @@ def plan_import(
     checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
     try:
         require_weights(checkpoint)
+        # A model's shapes would show a slice for what it is.
+        if like is None and not isinstance(source, Checkpoint):
+            require_whole_model(checkpoint)
         target = _target(like, sharding)
         matching = match(checkpoint, rules, target)
         outputs = Outputs(target, dtype, sharding)

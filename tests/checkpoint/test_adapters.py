@@ -381,3 +381,13 @@ def test_a_float32_model_keeps_an_update_that_the_bfloat16_base_would_round_away
     assert fx.read_state_dict(base, adapter=adapter)["fc.weight"] == 1
     params = fx.import_torch_ckpt(base, [fx.linear("fc")], adapter=adapter, like=shapes(fc__kernel=(1, 1)))
     assert params["fc"]["kernel"] == 1 + 2.0**-12
+
+
+def test_a_folder_with_two_different_adapters_is_refused(tmp_path):
+    folder = copied(LORA / "plain", tmp_path)
+    tensors = safetensors.torch.load_file(folder / "adapter_model.safetensors")
+    torch.save(tensors, folder / "adapter_model.bin")
+    assert_close(merged(folder), expected(folder))
+    torch.save({name: 2 * tensor for name, tensor in tensors.items()}, folder / "adapter_model.bin")
+    with pytest.raises(fx.CheckpointError, match="two models"):
+        merged(folder)

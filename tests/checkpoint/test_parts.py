@@ -125,3 +125,24 @@ def test_the_command_line_takes_the_axes(state, tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "[10, 8]" in shown
     assert "joined from 3 parts" in shown
+
+
+@pytest.mark.parametrize("template", ["consolidated.{:02}.pth", "mp_rank_{:02}/model_optim_rng.pt"])
+def test_one_part_of_several_is_not_imported_as_the_model(template, state, tmp_path):
+    rules, first = [fx.param("**")], tmp_path / template.format(0)
+    write(tmp_path, [state], template)
+    assert fx.import_torch_ckpt(first, rules)["params"]["embed"]["weight"].shape == (10, 8)
+    write(tmp_path, cut(state, 2), template)
+    for source in (first, tmp_path / template.format(1)):
+        with pytest.raises(fx.CheckpointError, match=r"one of several.*parts="):
+            fx.import_torch_ckpt(source, rules)
+    with fx.open_checkpoint(first) as part:
+        assert fx.import_torch_ckpt(part, rules)["params"]["embed"]["weight"].shape == (5, 8)
+
+
+@pytest.mark.parametrize(("count", "options"), [(2, {"parts": AXES}), (1, {})])
+def test_llamas_checklist_shows_a_missing_last_part(count, options, state, tmp_path):
+    write(tmp_path, cut(state)[:count])
+    (tmp_path / "checklist.chk").write_text("".join(f"{'0' * 32}  consolidated.0{n}.pth\n" for n in range(3)))
+    with pytest.raises(fx.CheckpointError, match=r"02\.pth is missing|one of several"):
+        fx.import_torch_ckpt(tmp_path, [fx.param("**")], **options)
