@@ -13,6 +13,7 @@ from fluximport.checkpoint import Checkpoint, Source, lora_factors_of, open_chec
 from fluximport.diagnostics.messages import check, error_of, report_warnings
 from fluximport.errors import Problem, RuleError, unsuited
 from fluximport.exporting.lora import Factors, merged
+from fluximport.exporting.lora_scales import scaled_factors
 from fluximport.exporting.resize import resized_tensors
 from fluximport.loading.arguments import Unused, checked_reading_options
 from fluximport.loading.importer import match
@@ -192,8 +193,10 @@ def _pair(
         "or take them out of params",
     )
     report_warnings(matching, whole.source, warn_of_unused=unused == "warn")
-    factors = {base: Factors(leaves[a], leaves[b]) for base, (a, b) in pairs.items()}
-    return Pairing(whole, matching, leaves, factors, heading)
+    factors, problems = scaled_factors(matching, target, pairs, leaves)
+    pairing = Pairing(whole, matching, leaves, factors, heading)
+    pairing.refuse(problems)
+    return pairing
 
 
 def _needs_dense(checkpoint: Checkpoint, matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> bool:

@@ -8,16 +8,20 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from fluximport.checkpoint import Checkpoint, opened_of
+from fluximport.checkpoint.adapters.loaded_names import LoadedName, are_loaded_names_certain, loaded_names
 from fluximport.checkpoint.adapters.peft import PEFT_ROOT
+from fluximport.errors import RuleError
 from fluximport.exporting.config import Config
 from fluximport.exporting.lora import Update
 from fluximport.exporting.model_folder import model_folder
 from fluximport.patterns import prefixes
 from fluximport.storage.local import LocalFolder
 from fluximport.tensors import LazyTensor, from_array
+from fluximport.text import printable
 
 # Published files of these models lack the prefix that transformers adds on loading, and PEFT does not add it.
 _BODY_PREFIXES = {"gpt2": "transformer.", "openai-gpt": "transformer.", "bloom": "transformer.", "opt": "model."}
+_USE_STATE_DICT = "Merge the factors with fx.export_torch_ckpt, or use the loaded model's state_dict() as the template."
 _HUB = re.compile(r"hf://(?:models/)?(?P<repository>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?")
 
 
@@ -34,42 +38,66 @@ def peft_files(
     """The tensors and the config of an adapter with these layers, which also replaces the `trained` tensors."""
     described = opened_of(base).config
     architecture = str(next(iter(described.get("architectures") or ()), ""))
-    prefix = _BODY_PREFIXES.get(str(described.get("model_type")), "") if re.search("LMHead|For", architecture) else ""
-    if any(name.startswith(prefix) for name in base):
-        prefix = ""
-
-    def loaded(name: str) -> str:
-        return name if name.startswith("lm_head") else prefix + name
+    # A tied head may be adapted though the file lacks its name.
+    names = _loaded_names([*base, *(f"{module}.weight" for module in layers)], described, architecture)
+    adapted = {
+        _changed_name(names, f"{module}.weight").removesuffix(".weight"): each for module, each in layers.items()
+    }
 
     tensors: dict[str, LazyTensor] = {}
-    for module, layer in layers.items():
-        tensors |= {f"{PEFT_ROOT}{loaded(module)}.{name}": tensor for name, tensor in _factors(layer).items()}
-    saved = _modules_to_save(base, trained, layers)
-    whole = {name: base[name] for name in base if name.rpartition(".")[0] in saved} | dict(trained)
+    for module, layer in adapted.items():
+        tensors |= {f"{PEFT_ROOT}{module}.{name}": tensor for name, tensor in _factors(layer).items()}
+    whole = {_changed_name(names, name): tensor for name, tensor in trained.items()}
+    loaded = {names[name].name: tensor for name, tensor in base.items()}
+    saved = _modules_to_save(loaded, {names[name].name for name in _tied_names(base, described)}, whole, adapted)
+    whole = {name: tensor for name, tensor in loaded.items() if name.rpartition(".")[0] in saved} | whole
     for name, tensor in whole.items():
         module, _, leaf = name.rpartition(".")
-        tensors[PEFT_ROOT + loaded(f"{module}.base_layer.{leaf}" if module in layers else name)] = tensor
+        tensors[PEFT_ROOT + (f"{module}.base_layer.{leaf}" if module in adapted else name)] = tensor
 
-    ranks = {loaded(module): len(layer.update.down) for module, layer in layers.items()}
+    ranks = {module: len(layer.update.down) for module, layer in adapted.items()}
     rank = Counter(ranks.values()).most_common(1)[0][0]
     others = {f"^{re.escape(module)}": size for module, size in ranks.items() if size != rank}
-    modules = {module for name in base for module in prefixes(loaded(name))} | ranks.keys()
+    modules = {module for name in loaded for module in prefixes(name)} | ranks.keys()
     return tensors, {
         "peft_type": "LORA",
         **_task(architecture, described),
         **_address(base),
         "target_modules": _targets(ranks.keys(), modules),
-        # Flax's layers have no scale, and alpha / r is PEFT's.
+        # Any scale is in the factors already, and alpha / r is PEFT's.
         "r": rank,
         "lora_alpha": rank,
         "rank_pattern": others,
         "alpha_pattern": others,
         "fan_in_fan_out": any(layer.update.is_in_out and not layer.is_embedding for layer in layers.values()),
-        "modules_to_save": [loaded(module) for module in saved] or None,
+        "modules_to_save": saved or None,
         "bias": "none",
         "lora_dropout": 0.0,
         "inference_mode": True,
     }
+
+
+def _loaded_names(stored: Collection[str], config: Config, architecture: str) -> dict[str, LoadedName]:
+    """For each name in the base's file, that in the loaded model. PEFT ignores a tensor that has any other."""
+    if not are_loaded_names_certain(config):
+        raise RuleError(f"It is not known how transformers renames a {printable(architecture)}. {_USE_STATE_DICT}")
+    prefix = _BODY_PREFIXES.get(str(config.get("model_type")), "") if re.search("LMHead|For", architecture) else ""
+    if any(name.startswith(prefix) for name in stored):
+        prefix = ""
+    renamed = loaded_names(dict.fromkeys(stored), config)
+    names = {}
+    for name in stored:
+        loaded = renamed.get(name, LoadedName(name))
+        names[name] = loaded if name.startswith("lm_head") else loaded._replace(name=prefix + loaded.name)
+    return names
+
+
+def _changed_name(names: Mapping[str, LoadedName], stored: str) -> str:
+    """The loaded name of a tensor that the adapter changes, which must be one tensor there too."""
+    if names[stored].is_converted or names[stored].expert is not None:
+        cause = f"transformers fuses or rearranges {printable(stored)} on loading, so an adapter cannot name it."
+        raise RuleError(f"{cause} {_USE_STATE_DICT}")
+    return names[stored].name
 
 
 def _factors(layer: AdaptedLayer) -> dict[str, LazyTensor]:
@@ -81,13 +109,18 @@ def _factors(layer: AdaptedLayer) -> dict[str, LazyTensor]:
     return {"lora_A.weight": from_array(down), "lora_B.weight": from_array(up)}
 
 
-def _modules_to_save(base: Checkpoint, trained: Collection[str], adapted: Collection[str]) -> list[str]:
-    """The trained modules that PEFT can keep a copy of. It loads any other tensor into the base model itself."""
-    config = opened_of(base).config
+def _tied_names(base: Checkpoint, config: Config) -> set[str]:
     counts = Counter(tensor.identity for tensor in base.values())
     tied = {name for name, tensor in base.items() if counts[tensor.identity] > 1} | set(base.ties.values())
     if "lm_head.weight" not in base or config.get("tie_word_embeddings"):
         tied |= {name for name, tensor in base.items() if tensor.shape[:1] == (config.get("vocab_size", -1),)}
+    return tied
+
+
+def _modules_to_save(
+    base: Collection[str], tied: Collection[str], trained: Collection[str], adapted: Collection[str]
+) -> list[str]:
+    """The trained modules that PEFT can keep a copy of. It loads any other tensor into the base model itself."""
     # A copy would part a module from its tie.
     excluded = {"", *adapted, *(name.rpartition(".")[0] for name in tied)}
     modules = {module for name in base for module in prefixes(name)}

@@ -339,3 +339,49 @@ def test_a_merge_that_rounding_undoes_is_refused_though_every_leaf_is_narrow(tmp
     model = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), model)
     with pytest.raises(fx.RuleError, match="rounding to bfloat16"):
         fx.export_torch_ckpt(model, tmp_path / "m.pt", template={"fc.weight": np.asarray(model.fc.kernel[...]).T})
+
+
+SCALED_LAYERS = {
+    "on the output": lambda x, w: x @ w["kernel"] + w["bias"] + x @ w["a"] @ w["b"] * 4,
+    "on the input": lambda x, w: 4 * x @ w["a"] @ w["b"] + w["bias"] + x @ w["kernel"],
+    "as alpha and rank": lambda x, w: x @ (w["kernel"] + 8 * (w["a"] @ w["b"]) / 2) + w["bias"],
+    "out of sight": lambda x, w: x @ w["kernel"] + w["bias"] + x @ w["a"] @ w["b"] * jax.numpy.full(2, 4.0).max(),
+}
+
+
+@pytest.mark.parametrize("way", SCALED_LAYERS)
+def test_a_layers_own_scale_is_read_from_a_blueprint_or_else_asked_for(tmp_path, way):
+    base, x, layer = randomized(nn.Sequential(nn.Linear(3, 2))), normal(4, 3), SCALED_LAYERS[way]
+    plain, scaled = ([fx.linear("0", to="fc"), fx.lora("0", a="a", b="b", scale=scale)] for scale in (None, 4))
+    weights = fx.import_torch_ckpt(base.state_dict(), plain)["params"]["fc"] | {"a": normal(3, 2), "b": normal(2, 2)}
+    params = {"fc": weights}
+    options = {"template": base.state_dict(), "like": fx.blueprint(params, x, call=lambda p, x: layer(x, p["fc"]))}
+    if way == "out of sight":
+        with pytest.raises(fx.RuleError, match="scale="):
+            fx.export_adapter(params, tmp_path, plain, **options)
+    rules = scaled if way == "out of sight" else plain
+    fx.export_adapter(params, tmp_path, rules, **options)
+    np.testing.assert_allclose(peft_model(base, tmp_path)(torch.tensor(x)).detach(), layer(x, weights), atol=1e-4)
+    merged = fx.export_state_dict(params, rules, **options)
+    np.testing.assert_allclose(x @ merged["0.weight"].T + merged["0.bias"], layer(x, weights), atol=1e-4)
+    back = fx.import_torch_ckpt(base.state_dict(), scaled, adapter=tmp_path)["params"]["fc"]
+    np.testing.assert_allclose(layer(x, back), layer(x, weights), atol=1e-4)
+
+
+def test_an_adapter_has_the_names_that_transformers_gives_its_base_on_loading(tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4, "num_hidden_layers": 1}
+    base = randomized(ViTForImageClassification(ViTConfig(image_size=4, patch_size=2, **sizes)))
+    base.save_pretrained(tmp_path)
+    query, value = (f"vit.encoder.layer.0.attention.attention.{name}" for name in ("query", "value"))
+    rules = [fx.linear(query, to="q"), fx.linear(value, to="v"), fx.lora(query)]
+    params = fx.import_torch_ckpt(tmp_path, rules, unused="ignore")["params"]
+    params["q"] |= {"lora_a": normal(4, 2), "lora_b": normal(2, 4)}
+    params["v"]["kernel"] += normal(4, 4)
+    for export, name in ((fx.export_adapter, "adapter"), (fx.export_torch_ckpt, "merged")):
+        export(params, tmp_path / name, rules, template=tmp_path, unused="ignore")
+    image = torch.tensor(normal(1, 3, 4, 4))
+    expected = ViTForImageClassification.from_pretrained(tmp_path / "merged")(image).logits
+    torch.testing.assert_close(peft_model(base, tmp_path / "adapter")(image).logits, expected)
+    assert not torch.allclose(base(image).logits, expected)

@@ -189,3 +189,10 @@ def test_two_tensors_for_one_shared_parameter_must_agree():
     state = {"a.weight": normal(2, 2), "b.weight": normal(2, 2)}
     np.testing.assert_array_equal(jitted_import(state, [], like=shared).b.kernel[...], normal(2, 2).T)
     assert np.isnan(jitted_import(state | {"b.weight": normal(2, 2) + 1}, [], like=shared).a.kernel[...]).all()
+
+
+def test_padding_is_added_and_dropped_under_jit():
+    state, rules = {"w": normal(3, 2)}, [fx.param("w", [fx.pad(4), fx.transpose()])]
+    params = jitted_import(state, rules)
+    assert_same_trees(params, fx.import_torch_ckpt(state, rules))
+    assert_same_trees(jitted_export(params, rules, state), state)

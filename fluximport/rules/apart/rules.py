@@ -1,5 +1,7 @@
 """The rules `quantized` and `lora`."""
 
+import math
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -13,9 +15,11 @@ from fluximport.rules.rule import Rule
 class Apart(Rule):
     """Names further leaves beside those that some weights fill."""
 
-    def __init__(self, function: str, name: str, leaves: dict[str, str], defaults: Sequence[str]) -> None:
+    def __init__(
+        self, function: str, name: str, leaves: dict[str, str], defaults: Sequence[str], **options: object
+    ) -> None:
         shown = {option: leaf for (option, leaf), usual in zip(leaves.items(), defaults, strict=True) if leaf != usual}
-        super().__init__(Call.of(function, name, **shown), name)
+        super().__init__(Call.of(function, name, **shown, **options), name)
         self.pattern, self.leaves = Pattern(name), tuple(leaves.values())
         for option, leaf in leaves.items():
             if not isinstance(leaf, str) or not leaf or {"{", "}"} & set(_filled(leaf, "", "")):
@@ -41,7 +45,11 @@ class Quantized(Apart):
 
 
 class Lora(Apart):
-    pass
+    def __init__(self, name: str, a: str, b: str, scale: float | None) -> None:
+        super().__init__("lora", name, {"a": a, "b": b}, ["lora_a", "lora_b"], scale=scale)
+        if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale) and scale):
+            raise RuleError(f"{self!r}: scale= is the layer's alpha / rank, a finite number other than 0")
+        self.scale = None if scale is None else float(scale)
 
 
 Kind = TypeVar("Kind", bound=Apart)
@@ -68,8 +76,8 @@ def quantized(name: str, *, scale: str = "{leaf}_scale") -> Rule:
     return Quantized("quantized", name, {"scale": scale}, ["{leaf}_scale"])
 
 
-def lora(name: str, *, a: str = "lora_a", b: str = "lora_b") -> Rule:
-    """Keep the factors of `adapter=` apart from the base, for a layer that adds `x @ a @ b` to its output.
+def lora(name: str, *, a: str = "lora_a", b: str = "lora_b", scale: float | None = None) -> Rule:
+    """Keep the factors of `adapter=` apart from the base, for a layer that adds `scale * x @ a @ b`.
 
     `nnx.LoRA` and `nnx.LoRALinear` need no rule. The adapter's scale is folded into `b`.
 
@@ -77,8 +85,9 @@ def lora(name: str, *, a: str = "lora_a", b: str = "lora_b") -> Rule:
         name: A pattern for PyTorch modules. It covers the adapted weights at or below them.
         a: The name of the `[in, rank]` leaf, beside the weight's. `..` leaves the layer, whose name is `{module}`.
         b: The name of the `[rank, out]` leaf.
+        scale: The layer's own `alpha / rank`. By default it is 1, except that an export reads it from a blueprint.
 
     >>> fx.lora("**.q_proj", a="down/kernel", b="up/kernel")
     lora('**.q_proj', a='down/kernel', b='up/kernel')
     """
-    return Lora("lora", name, {"a": a, "b": b}, ["lora_a", "lora_b"])
+    return Lora(name, a, b, scale)

@@ -13,6 +13,7 @@ from fluximport.rules.engine.codes import KeepCodes
 from fluximport.rules.engine.matching import Leaf, Matching, Request
 from fluximport.rules.layers import lora
 from fluximport.rules.model import Path, Slot
+from fluximport.rules.steps.affine import scale
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import constant
@@ -126,7 +127,12 @@ class _Stage:
             raise Mismatch("the weight is shared between layers")
         added = [self._beside(leaf, place) for place in places]
         leaves = [leaf._replace(value=_on_bases(leaf.value, factors))]
-        for new, value in zip(added, _stacked_factors(leaf.value, updates), strict=True):
+        a, b = _stacked_factors(leaf.value, updates)
+        rule = rule_for((rule for rule in self._request.rules if isinstance(rule, Lora)), leaf.value.sources())
+        if rule and rule.scale and rule.scale != 1:
+            # The layer multiplies by it again.
+            b = b.then(scale(1 / rule.scale))
+        for new, value in zip(added, (a, b), strict=True):
             if new.slot is not None and new.slot.shape != value.shape:
                 found, wanted = format_shape(value.shape), format_shape(new.slot.shape)
                 raise Mismatch(f"the adapter gives {found} for {new.path}, which is {wanted} in the model")

@@ -144,9 +144,13 @@ class _Pad(_Resize):
         return self._padded(tensor, self.value)
 
     def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        # Only an export needs this module.
+        from fluximport.tensors.array_reader import is_traced
+
         axis = self.axis_of(original, self.axis)
         dropped = result.narrow(axis, range(original.shape[axis], result.shape[axis]))
-        if dropped.dtype.kind != "c" and not self._is_padding(dropped.astype(np.float64)):
+        # A trace has no values to look at. It replaces no file, so the padding stays in the parameters.
+        if dropped.dtype.kind != "c" and not is_traced(dropped) and not self._is_padding(dropped.astype(np.float64)):
             raise Mismatch(
                 f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export would drop it. "
                 f"To keep it, pass resize=True to fx.export_torch_ckpt. To drop it, set those entries to {self.value}."
