@@ -1,4 +1,4 @@
-"""Find the rules for a JAX model from a recorded PyTorch trace, and prove them."""
+"""Find the rules for a JAX model from a recorded PyTorch trace, and verify them."""
 
 import argparse
 from contextlib import ExitStack, closing
@@ -8,7 +8,7 @@ import fluximport as fx
 from fluximport.checkpoint.checkpoint import files_of
 from fluximport.cli import options
 from fluximport.cli.output import refuse_to_replace, show
-from fluximport.cli.user_code import load_object
+from fluximport.cli.user_code import load_object, load_rules
 from fluximport.storage.output import resolve_output
 
 
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--like", required=True, metavar="FILE.py:NAME|MODULE:NAME", help="an fx.blueprint of the JAX model"
     )
-    parser.add_argument("--out", metavar="RULES.py", help="write the rules here, proven or not")
+    parser.add_argument(
+        "--rules", metavar="FILE.py[:NAME]|MODULE:NAME", help="rules of your own to keep; NAME defaults to RULES"
+    )
+    parser.add_argument("--out", metavar="RULES.py", help="write the rules here, verified or not")
     parser.add_argument("--force", action="store_true", help="replace an existing output")
     options.add_reading_options(parser)
 
@@ -33,11 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         checkpoint = stack.enter_context(fx.open_checkpoint(arguments.source, **options.reading_options(arguments)))
         if out is not None:
-            model_file = arguments.like.rpartition(":")[0]
-            others = (resolve_output(path).open() for path in (arguments.trace, model_file) if Path(path).is_file())
+            specs = [arguments.like, arguments.rules or ""]
+            inputs = [arguments.trace, *specs, *(spec.rpartition(":")[0] for spec in specs)]
+            others = (resolve_output(path).open() for path in inputs if Path(path).is_file())
             out = out.protecting([*files_of(checkpoint), *(stack.enter_context(closing(file)) for file in others)])
             out.check_file(RULE_FILE)
-        found = discover_rules(checkpoint, trace, like=like)
+        found = discover_rules(checkpoint, trace, like=like, rules=load_rules(arguments.rules))
         show(found)
         if out is not None and (found.ok or found.rules):
             found.save(out)

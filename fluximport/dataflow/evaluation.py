@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fluximport.dataflow.graph import Graph, Node
-from fluximport.dataflow.inlining import _called_program as called_program
+from fluximport.dataflow.inlining import called_program
 from fluximport.dataflow.scans import scan_counts
 from fluximport.dataflow.widening import is_narrow
 

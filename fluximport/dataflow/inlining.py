@@ -72,7 +72,7 @@ class _Inliner:
             results = self._cond(equation, operands)
         elif name == "shard_map":
             results = self._shard_map(equation, operands)
-        elif (called := _called_program(equation)) is not None:
+        elif (called := called_program(equation)) is not None:
             results = self.program(called, operands)
         elif self._unrolls:
             results = shards.collective(self._graph, self._devices, equation, operands)
@@ -186,7 +186,7 @@ def _shape(variable: Any) -> Shape:
     return tuple(getattr(variable.aval, "shape", ()))
 
 
-def _called_program(equation: JaxprEqn) -> Program | None:
+def called_program(equation: JaxprEqn) -> Program | None:
     """The program that the equation merely calls, as `jit`, `remat` and a custom derivative do.
 
     A call goes by its form, and not by its name: its program takes and gives what the equation does. That leaves out

@@ -1,21 +1,20 @@
 """One bounded search: for the weights that make an operand equal the input that PyTorch's next layer was given."""
 
 import itertools
+import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery.cells import Cell
-from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.layouts import Departures
-from fluximport.discovery.options import Option, Options
+from fluximport.discovery.options import Option, Situation
+from fluximport.discovery.progress import Progress
 from fluximport.discovery.recipes import Piece, Recipe, Source
-from fluximport.discovery.rows import RowMatch
+from fluximport.discovery.rows import RowMatch, row_error
 from fluximport.parity.recording import Array
 
 _MOST_COST = 7
@@ -23,27 +22,21 @@ _LEAST_WORK = 160_000
 _MOST_LONG_SHOTS = 10_000
 _MOST_PASSES = 60
 _MOST_STEPS = 400
-_MOST_INNER_OUTPUTS = 3
+_MOST_WAITING_LAYERS = 8
+# A less likely choice is the closest miss only if it is closer by this factor.
+_CLEARLY_CLOSER = 0.7
+# Outputs are measured as the checker measures them, by their worst row, column or element, and operands on average.
+_OUTPUT_MARGIN = 2
+_MOST_STEPS_AFTER_WEIGHT = 3
 
 
-@dataclass
-class Progress:
-    """What the attempts so far have settled."""
-
-    evaluator: Evaluator
-    options: Options
-    landmarks: Landmarks
-    ready: frozenset[str]
-    output_keys: Mapping[int, str]
-    """Which of PyTorch's outputs a value must equal, where several have its size."""
-    settled: int = 0
-    """The bits of the cells whose recipes stand."""
-    values: dict[int, Any] = field(default_factory=dict)
-    habits: dict[Hashable, Recipe] = field(default_factory=dict)
-    """What filled a cell at the same place in an earlier block."""
-
-    def settled_recipes(self) -> dict[Cell, Recipe]:
-        return {cell: self.evaluator.recipes[cell] for cell in self.evaluator.cells.among(self.settled)}
+@dataclass(frozen=True)
+class Settings:
+    tolerance: float
+    effort: float = 1.0
+    """The share of the usual bound on the work."""
+    is_last_resort: bool = False
+    """Whether any recorded value meets the goal, even one that leads nowhere, and the closest miss is kept."""
 
 
 @dataclass
@@ -65,10 +58,16 @@ class Solution:
     """Those whose cells it confirms."""
     nodes: list[Node]
     goal: Cell | None
-    checks: Mapping[int, Callable[[Array], float]]
-    """For each value that matched, how far another array in its place is from PyTorch's."""
+    matched: Sequence[int]
+    """The values that equal PyTorch's."""
+    error_of: Callable[[Mapping[int, Array]], float]
+    """How far other arrays for those values are from PyTorch's."""
     error: float
     ready: frozenset[str]
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [step.cell for step in self.steps if step.cell]
 
 
 class _OutOfWork(Exception):
@@ -84,10 +83,10 @@ class Attempt:
     """
 
     def __init__(
-        self, progress: Progress, goal: Cell | None, tolerance: float, effort: float, earlier: Mapping[Cell, Recipe]
+        self, progress: Progress, goal: Cell | None, settings: Settings, earlier: Mapping[Cell, Recipe]
     ) -> None:
         self._earlier: Mapping[Cell | None, Recipe] = dict(earlier.items())
-        self._progress, self._tolerance, self._effort = progress, tolerance, effort
+        self._progress, self._settings, self._tolerance = progress, settings, settings.tolerance
         self._evaluator, self._cells = progress.evaluator, progress.evaluator.cells
         self._values = progress.values
         self._known = set(progress.values)
@@ -99,12 +98,13 @@ class Attempt:
         self._limit = float("inf")
         self._long_shots = 0.0
         self.ran_out = False
-        self.first_try: dict[Cell, Recipe] | None = None
-        """The likeliest recipes that reach the goal, whether or not they match."""
+        self.closest: list[tuple[Step, Recipe]] | None = None
+        """The choices that came closest to the goal. Only a last resort looks further than the first."""
+        self._least_distance = math.inf
         self.unfilled: Cell | None = None
         """The furthest cell before the goal that nothing was found for."""
-        for cell in self._cells.among(progress.settled):
-            self._take(cell, self._evaluator.recipes[cell].source)
+        for cell, recipe in (progress.guesses | progress.settled_recipes()).items():
+            self._take(cell, recipe.source)
         progress.options.restrict(self._taken)
         self._owners = progress.options.matrix_owners()
         self._plan(goal)
@@ -121,18 +121,18 @@ class Attempt:
                     break
                 if allowance == 0:
                     one_pass = self._evaluator.work - start
-                    self._limit = start + one_pass + self._effort * max(_LEAST_WORK, _MOST_PASSES * one_pass)
+                    self._limit = start + one_pass + self._settings.effort * max(_LEAST_WORK, _MOST_PASSES * one_pass)
         except _OutOfWork:
             self.ran_out = True
         return None
 
     def _plan(self, goal: Cell | None) -> None:
         graph, masks = self._evaluator.graph, self._cells.masks
-        wanted = [goal.product.operand] if goal and goal.product else graph.outputs
+        wanted = [goal.product.operand] if goal and goal.product else self._progress.outputs.values
         cells = self._cells.among(self._cells.behind(wanted) & ~self._planned)
         nodes = graph.ancestors(wanted, self._known.__contains__)
         self._known.update(result for node in nodes for result in node.results)
-        shape = tuple((re.sub(r"\d+", "", cell.slot.path), cell.shape) for cell in cells)
+        shape = tuple(cell.place for cell in cells)
         for at, cell in enumerate([*cells, goal]):
             now = [node for node in nodes if not masks[node.results[0]] & ~self._planned]
             nodes = [node for node in nodes if masks[node.results[0]] & ~self._planned]
@@ -155,15 +155,15 @@ class Attempt:
                 for result in node.results:
                     ready |= progress.landmarks.takers_of(self._values[result], self._tolerance)
         evaluator.work += 10 + len(step.nodes)
-        if step.is_goal and self.first_try is None:
-            self.first_try = {s.cell: evaluator.recipes[s.cell] for s in self._steps[:at] if s.cell}
+        if step.is_goal:
+            self._note_closest(at)
         if (cell := step.cell) is None:
             return self._at_outputs(at, ready)
-        step.options = progress.options.of(cell, self._taken, evaluator.recipes, ready, self._match(cell))
+        step.options = progress.options.of(cell, Situation(self._taken, evaluator.recipes, ready, self._match(cell)))
         evaluator.work += len(step.options)
         if step.is_goal and (solution := self._at_goal(at, allowance, ready)):
             return solution
-        if not step.options and self.first_try is None:
+        if not step.options and self.closest is None:
             self.unfilled = cell
         for cost, tags, recipe in self._choices(step, allowance, departures):
             # A plain layer whose input differs is seldom worth filling on trust.
@@ -181,6 +181,26 @@ class Attempt:
             for piece in recipe.source.pieces() if recipe.source else ():
                 self._taken[piece.name].pop()
         return None
+
+    def _note_closest(self, at: int) -> None:
+        steps = self._steps[:at]
+        if any(step.is_goal for step in steps):
+            return
+        choices = [(step, self._evaluator.recipes[step.cell]) for step in steps if step.cell]
+        # Outside attention, a scale or an offset may only soften the fault that is to be named.
+        softens = any((r.layout.scale or r.layout.offset) and not (s.cell and s.cell.head) for s, r in choices)
+        distance = self._distance(self._steps[at].cell) if self._settings.is_last_resort and not softens else math.inf
+        if self.closest is None or distance < _CLEARLY_CLOSER * self._least_distance:
+            self.closest, self._least_distance = choices, distance
+
+    def _distance(self, goal: Cell | None) -> float:
+        """How far the goal is from PyTorch's value, for which any layer that has not been reached may stand."""
+        progress = self._progress
+        if goal is None or goal.product is None:
+            return progress.outputs.error_of({v: self._evaluator.get(v, self._values) for v in progress.outputs.values})
+        operand = self._evaluator.get(goal.product.operand, self._values)
+        waiting = [owner for owner in self._owners if owner not in progress.ready]
+        return progress.landmarks.distance(operand, goal.product, waiting[:_MOST_WAITING_LAYERS])
 
     def _choices(self, step: Step, allowance: int, departures: Departures) -> Iterator[tuple[int, Departures, Recipe]]:
         options, usual = step.options, None
@@ -223,6 +243,8 @@ class Attempt:
         assert step.cell is not None and step.cell.product is not None
         product = step.cell.product
         matches = [option.match for option in step.options if option.match]
+        if self._settings.is_last_resort:
+            matches += self._seen.get(step.cell, {}).values()
         if not matches or not self._scales_show(at):
             return None
         match = min(matches, key=lambda match: match.error)
@@ -230,28 +252,41 @@ class Attempt:
         if match.segments and allowance < 2:
             self._was_cut_short = True
             return None
-        check = {product.operand: lambda array: match.error_of(product.rows(array))}
-        return self._solution(at, check, match.error, ready)
+
+        def error_of(arrays: Mapping[int, Array]) -> float:
+            return match.error_of(product.rows(arrays[product.operand]))
+
+        return self._solution(at, [product.operand], error_of, ready)
 
     def _at_outputs(self, at: int, ready: frozenset[str]) -> Solution | None:
-        masks, unconfirmed = self._cells.masks, self._planned & ~self._progress.settled
-        matches, keys = {}, self._progress.output_keys
-        for output in self._evaluator.graph.outputs:
-            if not masks[output] & ~self._progress.settled:
-                continue
-            # The model may go on after its last weight, as with a softmax. The proof then tells.
-            before = [node.results[0] for node in self._steps[at].nodes if masks[node.results[0]] == masks[output]]
-            for value in dict.fromkeys([output, *before[:_MOST_INNER_OUTPUTS]]):
-                array = self._evaluator.get(value, self._values)
-                self._evaluator.work += 20 + array.size / 500
-                if match := self._progress.landmarks.match_output(array, self._tolerance, keys.get(output)):
-                    matches[value] = match
-                    unconfirmed &= ~masks[value]
-                    break
-        if unconfirmed or not self._scales_show(at):
+        outputs = self._progress.outputs
+        arrays = {value: self._evaluator.get(value, self._values) for value in outputs.values}
+        self._evaluator.work += sum(20 + array.size / 500 for array in arrays.values())
+        if not self._scales_show(at):
             return None
-        error = max((match.error for match in matches.values()), default=0.0)
-        return self._solution(at, {value: match.error_of for value, match in matches.items()}, error, ready)
+        if outputs.error_of(arrays) <= _OUTPUT_MARGIN * self._tolerance:
+            return self._solution(at, outputs.values, outputs.error_of, ready)
+        return self._at_last_layers(at, ready) if self._settings.is_last_resort else None
+
+    def _at_last_layers(self, at: int, ready: frozenset[str]) -> Solution | None:
+        """Confirm the last weights by what they give, where the two models go on differently, as with a softmax."""
+        masks, unconfirmed = self._cells.masks, self._planned & ~self._progress.settled
+        results = [node.results[0] for step in self._steps[: at + 1] for node in step.nodes]
+        expected: dict[int, Array] = {}
+        for output in self._progress.outputs.values:
+            after_last_weight = [value for value in results if masks[value] == masks[output]]
+            for value in after_last_weight[:_MOST_STEPS_AFTER_WEIGHT]:
+                recorded = self._progress.landmarks.recorded_output(self._values[value], self._tolerance)
+                if recorded is not None:
+                    expected[value] = recorded
+                    unconfirmed &= ~masks[value]
+        if unconfirmed or not expected:
+            return None
+
+        def error_of(arrays: Mapping[int, Array]) -> float:
+            return max(row_error(arrays[value].reshape(rows.shape), rows) for value, rows in expected.items())
+
+        return self._solution(at, list(expected), error_of, ready)
 
     def _scales_show(self, at: int) -> bool:
         """Whether each scaled table gives a value that PyTorch had. Before a norm, a scale can also hide an epsilon."""
@@ -266,13 +301,14 @@ class Attempt:
         return True
 
     def _solution(
-        self, at: int, checks: Mapping[int, Callable[[Array], float]], error: float, ready: frozenset[str]
+        self, at: int, matched: Sequence[int], error_of: Callable[[Mapping[int, Array]], float], ready: frozenset[str]
     ) -> Solution:
-        mask = self._cells.behind(checks)
+        error = error_of({value: self._evaluator.get(value, self._values) for value in matched})
+        mask = self._cells.behind(matched)
         steps = [step for step in self._steps[:at] if step.cell and step.cell.bit & mask]
         nodes = [node for step in self._steps[: at + 1] for node in step.nodes]
         nodes = [node for node in nodes if not self._cells.masks[node.results[0]] & ~(mask | self._progress.settled)]
-        return Solution(steps, nodes, self._steps[at].cell, checks, error, ready)
+        return Solution(steps, nodes, self._steps[at].cell, matched, error_of, error, ready)
 
 
 def _keeps_scale(node: Node, graph: UnrolledGraph) -> bool:
@@ -282,4 +318,4 @@ def _keeps_scale(node: Node, graph: UnrolledGraph) -> bool:
 
 def _kind(source: Source | None) -> Hashable:
     """What a source has in common with its counterpart in another block."""
-    return source and tuple((re.sub(r"\d+", "", piece.name), piece.cuts, piece.scale) for piece in source.pieces())
+    return source and tuple((re.sub(r"\d+", "", piece.name), piece.treatment) for piece in source.pieces())

@@ -3,7 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fluximport.dataflow.attention import Attention
@@ -14,8 +16,6 @@ from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.dataflow.views import BROADCAST, Factor, Factors, View, flat, in_leaf_order, size_of
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
-
-_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,11 @@ class Cell:
     """The matrix that it is the bias of."""
     siblings: list["Cell"] = field(default_factory=list)
     """The cells that are applied to the same value, itself included."""
+    alike: int = 1
+    """How many cells of the model have its size."""
     is_recurrent: bool = False
+    is_variance: bool = False
+    """Whether an epsilon is added to it before a square root."""
     head: int = 0
     """The size of a head, if it makes attention's queries or keys."""
     is_value: bool = False
@@ -72,9 +76,13 @@ class Cell:
     def shape(self) -> Shape:
         return tuple(map(len, self.box))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.slot.dtype.kind not in "iub"
 
     @property
     def is_attention(self) -> bool:
@@ -92,6 +100,11 @@ class Cell:
     @property
     def node(self) -> Node:
         return self.uses[0][0]
+
+    @functools.cached_property
+    def place(self) -> Hashable:
+        """What the cell has in common with its counterpart in another block."""
+        return re.sub(r"\d+", "", self.slot.path), self.shape
 
     @property
     def name(self) -> str:
@@ -121,13 +134,14 @@ class Cells:
         self.all = list(found.values())
         self.masks = self._spread({value: cell.bit for value, cell in self.of_view.items()})
         families: dict[object, list[Cell]] = {}
+        sizes = Counter(cell.size for cell in self.all)
         for cell in self.all:
+            cell.alike = sizes[cell.size]
+            cell.is_variance = cell.node.results[0] in graph.epsilons
             cell.product = self._product(cell)
             cell.leader = self._leader(cell)
             cell.is_recurrent = bool(self._met(*cell.uses[-1], self.masks) & cell.bit)
-            cell.siblings = families.setdefault(
-                self._graph.origin(cell.product.operand) if cell.product else cell.node, []
-            )
+            cell.siblings = families.setdefault(self._applied_to(cell), [])
             cell.siblings.append(cell)
             cell.head, cell.is_value = self.attention.role_of(cell.node)
         inner = self.behind(cell.product.operand for cell in self.all if cell.product)
@@ -140,6 +154,14 @@ class Cells:
 
     def among(self, mask: int) -> list[Cell]:
         return [cell for cell in self.all if cell.bit & mask]
+
+    def _applied_to(self, cell: Cell) -> Hashable:
+        """What a cell has in common with its siblings."""
+        if cell.product is None:
+            return cell.node
+        origin = self._graph.origin(cell.product.operand)
+        # Each use of the model's input may be a constant of its own.
+        return self._graph.constants[origin].tobytes() if origin in self._graph.constants else origin
 
     def _spread(self, bits: dict[int, int]) -> list[int]:
         masks = [bits.get(value, 0) for value in range(len(self._graph.shapes))]
@@ -225,7 +247,7 @@ class Cells:
     def _parts(self, operand: int, axis: int) -> tuple[int, ...]:
         sizes = joined_sizes(self._graph, operand)
         is_whole_axis = sum(sizes) == self._graph.shapes[operand][axis]
-        return sizes if is_whole_axis and 0 not in sizes and len(sizes) <= _MOST_PARTS else ()
+        return sizes if is_whole_axis and 0 not in sizes else ()
 
     def _leader(self, cell: Cell) -> Cell | None:
         node, value = cell.uses[0]

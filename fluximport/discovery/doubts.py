@@ -1,6 +1,7 @@
 """What the values of a trace leave open, in words."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ import numpy as np
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.inventory import Inventory, Tensor
-from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.links import sample_of
+from fluximport.discovery.outputs import Outputs
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.rivals import Rival, is_as_good
+from fluximport.rules.model import Slot
 from fluximport.text import listing
+from fluximport.verification.limits import LIMIT
 
 _MOST_DOUBTS = 8
 _RANDOMISE = (
@@ -21,7 +24,7 @@ _RANDOMISE = (
     "norms and biases too. Then save it and record it again."
 )
 _RICHER_INPUT = (
-    "Record in float32 on a larger and more varied input: several different tokens, an image larger than the "
+    "Record a larger and more varied input: several different tokens, an image larger than the "
     "kernels, and enough tokens that every expert gets some."
 )
 
@@ -46,47 +49,51 @@ def equal_tensors(recipes: Mapping[Cell, Recipe], inventory: Inventory) -> Itera
             yield Doubt(f"{listing(names, 6)} have equal values, so nothing shows which goes where.", _RANDOMISE)
 
 
-def idle_tensors(skipped: Sequence[str], recipes: Mapping[Cell, Recipe], inventory: Inventory) -> Iterator[Doubt]:
-    """Skipped tensors that do nothing only for now, such as a bias of zeros that the JAX model lacks."""
-    tensors = inventory.tensors
-    owners = {tensors[name].owner for recipe in recipes.values() for name in names_in(recipe.source)}
-    turns = {tensor.owner: at for at, tensor in enumerate(tensors.values())}
-    last = max((turns[owner] for owner in owners), default=-1)
-    idle = []
-    for tensor in (tensors[name] for name in skipped):
-        is_vector = tensor.is_float and tensor.data.ndim == 1 and tensor.size > 1 and tensor.data.problem is None
-        if (
-            is_vector
-            and turns[tensor.owner] <= last
-            and tensor.is_direct
-            and set(np.unique(inventory.read(tensor.name))) in ({0}, {1})
-        ):
-            idle.append(tensor.name)
-    if idle:
-        text = f"The JAX model has no place for {listing(idle, 6)}, and only zeros or ones there hide that."
-        yield Doubt(text, _RANDOMISE)
+def undecided_leaves(undecided: Mapping[Slot, Sequence[str]]) -> Iterator[Doubt]:
+    for slot, names in undecided.items():
+        yield Doubt(
+            f"The output does not use {slot.path}, and nothing shows whether or how {listing(names, 3)} fills it.",
+            "Run that layer in the blueprint's call, or pass its rule as rules=.",
+        )
 
 
-def standing_rivals(
-    rivals: Sequence[Rival], evaluator: Evaluator, landmarks: Landmarks, tolerance: float
-) -> Iterator[Doubt]:
-    """The rivals that the model's outputs do not rule out either."""
+def settle_at_outputs(rivals: Sequence[Rival], evaluator: Evaluator, outputs: Outputs) -> list[Rival]:
+    """Try at the model's outputs the rivals that did as well inside it. Adopt a better one, and return the ties."""
     if not rivals:
-        return
-    outputs = evaluator.compute(value for value in evaluator.graph.outputs if evaluator.cells.masks[value])
-    matches = {value: match for value, array in outputs.items() if (match := landmarks.match_output(array, tolerance))}
+        return []
+    error = outputs.error_of(evaluator.compute(outputs.values))
+    standing: list[Rival] = []
     doubted: set[object] = set()
-    if not matches:
-        return
-    for rival in rivals:
-        subject = rival.disturbed or frozenset(rival.recipes)
-        if len(doubted) >= _MOST_DOUBTS:
-            return
-        if (subject, rival.entry) in doubted or any((cell, None) in doubted for cell in rival.recipes):
+    for rival in rivals if math.isfinite(error) else ():
+        subject = (rival.disturbed or frozenset(rival.recipes), rival.entry)
+        has_no_effect = any((cell, None) in doubted and not cell.is_vector for cell in rival.recipes)
+        if subject in doubted or has_no_effect:
             continue
-        values = evaluator.compute(matches, rival.arrays(evaluator))
-        if all(is_as_good(match.error_of(values[value]), match.error) for value, match in matches.items()):
-            doubted.add((subject, rival.entry))
+        rivals_error = outputs.error_of(evaluator.compute(outputs.values, rival.arrays(evaluator)))
+        if rival.recipes and not rival.is_arithmetic and rivals_error <= LIMIT < error:
+            evaluator.recipes.update(rival.recipes)
+            error = rivals_error
+        elif is_as_good(rivals_error, error):
+            doubted.add(subject)
+            standing.append(rival)
+        if len(list(worded(standing, evaluator))) >= _MOST_DOUBTS:
+            break
+    return standing
+
+
+def without_effect(standing: Sequence[Rival]) -> list[Cell]:
+    """The vectors and single numbers that do not change the output, such as a scale just before a norm.
+
+    No input need ever show these, so they are no obstacle unless another tensor could take their place.
+    """
+    return [rival.disturbed for rival in standing if rival.disturbed and rival.disturbed.is_vector]
+
+
+def worded(standing: Sequence[Rival], evaluator: Evaluator) -> Iterator[Doubt]:
+    idle = without_effect(standing)
+    for rival in standing:
+        keeps_sources = all(recipe.source == evaluator.recipes[cell].source for cell, recipe in rival.recipes.items())
+        if not (keeps_sources and all(cell in idle for cell in rival.cells)):
             yield _worded(rival, evaluator)
 
 

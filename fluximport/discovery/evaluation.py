@@ -27,12 +27,15 @@ class Evaluator:
         self.recipes: dict[Cell, Recipe] = {}
         self.work = 0.0
         self._own = own
+        self._owned: dict[Slot, Array] = {}
         self._made: dict[Cell, tuple[Recipe, Array]] = {}
 
     def make(self, cell: Cell, recipe: Recipe, read: Read | None = None) -> Array:
         self.work += 3 + cell.size / _ELEMENTS_PER_UNIT
         if recipe.source is None:
-            return inside(as_working(self._own(cell.slot)), cell.box)
+            if cell.slot not in self._owned:
+                self._owned[cell.slot] = as_working(self._own(cell.slot))
+            return inside(self._owned[cell.slot], cell.box)
         return recipe.make(cell.shape, read or self.inventory.read)
 
     def array(self, cell: Cell) -> Array:

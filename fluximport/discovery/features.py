@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,42 @@ def feature_shape(graph: UnrolledGraph, cell: Cell) -> Shape:
         if fits and len(chain) <= _MOST_FACTORS:
             chain.add(stride)
     return tuple(outer // inner for outer, inner in itertools.pairwise(sorted(chain, reverse=True)))
+
+
+class RotaryPairs(NamedTuple):
+    """Part of each head, whose features the model takes in pairs."""
+
+    head: int
+    start: int
+    number: int
+    are_adjacent: bool
+    """Whether a pair is two neighbours, or else one feature from each half of the part."""
+
+    def order(self) -> tuple[int, ...]:
+        """For each feature of a head, its place in a source that pairs them in the other way."""
+        places = np.arange(self.head)
+        part = slice(self.start, self.start + 2 * self.number)
+        places[part] = places[part].reshape((2, -1) if self.are_adjacent else (-1, 2)).T.ravel()
+        return tuple(places.tolist())
+
+
+def rotary_pairs(graph: UnrolledGraph, cell: Cell) -> list[RotaryPairs]:
+    """The pairs that the model's slices show in only part of a head. Those of a whole head are a plain layout."""
+    runs = {tuple(run) for run in _runs(graph, cell)}
+    features = size_of(cell.product.outputs) if cell.product else cell.size
+    # One key for all heads may lie at the end of a longer vector, as in latent attention.
+    heads = [size for size in (cell.head, features) if size and features % size == 0]
+    found = []
+    for run in sorted(runs):
+        start, count = run[0], len(run)
+        stop = start + 2 * count
+        is_evens = run == tuple(range(start, stop, 2)) and tuple(range(start - 1, stop - 1, 2)) not in runs
+        has_second_half = tuple(range(start + count, stop)) in runs or (start, start + count) in runs
+        is_first_half = run == tuple(range(start, start + count)) and has_second_half
+        head = next((size for size in heads if stop <= size), 0)
+        if (is_evens or is_first_half) and start >= 0 and 2 * count < head:
+            found.append(RotaryPairs(head, start, count, are_adjacent=is_evens))
+    return found
 
 
 def _runs(graph: UnrolledGraph, cell: Cell) -> Iterator[list[int]]:

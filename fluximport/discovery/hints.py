@@ -34,6 +34,15 @@ def is_recurrent(source: Source) -> bool:
     return bool(_RECURRENT.search(next(source.pieces()).name))
 
 
+def is_usual_sum(source: Source) -> bool:
+    """Whether each sum in the source, if it has any, adds up the two biases of one recurrent layer."""
+    if isinstance(source, Piece):
+        return True
+    if source.how != "sum":
+        return all(map(is_usual_sum, source.members))
+    return len({_RECURRENT.sub(r"\2", piece.name) for piece in source.pieces()}) == 1
+
+
 def unlikeness(cell: Cell, source: Source | None, taken: Taken) -> tuple[int, ...]:
     """A key that puts the likelier of two sources first."""
     assert source is not None
@@ -54,9 +63,10 @@ def _misfit(cell: Cell, source: Source) -> int:
         fits = theirs == ours if ours else theirs != "v" and cell.head > 0
         return 0 if not theirs else -1 if fits else int(bool(ours or cell.head))
     word = next(source.pieces()).name.rpartition(".")[2]
+    roles = ("var",) if cell.is_variance else _WORDS.get(cell.node.kind, ())
     if any(role in word and role in leaf for role in ("mean", "var", "bias")):
         return 0
-    return 1 + (not any(role in word for role in _WORDS.get(cell.node.kind, ())))
+    return 1 if any(role in word for role in roles) else 2
 
 
 def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:

@@ -1,33 +1,19 @@
 """The activations that PyTorch recorded, and which of them a JAX value equals."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fluximport.dataflow.execution import as_working
-from fluximport.dataflow.views import Factor
+from fluximport.dataflow.views import Factors
 from fluximport.discovery.cells import Product
 from fluximport.discovery.rows import RowMatch, Rows, match_rows, may_match, row_error
-from fluximport.parity.recording import ROOT, Array, Call, Recording
+from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.tensors import is_floating
 
 _MOST_REORDERED = 4
-
-
-@dataclass(frozen=True, eq=False)
-class OutputMatch:
-    """An output of the JAX model that equals an output of a PyTorch module."""
-
-    call: Call
-    key: str
-    error_of: Callable[[Array], float]
-    error: float
-
-    @property
-    def name(self) -> str:
-        return self.call.name(self.key)
 
 
 def summary_of(array: Array) -> tuple[float, float, float]:
@@ -39,14 +25,12 @@ def summary_of(array: Array) -> tuple[float, float, float]:
 class Landmarks:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.dtypes: set[np.dtype[Any]] = set()
         self.inputs: dict[str, list[Array]] = {name: [] for name in (ROOT, *recording.modules)}
         widened: dict[int, Array] = {}
         takers: dict[int, set[str]] = {}
         for call in recording.calls:
             for array in call.inputs:
                 if is_floating(array.dtype) and array.size:
-                    self.dtypes.add(array.dtype)
                     if id(array) not in widened:
                         widened[id(array)] = as_working(array)
                     self.inputs.setdefault(call.module, []).append(widened[id(array)])
@@ -61,10 +45,11 @@ class Landmarks:
                 size: (np.array([summary_of(widened[key]) for key in keys]), [takers[key] for key in keys])
                 for size, keys in by_size.items()
             }
+        self._widths = {size for array in widened.values() for size in (*array.shape[1:2], *array.shape[-1:])}
         self._rows: dict[tuple[int, int], list[Rows]] = {}
 
     def takers_of(self, value: Any, tolerance: float) -> set[str]:
-        """The modules whose input seems to be this value, in some arrangement. It is a hint, and no proof."""
+        """The modules whose input seems to be this value, in some arrangement. It is only a hint."""
         if not isinstance(value, np.ndarray) or value.size not in self._summaries or value.dtype.kind != "f":
             return set()
         summaries, takers = self._summaries[value.size]
@@ -72,13 +57,27 @@ class Landmarks:
         return {name for at in np.flatnonzero(is_close.all(1)) for name in takers[at]}
 
     def match_operand(
-        self, operand: Array, product: Product, modules: Iterable[str], tolerance: float
+        self, operand: Array, product: Product, modules: Sequence[str], tolerance: float
     ) -> dict[str, RowMatch]:
         """Those of the modules whose input is the operand of this product, by values in position."""
-        ours = Rows(product.rows(operand))
+        rows = product.rows(operand)
+        found = self._match_rows(Rows(rows), product, modules, tolerance)
+        if found or product.groups > 1:
+            return found
+        for inputs, columns in self._without_padding(rows, product.inputs):
+            narrow = replace(product, inputs=inputs, parts=())
+            for module, match in self._match_rows(Rows(rows[:, columns]), narrow, modules, tolerance).items():
+                found.setdefault(module, replace(match, columns=columns))
+        return found
+
+    def _match_rows(
+        self, ours: Rows, product: Product, modules: Sequence[str], tolerance: float
+    ) -> dict[str, RowMatch]:
+        if not ours.is_usable:
+            return {}
         found: dict[str, RowMatch] = {}
         tried: dict[Rows, RowMatch | None] = {}
-        for module in modules if ours.is_usable else ():
+        for module in modules:
             for theirs in (r for array in self.inputs[module] for r in self.rows_of(array, ours.values.shape[1])):
                 if theirs not in tried and may_match(ours, theirs, tolerance):
                     reorder = product.groups == 1 and len(tried) < _MOST_REORDERED
@@ -90,6 +89,31 @@ class Landmarks:
         best = min((match.error for match in found.values()), default=0)
         return {module: match for module, match in found.items() if match.error <= 3 * best + 1e-5}
 
+    def _without_padding(self, rows: Array, inputs: Factors) -> Iterator[tuple[Factors, Array]]:
+        """Each way to drop the end of one input axis, where it is the same for every token, and leave a recorded width.
+
+        It gives the shortened factors, and the columns that are left.
+        """
+        if len(rows) < 2 or not np.array_equal(rows[0, -1], rows[-1, -1]):
+            return
+        columns = np.arange(rows.shape[1]).reshape([factor.size for factor in inputs])
+        varies = (rows != rows[0]).any(0)
+        for at, factor in enumerate(inputs):
+            others = rows.shape[1] // factor.size
+            for size in sorted(width // others for width in self._widths if width % others == 0):
+                kept = columns.take(range(size), at).ravel() if 0 < size < factor.size else None
+                if kept is not None and varies[kept].sum() == varies.sum():
+                    yield (*inputs[:at], factor._replace(size=size), *inputs[at + 1 :]), kept
+
+    def distance(self, operand: Array, product: Product, modules: Sequence[str]) -> float:
+        """The least error of an operand against the inputs of these modules, with tokens and features in place."""
+        in_leaf_order = product.rows(operand)
+        as_computed = operand.reshape(in_leaf_order.shape)
+        arrays = (array for name in modules for array in self.inputs[name])
+        theirs = [rows.values for array in arrays for rows in self.rows_of(array, in_leaf_order.shape[1])]
+        fitting = [rows for rows in theirs if rows.shape == in_leaf_order.shape]
+        return min((row_error(ours, rows) for ours in (in_leaf_order, as_computed) for rows in fitting), default=np.inf)
+
     def rows_of(self, array: Array, width: int) -> list[Rows]:
         """The array as rows of this width, with its features last or, as for a convolution, first."""
         if (key := (id(array), width)) not in self._rows:
@@ -98,54 +122,15 @@ class Landmarks:
             self._rows[key] = [rows for rows in options if rows.is_usable]
         return self._rows[key]
 
-    def match_output(self, value: Any, tolerance: float, only: str | None = None) -> OutputMatch | None:
-        """The outermost, and then the last, module that gave this value. `only` allows one output of the model."""
+    def recorded_output(self, value: Any, tolerance: float) -> Array | None:
+        """The output of some module that equals this value, as it is or with channels last, as rows of features."""
         if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or not value.size:
             return None
-        for call in self.recording.calls[::-1]:
-            for key, array in call.outputs.items():
-                if only is not None and (call.module, key) != (ROOT, only):
-                    continue
-                if is_floating(array.dtype) and array.size and (call.module == ROOT or array.size == value.size):
-                    ways = [(way(value), way) for way in _comparisons(value, as_working(array), tolerance)]
-                    if ways and (best := min(ways, key=lambda pair: pair[0]))[0] <= tolerance:
-                        return OutputMatch(call, key, best[1], best[0])
+        ours = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+        for call in reversed(self.recording.calls):
+            for array in call.outputs.values():
+                if array.size == value.size and is_floating(array.dtype):
+                    for view in (array, np.moveaxis(array, 1, -1)) if array.ndim > 2 else (array,):
+                        if row_error(ours, theirs := view.reshape(ours.shape)) <= tolerance:
+                            return theirs
         return None
-
-
-def _comparisons(ours: Array, theirs: Array, tolerance: float) -> Iterator[Callable[[Array], float]]:
-    """Ways to measure a value against a recorded output: in position, under the usual changes of layout."""
-    shape, theirs = ours.squeeze().shape or (1,), np.atleast_1d(theirs.squeeze())
-    views = [theirs, np.moveaxis(theirs, 0, -1)] if theirs.ndim > 1 else [theirs]
-    views += [np.moveaxis(theirs, 1, -1), theirs.swapaxes(0, 1)] if theirs.ndim > 2 else []
-    fitting = [view for view in views if view.shape == shape]
-    if not fitting and ours.size == theirs.size and len(shape) != theirs.ndim:
-        fitting = [view.reshape(shape) for view in views]
-    # A padded vocabulary makes one side's last axis longer.
-    if not fitting and shape[:-1] == theirs.shape[:-1] and 4 * min(shape[-1], theirs.shape[-1]) > shape[-1]:
-        fitting = [theirs]
-    for view in fitting:
-        yield _in_position(view, shape[-1])
-    if ours.size < theirs.size and shape[-1] == theirs.shape[-1] > 1:
-        # The JAX model may return only some tokens, such as the last.
-        rows = Rows(ours.reshape(-1, shape[-1])), Rows(theirs.reshape(-1, shape[-1]))
-        if rows[0].is_usable and rows[1].is_usable:
-            match = match_rows(*rows, (Factor(0, 1, shape[-1]),), tolerance, reorder=False)
-            if match is not None:
-                yield lambda array: match.error_of(array.reshape(-1, shape[-1]))
-
-
-def _in_position(theirs: Array, width: int) -> Callable[[Array], float]:
-    shared = min(width, theirs.shape[-1])
-    expected = theirs[..., :shared].reshape(-1, shared)
-    # Masked logits must be masked on both sides, and must not set the scale for the others.
-    is_masked = expected < -1e8
-    has_mask = bool(is_masked.any())
-
-    def error_of(array: Array) -> float:
-        array = array.reshape(-1, width)[:, :shared]
-        if has_mask:
-            return row_error(np.where(is_masked & (array < -1e8), 0, array), np.where(is_masked, 0, expected))
-        return row_error(array, expected)
-
-    return error_of

@@ -20,14 +20,13 @@ Departures = frozenset[Hashable]
 Variant = tuple[Departures, Layout]
 _PLAIN: Departures = frozenset()
 _MOST_SWAPS = 3
-# OPT and BART keep two unused rows before their first position.
-_MOST_SKIPPED_ROWS = 2
 
 
 def layouts(cell: Cell, shape: Shape, features: Shape, inputs: Factors | None, is_query: bool) -> list[Variant]:
     """`features` divides the cell's outputs. `inputs` is the order of its inputs, where the operand shows it."""
-    if math.prod(shape) != cell.size:
-        found = list(_resized(cell, shape, inputs))
+    is_padded = cell.product is not None and inputs is not None and size_of(inputs) < size_of(cell.product.inputs)
+    if math.prod(shape) != cell.size or is_padded:
+        found = list(_resized_matrix(cell, shape, inputs) if cell.product else _resized_table(cell, shape))
     elif cell.product:
         found = list(_of_product(cell.product, shape, features, inputs, cell.head))
         found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(cell, shape)))
@@ -50,7 +49,7 @@ def layouts(cell: Cell, shape: Shape, features: Shape, inputs: Factors | None, i
 def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale | None, int]]:
     yield _PLAIN, None, 0
     sizes = []
-    if cell.slot.dtype.kind in "iub":
+    if not cell.is_float:
         return
     if cell.product:
         sizes = [cell.head] if is_query else []
@@ -176,22 +175,35 @@ def _with_units_in_place(order: Sequence[Factor], factors: Factors, shape: Shape
     return tuple((units if size == 1 else rest).pop(0) for size in shape)
 
 
-def _resized(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
-    """A table or a matrix with more or fewer rows than the cell, as with a padded vocabulary."""
-    factors = tuple(factor for factor in cell.factors if factor.size > 1)
-    shape = tuple(size for size in shape if size > 1) if len(shape) > 2 else shape
-    if len(shape) != 2 or len(factors) != 2:
+def _resized_matrix(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
+    """A matrix with more or fewer outputs than the cell along one axis, or with only the `inputs` that it has."""
+    product = cell.product
+    assert product is not None
+    inputs = inputs or product.inputs
+    count, remainder = divmod(math.prod(shape), size_of(inputs + product.window))
+    if remainder or len(shape) < 2:
         return
-    fixed = cell.product.inputs if cell.product else factors[1:]
-    if len(fixed) != 1 or fixed[0] not in factors:
+    choices: dict[Factors, None] = {}
+    for at, factor in enumerate(product.outputs):
+        size, remainder = divmod(count * factor.size, size_of(product.outputs))
+        is_whole_axis = factor.size == cell.shape[factor.axis] > 1
+        # Padding rounds a size up, so a source of quite another size belongs elsewhere.
+        if not remainder and is_whole_axis and factor.size <= 4 * size <= 16 * factor.size:
+            choices[(*product.outputs[:at], factor._replace(size=size), *product.outputs[at + 1 :])] = None
+    for outputs in choices:
+        features = tuple(factor.size for factor in outputs)
+        yield from _of_product(replace(product, outputs=outputs), shape, features, inputs, 0)
+
+
+def _resized_table(cell: Cell, shape: Shape) -> Iterator[Variant]:
+    """A table with more or fewer rows than the cell, as with a padded vocabulary."""
+    factors = [factor for factor in cell.factors if factor.size > 1]
+    sizes = [size for size in shape if size > 1] if len(shape) > 2 else shape
+    if len(sizes) != 2 or len(factors) != 2 or sizes[1] != factors[1].size:
         return
-    other = factors[factors[0] == fixed[0]]
-    for in_out in (False, True) if cell.product else (False,):
-        rows, width = shape[::-1] if in_out else shape
-        if width == fixed[0].size and (cell.product is None or other.size <= 4 * rows <= 16 * other.size):
-            kept, resized = inputs or fixed, (other._replace(size=rows),)
-            units = tuple(factor for factor in cell.factors if factor.size == 1)
-            layout = Layout(units + (kept + resized if in_out else resized + kept), in_out=in_out)
-            yield frozenset({"in_out"} if in_out else ()), layout
-            if cell.product is None and 0 < rows - other.size <= _MOST_SKIPPED_ROWS:
-                yield frozenset({"skipped rows"}), replace(layout, skipped=rows - other.size)
+    units = tuple(factor for factor in cell.factors if factor.size == 1)
+    layout = Layout((*units, factors[0]._replace(size=sizes[0]), factors[1]))
+    yield _PLAIN, layout
+    # OPT and BART keep unused rows before their first position.
+    if sizes[0] > factors[0].size:
+        yield frozenset({"skipped rows"}), replace(layout, skipped=sizes[0] - factors[0].size)

@@ -1,49 +1,57 @@
-"""Pairing outputs of one size, such as a mean and a variance, whose heads no values can tell apart."""
+"""The last goal of the search: the model's outputs, paired with PyTorch's just as the checker will pair them."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
-import jax
+import numpy as np
 
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.discovery.cells import Cells
-from fluximport.discovery.doubts import Doubt
-from fluximport.parity.recording import ROOT, Recording
-from fluximport.targets.trees import key_of
-from fluximport.text import listing
+from fluximport.parity.containers import as_plain, entries_in, leaves_in
+from fluximport.parity.recording import Array, Run
+from fluximport.targets.leaves import is_scalar
+from fluximport.verification.limits import is_inexact, relative_error
+from fluximport.verification.outputs import Pair, Unpaired, pair_outputs
+from fluximport.verification.picked import Picker, picked_pairs
 
 
 class Outputs:
-    """`keys` pairs them by name, or else by position. `shapes` is the pytree that the JAX model returns."""
+    """`structure` is what the model returns, in plain containers, with the number of a result for each array.
 
-    def __init__(self, graph: UnrolledGraph, shapes: Any, recording: Recording) -> None:
-        theirs = next(call.outputs for call in recording.calls[::-1] if call.module == ROOT)
-        by_size: dict[int, list[tuple[int, Any]]] = {}
-        for value, (path, shape) in zip(graph.outputs, jax.tree.leaves_with_path(shapes), strict=True):
-            by_size.setdefault(shape.size, []).append((value, path))
-        self.keys: dict[int, str] = {}
-        self._unpaired: list[Mapping[int, str]] = []
-        for size, ours in by_size.items():
-            keys = [key for key, array in theirs.items() if array.size == size]
-            names = {value: ".".join(str(key_of(entry)) for entry in path) for value, path in ours}
-            if len(ours) < 2 or len(keys) < 2:
-                continue
-            if shared := {value: name for value, name in names.items() if name in keys}:
-                self.keys |= shared
-            elif len(ours) == len(keys) and not any(isinstance(path[-1], jax.tree_util.DictKey) for _, path in ours):
-                self.keys |= dict(zip(names, keys, strict=True))
-            else:
-                self._unpaired.append(names)
+    Attributes:
+        values: The graph's outputs that will be compared. With no pairing, that is all of them.
+    """
 
-    def doubts(self, cells: Cells) -> Iterator[Doubt]:
-        """Outputs that nothing pairs, and whose own layers have the same shapes."""
-        for names in self._unpaired:
-            heads: dict[tuple[object, ...], list[str]] = {}
-            for value, name in names.items():
-                own = cells.among(cells.masks[value] & ~cells.behind(other for other in names if other != value))
-                heads.setdefault(tuple(cell.shape for cell in own), []).append(name)
-            for alike in (alike for shapes, alike in heads.items() if shapes and len(alike) > 1):
-                yield Doubt(
-                    f"The outputs {listing(alike)} could stand for each other.",
-                    "Return them under PyTorch's names, or as a tuple in PyTorch's order.",
-                )
+    def __init__(self, graph: UnrolledGraph, structure: Any, run: Run, picker: Picker | None) -> None:
+        self._graph, self._structure, self._picker = graph, structure, picker
+        self.values = [graph.outputs[number] for _, number in leaves_in(structure)]
+        self._readings: list[Any] = []
+        """The outputs of PyTorch's that the shapes allow: the model's own, or else those of its backbones."""
+        if picker is not None or self._pairs({}, run.output):
+            self._readings = [run.output]
+        else:
+            self._readings = [output for output in run.backbones.values() if self._pairs({}, output)]
+
+    def error_of(self, arrays: Mapping[int, Array]) -> float:
+        """How far these values of the outputs are from PyTorch's. It is infinite if they do not pair."""
+        return min((_error(self._pairs(arrays, theirs)) for theirs in self._readings), default=math.inf)
+
+    def _pairs(self, arrays: Mapping[int, Array], theirs: Any) -> list[Pair]:
+        def array_of(_: str, number: int) -> Array:
+            value = self._graph.outputs[number]
+            return arrays[value] if value in arrays else np.zeros(self._graph.shapes[value], np.float32)
+
+        ours = as_plain(self._structure, array_of, is_scalar, entries_in)
+        try:
+            if self._picker is not None:
+                return picked_pairs(self._picker, ours, theirs)
+            return pair_outputs(ours, theirs, lambda _: True) if ours is not None else []
+        except Unpaired:
+            return []  # The checker will say why.
+
+
+def _error(pairs: list[Pair]) -> float:
+    # An integer says nothing of how close a choice is, so it counts only where there is nothing else.
+    smooth = [pair for pair in pairs if is_inexact(pair.output.array)]
+    errors = [min(relative_error(view.ours, view.theirs) for view in pair.views) for pair in smooth or pairs]
+    return max(errors, default=math.inf)

@@ -1,7 +1,7 @@
 """How a cell is made from the checkpoint's tensors."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.views import Factors, in_leaf_order
+from fluximport.discovery.functions import FUNCTIONS
 from fluximport.discovery.segments import Segment, indices_of
 from fluximport.parity.recording import Array
 
@@ -24,6 +25,14 @@ class Cut(NamedTuple):
     groups: int = 1
 
 
+class Reindex(NamedTuple):
+    """The same choice of entries from each head along an axis. An entry may be taken twice."""
+
+    axis: int
+    head: int
+    indices: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Piece:
     """A tensor of the checkpoint, or a part of one."""
@@ -33,13 +42,28 @@ class Piece:
     cuts: tuple[tuple[Cut, int], ...] = ()
     scale: "Scale | None" = None
     """Set only on the queries among the members of a concatenation."""
+    reindex: Reindex | None = None
+    functions: tuple[str, ...] = ()
+    """What PyTorch computes from the tensor, in order, where the model stores the result."""
 
     @cached_property
     def shape(self) -> Shape:
         shape = list(self.whole)
         for cut, index in self.cuts:
             shape[cut.axis] = cut.sizes[index]
+        if self.reindex:
+            shape[self.reindex.axis] = shape[self.reindex.axis] // self.reindex.head * len(self.reindex.indices)
         return tuple(shape)
+
+    @cached_property
+    def stored_size(self) -> int:
+        """How many of the tensor's elements it takes."""
+        return math.prod(replace(self, reindex=None).shape)
+
+    @property
+    def treatment(self) -> Hashable:
+        """All that is done to the tensor."""
+        return self.cuts, self.scale, self.reindex, self.functions
 
     def pieces(self) -> Iterator["Piece"]:
         yield self
@@ -60,6 +84,11 @@ class Piece:
             start = sum(sizes[:index]) // groups
             part = (*[slice(None)] * (axis + 1), slice(start, start + sizes[index] // groups))
             array = _regrouped(_regrouped(array, axis, 1, groups, -1)[part], axis, 2, -1)
+        for function in self.functions:
+            array = FUNCTIONS[function].forward.compute(array)
+        if self.reindex:
+            axis, head, indices = self.reindex
+            array = _regrouped(_regrouped(array, axis, 1, -1, head).take(indices, axis + 1), axis, 2, -1)
         return array * self.scale.size**self.scale.power if self.scale else array
 
 

@@ -1,41 +1,87 @@
-"""What a discovery found."""
+"""What a discovery found, and the file that it saves."""
 
+import hashlib
 import os
+import textwrap
 from collections.abc import Sequence
 
-from fluximport.discovery.writing.rule_file import HEADING, RuleFile
+from fluximport.discovery.writing.drafts import Draft
 from fluximport.rules import Rule
-from fluximport.storage.output import Kind, StorageOptions, resolve_output
+from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
 from fluximport.text import printable
 
-RULE_FILE = Kind("a file of discovered rules", lambda old: old.read_bytes(len(HEADING)) == HEADING.encode())
+_HEADING = '"""Rules found by fluximport from the values in a trace."""\n'
+_UNVERIFIED = "# These rules are not verified, and may be incomplete. The report that came with them says why.\n"
+_CHECKSUM = "# fluximport replaces this file only while the text above has this checksum: "
+_LONGEST_FILE = 64 << 20
+_WIDTH = 115
+
+
+def _checksum_line(text: bytes) -> bytes:
+    return f"{_CHECKSUM}{hashlib.sha256(text).hexdigest()[:32]}\n".encode()
+
+
+def _holds_rules(old: Output) -> bool:
+    text = old.read_bytes(_LONGEST_FILE)
+    return text.startswith(_HEADING.encode()) or _CHECKSUM.encode() in text or b"RULES" in text
+
+
+def _refuse_if_edited(old: Output) -> None:
+    # Git may have changed the line endings, which loses nothing.
+    *lines, last = old.read_bytes(_LONGEST_FILE).replace(b"\r\n", b"\n").splitlines(keepends=True)
+    if last != _checksum_line(b"".join(lines)):
+        raise old.error(
+            "its rules were written or edited by hand, or may have been. Choose another path, or remove it."
+        )
+
+
+RULE_FILE = Kind("a file of discovered rules", _holds_rules, check_loss=_refuse_if_edited)
 
 
 class Discovery:
-    """The outcome of `discover_rules`. Print it for the proof, or for what stands in the way of one.
+    """The outcome of `discover_rules`. Print it for the verdict, or for what stands in the way of one.
 
     Attributes:
-        ok: whether every leaf is filled, the outputs agree, and nothing rests on a guess.
+        ok: whether `verify_rules` accepts the rules, and the values leave no choice open.
         rules: a plain rule list, the same that `save` writes. Where `ok` is false, it is the best so far.
     """
 
-    def __init__(self, ok: bool, file: RuleFile, report: Sequence[str]) -> None:
+    def __init__(self, ok: bool, draft: Draft, report: Sequence[str]) -> None:
         self.ok = ok
-        self.rules: list[Rule] = file.rules()
-        self._text = file.text(ok)
-        self._report = [printable(line) for line in report]
+        self.rules: list[Rule] = draft.rules()
+        self._listing = _listing(draft)
+        self._report = [printable(line) for text in report for line in text.split("\n")]
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write a Python file that defines `RULES`. It replaces only a file that an earlier `save` wrote."""
+        """Write a Python file that defines `RULES`. It replaces only a file that `save` wrote and nobody edited."""
+        imports = "import numpy as np\n\n" if "(np.float32)" in self._listing else ""
+        imports += "import fluximport as fx\n"
+        text = f"{_HEADING}\n{imports}\n{'' if self.ok else _UNVERIFIED}{self._listing}\n\n".encode()
         with resolve_output(path, storage_options).write(RULE_FILE) as file:
-            file.write(self._text.encode())
+            file.write(text + _checksum_line(text))
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        rules = self._text[self._text.index("RULES = [") :].rstrip()
-        return "\n".join([*self._report, *(["", rules] if self.rules else [])])
+        return "\n".join([*self._report, "", self._listing] if self.rules else self._report)
 
     def __repr__(self) -> str:
-        return f"<Discovery of {len(self.rules)} rules, {'proven' if self.ok else 'not proven'}>"
+        return f"<Discovery of {len(self.rules)} rules, {'verified' if self.ok else 'not verified'}>"
+
+
+def _listing(draft: Draft) -> str:
+    rows = []
+    for rule in draft.given:
+        if not rule.call.holds_function:
+            rows.append(f"{rule.call.text(_WIDTH)},")
+        else:
+            # An undefined name stops the file from loading. Without the rule, an import might guess a layout.
+            rows += [f"# This rule of yours holds a function, so copy it here: {printable(repr(rule))}", "YOUR_RULE,"]
+    comment = ""
+    for line in draft.lines:
+        if line.comment not in ("", comment):
+            rows.append(f"# {line.comment}")
+        rows.append(f"{line.call.text(_WIDTH)},")
+        comment = line.comment
+    return "\n".join(["RULES = [", *(textwrap.indent(row, "    ") for row in rows), "]"])

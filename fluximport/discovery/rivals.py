@@ -1,6 +1,9 @@
-"""The other ways to fill the cells of a solution, which its values must rule out."""
+"""The other ways to fill the cells of a solution, which its values must rule out.
 
-import itertools
+A match shows that a choice is good, and not that it is the only one. If `w` is symmetric, `w.T` matches as well, and
+the rule for a trained `w` would be a guess. So each solution is run again with every such rival in its place.
+"""
+
 import zlib
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -9,11 +12,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fluximport.dataflow.primitives import Kind
-from fluximport.discovery.attempt import Progress, Solution
+from fluximport.discovery.attempt import Solution
+from fluximport.discovery.biases import bias_for
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.evaluation import Evaluator
-from fluximport.discovery.recipes import Combined, Read, Recipe, Source
-from fluximport.discovery.rows import row_error
+from fluximport.discovery.options import Option
+from fluximport.discovery.progress import Progress
+from fluximport.discovery.recipes import Combined, Read, Recipe, Source, names_in
 from fluximport.parity.recording import Array
 
 _NEARBY = 8
@@ -33,6 +38,10 @@ class Rival:
     is_arithmetic: bool = False
     """Whether it changes a scale or an offset outside attention."""
 
+    @property
+    def cells(self) -> list[Cell]:
+        return [self.disturbed] if self.disturbed else list(self.recipes)
+
     def arrays(self, evaluator: Evaluator, read: Read | None = None) -> dict[Cell, Array]:
         if self.disturbed is None:
             return {cell: evaluator.make(cell, recipe, read) for cell, recipe in self.recipes.items()}
@@ -49,49 +58,79 @@ def is_as_good(error: float, best: float) -> bool:
 
 
 def rivals_of(solution: Solution, progress: Progress) -> Iterator[Rival]:
-    recipes, tensors = progress.evaluator.recipes, progress.evaluator.inventory.tensors
-    steps = [(s, s.cell) for s in solution.steps if s.cell and recipes[s.cell].source and not recipes[s.cell].follows]
-    used = [piece for step in solution.steps if step.cell and (s := recipes[step.cell].source) for piece in s.pieces()]
-    followers = [step.cell for step in solution.steps if step.cell and recipes[step.cell].follows]
+    """Noise in each cell, each other layout and source for it, and each swap with a cell nearby."""
+    return _Rivals(solution, progress.evaluator).all()
 
-    def rival(changes: dict[Cell, Recipe], may_be_same: bool = False) -> Rival:
-        for cell in followers:
-            if cell.leader in changes and (bias := progress.options.bias_for(cell, changes[cell.leader])):
-                changes[cell] = bias
-        return Rival(changes, may_be_same=may_be_same)
 
-    def content(source: Source) -> list[object]:
-        return [(tensors[piece.name].original, piece.cuts, piece.scale) for piece in source.pieces()]
+class _Rivals:
+    def __init__(self, solution: Solution, evaluator: Evaluator) -> None:
+        self._inventory = evaluator.inventory
+        self._recipes = {cell: evaluator.recipes[cell] for cell in solution.cells}
+        self._sources = {cell: recipe.source for cell, recipe in self._recipes.items() if recipe.source}
+        self._used = [piece for source in self._sources.values() for piece in source.pieces()]
+        # A bias that follows its matrix is no choice of its own.
+        self._steps = {
+            step.cell: step
+            for step in solution.steps
+            if step.cell and step.cell in self._sources and not self._recipes[step.cell].follows
+        }
 
-    for step, cell in steps:
-        recipe = recipes[cell]
-        assert recipe.source is not None
-        if cell.slot.dtype.kind not in "iub":
-            yield from (Rival({}, cell, entry) for entry in _entries(cell, recipe))
-        for option in step.options:
-            if option.source == recipe.source and not (step.is_habit and cell.size > _SMALL):
-                ours = recipe.layout
-                for layout in (layout for _, layout in option.variants if layout != ours):
-                    is_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
-                    if not is_arithmetic or replace(layout, scale=ours.scale, offset=ours.offset) == ours:
-                        changed = rival({cell: replace(recipe, layout=layout)}, may_be_same=is_arithmetic)
-                        yield replace(changed, is_arithmetic=is_arithmetic and not cell.head)
-            elif option.source and option.source.shape == recipe.source.shape and option.cost < 2:
-                is_free = not any(a.name == b.name and a.overlaps(b) for a in option.source.pieces() for b in used)
-                is_rearranged = {p.name for p in option.source.pieces()} == {p.name for p in recipe.source.pieces()}
-                is_joined = isinstance(option.source, Combined) and is_rearranged
-                if (is_free or is_joined) and content(option.source) != content(recipe.source):
-                    yield rival({cell: replace(recipe, source=option.source)})
-    for (at, (_, a)), (later, (_, b)) in itertools.combinations(enumerate(steps), 2):
-        first, second = recipes[a].source, recipes[b].source
-        if (
-            first
-            and second
-            and later - at <= _NEARBY
-            and first.shape == second.shape
-            and content(first) != content(second)
-        ):
-            yield rival({a: replace(recipes[a], source=second), b: replace(recipes[b], source=first)}, may_be_same=True)
+    def all(self) -> Iterator[Rival]:
+        for cell, step in self._steps.items():
+            if cell.is_float:
+                yield from (Rival({}, cell, entry) for entry in _entries(cell, self._recipes[cell]))
+            for option in step.options:
+                if option.source != self._sources[cell]:
+                    yield from self._with_source(cell, option)
+                elif not (step.is_habit and cell.size > _SMALL):
+                    yield from self._with_layouts(cell, option)
+        cells = list(self._steps)
+        for at, cell in enumerate(cells):
+            for other in cells[at + 1 : at + 1 + _NEARBY]:
+                yield from self._swapped(cell, other)
+
+    def _with_layouts(self, cell: Cell, option: Option) -> Iterator[Rival]:
+        recipe = self._recipes[cell]
+        ours = recipe.layout
+        for _, layout in option.variants:
+            changes_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
+            changes_order = replace(layout, scale=ours.scale, offset=ours.offset) != ours
+            if changes_arithmetic != changes_order:
+                recipes = self._with_biases({cell: replace(recipe, layout=layout)})
+                is_arithmetic = changes_arithmetic and not cell.head
+                yield Rival(recipes, may_be_same=changes_arithmetic, is_arithmetic=is_arithmetic)
+
+    def _with_source(self, cell: Cell, option: Option) -> Iterator[Rival]:
+        ours, other = self._sources[cell], option.source
+        if other is None or option.cost > 1 or not self._could_trade(ours, other):
+            return
+        is_free = not any(a.name == b.name and a.overlaps(b) for a in other.pieces() for b in self._used)
+        is_rejoined = isinstance(other, Combined) and set(names_in(other)) == set(names_in(ours))
+        if is_free or is_rejoined:
+            yield Rival(self._with_biases({cell: replace(self._recipes[cell], source=other)}))
+
+    def _swapped(self, first: Cell, second: Cell) -> Iterator[Rival]:
+        if self._could_trade(self._sources[first], self._sources[second]):
+            changes = {
+                first: replace(self._recipes[first], source=self._sources[second]),
+                second: replace(self._recipes[second], source=self._sources[first]),
+            }
+            yield Rival(self._with_biases(changes), may_be_same=True)
+
+    def _could_trade(self, first: Source, second: Source) -> bool:
+        """Whether two sources have one shape, and are not just two names of one tied tensor."""
+
+        def content(source: Source) -> list[object]:
+            return [(self._inventory.tensors[piece.name].original, piece.treatment) for piece in source.pieces()]
+
+        return first.shape == second.shape and content(first) != content(second)
+
+    def _with_biases(self, changes: dict[Cell, Recipe]) -> dict[Cell, Recipe]:
+        biases = {}
+        for cell, recipe in self._recipes.items():
+            if recipe.follows and cell.leader in changes:
+                biases[cell] = bias_for(cell, changes[cell.leader], self._inventory) or recipe
+        return changes | biases
 
 
 def _entries(cell: Cell, recipe: Recipe) -> list[tuple[int, int] | None]:
@@ -113,21 +152,11 @@ def values_with(arrays: Mapping[Cell, Array], solution: Solution, progress: Prog
     values = ChainMap({}, progress.values)
     nodes = (node for node in solution.nodes if evaluator.cells.masks[node.results[0]] & changed)
     evaluator.run(nodes, values, arrays)
-    return {value: evaluator.get(value, values, arrays) for value in solution.checks}
+    return {value: evaluator.get(value, values, arrays) for value in solution.matched}
 
 
 def error_with(rival: Rival, solution: Solution, progress: Progress) -> float:
-    values = values_with(rival.arrays(progress.evaluator), solution, progress)
-    return max(check(values[value]) for value, check in solution.checks.items())
-
-
-def change_under_noise(size: float, solution: Solution, progress: Progress) -> float:
-    """How far the matched values move if each of the solution's weights is off by about this share."""
-    noise = 1 + size * np.random.default_rng(0).standard_normal(1009, np.float32)
-    arrays = {step.cell: progress.evaluator.array(step.cell) for step in solution.steps if step.cell}
-    noisy = {cell: array * np.resize(noise, array.shape) for cell, array in arrays.items() if array.dtype.kind == "f"}
-    pairs = zip(*(values_with(option, solution, progress).values() for option in ({}, noisy)), strict=True)
-    return max((row_error(b.reshape(1, -1), a.reshape(1, -1)) for a, b in pairs), default=0.0)
+    return solution.error_of(values_with(rival.arrays(progress.evaluator), solution, progress))
 
 
 def is_same_function(rival: Rival, solution: Solution, progress: Progress) -> bool:
@@ -142,4 +171,5 @@ def is_same_function(rival: Rival, solution: Solution, progress: Progress) -> bo
 
     ours = Rival({cell: evaluator.recipes[cell] for cell in rival.recipes})
     a, b = (values_with(option.arrays(evaluator, random), solution, progress) for option in (ours, rival))
-    return all(np.abs(a[value] - b[value]).max() <= 1e-5 * np.abs(a[value]).max() for value in a)
+    floats = [value for value in a if a[value].dtype.kind == "f" and a[value].size]
+    return all(np.abs(a[value] - b[value]).max() <= 1e-5 * np.abs(a[value]).max() for value in floats)

@@ -9,10 +9,11 @@ from functools import cached_property
 import numpy as np
 
 from fluximport.dataflow.views import Factors, flat, regroup, size_of
-from fluximport.discovery.segments import Segment, indices_of, nearest_segments
+from fluximport.discovery.segments import Segment, indices_of, place_columns, place_parts
 from fluximport.parity.recording import Array
 
 _MOST_ROWS = 192
+_ROWS_TO_PLACE_COLUMNS = 4
 
 
 class Rows:
@@ -40,9 +41,12 @@ class RowMatch:
     inputs: Factors
     error: float
     segments: tuple[Segment, ...] = ()
+    columns: Array | None = None
+    """The features that PyTorch has too, if JAX pads them. `inputs` then has PyTorch's sizes."""
 
     def error_of(self, array: Array) -> float:
-        return row_error(array[self.rows], self.expected)
+        array = array[self.rows]
+        return row_error(array if self.columns is None else array[:, self.columns], self.expected)
 
 
 def row_error(ours: Array, theirs: Array) -> float:
@@ -84,12 +88,21 @@ def match_rows(
             expected = expected.transpose(0, *(np.argsort(order) + 1)).reshape(len(b), -1)
             if (error := row_error(ours.values[a], expected)) <= tolerance:
                 return RowMatch(ours.kept[a], expected, factors, error)
-    if parts:
-        segments = nearest_segments(ours.values[a], theirs.values[b], parts)
-        expected = theirs.values[b][:, indices_of(segments)]
-        if (error := row_error(ours.values[a], expected)) <= tolerance:
-            return RowMatch(ours.kept[a], expected, inputs, error, segments)
+    if len(inputs) == 1:
+        for segments in _listed_orders(ours.values[a], theirs.values[b], parts):
+            expected = theirs.values[b][:, indices_of(segments)]
+            if (error := row_error(ours.values[a], expected)) <= tolerance:
+                return RowMatch(ours.kept[a], expected, inputs, error, segments)
     return None
+
+
+def _listed_orders(ours: Array, theirs: Array, parts: Sequence[int]) -> Iterator[tuple[Segment, ...]]:
+    """Whole parts come first, since they also place the features that this input leaves at zero."""
+    if parts:
+        yield place_parts(ours, theirs, parts)
+    # Among the features of a row or two, nearly any value has a close one by chance.
+    if len(ours) >= _ROWS_TO_PLACE_COLUMNS and (segments := place_columns(ours, theirs)):
+        yield segments
 
 
 def _pairs(ours: Array, theirs: Array, tolerance: float) -> tuple[Array, Array]:

@@ -85,6 +85,10 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
         is_ordered=_a(bool, data["is_ordered"]),
         samples={name: _decode_sample(entry) for name, entry in _a(dict, data.get("samples", {})).items()},
         constants=_all(float, data.get("constants", [])),
+        weight_functions={
+            name: [tuple(_all(str, chain)) for chain in _a(list, chains)]
+            for name, chains in _a(dict, data.get("weight_functions", {})).items()
+        },
         run=run,
     )
 

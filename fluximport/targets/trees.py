@@ -1,5 +1,6 @@
 """Walking a pytree by path, with Flax's boxes counted as part of the leaf."""
 
+import re
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -48,7 +49,15 @@ def is_random_key(leaf: Any) -> bool:
 def key_of(entry: Any) -> Any:
     if isinstance(entry, GetAttrKey):
         return entry.name
-    return entry.idx if isinstance(entry, SequenceKey) else entry.key
+    if isinstance(entry, SequenceKey):
+        return entry.idx
+    if hasattr(entry, "key"):
+        return entry.key
+    # JAX allows any hashable as a key. One that only wraps a name or a number stands for that.
+    fields = list(getattr(entry, "__dict__", {}).values())
+    if len(fields) == 1 and isinstance(fields[0], str | int):
+        return fields[0]
+    return re.sub(r"\W+", "_", str(entry)).strip("_")
 
 
 def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Entry]:

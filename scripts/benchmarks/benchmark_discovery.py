@@ -1,6 +1,6 @@
 """Measure the time and the peak memory of `fluximport discover` on real weights. Linux only.
 
-One process records each model with transformers. Another, without PyTorch, then finds and proves the rules for a JAX
+One process records each model with transformers. Another, without PyTorch, then finds and verifies the rules for a JAX
 model that shares no name with it. The figures are for that whole process, start-up included.
 """
 
@@ -89,7 +89,7 @@ def measure(name: str, folder: Path) -> None:
         _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     if status:
-        raise SystemExit(f"the rules for {MODELS[name]} were not proven")
+        raise SystemExit(f"the rules for {MODELS[name]} were not verified")
     with fx.open_checkpoint(weights) as checkpoint:
         size = 4 * sum(math.prod(tensor.shape) for tensor in checkpoint.values() if tensor.ndim < 3)
     peak = usage.ru_maxrss * 1024

@@ -96,10 +96,10 @@ def test_rules_from_a_toy_import_onto_a_mesh_and_export_from_it(tmp_path):
 
 
 @pytest.mark.parametrize("is_decoder", [False, True])
-def test_rules_that_hold_the_size_of_a_feature_map_warn_on_another(is_decoder):
+def test_rules_that_hold_the_size_of_a_feature_map_refuse_another(is_decoder):
     found = other.flattening(4, 6, is_decoder).discover()
     assert found.ok, found
     with warnings.catch_warnings(action="error", category=UserWarning):
         other.flattening(4, 10, is_decoder).check(found.rules)
-    with pytest.warns(UserWarning, match="channels last, and the model's feature map"), pytest.raises(AssertionError):
+    with pytest.raises(fx.RuleError, match="channels last, and the model's feature map"):
         other.flattening(8, 6, is_decoder).check(found.rules)

@@ -32,27 +32,27 @@ def dense_tanh_dense(_, x):
 
 def test_another_gelu_is_named_and_the_rules_still_serve_the_corrected_model():
     report, rules = report_of(language.bert(TOY, gelu=nn.gelu))
-    assert "cannot be matched is encoder.layer.0.output.dense" in report
+    assert "intermediate_act_fn (GELUActivation): its input agrees, and its output does not" in report
     assert "approximate=False" in report
     language.bert(TOY).check(rules)
 
 
 def test_another_epsilon_is_named():
     report, _ = report_of(language.gpt2(TOY, epsilon=1e-3))
-    assert "cannot be matched is transformer.h.0.ln_1" in report
+    assert "that differs is transformer.h.0.ln_1" in report
     assert "1e-05 in PyTorch and 0.001 in JAX" in report
 
 
 def test_another_rotary_base_is_named():
     report, rules = report_of(language.scanned_llama(TOY, base=100.0))
-    assert "cannot be matched is model.layers.0.self_attn.o_proj" in report
+    assert "that differs is model.layers.0.self_attn.o_proj" in report
     assert "rotary base" in report
     assert any("input_layernorm" in repr(rule) for rule in rules)
 
 
 def test_another_padding_is_named():
     report, _ = report_of(other.strided(padding="SAME"))
-    assert "cannot be matched is 0 (Conv2d)" in report
+    assert "that differs is 0 (Conv2d)" in report
     assert "padding=(1, 1)" in report
 
 
@@ -64,23 +64,27 @@ def test_an_unrelated_model_gets_no_rules():
     assert not rules
 
 
-def test_a_missing_last_layer_is_no_proof():
+def test_a_missing_last_layer_is_refused():
     report, _ = report_of(two_layers(dense_tanh_dense, tn.LayerNorm(4)))
-    assert "output is that of 2, and the PyTorch model goes on" in report
+    assert "that differs is 3 (LayerNorm)" in report
 
 
-def test_another_last_step_is_no_proof_but_leaves_all_the_rules():
+def test_another_last_step_is_refused_but_leaves_all_the_rules():
     report, rules = report_of(two_layers(lambda self, x: nn.log_softmax(dense_tanh_dense(self, x))))
-    assert "after their last layer" in report
+    assert "The last that agrees is 2" in report
     two_layers(dense_tanh_dense).check(rules)
 
 
-def test_a_leaf_that_never_runs_is_named():
+def test_a_leaf_that_never_runs_and_has_no_tensor_keeps_its_values_and_is_named():
     def model(self, x):
         self.param("spare", nn.initializers.zeros, (3,))
         return dense_tanh_dense(self, x)
 
-    assert "does not depend on params/spare" in report_of(two_layers(model))[0]
+    pair = two_layers(model)
+    found = pair.discover()
+    assert found.ok, found
+    assert "No tensor fits params/spare" in str(found)
+    pair.check(found.rules)
 
 
 def test_a_leaf_with_no_tensor_is_named():
@@ -105,7 +109,7 @@ def test_a_fresh_model_is_ambiguous():
 def test_a_zero_bias_that_jax_lacks_is_not_dropped_in_silence():
     pair = Pair(tn.Sequential(tn.Linear(4, 3)), (normal(5, 4),), nn.Dense(3, use_bias=False))
     pair.module[0].bias.data.zero_()
-    assert "no place for 0.bias" in report_of(pair)[0]
+    assert "PyTorch read 0.bias" in report_of(pair)[0]
 
 
 def test_a_symmetric_matrix_is_ambiguous():
@@ -131,7 +135,7 @@ def test_one_token_cannot_place_queries_and_keys():
 def test_heads_of_one_shape_under_other_names_are_ambiguous():
     module = Net(lambda m, x: {"mean": m.a(x), "spread": m.b(x)}, a=tn.Linear(4, 2), b=tn.Linear(4, 2))
     model = compact(lambda _, x: {"sigma": nn.Dense(2)(x), "mu": nn.Dense(2)(x)})
-    assert "outputs mu, sigma could stand for each other" in report_of(Pair(module, (normal(5, 4),), model))[0]
+    assert "could stand for any of <model>:mean, <model>:spread" in report_of(Pair(module, (normal(5, 4),), model))[0]
 
 
 @pytest.mark.parametrize(
@@ -155,5 +159,5 @@ def test_a_scale_that_would_soften_or_hide_another_epsilon_is_not_taken_for_a_ru
     model = compact(lambda _, ids: nn.Dense(3)(nn.LayerNorm(ours)(nn.Embed(50, 16)(ids))))
     module = tn.Sequential(tn.Embedding(50, 16), tn.LayerNorm(16, theirs), tn.Linear(16, 3))
     report, rules = report_of(Pair(module, (tokens(),), model))
-    assert f"The epsilon of 1 is {theirs:g} in PyTorch and {ours:g} in JAX" in report
+    assert f"The epsilon is {theirs:g} in PyTorch and {ours:g} in JAX" in report
     assert "scale" not in repr(rules)

@@ -22,7 +22,7 @@ from tests.support import normal
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-def proven(pair, source=None, trace=None, like=None, **options):
+def verified(pair, source=None, trace=None, like=None, **options):
     found = fx.discover_rules(
         source or pair.module.state_dict(), trace or pair.trace(), like=like or pair.like, **options
     )
@@ -34,7 +34,7 @@ def test_a_checkpoint_whose_names_say_nothing():
     pair = language.bert(TOY)
     tensors = list(pair.module.state_dict().values())
     source = {f"t{n}": tensors[at] for n, at in enumerate(np.random.default_rng(0).permutation(len(tensors)))}
-    pair.check(proven(pair, source), source)
+    pair.check(verified(pair, source), source)
 
 
 def test_a_saved_model_has_a_module_for_each_expert_where_the_recorded_one_has_one_tensor(tmp_path):
@@ -43,14 +43,13 @@ def test_a_saved_model_has_a_module_for_each_expert_where_the_recorded_one_has_o
     large.module.save_pretrained(tmp_path / "large")
     with fx.open_checkpoint(tmp_path / "toy") as checkpoint:
         assert "model.layers.0.mlp.experts.3.up_proj.weight" in checkpoint
-    large.check(proven(toy, tmp_path / "toy"), tmp_path / "large")
+    large.check(verified(toy, tmp_path / "toy"), tmp_path / "large")
 
 
-def test_an_older_trace_without_samples_and_a_file_without_the_prefix():
+def test_a_file_without_the_prefix():
     pair = language.gpt2(TOY)
-    trace, source = pair.trace(), pair.module.transformer.state_dict()
-    recording_of(trace).samples.clear()
-    pair.check(proven(pair, source, trace), source)
+    source = pair.module.transformer.state_dict()
+    pair.check(verified(pair, source), source)
 
 
 def test_reading_options_apply():
@@ -59,29 +58,28 @@ def test_reading_options_apply():
         "ema": {f"net.{name}": tensor for name, tensor in pair.module.state_dict().items()},
         "model": {"w": torch.ones(2)},
     }
-    pair.check(proven(pair, source, key="ema", select="net"))
+    pair.check(verified(pair, source, key="ema", select="net"))
 
 
-@pytest.mark.parametrize("is_recorded_in_bfloat16", [False, True])
-def test_a_bfloat16_checkpoint(is_recorded_in_bfloat16):
-    pair = language.gemma(TOY)
-    state = {name: tensor.bfloat16() for name, tensor in pair.module.state_dict().items()}
-    trace = fx.record_torch(pair.module.bfloat16(), *pair.inputs) if is_recorded_in_bfloat16 else None
-    language.gemma(TOY).check(proven(pair, state, trace))
+@pytest.mark.parametrize(("make", "stored"), [(language.gemma, torch.bfloat16), (language.gpt2, torch.float32)])
+def test_a_model_that_was_recorded_in_bfloat16(make, stored):
+    pair = make(TOY)
+    state = {name: tensor.to(stored).clone() for name, tensor in pair.module.state_dict().items()}
+    make(TOY).check(verified(pair, state, fx.record_torch(pair.module.bfloat16(), *pair.inputs)))
 
 
 def test_small_weights_as_transformers_initialises_them():
     pair = language.interleaved_qwen2(TOY)
     for weight in pair.module.parameters():
         weight.data *= 0.05 if weight.ndim == 2 else 1
-    assert repr(proven(pair)).count("two=2") == 3
+    assert repr(verified(pair)).count("two=2") == 3
 
 
-def test_large_weights_magnify_rounding_and_are_still_proven():
+def test_large_weights_magnify_rounding_and_are_still_verified():
     pair = language.scanned_llama(TOY._replace(layers=3))
     for weight in pair.module.parameters():
         weight.data *= 4
-    assert "(n h) i -> n i h" in repr(proven(pair))
+    assert "(n h) i -> n i h" in repr(verified(pair))
 
 
 def test_a_scalar_weight_in_attention():
@@ -92,14 +90,14 @@ def test_a_scalar_weight_in_attention():
         lambda self, x: nn.softmax(self.param("t", nn.initializers.ones, ()) * nn.Dense(4)(x) @ jnp.tanh(x).T)
     )
     pair = Pair(module, (normal(5, 4),), model)
-    pair.check(proven(pair))
+    pair.check(verified(pair))
 
 
-def test_a_backbone_is_proven_without_the_head_that_was_recorded():
+def test_a_backbone_is_verified_without_the_head_that_was_recorded():
     pair = language.bert(TOY)
     whole = hf.BertForSequenceClassification(pair.module.config).eval()
     whole.bert = pair.module
-    pair.check(proven(pair, whole.state_dict(), fx.record_torch(whole, *pair.inputs)), whole.state_dict())
+    pair.check(verified(pair, whole.state_dict(), fx.record_torch(whole, *pair.inputs)), whole.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -108,24 +106,23 @@ def test_a_backbone_is_proven_without_the_head_that_was_recorded():
 )
 def test_the_recorded_input_stands_in_for_an_example_that_only_gives_its_shape(example):
     pair = other.strided()
-    pair.check(proven(pair, like=fx.blueprint(pair.model, example)))
+    pair.check(verified(pair, like=fx.blueprint(pair.model, example)))
 
 
 def test_one_layer_and_one_key_head_still_give_general_rules():
-    language.gemma(LARGE).check(proven(language.gemma(TOY._replace(layers=1, kv_heads=1))))
+    language.gemma(LARGE).check(verified(language.gemma(TOY._replace(layers=1, kv_heads=1))))
 
 
 def test_as_many_heads_as_features_in_a_head():
-    language.scanned_llama(LARGE).check(proven(language.scanned_llama(TOY._replace(heads=8, kv_heads=8, width=64))))
+    language.scanned_llama(LARGE).check(verified(language.scanned_llama(TOY._replace(heads=8, kv_heads=8, width=64))))
 
 
-def test_a_released_trace_links_tensors_by_their_values():
+def test_a_trace_of_version_1_says_how_to_record_again():
     trace = fx.Trace.load(Path(__file__).parents[1] / "released" / "trace-with-samples.safetensors")
     assert recording_of(trace).samples["0.bias"].values == (7, -4)
     source = {"a": np.float32([7, -4]), "b": np.float32([[1, 2], [3, 5]])}
-    like = fx.blueprint(nn.Dense(2), np.zeros((1, 2), np.float32))
-    params = fx.import_torch_ckpt(source, proven(None, source, trace, like), like=like)["params"]
-    assert (params["kernel"].tolist(), params["bias"].tolist()) == ([[1, 3], [2, 5]], [7, -4])
+    with pytest.raises(fx.FluxImportError, match=r"version 1.*fx\.record_torch"):
+        fx.discover_rules(source, trace, like=fx.blueprint(nn.Dense(2), np.zeros((1, 2), np.float32)))
 
 
 @pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell", "OptimizedLSTMCell"])
@@ -138,4 +135,4 @@ def test_a_recurrent_cell_that_runs_once_on_a_given_state(kind):
     )
     model = compact(lambda _, x, h: getattr(nn, kind)(6)(state(h), x)[1])
     pair = Pair(module, (normal(5, 6), normal(5, 6, seed=1)), model)
-    pair.check(proven(pair))
+    pair.check(verified(pair))

@@ -48,7 +48,7 @@ def test_an_epsilon_below_the_limit_passes_and_is_noted():
     assert "1e-05 in PyTorch, and the JAX model has 1e-06" in str(found)
 
 
-def test_the_command_writes_the_rules_it_has_without_a_proof(tmp_path, monkeypatch):
+def test_the_command_writes_the_rules_it_has_though_they_are_not_verified(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pair = Pair(tn.Sequential(tn.Linear(4, 4)), (normal(5, 4),), nn.Sequential([nn.Dense(4), nn.log_softmax]))
     torch.save(pair.module.state_dict(), "m.pt")
@@ -62,9 +62,9 @@ def test_the_command_writes_the_rules_it_has_without_a_proof(tmp_path, monkeypat
     np.testing.assert_array_equal(params["layers_0"]["kernel"], pair.module[0].weight.detach().T)
 
 
-@pytest.mark.parametrize(("size", "is_proven"), [(1, True), (0.01, False)])
-def test_the_epsilon_of_a_norm_on_the_input_is_named(size, is_proven):
+@pytest.mark.parametrize(("size", "is_verified"), [(1, True), (0.01, False)])
+def test_the_epsilon_of_a_norm_on_the_input_is_named(size, is_verified):
     module = tn.Sequential(tn.LayerNorm(16), tn.Linear(16, 3))
     found = Pair(module, (size * normal(5, 16),), compact(lambda _, x: nn.Dense(3)(nn.LayerNorm(1e-6)(x)))).discover()
-    assert found.ok == is_proven, found
+    assert found.ok == is_verified, found
     assert re.search("1e-05 in PyTorch.* 1e-06", str(found)), found

@@ -32,7 +32,7 @@ def command(pair, tmp_path, monkeypatch):
     return ["discover", "m.pt", "--trace", "trace.safetensors", "--like", "model.py:like"]
 
 
-def test_the_saved_file_defines_the_rules_that_were_proven(pair, tmp_path):
+def test_the_saved_file_defines_the_rules_that_were_verified(pair, tmp_path):
     found = pair.discover()
     found.save(tmp_path / "rules.py")
     rules = runpy.run_path(tmp_path / "rules.py")["RULES"]
@@ -45,6 +45,26 @@ def test_saving_replaces_no_other_file(pair, tmp_path):
     with pytest.raises(fx.CheckpointError, match=r"model\.py"):
         pair.discover().save(path)
     assert path.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda text: text.replace("]", "    fx.skip('x'),\n]"), lambda text: text + "# mine\n", lambda _: "RULES = []\n"],
+)
+def test_a_file_that_was_edited_by_hand_is_never_replaced(pair, command, tmp_path, change):
+    found, path = pair.discover(), tmp_path / "rules.py"
+    found.save(path)
+    path.write_text(edited := change(path.read_text()))
+    with pytest.raises(fx.CheckpointError, match="by hand"):
+        found.save(path)
+    assert main([*command, "--out", "rules.py", "--force"]) == 1
+    assert path.read_text() == edited
+
+
+def test_the_command_keeps_the_rules_it_is_given(command, tmp_path):
+    (tmp_path / "mine.py").write_text("import fluximport as fx\nRULES = [fx.param('0.bias', to='bias')]\n")
+    assert main([*command, "--rules", "mine.py", "--out", "rules.py"]) == 0
+    assert repr(runpy.run_path("rules.py")["RULES"]) == "[param('0.bias', to='bias'), linear('0', to='')]"
 
 
 @pytest.mark.parametrize("name", ['"); raise SystemExit("', "a'\"\\\nraise SystemExit\n#\x1b[2J", "é😀\u2028", "a{i}*"])
@@ -63,14 +83,14 @@ def test_names_from_the_file_stay_text(pair, tmp_path, name):
 def test_the_command_works_without_pytorch(pair, command):
     code = "import sys; sys.modules['torch'] = None; from fluximport.cli.main import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", code, *command, "--out", "rules.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout[:7]) == (0, "Proven:"), done.stderr
+    assert (done.returncode, done.stdout[:9]) == (0, "Verified:"), done.stderr
     pair.check(runpy.run_path("rules.py")["RULES"])
 
 
-def test_the_command_fails_without_a_proof(command, tmp_path, capsys):
+def test_the_command_fails_where_nothing_is_verified(command, tmp_path, capsys):
     (tmp_path / "model.py").write_text(MODEL.format(40))
     assert main([*command, "--out", "rules.py"]) == 1
-    assert "Not proven" in capsys.readouterr().out
+    assert "Not verified" in capsys.readouterr().out
     assert not (tmp_path / "rules.py").exists()
 
 

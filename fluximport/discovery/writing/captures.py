@@ -1,4 +1,13 @@
-"""Merging the rules of numbered blocks into one rule with a pattern."""
+"""Merging the rules of numbered blocks into one rule with a pattern.
+
+Lines that differ only in their numbers form a table, with a column for each number. Each column of a target is then
+fitted as a multiple of a column of the pattern, plus a constant:
+
+    linear("h.0.fc", to="Dense_1")
+    linear("h.1.fc", to="Dense_3")    become    linear("h.{i}.fc", to="Dense_{2*i+1}")
+
+Where nothing fits, the table is divided, and each part is tried by itself.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,6 +92,8 @@ class Merger:
         loose = [place for place in sources if place not in (used if are_claims else blocks)]
         if not loose and len(formulas) == len(varying):
             yield lines, formulas
+        elif are_claims and len(sources) == len(blocks) == 1 and (cycle := _as_cycle(lines, blocks[0], columns)):
+            yield from cycle
         elif not sources:
             yield from (([line], {}) for line in lines)
         else:
@@ -127,6 +138,8 @@ class Merger:
                 if guess and at == 1 and pattern[at] == "0" and pattern[at + 1][:1] == "." and pattern[0][-1:] == ".":
                     whole = [p for p in same if others[0][p.at - 1][-1:] in ("", ".")]
                     fits = whole[:1] or [p for p in same if "." in others[0][p.at + 1]][-1:]
+                if not fits and self._is_whole_list(pattern, at):
+                    fits = _first_inner_number(same, others, formulas)
                 is_block = bool(fits)
             rest = pattern[:at], pattern[at + 1 :]
             is_last = not any(
@@ -134,6 +147,13 @@ class Merger:
             )
             if is_block and is_last and source not in formulas:
                 formulas.update(dict.fromkeys([source, *fits], Formula(source)))
+
+    def _is_whole_list(self, pattern: list[str], at: int) -> bool:
+        """Whether this number is the 0 of a list that holds a single block."""
+        is_inner_segment = pattern[at] == "0" and pattern[at - 1].endswith(".") and pattern[at + 1].startswith(".")
+        return is_inner_segment and all(
+            name[at] == "0" for name in self._names if name[:at] == pattern[:at] and name[at:]
+        )
 
     def _written(self, line: Line, formulas: dict[Place, Formula], are_claims: bool) -> Line:
         fields = dict(zip(sorted(place for place in formulas if not place.name), _FIELDS, strict=False))
@@ -164,6 +184,13 @@ class Merger:
         return False
 
 
+def _first_inner_number(places: list[Place], targets: list[list[str]], formulas: dict[Place, Formula]) -> list[Place]:
+    """The first of the places that numbers a module around others, and lies after all that are captured already."""
+    start = max((place.at for place in formulas if place.name), default=0)
+    inner = [place for place in places if place.at > start and "." in targets[place.name - 1][place.at + 1]]
+    return inner[:1]
+
+
 def _skeleton(parts: list[str], at: int) -> str:
     return "#".join(parts[:at:2])
 
@@ -173,6 +200,27 @@ def _numbers_blocks(parts: list[str], at: int, function: str) -> bool:
     before, after = "".join(parts[:at]), "".join(parts[at + 1 :])
     is_segment = before[-1:] in ("", ".") and after[:1] in ("", ".")
     return is_segment or after.count(".") > (function == "param")
+
+
+def _as_cycle(
+    lines: list[Line], block: Place, columns: dict[Place, list[int]]
+) -> list[tuple[list[Line], dict[Place, Formula]]]:
+    """Lines whose blocks take turns among several lists, as `h.{2*i+1}` goes to `full.{i}`. Empty if they do not."""
+    varying = [place for place, numbers in columns.items() if place.name and len(set(numbers)) > 1]
+    for counter in varying:
+        # The target's other numbers say which of the lists it is.
+        turns: dict[tuple[int, ...], list[int]] = {}
+        for row in range(len(lines)):
+            turns.setdefault(tuple(columns[place][row] for place in varying if place != counter), []).append(row)
+        solved = []
+        for rows in turns.values():
+            counts, blocks = ([columns[place][row] for row in rows] for place in (counter, block))
+            formula = _fit(block, counts, blocks) if len(set(counts)) > 1 else None
+            if formula and formula.times > 1 and formula.plus >= 0:
+                solved.append(([lines[row] for row in rows], {block: formula, counter: Formula(block)}))
+        if len(solved) == len(turns):
+            return solved
+    return []
 
 
 def _fit(source: Place, xs: list[int], ys: list[int]) -> Formula | None:

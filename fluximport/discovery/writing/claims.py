@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fluximport.dataflow.views import size_of
@@ -67,7 +67,7 @@ def whole_layers(entries: Sequence[Entry]) -> Iterator[tuple[Line, list[Entry]]]
 
 def _attention(to: str, entries: list[Entry]) -> Line | None:
     kernels = {entry.path[-2]: entry for entry in entries if entry.path[-1] == "kernel"}
-    if len(kernels) != 4 or not all(isinstance(e.source, Piece) and e.notation.only_rearranges for e in entries):
+    if len(kernels) != 4 or not all(map(_is_plain_projection, entries)):
         return None
     ordered = [kernels[projection] for projection in PROJECTIONS]
     in_out = ordered[0].notation.layout.in_out
@@ -88,6 +88,13 @@ def _attention(to: str, entries: list[Entry]) -> Line | None:
     if not set(biases) <= set(layers) or not all(within):
         return None
     return _line("attention", module, to, qkv=qkv, out=out, stored="in_out" if in_out else None)
+
+
+def _is_plain_projection(entry: Entry) -> bool:
+    source = entry.source
+    if not isinstance(source, Piece) or source.reindex or source.functions or (source.cuts and entry.hides_head_order):
+        return False
+    return entry.notation.only_rearranges
 
 
 def _recurrent(module: str, entries: list[Entry]) -> Line | None:
@@ -111,9 +118,7 @@ def _recurrent(module: str, entries: list[Entry]) -> Line | None:
     return None
 
 
-def claim_lines(
-    entries: Sequence[Entry], model: Model, spelled_out: Set[Entry], *, every_size: bool
-) -> Iterator[tuple[Line, list[Entry]]]:
+def claim_lines(entries: Sequence[Entry], model: Model, *, is_idiomatic: bool) -> Iterator[tuple[Line, list[Entry]]]:
     modules: dict[tuple[str, str], dict[str, Entry]] = {}
     for entry in entries:
         module, _, word = entry.name.rpartition(".")
@@ -121,9 +126,8 @@ def claim_lines(
     for (module, to), tensors in modules.items():
         members = list(tensors.values())
         comment = next(filter(None, (entry.notation.comment() for entry in members)), "")
-        steps = {word: entry.notation.steps(every_size) for word, entry in tensors.items()}
-        is_stock = spelled_out.isdisjoint(members)
-        if is_stock and (line := _equinox_rule(module, to, tensors, model) or _layer_rule(module, to, tensors)):
+        steps = {word: entry.notation.steps(every_size=not is_idiomatic) for word, entry in tensors.items()}
+        if is_idiomatic and (line := _equinox_rule(module, to, tensors, model) or _layer_rule(module, to, tensors)):
             yield line, members
         elif set(tensors) <= {"weight", "bias", *STATISTICS} and len(tensors) > 1:
             leaves = {word: (e.path[-1], steps[word]) if steps[word] else e.path[-1] for word, e in tensors.items()}

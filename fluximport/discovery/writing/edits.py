@@ -5,12 +5,18 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from fluximport.discovery.functions import FUNCTIONS, Formula, Function
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Cut, Piece, Source
+from fluximport.discovery.segments import segments_of
+from fluximport.discovery.writing.calls import step
 from fluximport.discovery.writing.entries import Entry
-from fluximport.discovery.writing.lines import Code, Line, Name, step
-from fluximport.discovery.writing.notation import size_comment
+from fluximport.discovery.writing.lines import Line, Name
+from fluximport.discovery.writing.notation import ONE_HEAD, listed_indices, scale_step, size_comment
 from fluximport.patterns import is_plain, join, prefixes
+from fluximport.rules.calls import Call, Expression
 
 _LABELS = {2: ["first", "second"], 3: ["q", "k", "v"]}
 _HINTED = {"gate_up": ["gate", "up"], "kv": ["k", "v"], "_ih": [*"rzn"], "_hh": [*"rzn"]}
@@ -93,11 +99,8 @@ class Editor:
                 )
                 assert isinstance(fusion, _Fusion)
                 fusion.entries[index], name = entry, parts[index]
-            if scale := source.scale:
-                module, _, word = name.rpartition(".")
-                steps = {word: [step("scale", Code(f"{scale.size} ** {scale.power}"))]}
-                comment = size_comment(f"the {scale.size} in the scale")
-                self._edits[f"edit {name}"] = Line("edit", (module,), (Name(0), steps), (), comment)
+            if source.reindex or source.scale or source.functions:
+                self._edits[f"edit {name}"] = _edit_line(name, source)
         else:
             members = [self._name(member, entry) for member in source.members]
             layer, kind = layer_and_kind(members[0])
@@ -132,7 +135,9 @@ class Editor:
         axis, sizes, groups = fusion.cut
         options: dict[str, Any] = {}
         comment = ""
-        if fusion.group_axis:
+        if _hides_head_order(fusion):
+            options["sizes"], comment = list(sizes), ONE_HEAD
+        elif fusion.group_axis:
             options["groups"] = fusion.group_axis
         elif groups > 1 and not self._every_size:
             # A split cannot check the ratio of unequal parts. With both given, any other model is an error.
@@ -154,6 +159,34 @@ class Editor:
         return Line(fusion.function, (*before, *after), arguments, tuple(options.items()), comment)
 
 
+def _edit_line(name: str, piece: Piece) -> Line:
+    """The rule that computes a function of one tensor, reindexes its heads, or scales it."""
+    steps, held = [_function_step(FUNCTIONS[function]) for function in piece.functions], []
+    if piece.reindex:
+        axis, head, indices = piece.reindex
+        before, after = ("i ", "") if axis else ("", " ...")
+        flat, by_head = f"{before}(n h){after}", f"{before}n h{after}"
+        steps.append(step("rearrange", f"{flat} -> {by_head}", h=head))
+        steps.append(step("take", listed_indices(segments_of(indices)), axis=axis + 1))
+        steps.append(step("rearrange", f"{by_head} -> {flat}"))
+        held.append(f"h={head} and the indices")
+    if piece.scale:
+        steps.append(scale_step(piece.scale))
+        held.append(f"the {piece.scale.size} in the scale")
+    module, _, tensor = name.rpartition(".")
+    return Line("edit", (module,), (Name(0), {tensor: steps}), (), size_comment(" and ".join(held)) if held else "")
+
+
+def _function_step(function: Function) -> Call:
+    """A function gets the file's dtype, which may have 16 bits."""
+
+    def in_float32(formula: Formula) -> Expression:
+        text = f"lambda w: {formula.text.format('w.astype(np.float32)')}"
+        return Expression(text, lambda w: formula.compute(w.astype(np.float32)))
+
+    return step("apply", in_float32(function.forward), inverse=in_float32(function.inverse))
+
+
 def _name_groups(fusion: _Fusion) -> str:
     """The name, in the layout of one of the results, of an axis of its leaf that has an entry for each group."""
     for index, entry in sorted(fusion.entries.items()):
@@ -166,21 +199,21 @@ def _name_groups(fusion: _Fusion) -> str:
     return ""
 
 
+def _hides_head_order(fusion: _Fusion) -> bool:
+    entries = fusion.entries.values()
+    return any(entry.hides_head_order and (fusion.function == "split" or entry.notation.is_flat) for entry in entries)
+
+
 def _stage(edit: _Fusion | Line) -> int:
     is_bias = isinstance(edit, _Fusion) and layer_and_kind(edit.before[0])[1] == ".bias"
     return 2 * ["split", "edit", "add", "concat"].index(edit.function) + is_bias
 
 
 def tie_lines(inventory: Inventory, used: Set[str]) -> Iterator[Line]:
-    wanted = {inventory.tensors[name].original for name in used}
-    for tensor in inventory.usable:
-        if tensor.original in wanted and tensor.name != tensor.original:
+    wanted = {tensor.original for name, tensor in inventory.tensors.items() if name in used}
+    for tensor in inventory.tensors.values():
+        if tensor.original in wanted and tensor.name != tensor.original and is_plain(tensor.name):
             yield Line("tie", (tensor.original, tensor.name), (Name(1), Name(0)))
-
-
-def unused_names(inventory: Inventory, used: Set[str]) -> list[str]:
-    wanted = {inventory.tensors[name].original for name in used}
-    return [name for name, tensor in inventory.tensors.items() if tensor.original not in wanted and not tensor.is_alias]
 
 
 def skip_lines(unused: Sequence[str], kept: Set[str]) -> list[Line]:

@@ -1,9 +1,11 @@
 """What each tensor fills, with a number in the path wherever several are stacked into one leaf."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from fluximport.dataflow.views import size_of
 from fluximport.discovery.cells import Cell
+from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.writing.lines import Line, Name
@@ -20,6 +22,8 @@ class Entry:
     follows: bool
     path: list[str]
     indices: list[tuple[int, int]] = field(default_factory=list)
+    hides_head_order: bool = False
+    """Set where the model has one key head, so that parts by head and parts one after another look the same."""
     name: str = ""
     """Its tensor's name once the file is edited."""
 
@@ -36,7 +40,7 @@ def path_of(cell: Cell) -> list[str]:
     return dotted(".".join(cell.slot.places[0])).split(".")
 
 
-def entries_for(recipes: Mapping[Cell, Recipe]) -> list[Entry]:
+def entries_for(recipes: Mapping[Cell, Recipe], inventory: Inventory) -> list[Entry]:
     entries = []
     for cell, recipe in recipes.items():
         if (source := recipe.source) is None:
@@ -49,8 +53,21 @@ def entries_for(recipes: Mapping[Cell, Recipe]) -> list[Entry]:
         for member, place in members:
             axes = tuple(axis for axis in range(len(cell.shape)) if axis not in dict(place))
             notation = Notation(cell, recipe.layout, member.shape, axes)
-            entries.append(Entry(member, notation, recipe.follows, path_of(cell), place))
+            hides_head_order = _has_one_key_head(cell.leader or cell) and not inventory.is_stock_attention(member)
+            # A leaf with an axis for its heads says where more of them would go. A flat one does not.
+            if hides_head_order and notation.is_flat and notation.reorders_outputs:
+                notation = replace(notation, is_pinned=True)
+            entries.append(Entry(member, notation, recipe.follows, path_of(cell), place, hides_head_order))
     return entries
+
+
+def _has_one_key_head(cell: Cell) -> bool:
+    """Whether the cell makes attention's queries, keys or values, and the keys are a single head."""
+    head = max((sibling.head for sibling in cell.siblings), default=0)
+    sizes = [size_of(other.product.outputs) for other in cell.siblings if other.product and other.is_attention]
+    if not (cell.product and cell.is_attention and head):
+        return False
+    return min(sizes) == head or sizes == [3 * head]
 
 
 def stack_lines(entries: list[Entry], paths: Iterable[str]) -> list[Line]:

@@ -8,8 +8,11 @@ from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Layout, Scale
-from fluximport.discovery.writing.lines import Code, step
+from fluximport.discovery.segments import Segment, indices_of
+from fluximport.discovery.writing.calls import step
+from fluximport.rules.calls import Call, Expression
 
+ONE_HEAD = "One key head does not show the order of several, so these sizes refuse any other model."
 _COUNTS = {2: "two", 3: "three"}
 _OUTPUT_NAMES = {1: "o", 2: "nh", 3: "gnh", 4: "egnh"}
 
@@ -24,6 +27,8 @@ class Notation:
     axes: tuple[int, ...]
     groups: Factor | None = None
     """The factor that counts the groups of a split, where no other layout may share its name."""
+    is_pinned: bool = False
+    """Whether its rule must hold every size, so that it refuses a model for which it may be wrong."""
 
     @property
     def before(self) -> list[Factors]:
@@ -68,6 +73,16 @@ class Notation:
     def keeps_order(self) -> bool:
         return _moves_nothing(flat(self.before))
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the leaf has all of its outputs along one axis."""
+        product = self.cell.product
+        return len(product.outputs if product else self.axes) == 1
+
+    @property
+    def reorders_outputs(self) -> bool:
+        return not _moves_nothing(self._roles()[0])
+
     def pattern(self) -> str:
         names = self.names()
 
@@ -93,17 +108,21 @@ class Notation:
 
     def sizes(self, everything: bool = False) -> dict[str, int]:
         names = self.names()
+        if self.is_pinned:
+            return {names[factor]: factor.size for factor in flat(self.before)}
         given = [factor for group in self.before for factor in group[1:]] if everything else self._given()
         return {names[factor]: factor.size for factor in given}
 
     def comment(self) -> str:
+        if self.is_pinned:
+            return ONE_HEAD
         names, scale = self.names(), self.layout.scale
         held = [f"{names[factor]}={factor.size}" for factor in self._given() if not self._is_count(factor)]
         held += [f"the {scale.size} in the scale"] if scale and self._axis_of(scale) is None else []
         held += ["the indices"] if self.layout.segments else []
         return size_comment(" and ".join(held)) if held else ""
 
-    def steps(self, every_size: bool = False) -> list[Code]:
+    def steps(self, every_size: bool = False) -> list[Call]:
         layout, permutation, steps = self.layout, self.permutation, []
         if permutation is None and self.keeps_order and sum(size > 1 for size in self.shape) < 2:
             steps.append(step("reshape", *(-1 if size > 1 else 1 for size in self.shape)))
@@ -112,19 +131,19 @@ class Notation:
         elif permutation != tuple(range(len(permutation))):
             steps.append(step("transpose", *(permutation if len(permutation) > 2 else ())))
         if layout.segments:
-            indices = ", ".join(segment.code() for segment in layout.segments)
-            steps.append(step("take", Code(f"[{indices}]"), axis=self.axes.index(layout.input_axis)))
+            steps.append(step("take", listed_indices(layout.segments), axis=self.axes.index(layout.input_axis)))
         if layout.flipped:
             steps.append(step("flip", *map(self.axes.index, layout.flipped)))
         if scale := layout.scale:
             axis = self._axis_of(scale)
-            base = f"{scale.size}" if axis is None else f"lambda shape: shape[{axis - len(self.axes)}]"
-            steps.append(step("scale", Code(f"{base} ** {scale.power}")))
+            steps.append(scale_step(scale, None if axis is None else axis - len(self.axes)))
         if layout.offset:
             steps.append(step("offset", layout.offset))
         for axis, (group, size) in enumerate(zip(self.after, self.shape, strict=True)):
             if size_of(group) != size and layout.skipped:
-                steps.append(step("take", Code(f"slice({layout.skipped}, None)"), axis=axis))
+                steps.append(
+                    step("take", Expression(f"slice({layout.skipped}, None)", slice(layout.skipped, None)), axis=axis)
+                )
             elif size_of(group) != size:
                 steps.append(
                     step(
@@ -176,6 +195,27 @@ class Notation:
                 known.add(factor)
                 given.append(factor)
         return given
+
+
+def scale_step(scale: Scale, axis: int | None = None) -> Call:
+    """A scale by a power of the length of this axis, or else of the size that was found."""
+    if axis is None:
+        return step("scale", Expression(f"{scale.size} ** {scale.power}", scale.size**scale.power))
+    text = f"lambda shape: shape[{axis}] ** {scale.power}"
+    return step("scale", Expression(text, lambda shape: shape[axis] ** scale.power))
+
+
+def listed_indices(segments: Sequence[Segment]) -> Expression:
+    items = []
+    for start, size, channels in segments:
+        if channels > 1:
+            pixels = size // channels
+            items.append(f"*({start} + {pixels} * c + s for s in range({pixels}) for c in range({channels}))")
+        elif size > 3:
+            items.append(f"*range({start}, {start + size})")
+        else:
+            items += map(str, range(start, start + size))
+    return Expression(f"[{', '.join(items)}]", indices_of(segments).tolist())
 
 
 def size_comment(what: str) -> str:

@@ -1,26 +1,30 @@
-"""The whole rule file."""
+"""From recipes to a list of rules.
 
-import textwrap
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+Take two blocks whose `qkv` is cut into the leaves `q`, `k` and `v` of one scanned layer. Then
+
+1. `entries.py` gives an entry for each tensor and leaf, and the rule `stack("layers.{n}", "layers")`,
+2. `edits.py` gives `split("h.0.qkv", ...)` and `split("h.1.qkv", ...)`,
+3. `claims.py` gives `linear("h.0.q", to="layers.0.q")` and five more, and
+4. `captures.py` merges the blocks, into `split("h.{i}.qkv", ...)` and `linear("h.{i}.q", to="layers.{i}.q")`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
 
 from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Recipe, names_in
 from fluximport.discovery.writing.captures import Merger
 from fluximport.discovery.writing.claims import claim_lines, whole_layers
-from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines, unused_names
-from fluximport.discovery.writing.entries import Entry, entries_for, path_of, stack_lines
-from fluximport.discovery.writing.lines import Line
+from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines
+from fluximport.discovery.writing.entries import Entry, entries_for, stack_lines
+from fluximport.discovery.writing.lines import Line, Name
+from fluximport.errors import Problem
 from fluximport.patterns import Pattern, join
-from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
-from fluximport.rules.model import Model
+from fluximport.rules.model import Model, Slot
 from fluximport.rules.moves import dotted
-
-HEADING = '"""Rules found by fluximport from the values in a trace."""\n'
-_UNPROVEN = "# These rules are not proven, and may be incomplete. The report that came with them says why.\n"
 
 
 class Style(Enum):
@@ -31,114 +35,114 @@ class Style(Enum):
     LITERAL = auto()
 
 
-class RuleFile(NamedTuple):
-    lines: list[Line]
-    skipped: list[str]
-    """The tensors that fill nothing."""
-    unfilled: list[Cell]
-    """The weights that keep their initial values."""
+@dataclass(frozen=True)
+class Contents:
+    """What the rules are to say."""
 
-    def text(self, is_proven: bool = True) -> str:
-        rows, said = [], ""
-        for line in self.lines:
-            rows += [f"    # {line.comment}\n"] if line.comment not in ("", said) else []
-            rows.append(textwrap.indent(f"{line.text(width=115)},\n", "    "))
-            said = line.comment
-        return f"{HEADING}\nimport fluximport as fx\n\n{'' if is_proven else _UNPROVEN}RULES = [\n{''.join(rows)}]\n"
-
-    def rules(self) -> list[Rule]:
-        """What the text defines. It holds names only as escaped literals, so running it runs nothing of the file's."""
-        defined: dict[str, Any] = {}
-        exec(compile(self.text(), "<discovered rules>", "exec"), defined)
-        return list(defined["RULES"])
+    recipes: Mapping[Cell, Recipe]
+    skipped: Sequence[str] = ()
+    """The tensors to leave out."""
+    fresh: Sequence[Slot] = ()
+    """The leaves that need a rule to keep their own values."""
+    questioned: Sequence[Problem] = ()
+    """The layouts that an import would ask about, and that the values have confirmed."""
 
 
-def write_rules(
-    recipes: Mapping[Cell, Recipe],
-    inventory: Inventory,
-    model: Model,
-    style: Style,
-    *,
-    is_complete: bool,
-    fresh: Container[str | None] = (),
-    spelled_out: Set[str] = frozenset(),
-) -> RuleFile:
-    """Only a complete search shows that the other tensors are to be skipped.
-
-    `fresh` has the paths of leaves that need a rule to keep their own values. The tensors and modules in `spelled_out`
-    get explicit steps.
-    """
-    paths = [dotted(".".join(slot.places[0])) for slot in model.slots if slot.places]
-    entries = entries_for(recipes)
+def write_lines(contents: Contents, inventory: Inventory, model: Model, style: Style) -> list[Line]:
+    paths = [_path_of(slot) for slot in model.slots if slot.places]
+    entries = entries_for(contents.recipes, inventory)
     stacks = stack_lines(entries, paths)
-    spelled = {
-        e for e in entries if any(n in spelled_out or n.rpartition(".")[0] in spelled_out for n in names_in(e.source))
-    }
-    whole = [pair for pair in whole_layers(entries) if style is Style.IDIOMATIC and spelled.isdisjoint(pair[1])]
-    covered = {entry for _, members in whole for entry in members}
-    rest = [entry for entry in entries if entry not in covered]
-    editor = Editor(rest, inventory.tensors.keys(), every_size=style is not Style.IDIOMATIC)
+
+    is_idiomatic = style is Style.IDIOMATIC
+    whole = list(whole_layers(entries)) if is_idiomatic else []
+    in_whole_layers = {entry for _, members in whole for entry in members}
+    rest = [entry for entry in entries if entry not in in_whole_layers]
+    editor = Editor(rest, inventory.tensors.keys(), every_size=not is_idiomatic)
+    claimed = [*whole, *claim_lines(rest, model, is_idiomatic=is_idiomatic)]
     position = {entry: at for at, entry in enumerate(entries)}
-    spelled.update(
-        e
-        for e in rest
-        if style is not Style.IDIOMATIC or not spelled_out.isdisjoint([e.name, e.name.rpartition(".")[0]])
-    )
-    found = [*whole, *claim_lines(rest, model, spelled, every_size=style is not Style.IDIOMATIC)]
-    claims = [line for line, _ in sorted(found, key=lambda pair: position[pair[1][0]])]
+    claims = [line for line, members in sorted(claimed, key=lambda pair: position[pair[1][0]])]
 
-    used = {name for recipe in recipes.values() for name in names_in(recipe.source)}
+    used = {name for recipe in contents.recipes.values() for name in names_in(recipe.source)}
+    # `fx.batch_norm` accounts for PyTorch's count of batches.
     counters = {join(line.names[0], COUNTER) for line in claims if line.function == "batch_norm"}
-    unused = [name for name in unused_names(inventory, used) if is_complete and name not in counters]
-    unfilled = [cell for cell, recipe in recipes.items() if recipe.source is None and cell.slot.path in fresh]
-    kept = inventory.tensors.keys() - set(unused)
-    merged = [Line("weight_norm", (module,)) for module in inventory.weight_norms]
-    edits = editor.lines(set(unused))
-    kept_own = [Line("fresh", (path,)) for path in dict.fromkeys(".".join(path_of(cell)) for cell in unfilled)]
-    skips, ties = skip_lines(unused, kept), list(tie_lines(inventory, used))
-    sized = [entry for line, members in found if line.comment for entry in members]
-    guards = _head_guards(sized + rest * any(line.comment for line in edits), recipes, model)
-    if style is Style.LITERAL:
-        return RuleFile([*guards, *merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
+    skipped = [name for name in contents.skipped if name not in counters]
+    kept = inventory.tensors.keys() - set(skipped) - _merged_from(skipped, inventory)
+    skips = skip_lines(skipped, kept)
+    merges = [Line("weight_norm", (module,)) for name, module in inventory.weight_norms.items() if name in used]
+    ties = list(tie_lines(inventory, used | inventory.given.claimed))
+    edits = editor.lines(set(skipped))
+    consents = _consents(contents.questioned)
+    fresh = [Line("fresh", (_path_of(slot),)) for slot in contents.fresh]
 
-    merger = Merger(paths)
-    claims = _each_reaching_its_own(merger.merge(claims, are_claims=True))
-    skips = [
-        line
-        for general, members in merger.merge(skips)
-        for line in (members if any(map(Pattern(general.names[0]).match_start, kept)) else [general])
-    ]
-    merged, ties, edits, stacks, kept_own = (
-        _general(merger.merge(lines)) for lines in (merged, ties, edits, stacks, kept_own)
-    )
-    return RuleFile([*guards, *merged, *skips, *ties, *edits, *claims, *stacks, *kept_own], unused, unfilled)
+    with_sizes = [entry for line, members in claimed if line.comment for entry in members]
+    if any(line.comment for line in edits):
+        with_sizes += rest
+    guards = _head_guards(with_sizes, contents.recipes, model)
+
+    if style is not Style.LITERAL:
+        merger = Merger(paths)
+        claims = _each_reaching_its_own(merger.merge(claims, are_claims=True))
+        skips = _reaching_nothing_kept(merger.merge(skips), kept)
+        merges, ties, edits, consents, stacks, fresh = (
+            _general(merger.merge(lines)) for lines in (merges, ties, edits, consents, stacks, fresh)
+        )
+    return [*guards, *merges, *skips, *ties, *edits, *consents, *claims, *stacks, *fresh]
 
 
-def _head_guards(sized: Iterable[Entry], cells: Iterable[Cell], model: Model) -> list[Line]:
-    """`sized` are the entries whose rules hold a number that no shape supplies."""
-    matrices = [entry.notation.cell.leader or entry.notation.cell for entry in sized]
+def _path_of(slot: Slot) -> str:
+    return dotted(".".join(slot.places[0]))
+
+
+def _merged_from(names: Iterable[str], inventory: Inventory) -> set[str]:
+    return {inventory.tensors[name].whole for name in names}
+
+
+def _consents(questioned: Iterable[Problem]) -> list[Line]:
+    """An edit with no steps says that a tensor's order is right as the other rules have it."""
+    tensors: dict[str, dict[str, list[object]]] = {}
+    for problem in questioned:
+        for module in problem.facts["modules"]:
+            tensors.setdefault(module, {}).update({tensor: [] for tensor in problem.facts["tensors"]})
+    return [Line("edit", (module,), (Name(0), steps)) for module, steps in tensors.items()]
+
+
+def _head_guards(with_sizes: Iterable[Entry], cells: Iterable[Cell], model: Model) -> list[Line]:
+    """`with_sizes` are the entries whose rules hold a number that no shape supplies."""
+    matrices = [entry.cell.leader or entry.cell for entry in with_sizes]
     if model.flow is None or not any(cell.is_attention for cell in matrices):
         return []
     sizes = {cell.head for cell in cells if cell.head in model.flow.head_sizes}
     return [Line("expect_head_size", (), (size,)) for size in sorted(sizes)]
 
 
-def _general(merged: Iterable[tuple[Line, list[Line]]]) -> list[Line]:
-    return list({line.text(): line for line, _ in merged}.values())
+Merged = Sequence[tuple[Line, list[Line]]]
+"""Lines with patterns, each with the lines that it stands for."""
 
 
-def _each_reaching_its_own(merged: Sequence[tuple[Line, list[Line]]]) -> list[Line]:
+def _general(merged: Merged) -> list[Line]:
+    return list({line.call.text(): line for line, _ in merged}.values())
+
+
+def _reaching_nothing_kept(skips: Merged, kept: Set[str]) -> list[Line]:
+    lines = []
+    for general, members in skips:
+        pattern = Pattern(general.names[0])
+        lines += members if any(pattern.match_start(name) for name in kept) else [general]
+    return lines
+
+
+def _each_reaching_its_own(claims: Merged) -> list[Line]:
     """The first claim on a tensor wins, so a module that an earlier pattern would catch gets its rule before all."""
-    first, lines = [], []
+    exceptions, lines = [], []
     patterns: list[tuple[Pattern, set[str]]] = []
-    for general, members in merged:
-        caught = [
-            line
-            for line in members
-            if any(line.names[0] not in own and pattern.match(line.names[0]) is not None for pattern, own in patterns)
-        ]
-        first += caught
+
+    def is_caught(name: str) -> bool:
+        return any(name not in own and pattern.match(name) is not None for pattern, own in patterns)
+
+    for general, members in claims:
+        caught = [line for line in members if is_caught(line.names[0])]
+        exceptions += caught
         if len(caught) < len(members):
             lines.append(general)
             patterns.append((Pattern(general.names[0]), {line.names[0] for line in members}))
-    return first + lines
+    return exceptions + lines

@@ -67,6 +67,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     recording = recording_of(trace)
     recording.samples = _samples(torch, state, same_as)
     recording.constants = list(watcher.constants.numbers)
+    recording.weight_functions = watcher.weight_functions.chains
     recording.run = run
     return trace
 

@@ -13,6 +13,7 @@ from fluximport.parity.record.recorder import Recorder, arrays_in, inputs_in
 from fluximport.parity.record.torch_facts import Constants, FeatureMaps
 from fluximport.parity.record.torch_operations import Operations
 from fluximport.parity.record.torch_reads import Reads
+from fluximport.parity.record.torch_weight_functions import WeightFunctions
 from fluximport.parity.recording import ROOT, Array, Module, Output, Run
 
 
@@ -33,7 +34,8 @@ class Watcher:
         self._reads = Reads(state)
         self._maps = FeatureMaps()
         self.constants = Constants(dict(model.named_buffers()), self._reads.is_weight, list(arguments.values()))
-        self.operations = Operations([self._reads, self._maps, self.constants])
+        self.weight_functions = WeightFunctions(state)
+        self.operations = Operations([self._reads, self._maps, self.constants, self.weight_functions])
         self._inputs = {key: copy for key, value in arguments.items() if (copy := self._copy(value)) is not None}
         self._blocks: dict[str, tuple[Any, int]] = {}
         """For each block that started from the model's input, its output, and the count of reads when it ended."""

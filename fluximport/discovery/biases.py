@@ -1,0 +1,54 @@
+"""The recipe for a bias, from that of its matrix: the same cuts, joins and order, along the outputs."""
+
+import math
+from dataclasses import replace
+
+from fluximport.dataflow.views import Factors, flat, in_leaf_order, regroup, size_of
+from fluximport.discovery.cells import Cell
+from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.recipes import Combined, Layout, Piece, Recipe, Source, mapped
+
+
+def bias_for(cell: Cell, matrix: Recipe, inventory: Inventory) -> Recipe | None:
+    """The recipe for `cell`, if `matrix` is that of its leader and PyTorch's layers have biases."""
+    assert cell.leader is not None and cell.leader.product is not None
+    if matrix.source is None:
+        return None
+    output_axis = int(matrix.layout.in_out)
+    source = mapped(matrix.source, lambda piece: _bias_piece(piece, output_axis, inventory))
+    if source is None:
+        return None
+    source = _along_first_axis(source)
+    axes = {factor.axis for factor in cell.leader.product.outputs}
+    outputs = tuple(factor for factor in matrix.layout.order if factor.axis in axes)
+    order = _order_in(cell, outputs)
+    if order is None or math.prod(source.shape) != size_of(outputs):
+        return None
+    return Recipe(source, Layout(order, scale=matrix.layout.scale), follows=True)
+
+
+def _bias_piece(weight: Piece, output_axis: int, inventory: Inventory) -> Piece | None:
+    tensor = inventory.bias_of(weight.name)
+    if tensor is None or tensor.data.ndim != 1 or any(cut.axis != output_axis for cut, _ in weight.cuts):
+        return None
+    if (weight.cuts or weight.reindex) and tensor.size != weight.whole[output_axis]:
+        return None
+    cuts = tuple((cut._replace(axis=0), index) for cut, index in weight.cuts)
+    reindex = weight.reindex._replace(axis=0) if weight.reindex else None
+    return Piece(tensor.name, tensor.data.shape, cuts, weight.scale, reindex)
+
+
+def _along_first_axis(source: Source) -> Source:
+    if isinstance(source, Combined):
+        return replace(source, axis=0, members=tuple(map(_along_first_axis, source.members)))
+    return source
+
+
+def _order_in(cell: Cell, outputs: Factors) -> Factors | None:
+    """The bias's own factors, in the order in which the source keeps the matrix's outputs."""
+    stored = in_leaf_order(outputs)
+    groups = regroup(cell.factors, [factor.size for factor in stored])
+    if groups is None and len(cell.factors) == len(stored):
+        # The leaf is padded, as its matrix is.
+        groups = [(own._replace(size=factor.size),) for own, factor in zip(cell.factors, stored, strict=True)]
+    return None if groups is None else flat(groups[stored.index(factor)] for factor in outputs)

@@ -1,0 +1,210 @@
+"""From a finished search to a `Discovery`: the rules, the checker's verdict on them, and the report."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fluximport.checkpoint import Checkpoint
+from fluximport.discovery import doubts
+from fluximport.discovery.cells import Cell
+from fluximport.discovery.doubts import Doubt
+from fluximport.discovery.gaps import Gap
+from fluximport.discovery.inventory import Tensor
+from fluximport.discovery.recipes import Layout, Recipe, names_in
+from fluximport.discovery.result import Discovery
+from fluximport.discovery.search import Search
+from fluximport.discovery.unreached import Placement, place_unreached
+from fluximport.discovery.writing.drafts import Draft, best_draft, plain_draft
+from fluximport.discovery.writing.rule_file import Contents
+from fluximport.rules.model import Slot
+from fluximport.targets import Target
+from fluximport.text import format_shape, listing
+from fluximport.verification import Verdict, check, require_verifiable
+from fluximport.verification.picked import Picker
+from fluximport.verification.verdict import folded
+
+_MOST_DOUBTS = 8
+_GIVE_A_RULE = "If the port is right, write the rules for those leaves, and pass them as rules= to find the rest."
+
+
+class Conclusion:
+    def __init__(self, search: Search, checkpoint: Checkpoint, target: Target, picker: Picker | None) -> None:
+        self._search, self._checkpoint, self._target, self._picker = search, checkpoint, target, picker
+        self._evaluator = search.progress.evaluator
+        self._inventory = self._evaluator.inventory
+        self._recording = search.progress.landmarks.recording
+
+    def discovery(self) -> Discovery:
+        return self._with_gaps() if self._search.gaps else self._judged()
+
+    def _judged(self) -> Discovery:
+        evaluator, outputs = self._evaluator, self._search.progress.outputs
+        standing = doubts.settle_at_outputs(self._search.unrefuted, evaluator, outputs)
+        placement = self._placement(evaluator.recipes)
+        contents = self._contents(evaluator.recipes, placement)
+        draft, verdict = self._verdict(contents)
+        if not verdict.ok and (stored := self._stored_constants(verdict.dropped)):
+            contents = self._contents(evaluator.recipes | stored, placement)
+            draft, verdict = self._verdict(contents)
+        if not verdict.ok:
+            draft = self._draft(replace(contents, skipped=self._safe_to_skip(contents.skipped, verdict)))
+
+        open_choices = list(doubts.equal_tensors(evaluator.recipes, self._inventory))
+        open_choices = open_choices or list(doubts.worded(standing, evaluator))
+        open_choices += doubts.undecided_leaves(placement.undecided)
+        open_choices += self._leaves_without_tensors(draft)
+        unconfirmed = [cell.name for cell in (*placement.recipes, *doubts.without_effect(standing))]
+        report = [*_report(verdict, open_choices), *self._notes(verdict, draft, unconfirmed, placement)]
+        return Discovery(verdict.ok and not open_choices, draft, report)
+
+    def _with_gaps(self) -> Discovery:
+        """Only confirmed recipes become rules. The likeliest ones for the gaps serve to find the first difference."""
+        recipes, cells, gaps = self._evaluator.recipes, self._evaluator.cells.all, self._search.gaps
+        report = [f"Not verified: {len(recipes)} of the model's {len(cells)} weights have a rule."]
+        report += _about_gaps(gaps)
+        if altered := self._inventory.links.altered:
+            report.append(
+                f"The checkpoint's {listing(altered, 3)} differ from the weights that the trace was recorded with. "
+                "Record the model that this checkpoint holds."
+            )
+        else:
+            report += self._with_guesses()
+            report.append(f"This alone does not show that the models differ. {_GIVE_A_RULE}")
+        return Discovery(False, plain_draft(Contents(recipes), self._target, self._evaluator), report)
+
+    def _with_guesses(self) -> list[str]:
+        """What the checker says once the gaps have their likeliest recipes."""
+        confirmed = self._evaluator.recipes
+        guessed = {cell: recipe for gap in self._search.gaps for cell, recipe in gap.guesses.items()} | confirmed
+        if len(guessed) == len(self._evaluator.cells.all):
+            _, verdict = self._verdict(self._contents(guessed, self._placement(guessed)))
+            if not verdict.compared and not verdict.import_error:
+                return list(verdict.problems)
+            if verdict.difference:
+                return ["With the closest layouts, the checker finds this:", *verdict.difference.sentences()]
+        if confirmed:
+            return []
+        return ["Check that the blueprint has the input that PyTorch was given, channels last for Flax."]
+
+    def _spare(self, recipes: Mapping[Cell, Recipe]) -> list[Tensor]:
+        """The file's tensors that no recipe and none of the user's rules takes."""
+        tensors = self._inventory.tensors
+        used = {name for recipe in recipes.values() for name in names_in(recipe.source)}
+        used |= self._inventory.given.claimed & tensors.keys()
+        used |= {part for name in used for part in tensors[name].parts}
+        originals = {tensors[name].original for name in used}
+        return [t for t in tensors.values() if t.original not in originals and not t.is_alias and not t.parts]
+
+    def _placement(self, recipes: Mapping[Cell, Recipe]) -> Placement:
+        filled = {cell.slot for cell in recipes} | self._inventory.given.slots
+        slots = [slot for slot in self._target.entries if slot.required and slot not in filled]
+        usable = set(self._inventory.usable)
+        return place_unreached(slots, [tensor for tensor in self._spare(recipes) if tensor in usable], recipes)
+
+    def _contents(self, recipes: Mapping[Cell, Recipe], placement: Placement) -> Contents:
+        recipes = {**recipes, **placement.recipes}
+        filled = {cell.slot for cell, recipe in recipes.items() if recipe.source} | self._inventory.given.slots
+        fresh = [slot for slot in self._target.entries if slot.required and slot not in filled]
+        return Contents(recipes, [tensor.name for tensor in self._spare(recipes)], fresh)
+
+    def _draft(self, contents: Contents) -> Draft:
+        draft = best_draft(contents, self._checkpoint, self._target, self._evaluator)
+        # If no style works, the checker says what is wrong with the first.
+        return draft or plain_draft(contents, self._target, self._evaluator)
+
+    def _verdict(self, contents: Contents) -> tuple[Draft, Verdict]:
+        draft = self._draft(contents)
+        self._evaluator.forget()
+        verdict = check(
+            self._checkpoint, draft.rules(), self._recording, self._target, own_rules=draft.given, outputs=self._picker
+        )
+        return draft, verdict
+
+    def _stored_constants(self, dropped: Sequence[str]) -> dict[Cell, Recipe]:
+        """Recipes for the tables that the model computes for itself, where PyTorch read the same from its file."""
+        tensors = [tensor for tensor in self._inventory.usable if tensor.name in dropped]
+        found = {}
+        for cell, recipe in self._evaluator.recipes.items():
+            if recipe.source is None and cell.slot not in self._inventory.given.slots:
+                for tensor in (tensor for tensor in tensors if tensor.size == cell.size):
+                    stored = Recipe(tensor.piece, Layout(cell.factors))
+                    if np.allclose(self._evaluator.make(cell, stored), self._evaluator.array(cell), atol=1e-6):
+                        found[cell] = stored
+        return found
+
+    def _safe_to_skip(self, names: Sequence[str], verdict: Verdict) -> list[str]:
+        """Those that PyTorch did not read on the way to the outputs. Only the user may skip the others."""
+        if verdict.compared:
+            return [name for name in names if name in verdict.unreached_tensors]
+        read, links = set(require_verifiable(self._recording).tensors), self._inventory.links
+        return [name for name in names if name in links.names and links.names[name] not in read]
+
+    def _leaves_without_tensors(self, draft: Draft) -> Iterator[Doubt]:
+        """A table that the model computes for itself is confirmed by the outputs. Zeros and ones are only neutral."""
+        cells = [cell for cell in self._evaluator.recipes if cell.slot in draft.fresh and cell.size > 1]
+        if neutral := [cell.name for cell in cells if np.ptp(self._evaluator.array(cell).astype(np.float64)) == 0]:
+            yield Doubt(
+                f"The checkpoint has no tensor for {folded(neutral)}, and the layers agree with their initial values.",
+                "Remove such leaves from the JAX model, or keep them with fx.fresh in rules=.",
+            )
+
+    def _notes(self, verdict: Verdict, draft: Draft, unconfirmed: list[str], placement: Placement) -> Iterator[str]:
+        if verdict.difference and not self._search.is_exact:
+            yield (
+                "The weights fit nearly but not exactly, so the models most likely differ there. "
+                "If that layer has a layout that was not found, pass its rule as rules=."
+            )
+        if unconfirmed:
+            yield f"Unconfirmed, since they do not change the output: {folded(unconfirmed)}. Check their rules."
+        if placement.without_tensor:
+            yield f"No tensor fits {_paths(placement.without_tensor)}, so the rules keep the initial values there."
+        if any(line.comment for line in draft.lines):
+            yield (
+                "Some rules hold a size of this model that no shape shows. Read the comments before you use them for "
+                "a model of another size."
+            )
+        if verdict.ok:
+            yield from self._about_epsilons()
+
+    def _about_epsilons(self) -> Iterator[str]:
+        ours = list(self._evaluator.graph.epsilons.values())
+        for name, module in self._recording.modules.items():
+            epsilon = module.epsilon
+            if ours and epsilon is not None and not any(math.isclose(epsilon, each, rel_tol=1e-2) for each in ours):
+                yield (
+                    f"The epsilon of {name} is {epsilon:g} in PyTorch, and the JAX model has {min(ours):g}. "
+                    "That is too small to show on this input, but make them equal."
+                )
+                return
+
+
+def _report(verdict: Verdict, open_choices: Sequence[Doubt]) -> list[str]:
+    if not open_choices:
+        return [str(verdict)]
+    choices = [f"- {doubt.text}" for doubt in open_choices[:_MOST_DOUBTS]]
+    advice = dict.fromkeys(doubt.advice for doubt in open_choices)
+    if verdict.ok:
+        return ["Not verified: the outputs agree, but the values in this trace leave a choice open.", *choices, *advice]
+    return [str(verdict), "The values in this trace also leave a choice open.", *choices, *advice]
+
+
+def _paths(slots: Sequence[Slot]) -> str:
+    return folded([slot.path for slot in slots])
+
+
+def _about_gaps(gaps: Sequence[Gap]) -> Iterator[str]:
+    """One line for each set of gaps that lie at the same place in their blocks."""
+    places: dict[object, list[Gap]] = {}
+    for gap in gaps:
+        places.setdefault(tuple(cell.place for cell in gap.cells), []).append(gap)
+    for first, *later in places.values():
+        leaves = folded(list(dict.fromkeys(cell.slot.path for gap in (first, *later) for cell in gap.cells)))
+        if first.unfilled and not first.guesses:
+            cell = first.unfilled
+            why = f"No tensor of the layers that PyTorch ran there fits {cell.name} {format_shape(cell.shape)}."
+        else:
+            value = f"the input of {first.goal.name}" if first.goal else "the model's output"
+            why = f"With none of the tensors and layouts that were tried does {value} equal what PyTorch recorded."
+        yield f"Found no layout for {leaves}. {why}"

@@ -1,0 +1,203 @@
+"""Right ports in unusual forms. Each is found, gives PyTorch's output on another input, and exports again."""
+
+import dataclasses
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch import nn as tn
+
+import fluximport as fx
+from tests.discovery.other_models import Net
+from tests.discovery.pair import Pair, shapes_of
+from tests.discovery.small_models import attention, mlp, residual_blocks
+from tests.support import normal
+
+
+def port(module, forward, x=None, **leaves):
+    return Pair(module, (normal(12, 6) if x is None else x,), shapes_of(**leaves), call=forward)
+
+
+def vector(*shape):
+    return tn.Parameter(torch.ones(shape))
+
+
+def unequal_parts():
+    sizes = [7, 5, 5, 3, 2, 1]
+
+    def mix(parts, functions):
+        return sum(functions.tanh(part * (n + 1)).sum(-1)[:, None] * parts[0] for n, part in enumerate(parts))
+
+    module = Net(
+        lambda m, x: m.b(mix(m.a(x).split(sizes, -1), torch)), a=tn.Linear(6, 23, False), b=tn.Linear(7, 3, False)
+    )
+    leaves = {name: (6, size) for name, size in zip("pqrstu", sizes, strict=True)}
+    return port(module, lambda w, x: mix([x @ w[name] for name in "pqrstu"], jnp) @ w["o"], o=(7, 3), **leaves)
+
+
+def many_joined_layers():
+    layers = {name: tn.Linear(6, 4, False) for name in "abcdefg"}
+    module = Net(lambda m, x: sum(getattr(m, name)(x).tanh() * (n + 1) for n, name in enumerate(layers)), **layers)
+    return port(module, lambda w, x: jnp.arange(1.0, 8) @ jnp.tanh(x @ w["all"]).reshape(-1, 7, 4), all=(6, 28))
+
+
+def two_biases():
+    module = Net(lambda m, x: (x @ m.w + m.early + m.late).tanh(), w=vector(6, 4), early=vector(4), late=vector(4))
+    return port(module, lambda w, x: jnp.tanh(x @ w["k"] + w["c"]), k=(6, 4), c=(4,))
+
+
+def shuffled_inputs():
+    order = np.array([3, 0, 5, 1, 4, 2])
+    return port(mlp(), lambda w, x: jnp.tanh(x[:, order] @ w["a"]) @ w["b"], a=(6, 10), b=(10, 3))
+
+
+def late_positions():
+    module = Net(
+        lambda m, x: m.fc(x + m.table(torch.arange(5, 17))), table=tn.Embedding(17, 6), fc=tn.Linear(6, 3, False)
+    )
+    return port(module, lambda w, x: (x + w["p"][jnp.arange(12)]) @ w["a"], p=(12, 6), a=(6, 3))
+
+
+def padded_width():
+    module = tn.Sequential(tn.Linear(6, 10), tn.Sigmoid(), tn.Linear(10, 3, False))
+    return port(module, lambda w, x: jax.nn.sigmoid(x @ w["a"] + w["c"]) @ w["b"], a=(6, 16), c=(16,), b=(16, 3))
+
+
+def stored_function():
+    module = Net(lambda m, x: m.fc(x) * -m.log_rate.float().exp(), fc=tn.Linear(6, 4, False), log_rate=vector(4))
+    return port(module, lambda w, x: x @ w["a"] * w["r"], a=(6, 4), r=(4,))
+
+
+def weight_norm_in_parts():
+    module = tn.Sequential(tn.utils.parametrizations.weight_norm(tn.Linear(6, 4, False)))
+    return port(module, lambda w, x: x @ (w["v"] * w["g"] / jnp.linalg.norm(w["v"], axis=0)), v=(6, 4), g=(4,))
+
+
+def scale_before_a_norm():
+    module = Net(lambda m, x: m.norm(m.fc(x) * m.s), fc=tn.Linear(6, 4, False), s=vector(1), norm=tn.RMSNorm(4, 0.0))
+
+    def forward(w, x):
+        y = x @ w["a"] * w["s"]
+        return y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True)) * w["g"]
+
+    pair = port(module, forward, a=(6, 4), s=(1,), g=(4,))
+    module.s.data.fill_(3)
+    return pair
+
+
+def on_a_mesh(a, b, body, x=P()):  # noqa: B008
+    mesh = Mesh(np.array(jax.devices()[:2]), ("d",))
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=(a, b, x), out_specs=x, check_vma=False)
+    return port(mlp(), lambda w, x: mapped(w["a"], w["b"], x), a=(6, 10), b=(10, 3))
+
+
+def tensor_parallel():
+    return on_a_mesh(P(None, "d"), P("d"), lambda a, b, x: jax.lax.psum(jnp.tanh(x @ a) @ b, "d"))
+
+
+def fully_sharded():
+    def body(*shards):
+        a, b = (jax.lax.all_gather(shard, "d", tiled=True) for shard in shards[:2])
+        return jnp.tanh(shards[2] @ a) @ b
+
+    return on_a_mesh(P("d"), P("d"), body, P("d"))
+
+
+def own_key_type():
+    @dataclasses.dataclass(frozen=True)
+    class Field:
+        label: str
+
+    @dataclasses.dataclass
+    class Weights:
+        up: object
+        down: object
+
+    jax.tree_util.register_pytree_with_keys(
+        Weights, lambda w: ([(Field("up"), w.up), (Field("down"), w.down)], None), lambda _, leaves: Weights(*leaves)
+    )
+    model = Weights(**shapes_of(up=(6, 10), down=(10, 3)))
+    return Pair(mlp(), (normal(12, 6),), model, call=lambda w, x: jnp.tanh(x @ w.up) @ w.down)
+
+
+PORTS = {
+    make.__name__: make
+    for make in (
+        *(unequal_parts, many_joined_layers, two_biases, shuffled_inputs, late_positions, padded_width),
+        *(stored_function, weight_norm_in_parts, scale_before_a_norm, tensor_parallel, fully_sharded, own_key_type),
+    )
+} | {
+    "pairs at the start of a head": lambda: attention(rotary=slice(0, 6)),
+    "pairs at the end of a head": lambda: attention(rotary=slice(6, 10), is_flat=True),
+    "repeated key heads": lambda: attention(key_heads=2),
+    "padded heads": lambda: attention(padding=2),
+}
+
+
+@pytest.mark.parametrize("name", PORTS)
+def test_a_right_port_is_found_and_exports_again(name, tmp_path):
+    pair = PORTS[name]()
+    found = pair.discover()
+    assert found.ok, str(found)
+    found.save(tmp_path / "rules.py")
+    rules = runpy.run_path(tmp_path / "rules.py")["RULES"]
+    pair.arguments = (normal(*pair.inputs[0].shape, seed=5),)
+    pair.inputs = (torch.as_tensor(pair.arguments[0]),)
+    params = pair.check(rules)
+
+    template = {name: torch.ones_like(tensor) for name, tensor in pair.module.state_dict().items()}
+    fx.export_torch_ckpt(params, tmp_path / "back.pt", rules, template=template, like=pair.like)
+    pair.module.load_state_dict(torch.load(tmp_path / "back.pt"))
+    pair.check(rules)
+    np.testing.assert_allclose(pair.call(params, *pair.arguments), pair.module(*pair.inputs).detach(), atol=1e-4)
+
+
+def test_a_mesh_with_explicit_axes():
+    mesh = Mesh(np.array(jax.devices()[:2]), ("d",), axis_types=(AxisType.Explicit,))
+
+    def leaf(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P(*spec)))
+
+    def forward(w, x):
+        return jnp.dot(jnp.pad(jnp.tanh(x @ w["a"]), 0), w["b"], out_sharding=P())
+
+    with jax.set_mesh(mesh):
+        found = port(mlp(), forward, a=leaf((6, 10), None, "d"), b=leaf((10, 3), "d", None)).discover()
+    assert found.ok, str(found)
+
+
+def test_a_scan_over_a_cycle_of_layers_carries_over_to_a_deeper_model():
+    def pair(cycles):
+        def turn(x, w):
+            for name in ("layers_0", "layers_1", "layers_2"):
+                x = x + jnp.tanh(x @ w[name]["a"]) @ w[name]["b"]
+            return x, None
+
+        leaves = {f"layers_{n}": shapes_of(a=(cycles, 6, 10), b=(cycles, 10, 6)) for n in range(3)}
+        return port(residual_blocks(3 * cycles), lambda w, x: jax.lax.scan(turn, x, w)[0], **leaves)
+
+    found = pair(2).discover()
+    assert found.ok, str(found)
+    pair(3).check(found.rules)
+
+
+def test_rules_from_a_toy_with_one_head_refuse_more_heads():
+    def pair(heads):
+        def theirs(m, x):
+            q, k, v = m.qkv(x).unflatten(-1, (heads, 3, 4)).permute(2, 1, 0, 3)
+            return tn.functional.scaled_dot_product_attention(q, k, v).transpose(0, 1)
+
+        def ours(w, x):
+            return jax.nn.dot_product_attention(*(jnp.einsum("td,dnh->tnh", x, w[name]) for name in "qkv"))
+
+        return port(Net(theirs, qkv=tn.Linear(6, 12 * heads, False)), ours, **dict.fromkeys("qkv", (6, heads, 4)))
+
+    found = pair(1).discover()
+    assert found.ok, str(found)
+    with pytest.raises(fx.RuleError, match="do not add up"):
+        pair(3).check(found.rules)
