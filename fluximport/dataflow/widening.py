@@ -52,9 +52,15 @@ class Widening:
     Attributes:
         program: What `widen` gives.
         still_rounded: A few words for each thing in it that still has the rounding of 16 bits.
+        computes_narrow: Whether one of those is an operation, and not only a constant.
+
+    With `nudges`, each constant that stays rounded is moved by as much as rounding can have moved it. The effect of
+    that on the results shows how much of an error such constants can explain.
     """
 
-    def __init__(self, program: ClosedJaxpr, constants: Iterable[float] = ()) -> None:
+    def __init__(self, program: ClosedJaxpr, constants: Iterable[float] = (), *, nudges: bool = False) -> None:
+        self._nudges = nudges
+        self.computes_narrow = False
         sizes = np.array([abs(constant) for constant in constants if constant], np.float64)
         # One side may divide where the other multiplies.
         with np.errstate(over="ignore"):
@@ -99,6 +105,7 @@ class Widening:
         for atom in equation.invars:
             if isinstance(atom, Var) and _is_narrow_atom(atom):
                 self.still_rounded[f"the operands of {equation.primitive.name}"] = None
+                self.computes_narrow = True
                 before.append(_cast(self._atom(atom), atom, equation))
                 atom = before[-1].outvars[0]
             operands.append(atom)
@@ -136,10 +143,12 @@ class Widening:
         rounded = np.asarray(value)
         wide = rounded.astype(_FLOAT32)
         if rounded.size != 1:
-            if _may_be_rounded(wide):
-                self.still_rounded[f"a constant of shape {list(rounded.shape)}"] = None
             # An array on devices keeps its sharding, which may be part of its type.
-            return value.astype(_FLOAT32) if isinstance(value, jax.Array) else wide
+            table = value.astype(_FLOAT32) if isinstance(value, jax.Array) else wide
+            if not _may_be_rounded(wide):
+                return table
+            self.still_rounded[f"a constant of shape {list(rounded.shape)}"] = None
+            return self._nudged(table, rounded)
         if not _may_be_rounded(wide):
             return wide
         number = wide.item()
@@ -147,9 +156,17 @@ class Widening:
             originals = self._candidates[self._candidates.astype(rounded.dtype).astype(_FLOAT32) == abs(number)]
         if originals.size and np.allclose(originals, originals[0], rtol=1e-6, atol=0):
             return np.full(rounded.shape, math.copysign(originals[0], number), _FLOAT32)
-        if _SMALLEST_THAT_MATTERS < abs(number) < _LARGEST_THAT_MATTERS:
-            self.still_rounded[f"the constant {number:.4g}"] = None
-        return wide
+        if not _SMALLEST_THAT_MATTERS < abs(number) < _LARGEST_THAT_MATTERS:
+            return wide
+        self.still_rounded[f"the constant {number:.4g}"] = None
+        return np.asarray(self._nudged(wide, rounded))
+
+    def _nudged(self, wide: Any, rounded: Any) -> Any:
+        if not self._nudges:
+            return wide
+        # Equal numbers were rounded alike, so they move alike: up or down by their last bit.
+        directions = np.where(rounded.view(np.uint16) & 1, 1, -1)
+        return wide * (1 + directions * float(jnp.finfo(rounded.dtype).eps) / 2).astype(_FLOAT32)
 
 
 def _is_narrow_atom(atom: Any) -> bool:

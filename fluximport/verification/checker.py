@@ -22,6 +22,7 @@ from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.loading.importer import match
+from fluximport.parity.containers import leaves_in
 from fluximport.parity.diagnose.first_difference import Difference, first_difference
 from fluximport.parity.recording import ROOT, Output, Recording, Run
 from fluximport.parity.trace import recording_of
@@ -174,8 +175,11 @@ class _Judge:
 
         rounded = [f"{what} in JAX" for what in port.widening.still_rounded]
         rounded += [f"{what} in PyTorch" for what in self.run.rounded]
-        limit = LIMIT_WITH_ROUNDED_CONSTANTS if rounded else LIMIT
+        limit = LIMIT
         compared = [_compare(pair, limit) for pair in paired.pairs]
+        if rounded and LIMIT < max(comparison.error for comparison in compared) <= LIMIT_WITH_ROUNDED_CONSTANTS:
+            limit = self._limit_with_rounded_constants(port, paired)
+            compared = [_compare(pair, limit) for pair in paired.pairs]
         problems = [str(comparison) for comparison in compared if not comparison.ok]
         if not any(view.theirs.any() for pair in paired.pairs for view in pair.views):
             problems.append("PyTorch's output is empty or all zeros, which shows nothing. Record a trained model.")
@@ -195,7 +199,7 @@ class _Judge:
             dropped=[*dropped, *absent],
             unreached_tensors=self.twins.unread(read, self.matching.tensors),
             unreached_leaves=[slot.path for slot in port.slots if slot not in live],
-            notes=list(self._notes(read, rounded, dropped)),
+            notes=[*self._notes(read, dropped), *_about_rounding(rounded, compared)],
         )
         return verdict, reads
 
@@ -212,7 +216,7 @@ class _Judge:
     def _pair(self, ours: Any) -> Paired:
         if self.picker is not None:
             return pick(self.picker, ours, self.run.output)
-        if ours is None:
+        if not any(leaves_in(ours)):
             raise Unpaired("the JAX model returns no array.")
         skipped = self._mask_of(self.skipped)
 
@@ -229,6 +233,17 @@ class _Judge:
                 raise
             backbone, pairs = found
         return Paired(pairs, [pair.place for pair in pairs], [pair.output for pair in pairs], backbone)
+
+    def _limit_with_rounded_constants(self, port: Port, paired: Paired) -> float:
+        if self.run.rounded or port.widening.computes_narrow:
+            return LIMIT_WITH_ROUNDED_CONSTANTS
+        # A fault in a constant makes it unknown to PyTorch, and that alone must not excuse the fault.
+        nudged = self._pair(port.nudged_output())
+        effects = [
+            relative_error(after.views[0].ours, before.views[0].ours)
+            for before, after in zip(paired.pairs, nudged.pairs, strict=True)
+        ]
+        return min(LIMIT + max(effects), LIMIT_WITH_ROUNDED_CONSTANTS)
 
     def _mask_of(self, names: set[str]) -> int:
         """The mask of the recorded tensors that are among these of the checkpoint."""
@@ -248,7 +263,7 @@ class _Judge:
                     f"if the JAX model rightly does without, say so with the rule fx.skip({string_literal(names[0])})."
                 )
 
-    def _notes(self, read: Sequence[str], rounded: Sequence[str], dropped: Sequence[str]) -> Iterator[str]:
+    def _notes(self, read: Sequence[str], dropped: Sequence[str]) -> Iterator[str]:
         if rows := {name: self.run.rows[name] for name in read if name in self.run.rows}:
             parts = [f"{total - count} of the {total} in {name}" for name, (count, total) in rows.items()]
             yield f"Rows that the run did not reach: {listing(parts, 4)}."
@@ -256,8 +271,11 @@ class _Judge:
             yield f"PyTorch read {folded(skipped)}, which your rules skip."
         if unused := [name for name in self.matching.unused if name not in dropped]:
             yield f"No leaf takes {folded(unused)}, so an import needs fx.skip for that, or unused='ignore'."
-        if rounded:
-            yield f"The limit is wider than {LIMIT:.0e}, since 16-bit rounding remains in {listing(rounded, 3)}."
+
+
+def _about_rounding(rounded: Sequence[str], compared: Sequence[Comparison]) -> Iterator[str]:
+    if rounded and any(comparison.error > LIMIT for comparison in compared):
+        yield f"The rounding of 16 bits remains in {listing(rounded, 3)}. Build that in float32 for a closer check."
 
 
 def _compare(pair: Pair, limit: float) -> Comparison:

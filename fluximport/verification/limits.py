@@ -11,7 +11,10 @@ LIMIT = 1e-4
 """The largest relative error of a right port. Rounding in float32 leaves about a tenth of it in a deep model."""
 
 LIMIT_WITH_ROUNDED_CONSTANTS = 3e-3
-"""The same where a model holds a constant that was rounded to 16 bits before it ran, which no widening can undo."""
+"""The same where a model holds a constant that was rounded to 16 bits before it ran, which no widening can undo.
+
+For the JAX model's constants, an error above `LIMIT` must also be no more than their rounding can cause.
+"""
 
 # A row or a column is judged alone if it has this many elements, against at least this share of the whole's size.
 _SHORTEST_LINE = 16

@@ -86,17 +86,24 @@ class Port:
             self.target.context = functools.partial(jax.set_mesh, mesh)
         # The model is traced with the dtypes that it was written for. Only then is its program widened.
         types = {slot: _type_of(array, slot) for slot, array in zip(self.slots, self.arrays, strict=True)}
-        program, structure = trace_model(self.target, leaves, types)
+        self._program, self._structure = trace_model(self.target, leaves, types)
+        self._constants = constants
+        self.widening, self.output = self._run(nudges=False)
+
+    def nudged_output(self) -> Any:
+        """The output, had each constant that stays rounded been rounded from as far away as can be."""
+        return self._run(nudges=True)[1]
+
+    def _run(self, nudges: bool) -> tuple[Widening, Any]:
         with self.target.context():
-            self.widening = Widening(program, constants)
-            results = evaluate(self.widening.program, self.arrays)
-        self._places = [place for place, _ in leaves_in(structure)]
-        self.output = as_plain(structure, lambda _, number: _on_host(results[number]), is_scalar, entries_in)
+            widening = Widening(self._program, self._constants, nudges=nudges)
+            results = evaluate(widening.program, self.arrays)
+        return widening, as_plain(self._structure, lambda _, number: _on_host(results[number]), is_scalar, entries_in)
 
     def slots_behind(self, places: Iterable[str]) -> set[Slot]:
         """The leaves that the outputs at these places depend on."""
         wanted = set(places)
-        is_used = inputs_behind(self.widening.program, [place in wanted for place in self._places])
+        is_used = inputs_behind(self.widening.program, [place in wanted for place, _ in leaves_in(self._structure)])
         return {slot for slot, used in zip(self.slots, is_used, strict=True) if used}
 
 

@@ -91,7 +91,7 @@ class Verdict:
 
     def _sentences(self) -> Iterator[str]:
         shapes = listing([format_shape(shape) for shape in self.inputs.values()]) or "no arrays"
-        setting = f"on one input ({shapes}), with both models in float32 and a limit of {self.limit:.0e}."
+        setting = f"on one input ({shapes}), with both models in float32 and a limit of {self.limit:.1e}."
         yield f"Verified: {setting}" if self.ok else f"Not verified: {setting if self.compared else ''}".strip()
         if self.backbone:
             yield f"The JAX model stands for {printable(self.backbone)}, without the head that PyTorch runs after it."

@@ -53,6 +53,17 @@ def test_a_16_bit_model_computes_in_float32_and_stays_as_it_is(name, dtype):
     assert {name: (tensor.dtype, tensor.data_ptr()) for name, tensor in model.state_dict().items()} == before
 
 
+@pytest.mark.parametrize(("base", "is_restored"), [(5e5, True), (12345.0, False)])
+def test_rotary_frequencies_that_a_cast_rounded_are_restored_or_reported(base, is_restored):
+    model = torch_module(lambda m, x: (x[:, None] * m.frequencies).cos())
+    frequencies, positions = 1 / base ** (torch.arange(0, 64, 2) / 64), torch.arange(100.0)
+    model.register_buffer("frequencies", frequencies, persistent=False)
+    run = run_of(model.bfloat16(), positions)
+    used = frequencies if is_restored else model.frequencies.float()
+    np.testing.assert_allclose(run.output.array, (positions[:, None] * used).cos(), atol=1e-6)
+    assert run.rounded == ([] if is_restored else ["frequencies"])
+
+
 def test_autocast_rounds_nothing():
     model = randomized(nn.Linear(8, 8))
     with torch.autocast("cpu", torch.bfloat16):

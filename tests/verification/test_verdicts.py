@@ -91,8 +91,15 @@ def test_a_rule_that_computes_is_not_rounded_to_the_leaf():
 def test_a_constant_that_stays_rounded_widens_the_limit_and_says_so():
     model = model_of(lambda m, x: m.a(x) * 0.1 * 3.0, a=nn.Linear(8, 8))
     verdict = verify(model, lambda w, x: fc(w["a"], x) * 0.3, dtype=jnp.bfloat16)
-    assert verdict and verdict.limit == 3e-3
+    assert verdict and 1e-4 < verdict.error < verdict.limit == 3e-3
     assert "the constant 0.3008 in JAX" in str(verdict)
+
+
+def test_a_rounded_constant_excuses_only_what_its_rounding_can_cause():
+    model = model_of(lambda m, x: x + m.a(x) * 0.1 * 0.1, a=nn.Linear(8, 8))
+    assert verify(model, lambda w, x: x + fc(w["a"], x) * 0.01, dtype=jnp.bfloat16)
+    wrong = verify(model, lambda w, x: x + fc(w["a"], x) * 0.0105, dtype=jnp.bfloat16)
+    assert not wrong and wrong.error < 3e-3
 
 
 @pytest.mark.parametrize("fault", [lambda y: y.at[1, 3].multiply(1.001), lambda y: y.at[0, 0, 0].set(jnp.nan)])
@@ -297,7 +304,7 @@ def test_the_report_says_what_the_run_did_not_reach():
     ids = torch.tensor([[1, 7, 1]])
     verdict = verify(model, lambda w, ids: w["table"]["weight"][ids], x=ids, jax_x=ids.numpy())
     assert str(verdict).splitlines()[:5] == [
-        "Verified: on one input ([1, 3]), with both models in float32 and a limit of 1e-04.",
+        "Verified: on one input ([1, 3]), with both models in float32 and a limit of 1.0e-04.",
         "The JAX model's output is PyTorch's <model> [1, 3, 4], with a relative error of 0.0e+00.",
         "Tensors that the run did not reach: spare.weight.",
         "Leaves that the run did not reach: spare/weight.",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fluximport.parity.diagnose.rotary import base_of_angles
+from fluximport.parity.diagnose.rotary import base_of_angles, base_of_frequencies
 from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, Operation, is_plain, tensors_in
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
@@ -49,6 +49,24 @@ class FeatureMaps:
                 return
 
 
+def unrounded_frequencies(buffer: Any) -> Any:
+    """The float32 rotary frequencies of which a 16-bit buffer is the exact rounding, or None if it is not that.
+
+    `model.to(torch.bfloat16)` rounds them along with the weights, though no checkpoint holds them and no port will.
+    """
+    if buffer.dtype not in NARROW_DTYPES or buffer.ndim != 1 or not is_plain(buffer) or buffer.is_meta:
+        return None
+    base = base_of_frequencies(buffer.detach().float().cpu().numpy())
+    if base is None or buffer.untyped_storage().nbytes() != buffer.numel() * buffer.element_size():
+        return None
+    exponents = torch.arange(len(buffer), device=buffer.device, dtype=torch.float32) / len(buffer)
+    for digits in (1, 2, 3):
+        frequencies = 1 / float(f"{base:.{digits}g}") ** exponents
+        if torch.equal(frequencies.to(buffer.dtype), buffer):
+            return frequencies
+    return None
+
+
 class Constants:
     """An observer of operations that notes the numbers which are no weights.
 
@@ -58,7 +76,8 @@ class Constants:
         rotary_bases: The base of each table of rotary angles.
     """
 
-    def __init__(self, buffers: Mapping[str, Any], is_weight: Callable[[Any], bool], inputs: list[Any]) -> None:
+    def __init__(self, buffers: Mapping[str, Any], is_weight: Callable[[Any], bool], exact: list[Any]) -> None:
+        """`exact` are the 16-bit tensors that are no rounded constants, such as the model's inputs."""
         self.numbers: dict[float, None] = {}
         self.rounded: dict[str, None] = {}
         self.rotary_bases: dict[float, None] = {}
@@ -67,7 +86,7 @@ class Constants:
         for name, buffer in buffers.items():
             self._names.set(buffer, name)
         self._examined = ByStorage()
-        for tensor in inputs:
+        for tensor in exact:
             self._examined.set(tensor, True)
 
     def __call__(self, operation: Operation) -> None:

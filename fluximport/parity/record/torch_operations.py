@@ -94,6 +94,10 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         finally:
             self._is_paused = was_paused
 
+    def compute_with(self, tensor: Any, values: Any) -> None:
+        """Use float32 `values` in place of a 16-bit vector that has its storage to itself."""
+        self._stand_ins.set(tensor, values)
+
     def widened(self, value: Any) -> Any:
         """An argument of an operation, with float32 for each 16-bit tensor and dtype."""
         if isinstance(value, torch.Tensor) and value.dtype in NARROW_DTYPES:
