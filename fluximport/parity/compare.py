@@ -8,7 +8,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.align.false_pairs import UNRELATED, is_mispaired
-from fluximport.parity.align.links import Side
+from fluximport.parity.align.links import Link, Side
 from fluximport.parity.align.module_names import link_modules
 from fluximport.parity.align.pairs import NEARBY, Pair, pair_up
 from fluximport.parity.closeness import check_tolerances
@@ -18,6 +18,7 @@ from fluximport.parity.diagnose.tolerances import Judge
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report
 from fluximport.parity.row import Row
+from fluximport.parity.skips import skipped_names
 from fluximport.parity.trace import recording_of
 from fluximport.patterns import prefixes
 from fluximport.rules.rule import Rule, checked_rules
@@ -56,7 +57,8 @@ def compare_traces(
     if (first.framework, second.framework) == ("flax", "torch"):
         first, second = second, first
     ours, theirs = Side(first), Side(second)
-    links, note = link_modules(ours, theirs, checked_rules(rules), dict(names or {}))
+    listed = checked_rules(rules)
+    links, note = link_modules(ours, theirs, listed, dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
     judge = Judge(rtol, atol)
     rows = [judge.row(pair) for pair in pairs]
@@ -64,8 +66,9 @@ def compare_traces(
         if not rows[at].ok and is_mispaired(pairs[at], pairs[at + 1 :], judge.passes):
             reasons[pairs[at].link.a] = "a twin that computes something else"
             del pairs[at], rows[at]
-    # Where one model has layers that the other lacks, such as a head, their outputs need not have one shape.
-    if any(side.is_layer(name) for side, left in _unpaired(ours, theirs, pairs) for name in left):
+    # Where the rules leave out or resize a layer, such as a head, the models' outputs need not have one shape.
+    has_lone_layers = any(side.is_layer(name) for side, left in _unpaired(ours, theirs, pairs) for name in left)
+    if has_lone_layers and _rules_change_a_layer(ours, pairs, links, listed):
         kept = [at for at, pair in enumerate(pairs) if pair.link.a != ROOT or pair.output]
         pairs, rows = [pairs[at] for at in kept], [rows[at] for at in kept]
     if not pairs:
@@ -81,9 +84,19 @@ def compare_traces(
     if tolerance_note and not report.ok:
         report, tolerance_note = replace(report, hint=tolerance_note), None
     notes = [note, tolerance_note, *_notes(pairs, report, first, second)]
+    if has_lone_layers and any(pair.link.a == ROOT and pair.output is None for pair in pairs):
+        notes.append("If the port is meant to lack a layer, such as a head, pass rules that say so with fx.skip.")
     if len(lone) > len(paired):
         notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
+
+
+def _rules_change_a_layer(a: Side, pairs: Sequence[Pair], links: Sequence[Link], rules: Sequence[Rule]) -> bool:
+    """Whether the rules skip, or resize with steps of their own, a PyTorch layer that was not compared."""
+    paired = {pair.link.a for pair in pairs}
+    lone = [name for name in a.names if name not in paired and a.is_layer(name)]
+    is_resized = any(link.has_steps and link.a in lone for link in links)
+    return is_resized or bool(skipped_names([f"{name}.weight" for name in lone], rules))
 
 
 def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Context) -> Report:

@@ -14,11 +14,11 @@ import numpy as np
 
 from fluximport.checkpoint import Checkpoint
 from fluximport.parity.recording import Array, Sample, sampled
-from fluximport.rules.engine.edit import edit
-from fluximport.rules.engine.matching import Matching, Request
+from fluximport.parity.skips import skipped_names
+from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.rule import Rule
-from fluximport.tensors import LazyTensor, constant, is_floating
+from fluximport.tensors import LazyTensor, is_floating
 
 # Either may be a 16-bit copy of the other.
 _ROUNDING = 1e-2
@@ -50,7 +50,9 @@ class Twins:
     def lost(self, read: Sequence[str], accounted: set[str], own_rules: Sequence[Rule]) -> tuple[list[str], list[str]]:
         """Of the tensors that were `read`, the checkpoint's that are not `accounted` for, and those that it lacks."""
         dropped = [names[0] for names in map(self.of, read) if names and accounted.isdisjoint(names)]
-        absent = _not_skipped([name for name in read if not self.of(name)], own_rules)
+        absent = [name for name in read if not self.of(name)]
+        skipped = skipped_names(absent, own_rules)
+        absent = [name for name in absent if name not in skipped]
         if not absent:
             return dropped, []
         # The file may store these in another form, as with experts that the model fuses. Then nothing says which
@@ -121,13 +123,6 @@ def _shared_ending(first: str, second: str) -> int:
     """How many characters two names have in common at their ends."""
     pairs = zip(reversed(first), reversed(second), strict=False)
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-def _not_skipped(names: Sequence[str], rules: Sequence[Rule]) -> list[str]:
-    """Those of some names that the checkpoint lacks which the rules would not skip."""
-    state = edit(Request({name: constant(0, (1,), np.dtype(np.float32)) for name in names}, rules)).state
-    left = {source for value in state.entries.values() for source in value.sources()}
-    return [name for name in names if name in left]
 
 
 def skipped_by(matching: Matching) -> set[str]:

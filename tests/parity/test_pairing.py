@@ -179,6 +179,16 @@ def test_steps_that_change_the_features_leave_the_layer_unmatched():
     assert (report.ok, report.compared) == (True, ["fc"])
 
 
+def test_a_head_may_be_missing_only_if_the_rules_skip_it():
+    original = torch_module(lambda m, x: m.head(m.fc(x)), fc=linear(), head=torch.nn.Linear(8, 3)).eval()
+    like = nnx_module(lambda m, x: m.fc(x), fc=dense())
+    model = fx.import_torch_ckpt(original.state_dict(), [fx.skip("head")], like=like)
+    traces = fx.record_torch(original, torch.tensor(SEQUENCES)), fx.record_flax(model, SEQUENCES)
+    assert fx.compare_traces(*traces, [fx.skip("head")]).ok
+    report = fx.compare_traces(*traces)
+    assert report.first == "<model>" and "fx.skip" in str(report)
+
+
 def test_a_fresh_head_is_unmatched():
     original = torch_module(lambda m, x: m.head(m.fc(x)), fc=linear(), head=linear())
     model = nnx_module(lambda m, x: m.head(m.fc(x)), fc=dense(), head=dense())
