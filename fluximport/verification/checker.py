@@ -252,9 +252,9 @@ class _Judge:
     def _about_lost_tensors(self, dropped: Sequence[str], absent: Sequence[str]) -> Iterator[str]:
         imported = {name for leaf in self.matching.leaves for name in leaf.value.sources()}
         reasons = {
-            "no leaf takes it": [name for name in dropped if name not in imported],
-            "the JAX model's output does not depend on its leaf": [name for name in dropped if name in imported],
-            "the checkpoint does not have it": absent,
+            "no leaf takes that": [name for name in dropped if name not in imported],
+            "the JAX output does not depend on where that goes": [name for name in dropped if name in imported],
+            "the checkpoint lacks that": absent,
         }
         for reason, names in reasons.items():
             if names:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from fluximport.checkpoint import Checkpoint
+from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.dataflow.evaluation import evaluate, inputs_behind
 from fluximport.dataflow.widening import Widening, is_narrow
 from fluximport.errors import FluxImportError
-from fluximport.loading import plan_import
+from fluximport.loading.importer import match, plan_import
 from fluximport.parity.containers import Key, as_plain, entries_in, leaves_in
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
@@ -25,6 +24,7 @@ from fluximport.targets import Blueprint, Target
 from fluximport.targets.flax_types import is_linen
 from fluximport.targets.leaves import is_array, is_scalar
 from fluximport.targets.trees import as_tree, is_random_key
+from fluximport.tensors import LazyTensor
 
 _CORNER = 16
 
@@ -36,35 +36,31 @@ def import_leaves(
 
     `held_as` has the 16-bit dtype of each of the checkpoint's tensors that PyTorch rounded when it loaded them.
     """
-    options: dict[str, Any] = {"like": target, "sharding": sharding, "unused": "ignore", "progress": False}
-    with plan_import(checkpoint, rules, **options) as plan:
-        matching = plan._matching
-        dtypes = {leaf.path: dtype for leaf in matching.leaves if (dtype := _other_dtype(leaf, held_as)) is not None}
-        if not dtypes:
+    source: Mapping[str, LazyTensor] = checkpoint
+    if held_as:
+        rounded = {name: checkpoint[name].astype(dtype, name) for name, dtype in held_as.items()}
+        tensors = {**checkpoint, **rounded}
+        source = tensors | {name: tensors[kept] for name, kept in checkpoint.ties.items()}
+    with open_checkpoint(source) as weights:
+        dtypes = {}
+        if any(is_narrow(slot.dtype) for slot in target.entries):
+            dtypes = {leaf.path: np.float32 for leaf in match(weights, rules, target).leaves if _would_be_rounded(leaf)}
+        with plan_import(
+            weights, rules, like=target, dtype=dtypes.get, sharding=sharding, unused="ignore", progress=False
+        ) as plan:
             model = plan.load()
-    if dtypes:
-        # The first plan has given these warnings already.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            plan_import(checkpoint, rules, dtype=dtypes.get, **options) as plan,
-        ):
-            model = plan.load()
-    return matching, {slot: entry.leaf for slot, entry in target.slots_of(as_tree(model)).items()}
+    return plan._matching, {slot: entry.leaf for slot, entry in target.slots_of(as_tree(model)).items()}
 
 
-def _other_dtype(leaf: Leaf, held_as: Mapping[str, Any]) -> Any:
-    """The dtype to import a leaf in, if its own would not give PyTorch's values."""
-    rounded_to = {held_as.get(name) for name in leaf.value.sources()}
-    if len(rounded_to) == 1 and None not in rounded_to:
-        return rounded_to.pop()
-    if leaf.slot is None or not is_narrow(leaf.slot.dtype):
-        return None
+def _would_be_rounded(leaf: Leaf) -> bool:
+    """Whether a leaf's own dtype has too few digits for its values."""
+    if leaf.slot is None or not is_narrow(leaf.slot.dtype) or leaf.value.tensor.dtype.kind == "c":
+        return False
     # A rule may compute more digits than the file has, as `offset(1)` does. A corner shows whether any would be lost.
     tensor = leaf.value.tensor
     corner = tensor.region([slice(0, min(size, _CORNER)) for size in tensor.shape]).astype(np.float32).read()
     with np.errstate(over="ignore"):
-        is_exact = np.array_equal(corner.astype(leaf.slot.dtype).astype(np.float32), corner)
-    return None if is_exact else np.float32
+        return not np.array_equal(corner.astype(leaf.slot.dtype).astype(np.float32), corner)
 
 
 class Port:

@@ -12,7 +12,7 @@ from tests.parity.twins import IMAGES, SEQUENCES, WIDTH, compare, dense, net_tra
 
 SWAPPED = [fx.linear("blocks.1.q", to="blocks.1.k"), fx.linear("blocks.1.k", to="blocks.1.q")]
 UNFLIPPED = [fx.layer("up", {"weight": ("kernel", [fx.transpose(2, 3, 0, 1)]), "bias": "bias"})]
-UNTRANSPOSED = [fx.layer("blocks.1.fc1", {"weight": "kernel", "bias": "bias"})]
+UNTRANSPOSED = [fx.layer("blocks.1.fc1", {"weight": ("kernel", [fx.rearrange("i o -> i o")]), "bias": "bias"})]
 NO_BIAS = [fx.param("blocks.0.v.bias", [fx.apply(np.zeros_like)])]
 
 
@@ -120,7 +120,7 @@ def test_a_flatten_in_another_order():
         lambda m, x: linen.Dense(3, name="fc")(linen.Conv(2, (4, 4), 4, name="conv")(x).reshape(len(x), -1))
     )
     x = twins.channels_first(IMAGES)
-    report = compare(original, model, IMAGES, [fx.linear("fc")], torch_input=x)
+    report = compare(original, model, IMAGES, [fx.linear("fc", layout="o (c s) -> (c s) o", c=2)], torch_input=x)
     assert (report.first, report.input_agreed) == ("fc", False)
     assert "layout=" in report.hint
     assert compare(original, model, IMAGES, [fx.linear("fc", layout="o (c s) -> (s c) o", c=2)], torch_input=x).ok

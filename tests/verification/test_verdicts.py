@@ -82,10 +82,13 @@ def test_a_file_of_other_weights_is_named():
     assert "Record the model that this checkpoint holds" in str(verdict)
 
 
-def test_a_rule_that_computes_is_not_rounded_to_the_leaf():
-    model = model_of(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(8))).bfloat16()
+@pytest.mark.parametrize("is_file_finer", [False, True])
+def test_a_rule_that_computes_is_not_rounded_to_the_leaf(is_file_finer):
+    model = model_of(lambda m, x: x * m.weight, weight=nn.Parameter(torch.ones(8)))
+    file = {"weight": model.weight.detach().clone()} if is_file_finer else None
+    model.bfloat16()
     rules = [fx.param("weight", steps=[fx.offset(-3.0)])]
-    assert verify(model, lambda w, x: x * (w["weight"] + 3), rules=rules, dtype=jnp.bfloat16).error < 1e-5
+    assert verify(model, lambda w, x: x * (w["weight"] + 3), rules=rules, dtype=jnp.bfloat16, file=file).error < 1e-5
 
 
 def test_a_constant_that_stays_rounded_widens_the_limit_and_says_so():
