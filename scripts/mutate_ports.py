@@ -39,6 +39,10 @@ def mutate(
             print(f"SURVIVED {name}, {fault}, seed {seed}: changed by {outcome.change:.1e}\n{outcome.verdict}")
 
 
+def totals_of(tally: Counter[tuple[str, str]]) -> list[int]:
+    return [sum(tally[fault, column] for fault in FAULTS) for column in COLUMNS]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--each", type=int, default=42, help="how many mutants of each port in each dtype")
@@ -58,13 +62,14 @@ def main() -> int:
         rules[make.__name__] = port.rules
         original = port.original
         refused_originals += not original
-        print(f"{name}: {original!r}" if original else f"{name}: {original}", flush=True)
+        print(f"{name}, computing in {port.computes_in.__name__}: {repr(original) if original else original}")
         mutate(port, name, arguments.each, itertools.count(1000 * number), tally)
+        print(f"  so far: {dict(zip(COLUMNS, totals_of(tally), strict=True))}", flush=True)
 
     print(f"\n| Fault | {' | '.join(COLUMNS)} |")
     for fault in FAULTS:
         print(f"| {fault} | {' | '.join(str(tally[fault, column]) for column in COLUMNS)} |")
-    totals = [sum(tally[fault, column] for fault in FAULTS) for column in COLUMNS]
+    totals = totals_of(tally)
     print(f"| all {sum(totals)} | {' | '.join(map(str, totals))} |")
     print(f"Originals refused: {refused_originals}.")
     return int(bool(refused_originals or totals[1]))

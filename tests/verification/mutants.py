@@ -124,15 +124,15 @@ def weights_of(model):
 
 
 class Program:
-    """`forward(model, *args)` as a function of the model's weights, which computes in `dtype`."""
+    """`forward(model, *args)` as a function of the model's weights, which are of `dtype`."""
 
-    def __init__(self, forward, model, args, dtype):
+    def __init__(self, forward, model, args, dtype, computes_in=None):
         leaves, structure = jax.tree.flatten(model)
 
         def of_weights(*weights):
-            remaining = iter(weights)
+            remaining = (weight.astype(computes_in or dtype) for weight in weights)
             filled = structure.unflatten(next(remaining) if is_float(leaf) else leaf for leaf in leaves)
-            return forward(filled, *(jnp.asarray(x).astype(dtype) if is_float(x) else x for x in args))
+            return forward(filled, *(jnp.asarray(x).astype(computes_in or dtype) if is_float(x) else x for x in args))
 
         self.dtype = dtype
         weights = [jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in weights_of(model)]
@@ -189,7 +189,12 @@ class RightPort:
         model = self.pair.model
         arguments = [x.astype(dtype).astype(x.dtype) if is_float(x) else x for x in self.pair.arguments]
         forward = model.apply if isinstance(model, linen.Module) else self.pair.call or type(self.params).__call__
-        self.exact, narrow = (Program(forward, self.params, arguments, each) for each in (jnp.float32, dtype))
+        self.exact = Program(forward, self.params, arguments, jnp.float32)
+        try:
+            narrow, self.computes_in = Program(forward, self.params, arguments, dtype), dtype
+        except (TypeError, ValueError):
+            # Some ports mix in float32 tables, and cannot run in 16 bits. Then only their weights are that narrow.
+            narrow, self.computes_in = Program(forward, self.params, arguments, dtype, jnp.float32), jnp.float32
         self.expected = self._outputs(None, 0)
 
         def run(model, *_):
