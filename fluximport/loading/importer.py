@@ -123,6 +123,7 @@ def plan_import(
         allows_both = unused != "error" and missing != "error"
         is_strict = fits_nothing or (allows_both and _is_mostly_misnamed(matching))
         absent = matching.missing if missing == "error" or is_strict else []
+        for_unused = _NOT_EXCUSED if is_strict and allows_both else FOR_UNUSED
         is_empty = bool(matching.unused and not matching.leaves and target is None)
         check(
             matching,
@@ -130,7 +131,7 @@ def plan_import(
             unused=matching.unused if unused == "error" or is_strict else [],
             missing=absent,
             others=outputs.problems + ([] if absent or matching.errors else _kept_problems(matching, kept)),
-            for_unused=_NEEDS_RULES if is_empty else _NOT_EXCUSED if is_strict and allows_both else FOR_UNUSED,
+            for_unused=_NEEDS_RULES if is_empty else for_unused,
         )
         if is_empty:
             warn(printable(f"the result is empty, as all tensors of {checkpoint.source} are unused. {_NEEDS_RULES}."))

@@ -51,7 +51,7 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
     flattens = widths.flattens()
     for link in flattens:
         yield _flatten_doubt(link.origin, _divisors(link.inputs, widths.channels))
-    for link in widths.unflattens():
+    for link in widths.unflattens(flattens):
         if link not in flattens:
             yield _output_doubt(link.origin)
     for link in widths.shuffles():
@@ -99,6 +99,11 @@ def _reachable(widths: Iterable[int], pairs: Set[tuple[int, int]]) -> set[int]:
     return found
 
 
+def _in_cycles(pairs: Set[tuple[int, int]]) -> set[tuple[int, int]]:
+    """The layers whose output leads back to the width of their input."""
+    return {(inputs, outputs) for inputs, outputs in pairs if inputs in _reachable([outputs], pairs)}
+
+
 def _divisors(width: int, channels: Iterable[int]) -> list[int]:
     """The numbers of channels with which a map of several positions has this many elements."""
     return sorted(count for count in channels if 1 < count < width and width % count == 0)
@@ -128,6 +133,7 @@ class _Widths:
                 inputs, outputs = shape if origin.is_declared_in_out else shape[::-1]
                 self._linears.append(_Link(origin, inputs, outputs))
 
+        self._cyclic = _in_cycles({(link.inputs, link.outputs) for link in self._linears})
         self.channels = {link.outputs for link in convolutions}
         pairs = {(link.inputs, link.outputs) for link in convolutions}
         after = {width: _reachable([width], pairs) for pair in pairs for width in pair}
@@ -160,7 +166,9 @@ class _Widths:
             fused |= {(link.inputs, part) for part in _parts(link.outputs)}
             plain |= {(link.inputs, width) for width in _outputs(link)}
         # In an autoencoder, 16 -> 256 and 256 -> 16 may lead to a map and from one, so neither explains the other.
-        forward = {(inputs, outputs) for inputs, outputs in plain if inputs > outputs or (outputs, inputs) not in plain}
+        forward = {
+            (inputs, outputs) for inputs, outputs in plain if inputs > outputs or (inputs, outputs) not in self._cyclic
+        }
         starts = pooled | {width for link in settled for width in _outputs(link)}
         return _reachable(starts, forward) | _reachable(self._streams, plain | fused)
 
@@ -183,23 +191,29 @@ class _Widths:
                 found.append(link)
         return found
 
-    def unflattens(self) -> Iterator[_Link]:
+    def unflattens(self, flattens: Sequence[_Link]) -> Iterator[_Link]:
         """The linear layers whose output may be reshaped into a map, as in a decoder."""
-        taken = {link.inputs for link in self._linears if link.inputs != link.outputs}
-        taken |= {link.inputs for link in self._convolutions} - self._first
+        pairs = {(link.inputs, link.outputs) for link in self._linears}
+        later_channels = {link.inputs for link in self._convolutions} - self._first
+        taken = later_channels | {inputs for inputs, outputs in pairs if inputs != outputs}
+        # A width that only comes round to itself again may just as well be the last one.
+        passed_on = later_channels | {inputs for inputs, _ in pairs - self._cyclic}
+
         first_layers = [link for link in self._convolutions if link.inputs in self._first]
         # A network that takes an image widens it first, and a decoder narrows or upsamples its map.
-        decoders = [link for link in first_layers if link.outputs <= link.inputs or _is_transposed(link.origin)]
-        has_encoder = len(decoders) < len(first_layers)
-        explained = self._explained(self.flattens() + [link for link in self._linears if not link.is_open])
-        from_tokens = _reachable(self._streams, {(link.inputs, link.outputs) for link in self._linears})
+        decoders = [link for link in first_layers if link.outputs < link.inputs or _is_transposed(link.origin)]
+        explained = self._explained([*flattens, *(link for link in self._linears if not link.is_open)])
+        from_tokens = _reachable(self._streams, pairs)
         for link in self._linears:
-            uses = _parts(link.outputs) if link.inputs in from_tokens else {link.outputs}
-            if link.is_recurrent or not taken.isdisjoint(uses) or link.outputs in self._streams:
+            if link.inputs in from_tokens:
+                is_used = link.outputs in self._streams or not taken.isdisjoint(_parts(link.outputs))
+            else:
+                is_used = link.outputs in passed_on
+            if is_used or link.is_recurrent:
                 continue
-            may_be_head = has_encoder and link.inputs in explained
-            channels = {each.inputs for each in (decoders if may_be_head else first_layers)}
-            if _divisors(link.outputs, channels) and link.is_open:
+            # What comes after the convolutions is a head, unless a decoder could follow it.
+            takers = decoders if link.inputs in explained else first_layers
+            if _divisors(link.outputs, {taker.inputs for taker in takers}) and link.is_open:
                 yield link
 
     def shuffles(self) -> Iterator[_Link]:
