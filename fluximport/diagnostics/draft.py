@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from fluximport.diagnostics.guesses import Guess, guess_layers
 from fluximport.patterns import as_pattern, for_every_block
 from fluximport.rules.calls import Call
 from fluximport.rules.edits import StateDict
-from fluximport.rules.layers.kind import Guess, all_kinds
 from fluximport.rules.layers.layer_rule import Module, Scope
-from fluximport.rules.layers.linear import is_stored_in_out
 from fluximport.rules.reparametrizations import find_parts
 from fluximport.tensors import LazyTensor, is_floating
 
@@ -32,14 +31,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
         state.entries.setdefault(parts.name, first)
     scope = Scope(state.entries)
     modules = {name: Module(scope, name) for name in sorted(state.modules(), key=len)}
-    scope.mixed_layouts = any(map(is_stored_in_out, modules.values()))
-    kinds = [kind for kind in all_kinds() if vars(kind).keys() & {"draft", "annotate"}]
-    layers: dict[str, Guess] = {}
-    for name, module in modules.items():
-        if guess := next(filter(None, (kind.draft(module) for kind in kinds)), None):
-            layers[name] = guess
-    for kind in kinds:
-        layers |= kind.annotate(modules, layers)
+    layers = guess_layers(modules)
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken
     }

@@ -1,7 +1,7 @@
 """What a model expects, described without JAX: its leaves, its layers, and how names find them."""
 
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -129,11 +129,6 @@ class Model:
                     node.children[segment] = Node((*node.path, segment))
                 node = node.children[segment]
         return node
-
-
-def suggests_flatten(width: int, channels: Iterable[int], widths: Container[int]) -> bool:
-    """Whether a linear layer's input is as wide as no layer's output, but could be a convolution's, flattened."""
-    return width not in widths and any(count > 1 and width % count == 0 for count in channels)
 
 
 def linen_path(name: str) -> Path:

@@ -1,17 +1,17 @@
 """Multi-head attention."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from fluximport.errors import RuleError
-from fluximport.patterns import for_every_block, join, prefixes
+from fluximport.patterns import join, prefixes
 from fluximport.rules.calls import Call
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.kind import Guess, Layer
+from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import (
     Claim,
     Conversion,
@@ -22,7 +22,7 @@ from fluximport.rules.layers.layer_rule import (
     Twin,
     require_rank,
 )
-from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES, separate_projections
+from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
@@ -31,7 +31,6 @@ from fluximport.rules.values import Mismatch, Value
 PROJECTIONS = ("query", "key", "value", "out")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
 _UNPACKED = ("q_proj", "k_proj", "v_proj")
-_USUAL_HEAD_SIZE = 64
 _OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "LSTM", "GRU", "RNN")
 
 
@@ -231,27 +230,6 @@ class Attention(Layer):
         if (names := projection_names(module)) is None:
             return []
         return list(AttentionConversion(*names)(module))
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        query = module.peek("in_proj_weight") or module.peek("q_proj_weight")
-        if query is None or len(query.shape) != 2:
-            return None
-        for layer in ("in_proj_", "q_proj_", "k_proj_", "v_proj_", "out_proj."):
-            module.take(f"{layer}weight")
-            module.take(f"{layer}bias")
-        heads = 1 if query.shape[1] % _USUAL_HEAD_SIZE else query.shape[1] // _USUAL_HEAD_SIZE
-        return Guess("attention", {"heads": heads}, "no shape gives the number of heads")
-
-    @classmethod
-    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
-        """Mark the linear layers that are queries, as Flax's own layer holds them in another shape."""
-        found = {}
-        for module, qkv, out in separate_projections([name for name in guesses if guesses[name].rule == "linear"]):
-            call = Call.of("attention", for_every_block(module), qkv=qkv, out=out).advice()
-            query = join(module, qkv[0])
-            found[query] = guesses[query]._replace(doubt=f"for Flax's attention layer, put first {call}")
-        return found
 
     @classmethod
     def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:

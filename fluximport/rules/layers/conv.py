@@ -1,23 +1,19 @@
 """Convolutions, plain and transposed."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from fluximport.patterns import last_word
 from fluximport.rules.calls import Call
-from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_bias_fits, require_rank
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import rearrange
 from fluximport.rules.steps.step import flip, reshape, transpose
 from fluximport.rules.values import Mismatch
-
-_TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-z])up", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -126,19 +122,6 @@ class Conv(Layer):
 
     def infer(self, module: Module) -> Iterator[Claim]:
         return ConvConversion()(module)
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        """Guesses a transposed convolution too, as its tensors often have the same shapes."""
-        weight, bias = module.shapes()
-        if len(weight) < 3 or bias not in (None, weight[:1], weight[1:2]):
-            return None
-        module.weight_and_bias()
-        if bias is not None and weight[0] != weight[1]:
-            return Guess("conv" if bias == weight[:1] else "conv_transpose")
-        if _TRANSPOSED_NAMES.search(last_word(module.name)):
-            return Guess("conv_transpose", {"transpose_kernel": False}, "by its name; or fx.conv")
-        return Guess("conv", doubt="or fx.conv_transpose; the shapes fit both")
 
 
 @dataclass(frozen=True)

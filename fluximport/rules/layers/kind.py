@@ -6,21 +6,13 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from fluximport.rules.layers.layer_rule import Claim, Module, OtherTrace, TracedLayer, Twin
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.values import Value
 
 _KINDS: list[type["Layer"]] = []
-
-
-class Guess(NamedTuple):
-    """One line of a draft: a rule's function, its options, and what makes it a guess."""
-
-    rule: str
-    options: Mapping[str, Any] = {}
-    doubt: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,16 +51,6 @@ class Layer:
 
     def complete(self, path: Path, model: Model, values: Mapping[Slot, Value]) -> Mapping[Slot, Value]:
         """Values for leaves that follow from other leaves, given those that the file fills."""
-        return {}
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        """With no model: take the module's tensors and guess their rule, if they look like this kind."""
-        return None
-
-    @classmethod
-    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
-        """Guesses to replace in a draft, in the light of the whole file."""
         return {}
 
     @classmethod

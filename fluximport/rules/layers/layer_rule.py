@@ -35,8 +35,6 @@ class Scope:
     model: Model | None = None
     moves: Moves = field(default_factory=Moves)
     positions: Positions = ()
-    mixed_layouts: bool = False
-    """For a draft: whether the file is known to store some linear weights as [in, out]."""
     taken: set[str] = field(default_factory=set)
 
     def layer_at(self, path: str) -> object:
@@ -93,12 +91,6 @@ class Module:
         if (weight := self.take("weight")) is None and self.peek("weight") is None:
             return None, None
         return weight, self.take("bias")
-
-    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        """Those of the weight, empty if there is none or it is taken, and of the bias."""
-        weight, bias = self.peek("weight"), self.peek("bias")
-        is_free = weight is not None and join(self.name, "weight") not in self.scope.taken
-        return weight.shape if weight and is_free else (), bias.shape if bias else None
 
     def claim(self, leaf: str, value: Value, *steps: Step) -> Claim:
         """The value after the steps, bound for a leaf, whose shape gives the sizes that they leave out."""

@@ -11,8 +11,7 @@ import numpy as np
 from fluximport.errors import RuleError
 from fluximport.patterns import as_pattern
 from fluximport.rules.calls import Call
-from fluximport.rules.layers.embedding import looks_like_embedding
-from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.layers.layer_rule import (
     Claim,
     Conversion,
@@ -26,7 +25,6 @@ from fluximport.rules.layers.layer_rule import (
     require_bias_fits,
     require_rank,
 )
-from fluximport.rules.model import suggests_flatten
 from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.layout import Layout
 from fluximport.rules.steps.step import Step, reshape, transpose
@@ -118,12 +116,6 @@ def linear(
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
 
 
-def is_stored_in_out(module: Module) -> bool:
-    """Whether the bias shows that the weight is [in, out]."""
-    weight, bias = module.shapes()
-    return len(weight) == 2 and bias == weight[1:] != weight[:1]
-
-
 @dataclass(frozen=True)
 class Linear(Layer):
     classes: ClassVar[Sequence[str]] = (
@@ -182,32 +174,6 @@ class Linear(Layer):
                 f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "
                 f"{Call.of('patch_embed', name).advice()}; otherwise use fx.linear with layout=, or fx.param."
             )
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        weight, bias = module.shapes()
-        if len(weight) != 2 or bias not in (None, weight[:1], weight[1:]) or looks_like_embedding(module):
-            return None
-        in_out = is_stored_in_out(module)
-        module.weight_and_bias()
-        if bias is None:
-            return Guess("linear", doubt="no bias, so it could be an embedding")
-        if module.scope.mixed_layouts and weight[0] == weight[1]:
-            return Guess("linear", {"stored": "in_out"}, "square, in a file that stores other weights as [in, out]")
-        return Guess("linear", {"stored": "in_out"} if in_out else {})
-
-    @classmethod
-    def annotate(cls, modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> Mapping[str, Guess]:
-        """Mark the layers whose input width only a flattened feature map explains."""
-        shapes = {name: weight.shape for name in guesses if (weight := modules[name].peek("weight")) and weight.shape}
-        channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv"}
-        widths = {shape[1] if guesses[name].rule == "embedding" else shape[0] for name, shape in shapes.items()}
-        doubt = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
-        return {
-            name: guesses[name]._replace(doubt=doubt)
-            for name, shape in shapes.items()
-            if guesses[name][:2] == ("linear", {}) and suggests_flatten(shape[1], channels, widths)
-        }
 
 
 @dataclass(frozen=True)

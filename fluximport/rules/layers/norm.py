@@ -1,12 +1,10 @@
 """Layer, RMS, group, instance and batch norms."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fluximport.patterns import last_word
 from fluximport.rules.calls import Call
-from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, LeafNames, Module, leaf_names, require_rank
 from fluximport.rules.rule import Rule
 
@@ -68,25 +66,11 @@ def batch_norm(name: str, *, to: str | None = None) -> Rule:
     return LayerRule(Call.of("batch_norm", name, to=to), name, to, _BatchNormConversion(needs_statistics=True))
 
 
-def _has_norm_shapes(module: Module) -> bool:
-    weight, bias = module.shapes()
-    return bool(weight) and (bias == weight or (len(weight) == 1 and bias is None))
-
-
 class Norm(Layer):
     classes = in_flax("LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm")
 
     def infer(self, module: Module) -> Iterator[Claim]:
         return _NormConversion()(module)
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        if module.peek("running_mean") is not None:
-            return None
-        if not _has_norm_shapes(module):
-            return Guess("norm") if module.peek("weight") is None and list(_NormConversion()(module)) else None
-        is_sure = module.weight_and_bias()[1] is not None or re.search("norm|ln", last_word(module.name), re.IGNORECASE)
-        return Guess("norm", doubt="" if is_sure else "or PReLU, or a plain scale")
 
 
 class BatchNorm(Layer):
@@ -94,8 +78,3 @@ class BatchNorm(Layer):
 
     def infer(self, module: Module) -> Iterator[Claim]:
         return _BatchNormConversion(needs_statistics=False)(module)
-
-    @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        fits = module.peek("weight") is None or _has_norm_shapes(module)
-        return Guess("batch_norm") if fits and list(_BatchNormConversion(needs_statistics=True)(module)) else None

@@ -10,7 +10,7 @@ from fluximport.errors import RuleError
 from fluximport.patterns import join, numbers_in, prefixes
 from fluximport.rules.calls import Call
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.kind import Guess, Layer, in_flax
+from fluximport.rules.layers.kind import Layer, in_flax
 from fluximport.rules.layers.layer_rule import (
     Claim,
     Conversion,
@@ -290,13 +290,15 @@ class Cell(Layer):
         return wrapper.cell if "RNN" in names and wrapper.reverse else None
 
     @classmethod
-    def draft(cls, module: Module) -> Guess | None:
-        if (gates := _gate_count(module) or 0) not in (3, 4) or module.peek("weight_hr_l0") is not None:
-            return None
-        for cell, name in itertools.product(_cells_of(module), _TENSORS):
-            module.take(name + cell.suffix)
-        return Guess(_NAMES[gates].lower())
-
-    @classmethod
     def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         return [_last_layer(None, layer, other)] if layer.torch_class in _NAMES.values() else None
+
+
+def take_gated_cells(module: Module) -> str | None:
+    """Take the tensors of an LSTM or a GRU, and give the name of its rule. Any other module gives None."""
+    gates = _gate_count(module)
+    if gates is None or gates not in (3, 4) or module.peek("weight_hr_l0") is not None:
+        return None
+    for cell, name in itertools.product(_cells_of(module), _TENSORS):
+        module.take(name + cell.suffix)
+    return _NAMES[gates].lower()

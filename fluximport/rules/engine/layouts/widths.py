@@ -11,6 +11,7 @@ Widths cannot show the order of a flatten, so each doubt asks for a blueprint.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
+from functools import cached_property
 from typing import NamedTuple
 
 from fluximport.rules.calls import Call, Expression
@@ -144,6 +145,14 @@ class _Widths:
         }
         self._streams = (self.channels | tables) & self._transformer_widths(origins)
 
+    @cached_property
+    def _pooled(self) -> set[int]:
+        """The widths that global pooling may leave: the channels that cannot also be the size of a last map."""
+        makers = Counter(link.outputs for link in self._convolutions)
+        # The wide side of a bottleneck stage is a multiple of its narrow side, but several convolutions make it.
+        stages = {width for width in self._last if makers[width] > 1}
+        return stages | {width for width in self.channels if not _divisors(width, self._last)}
+
     def _transformer_widths(self, origins: Sequence[Origin]) -> set[int]:
         """The widths that have a layer norm or attention, and so are those of single tokens."""
         batch_norms = {origin.module for origin in origins if origin.tensor == "running_mean"}
@@ -159,8 +168,6 @@ class _Widths:
 
     def _explained(self, settled: Iterable[_Link]) -> set[int]:
         """The widths that need no flatten, given that the outputs of the `settled` layers need none."""
-        # Pooling leaves the channels of a map. An early width may equal a later map's size by chance.
-        pooled = {width for width in self.channels if width in self._last or not _divisors(width, self._last)}
         plain, fused = set(), set()
         for link in self._linears:
             fused |= {(link.inputs, part) for part in _parts(link.outputs)}
@@ -169,7 +176,7 @@ class _Widths:
         forward = {
             (inputs, outputs) for inputs, outputs in plain if inputs > outputs or (inputs, outputs) not in self._cyclic
         }
-        starts = pooled | {width for link in settled for width in _outputs(link)}
+        starts = self._pooled | {width for link in settled for width in _outputs(link)}
         return _reachable(starts, forward) | _reachable(self._streams, plain | fused)
 
     def flattens(self) -> list[_Link]:
