@@ -37,6 +37,21 @@ MODELS = {
     "transformer": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
     "convolution": lambda: nn.Sequential(nn.Conv1d(5, 4, 3), nn.BatchNorm1d(4), nn.SiLU(inplace=True)),
     "lstm": lambda: torch_module(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(8, 4, batch_first=True)),
+    "a convolution after a layer": lambda: nn.Sequential(nn.Linear(8, 8), nn.Conv1d(5, 4, 3), nn.PReLU()),
+    "a transposed one": lambda: nn.Sequential(nn.GroupNorm(1, 5), nn.ConvTranspose1d(5, 4, 3)),
+    "recurrent layers": lambda: torch_module(
+        lambda m, x: m.cell(m.lstm(m.gru(m.fc(x))[0])[0][0])[0],
+        fc=nn.Linear(8, 8),
+        gru=nn.GRU(8, 8),
+        lstm=nn.LSTM(8, 8),
+        cell=nn.LSTMCell(8, 8),
+    ),
+    "rare layers": lambda: torch_module(
+        lambda m, x: m.both(h := m.norm(x * 2), m.attention(h, x, x)[0]),
+        norm=nn.RMSNorm(8),
+        both=nn.Bilinear(8, 8, 3),
+        attention=nn.MultiheadAttention(8, 2),
+    ),
     "casts": lambda: torch_module(lambda m, x: m.fc(x.float().softmax(-1).to(x.dtype)), fc=nn.Linear(8, 8)),
     "cache": with_cache,
 }
@@ -62,6 +77,14 @@ def test_rotary_frequencies_that_a_cast_rounded_are_restored_or_reported(base, i
     used = frequencies if is_restored else model.frequencies.float()
     np.testing.assert_allclose(run.output.array, (positions[:, None] * used).cos(), atol=1e-6)
     assert run.rounded == ([] if is_restored else ["frequencies"])
+
+
+def test_a_scale_by_the_root_of_the_width_is_restored_too():
+    model = torch_module(lambda m, x: x * m.scale.to(x.dtype), fc=nn.Linear(8, 8))
+    model.register_buffer("scale", torch.tensor(8**0.5), persistent=False)
+    run = run_of(model.bfloat16(), X)
+    np.testing.assert_allclose(run.output.array, X * 8**0.5, rtol=1e-6)
+    assert not run.rounded
 
 
 def test_autocast_rounds_nothing():

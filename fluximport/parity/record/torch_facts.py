@@ -1,7 +1,7 @@
 """What PyTorch's operations show besides the weights that they read: feature maps and constants."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -49,22 +49,25 @@ class FeatureMaps:
                 return
 
 
-def unrounded_frequencies(buffer: Any) -> Any:
-    """The float32 rotary frequencies of which a 16-bit buffer is the exact rounding, or None if it is not that.
+def unrounded(buffer: Any, widths: Collection[int]) -> Any:
+    """The float32 constant of which a 16-bit buffer is the exact rounding, or None if that is not known.
 
-    `model.to(torch.bfloat16)` rounds them along with the weights, though no checkpoint holds them and no port will.
+    `model.to(torch.bfloat16)` rounds such buffers along with the weights, though no checkpoint holds them and no port
+    will. Two kinds are known: rotary frequencies, and the square root of one of the model's `widths`.
     """
-    if buffer.dtype not in NARROW_DTYPES or buffer.ndim != 1 or not is_plain(buffer) or buffer.is_meta:
+    if buffer.dtype not in NARROW_DTYPES or buffer.ndim > 1 or not is_plain(buffer) or buffer.is_meta:
         return None
-    base = base_of_frequencies(buffer.detach().float().cpu().numpy())
-    if base is None or buffer.untyped_storage().nbytes() != buffer.numel() * buffer.element_size():
+    if buffer.untyped_storage().nbytes() != buffer.numel() * buffer.element_size():
         return None
-    exponents = torch.arange(len(buffer), device=buffer.device, dtype=torch.float32) / len(buffer)
-    for digits in (1, 2, 3):
-        frequencies = 1 / float(f"{base:.{digits}g}") ** exponents
-        if torch.equal(frequencies.to(buffer.dtype), buffer):
-            return frequencies
-    return None
+    options = {"device": buffer.device, "dtype": torch.float32}
+    if buffer.numel() == 1:
+        candidates = [torch.tensor([math.sqrt(width)], **options) for width in widths]
+    elif base := base_of_frequencies(buffer.detach().float().cpu().numpy()):
+        exponents = torch.arange(len(buffer), **options) / len(buffer)
+        candidates = [1 / float(f"{base:.{digits}g}") ** exponents for digits in (1, 2, 3)]
+    else:
+        candidates = []
+    return next((values for values in candidates if torch.equal(values.to(buffer.dtype), buffer.reshape(-1))), None)
 
 
 class Constants:

@@ -17,6 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
+_GET_DTYPE = torch.Tensor.dtype.__get__
+# These choose their epsilon and their kernel by the dtypes of their arguments.
+_GO_BY_DTYPE = (torch.rms_norm, torch.nn.functional.rms_norm)
 _LEAVES_PYTORCH = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 
 
@@ -76,31 +79,31 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, observers: Sequence[Callable[[Operation], None]]) -> None:
         super().__init__()
         self._observers = observers
-        self._is_paused = False
+        self.is_paused = False
         self._stand_ins = ByStorage()
         """A float32 copy of each 16-bit storage that the model writes to, such as a cache."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _full_precision(), _Exits(self._observe), self:
+        with _full_precision(), _Functions(self), self:
             yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For the recorder's own work on tensors, which is no part of the model."""
-        was_paused, self._is_paused = self._is_paused, True
+        was_paused, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._is_paused = was_paused
+            self.is_paused = was_paused
 
     def compute_with(self, tensor: Any, values: Any) -> None:
-        """Use float32 `values` in place of a 16-bit vector that has its storage to itself."""
+        """Use float32 `values` in place of a 16-bit tensor that has its storage to itself."""
         self._stand_ins.set(tensor, values)
 
     def widened(self, value: Any) -> Any:
         """An argument of an operation, with float32 for each 16-bit tensor and dtype."""
-        if isinstance(value, torch.Tensor) and value.dtype in NARROW_DTYPES:
+        if _is_narrow(value):
             stand_in = self._stand_ins.get(value)
             if stand_in is None:
                 return value.float()
@@ -113,7 +116,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused:
+        if self.is_paused:
             return function(*args, **kwargs)
         name = function.overloadpacket.__name__
         with self.paused():
@@ -122,7 +125,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             else:
                 written = _written_by(function, args, kwargs)
                 operation = Operation(name, args, kwargs, self._run(function, args, kwargs, written), written=written)
-        self._observe(operation)
+        self.observe(operation)
         return operation.result
 
     def _run(self, function: Any, args: Any, kwargs: Mapping[str, Any], written: Sequence[Any]) -> Any:
@@ -136,8 +139,8 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return written[0] if written[0].dtype in NARROW_DTYPES else result
         return result
 
-    def _observe(self, operation: Operation) -> None:
-        if self._is_paused:
+    def observe(self, operation: Operation) -> None:
+        if self.is_paused:
             return
         with self.paused():
             for observer in self._observers:
@@ -154,18 +157,45 @@ def _written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return written
 
 
-class _Exits(TorchFunctionMode):  # type: ignore[misc]
-    """Reports the values that leave PyTorch without an operation, as a router's choices do in `tolist()`."""
+class _Functions(TorchFunctionMode):  # type: ignore[misc]
+    """Handles what happens in PyTorch's functions before any operation runs, or without one."""
 
-    def __init__(self, observe: Callable[[Operation], None]) -> None:
+    def __init__(self, operations: Operations) -> None:
         super().__init__()
-        self._observe = observe
+        self._operations = operations
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if self._operations.is_paused:
+            return function(*args, **kwargs)
+        if function in _GO_BY_DTYPE:
+            args, kwargs = _cast(args), _cast(kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except RuntimeError:
+            # Some functions insist on one dtype before they start, as a convolution does for its input and bias.
+            is_in_place = getattr(function, "__name__", "").endswith("_")
+            if is_in_place or not any(map(_is_narrow, tensors_in(*args, *kwargs.values()))):
+                raise
+            result = function(*_cast(args), **_cast(kwargs))
         if function in _LEAVES_PYTORCH:
-            self._observe(Operation("to_python", args[:1], {}, result))
-        return result
+            # Such as a router's choices in `tolist()`.
+            self._operations.observe(Operation("to_python", args[:1], {}, result))
+        # A model's own code compares dtypes too, so it must see the one that it computes in.
+        return torch.float32 if function == _GET_DTYPE and result in NARROW_DTYPES else result
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in NARROW_DTYPES
+
+
+def _cast(value: Any) -> Any:
+    """An argument with each 16-bit tensor cast to float32, by an operation that observers see."""
+    if type(value) is dict:
+        return {key: _cast(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_cast, value))
+    return value.float() if _is_narrow(value) else value
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 
 from fluximport.parity.containers import as_plain, entries_in
 from fluximport.parity.record.recorder import Recorder, arrays_in, inputs_in
-from fluximport.parity.record.torch_facts import Constants, FeatureMaps, unrounded_frequencies
+from fluximport.parity.record.torch_facts import Constants, FeatureMaps, unrounded
 from fluximport.parity.record.torch_operations import Operations
 from fluximport.parity.record.torch_reads import Reads
 from fluximport.parity.record.torch_weight_functions import WeightFunctions
@@ -34,15 +34,16 @@ class Watcher:
         self._reads = Reads(state)
         self._maps = FeatureMaps()
         buffers = {name: buffer for name, buffer in model.named_buffers() if not self._reads.is_weight(buffer)}
-        restored = {
-            buffer: values for buffer in buffers.values() if (values := unrounded_frequencies(buffer)) is not None
-        }
+        widths = sorted({tensor.shape[-1] for tensor in state.values() if tensor.ndim})
+        restored = {buffer: values for buffer in buffers.values() if (values := unrounded(buffer, widths)) is not None}
         given = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
         self.constants = Constants(buffers, self._reads.is_weight, [*given, *restored])
         self.weight_functions = WeightFunctions(state)
         self.operations = Operations([self._reads, self._maps, self.constants, self.weight_functions])
         for buffer, values in restored.items():
             self.operations.compute_with(buffer, values)
+            if len(values) == 1:
+                self.constants.numbers[values.item()] = None
         self._inputs = {key: copy for key, value in arguments.items() if (copy := self._copy(value)) is not None}
         self._blocks: dict[str, tuple[Any, int]] = {}
         """For each block that started from the model's input, its output, and the count of reads when it ended."""
