@@ -63,11 +63,18 @@ def _idle_fresh_rules(request: Request, unmatched: Sequence[Rule]) -> list[Probl
 
 def _layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
     # With no layers and no data flow to go by, only convolutions and nested stacks can raise a doubt.
-    if not request.infer and not any(len(leaf.value.shape) > 2 or len(leaf.positions) > 1 for leaf in leaves):
+    if not request.infer and not any(map(_is_kernel_or_nested_stack, leaves)):
         return []
     from fluximport.rules.engine.layouts import layout_problems  # Not loaded by the imports that return above.
 
     return layout_problems(request, leaves)
+
+
+def _is_kernel_or_nested_stack(leaf: Leaf) -> bool:
+    stacks = len(leaf.positions)
+    if stacks > 1:
+        return True
+    return len(leaf.value.shape) - stacks > 2 and leaf.value.entries()[0].endswith("weight")
 
 
 def _subtree_clashes(leaves: Sequence[Leaf]) -> Iterator[Problem]:

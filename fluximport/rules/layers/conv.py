@@ -111,6 +111,7 @@ def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool |
 @dataclass(frozen=True)
 class Conv(Layer):
     classes = in_flax("Conv")
+    is_channels_last = True
 
     groups: int = 1
     dilates_input: bool = False
@@ -127,6 +128,7 @@ class Conv(Layer):
 @dataclass(frozen=True)
 class ConvTranspose(Layer):
     classes = in_flax("ConvTranspose")
+    is_channels_last = True
 
     transpose_kernel: bool = False
     groups: int = 1

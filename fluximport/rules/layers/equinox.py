@@ -66,6 +66,8 @@ class EquinoxLinear(Linear):
 
 @dataclass(frozen=True)
 class _Convolution(Layer):
+    is_channels_last = False
+
     groups: int = 1
     spatial_axes: int = 2
 

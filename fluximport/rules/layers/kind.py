@@ -27,6 +27,8 @@ class Layer:
     wrapped_child: ClassVar[str] = ""
     """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
     is_embedding: ClassVar[bool] = False
+    is_channels_last: ClassVar[bool] = False
+    """Set for a convolution whose feature maps have their channels last, where PyTorch has them first."""
 
     def __init_subclass__(cls) -> None:
         _KINDS.append(cls)

@@ -44,7 +44,7 @@ class _Cell(NamedTuple):
     direction: str
 
 
-class _Weights(NamedTuple):
+class CellWeights(NamedTuple):
     input: Value
     hidden: Value
     input_bias: Value | None
@@ -85,16 +85,19 @@ class _RecurrentConversion(Conversion):
             raise Mismatch("it has a projection (proj_size), which no Flax cell has. Use fx.layer with your own cell.")
         for path, values in zip(self._paths(module, cells), taken, strict=True):
             weights = self._checked(*values)
-            layout = self.cell or self._layout_in_model(module, path)
-            leaves = {4: _lstm_leaves, 3: _gru_leaves, 1: _rnn_leaves}[self.gates]
-            yield from (Claim(join(path, leaf), value) for leaf, value in leaves(weights, layout, module.name))
+            cell = module.scope.layer_at(path)
+            leaves = cell.own_leaves(self.gates, weights, module.name) if isinstance(cell, Cell) else None
+            if leaves is None:
+                flax_leaves = {4: _lstm_leaves, 3: _gru_leaves, 1: _rnn_leaves}[self.gates]
+                leaves = flax_leaves(weights, self.cell or self._layout_in_model(module, path), module.name)
+            yield from (Claim(join(path, leaf), value) for leaf, value in leaves)
 
     def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         if rule.pattern.match(layer.name) is None or any(word in layer.torch_class for word in _OTHER_CLASSES):
             return None
         return [_last_layer(rule, layer, other)]
 
-    def _checked(self, input: Value | None, hidden: Value | None, *biases: Value | None) -> _Weights:
+    def _checked(self, input: Value | None, hidden: Value | None, *biases: Value | None) -> CellWeights:
         if input is None or hidden is None or (biases[0] is None) != (biases[1] is None):
             raise Mismatch("some of its weights or biases are absent, skipped, or claimed by an earlier rule")
         for weight in (input, hidden):
@@ -105,7 +108,7 @@ class _RecurrentConversion(Conversion):
                 f"{hidden.entries()[0]} is {format_shape(hidden.shape)}, and for this width every tensor of "
                 f"PyTorch's {_NAMES[self.gates]} has {rows} rows. Is it another kind of layer?"
             )
-        return _Weights(input, hidden, *biases)
+        return CellWeights(input, hidden, *biases)
 
     def _layout_in_model(self, module: Module, path: str) -> str:
         if module.scope.shape_at(join(path, "dense_i.kernel")):
@@ -153,7 +156,7 @@ class _RecurrentConversion(Conversion):
 
 def _is_cell(node: Node) -> bool:
     layouts = ({"ii", "hi"}, {"ir", "hr"}, {"i", "h"}, {"dense_i", "dense_h"})
-    return any(names <= node.children.keys() for names in layouts)
+    return isinstance(node.layer, Cell) or any(names <= node.children.keys() for names in layouts)
 
 
 def _last_layer(rule: LayerRule | None, layer: TracedLayer, other: OtherTrace) -> Twin:
@@ -177,21 +180,21 @@ def _gates(value: Value, count: int) -> list[Value]:
     return list(cut(value, [value.shape[0] // count] * count))
 
 
-def _summed_bias(weights: _Weights, name: str) -> Value:
+def summed_bias(weights: CellWeights, name: str) -> Value:
     if weights.input_bias is None or weights.hidden_bias is None:
         return weights.hidden.then(AbsentBias(name))
     return Value.of(BiasSum(), [weights.input_bias, weights.hidden_bias])
 
 
-def _rnn_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+def _rnn_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
     prefix = "dense_" * (layout == "nnx")
     yield f"{prefix}i.kernel", weights.input.then(transpose())
-    yield f"{prefix}i.bias", _summed_bias(weights, name)
+    yield f"{prefix}i.bias", summed_bias(weights, name)
     yield f"{prefix}h.kernel", weights.hidden.then(transpose())
 
 
-def _lstm_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
-    bias = _summed_bias(weights, name)
+def _lstm_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+    bias = summed_bias(weights, name)
     if layout == "nnx_optimized":
         yield "dense_i.kernel", weights.input.then(transpose())
         yield "dense_h.kernel", weights.hidden.then(transpose())
@@ -204,7 +207,7 @@ def _lstm_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[st
         yield f"h{gate}.bias", gate_bias
 
 
-def _gru_leaves(weights: _Weights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
+def _gru_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
     if weights.input_bias is None or weights.hidden_bias is None:
         biases = _gates(weights.hidden.then(AbsentBias(name)), 3)
         new_hidden_bias = biases[2]
@@ -268,6 +271,10 @@ class Cell(Layer):
     classes = in_flax("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
 
     runs_backward: bool = False
+
+    def own_leaves(self, gates: int, weights: CellWeights, name: str) -> Iterable[tuple[str, Value]] | None:
+        """The cell's leaves from the tensors of PyTorch's module `name`, or None if it has one of Flax's layouts."""
+        return None
 
     def infer(self, module: Module) -> Iterable[Claim]:
         return self.infer_below(module)

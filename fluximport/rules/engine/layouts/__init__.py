@@ -38,7 +38,9 @@ def layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
 
     # On the wrong axis, a stack makes every other axis look wrong too, so its leaves get no other check.
     stacks = misplaced_stacks(origins)
-    placed = [origin for origin in origins if not any(each.rule in stacks for each in origin.leaf.positions)]
+    placed = origins
+    if stacks:
+        placed = [origin for origin in origins if not any(each.rule in stacks for each in origin.leaf.positions)]
     doubts = _doubts(request, placed)
 
     flow = request.model.flow if request.model else None
@@ -50,6 +52,9 @@ def layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
 
 
 def _doubts(request: Request, origins: Sequence[Origin]) -> list[Doubt]:
+    if not request.infer:
+        # Neither the layers nor the data flow are known, so only the widths can raise a doubt.
+        return list(possible_maps(origins))
     windows = list(misplaced_windows(origins))
     misplaced = {doubt.origin for doubt in windows}
     origins = [origin for origin in origins if origin not in misplaced]

@@ -140,10 +140,10 @@ def permutation(operations: Iterable[Operation], like: Value) -> list[int] | Non
     sizes = _PRIMES[: len(like.shape)]
     probe = constant(0, sizes, like.tensor.dtype)
     for operation in operations:
-        if isinstance(operation, Step) and not operation.moves_axes:
-            continue
         if not isinstance(operation, Step):
             return None
+        if not operation.moves_axes:
+            continue
         try:
             probe = operation.do(probe)
         except Mismatch:

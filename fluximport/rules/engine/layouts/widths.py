@@ -71,8 +71,12 @@ def _convolutions(origins: Sequence[Origin]) -> list[_Link]:
         shape, layer = origin.entry.shape, origin.layer
         if len(shape) < 3 or origin.tensor != "weight" or 0 in shape:
             continue
-        has_window_first = origin.places is not None and origin.places[2] == origin.axes[0]
-        if type(layer) not in (Conv, ConvTranspose) and not has_window_first:
+        if isinstance(layer, Conv | ConvTranspose):
+            is_channels_last = layer.is_channels_last
+        else:
+            # A kernel with its window first is in Flax's order.
+            is_channels_last = origin.places is not None and origin.places[2] == origin.axes[0]
+        if not is_channels_last:
             continue
         groups = layer.groups if isinstance(layer, Conv | ConvTranspose) else 1
         outputs, inputs = shape[0], shape[1] * groups
@@ -181,8 +185,12 @@ class _Widths:
 
     def flattens(self) -> list[_Link]:
         """The linear layers and cells that may take a flattened map."""
-        open_links = [link for link in self._linears if link.is_open]
-        settled = [link for link in self._linears if not link.is_open]
+        always_explained = self._explained([])
+        unexplained = [link for link in self._linears if link.inputs not in always_explained]
+        if not unexplained:
+            return []
+        open_links = [link for link in unexplained if link.is_open]
+        settled = [link for link in unexplained if not link.is_open]
         made = {width for link in self._linears for width in _outputs(link) if width != link.inputs}
         narrowest = min((width for width in self._last if width > 1), default=0)
 
@@ -209,7 +217,7 @@ class _Widths:
         first_layers = [link for link in self._convolutions if link.inputs in self._first]
         # A network that takes an image widens it first, and a decoder narrows or upsamples its map.
         decoders = [link for link in first_layers if link.outputs < link.inputs or _is_transposed(link.origin)]
-        explained = self._explained([*flattens, *(link for link in self._linears if not link.is_open)])
+        explained = self._explained(flattens)
         from_tokens = _reachable(self._streams, pairs)
         for link in self._linears:
             if link.inputs in from_tokens:
