@@ -414,6 +414,18 @@ uint32_t extend_crc(uint32_t crc, const Byte *data, Index length, int width);
 /* This matches `_CRC_WANTED` in kernel.py. */
 enum { CRC_WANTED = -2 };
 
+/* Whether all the bytes were read. With a `crc`, they come in steps that are still in the nearest caches for it. */
+static int read_tile(int descriptor, Byte *scratch, Index length, Index position, uint32_t *crc) {
+    enum { CRC_STEP = 256 << 10 };
+    const Index step = crc ? CRC_STEP : length;
+    for (Index done = 0; done < length; done += step) {
+        Index count = smaller(step, length - done);
+        if (pread(descriptor, scratch + done, (size_t)count, position + done) != count) return 0;
+        if (crc) *crc = extend_crc(*crc, scratch + done, count, crc_width());
+    }
+    return 1;
+}
+
 /* A read that falls short declines the copy. Unless `crc` is null, it is extended by each tile that is read. */
 static int copy_from_file(int descriptor, Byte *scratch, FileCopy job, uint32_t *crc) {
     const Tiling *tiling = job.tiling;
@@ -425,8 +437,7 @@ static int copy_from_file(int descriptor, Byte *scratch, FileCopy job, uint32_t 
     for (Index start = 0; start < layout[axis]; start += tiling->count) {
         tile[axis] = smaller(tiling->count, layout[axis] - start);
         Index length = (tile[axis] - 1) * from_stride + tiling->span;
-        if (pread(descriptor, scratch, (size_t)length, job.position + start * from_stride) != length) return DECLINED;
-        if (crc) *crc = extend_crc(*crc, scratch, length, crc_width());
+        if (!read_tile(descriptor, scratch, length, job.position + start * from_stride, crc)) return DECLINED;
         Byte *to = job.to + start * to_stride;
         if (copy(to, scratch, ndim, tile, tiling->size, tiling->from_type, tiling->to_type)) return DECLINED;
     }
