@@ -52,6 +52,7 @@ class Case:
     cast: bool = False
     stack: bool = False
     cold: bool = False
+    verify: bool | None = None
     devices: int = 1
     by_rows: bool = False
     contenders: tuple[str, ...] = ("fluximport", "recipe", "plain read")
@@ -60,6 +61,7 @@ class Case:
 WITH_ORBAX = ("fluximport", "recipe", "orbax", "plain read")
 CASES = {
     "f32 .pt": Case("linear.pt"),
+    "f32 .pt, no CRC check": Case("linear.pt", verify=False),
     "bf16 safetensors": Case("linear.safetensors"),
     "cast to bf16": Case("linear.pt", cast=True),
     "large matrices": Case("wide.safetensors"),
@@ -117,7 +119,8 @@ def fluximport_run(case: Case, path: Path) -> Callable[[], Any]:
     chosen = [getattr(fx, case.rule)("**"), *([fx.stack("blocks.{i}", "blocks")] if case.stack else [])]
     by_rank = sharding_for(case)
     sharding = (lambda _, leaf: by_rank(leaf.ndim)) if case.devices > 1 else None
-    return lambda: fx.import_torch_ckpt(path, chosen, dtype="bfloat16" if case.cast else None, sharding=sharding)
+    dtype = "bfloat16" if case.cast else None
+    return lambda: fx.import_torch_ckpt(path, chosen, dtype=dtype, sharding=sharding, verify=case.verify)
 
 
 def recipe_run(case: Case, path: Path) -> Callable[[], Any]:
