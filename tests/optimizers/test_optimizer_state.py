@@ -1,6 +1,7 @@
 """Resuming a PyTorch run in optax, against PyTorch's own continuation."""
 
 import copy
+import functools
 import io
 
 import jax
@@ -500,3 +501,22 @@ def test_a_slice_of_a_zero_optimizer_is_refused():
         fx.import_optimizer_state(
             file, [fx.param("w")], optimizer=optax.adam(1), params={"w": jnp.ones(4)}, names=["w"]
         )
+
+
+def test_an_update_that_cannot_be_traced_is_refused_until_its_arguments_are_bound(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path := tmp_path / "run.pt")
+    rules, adam = [fx.linear("0")], optax.adam(0.1)
+    params = fx.import_torch_ckpt(path, rules)
+
+    def update(updates, state, params=None, *, loss, **extras):
+        return adam.update(updates, state, params)
+
+    tx = optax.GradientTransformationExtraArgs(adam.init, update)
+    with pytest.raises(fx.RuleError, match="could not be traced"):
+        fx.import_optimizer_state(path, rules, optimizer=tx, params=params)
+    bound = optax.GradientTransformation(tx.init, functools.partial(tx.update, loss=0.0))
+    assert fx.import_optimizer_state(path, rules, optimizer=bound, params=params)[0].count == 1
