@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from fluximport.checkpoint import Checkpoint, read_tree
+from fluximport.checkpoint import Checkpoint, opened_of, read_tree
 from fluximport.checkpoint.settings import read_settings
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.detect import read_file
@@ -23,7 +23,7 @@ class Run(NamedTuple):
 
 @contextmanager
 def read_run(checkpoint: Checkpoint) -> Iterator[Run]:
-    opened = checkpoint._opened
+    opened = opened_of(checkpoint)
     with read_tree(checkpoint) as tree, closing(Reading(verify=opened.reading.verify)) as reading:
         file = None
         if opened.is_folder and opened.folder and not holds_optimizer(tree):
