@@ -5,7 +5,7 @@ from typing import Any
 
 from fluximport.parity.containers import leaves_in
 from fluximport.parity.recording import ROOT, Output, Recording, Run
-from fluximport.verification.outputs import Pair, Unpaired, pair_outputs
+from fluximport.verification.outputs import Pair, Unpaired, goes_on_from, pair_outputs
 
 
 def pair_with_backbone(
@@ -49,7 +49,6 @@ def _goes_on_in_that_shape(block: str, pairs: list[Pair], recording: Recording) 
         for key, array in call.outputs.items():
             reads = call.reads.get(key, 0)
             for pair in pairs:
-                is_downstream = reads != pair.output.reads and reads & pair.output.reads == pair.output.reads
-                if is_downstream and array.shape == pair.output.array.shape:
+                if goes_on_from(reads, pair.output.reads) and array.shape == pair.output.array.shape:
                     return True
     return False

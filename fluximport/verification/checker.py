@@ -37,7 +37,7 @@ from fluximport.verification.limits import LIMIT, LIMIT_WITH_ROUNDED_CONSTANTS, 
 from fluximport.verification.outputs import ADVICE, Pair, Unpaired, pair_outputs
 from fluximport.verification.picked import Paired, Picker, pick
 from fluximport.verification.port import Port, import_leaves
-from fluximport.verification.tensors import Twins, skipped_by, sources_of
+from fluximport.verification.tensors import Twins, cut_short, skipped_by, sources_of
 from fluximport.verification.verdict import Comparison, Verdict, folded, sentence
 
 
@@ -253,7 +253,7 @@ class _Judge:
         imported = {name for leaf in self.matching.leaves for name in leaf.value.sources()}
         reasons = {
             "no leaf takes that": [name for name in dropped if name not in imported],
-            "the JAX output does not depend on where that goes": [name for name in dropped if name in imported],
+            "the JAX output does not depend on all of that": [name for name in dropped if name in imported],
             "the checkpoint lacks that": absent,
         }
         for reason, names in reasons.items():
@@ -267,6 +267,8 @@ class _Judge:
         if rows := {name: self.run.rows[name] for name in read if name in self.run.rows}:
             parts = [f"{total - count} of the {total} in {name}" for name, (count, total) in rows.items()]
             yield f"Rows that the run did not reach: {listing(parts, 4)}."
+        if cut := cut_short(self.matching):
+            yield f"The rules import only a part of {folded(cut)}."
         if skipped := [name for recorded in read for name in self.twins.of(recorded) if name in self.skipped]:
             yield f"PyTorch read {folded(skipped)}, which your rules skip."
         if unused := [name for name in self.matching.unused if name not in dropped]:

@@ -45,7 +45,8 @@ def relative_error(ours: Array, theirs: Array) -> float:
         # Masked entries must be masked on both sides, and must not set the scale for the others.
         is_masked = (ours == theirs) & (sizes > _SMALLEST_FILL)
         is_masked |= (ours.real < _ANY_FILL) & (theirs.real < _ANY_FILL)
-        differences[is_masked] = sizes[is_masked] = 0
+        if not is_masked.all():
+            differences[is_masked] = sizes[is_masked] = 0
     largest_difference, largest = float(differences.max()), float(sizes.max())
     if largest_difference == 0:
         return 0.0

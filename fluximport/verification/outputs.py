@@ -68,7 +68,26 @@ def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[Output], bool], pl
         if not rest:
             raise Unpaired(f"PyTorch's output has nothing for {describe(inner)}.")
         pairs += pair_outputs(child, next(iter(rest.values())) if len(rest) == 1 else rest, is_wanted, inner)
+    if pairs and _is_ordered(ours) and _is_ordered(theirs):
+        _require_every_state(pairs, _present(theirs), is_wanted, place)
     return pairs
+
+
+def _require_every_state(
+    pairs: list[Pair], theirs: Mapping[Key, Any], is_wanted: Callable[[Output], bool], place: str
+) -> None:
+    """Refuse a list of hidden states that is shorter than PyTorch's, as that of a model which lacks a block is."""
+    last = pairs[-1].output
+    for other in theirs.values():
+        if isinstance(other, Output) and other.array.shape == last.array.shape and is_wanted(other):
+            is_compared = any(other is pair.output for pair in pairs)
+            if not is_compared and goes_on_from(other.reads, last.reads):
+                raise Unpaired(f"{describe(place)} ends at {last.name}, and PyTorch goes on to {other.name}.")
+
+
+def goes_on_from(reads: int, earlier: int) -> bool:
+    """Whether a value depends on all the tensors that an earlier one does, and on more."""
+    return reads & earlier == earlier and reads != earlier
 
 
 def _present(theirs: Any) -> dict[Key, Any]:
@@ -90,14 +109,11 @@ def _twins(ours: Any, theirs: Any, our_children: Mapping[Key, Any]) -> dict[Key,
         return by_key
     if len(our_children) == 1 and not _is_ordered(theirs):
         return {}
-    both_have_gaps = _is_ordered(ours) and _is_ordered(theirs) and len(our_children) < len(ours) <= len(_all(theirs))
-    if both_have_gaps:
+    # In (None, b), the None keeps the place of an output that the port leaves out.
+    keeps_places = len(our_children) < len(ours) <= len(their_children)
+    if keeps_places and _is_ordered(ours) and _is_ordered(theirs):
         return by_key
     return dict(zip(our_children, their_children.values(), strict=False))
-
-
-def _all(theirs: Any) -> Any:
-    return theirs if is_container(theirs) else [theirs]
 
 
 def _choose(
@@ -122,7 +138,7 @@ def _is_clearly_first(fitting: list[Output], is_at_position_zero: bool) -> bool:
     if all(other & first == other for other in others):
         return True  # The others need no further tensor, as an encoder's state beside a decoder's.
     # If another goes on from the first, the JAX model may simply lack its last block.
-    return is_at_position_zero and not any(other & first == first != other for other in others)
+    return is_at_position_zero and not any(goes_on_from(other, first) for other in others)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ The trace has the live model's names, and the rules have the checkpoint's. A few
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -138,4 +138,14 @@ def sources_of(matching: Matching, slots: Iterable[Slot]) -> set[str]:
         both = {*first.sources(), *second.sources()}
         if both & names:
             names |= both
-    return names
+    # A tensor that a rule splits has not arrived while one of its parts has no leaf.
+    return names - {source for name in matching.unused for source in matching.state.entries[name].sources()}
+
+
+def cut_short(matching: Matching) -> list[str]:
+    """The checkpoint's tensors of which the leaves hold only a part, such as the first rows of a vocabulary."""
+    sizes: Counter[str] = Counter()
+    for leaf in matching.leaves:
+        for name in leaf.value.sources():
+            sizes[name] += leaf.value.tensor.size
+    return [name for name, size in sizes.items() if name in matching.tensors and size < matching.tensors[name].size]

@@ -118,6 +118,10 @@ def test_masked_logits_hide_nothing():
     assert not verify(model, lambda w, x: jnp.where(mask, -1e9, fc(w["a"], x) * 1.001))
 
 
+def test_a_huge_negative_output_is_no_mask():
+    assert not verify(model_of(lambda m, x: m.a(x) - 1e9, a=nn.Linear(8, 8)), lambda w, x: fc(w["a"], x) - 2e9)
+
+
 def test_an_output_of_zeros_shows_nothing():
     model = mlp()
     nn.init.zeros_(model.b.weight), nn.init.zeros_(model.b.bias)
@@ -176,6 +180,7 @@ def test_a_bare_output_stands_for_no_earlier_state_of_its_shape(deepest_first):
 
     model = model_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     assert not verify(model, lambda w, x: fc(w["a"], x), without=["b"])
+    assert not verify(model, lambda w, x: [fc(w["a"], x)], without=["b"])
     assert verify(model, lambda w, x: fc(w["b"], fc(w["a"], x))).ok == deepest_first
 
 
@@ -259,7 +264,7 @@ def test_outputs_picks_what_to_compare_and_so_which_tensors_matter():
 
 
 def faint_block():
-    parts = {"a": nn.Linear(8, 8), "faint": nn.Linear(8, 8, bias=False)}
+    parts = {"a": nn.Linear(8, 8), "faint": nn.RMSNorm(8)}
     return model_of(lambda m, x: (h := m.a(x)) + 1e-7 * m.faint(h), **parts)
 
 
@@ -300,6 +305,25 @@ def test_a_tensor_that_the_file_stores_in_parts_needs_them_all():
 
     assert verdict("w0", "w1")
     assert verdict("w0").dropped == ["w1"]
+
+
+def test_each_part_of_a_split_tensor_must_reach_a_leaf_or_be_skipped():
+    model = model_of(lambda m, x: x @ m.w[:8] + 1e-8 * x @ m.w[8:], w=nn.Parameter(torch.ones(16, 8)))
+    like = fx.blueprint({"a": np.zeros((8, 8), np.float32)}, X.numpy(), call=lambda w, x: x @ w["a"])
+    rules, trace = [fx.split("w", ["a", "b"])], fx.record_torch(model, X)
+    assert fx.verify_rules(model.state_dict(), rules, trace, like=like).dropped == ["w"]
+    verdict = fx.verify_rules(model.state_dict(), [*rules, fx.skip("b")], trace, like=like)
+    assert verdict and "only a part of w" in str(verdict)
+
+
+@pytest.mark.parametrize("record_only", ["<model>", "a"])
+def test_a_trace_of_some_layers_gives_the_same_verdict_and_blames_no_other(record_only):
+    model = mlp()
+    trace = fx.record_torch(model, X, record_only=record_only)
+    for approximate in (False, True):
+        like = fx.blueprint(leaves_of(model), X.numpy(), call=jax_mlp, approximate=approximate)
+        verdict = fx.verify_rules(model.state_dict(), [], trace, like=like)
+        assert (verdict.ok, verdict.difference) == (not approximate, None)
 
 
 def test_the_report_says_what_the_run_did_not_reach():

@@ -71,7 +71,7 @@ def first_difference(
     tolerance: float,
     altered: Sequence[str],
 ) -> Difference | None:
-    """Run a widened program against a trace. There is no answer if the trace holds none of the layers.
+    """Run a widened program against a trace. There is no answer if it lies in what `record_only` left out.
 
     Args:
         reads: A mask of the tensors behind the outputs that matter. Layers that read others are passed over.
@@ -79,11 +79,12 @@ def first_difference(
         altered: The checkpoint's tensors whose values are not those of the recorded model.
     """
     calls = [call for call in recording.calls if call.module == ROOT or _is_within(call, reads)]
-    if len(calls) < 2 and len(recording.calls) > 1:
-        return None
+    is_partial = any(not call.outputs and recording.module(call.module).has_weights for call in recording.calls)
     with np.errstate(all="ignore"):
         agreement = Agreement(calls, program, leaves, tolerance)
         place = _first_uncleared(calls, agreement)
+        if is_partial and calls[place].module == ROOT:
+            return None
         call, agreed = calls[place], [each for each in calls[:place] if _output_agrees(each, agreement)]
 
         upstream = own = _reads_of(call) & reads
