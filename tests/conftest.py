@@ -13,6 +13,8 @@ from tests.storage.server import serving
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=8"
 # Test models are tiny, and PyTorch's spinning threads would only fight the other test workers for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Keras picks its backend when it is imported.
+os.environ["KERAS_BACKEND"] = "jax"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

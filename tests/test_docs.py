@@ -30,6 +30,8 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_and_print_what_it_shows(page, monkeypatch, capsys):
+    if page.name == "keras.md":
+        pytest.importorskip("keras")
     module = ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     for number, example in enumerate(examples(page), 1):

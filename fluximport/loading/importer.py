@@ -139,7 +139,9 @@ def plan_import(
     except BaseException:
         checkpoint.close()
         raise
-    return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes)
+    # Verification and discovery pass a `Target` of their own as `like`, and must leave the user's model as it is.
+    fill = target.fill if target is not None and target is not like else None
+    return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes, fill)
 
 
 def _is_mostly_misnamed(matching: Matching) -> bool:
@@ -195,8 +197,9 @@ def import_torch_ckpt(
         source: Anything that `open_checkpoint` takes: a path, a URL, an open checkpoint or a mapping of arrays.
             With a mapping of JAX arrays, the call can be traced by `jax.jit` or `jax.grad`.
         rules: A list of rules, such as `linear` and `rename`.
-        like: The model to fill: a pytree of arrays or shapes, a `blueprint`, an NNX or Equinox module, or a
-            function that builds one. With the last three, rules are inferred for what no rule claims.
+        like: The model to fill: a pytree of arrays or shapes, a `blueprint`, an NNX, Equinox or Keras model, or a
+            function that builds one. With the last three, rules are inferred for what no rule claims. A Keras model
+            is filled in place, and returned.
         dtype: The dtype of the floating leaves, or a function from a leaf's path to that (or to None).
             By default `like` decides, or else the file.
         sharding: A `Sharding`, a matching pytree of them, a function `(path, ShapeDtypeStruct) -> Sharding`, or a

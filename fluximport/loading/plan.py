@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -52,7 +52,9 @@ class Plan:
         kept: Mapping[Slot, Output],
         progress: bool | None,
         max_host_bytes: int,
+        fill: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._fill = fill
         self._checkpoint = checkpoint
         self._matching = matching
         self._target = target
@@ -87,14 +89,14 @@ class Plan:
             jobs = zip(self._tensors(), [output.sharding for _, output in self._imported], strict=True)
             with byte_progress("Importing", self._local_bytes, self._progress) as advance:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
-            return self._result(arrays, self._kept_values())
+            return self._delivered(arrays)
 
     def _trace(self, *, is_sharding_given: bool) -> Any:
         """As `load`, for tensors that are traced JAX arrays."""
         from fluximport.loading.on_device import traced_leaves
 
         arrays = traced_leaves(self._matching, [output for _, output in self._imported], is_sharding_given)
-        return self._result(arrays, self._kept_values())
+        return self._delivered(arrays)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
@@ -162,6 +164,11 @@ class Plan:
     def _result(self, imported: Sequence[Any], kept: Mapping[Slot, Any]) -> Any:
         tree = self._tree(imported, kept)
         return self._target.finish(tree) if self._target else tree
+
+    def _delivered(self, imported: Sequence[Any]) -> Any:
+        """The result as the user gets it, which for Keras is their own model, filled."""
+        result = self._result(imported, self._kept_values())
+        return self._fill(result) if self._fill else result
 
 
 def _cast(leaf: Leaf, output: Output) -> LazyTensor:

@@ -49,7 +49,8 @@ def load_params(
         outputs = Outputs(target, dtype, sharding)
         if target is None:
             return _load_as_saved(saved, outputs, keep_wide=dtype is None)
-        return _load_into(target, saved, outputs, unused, missing)
+        result = _load_into(target, saved, outputs, unused, missing)
+    return target.fill(result) if target.fill else result
 
 
 def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> Any:

@@ -8,6 +8,7 @@ from fluximport.errors import RuleError
 from fluximport.targets.blueprints import Blueprint, blueprint
 from fluximport.targets.factories import factory_target, is_factory
 from fluximport.targets.flax_types import is_linen, is_nnx
+from fluximport.targets.keras_names import is_keras
 from fluximport.targets.pytree_models import pytree_target
 from fluximport.targets.target import Target
 
@@ -23,6 +24,10 @@ def target_of(like: Any, mesh: Mesh | None = None) -> Target:
             "a linen module has no shapes until it is called: pass like=fx.blueprint(module, example_input)"
         )
     model, example = (like.module, like) if isinstance(like, Blueprint) else (like, None)
+    if is_keras(model, "Layer"):
+        from fluximport.targets.keras_models import keras_target
+
+        return keras_target(model, example, mesh)
     # These two modules import their half of Flax, which no other model needs.
     if example and is_linen(model, "Module"):
         from fluximport.targets.linen_models import linen_target

@@ -42,9 +42,9 @@ def blueprint(module: Any, /, *example_args: Any, rngs: Any = None, **kwargs: An
     For a linen module, the arguments are those of `module.init`. `rngs` seeds the leaves that keep their initial
     values, and defaults to `jax.random.key(0)`.
 
-    Any other model is an NNX or Equinox module, a pytree or dataclass of arrays, or a function that builds one of
-    these. It runs as `call(model, *example_args, **kwargs)` if the keyword `call` is given, and otherwise as
-    `model(*example_args, **kwargs)`.
+    Any other model is an NNX or Equinox module, a built Keras model, a pytree or dataclass of arrays, or a function
+    that builds one of these. It runs as `call(model, *example_args, **kwargs)` if the keyword `call` is given, and
+    otherwise as `model(*example_args, **kwargs)`.
 
     >>> from flax import linen
     >>> weights = {"weight": np.ones((2, 3)), "bias": np.ones(2)}

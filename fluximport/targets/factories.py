@@ -14,6 +14,7 @@ from fluximport.errors import RuleError
 from fluximport.targets import pytree_models
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.flax_types import is_linen, is_nnx, loaded_classes
+from fluximport.targets.keras_names import is_keras
 from fluximport.targets.leaves import holds_arrays, is_array, reaches
 from fluximport.targets.target import Parts, Target, under
 from fluximport.targets.trees import as_tree
@@ -66,6 +67,10 @@ def factory_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
     except _untraceable_errors():
         with under(mesh):
             model = _checked(factory())
+        if is_keras(model, "Layer"):
+            from fluximport.targets.keras_models import keras_target
+
+            return keras_target(model, example, mesh)
         if is_nnx(model, "Pytree"):
             from fluximport.targets import nnx_models
 
@@ -93,6 +98,9 @@ def _is_traced(item: Any) -> bool:
 def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
     def build() -> Parts:
         model = _checked(factory())
+        if is_keras(model, "Layer"):
+            # The result is the model itself, so it must have real variables.
+            raise _Untraceable
         if is_nnx(model, "Pytree"):
             from fluximport.targets import nnx_models
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from fluximport.errors import RuleError
+from fluximport.targets.flax_types import loaded_classes
 from fluximport.text import printable
 
 
@@ -27,6 +28,10 @@ def holds_arrays(tree: Any) -> bool:
 
 def require_no_weights(leaf: Any, path: str) -> None:
     """Refuse an object that is no pytree but has floating arrays among its attributes, as they would be passed over."""
+    if isinstance(leaf, loaded_classes("penzai.core.variables", "Parameter", "StateVariable")):
+        raise RuleError(
+            f"{printable(path) or 'the model'} is a mutable Penzai variable. Pass pz.freeze_variables(model)."
+        )
     pending, seen = [leaf], set()
     while pending:
         item = pending.pop()

@@ -55,12 +55,18 @@ class Parts:
     """Makes the result from the filled tree."""
     ready: Callable[[Any], Any] = _unchanged
     """Makes the model to run, in inference mode, from the filled tree."""
+    scope: Callable[[Any], AbstractContextManager[Any]] = contextlib.nullcontext
+    """Makes what the model must run under from the filled tree, for a model that reads its weights from a scope."""
+    fill: Callable[[Any], Any] | None = None
+    """For a model that cannot be made anew: puts the filled tree in the user's own model, and returns that."""
     problem: str | None = None
     """Why no result can be made, though the leaves can be read."""
     has_settings: bool = False
     """Whether Python's numbers in the tree are settings, such as a dropout rate, and so have no slots."""
     bare_arrays_are_weights: bool = True
     """False where the weights are in boxes or collections, so that any other array is a constant."""
+    may_have_collections: bool = True
+    """False where a top-level key such as `params` is only the name of a layer."""
 
 
 class Target:
@@ -83,6 +89,7 @@ class Target:
     ) -> None:
         self.infers = parts.layers is not None
         self.finish = parts.finish
+        self.fill = parts.fill
         self.problem = parts.problem
         self.example = example
         self.context = context
@@ -90,8 +97,10 @@ class Target:
         self._layers = parts.layers or {}
         self._structure = jax.tree.structure(parts.tree)
         self._initialise = initialise
-        self._has_collections = isinstance(parts.tree, Mapping) and any(
-            isinstance(parts.tree.get(name), Mapping) for name in _WEIGHT_COLLECTIONS
+        self._has_collections = (
+            parts.may_have_collections
+            and isinstance(parts.tree, Mapping)
+            and any(isinstance(parts.tree.get(name), Mapping) for name in _WEIGHT_COLLECTIONS)
         )
         self._leaves = [(self._slot(entry), entry) for entry in entries_of(parts.tree)]
         self.entries = {slot: entry for slot, entry in self._leaves if slot}
@@ -147,10 +156,12 @@ class Target:
         Enter `context()` around this, or around the outermost transform.
         """
         assert self.example is not None
-        model = self._parts.ready(self.tree({slot: entry.leaf for slot, entry in self.entries.items()} | dict(leaves)))
+        tree = self.tree({slot: entry.leaf for slot, entry in self.entries.items()} | dict(leaves))
+        model = self._parts.ready(tree)
         example = self.example if args is None else replace(self.example, args=tuple(args))
         args, kwargs = jax.tree.map(prepare, example.arguments())
-        return example.call(model, *args, **kwargs) if example.call else model(*args, **kwargs)
+        with self._parts.scope(tree):
+            return example.call(model, *args, **kwargs) if example.call else model(*args, **kwargs)
 
     def trace(
         self, args: Sequence[Any] | None = None, *, prepare: Callable[[Any], Any] = _unchanged

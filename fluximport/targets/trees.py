@@ -11,6 +11,7 @@ from jax.tree_util import GetAttrKey, SequenceKey
 
 from fluximport.targets.dataclass_nodes import to_nodes
 from fluximport.targets.flax_types import is_nnx, loaded_classes
+from fluximport.targets.keras_names import is_keras, tree_of
 
 Keys = tuple[Hashable, ...]
 
@@ -75,7 +76,9 @@ def entries_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[
 
 
 def as_tree(params: Any) -> Any:
-    """Any model as a pytree, which for an NNX module is its state."""
+    """Any model as a pytree, which for an NNX module is its state, and for a Keras model its weights."""
+    if is_keras(params, "Layer"):
+        return tree_of(params)
     if is_nnx(params, "Pytree"):
         from flax import nnx
 
