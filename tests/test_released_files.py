@@ -100,6 +100,7 @@ def test_discovered_rules(tmp_path):
     rules = runpy.run_path(RELEASED / "discovered_rules.py")["RULES"]
     variables = fx.import_torch_ckpt(original.state_dict(), rules, like=like)
     np.testing.assert_allclose(Model().apply(variables, x), original(given).detach(), atol=1e-5)
-    # A later save must know the file for one of its own.
+    # The file has no checksum, so nothing shows that nobody edited it.
     found = fx.discover_rules(original.state_dict(), fx.record_torch(original, given), like=like)
-    found.save(shutil.copy(RELEASED / "discovered_rules.py", tmp_path))
+    with pytest.raises(fx.CheckpointError, match="by hand"):
+        found.save(shutil.copy(RELEASED / "discovered_rules.py", tmp_path))

@@ -35,7 +35,7 @@ class UnrolledGraph(Graph):
         ]
         with np.errstate(all="ignore"):
             inline(program, self, unrolls=True)
-        self._drop_what_no_output_needs()
+        self.keep_only(self.outputs)
 
     def run(self, node: Node, operands: Sequence[Any]) -> list[Any]:
         """The node's results for these arrays."""
@@ -107,8 +107,10 @@ class UnrolledGraph(Graph):
         elif kind is Kind.ROOT and operands[0] in self._addends:
             self.epsilons[operands[0]] = self._addends[operands[0]]
 
-    def _drop_what_no_output_needs(self) -> None:
-        self.nodes = self.ancestors(self.outputs)
-        live = {*self.users, *self.outputs}
+    def keep_only(self, outputs: Sequence[int]) -> None:
+        """Drop the nodes, views and constants that these values do not need."""
+        self.nodes = self.ancestors(outputs)
+        vars(self).pop("users", None)  # It is cached.
+        live = {*self.users, *outputs}
         self.views = {value: view for value, view in self.views.items() if value in live}
         self.constants = {value: array for value, array in self.constants.items() if value in live}

@@ -111,9 +111,12 @@ def _search(
 
     slots = [slot for slot in target.entries if not is_constant(slot)]
     program, structure = trace_model(target, state, {slot: _type_of(slot, target) for slot in slots})
-    graph = UnrolledGraph(widen(program, recording.constants), [View.whole(at, s.shape) for at, s in enumerate(slots)])
+    program = widen(program, recording.constants)
+    graph = UnrolledGraph(program, [View.whole(number, slot.shape) for number, slot in enumerate(slots)])
+    dtypes = [result.dtype for result in program.out_avals]
+    outputs = Outputs(graph, structure, dtypes, require_verifiable(recording), picker)
+    graph.keep_only(outputs.values)
     evaluator = Evaluator(graph, Cells(graph, slots), inventory, own_values)
-    outputs = Outputs(graph, structure, require_verifiable(recording), picker)
 
     ready = set(landmarks.always_ready)
     for constant in graph.constants.values():

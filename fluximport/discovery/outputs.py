@@ -1,7 +1,8 @@
 """The last goal of the search: the model's outputs, paired with PyTorch's just as the checker will pair them."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,20 @@ from fluximport.parity.recording import Array, Run
 from fluximport.targets.leaves import is_scalar
 from fluximport.verification.limits import is_inexact, relative_error
 from fluximport.verification.outputs import Pair, Unpaired, pair_outputs
-from fluximport.verification.picked import Picker, picked_pairs
+from fluximport.verification.picked import Picker, pick, picked_pairs
 
 
 class Outputs:
     """`structure` is what the model returns, in plain containers, with the number of a result for each array.
 
     Attributes:
-        values: The graph's outputs that will be compared. With no pairing, that is all of them.
+        values: The graph's outputs that will be compared. That is all of them, unless `picker` leaves some out.
     """
 
-    def __init__(self, graph: UnrolledGraph, structure: Any, run: Run, picker: Picker | None) -> None:
+    def __init__(
+        self, graph: UnrolledGraph, structure: Any, dtypes: Sequence[Any], run: Run, picker: Picker | None
+    ) -> None:
+        self._dtypes = dtypes
         self._graph, self._structure, self._picker = graph, structure, picker
         self.values = [graph.outputs[number] for _, number in leaves_in(structure)]
         self._readings: list[Any] = []
@@ -31,17 +35,27 @@ class Outputs:
             self._readings = [run.output]
         else:
             self._readings = [output for output in run.backbones.values() if self._pairs({}, output)]
+        if picker is not None:
+            # If the picker's results do not pair, the checker will say why.
+            with contextlib.suppress(Unpaired):
+                places = pick(picker, self._in_containers({}), run.output).our_places
+                self.values = [graph.outputs[number] for place, number in leaves_in(structure) if place in places]
 
     def error_of(self, arrays: Mapping[int, Array]) -> float:
         """How far these values of the outputs are from PyTorch's. It is infinite if they do not pair."""
         return min((_error(self._pairs(arrays, theirs)) for theirs in self._readings), default=math.inf)
 
-    def _pairs(self, arrays: Mapping[int, Array], theirs: Any) -> list[Pair]:
+    def _in_containers(self, arrays: Mapping[int, Array]) -> Any:
+        """The model's output, with ones for the values that are not given."""
+
         def array_of(_: str, number: int) -> Array:
             value = self._graph.outputs[number]
-            return arrays[value] if value in arrays else np.zeros(self._graph.shapes[value], np.float32)
+            return arrays[value] if value in arrays else np.ones(self._graph.shapes[value], self._dtypes[number])
 
-        ours = as_plain(self._structure, array_of, is_scalar, entries_in)
+        return as_plain(self._structure, array_of, is_scalar, entries_in)
+
+    def _pairs(self, arrays: Mapping[int, Array], theirs: Any) -> list[Pair]:
+        ours = self._in_containers(arrays)
         try:
             if self._picker is not None:
                 return picked_pairs(self._picker, ours, theirs)

@@ -146,7 +146,7 @@ class Search:
             progress.habits[step.place] = progress.evaluator.recipes[step.cell]
             progress.settled |= step.cell.bit
         if solution.goal is None:
-            # What is left feeds only outputs that are not compared, so no value can place it.
+            # What is left reaches the outputs only through a gap, so no value can place it.
             progress.give_up(progress.unsettled())
         progress.ready = solution.ready
         progress.evaluator.forget()

@@ -104,6 +104,15 @@ def test_outputs_picks_the_head_that_a_port_with_a_cache_stands_for():
         assert repr(found.rules) == f"[skip('{other}'), linear('{head}', to='', leaf='a')]"
 
 
+def test_a_head_that_outputs_leaves_out_is_placed_as_unconfirmed():
+    module = Net(lambda m, x: (m.main(x), m.aux(x)), main=tn.Linear(6, 3, False), aux=tn.Linear(6, 2, False))
+    pair = Pair(module, (X,), shapes_of(a=(6, 3), b=(6, 2)), call=lambda w, x: (x @ w["a"], jnp.exp(x @ w["b"])))
+    assert not discover(pair).ok
+    found = discover(pair, outputs=lambda ours, theirs: (ours[0], theirs[0]))
+    assert found.ok, str(found)
+    assert "do not change the output: b" in str(found)
+
+
 def test_two_layers_that_could_trade_places_up_to_a_transpose_get_their_own_weights():
     def scores(_, x):
         keys, queries = nn.Dense(4)(x), nn.Dense(4)(x)

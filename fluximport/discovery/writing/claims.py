@@ -1,4 +1,8 @@
-"""The rules that claim tensors: a layer's own rule where one says the same, and otherwise steps."""
+"""The rules that claim tensors: a layer's own rule where one says the same, and otherwise steps.
+
+A [out, in] weight that fills the leaf `kernel` transposed, with its bias beside it, is `fx.linear("fc")`. If the weight
+is also scaled, no layer's rule says so, and it is `fx.layer("fc", {"weight": ("kernel", [...]), "bias": "bias"})`.
+"""
 
 import itertools
 import re
@@ -11,6 +15,7 @@ from fluximport.discovery.recipes import Piece, names_in
 from fluximport.discovery.writing.edits import layer_and_kind
 from fluximport.discovery.writing.entries import Entry
 from fluximport.discovery.writing.lines import Line, Name
+from fluximport.discovery.writing.notation import Notation
 from fluximport.patterns import join
 from fluximport.rules.layers import equinox
 from fluximport.rules.layers.attention import PROJECTIONS
@@ -71,23 +76,39 @@ def _attention(to: str, entries: list[Entry]) -> Line | None:
         return None
     ordered = [kernels[projection] for projection in PROJECTIONS]
     in_out = ordered[0].notation.layout.in_out
-    patterns = ["i (n h) -> i n h", "(n h) o -> n h o"] if in_out else ["(n h) i -> i n h", "o (n h) -> n h o"]
-    if [entry.notation.pattern() for entry in ordered] != [*patterns[:1] * 3, patterns[1]]:
+    inward, outward = ("i (n h) -> i n h", "(n h) o -> n h o") if in_out else ("(n h) i -> i n h", "o (n h) -> n h o")
+    if [entry.notation.pattern() for entry in ordered] != [inward, inward, inward, outward]:
         return None
+
     pieces = [next(entry.source.pieces()) for entry in ordered]
     layers, kinds = zip(*(layer_and_kind(piece.name) for piece in pieces), strict=True)
-    cuts = [[(cut.axis, cut.groups, len(cut.sizes), index) for cut, index in piece.cuts] for piece in pieces]
-    is_fused = len(set(layers[:3])) == 1 and cuts == [*([(in_out, 1, 3, index)] for index in range(3)), []]
-    biases = [layer_and_kind(names_in(entry.source)[0])[0] for entry in entries if entry.path[-1] == "bias"]
-    if set(kinds) != {".weight"} or (any(cuts) and not is_fused) or not all(e.follows or e in ordered for e in entries):
+    is_fused = _are_thirds(pieces[:3], axis=int(in_out))
+    is_cut_otherwise = bool(pieces[3].cuts) or (not is_fused and any(piece.cuts for piece in pieces))
+    if set(kinds) != {".weight"} or is_cut_otherwise:
         return None
+    for bias in (entry for entry in entries if entry not in ordered):
+        if not bias.follows or layer_and_kind(names_in(bias.source)[0])[0] not in layers:
+            return None
+
     module = ".".join(shared_start(layer.split(".") for layer in layers))
     within = [layer.removeprefix(module).removeprefix(".") for layer in layers]
-    qkv = (None if within[0] == "in_proj" else within[0]) if is_fused else within[:3]
-    out = None if within[3] == "out_proj" else within[3]
-    if not set(biases) <= set(layers) or not all(within):
+    if not all(within):
         return None
+    # The names of `torch.nn.MultiheadAttention` go without saying.
+    qkv: str | list[str] | None = within[:3]
+    if is_fused:
+        qkv = None if within[0] == "in_proj" else within[0]
+    out = None if within[3] == "out_proj" else within[3]
     return _line("attention", module, to, qkv=qkv, out=out, stored="in_out" if in_out else None)
+
+
+def _are_thirds(pieces: Sequence[Piece], axis: int) -> bool:
+    """Whether the pieces are the three parts of one tensor along this axis, in order."""
+    for number, piece in enumerate(pieces):
+        cuts = [(cut.axis, cut.groups, len(cut.sizes), index) for cut, index in piece.cuts]
+        if piece.name != pieces[0].name or cuts != [(axis, 1, 3, number)]:
+            return False
+    return True
 
 
 def _is_plain_projection(entry: Entry) -> bool:
@@ -162,52 +183,58 @@ def _layer_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | No
         return _line("batch_norm", module, to)
     if "weight" not in tensors or not set(tensors) <= {"weight", "bias"}:
         return None
-    weight, bias, product = tensors["weight"].notation, tensors.get("bias"), tensors["weight"].cell.product
     if are_copies and leaves == {"weight": "embedding"}:
         return _line("embedding", module, to)
-    if are_copies and len(weight.source) == 1:
+
+    weight, bias = tensors["weight"].notation, tensors.get("bias")
+    rank = len(weight.source)
+    if rank == 1 and are_copies:
         return _line("norm", module, to, leaf=_leaf_option(leaves, "scale"))
-    rank, has_plain_bias = len(weight.source), bias is None or bias.notation.is_copy
-    if (
-        rank > 2
-        and has_plain_bias
-        and _leaf_option(leaves, "kernel") is None
-        and product
-        and not (weight.layout.scale or weight.layout.segments)
-    ):
-        window = tuple(range(2, rank))
-        if weight.only_rearranges and weight.permutation == (*window, 1, 0) and product.window:
-            return (
-                _line("conv_transpose", module, to, transpose_kernel=True)
-                if weight.layout.in_out
-                else _line("conv", module, to)
-            )
-        is_flipped = bool(weight.layout.flipped) or max(weight.source[2:]) == 1
-        if is_flipped and weight.permutation == (*window, 0, 1) and weight.layout.in_out and product.groups == 1:
-            return _line("conv_transpose", module, to, transpose_kernel=False)
-        strides = [group[0].stride for group in weight.before[1:] if group and group[0].size > 1]
-        is_channels_last = strides == sorted(strides, key=lambda stride: (stride > 1, -stride))
-        if weight.only_rearranges and not product.window and weight.shape[1:] == weight.source[:1] and is_channels_last:
-            return _line("patch_embed", module, to)
-    if rank != 2 or not weight.only_rearranges or (product is None and weight.permutation != (1, 0)):
+    if rank == 2:
+        return _linear_rule(module, to, weight, bias, _leaf_option(leaves, "kernel"))
+    has_usual_leaves = _leaf_option(leaves, "kernel") is None and (bias is None or bias.notation.is_copy)
+    return _convolution_rule(module, to, weight) if rank > 2 and has_usual_leaves else None
+
+
+def _convolution_rule(module: str, to: str, weight: Notation) -> Line | None:
+    product, layout = weight.cell.product, weight.layout
+    if product is None or layout.scale or layout.segments:
+        return None
+    window = tuple(range(2, len(weight.source)))
+    if weight.only_rearranges and weight.permutation == (*window, 1, 0) and product.window:
+        return (
+            _line("conv_transpose", module, to, transpose_kernel=True) if layout.in_out else _line("conv", module, to)
+        )
+
+    # A window of one element is its own mirror image.
+    is_flipped = bool(layout.flipped) or max(weight.source[2:]) == 1
+    if is_flipped and weight.permutation == (*window, 0, 1) and layout.in_out and product.groups == 1:
+        return _line("conv_transpose", module, to, transpose_kernel=False)
+
+    # A dense layer on patches has the channels innermost, and then the window in its own order.
+    strides = [group[0].stride for group in weight.before[1:] if group and group[0].size > 1]
+    is_channels_last = strides == sorted(strides, key=lambda stride: (stride > 1, -stride))
+    is_dense = not product.window and weight.shape[1:] == weight.source[:1]
+    return _line("patch_embed", module, to) if weight.only_rearranges and is_dense and is_channels_last else None
+
+
+def _linear_rule(
+    module: str, to: str, weight: Notation, bias: Entry | None, leaf: str | tuple[str, str] | None
+) -> Line | None:
+    if not weight.only_rearranges or (weight.cell.product is None and weight.permutation != (1, 0)):
         return None
     in_out = weight.layout.in_out
-    outputs = set(weight.before[in_out])
-    shape = tuple(size for group in weight.after if (size := _size(outputs & set(group))))
-    if bias and not (
-        bias.notation.only_rearranges and bias.notation.shape == shape and (bias.follows or has_plain_bias)
-    ):
-        return None
+    if bias is not None:
+        # The rule gives the bias the shape and the order of the kernel's outputs.
+        outputs = set(weight.before[1 if in_out else 0])
+        shape = tuple(size_of(outputs & set(group)) for group in weight.after if not outputs.isdisjoint(group))
+        is_in_order = bias.follows or bias.notation.is_copy
+        if not (bias.notation.only_rearranges and bias.notation.shape == shape and is_in_order):
+            return None
     is_plain = weight.permutation == ((0, 1) if in_out else (1, 0))
     layout = {} if is_plain else {"layout": weight.pattern(), **weight.sizes()}
     stored = "in_out" if in_out else None
-    return _line(
-        "linear", module, to, comment=weight.comment(), stored=stored, leaf=_leaf_option(leaves, "kernel"), **layout
-    )
-
-
-def _size(factors: Any) -> int:
-    return size_of(factors) if factors else 0
+    return _line("linear", module, to, comment=weight.comment(), stored=stored, leaf=leaf, **layout)
 
 
 def _leaf_option(leaves: Mapping[str, str], usual: str) -> str | tuple[str, str] | None:

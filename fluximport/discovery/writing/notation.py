@@ -1,8 +1,13 @@
-"""A layout in einops notation, with only the sizes that the model's shapes cannot supply."""
+"""A layout in einops notation, with only the sizes that the model's shapes cannot supply.
+
+A [512, 768] tensor that fills a [768, 8, 64] leaf is `(n h) i -> i n h`, and needs no size, since the leaf gives `n`
+and `h`. With interleaved rotary pairs it is `(n two h) i -> i n (h two)`, and needs `two=2`.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
@@ -30,7 +35,7 @@ class Notation:
     is_pinned: bool = False
     """Whether its rule must hold every size, so that it refuses a model for which it may be wrong."""
 
-    @property
+    @cached_property
     def before(self) -> list[Factors]:
         order = [factor for factor in self.layout.order if factor.axis in self.axes]
         groups = regroup(order, self.source)
@@ -40,7 +45,7 @@ class Notation:
             groups = [tuple(f for f in group if f.size > 1) if len(group) > 1 else group for group in groups]
         return [_merged(group) for group in groups]
 
-    @property
+    @cached_property
     def after(self) -> list[Factors]:
         factors = in_leaf_order(flat(self.before))
         return [tuple(factor for factor in factors if factor.axis == axis) for axis in self.axes]
@@ -49,7 +54,7 @@ class Notation:
     def shape(self) -> Shape:
         return tuple(self.cell.shape[axis] for axis in self.axes)
 
-    @property
+    @cached_property
     def permutation(self) -> tuple[int, ...] | None:
         """The order of the source's axes, if none is split or merged."""
         before, after = self.before, self.after
@@ -81,7 +86,7 @@ class Notation:
 
     @property
     def reorders_outputs(self) -> bool:
-        return not _moves_nothing(self._roles()[0])
+        return not _moves_nothing(self._roles[0])
 
     def pattern(self) -> str:
         names = self.names()
@@ -93,8 +98,8 @@ class Notation:
         return f"{side(self.before)} -> {side(self.after)}"
 
     def names(self) -> dict[Factor, str]:
-        outputs, inputs, window = self._roles()
-        given = self._given()
+        outputs, inputs, window = self._roles
+        given = self._given
         counts = {factor: _COUNTS[factor.size] for factor in given if self._is_count(factor)}
         rest = [factor for factor in outputs if factor not in counts]
         letters = "h" if counts and len(rest) == 1 else _OUTPUT_NAMES.get(len(rest), "abefgjklnh")
@@ -110,14 +115,14 @@ class Notation:
         names = self.names()
         if self.is_pinned:
             return {names[factor]: factor.size for factor in flat(self.before)}
-        given = [factor for group in self.before for factor in group[1:]] if everything else self._given()
+        given = [factor for group in self.before for factor in group[1:]] if everything else self._given
         return {names[factor]: factor.size for factor in given}
 
     def comment(self) -> str:
         if self.is_pinned:
             return ONE_HEAD
         names, scale = self.names(), self.layout.scale
-        held = [f"{names[factor]}={factor.size}" for factor in self._given() if not self._is_count(factor)]
+        held = [f"{names[factor]}={factor.size}" for factor in self._given if not self._is_count(factor)]
         held += [f"the {scale.size} in the scale"] if scale and self._axis_of(scale) is None else []
         held += ["the indices"] if self.layout.segments else []
         return size_comment(" and ".join(held)) if held else ""
@@ -154,6 +159,7 @@ class Notation:
                 )
         return steps
 
+    @cached_property
     def _roles(self) -> tuple[list[Factor], list[Factor], list[Factor]]:
         product, factors = self.cell.product, flat(self.before)
         if product is None:
@@ -171,19 +177,20 @@ class Notation:
 
     def _axis_of(self, scale: Scale) -> int | None:
         """The axis whose length the scale is a power of."""
-        outputs = self._roles()[0]
+        outputs = self._roles[0]
         axis = outputs[-1].axis if outputs else None
         return self.axes.index(axis) if axis is not None and self.cell.shape[axis] == scale.size else None
 
     def _is_count(self, factor: Factor) -> bool:
         """Whether the factor counts rotary halves or fused parts, which no model has more of."""
-        outputs = self._roles()[0]
+        outputs = self._roles[0]
         is_alone = len((self.cell.leader or self.cell).siblings) < 2 or not self.cell.is_attention
         if factor.size == 2 and factor in outputs[-2:] and (len(outputs) > 2 or is_alone):
             return factor == next(other for other in outputs[-2:] if other.size == 2)
         threes = [other for other in outputs[:2] if other.size == 3]
         return threes[:1] == [factor] and len(outputs) > 2 and is_alone
 
+    @cached_property
     def _given(self) -> list[Factor]:
         """Enough sizes to settle the rest. An inner size, such as a head's, varies least between models."""
         groups, given = [*self.before, *self.after], []
