@@ -68,6 +68,7 @@ def test_a_brain_harmony_checkpoint():
     assert_same_trees(variables, classifier_weights())
 
 
+@pytest.mark.slow
 def test_a_training_run_that_paused_after_one_step(tmp_path):
     resumed = finetune(directory=shutil.copytree(RELEASED / "training-state", tmp_path / "run"))
     # The losses of the uninterrupted run in the release that wrote it.

@@ -52,6 +52,7 @@ def test_without_a_compiler_numpy_does_the_work(sdist, tmp_path):
     assert "py3-none-any" in next(tmp_path.glob("*.dist-info/WHEEL")).read_text()
 
 
+@pytest.mark.slow
 def test_an_editable_install_builds_the_kernel_in_place(sdist, tmp_path):
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if name.endswith(".so")]
@@ -60,6 +61,7 @@ def test_an_editable_install_builds_the_kernel_in_place(sdist, tmp_path):
     assert install(tmp_path / "site", "--editable", source) == (source / "fluximport/__init__.py", HAS_COMPILER)
 
 
+@pytest.mark.slow
 def test_the_wheel(sdist, tmp_path):
     python("-m", "pip", "wheel", *PIP_OPTIONS, "-w", tmp_path, sdist)
     (wheel,) = tmp_path.glob("*.whl")

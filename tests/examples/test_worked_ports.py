@@ -30,12 +30,14 @@ def test_resnet18():
     assert_close_to_scale(nnx.jit(type(model).__call__)(model, images), expected)
 
 
+@pytest.mark.slow
 def test_gpt2():
     expected = references.gpt2()(torch.tensor(TOKENS)).logits
     variables = fx.import_torch_ckpt(port_gpt2.SOURCE, port_gpt2.RULES, like=port_gpt2.LIKE)
     assert_close_to_scale(jax.jit(port_gpt2.GPT2().apply)(variables, TOKENS), expected)
 
 
+@pytest.mark.slow
 def test_smollm2():
     expected = references.smollm2()(torch.tensor(TOKENS)).logits
     assert_close_to_scale(port_smollm2.load()(TOKENS), expected)

@@ -45,6 +45,7 @@ def adapted(published):
     return model
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_pytorch_gives_its_logits(published, ported, tmp_path):
     results = finetune_smollm2.finetune(str(published), like, TOKENS, tmp_path, steps=2)
     assert list(results) == ["full", "adapter", "merged"]

@@ -40,6 +40,7 @@ def stepped_module(model, inputs, rate):
     return nnx.merge(structure, params, rest), outputs
 
 
+@pytest.mark.slow
 def test_resnet18(tmp_path):
     source, images = hub_file("timm/resnet18.a1_in1k"), normal(1, 64, 64, 3)
     model, outputs = stepped_module(fx.import_torch_ckpt(source, like=port_resnet18.like), images, 0.1)
@@ -60,6 +61,7 @@ def assert_transformers_agrees(folder, outputs):
     assert_close_to_scale(outputs, model(torch.tensor(TOKENS)).logits.detach())
 
 
+@pytest.mark.slow
 def test_gpt2(tmp_path):
     hub_file(port_gpt2.REPOSITORY)
     source = f"hf://{port_gpt2.REPOSITORY}"
@@ -72,6 +74,7 @@ def test_gpt2(tmp_path):
     assert_transformers_agrees(tmp_path, outputs)
 
 
+@pytest.mark.slow
 def test_smollm2(tmp_path):
     from transformers import AutoTokenizer
 
@@ -82,6 +85,7 @@ def test_smollm2(tmp_path):
     assert "<|im_start|>" in AutoTokenizer.from_pretrained(tmp_path).chat_template
 
 
+@pytest.mark.slow
 def test_the_brain_harmony_encoder(tmp_path):
     source = REFERENCE / "harmonix_f.pth"
     model, variables = bh.load_encoder(source, GEOMETRY, heads=4)

@@ -259,6 +259,7 @@ def flattened(node, prefix=""):
 
 @settings(max_examples=150)
 @given(data=st.data(), legacy=st.booleans(), protocol=st.integers(1, 5))
+@pytest.mark.slow
 def test_random_nests_of_random_views_come_back_bit_for_bit(tmp_path_factory, data, legacy, protocol):
     path = tmp_path_factory.getbasetemp() / "nest.pt"
     with quietly():

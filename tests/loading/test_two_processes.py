@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import fluximport as fx
 from scripts.examples import port_smollm2
@@ -10,6 +11,7 @@ from tests.examples.references import TOKENS, assert_close_to_scale, hub_file
 from tests.saving.processes import run_two_processes
 
 
+@pytest.mark.slow
 def test_two_processes_read_half_each_and_agree_with_one(tmp_path):
     source = hub_file(port_smollm2.REPOSITORY)
     run_two_processes("tests.loading.two_processes", source, tmp_path, json.dumps(TOKENS.tolist()))

@@ -76,6 +76,7 @@ class Transformer(linen.Module):
         return embed.attend(blocks(embed(tokens), None)[0])
 
 
+@pytest.mark.slow
 def test_a_transformer_continues_where_pytorch_left_off(tmp_path):
     tokens = np.random.default_rng(0).integers(16, size=(40, 4, 7))
     model = randomized(TorchTransformer()).train()

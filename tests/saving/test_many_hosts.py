@@ -3,6 +3,7 @@
 import json
 from collections import ChainMap
 
+import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
@@ -14,6 +15,7 @@ from tests.saving.writing_process import PART_BYTES, values
 from tests.support import assert_same_trees, by_path
 
 
+@pytest.mark.slow
 def test_two_processes_write_one_output_a_part_at_a_time(tmp_path, s3):
     (tmp_path / "notes.safetensors").write_text("mine")
     run_two_processes("tests.saving.writing_process", tmp_path, s3.url)
