@@ -85,9 +85,10 @@ def about_factor(match: Match) -> str | None:
     return f"PyTorch's values are {factor:.5g} times those of the port, so a scale is missing or wrong."
 
 
-def about_attention(heads: int | None) -> str:
+def about_attention(heads: int | None, is_inside: bool = False) -> str:
+    where = "The layer holds attention" if is_inside else "Attention comes just before it"
     count = f" (PyTorch has {heads})" if heads else ""
-    return f"Attention comes just before it. Compare the number of heads{count}, the scale, the mask and rotation."
+    return f"{where}. Compare the number of heads{count}, the scale, the mask and rotation."
 
 
 def about_input(pair: Pair, a: Recording) -> str | None:

@@ -165,13 +165,17 @@ def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
     match = line_up(outputs[0], result, channels_first=evidence.module.is_convolution)
     pair = Pair(Link(call.module, ""), call, twin, evidence.module, module, "", "", outputs[0], result, match, "JAX")
 
-    if evidence.input_agreed and (hint := layer_hints.about_values(pair)):
+    # Shapes that differ say something only of a convolution. A recurrent layer's operations show a single step.
+    is_comparable = match is not None or evidence.module.is_convolution
+    if evidence.input_agreed and is_comparable and (hint := layer_hints.about_values(pair)):
         additions = [graph.makers[graph.origin(node.operands[0])] for node in epsilons]
         return Cause(hint, [*additions, *stretch.following] if layer_hints.epsilons_differ(pair) else ())
     if is_reordered(pair.input) or not (evidence.input_agreed or _has_attention(stretch.before)):
         hint = (pair.input and layer_hints.about_factor(pair.input)) or layer_hints.about_input(
             pair, evidence.recording
         )
+        if hint and evidence.input_agreed:
+            hint += " If a rule states that order already, check the layer's weights."
         return Cause(hint) if hint else None
     return None
 
@@ -193,13 +197,14 @@ def _about_code(evidence: Evidence, arrays: dict[int, Array]) -> Cause:
     if _has_attention([*stretch.before, *stretch.layer]):
         around = [evidence.recording.module(name or ROOT) for name in (call.module, *prefixes(call.module))]
         heads = next((module.heads for module in around if module.heads), None)
-        return Cause(f"{layer_hints.about_attention(heads)} Check that no two projections are swapped.")
+        hint = layer_hints.about_attention(heads, is_inside=evidence.input_agreed)
+        return Cause(f"{hint} Check that no two projections are swapped.")
     if wrong is None:
         return Cause("Compare the order of the outputs and of their axes, and any that are integers.")
     if not evidence.agreed and not evidence.input_agreed:
         return Cause("Nothing agrees before it. Check that the blueprint has the input that PyTorch was given.")
     if evidence.input_agreed and stretch.layer:
         return Cause(
-            "Its weights are the likely fault. Check which tensors the rules give its leaves, and their layout."
+            "Check which tensors the rules give its leaves, and their layout. Then compare the layer's own code."
         )
     return Cause("Compare the code between the layers: an activation, a residual, a scale, a pool or a reshape.")
