@@ -183,7 +183,7 @@ def _predict_arguments(add: _Add) -> None:
     add("classifier", metavar="CLASSIFIER", help="a fine-tuned classifier, such as DIR/classifier.safetensors")
     _study_arguments(add, needs_labels=False)
     add("--out", required=True, metavar="FILE", help="the .tsv or .csv to write")
-    add("--new-subjects", action="store_true", help="score subjects that may have been trained on, as other people")
+    add("--new-subjects", action="store_true", help="score namesakes and group members of training subjects too")
 
 
 def _study_arguments(add: _Add, *, needs_labels: bool) -> None:

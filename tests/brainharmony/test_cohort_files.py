@@ -204,6 +204,13 @@ def test_raw_bold_is_refused_and_can_be_scaled():
         assert_close(tokens(embed(scale=scale)[FIRST]), wanted)
 
 
+def test_bold_that_is_centred_but_in_the_scanners_units_is_refused():
+    scan = np.random.default_rng(0).normal(size=(12, 60))
+    with pytest.raises(bh.InputError, match=r"vary by 8 over time, like raw BOLD.*--scale"):
+        bh.scale_scan(8 * scan)
+    assert_close(bh.scale_scan(2 * scan), 2 * scan)
+
+
 def write_raw_cohort(folder, count, seed):
     random = np.random.default_rng(seed)
     scans = np.float32(random.normal(1000, 30, (count, 12, 1)) + 20 * random.normal(size=(count, 12, 60)))
@@ -258,6 +265,27 @@ def test_a_subjects_volume_is_chosen_by_a_filter():
         write_volume(Path(f"cohort/sub-01/anat/sub-01_run-0{run}_T1w.nii"), VOLUME + run)
     written = embed(t1_checkpoint=T1_CHECKPOINT, t1_filters={"run": "2"})
     assert [path.name for path in written] == ["sub-01_run-02_T1w.nii"]
+
+
+def test_kinds_of_volume_are_not_averaged():
+    for kind in ("brain", "preproc"):
+        write_volume(Path(f"cohort/sub-01/anat/sub-01_desc-{kind}_T1w.nii"), VOLUME)
+    with pytest.raises(bh.InputError, match=r"volumes differ in their desc.*--t1-filter desc="):
+        embed(t1_checkpoint=T1_CHECKPOINT)
+    assert len(embed(t1_checkpoint=T1_CHECKPOINT, t1_filters={"desc": "brain"})) == 1
+
+
+@pytest.mark.parametrize("form", ["{}/timeseries.tsv", "sub-01_{}_timeseries.tsv", "desc-fd0.2{}_timeseries.tsv"])
+def test_series_that_no_entity_tells_apart_are_averaged_only_if_they_are_numbered_repeats(form):
+    def write(folder, words):
+        return [write_series(Path(folder, "sub-01", form.format(word)), SCANS[0]) for word in words]
+
+    files = write("cohort", ["gsr", "nogsr"])
+    with pytest.raises(bh.InputError, match="no BIDS entity says whether these are repeats"):
+        embed()
+    assert len(embed(files)) == 2
+    write("repeats", ["run1", "run2"])
+    assert len(embed("repeats", out="other")) == 2
 
 
 def test_a_long_scan_is_cropped_on_request():

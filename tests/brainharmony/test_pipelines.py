@@ -91,23 +91,35 @@ def test_schaefer_parcels_are_picked_and_ordered_by_their_names(names):
         (NAMES["seven"], "a.tsv", "7-network order.*--atlas"),
         (XCPD_NAMES, "a.tsv", "7-network order.*--atlas"),
         (NAMES["kong"], "a.tsv", "Kong2022"),
-        (range(1, 401), "sub-1_seg-Schaefer20187Networks400Parcels_timeseries.tsv", "'7Net' in its name"),
+        (range(1, 401), "sub-1_seg-Schaefer20187Networks400Parcels_timeseries.tsv", "'Schaefer20187' in its name"),
         (range(1, 401), "schaefer400_Kong2022_17Networks.tsv", "'Kong' in its name"),
+        (range(1, 401), "sub-1_atlas-Schaefer7n400p_timeseries.tsv", "'Schaefer7' in its name"),
+        (range(1, 401), "sub-1_atlas-Schaefer407_timeseries.tsv", "'Schaefer407' in its name"),
+        (range(1, 401), "rest_400_parcels_7_networks.tsv", "'7_net' in its name"),
+        (range(1, 401), "Schaefer2018_400Parcels_7Networks/sub-1/a.tsv", "7' in its folder's name"),
+        (range(1, 401), "sub-1_atlas-craddock400_timeseries.tsv", "its atlas is 'craddock400'"),
         (range(1, 457), "a.tsv", "needs 400 regions.*--atlas"),
         ([MADE_UP[1], MADE_UP[0], "LH_VisCent_Other_1", *MADE_UP[3:]], "a.tsv", "out of order at .*VisCent_1'"),
         ([MADE_UP[1], *MADE_UP[1:]], "a.tsv", "twice"),
         (NAMES["current"][:300], "a.tsv", "names 300 parcels"),
         (NAMES["current"][1:], "a.tsv", "no values: 'number 1'"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_another_order_or_atlas_is_refused(names, file_name, message):
     with pytest.raises(bh.InputError, match=message):
         read(list(map(str, names)), with_others(SCAN, 56)[: len(names)], file_name)
 
 
-def test_17_networks_in_a_files_name_are_not_7():
-    name = "sub-kong_seg-Schaefer201817Networks400Parcels_timeseries.tsv"
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sub-kong_seg-Schaefer201817Networks400Parcels_timeseries.tsv",
+        "hongkong/sub-7/sub-7_atlas-Schaefer417_run-7_timeseries.tsv",
+        "schaefer_400_17_networks/sub-7_atlas-Schaefer400x17_timeseries.tsv",
+    ],
+)
+def test_17_networks_in_a_files_name_are_not_7(name):
     np.testing.assert_array_equal(read([str(n) for n in range(1, 401)], name=name), SCAN)
 
 
@@ -204,6 +216,31 @@ def test_halfpipes_folder_goes_from_embed_to_classes_with_families_apart(capsys)
         assert (len(members), len({int(name[4:]) // 2 for name in members})) == (4, 2)
     assert {read_tsv("predictions.tsv")[name]["held_out"] for name in record["validation"]} == {"no"}
 
+    # Three more people: one of a family that was trained on, one of no stated family, and one of a new family.
+    families = {"sub-a": int(record["trained"][0][4:]) // 2, "sub-b": "n/a", "sub-c": "new"}
+    for subject, family in families.items():
+        write_halfpipe(subject, scan + random.normal(size=scan.shape)), write_fmriprep(subject, VOLUME)
+        lines.append(f"{subject}\tpatient\t{family}")
+    Path("participants.tsv").write_text("\n".join(lines))
+    command(f"{EMBED.format('derivatives')} --windows 1 --scale cohort --mask-missing --out e")
+    predict = f"predict run/classifier.safetensors e {labels} --out predictions.tsv"
+    for option, wanted in (("", ["unknown", "unknown", "yes"]), ("--new-subjects", ["yes"] * 3)):
+        command(f"{predict} {option}")
+        assert [read_tsv("predictions.tsv")[subject]["held_out"] for subject in families] == wanted
+    Path("participants.tsv").write_text("\n".join(lines).replace("family", "site"))
+    assert main(predict.split()) == 1
+    assert "trained with --group family" in capsys.readouterr().err
+
+    other = write_halfpipe("sub-d", scan)
+    other = other.rename(other.with_name(other.name.replace("task-rest", "task-nback")))
+    write_fmriprep("sub-d", VOLUME)
+    scans = f"{other} derivatives/fmriprep/sub-d --tr {TR}"
+    command(f"{EMBED.format(scans)} --windows 1 --scale e/scaling.npz --mask-missing --out nback")
+    predict = "predict run/classifier.safetensors nback --out nback.tsv"
+    assert main(predict.split()) == 1
+    assert "have the task nback, but run/classifier.safetensors learnt from rest" in capsys.readouterr().err
+    command(f"{predict} --assume-alike")
+
 
 @pytest.mark.slow
 def test_xcpds_folder_goes_from_embed_to_ages_with_a_given_split(capsys):
@@ -214,6 +251,9 @@ def test_xcpds_folder_goes_from_embed_to_ages_with_a_given_split(capsys):
         scan = 20 * (random.normal(size=(400, 16)) + (number - 9.5) / 10 * np.sin(np.arange(16)))
         write_xcpd(subject, scan, censored=(3,))
         write_fmriprep(subject, VOLUME + random.normal(0, 0.01, VOLUME.shape))
+        write_volume(
+            Path(f"derivatives/xcpd/{subject}/anat/{subject}_space-MNI152NLin6Asym_desc-preproc_T1w.nii.gz"), VOLUME
+        )
         lines.append(f"{subject}\t{ages[subject]}\t{['train', 'val', 'test', 'train', 'train'][number % 5]}")
     write_xcpd(subject, scan + random.normal(size=scan.shape), run="run-2_")
     write_xcpd(subject, np.hstack([scan, scan]), run="")

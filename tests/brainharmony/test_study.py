@@ -280,6 +280,18 @@ def test_numbers_are_a_quantity_unless_they_look_like_codes(values, task, wanted
     assert (target.classes or list(target.truth.values())[:3]) == wanted
 
 
+@pytest.mark.parametrize("values", ["95 110 121 -9999", "21 34 47 999.0", "21 34 47 -9", "0 1 99", "0 1 -9", "1 2 9"])
+def test_a_code_for_no_value_is_no_label(values):
+    with pytest.raises(bh.InputError, match="rite n/a"):
+        study_target(dict(enumerate(2 * values.split())), None, "participants.tsv", "score")
+
+
+@pytest.mark.parametrize("values", ["60 75 99", "85 99 120", "-9 -4 12"])
+def test_nines_among_values_like_them_are_labels(values):
+    target = study_target(dict(enumerate(values.split())), None, "participants.tsv", "score")
+    assert list(target.truth.values()) == list(map(float, values.split()))
+
+
 def test_an_age_that_is_no_number_and_digits_that_could_be_either_are_refused():
     with pytest.raises(bh.InputError, match="--task classification for codes"):
         study_target({str(at): str(at % 5) for at in range(10)}, None, "participants.tsv", "rating")

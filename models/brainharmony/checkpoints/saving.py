@@ -38,7 +38,8 @@ def save_checkpoint(
 
     A path or URL that ends in `.pt`, `.pth`, `.bin`, `.ckpt` or `.tar` gets a file in the layout that the authors'
     scripts read: a `Jepa` in the released layout, and any other model under `["model"]`. Any other name gets
-    safetensors, with a `Jepa` in the converted layout. Both keep the head count and a classifier's `class_names`.
+    safetensors, with a `Jepa` in the converted layout. Both keep a classifier's `class_names`, and the head count,
+    but the released layout holds that only where a loader would otherwise guess a wrong one.
     """
     if not isinstance(model, Saveable):
         raise InputError(f"a {type(model).__name__} has no checkpoint layout of its own; save the whole Jepa")

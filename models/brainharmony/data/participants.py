@@ -1,5 +1,6 @@
 """Reading a value for each subject, such as its class or its family, from a `participants.tsv`."""
 
+import re
 from collections.abc import Mapping
 
 from brainharmony.aliases import Source
@@ -10,6 +11,9 @@ from brainharmony.data.tables.cells import decimal_mark, describe_bad_cell, is_n
 _ID = "participant_id"
 _NO_LABEL = {"", "n/a", "na", "nan", "#n/a", "null"}
 _LARGEST = 1e15
+# Many studies write nines where they have no value, as ABIDE does with -9999.
+_MISSING_CODE = re.compile(r"(-9+|99+)\.0")
+_FARTHEST_IN_RANGES = 3
 
 
 def subject_key(name: str) -> str:
@@ -47,7 +51,23 @@ def as_numbers(labels: Mapping[str, str], path: Source) -> dict[str, float]:
                     f"the label of {subject} {describe_bad_cell(texts[subject], mark)}; "
                     "correct it, write n/a, or pass --task classification"
                 )
+        _refuse_missing_codes(numbers)
     return numbers
+
+
+def _refuse_missing_codes(numbers: Mapping[str, float]) -> None:
+    """Nines are a real value among values like them, such as an age of 99, and a code far from all the others."""
+    nines = {subject: number for subject, number in numbers.items() if _MISSING_CODE.fullmatch(str(float(number)))}
+    others = {number for subject, number in numbers.items() if subject not in nines}
+    if len(others) < 2:
+        return
+    low, high = min(others), max(others)
+    for subject, number in nines.items():
+        if max(low - number, number - high) > _FARTHEST_IN_RANGES * (high - low) or number < 0 <= low:
+            raise ContentError(
+                f"the label of {subject} is {number:g}, and the others are from {low:g} to {high:g}, so it looks like "
+                "a code for no value. Write n/a for it; or if it is real, change it a little, as by 0.001"
+            )
 
 
 def _spelt_alike(labels: dict[str, str]) -> dict[str, str]:

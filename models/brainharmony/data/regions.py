@@ -73,7 +73,7 @@ def by_region(
         way = _only_way(table, ways[-1:] if len(ways[-1].values) == _COMBINED_SIZE else ways, _COMBINED_SIZE, rows)
         return way.take(list(range(count)), way.row_names)
     if is_schaefer:
-        schaefer.refuse_other_order(place.stem.replace(place.subject, ""))
+        schaefer.refuse_other_order(place)
     way = _only_way(table, ways, count, rows)
     for names in way.row_labels:
         if names != own_names and sorted(names) == sorted(own_names) and (picks := _places(own_names, names)):

@@ -18,6 +18,8 @@ from brainharmony.errors import InputError
 PER_SCAN = ("none", "robust", "zscore")
 # The encoder was pretrained on values near 1, and a scanner's are in the hundreds or thousands.
 _LARGEST_TYPICAL_VALUE = 10
+# Denoising may remove the mean and leave the scanner's units. No scaling leaves a deviation over time this large.
+_LARGEST_TYPICAL_DEVIATION = 4
 _FEWEST_SCANS = 3
 
 
@@ -110,11 +112,8 @@ def scale_scan(scan: ArrayLike, scale: Scale = None) -> NDArray[np.float32]:
     values, how = np.asarray(scan, np.float64), resolve_scale(scale)
     if values.ndim != 2 or values.size == 0:
         raise InputError(f"the scan has shape {values.shape}, but must be (regions, samples)")
-    if how is None and (size := _typical_size(values)) > _LARGEST_TYPICAL_VALUE:
-        raise InputError(
-            f"its values are near {size:.0f}, like raw BOLD, but the encoder was pretrained on values near 1. Pass "
-            "scale= (--scale): cohort or an .npz for the authors' scaling, zscore for each scan's own, or none"
-        )
+    if how is None:
+        _refuse_scanner_units(values)
     if isinstance(how, CohortScaling):
         values = how.apply(values)
     elif how in ("robust", "zscore"):
@@ -124,6 +123,19 @@ def scale_scan(scan: ArrayLike, scale: Scale = None) -> NDArray[np.float32]:
             spread = np.where(high > low, high - low, spread)
         values = (values - centre) / np.where(spread > 0, spread, 1)
     return values.astype(np.float32)
+
+
+def _refuse_scanner_units(values: NDArray[np.float64]) -> None:
+    if (size := _typical_size(values)) > _LARGEST_TYPICAL_VALUE:
+        found = f"are near {size:.0f}"
+    elif (deviation := _typical_size(values.std(axis=1))) > _LARGEST_TYPICAL_DEVIATION:
+        found = f"vary by {deviation:.0f} over time"
+    else:
+        return
+    raise InputError(
+        f"its values {found}, like raw BOLD, but the encoder was pretrained on values near 1. Pass "
+        "scale= (--scale): cohort or an .npz for the authors' scaling, zscore for each scan's own, or none"
+    )
 
 
 def _typical_size(values: NDArray[np.float64]) -> float:

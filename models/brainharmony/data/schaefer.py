@@ -10,6 +10,7 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
+from brainharmony.data.bids import ScanPath
 from brainharmony.data.content import ContentError
 from brainharmony.data.tables.table import Names, Picks
 
@@ -22,7 +23,14 @@ _NAME = re.compile(
     r"(?<![a-z])([lr]h)_((?:vis|sommot|dorsattn|salven|limbic|cont|default|temppar|language|aud)[a-z]*)"
     r"(?:_([a-z0-9]+))??_([0-9]{1,4})(?![_0-9a-z])"
 )
-_OTHER_ORDER_IN_NAME = re.compile(r"(?<!1)7-?net|yeo-?7|400x7|seg-7n|kong|4s[0-9]+56", re.IGNORECASE)
+ATLAS_NAME = re.compile(r"4S456|Schaefer.*(Combined|400|417)", re.IGNORECASE)
+"""The names of the atlases that hold the 400 parcels, in any order."""
+_OTHER_ORDER_IN_NAME = re.compile(
+    r"""(?<!1)7[-_ ]?net | (yeo|networks?)[-_ ]?7(?![0-9]) | 400x7 | seg-7n | kong | 4s[0-9]+56
+    # A 7 among the atlas's own numbers, as in Schaefer7n400p, Schaefer_400_7 or Schaefer407.
+    | schaefer (2018|400|40|parcels|[-_ .npx])* 7(?![0-9])""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _ADVICE = (
     "but the model needs the Schaefer atlas's 17-network order. Parcellate with that one, or pass atlas= (--atlas) "
     "with a dseg.tsv that has an index_17network column, as XCP-D's does"
@@ -58,10 +66,21 @@ def order_by_names(names: Names) -> Picks | None:
     return _order_of_unpublished_names(places, names)
 
 
-def refuse_other_order(file_name: str) -> None:
-    """For a table that does not name its regions, only the file's name can tell."""
-    if match := _OTHER_ORDER_IN_NAME.search(file_name):
-        raise ContentError(f"the {match[0]!r} in its name means the 7-network or the Kong2022 order, {_ADVICE}")
+def refuse_other_order(place: ScanPath) -> None:
+    """For a table that does not name its regions, only the names of the file and of its folders can tell."""
+    names = {place.stem.replace(place.subject, ""): "its name"}
+    for folder in (place.root.name, *place.relative.parent.parts):
+        # Any other folder may be named after a person or a place, such as Hong Kong.
+        if ATLAS_NAME.search(folder):
+            names[folder] = "its folder's name"
+    for name, where in names.items():
+        if match := _OTHER_ORDER_IN_NAME.search(name):
+            raise ContentError(f"the {match[0]!r} in {where} means the 7-network or the Kong2022 order, {_ADVICE}")
+    atlas = place.entities.get("atlas")
+    if atlas and not re.search("sc?haef+er|17n", place.stem, re.IGNORECASE):
+        raise ContentError(
+            f"its name says that its atlas is {atlas!r}, {_ADVICE}. If it is that atlas, name it atlas-Schaefer417"
+        )
 
 
 def _order_of_unpublished_names(places: dict[_Parcel, int], names: Names) -> Picks:

@@ -6,24 +6,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from brainharmony.data.bids import ScanPath, is_subject_folder
-from brainharmony.data.schaefer import PARCELS
+from brainharmony.data.schaefer import ATLAS_NAME, PARCELS
 from brainharmony.errors import InputError
 from brainharmony.messages import listing, note
 
 Filters = Mapping[str, str | Sequence[str]]
 """For each BIDS entity, the value or values to keep. An empty one keeps the files without that entity."""
 ScanKind = dict[str, str]
+Scans = Literal["series", "volumes"]
 
 _TIME_SERIES = re.compile(r"(timeseries\.(tsv|csv|txt|npy)|\.ptseries\.nii)(\.gz)?$")
 _T1 = re.compile(r"T1w\.nii(\.gz)?$")
 # fMRIPrep and XCP-D also call their tables of confounds and of motion "timeseries".
 _NO_SCAN = re.compile(r"^\.|desc-(confounds|motion|filtered|melodic|aroma)", re.IGNORECASE)
-# The atlases that hold the 400 Schaefer parcels.
-_SCHAEFER_400 = re.compile(r"4S456|Schaefer.*(Combined|400)", re.IGNORECASE)
 # Scans that differ only in these are repeats of one measurement.
 _REPEATS = ("sub", "ses", "run", "dir", "acq")
+# The number of a repeat, in a name that is not quite BIDS.
+_REPEAT_NUMBER = re.compile(r"(run|ses|session|scan|visit|rest)[-_]?[0-9]+", re.IGNORECASE)
 # Subjects may differ in other entities, as by their site or file format, but not in these.
 _STUDY_WIDE = ("task", "atlas", "seg", "desc", "feature")
 
@@ -49,11 +51,11 @@ def select(paths: Sequence[Path], filters: Filters, t1_filters: Filters | None, 
     volumes = _filtered(list(filter(_is_volume, given)), {**subjects, **(t1_filters or {})}, "--t1-filter")
     # A file that the user named is taken whatever else there is.
     kept = {file for file in series + volumes if file not in found}
-    kept.update(found_series := _preferred_series([file for file in series if file in found], regions))
-    kept.update(_preferred_volumes([file for file in volumes if file in found]))
-    places = map(ScanPath.of, found_series)
-    if mixed := kinds_mixed((place.subject, kind_of(place, filters)) for place in places):
-        raise InputError(mixed)
+    found_series = _preferred_series([file for file in series if file in found], regions)
+    found_volumes = _preferred_volumes([file for file in volumes if file in found])
+    _require_one_kind(found_series, filters, "series")
+    _require_one_kind(found_volumes, t1_filters or {}, "volumes")
+    kept.update(found_series, found_volumes)
     return Selection([file for file in given if file in kept], [file for file in given if file not in kept])
 
 
@@ -89,9 +91,9 @@ def _filtered(files: Sequence[Path], filters: Filters, option: str) -> list[Path
 def _preferred_series(files: Sequence[Path], regions: int | None) -> list[Path]:
     """Leave out the atlases that the model cannot take, and second copies of a run."""
     places = {file: ScanPath.of(file) for file in files}
-    if regions == PARCELS and any(_SCHAEFER_400.search(place.stem) for place in places.values()):
+    if regions == PARCELS and any(ATLAS_NAME.search(place.stem) for place in places.values()):
         others = [
-            file for file in files if "atlas" in places[file].entities and not _SCHAEFER_400.search(places[file].stem)
+            file for file in files if "atlas" in places[file].entities and not ATLAS_NAME.search(places[file].stem)
         ]
         files = _without(files, others, "are of other atlases than the Schaefer atlas of 400 parcels")
 
@@ -124,6 +126,13 @@ def _preferred_volumes(files: Sequence[Path]) -> list[Path]:
 
     best = min(map(rank, files), default=())
     files = _without(files, [file for file in files if rank(file) != best], "are in another space or resolution")
+
+    # XCP-D warps fMRIPrep's volume again, and states no resolution in its name.
+    entities = {file: ScanPath.of(file).entities for file in files}
+    stated = {frozenset(names.items() - {("res", names["res"])}) for names in entities.values() if "res" in names}
+    unstated = [file for file in files if frozenset(entities[file].items()) in stated]
+    files = _without(files, unstated, "are also there with a stated resolution")
+
     first_of_name: dict[Path, Path] = {}
     copies = []
     for file in files:
@@ -131,6 +140,22 @@ def _preferred_volumes(files: Sequence[Path]) -> list[Path]:
         if first != file and filecmp.cmp(first, file, shallow=False):
             copies.append(file)
     return _without(files, copies, "are copies of a volume in another folder")
+
+
+def _require_one_kind(files: Sequence[Path], filters: Filters, scans: Scans) -> None:
+    """A subject's scans are averaged, so they may differ only as repeats do."""
+    places = {file: ScanPath.of(file) for file in files}
+    if mixed := kinds_mixed(((place.subject, kind_of(place, filters)) for place in places.values()), scans):
+        raise InputError(mixed)
+    first_with_entities: dict[frozenset[tuple[str, str]], tuple[Path, str]] = {}
+    for file, place in places.items():
+        wording = _REPEAT_NUMBER.sub("", str(place.relative.parent / place.stem))
+        first, first_wording = first_with_entities.setdefault(frozenset(place.entities.items()), (file, wording))
+        if wording != first_wording:
+            raise InputError(
+                f"{first} and {file}: no BIDS entity says whether these are repeats or different kinds of scan. Name "
+                "the files to embed instead of their folder, or put entities such as run-2 or task-rest in their names"
+            )
 
 
 def kind_of(place: ScanPath, filters: Filters) -> ScanKind:
@@ -142,8 +167,9 @@ def kind_of(place: ScanPath, filters: Filters) -> ScanKind:
     return {key: value for key, value in entities.items() if key not in _REPEATS and key != "den"}
 
 
-def kinds_mixed(scans: Iterable[tuple[str, ScanKind]]) -> str:
-    """A sentence on the first entity that makes these series unlike, if any does. Each is a subject and a kind."""
+def kinds_mixed(scans: Iterable[tuple[str, ScanKind]], noun: Scans = "series") -> str:
+    """A sentence on the first entity that makes these scans unlike, if any does. Each is a subject and a kind."""
+    keyword, option = ("filters", "--filter") if noun == "series" else ("t1_filters", "--t1-filter")
     by_subject = defaultdict(list)
     for subject, kind in scans:
         by_subject[subject].append(kind)
@@ -155,8 +181,8 @@ def kinds_mixed(scans: Iterable[tuple[str, ScanKind]]) -> str:
         for values in map(sorted, groups):
             if len(values) > 1:
                 return (
-                    f"the series differ in their {key}: {listing(value or 'none' for value in values)}. Embed one "
-                    f"kind with filters= (--filter {key}={values[-1]}), or pool them with --filter "
+                    f"the {noun} differ in their {key}: {listing(value or 'none' for value in values)}. Embed one "
+                    f"kind with {keyword}= ({option} {key}={values[-1]}), or pool them with {option} "
                     f"{key}={','.join(values)}"
                 )
     return ""

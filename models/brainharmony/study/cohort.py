@@ -23,6 +23,8 @@ from fluximport.storage.output import Output
 
 # In the order of the harmonizer's input.
 _MODALITIES = ("fmri", "t1")
+# The entities that say what the subject did and how the series was denoised.
+_CONDITIONS = ("task", "desc", "feature")
 Sample = tuple[str, ...]
 """The names of the embeddings that make one input of the harmonizer."""
 
@@ -133,6 +135,14 @@ class Cohort:
         orders = Counter(filter(None, self._orders.values()))
         return next((names for names, _ in orders.most_common(1)), ())
 
+    def conditions(self) -> dict[str, list[str]]:
+        """The tasks and the denoising variants that the series' names state, as in `{"task": ["rest"]}`."""
+        values = defaultdict(set)
+        for _, kind in self._kinds():
+            for key in kind.keys() & _CONDITIONS:
+                values[key].update(kind[key].split("+"))
+        return {key: sorted(values[key]) for key in sorted(values)}
+
     def content_ids(self, subject: str, modality: str | None = None) -> set[str]:
         """The digests of a subject's scans: by default, those that each make a sample."""
         names = self.subjects[subject].files[modality or self.modalities[0]]
@@ -143,9 +153,14 @@ class Cohort:
         names = [name for kind in self.modalities for name in self.subjects[subject].files[kind]]
         return [[name, *map(self.metadata[name].get, ("content_id", "patch_size"))] for name in names]
 
-    def _require_one_kind(self) -> None:
+    def _kinds(self) -> list[tuple[str, ScanKind]]:
+        """The subject and the kind of each series."""
         series = [(subject.name, name) for subject in self.subjects.values() for name in subject.files["fmri"]]
-        if mixed := kinds_mixed((subject, _kind(self.metadata[name], subject, name)) for subject, name in series):
+        return [(subject, _kind(self.metadata[name], subject, name)) for subject, name in series]
+
+    def _require_one_kind(self) -> None:
+        series = self._kinds()
+        if mixed := kinds_mixed(series):
             raise InputError(f"{self.folder}: {mixed}")
         if len(series) > 1 and "checkpoint" not in self.settings["fmri"]:
             raise InputError(

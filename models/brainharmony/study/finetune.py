@@ -128,7 +128,11 @@ def finetune(
         return {}
 
     variables = _in_label_units(variables, mean, deviation)
-    write_checkpoint(model, variables, folder.classifier, _origin(cohort, [*subjects.trained, *subjects.validation]))
+    seen = [*subjects.trained, *subjects.validation]
+    origin = _origin(cohort, seen)
+    if groups is not None:
+        origin["trained_groups"] = {group: sorted({text_id(groups[subject]) for subject in seen})}
+    write_checkpoint(model, variables, folder.classifier, origin)
     outputs = predicted(model, variables, cohort, {subject: samples[subject] for subject in subjects.held_out})
     write_predictions(folder.predictions, model, cohort, outputs, labels, dict.fromkeys(outputs, "yes"))
     scores = scores_of(outputs, target)
@@ -151,6 +155,7 @@ def _origin(cohort: Cohort, seen: Sequence[str]) -> dict[str, Any]:
     """What `predict` needs to tell unlike embeddings, and subjects that were not held out."""
     return {
         "embeddings": cohort.settings,
+        "conditions": cohort.conditions(),
         "trained_scans": sorted({content for subject in seen for content in cohort.content_ids(subject)}),
         "trained_volumes": sorted({content for subject in seen for content in cohort.content_ids(subject, "t1")}),
         "region_names": cohort.region_order(),

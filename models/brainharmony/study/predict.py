@@ -54,6 +54,8 @@ def predict(
     model = _with_task(model, task, stored, classifier)
     cohort = Cohort(resolve_output(embeddings), assume_alike=assume_alike)
     _require_alike(cohort, stored, classifier)
+    if not assume_alike:
+        _require_same_conditions(cohort, stored, classifier)
     samples = cohort.samples()
     labels = {subject: listed[subject] for subject in samples if subject in listed}
     target = known_target(class_names(model), labels, participants or "")
@@ -65,6 +67,9 @@ def predict(
         cause = "subjects of these names were trained on, with other scans"
         cause = cause if "trained_subjects" in stored else f"{classifier} does not record its training subjects"
         note(f"{listing(doubtful)}: {cause}, so they are not scored. If it never saw these people, pass --new-subjects")
+    if participants is not None and not new_subjects:
+        unseen = [subject for subject in samples if held_out[subject] == "yes"]
+        held_out |= dict.fromkeys(_in_trained_groups(cohort, unseen, participants, stored, classifier), "unknown")
     if listed and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
         note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
     scored = [subject for subject in labels if held_out[subject] == "yes"]
@@ -101,6 +106,37 @@ def _require_alike(cohort: Cohort, stored: Mapping[str, str], classifier: Source
     learnt = tuple(stored_json(stored, "region_names", list, classifier))
     for problem in out_of_order({classifier: learnt, cohort.folder: cohort.region_order()}).values():
         raise InputError(f"{cohort.folder}: {problem}")
+
+
+def _require_same_conditions(cohort: Cohort, stored: Mapping[str, str], classifier: Source) -> None:
+    learnt = stored_json(stored, "conditions", dict, classifier)
+    for key, values in cohort.conditions().items():
+        if key in learnt and not set(values) <= set(learnt[key]):
+            raise InputError(
+                f"{cohort.folder}: its series have the {key} {listing(values)}, but {classifier} learnt from "
+                f"{listing(learnt[key])}. Embed that kind with --filter, or pass --assume-alike"
+            )
+
+
+def _in_trained_groups(
+    cohort: Cohort, subjects: list[str], participants: Source, stored: Mapping[str, str], classifier: Source
+) -> list[str]:
+    """The subjects who may share a family, or whatever `--group` kept together, with one that was trained on."""
+    related = []
+    for column, trained in stored_json(stored, "trained_groups", dict, classifier).items():
+        try:
+            groups = read_labels(participants, column)
+        except InputError as error:
+            raise InputError(
+                f"{error}. {classifier} was trained with --group {column}; give that column, or pass --new-subjects"
+            ) from None
+        related += [subject for subject in subjects if subject not in groups or text_id(groups[subject]) in trained]
+        if related:
+            note(
+                f"{listing(cohort.names(related))}: these subjects have no {column}, or one that was trained on, so "
+                "they are not scored. If they are of another cohort, pass --new-subjects"
+            )
+    return related
 
 
 def _held_out(cohort: Cohort, subjects: Iterable[str], stored: Mapping[str, str], classifier: Source) -> dict[str, str]:

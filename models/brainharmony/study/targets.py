@@ -71,6 +71,8 @@ def _likely_task(labels: Mapping[str, str], column: str) -> Task:
     if len(digits) < len(numeric) or min(digits) > 1:
         return "regression"
     shown = listing(sorted(values), 10)
+    if {9, -9} & set(digits) and len(values) <= _MOST_CODES:
+        raise InputError(f"{column} holds {shown}: write n/a where a 9 means no value, or pass --task classification")
     if len(values) > _MOST_CODES:
         raise InputError(f"{column} holds {shown}: pass --task classification for codes, or --task regression")
     note(f"{column} is taken for classes, {shown}; for a quantity, pass --task regression")
