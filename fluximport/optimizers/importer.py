@@ -134,6 +134,9 @@ class _Filling:
                 self._leaves[at] = None
             elif field.below in params:
                 stateless.append(path_of(field.below))
+                if self._kind == "Adam":
+                    # Zero moments need the bias correction of a first step. A later count makes their steps too long.
+                    self._steps.setdefault(field.owner, set()).add(0)
         if states and not jobs:
             raise RuleError(
                 f"{self._source}: its optimizer is {self._kind}, and optimizer= has no such state for params. "
@@ -164,11 +167,12 @@ class _Filling:
     def _own_count(self, field: Field) -> int:
         steps = self._steps.get(field.owner)
         if not steps:
-            # An Adam whose moments are all zero must correct their bias from the start.
+            # An Adam that has no parameters has taken no step.
             return 0 if field.owner_type is optax.ScaleByAdamState else self.latest_step
         if len(steps) > 1:
             raise RuleError(
                 f"{self._source}: its parameters have taken between {min(steps)} and {max(steps)} steps, and optax "
-                "counts one number for them all. Pass step=, or give them separate optimizers with optax.partition."
+                "counts one number for them all. Give them separate optimizers with optax.partition, with "
+                f"optax.set_to_zero() for frozen ones. To use one count all the same, pass step={max(steps)}."
             )
         return min(steps)

@@ -88,8 +88,12 @@ def leaf_states(
         except Mismatch as mismatch:
             problems.append(unsuited(leaf.path, str(mismatch)))
             continue
-        states[leaf.slot] = LeafState(moments, {p.step for p in parameters if p.step is not None})
-        stateless += [name for name in leaf.value.sources() if name not in trained]
+        steps = {p.step for p in parameters if p.step is not None}
+        untrained = [name for name in leaf.value.sources() if name not in trained]
+        if untrained and optimizer.kind == "Adam":
+            steps.add(0)
+        states[leaf.slot] = LeafState(moments, steps)
+        stateless += untrained
         if any(isinstance(operation, BiasSum) for operation in leaf.value.operations()):
             summed.append(leaf.path)
     if problems:

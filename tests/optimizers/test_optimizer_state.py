@@ -243,13 +243,28 @@ def test_a_frozen_layer_is_settled_only_by_its_empty_positions():
         assert_continues(*trained(lambda m: torch.optim.Adam(m.b.parameters(), 0.01)), tx)
 
 
-def test_a_frozen_block_in_a_stack_is_remarked_on():
+def test_a_layer_that_starts_training_late_needs_a_count_of_its_own():
+    def loss(model, step):
+        model.a.requires_grad_(step >= 3)
+        return mlp_torch_loss(model, step)
+
+    run = trained(loss=loss)
+    separate = optax.partition({True: optax.adam(0.01), False: optax.adam(0.01)}, only("b"))
+    with pytest.warns(UserWarning, match="no optimizer state"):
+        assert_continues(*run, separate)
+    with pytest.raises(fx.RuleError, match="between 0 and 3 steps"), pytest.warns(match="no optimizer state"):
+        assert_continues(*run, optax.adam(0.01))
+
+
+def test_a_frozen_block_in_a_stack_needs_step():
     model = randomized(nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4)))
     checkpoint, _ = trained(model=model, loss=lambda m, _: m(torch.ones(4)).square().mean())
     rules = [*RULES, fx.stack("{i}", "blocks")]
     params = fx.import_torch_ckpt(checkpoint, rules)
+    with pytest.raises(fx.RuleError, match="pass step=3"), pytest.warns(match="no optimizer state"):
+        fx.import_optimizer_state(checkpoint, rules, optimizer=optax.adam(0.01), params=params)
     with pytest.warns(UserWarning, match=r"no optimizer state for 0\.weight, 0\.bias"):
-        state = fx.import_optimizer_state(checkpoint, rules, optimizer=optax.adam(0.01), params=params)
+        state = fx.import_optimizer_state(checkpoint, rules, optimizer=optax.adam(0.01), params=params, step=3)
     assert [bool(block.any()) for block in state[0].mu["params"]["blocks"]["kernel"]] == [False, True]
 
 
