@@ -13,6 +13,7 @@ from fluximport.exporting.companions import CONFIG, output_companions, template_
 from fluximport.exporting.config import Config, Weights, agreeing_config, are_dense, differing_keys
 from fluximport.exporting.replacing import check_in_place, files_behind
 from fluximport.formats.earlier_weights import INDEX_SUFFIX, earlier_weights, weight_files
+from fluximport.formats.larger_model import dropped_prefix, sizes_of
 from fluximport.formats.reading import Refusal, parse_json
 from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
@@ -24,6 +25,9 @@ _DIFFUSERS = "diffusion_pytorch_model"
 _OPEN_CLIP = "open_clip_model"
 STEMS = (_TRANSFORMERS, _DIFFUSERS, _OPEN_CLIP, ADAPTER)
 _FACTOR = re.compile(r"(^|[._])lora[._]", re.IGNORECASE)
+_FOR_A_WHOLE_MODEL = (
+    "For a whole model that from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
+)
 
 
 class ModelFolder:
@@ -36,12 +40,10 @@ class ModelFolder:
     def __init__(self, output: Output, template: Checkpoint, weights: Weights, changes: Config) -> None:
         self._output, self._template, self._weights, self._changes = output, template, weights, changes
         source = model_folder(template)
+        self._selected_from: Folder | None = None
         if any(select for select, _ in choices_of(template).narrowings):
-            source = None
-            warn(
-                f"{output.name} gets only the selected tensors, without their prefix. For a whole model that "
-                "from_pretrained loads, pass that prefix as strip_prefix= and fx.skip the rest."
-            )
+            self._selected_from, source = source, None
+            warn(f"{output.name} gets only the selected tensors, without their prefix. {_FOR_A_WHOLE_MODEL}")
         self._template_files = template_companions(source, output) if source else {}
         self._digest = foreign_files.digest_of(self._template_files)
         self.stem = _stem(output, template, weights.tensors, self._template_files)
@@ -63,6 +65,11 @@ class ModelFolder:
         own_files = output_companions(self._output)
         name, other = (ADAPTER_CONFIG, CONFIG) if self.stem == ADAPTER else (CONFIG, ADAPTER_CONFIG)
         own, original = _parsed_config(own_files, name), _parsed_config(self._template_files, name)
+        if own and original is None and name == CONFIG and self._describes_the_whole(own):
+            raise self._output.error(
+                f"its {CONFIG} describes a whole model, and these tensors are a part of it, without their prefix. "
+                f"{_FOR_A_WHOLE_MODEL} For the part alone, choose another folder."
+            )
         are_foreign = self._check_own_files(own_files, own, original)
 
         is_dense = are_dense(self._weights, self._changes, original or own or {}, self._template_files)
@@ -100,6 +107,18 @@ class ModelFolder:
         for name in entries or names:
             kept |= check_in_place(self._output, self._output / name, self._weights.tensors)
         return kept
+
+    def _describes_the_whole(self, own: Config) -> bool:
+        """Whether the output's config is that of the model from which the new tensors were selected.
+
+        transformers would load such a folder, and give random values to every weight that it does not find.
+        """
+        if self._selected_from is not None:
+            whole = _parsed_config(template_companions(self._selected_from, self._output), CONFIG)
+            if whole is not None and not differing_keys(own, whole):
+                return True
+        with earlier_weights(self._output, self.stem) as earlier:
+            return dropped_prefix(earlier.tree, sizes_of(self._weights.tensors)) is not None
 
     def _check_own_files(self, own_files: Mapping[str, bytes], own: Config | None, original: Config | None) -> bool:
         """Raise if the output's files may be another model's. The result is whether they came with other weights."""

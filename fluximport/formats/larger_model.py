@@ -7,6 +7,8 @@ Every writer of weights calls `check_not_larger`, whatever its format. With a bo
     body and head      another 100 values    replaced: a new model for an old one
     body and head      the head              refused: a much smaller model
     body and head      the body              refused: a part of this very model
+
+The body is the same part if its names have lost a prefix, as they do under `select=`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,6 +31,26 @@ def sizes_of(tensors: Mapping[str, LazyTensor]) -> Sizes:
 
 def check_not_larger(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -> None:
     """Raise if writing the `new` tensors would destroy a larger model, the `old` one that is at `output`."""
+    _check_by_names(output, old, new)
+    if prefix := dropped_prefix(old, new):
+        _check_by_names(output, old, {f"{prefix}{name}": size for name, size in new.items()})
+
+
+def dropped_prefix(old: Mapping[str, LazyTensor], new: Sizes) -> str | None:
+    """The prefix, such as `model.`, under which `old` has all the `new` tensors, if it lacks them as they are named."""
+    if all(name in old for name in new):
+        return None
+    first = next(iter(new))
+    endings = (f".{first}", f"/{first}")
+    prefixes = [str(name).removesuffix(str(first)) for name in old if str(name).endswith(endings)]
+    old_sizes = sizes_of(old)
+    for prefix in prefixes:
+        if all(old_sizes.get(f"{prefix}{name}") == size for name, size in new.items()):
+            return prefix
+    return None
+
+
+def _check_by_names(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -> None:
     old_size = sum(sizes_of(old).values())
     is_much_smaller = sum(new.values()) < (1 - _MOST_LOST) * old_size
     is_part = all(name in old for name in new)

@@ -325,6 +325,27 @@ def export(template, out, **options):
     fx.export_torch_ckpt(as_they_are(template), out, AS_IT_IS, template=template, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*only the selected")
+@pytest.mark.parametrize("holds", ["the whole model", "its config"])
+def test_a_selected_part_never_lands_under_the_config_of_the_whole(tmp_path, holds):
+    whole = small_model(tmp_path / "whole", {}, {"body.w": normal(2, 2)})
+    shutil.copytree(whole, out := tmp_path / "out")
+    if holds == "its config":
+        (out / "model.safetensors").unlink()
+    template = whole if holds == "its config" else whole / "model.safetensors"
+    params, before = {"w": normal(2, 2, seed=1)}, contents(out)
+    with pytest.raises(fx.CheckpointError, match=r"describes a whole model.*strip_prefix="):
+        fx.export_torch_ckpt(params, out, AS_IT_IS, template=template, select="body")
+    assert contents(out) == before
+
+    fx.export_torch_ckpt(params, out, AS_IT_IS, template=template, strip_prefix="body")
+    assert_same_trees(safetensors.numpy.load_file(out / "model.safetensors"), {"body.w": params["w"]})
+
+    part = small_model(tmp_path / "part", {"config.json": {"model_type": "body"}})
+    fx.export_torch_ckpt(params, part, AS_IT_IS, template=template, select="body")
+    assert_same_trees(safetensors.numpy.load_file(part / "model.safetensors"), params)
+
+
 @pytest.mark.parametrize("is_our_export", [False, True])
 @pytest.mark.parametrize(
     ("first", "second"),

@@ -46,6 +46,20 @@ def test_a_part_or_a_much_smaller_model_is_refused_even_by_force(tmp_path, name)
 
 
 @pytest.mark.parametrize("name", WRITERS)
+def test_a_part_is_refused_also_without_its_prefix(tmp_path, name):
+    if WRITERS[name] is fx.save_params:
+        fx.save_params({"body": BODY} | HEAD, tmp_path / name)
+    else:
+        whole = {f"body.{key}": value for key, value in BODY.items()} | HEAD
+        params = fx.import_torch_ckpt(whole, rules := [fx.param("**")])
+        fx.export_torch_ckpt(params, tmp_path / name, rules, template=whole)
+    before = contents_of(tmp_path)
+    with pytest.raises(fx.CheckpointError, match="larger model, whose tensors head this"):
+        WRITERS[name](BODY, tmp_path / name)
+    assert contents_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", WRITERS)
 def test_tied_copies_and_buffers_are_no_loss(tmp_path, name):
     table = {"table": normal(8, 4)}
     buffers = {"inv_freq": normal(2), "position_ids": np.int32([[0, 1]]), "mask": np.ones((1, 1, 2, 2), np.float32)}
