@@ -103,6 +103,6 @@ def _overlap(first: _View, second: _View) -> bool:
     # NumPy compares addresses only, so the buffer needs no memory behind it.
     buffer = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), (max(first.stop, second.stop) - origin,), (1,))
     try:
-        return np.shares_memory(first.over(buffer, origin), second.over(buffer, origin), max_work=_MOST_STEPS)  # type: ignore[arg-type]
+        return np.shares_memory(first.over(buffer, origin), second.over(buffer, origin), max_work=_MOST_STEPS)
     except np.exceptions.TooHardError:
         return True

@@ -38,7 +38,8 @@ def score_quantities(truth: NDArray[np.floating], guess: NDArray[np.floating]) -
 
 
 def _f1(is_true: NDArray[np.bool_], is_guessed: NDArray[np.bool_]) -> float:
-    return float(2 * (is_true & is_guessed).sum() / max(is_true.sum() + is_guessed.sum(), 1))
+    hits = int((is_true & is_guessed).sum())
+    return 2 * hits / max(int(is_true.sum() + is_guessed.sum()), 1)
 
 
 def _auc(positive: NDArray[np.floating], negative: NDArray[np.floating]) -> float:
