@@ -1,12 +1,14 @@
 """Reading from a jaxpr how a model uses each leaf. Only shapes are followed, so a model of any size is cheap."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from fluximport.dataflow.attention import Attention
 from fluximport.dataflow.axes import Steps
 from fluximport.dataflow.feature_maps import FeatureMaps
 from fluximport.dataflow.inlining import Program, outline
 from fluximport.dataflow.leaf_uses import LeafUses
+from fluximport.dataflow.low_rank import low_rank_updates
 from fluximport.rules.model import Slot
 from fluximport.rules.uses import Traced
 
@@ -17,4 +19,4 @@ def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:
     steps = Steps(graph)
     leaves = LeafUses(steps.all, dict(zip(steps.inputs, slots, strict=True)), FeatureMaps(steps.all))
     attention = Attention(graph, {array.value for array in leaves.weights})
-    return Traced(leaves.found, set(attention.head_sizes.values()))
+    return Traced(leaves.found, set(attention.head_sizes.values()), partial(low_rank_updates, graph, slots))

@@ -1,61 +1,49 @@
 """The LoRA factors among the parameters, with the scale at which their layer applies them."""
 
 from collections.abc import Mapping
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from fluximport.dataflow.graph import Graph
-from fluximport.dataflow.inlining import outline
-from fluximport.dataflow.leaf_uses import as_input
-from fluximport.dataflow.low_rank import update_scale
 from fluximport.errors import Problem, unsuited
 from fluximport.exporting.lora import Factors
-from fluximport.rules.apart.rules import Lora, rule_for
+from fluximport.rules.engine.factors import FactorFinder, matrix_shapes
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.steps.affine import scale
-from fluximport.targets import Target
-from fluximport.targets.leaves import is_array
+from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor
 
 
-def scaled_factors(
-    matching: Matching, target: Target, pairs: Mapping[Slot, tuple[Slot, Slot]], leaves: Mapping[Slot, LazyTensor]
-) -> tuple[dict[Slot, Factors], list[Problem]]:
-    """For each kernel in `pairs`, factors whose plain product is what its layer adds to it.
+class FoundFactors(NamedTuple):
+    by_kernel: dict[Slot, Factors]
+    """Factors whose plain product is what the layer adds to its kernel."""
+    slots: set[Slot]
+    """The leaves that are factors, with a known scale or not."""
+    problems: list[Problem]
 
-    Flax's own layers have no scale. For a layer that `fx.lora` names, the rule gives it, or else a blueprint shows it.
-    """
-    rules = [rule for rule in matching.request.rules if isinstance(rule, Lora)]
-    positions = {slot: position for position, slot in enumerate(target.entries)}
 
-    @cache
-    def program() -> Graph | None:
-        try:
-            # A NumPy example would be multiplied by a scale before the program saw either.
-            traced, _ = target.trace(prepare=lambda leaf: as_input(leaf) if is_array(leaf) else leaf)
-        except Exception:  # The model's code may raise anything. The scale is then unknown, which is refused.
-            return None
-        return outline(traced)
-
-    factors, problems = {}, []
+def scaled_factors(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> FoundFactors:
+    """The factors among `leaves`, which are the parameters."""
+    finder = FactorFinder(matching.request, matching.leaves, by_path=not matching.request.infer)
+    found = FoundFactors({}, set(), [])
     for leaf in matching.leaves:
-        if leaf.slot is None or leaf.slot not in pairs:
+        places = finder.places(leaf)
+        if leaf.slot is None or places is None:
             continue
-        a, b = pairs[leaf.slot]
-        rule = rule_for(rules, leaf.value.sources())
-        number = 1.0 if rule is None else rule.scale
-        if number is None and target.model.flow is None:
-            number = 1.0
-        elif number is None and (graph := program()):
-            number = update_scale(graph, *(graph.inputs[positions[slot]] for slot in (leaf.slot, a, b)))
-        if number is None:
-            reason = "the model's program does not show the scale of its LoRA update. Give it as fx.lora(..., scale=)."
-            problems.append(unsuited(leaf.path, reason))
-        else:
-            factors[leaf.slot] = Factors(leaves[a], _scaled(leaves[b], number))
-    return factors, problems
+        slots = finder.slots(places)
+        if slots is None or not all(slot in leaves for slot in slots):
+            continue
+        found.slots.update(slots)
+        try:
+            number = finder.scale(leaf, places)
+        except Mismatch as mismatch:
+            found.problems.append(unsuited(leaf.path, f"{mismatch}."))
+            continue
+        a, b = (leaves[slot] for slot in slots)
+        a_shape, b_shape = matrix_shapes(leaf.slot.shape, a.shape, b.shape)
+        found.by_kernel[leaf.slot] = Factors(a.reshape(a_shape), _scaled(b.reshape(b_shape), number))
+    return found
 
 
 def _scaled(factor: LazyTensor, number: float) -> LazyTensor:

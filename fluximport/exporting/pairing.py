@@ -19,7 +19,6 @@ from fluximport.loading.arguments import Unused, checked_reading_options
 from fluximport.loading.importer import match
 from fluximport.rules import Rule
 from fluximport.rules.engine import pipeline
-from fluximport.rules.engine.apart import factor_slots
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.expectations import ExpectHeadSize
 from fluximport.rules.model import Slot
@@ -173,29 +172,27 @@ def _pair(
     if resize and (resized := resized_tensors(matching)):
         matching = pipeline.match(replace(matching.request, tensors={**matching.tensors, **resized}))
 
-    pairs = {base: pair for base, pair in factor_slots(matching).items() if all(slot in leaves for slot in pair)}
-    placed = {slot for pair in pairs.values() for slot in pair}
+    factors = scaled_factors(matching, leaves)
     heading = f"Cannot export to the layout of {whole.source}."
     if matching.unused and not target.infers:
         heading += " If the import inferred rules from like=, pass the same like= here."
     if len(rules) < len(listed):
         heading += " fx.fresh has no effect on an export: the template must have those layers, at their new sizes."
     # Parameters with LoRA factors may leave out the frozen base.
-    absent = [] if pairs else [leaf.path for leaf in matching.leaves if leaf.slot not in leaves]
+    absent = [] if factors.slots else [leaf.path for leaf in matching.leaves if leaf.slot not in leaves]
     check(
         matching,
         heading,
         unused=matching.unused if unused == "error" else [],
-        missing=[slot for slot in matching.missing if slot in leaves and slot not in placed],
+        missing=[slot for slot in matching.missing if slot in leaves and slot not in factors.slots],
         others=[unsuited(path, "it is in like= and not in params.") for path in absent],
         is_export=True,
-        for_missing="They would be lost. Add a rule (fx.lora for LoRA factors), use a template that has them, "
-        "or take them out of params",
+        for_missing="They would be lost. Add a rule (for LoRA factors, fx.lora with the layer's alpha / rank as "
+        "scale=), use a template that has them, or take them out of params",
     )
     report_warnings(matching, whole.source, warn_of_unused=unused == "warn")
-    factors, problems = scaled_factors(matching, target, pairs, leaves)
-    pairing = Pairing(whole, matching, leaves, factors, heading)
-    pairing.refuse(problems)
+    pairing = Pairing(whole, matching, leaves, factors.by_kernel, heading)
+    pairing.refuse(factors.problems)
     return pairing
 
 

@@ -59,9 +59,18 @@ class Use:
         return self.stepped | {axis for product in self.products for axis in product.batch}
 
 
+class LowRankUpdate(NamedTuple):
+    """The model computes with `kernel + scale * a @ b` wherever it uses the kernel."""
+
+    a: "Slot"
+    b: "Slot"
+    scale: float
+
+
 class Traced(NamedTuple):
     uses: "Mapping[Slot, Use]"
     head_sizes: Set[int]
+    low_rank_updates: "Callable[[Set[Slot]], Mapping[Slot, LowRankUpdate]]"
 
 
 class Untraceable(Exception):
@@ -86,10 +95,14 @@ class Flow:
     def head_sizes(self) -> Set[int]:
         return self._traced.head_sizes
 
+    def low_rank_updates(self, spare: "Set[Slot]") -> "Mapping[Slot, LowRankUpdate]":
+        """The update of each kernel that has one whose factors are among the `spare` leaves."""
+        return self._traced.low_rank_updates(spare)
+
     @cached_property
     def _traced(self) -> Traced:
         try:
             return self._read()
         except Untraceable as error:
             self.failure = str(error)
-            return Traced({}, set())
+            return Traced({}, set(), lambda spare: {})

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from fluximport.rules.layers.kind import Layer, describe
+from fluximport.rules.layers.lora import Lora
 from fluximport.rules.layers.recurrent import Cell
 from fluximport.rules.model import Path
 from fluximport.targets.blueprints import Blueprint
@@ -37,16 +38,26 @@ def _walk(node: Any, path: Path = (), parents: tuple[int, ...] = ()) -> Iterator
 def _inspect(module: Any) -> dict[str, Any]:
     """The layers of a module, and the aliases of its shared variables, as arguments for `Parts`."""
     nodes = list(_walk(module))
+    node_at = dict(nodes)
     backward = {id(Cell.run_backward_by(node)) for _, node in nodes}
     layers: dict[Path, Layer] = {}
     paths: dict[int, list[Path]] = {}
     for path, node in nodes:
         if isinstance(node, nnx.Variable):
             paths.setdefault(id(node), []).append(path)
+        elif isinstance(node, nnx.LoRA):
+            layers[path] = Lora(may_be_scaled=not _is_added_by_flax(node, node_at.get(path[:-1])))
         elif layer := describe(node):
             layers[path] = Cell(runs_backward=True) if isinstance(layer, Cell) and id(node) in backward else layer
     aliases = {path: [other for other in group if other != path] for group in paths.values() for path in group}
     return {"layers": layers, "aliases": aliases}
+
+
+def _is_added_by_flax(lora: Any, parent: Any) -> bool:
+    """Whether Flax's own code computes the update of an `nnx.LoRA`, and adds it to the base layer's output."""
+    if type(lora).__call__ is not nnx.LoRA.__call__:
+        return False
+    return lora.base_module is not None or type(parent).__call__ is nnx.LoRALinear.__call__
 
 
 def _for_inference(module: Any) -> Any:

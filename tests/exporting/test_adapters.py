@@ -386,3 +386,51 @@ def test_an_adapter_has_the_names_that_transformers_gives_its_base_on_loading(tm
     expected = ViTForImageClassification.from_pretrained(tmp_path / "merged")(image).logits
     torch.testing.assert_close(peft_model(base, tmp_path / "adapter")(image).logits, expected)
     assert not torch.allclose(base(image).logits, expected)
+
+
+@pytest.mark.parametrize("way", ["on the output", "on the input", "as alpha and rank"])
+def test_a_blueprint_shows_factors_of_any_name_with_no_lora_rule(way):
+    weights = {"kernel": normal(3, 3), "bias": normal(3), "a": normal(3, 2, seed=1), "b": normal(2, 3, seed=2)}
+    x, layer = normal(4, 3), SCALED_LAYERS[way]
+    like = fx.blueprint(weights, x, call=lambda w, x: layer(x, w))
+    merged = fx.export_state_dict(weights, [fx.linear("")], template=nn.Linear(3, 3).state_dict(), like=like)
+    np.testing.assert_allclose(x @ merged["weight"].T + merged["bias"], layer(x, weights), atol=1e-4)
+
+
+NO_LORA_LAYERS = {
+    "an activation between the factors": lambda w, x: x @ w["kernel"] + jax.nn.relu(x @ w["a"]) @ w["b"],
+    "a shift between the factors": lambda w, x: x @ w["kernel"] + (x @ w["a"] + 1) @ w["b"],
+    "another input": lambda w, x: x @ w["kernel"] + jax.nn.relu(x) @ w["a"] @ w["b"],
+    "a turned update": lambda w, x: x @ w["kernel"] + x @ (w["a"] @ w["b"]).T,
+    "turned factors": lambda w, x: x @ w["kernel"] + x @ w["b"].T @ w["a"].T,
+    "a turned sum": lambda w, x: x @ (w["kernel"] + (w["a"] @ w["b"]).T),
+    "a second use of the kernel": lambda w, x: (x @ w["kernel"] + x @ w["a"] @ w["b"]) @ w["kernel"],
+}
+
+
+@pytest.mark.parametrize("way", NO_LORA_LAYERS)
+def test_factors_that_are_no_update_of_the_kernel_are_not_merged(way):
+    weights = {"kernel": normal(3, 3), "a": normal(3, 2), "b": normal(2, 3)}
+    like = fx.blueprint(weights, normal(4, 3), call=NO_LORA_LAYERS[way])
+    with pytest.raises(fx.RuleError, match="would be lost"):
+        fx.export_state_dict(weights, [fx.linear("")], template={"weight": normal(3, 3)}, like=like)
+
+
+def test_a_model_with_a_lora_layer_of_its_own_needs_a_scale():
+    layer = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0))
+    layer.lora_a, layer.lora_b = nnx.LoRAParam(normal(3, 2)), nnx.LoRAParam(normal(2, 3))
+    with pytest.raises(fx.RuleError, match="scale of its LoRA update is unknown"):
+        fx.export_state_dict(layer, [fx.lora("**")], template={"weight": normal(3, 3)})
+
+
+def test_a_subclass_of_flaxs_layer_may_have_a_scale():
+    class Scaled(nnx.LoRALinear):
+        def __call__(self, x):
+            return x @ self.kernel[...] + 4 * self.lora(x)
+
+    layer = Scaled(3, 3, lora_rank=2, use_bias=False, b_initializer=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
+    template, x = {"weight": normal(3, 3)}, normal(4, 3)
+    with pytest.raises(fx.RuleError, match="a='lora/lora_a', b='lora/lora_b', scale="):
+        fx.export_state_dict(layer, [], template=template)
+    merged = fx.export_state_dict(layer, [], template=template, like=fx.blueprint(layer, x))
+    np.testing.assert_allclose(x @ merged["weight"].T, layer(x), atol=1e-4)

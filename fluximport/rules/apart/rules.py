@@ -79,13 +79,15 @@ def quantized(name: str, *, scale: str = "{leaf}_scale") -> Rule:
 def lora(name: str, *, a: str = "lora_a", b: str = "lora_b", scale: float | None = None) -> Rule:
     """Keep the factors of `adapter=` apart from the base, for a layer that adds `scale * x @ a @ b`.
 
-    `nnx.LoRA` and `nnx.LoRALinear` need no rule. The adapter's scale is folded into `b`.
+    `nnx.LoRA` and `nnx.LoRALinear` need no rule, nor does a layer whose blueprint shows its factors and its scale.
+    The adapter's scale, divided by the layer's, is folded into `b`.
 
     Args:
         name: A pattern for PyTorch modules. It covers the adapted weights at or below them.
         a: The name of the `[in, rank]` leaf, beside the weight's. `..` leaves the layer, whose name is `{module}`.
         b: The name of the `[rank, out]` leaf.
-        scale: The layer's own `alpha / rank`. By default it is 1, except that an export reads it from a blueprint.
+        scale: The layer's own `alpha / rank`. By default it is read from a blueprint, and a model without one is
+            refused. For a bare tree of arrays the default is 1, unless its factors have qwix's names.
 
     >>> fx.lora("**.q_proj", a="down/kernel", b="up/kernel")
     lora('**.q_proj', a='down/kernel', b='up/kernel')

@@ -10,11 +10,12 @@ from fluximport.rules.apart.rules import Lora, rule_for
 from fluximport.rules.apart.stand_in import Decoded, follow
 from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.codes import KeepCodes
-from fluximport.rules.engine.matching import Leaf, Matching, Request
-from fluximport.rules.layers import lora
-from fluximport.rules.model import Path, Slot
+from fluximport.rules.engine.factors import FactorFinder, matrix_shapes, slot_at
+from fluximport.rules.engine.matching import Leaf, Request
+from fluximport.rules.model import Path
 from fluximport.rules.steps.affine import scale
 from fluximport.rules.steps.arithmetic import Stack
+from fluximport.rules.steps.step import reshape
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import constant
 from fluximport.text import format_shape
@@ -37,49 +38,11 @@ def keep_apart(request: Request, codes: KeepCodes, assembled: Assembled) -> Asse
     return replace(result, leaves=[new for leaf in assembled.leaves for new in stage.leaves_for(leaf)])
 
 
-def factor_slots(matching: Matching) -> dict[Slot, tuple[Slot, Slot]]:
-    """For each weight that has LoRA factors in the model, those two leaves, if no tensor fills them.
-
-    Where the layers are unknown, as in saved parameters, the paths that NNX gives the factors are enough.
-    """
-    filled, found = {leaf.slot for leaf in matching.leaves}, {}
-    for leaf in matching.leaves:
-        for places in _factor_places(matching.request, leaf, by_path=not matching.request.infer):
-            a, b = (_slot_at(matching.request, place) for place in places)
-            if leaf.slot and a and b and filled.isdisjoint([a, b]):
-                found[leaf.slot] = a, b
-    return found
-
-
-def _slot_at(request: Request, place: Path) -> Slot | None:
-    slots = request.model.slots_at(".".join(place)) if request.model else []
-    return slots[0][0] if len(slots) == 1 else None
-
-
-def _factor_places(request: Request, leaf: Leaf, *, by_path: bool = False) -> list[list[Path]]:
-    """Where the model may keep the two LoRA factors of a weight: by a rule, or else where NNX's layers do."""
-    names = leaf.value.sources()
-    if (
-        leaf.codes_path
-        or any(name.endswith("bias") for name in names)
-        or len(leaf.value.shape) - len(leaf.positions) < 2
-    ):
-        return []
-    if rule := rule_for((rule for rule in request.rules if isinstance(rule, Lora)), names):
-        return [rule.places(leaf.keys)]
-    owners = [place[:-1] for place in leaf.slot.places if place[-1] in ("kernel", "embedding")] if leaf.slot else []
-    homes = [(*owner, "lora") for owner in owners]
-    homes += [owner[:-1] for owner in owners if owner[-1:] == (lora.Lora.wrapped_child,)]
-    # Another layer with the same names may scale its update.
-    layers = request.model.layers if request.model else {}
-    known = [home for home in homes if by_path or isinstance(layers.get(home), lora.Lora)]
-    return [[(*home, "lora_a"), (*home, "lora_b")] for home in known]
-
-
 class _Stage:
     def __init__(self, request: Request, codes: KeepCodes, result: Assembled) -> None:
         self._request, self._codes, self._result = request, codes, result
         self._taken = {leaf.keys for leaf in result.leaves}
+        self._finder = FactorFinder(request, result.leaves)
 
     def leaves_for(self, leaf: Leaf) -> list[Leaf]:
         adapted = [name for name in leaf.value.sources() if name in self._request.factors]
@@ -114,9 +77,9 @@ class _Stage:
         return [leaf._replace(is_codes=True), new._replace(value=value, codes_path=leaf.path)]
 
     def _with_factors(self, leaf: Leaf, adapted: Sequence[str]) -> list[Leaf]:
-        factors, places = self._request.factors, next(iter(_factor_places(self._request, leaf)), None)
+        factors, places = self._request.factors, self._finder.places(leaf)
         # Factors that are fresh start anew, on top of the merged weight.
-        if places is None or all(_slot_at(self._request, place) in self._result.settled for place in places):
+        if places is None or all(slot_at(self._request, place) in self._result.settled for place in places):
             return [leaf]
         if obstacle := next(filter(None, (factors[name].obstacle for name in adapted)), None):
             raise Mismatch(obstacle)
@@ -128,10 +91,13 @@ class _Stage:
         added = [self._beside(leaf, place) for place in places]
         leaves = [leaf._replace(value=_on_bases(leaf.value, factors))]
         a, b = _stacked_factors(leaf.value, updates)
-        rule = rule_for((rule for rule in self._request.rules if isinstance(rule, Lora)), leaf.value.sources())
-        if rule and rule.scale and rule.scale != 1:
+        if (layer_scale := self._finder.scale(leaf, places)) != 1:
             # The layer multiplies by it again.
-            b = b.then(scale(1 / rule.scale))
+            b = b.then(scale(1 / layer_scale))
+        if slots := self._finder.slots(places):
+            shapes = slots[0].shape, slots[1].shape
+            if shapes != (a.shape, b.shape) == matrix_shapes(leaf.value.shape, *shapes):
+                a, b = a.then(reshape(shapes[0])), b.then(reshape(shapes[1]))
         for new, value in zip(added, (a, b), strict=True):
             if new.slot is not None and new.slot.shape != value.shape:
                 found, wanted = format_shape(value.shape), format_shape(new.slot.shape)
@@ -147,7 +113,7 @@ class _Stage:
 
     def _beside(self, leaf: Leaf, place: Path) -> Leaf:
         """A leaf like `leaf` at another place, which must be free."""
-        slot = _slot_at(self._request, place)
+        slot = slot_at(self._request, place)
         if slot is None and self._request.model is not None:
             raise Mismatch(f"the model has no leaf {'/'.join(place)}")
         if place in self._taken or slot in self._result.settled:

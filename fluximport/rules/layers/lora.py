@@ -9,3 +9,6 @@ from fluximport.rules.layers.kind import Layer
 class Lora(Layer):
     classes = ("flax.nnx.LoRA",)
     wrapped_child = "base_module"
+
+    may_be_scaled: bool = False
+    """Whether it is other code than Flax's that adds the update, which may multiply it by a number."""
