@@ -171,10 +171,7 @@ class Options:
         # An expert's own input is only some of the tokens, so the module around the experts vouches for it.
         inside = [t for t in pool if t.size < cell.size and not situation.ready.isdisjoint(_parents(t.owner))]
         vouched = {tensor.name: tensor for tensor in near + inside}
-        for stack in sources.stacks(list(vouched.values()), cell, self._inventory):
-            # A product takes modules that run side by side. Only the vectors of all layers are ever used at once.
-            if not cell.product or all(piece.name in vouched for piece in stack.pieces()):
-                found.append(stack)
+        found += sources.stacks(list(vouched.values()), cell, self._inventory)
         if cell.product:
             joinable = [tensor for tensor in near if tensor.owner in situation.seen or not tensor.is_layer]
             found += sources.concatenations(joinable, cell.size, sources.head_counts(self._features(cell)))

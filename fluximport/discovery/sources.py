@@ -143,9 +143,12 @@ def gated_sums(piece: Piece, inventory: Inventory) -> Iterator[Combined]:
 def stacks(tensors: Sequence[Tensor], cell: Cell, inventory: Inventory) -> Iterator[Combined]:
     """Numbered modules, such as experts, as one tensor."""
     found: dict[tuple[str, int], dict[str, list[Tensor]]] = {}
+    offered = set(tensors)
     for tensor in tensors:
         for before, family in inventory.families(tensor):
-            if cell.size % len(family) == 0:
+            # A product takes modules that run side by side. Only the vectors of all layers are ever used at once.
+            is_at_hand = cell.product is None or offered.issuperset(family)
+            if is_at_hand and cell.size % len(family) == 0:
                 found.setdefault((before, len(family)), {})[family[0].name] = family
     for (_, count), families in sorted(found.items(), key=lambda item: -len(item[0][0])):
         size, firsts = cell.size // count, [family[0] for family in families.values()]
