@@ -134,11 +134,12 @@ def _choose(
 
 def _is_clearly_first(fitting: list[Output], is_at_position_zero: bool) -> bool:
     """Whether a bare array stands for the first of several outputs of its shape."""
-    first, *others = (output.reads for output in fitting)
-    if all(other & first == other for other in others):
-        return True  # The others need no further tensor, as an encoder's state beside a decoder's.
+    first = fitting[0]
+    others = [output for output in fitting if output.array is not first.array]
+    if all(goes_on_from(first.reads, other.reads) for other in others):
+        return True  # The others are earlier states, as an encoder's is beside a decoder's.
     # If another goes on from the first, the JAX model may simply lack its last block.
-    return is_at_position_zero and not any(goes_on_from(other, first) for other in others)
+    return is_at_position_zero and not any(goes_on_from(other.reads, first.reads) for other in others)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

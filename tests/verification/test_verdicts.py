@@ -184,6 +184,15 @@ def test_a_bare_output_stands_for_no_earlier_state_of_its_shape(deepest_first):
     assert verify(model, lambda w, x: fc(w["b"], fc(w["a"], x))).ok == deepest_first
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [(lambda *both: both, lambda y: {"probs": y}), (lambda y, probs: {"logits": y, "probs": probs}, lambda y: y)],
+)
+def test_an_output_with_no_key_or_position_cannot_choose_between_logits_and_probabilities(theirs, ours):
+    model = model_of(lambda m, x: theirs(y := m.a(x), y.softmax(-1)), a=nn.Linear(8, 4))
+    assert "could stand for any of" in verify(model, lambda w, x: ours(fc(w["a"], x))).problems[0]
+
+
 def test_a_skipped_head_is_not_what_a_bare_output_stands_for():
     verdict = verify(two_heads(NAMED), lambda w, x: heads(w, x)[0], without=["aux"], rules=[fx.skip("aux")])
     assert verdict and verdict.compared[0].theirs == "<model>:logits"
