@@ -88,7 +88,7 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
     near = NearNames(matching)
     renames = [
-        with_rule(rename(old, new))
+        with_rule(rename(old, new))._replace(caveat=_caveat_of_rename(old, new))
         for old, new in _prefix_pairs(bound, wanted)[:3]
         if (_are_alike(old, new) or _is_bulk(old, bound, len(tensors))) and not near.are_separate_parts(old, new)
     ]
@@ -105,6 +105,17 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     for parent, _ in indexed.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):
             yield with_rule(stack(f"{parent}.{{i}}", target))
+
+
+def _caveat_of_rename(old: str, new: str) -> str:
+    """A file's `encoder` may fit a model's `decoder`, so a rename to another word is no more than a guess."""
+    old_word, new_word = last_word(old), last_word(new)
+    if old_word in new_word or new_word in old_word:
+        return ""
+    return (
+        f" That is right only if the file's {old} is the model's {new}, which shapes cannot show. "
+        "fx.discover_rules checks it against a run of the original."
+    )
 
 
 def _are_alike(old: str, new: str) -> bool:

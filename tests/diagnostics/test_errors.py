@@ -270,3 +270,13 @@ def test_a_part_named_kernel_is_not_copied_unturned():
     rules = [fx.split("fused.weight", ["a.kernel", "b.kernel"])]
     like = nnx.Dict(a=linear(3, 3), b=linear(3, 3))
     assert "PyTorch's layout" in message({"fused.weight": normal(6, 3)}, rules, like=like)
+
+
+@pytest.mark.parametrize(("in_model", "is_guess"), [("decoder", True), ("encoders", False)])
+def test_a_rename_to_another_word_is_offered_as_a_guess(in_model, is_guess):
+    def build():
+        return nnx.Dict({in_model: nnx.Dict(fc=nnx.Linear(4, 3, use_bias=False, rngs=nnx.Rngs(0)))})
+
+    with pytest.raises(fx.RuleError, match="makes everything match") as error:
+        fx.import_torch_ckpt({"encoder.fc.weight": np.ones((3, 4), np.float32)}, like=build)
+    assert ("shapes cannot show" in str(error.value)) == is_guess
