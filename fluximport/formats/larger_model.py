@@ -20,6 +20,9 @@ from fluximport.text import listing
 
 # Two files of one model may differ by some buffers. Past this share, the write is a part of it or another model.
 _MOST_LOST = 1 / 4
+# A smaller head or a lower rank may take the place of the old one. The toy model of a trial run may not.
+_TOY_SHARE = 1 / 100
+_REAL_MODEL_SIZE = 1_000_000
 
 Sizes = Mapping[str, int]
 """The number of values in each tensor."""
@@ -34,6 +37,17 @@ def check_not_larger(output: Output, old: Mapping[str, LazyTensor], new: Sizes) 
     _check_by_names(output, old, new)
     if prefix := dropped_prefix(old, new):
         _check_by_names(output, old, {f"{prefix}{name}": size for name, size in new.items()})
+    old_size, new_size = sum(sizes_of(old).values()), sum(new.values())
+    if is_toy_beside(old_size, new):
+        raise output.error(
+            f"it holds a larger model, of {old_size:,} values, and this write has only {new_size:,}. "
+            "Choose another path, or remove those weights first."
+        )
+
+
+def is_toy_beside(old_size: int, new: Sizes) -> bool:
+    """Whether the `new` tensors are too few values to be a later state of a model that has `old_size`."""
+    return old_size >= _REAL_MODEL_SIZE and sum(new.values()) < _TOY_SHARE * old_size
 
 
 def dropped_prefix(old: Mapping[str, LazyTensor], new: Sizes) -> str | None:

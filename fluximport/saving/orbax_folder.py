@@ -18,7 +18,7 @@ from orbax.checkpoint._src.metadata import array_metadata_store
 from orbax.checkpoint._src.serialization.types import DefaultSerializationStatusCallback, TransferPriority
 
 from fluximport.errors import CheckpointError, FluxImportError
-from fluximport.formats.larger_model import Sizes, check_not_larger
+from fluximport.formats.larger_model import Sizes, check_not_larger, is_toy_beside
 from fluximport.formats.orbax_files import ENTRY_POINTS, earlier_files, orbax_files
 from fluximport.progress import Advance
 from fluximport.saving import structure
@@ -122,13 +122,23 @@ def _first_process_alone() -> Any:
 def _staging(output: Output, new: Sizes) -> contextlib.AbstractContextManager[Staging]:
     def judge() -> FolderChange:
         earlier = earlier_files(output)
-        # Opening a save may mean downloading it, so its list of names is asked first.
-        if "_METADATA" in earlier and not _has_only(output, new):
+        # Opening a save may mean downloading it, so its list of names and the size of its files are asked first.
+        if "_METADATA" in earlier and (not _has_only(output, new) or is_toy_beside(_bytes_in(output, earlier), new)):
             with open_orbax_folder(output) as old:
                 check_not_larger(output, old.tensors(_first_process_alone()), new)
         return FolderChange(set(earlier))
 
     return output.write_files(judge, entry_points=ENTRY_POINTS)
+
+
+def _bytes_in(folder: Output, names: Collection[str]) -> int:
+    """The size of these files. A save is not compressed, so it has no more values than that."""
+    total = 0
+    for name in names:
+        # A killed save may have left a link to nothing, which holds no values.
+        with contextlib.suppress(FileNotFoundError), contextlib.closing((folder / name).open()) as file:
+            total += file.size
+    return total
 
 
 def _has_only(folder: Output, paths: Collection[str]) -> bool:

@@ -59,6 +59,17 @@ def test_a_part_is_refused_also_without_its_prefix(tmp_path, name):
     assert contents_of(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["m.pt", "folder", "p.safetensors", "orbax"])
+def test_a_toy_model_with_the_same_names_is_refused(tmp_path, name):
+    WRITERS[name]({"w": normal(1000, 1000)}, tmp_path / name)
+    before = contents_of(tmp_path)
+    with pytest.raises(fx.CheckpointError, match="larger model, of 1,000,000 values"):
+        WRITERS[name]({"w": normal(8, 8)}, tmp_path / name)
+    assert contents_of(tmp_path) == before
+    WRITERS[name]({"w": normal(100, 1000)}, tmp_path / name)
+    assert contents_of(tmp_path) != before
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_tied_copies_and_buffers_are_no_loss(tmp_path, name):
     table = {"table": normal(8, 4)}
