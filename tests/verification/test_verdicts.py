@@ -360,3 +360,20 @@ def test_a_trace_that_cannot_give_a_verdict_says_how_to_record_again():
     for trace, words in ((old, "version 1"), ({"y": np.ones(2)}, "this is none")):
         with pytest.raises(fx.FluxImportError, match=f"{words}.*fx.record_torch"):
             fx.verify_rules({"w": np.ones(2)}, [], trace, like=like)
+
+
+def test_a_step_that_changes_the_input_in_place_is_missed_in_the_port():
+    class Scaling(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.div_(255))
+
+    model, x = Scaling(4, 4).eval(), 255 * torch.rand(3, 4)
+    trace = fx.record_torch(model, x)
+    params = {"weight": np.zeros((4, 4), np.float32), "bias": np.zeros(4, np.float32)}
+
+    def verdict(scale):
+        like = fx.blueprint(params, x.numpy(), call=lambda p, x: (x * scale) @ p["weight"].T + p["bias"])
+        return fx.verify_rules(model.state_dict(), [], trace, like=like)
+
+    assert verdict(1 / 255).ok
+    assert not verdict(1).ok

@@ -1,6 +1,6 @@
 """Recording a PyTorch model, with hooks. Nothing here imports JAX."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,7 +17,8 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     """Call a PyTorch module once, and record the output of each of its submodules. JAX is not needed.
 
     It computes in float32 at full precision, whatever its dtypes and its device, and no copy of it is made.
-    The module is left as it was, batch statistics included. A warning says if it is in training mode.
+    The module and its inputs are left as they were, batch statistics included.
+    A warning says if it is in training mode.
 
     Args:
         module: A `torch.nn.Module`. It is called with `args` and `kwargs`, without gradients.
@@ -50,6 +51,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     watcher = Watcher(module, {name: state[name] for name in state if name not in same_as}, recorder, arguments)
     with ExitStack() as stack:
         stack.enter_context(_leaving_no_mark(torch, module))
+        stack.enter_context(_restoring(torch, arguments.values()))
         # A compiled model would trace the hooks. PyTorch before 2.6 has no way to stop that.
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -125,6 +127,22 @@ def _leaving_no_mark(torch: Any, model: Any) -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled(was_fused)
             for module, name, buffer, before in buffers:
                 setattr(module, name, buffer.copy_(before))
+
+
+@contextmanager
+def _restoring(torch: Any, inputs: Iterable[Any]) -> Iterator[None]:
+    """Undo what a model does to its inputs in place, as with `x /= 255`.
+
+    A blueprint that is made from them afterwards would otherwise hide that step's absence from the port.
+    """
+    copies = [(tensor, tensor.clone()) for tensor in inputs if _has_values(torch, tensor)]
+    try:
+        yield
+    finally:
+        for tensor, before in copies:
+            is_unchanged = (tensor == before) | (tensor.isnan() & before.isnan())
+            if not is_unchanged.all():
+                tensor.copy_(before)
 
 
 def _describe(module: Any, names: list[str], holders: set[str], tied_to: str) -> Module:
