@@ -114,6 +114,7 @@ def test_memory_grows_linearly_in_the_backward_pass_too():
 
 
 @pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.slow
 def test_a_long_block_trains_on_a_sharded_batch_without_gathering_it():
     block = bh.Block(heads=2)
     x = np.random.default_rng(0).normal(size=(2, 1000, 16)).astype(np.float32)

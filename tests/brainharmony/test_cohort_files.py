@@ -88,6 +88,7 @@ def test_the_scan_in_another_order_than_the_cohort_is_the_one_refused():
     assert sorted(versions()) == ["sub-02_timeseries.safetensors", "sub-03_timeseries.safetensors"]
 
 
+@pytest.mark.slow
 def test_a_second_run_embeds_only_what_changed_even_after_a_move():
     write_series(FIRST, SCANS[0]), write_series(SECOND, SCANS[0])
     first, second = embed().values()

@@ -45,6 +45,7 @@ def test_training_lowers_the_loss_on_4_devices_and_resumes_after_a_kill(tmp_path
     np.testing.assert_equal(*(load_file(tmp_path / run / "model.safetensors") for run in ("whole", "interrupted")))
 
 
+@pytest.mark.slow
 def test_the_vit_port_gives_transformers_logits(tmp_path):
     port = runpy.run_path(SCRIPTS / "port_vit.py")
     try:

@@ -32,6 +32,7 @@ def classifier(classes=3, drop_path=0.0):
     )
 
 
+@pytest.mark.slow
 def test_the_target_encoder_trails_the_online_one():
     (model, variables), stored = jepa(), expected(RELEASED)
     batch = {"signal": stored["signal"], "context": stored["context"], "target": stored["target_a"]}

@@ -43,6 +43,7 @@ def test_another_epsilon_is_named():
     assert "1e-05 in PyTorch and 0.001 in JAX" in report
 
 
+@pytest.mark.slow
 def test_another_rotary_base_is_named():
     report, rules = report_of(language.scanned_llama(TOY, base=100.0))
     assert "that differs is model.layers.0.self_attn.o_proj" in report

@@ -25,6 +25,7 @@ def shapes_of(weights):
     return {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in weights.items()}
 
 
+@pytest.mark.slow
 def test_export_after_import_is_the_original_bit_for_bit(tmp_path):
     rng = np.random.default_rng(0)
     for at in range(200):

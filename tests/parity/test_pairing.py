@@ -304,6 +304,7 @@ def test_wrappers_and_prefixes_are_seen_through():
     assert [row.twin for row in report.rows if row.ok] == ["a", "b", "<model>"]
 
 
+@pytest.mark.slow
 def test_the_traces_may_come_in_either_order_or_from_one_framework():
     a, b = twins.net_traces("same")
     assert fx.compare_traces(b, a).first == "stem"

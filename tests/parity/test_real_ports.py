@@ -24,6 +24,7 @@ def test_resnet18():
     assert layers_with_parameters(original) <= set(report.compared)
 
 
+@pytest.mark.slow
 def test_gpt2_and_its_wrong_gelu():
     original = references.gpt2()
     trace = fx.record_torch(original, torch.tensor(TOKENS))

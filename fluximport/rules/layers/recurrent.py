@@ -155,8 +155,9 @@ class _RecurrentConversion(Conversion):
 
 
 def _is_cell(node: Node) -> bool:
-    layouts = ({"ii", "hi"}, {"ir", "hr"}, {"i", "h"}, {"dense_i", "dense_h"})
-    return isinstance(node.layer, Cell) or any(names <= node.children.keys() for names in layouts)
+    # The leaves decide, and not the node's layer: linen runs a copy of an inline cell at the path of its parent.
+    layouts = ({"ii", "hi"}, {"ir", "hr"}, {"i", "h"}, {"dense_i", "dense_h"}, {"kernel", "recurrent_kernel"})
+    return any(names <= node.children.keys() for names in layouts)
 
 
 def _last_layer(rule: LayerRule | None, layer: TracedLayer, other: OtherTrace) -> Twin:
