@@ -249,6 +249,7 @@ def test_one_remote_folder_with_both_is_refused_unless_the_adapter_is_given(serv
     assert_close(fx.read_state_dict(url, adapter=False), fx.read_state_dict(LORA / "plain/base"))
 
 
+@pytest.mark.slow
 def test_a_base_and_an_adapter_in_a_bucket(s3):
     for file in ("base/model.safetensors", "base/config.json", "adapter_model.safetensors", "adapter_config.json"):
         s3.put(f"run/{file}", (LORA / "dora" / file).read_bytes())

@@ -6,7 +6,7 @@ import fluximport as fx
 from fluximport.checkpoint import expressions
 from tests.checkpoint.packed_samples import LORA, QUANTIZED, assert_close, copied, edit_json, expected
 
-ENDLESS = [r"(.+|.+)*\1\d\d\d", r"(((x{999}){999}){999})"]
+ENDLESS = [r"(.|.|.|.)*\1\d\d\d", r"(((x{999}){999}){999})"]
 
 
 @pytest.fixture(autouse=True)

@@ -220,6 +220,7 @@ def test_a_variant_that_transformers_wrote(tmp_path):
 
 @pytest.mark.parametrize("spelling", ["index.fp16", "fp16.index"])
 @pytest.mark.parametrize("ending", ["safetensors", "bin"])
+@pytest.mark.slow
 def test_a_variant_that_diffusers_wrote(tmp_path, spelling, ending):
     from diffusers.models import PriorTransformer
 
