@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from fluximport.dataflow.views import Factors, flat, in_leaf_order, regroup, size_of
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Combined, Layout, Piece, Recipe, Source, mapped
+from fluximport.discovery.weights import ModelWeight
 
 
-def bias_for(cell: Cell, matrix: Recipe, inventory: Inventory) -> Recipe | None:
-    """The recipe for `cell`, if `matrix` is that of its leader and PyTorch's layers have biases."""
-    assert cell.leader is not None and cell.leader.product is not None
+def bias_for(weight: ModelWeight, matrix: Recipe, inventory: Inventory) -> Recipe | None:
+    """The recipe for `weight`, if `matrix` is that of its leader and PyTorch's layers have biases."""
+    assert weight.leader is not None and weight.leader.product is not None
     if matrix.source is None:
         return None
     output_axis = int(matrix.layout.in_out)
@@ -19,9 +19,9 @@ def bias_for(cell: Cell, matrix: Recipe, inventory: Inventory) -> Recipe | None:
     if source is None:
         return None
     source = _along_first_axis(source)
-    axes = {factor.axis for factor in cell.leader.product.outputs}
+    axes = {factor.axis for factor in weight.leader.product.outputs}
     outputs = tuple(factor for factor in matrix.layout.order if factor.axis in axes)
-    order = _order_in(cell, outputs)
+    order = _order_in(weight, outputs)
     if order is None or math.prod(source.shape) != size_of(outputs):
         return None
     return Recipe(source, Layout(order, scale=matrix.layout.scale), follows=True)
@@ -44,11 +44,11 @@ def _along_first_axis(source: Source) -> Source:
     return source
 
 
-def _order_in(cell: Cell, outputs: Factors) -> Factors | None:
+def _order_in(weight: ModelWeight, outputs: Factors) -> Factors | None:
     """The bias's own factors, in the order in which the source keeps the matrix's outputs."""
     stored = in_leaf_order(outputs)
-    groups = regroup(cell.factors, [factor.size for factor in stored])
-    if groups is None and len(cell.factors) == len(stored):
+    groups = regroup(weight.factors, [factor.size for factor in stored])
+    if groups is None and len(weight.factors) == len(stored):
         # The leaf is padded, as its matrix is.
-        groups = [(own._replace(size=factor.size),) for own, factor in zip(cell.factors, stored, strict=True)]
+        groups = [(own._replace(size=factor.size),) for own, factor in zip(weight.factors, stored, strict=True)]
     return None if groups is None else flat(groups[stored.index(factor)] for factor in outputs)

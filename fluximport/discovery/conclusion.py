@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from fluximport.checkpoint import Checkpoint
-from fluximport.discovery import doubts
-from fluximport.discovery.cells import Cell
-from fluximport.discovery.doubts import Doubt
-from fluximport.discovery.gaps import Gap
+from fluximport.discovery import ambiguities
+from fluximport.discovery.ambiguities import Ambiguity
 from fluximport.discovery.inventory import Tensor
 from fluximport.discovery.recipes import Layout, Recipe, names_in
 from fluximport.discovery.result import Discovery
 from fluximport.discovery.search import Search
+from fluximport.discovery.unmatched import UnmatchedWeights
 from fluximport.discovery.unreached import Placement, place_unreached
+from fluximport.discovery.weights import ModelWeight
 from fluximport.discovery.writing.drafts import Draft, best_draft, plain_draft
 from fluximport.discovery.writing.rule_file import Contents
 from fluximport.rules.model import Slot
@@ -25,7 +25,7 @@ from fluximport.verification import Verdict, check, require_verifiable
 from fluximport.verification.picked import Picker
 from fluximport.verification.verdict import folded
 
-_MOST_DOUBTS = 8
+_MOST_AMBIGUITIES = 8
 _GIVE_A_RULE = "If the port is right, write the rules for those leaves, and pass them as rules= to find the rest."
 
 
@@ -34,14 +34,14 @@ class Conclusion:
         self._search, self._checkpoint, self._target, self._picker = search, checkpoint, target, picker
         self._evaluator = search.progress.evaluator
         self._inventory = self._evaluator.inventory
-        self._recording = search.progress.landmarks.recording
+        self._recording = search.progress.activations.recording
 
     def discovery(self) -> Discovery:
         return self._with_gaps() if self._search.gaps else self._judged()
 
     def _judged(self) -> Discovery:
         evaluator, outputs = self._evaluator, self._search.progress.outputs
-        standing = doubts.settle_at_outputs(self._search.unrefuted, evaluator, outputs)
+        standing = ambiguities.settle_at_outputs(self._search.unrefuted, evaluator, outputs)
         placement = self._placement(evaluator.recipes)
         contents = self._contents(evaluator.recipes, placement)
         draft, verdict = self._verdict(contents)
@@ -51,18 +51,18 @@ class Conclusion:
         if not verdict.ok:
             draft = self._draft(replace(contents, skipped=self._safe_to_skip(contents.skipped, verdict)))
 
-        open_choices = list(doubts.equal_tensors(evaluator.recipes, self._inventory))
-        open_choices = open_choices or list(doubts.worded(standing, evaluator))
-        open_choices += doubts.undecided_leaves(placement.undecided)
+        open_choices = list(ambiguities.equal_tensors(evaluator.recipes, self._inventory))
+        open_choices = open_choices or list(ambiguities.worded(standing, evaluator))
+        open_choices += ambiguities.undecided_leaves(placement.undecided)
         open_choices += self._leaves_without_tensors(draft)
-        unconfirmed = [cell.name for cell in (*placement.recipes, *doubts.without_effect(standing))]
+        unconfirmed = [weight.name for weight in (*placement.recipes, *ambiguities.without_effect(standing))]
         report = [*_report(verdict, open_choices), *self._notes(verdict, draft, unconfirmed, placement)]
         return Discovery(verdict.ok and not open_choices, draft, report)
 
     def _with_gaps(self) -> Discovery:
         """Only confirmed recipes become rules. The likeliest ones for the gaps serve to find the first difference."""
-        recipes, cells, gaps = self._evaluator.recipes, self._evaluator.cells.all, self._search.gaps
-        report = [f"Not verified: {len(recipes)} of the model's {len(cells)} weights have a rule."]
+        recipes, weights, gaps = self._evaluator.recipes, self._evaluator.weights.all, self._search.gaps
+        report = [f"Not verified: {len(recipes)} of the model's {len(weights)} weights have a rule."]
         report += _about_gaps(gaps)
         if altered := self._inventory.links.altered:
             report.append(
@@ -77,8 +77,8 @@ class Conclusion:
     def _with_guesses(self) -> list[str]:
         """What the checker says once the gaps have their likeliest recipes."""
         confirmed = self._evaluator.recipes
-        guessed = {cell: recipe for gap in self._search.gaps for cell, recipe in gap.guesses.items()} | confirmed
-        if len(guessed) == len(self._evaluator.cells.all):
+        guessed = {weight: recipe for gap in self._search.gaps for weight, recipe in gap.guesses.items()} | confirmed
+        if len(guessed) == len(self._evaluator.weights.all):
             _, verdict = self._verdict(self._contents(guessed, self._placement(guessed)))
             if not verdict.compared and not verdict.import_error:
                 return list(verdict.problems)
@@ -88,7 +88,7 @@ class Conclusion:
             return []
         return ["Check that the blueprint has the input that PyTorch was given, channels last for Flax."]
 
-    def _spare(self, recipes: Mapping[Cell, Recipe]) -> list[Tensor]:
+    def _spare(self, recipes: Mapping[ModelWeight, Recipe]) -> list[Tensor]:
         """The file's tensors that no recipe and none of the user's rules takes."""
         tensors = self._inventory.tensors
         used = {name for recipe in recipes.values() for name in names_in(recipe.source)}
@@ -97,15 +97,15 @@ class Conclusion:
         originals = {tensors[name].original for name in used}
         return [t for t in tensors.values() if t.original not in originals and not t.is_alias and not t.parts]
 
-    def _placement(self, recipes: Mapping[Cell, Recipe]) -> Placement:
-        filled = {cell.slot for cell in recipes} | self._inventory.given.slots
+    def _placement(self, recipes: Mapping[ModelWeight, Recipe]) -> Placement:
+        filled = {weight.slot for weight in recipes} | self._inventory.given.slots
         slots = [slot for slot in self._target.entries if slot.required and slot not in filled]
         usable = set(self._inventory.usable)
         return place_unreached(slots, [tensor for tensor in self._spare(recipes) if tensor in usable], recipes)
 
-    def _contents(self, recipes: Mapping[Cell, Recipe], placement: Placement) -> Contents:
+    def _contents(self, recipes: Mapping[ModelWeight, Recipe], placement: Placement) -> Contents:
         recipes = {**recipes, **placement.recipes}
-        filled = {cell.slot for cell, recipe in recipes.items() if recipe.source} | self._inventory.given.slots
+        filled = {weight.slot for weight, recipe in recipes.items() if recipe.source} | self._inventory.given.slots
         fresh = [slot for slot in self._target.entries if slot.required and slot not in filled]
         return Contents(recipes, [tensor.name for tensor in self._spare(recipes)], fresh)
 
@@ -122,16 +122,16 @@ class Conclusion:
         )
         return draft, verdict
 
-    def _stored_constants(self, dropped: Sequence[str]) -> dict[Cell, Recipe]:
+    def _stored_constants(self, dropped: Sequence[str]) -> dict[ModelWeight, Recipe]:
         """Recipes for the tables that the model computes for itself, where PyTorch read the same from its file."""
         tensors = [tensor for tensor in self._inventory.usable if tensor.name in dropped]
         found = {}
-        for cell, recipe in self._evaluator.recipes.items():
-            if recipe.source is None and cell.slot not in self._inventory.given.slots:
-                for tensor in (tensor for tensor in tensors if tensor.size == cell.size):
-                    stored = Recipe(tensor.piece, Layout(cell.factors))
-                    if np.allclose(self._evaluator.make(cell, stored), self._evaluator.array(cell), atol=1e-6):
-                        found[cell] = stored
+        for weight, recipe in self._evaluator.recipes.items():
+            if recipe.source is None and weight.slot not in self._inventory.given.slots:
+                for tensor in (tensor for tensor in tensors if tensor.size == weight.size):
+                    stored = Recipe(tensor.piece, Layout(weight.factors))
+                    if np.allclose(self._evaluator.make(weight, stored), self._evaluator.array(weight), atol=1e-6):
+                        found[weight] = stored
         return found
 
     def _safe_to_skip(self, names: Sequence[str], verdict: Verdict) -> list[str]:
@@ -141,11 +141,13 @@ class Conclusion:
         read, links = set(require_verifiable(self._recording).tensors), self._inventory.links
         return [name for name in names if name in links.names and links.names[name] not in read]
 
-    def _leaves_without_tensors(self, draft: Draft) -> Iterator[Doubt]:
+    def _leaves_without_tensors(self, draft: Draft) -> Iterator[Ambiguity]:
         """A table that the model computes for itself is confirmed by the outputs. Zeros and ones are only neutral."""
-        cells = [cell for cell in self._evaluator.recipes if cell.slot in draft.fresh and cell.size > 1]
-        if neutral := [cell.name for cell in cells if np.ptp(self._evaluator.array(cell).astype(np.float64)) == 0]:
-            yield Doubt(
+        weights = [weight for weight in self._evaluator.recipes if weight.slot in draft.fresh and weight.size > 1]
+        if neutral := [
+            weight.name for weight in weights if np.ptp(self._evaluator.array(weight).astype(np.float64)) == 0
+        ]:
+            yield Ambiguity(
                 f"The checkpoint has no tensor for {folded(neutral)}, and the layers agree with their initial values.",
                 "Remove such leaves from the JAX model, or keep them with fx.fresh in rules=.",
             )
@@ -180,11 +182,11 @@ class Conclusion:
                 return
 
 
-def _report(verdict: Verdict, open_choices: Sequence[Doubt]) -> list[str]:
+def _report(verdict: Verdict, open_choices: Sequence[Ambiguity]) -> list[str]:
     if not open_choices:
         return [str(verdict)]
-    choices = [f"- {doubt.text}" for doubt in open_choices[:_MOST_DOUBTS]]
-    advice = dict.fromkeys(doubt.advice for doubt in open_choices)
+    choices = [f"- {ambiguity.text}" for ambiguity in open_choices[:_MOST_AMBIGUITIES]]
+    advice = dict.fromkeys(ambiguity.advice for ambiguity in open_choices)
     if verdict.ok:
         return ["Not verified: the outputs agree, but the values in this trace leave a choice open.", *choices, *advice]
     return [str(verdict), "The values in this trace also leave a choice open.", *choices, *advice]
@@ -194,16 +196,16 @@ def _paths(slots: Sequence[Slot]) -> str:
     return folded([slot.path for slot in slots])
 
 
-def _about_gaps(gaps: Sequence[Gap]) -> Iterator[str]:
+def _about_gaps(gaps: Sequence[UnmatchedWeights]) -> Iterator[str]:
     """One line for each set of gaps that lie at the same place in their blocks."""
-    places: dict[object, list[Gap]] = {}
+    places: dict[object, list[UnmatchedWeights]] = {}
     for gap in gaps:
-        places.setdefault(tuple(cell.place for cell in gap.cells), []).append(gap)
+        places.setdefault(tuple(weight.place for weight in gap.weights), []).append(gap)
     for first, *later in places.values():
-        leaves = folded(list(dict.fromkeys(cell.slot.path for gap in (first, *later) for cell in gap.cells)))
+        leaves = folded(list(dict.fromkeys(weight.slot.path for gap in (first, *later) for weight in gap.weights)))
         if first.unfilled and not first.guesses:
-            cell = first.unfilled
-            why = f"No tensor of the layers that PyTorch ran there fits {cell.name} {format_shape(cell.shape)}."
+            weight = first.unfilled
+            why = f"No tensor of the layers that PyTorch ran there fits {weight.name} {format_shape(weight.shape)}."
         else:
             value = f"the input of {first.goal.name}" if first.goal else "the model's output"
             why = f"With none of the tensors and layouts that were tried does {value} equal what PyTorch recorded."

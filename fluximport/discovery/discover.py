@@ -11,17 +11,17 @@ from fluximport.checkpoint import open_checkpoint
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.dataflow.views import View
 from fluximport.dataflow.widening import widen
-from fluximport.discovery.cells import Cells
+from fluximport.discovery.activations import RecordedActivations
 from fluximport.discovery.conclusion import Conclusion
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.given import apply_given_rules
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.landmarks import Landmarks
 from fluximport.discovery.options import Options
 from fluximport.discovery.outputs import Outputs
 from fluximport.discovery.progress import Progress
 from fluximport.discovery.result import Discovery
 from fluximport.discovery.search import Search
+from fluximport.discovery.weights import ModelWeights
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.parity.trace import recording_of
 from fluximport.progress import count_progress
@@ -77,12 +77,12 @@ def discover_rules(
         require_weights(checkpoint)
         target = target_of(like)
         given = apply_given_rules(checkpoint, checked_rules(rules), target)
-        inventory, landmarks = Inventory(checkpoint, recording, given), Landmarks(recording)
+        inventory, activations = Inventory(checkpoint, recording, given), RecordedActivations(recording)
         searches: list[tuple[Search, Target]] = []
         for example in examples_to_try(like, run):
             running = copy.copy(target)
             running.example = example
-            searches.append((_search(running, inventory, landmarks, outputs, progress), running))
+            searches.append((_search(running, inventory, activations, outputs, progress), running))
             if searches[-1][0].progress.evaluator.recipes:
                 break
         # Where no input leads anywhere, the report is about the one that the user gave.
@@ -91,9 +91,9 @@ def discover_rules(
 
 
 def _search(
-    target: Target, inventory: Inventory, landmarks: Landmarks, picker: Picker | None, show: bool | None
+    target: Target, inventory: Inventory, activations: RecordedActivations, picker: Picker | None, show: bool | None
 ) -> Search:
-    recording, given = landmarks.recording, inventory.given
+    recording, given = activations.recording, inventory.given
     state = target.initial_values({slot: None for slot in target.entries if not slot.required and slot.has_initial})
 
     def own_values(slot: Slot) -> Any:
@@ -116,13 +116,13 @@ def _search(
     dtypes = [result.dtype for result in program.out_avals]
     outputs = Outputs(graph, structure, dtypes, require_verifiable(recording), picker)
     graph.keep_only(outputs.values)
-    evaluator = Evaluator(graph, Cells(graph, slots), inventory, own_values)
+    evaluator = Evaluator(graph, ModelWeights(graph, slots), inventory, own_values)
 
-    ready = set(landmarks.always_ready)
+    ready = set(activations.always_ready)
     for constant in graph.constants.values():
-        ready |= landmarks.takers_of(constant, LIMIT)
-    with count_progress("Matching weights", len(evaluator.cells.all), show) as report:
-        search = Search(Progress(evaluator, Options(graph, inventory), landmarks, outputs, frozenset(ready)), report)
+        ready |= activations.takers_of(constant, LIMIT)
+    with count_progress("Matching weights", len(evaluator.weights.all), show) as report:
+        search = Search(Progress(evaluator, Options(graph, inventory), activations, outputs, frozenset(ready)), report)
         search.run()
     return search
 

@@ -1,4 +1,4 @@
-"""How the model divides a cell's output features, which suggests the orders that a source may keep them in."""
+"""How the model divides a weight's output features, which suggests the orders that a source may keep them in."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.products import product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.dataflow.views import size_of
-from fluximport.discovery.cells import Cell
+from fluximport.discovery.weights import ModelWeight
 
 _MOST_USES = 4
 _MOST_FACTORS = 5
 
 
-def feature_shape(graph: UnrolledGraph, cell: Cell) -> Shape:
-    """The cell's outputs as a product of sizes, from the largest stride to the smallest."""
+def feature_shape(graph: UnrolledGraph, weight: ModelWeight) -> Shape:
+    """The weight's outputs as a product of sizes, from the largest stride to the smallest."""
     strides = set()
-    for run in _runs(graph, cell):
+    for run in _runs(graph, weight):
         stride = run[1] - run[0]
         if stride > 0:
             strides.add(stride)
@@ -28,7 +28,7 @@ def feature_shape(graph: UnrolledGraph, cell: Cell) -> Shape:
                 strides.add(stride * len(run))
 
     # Strides that all divide each other are those of one shape. The leaf's own axes come first.
-    own = cell.product.outputs if cell.product else cell.factors
+    own = weight.product.outputs if weight.product else weight.factors
     count = size_of(own)
     chain = {1, count, *(size_of(own[at:]) for at in range(len(own)))}
     for stride in sorted(strides):
@@ -55,12 +55,12 @@ class RotaryPairs(NamedTuple):
         return tuple(places.tolist())
 
 
-def rotary_pairs(graph: UnrolledGraph, cell: Cell) -> list[RotaryPairs]:
+def rotary_pairs(graph: UnrolledGraph, weight: ModelWeight) -> list[RotaryPairs]:
     """The pairs that the model's slices show in only part of a head. Those of a whole head are a plain layout."""
-    runs = {tuple(run) for run in _runs(graph, cell)}
-    features = size_of(cell.product.outputs) if cell.product else cell.size
+    runs = {tuple(run) for run in _runs(graph, weight)}
+    features = size_of(weight.product.outputs) if weight.product else weight.size
     # One key for all heads may lie at the end of a longer vector, as in latent attention.
-    heads = [size for size in (cell.head, features) if size and features % size == 0]
+    heads = [size for size in (weight.head, features) if size and features % size == 0]
     found = []
     for run in sorted(runs):
         start, count = run[0], len(run)
@@ -74,13 +74,13 @@ def rotary_pairs(graph: UnrolledGraph, cell: Cell) -> list[RotaryPairs]:
     return found
 
 
-def _runs(graph: UnrolledGraph, cell: Cell) -> Iterator[list[int]]:
-    """The cell's features as they lie along each axis of the activations near its first uses."""
-    for node, value in cell.uses[:_MOST_USES]:
+def _runs(graph: UnrolledGraph, weight: ModelWeight) -> Iterator[list[int]]:
+    """The weight's features as they lie along each axis of the activations near its first uses."""
+    for node, value in weight.uses[:_MOST_USES]:
         result = node.results[0]
-        if cell.product is None:
+        if weight.product is None:
             shape = graph.shapes[result]
-            numbers = graph.views[value].of(np.arange(cell.size, dtype=np.int32).reshape(cell.shape), cell.box)
+            numbers = graph.views[value].of(np.arange(weight.size, dtype=np.int32).reshape(weight.shape), weight.box)
             if numbers.ndim == len(shape) and all(a in (1, b) for a, b in zip(numbers.shape, shape, strict=True)):
                 yield from feature_runs(graph, result, np.broadcast_to(numbers, shape))
         elif axes := product_axes(graph, node, value):

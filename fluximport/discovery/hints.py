@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fluximport.dataflow.primitives import Kind
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Combined, Piece, Source
+from fluximport.discovery.weights import ModelWeight
 from fluximport.patterns import numbers_in
 
-Taken = Mapping[str, Sequence[tuple[Piece, Cell]]]
+Taken = Mapping[str, Sequence[tuple[Piece, ModelWeight]]]
 """For each tensor, the pieces of it that are in use, and where."""
 
 _PROJECTION = re.compile(r"(?:^|[./_])w?(q|k|v)(?:uery|ey|alue)?s?(?=[./_]|$)")
@@ -43,33 +43,35 @@ def is_usual_sum(source: Source) -> bool:
     return len({_RECURRENT.sub(r"\2", piece.name) for piece in source.pieces()}) == 1
 
 
-def unlikeness(cell: Cell, source: Source | None, taken: Taken) -> tuple[int, ...]:
+def unlikeness(weight: ModelWeight, source: Source | None, taken: Taken) -> tuple[int, ...]:
     """A key that puts the likelier of two sources first."""
     assert source is not None
     piece = next(source.pieces())
     sharers = [other for _, other in taken.get(piece.name, ())]
-    is_shared_with_strangers = bool(cell.product and sharers) and not any(other in cell.siblings for other in sharers)
-    is_reshaped = sorted(n for n in source.shape if n > 1) != sorted(n for n in cell.shape if n > 1)
-    is_other_expert = len(cell.siblings) > 3 and not set(numbers_in(piece.name)) >= set(numbers_in(cell.slot.path))
-    misfit = _recurrent_misfit(cell, source, taken) if is_recurrent(source) else _misfit(cell, source)
-    is_odd = is_reshaped and (cell.product is None or len(source.shape) == 3)
+    is_shared_with_strangers = bool(weight.product and sharers) and not any(
+        other in weight.siblings for other in sharers
+    )
+    is_reshaped = sorted(n for n in source.shape if n > 1) != sorted(n for n in weight.shape if n > 1)
+    is_other_expert = len(weight.siblings) > 3 and not set(numbers_in(piece.name)) >= set(numbers_in(weight.slot.path))
+    misfit = _recurrent_misfit(weight, source, taken) if is_recurrent(source) else _misfit(weight, source)
+    is_odd = is_reshaped and (weight.product is None or len(source.shape) == 3)
     return misfit, is_odd, is_shared_with_strangers, not sharers, is_other_expert
 
 
-def _misfit(cell: Cell, source: Source) -> int:
-    *_, module, leaf = ["", *cell.slot.path.split("/")]
-    if cell.product:
-        theirs, ours = role_of(source), "v" if cell.is_value else _role_in(f"{module}/{leaf}")
-        fits = theirs == ours if ours else theirs != "v" and cell.head > 0
-        return 0 if not theirs else -1 if fits else int(bool(ours or cell.head))
+def _misfit(weight: ModelWeight, source: Source) -> int:
+    *_, module, leaf = ["", *weight.slot.path.split("/")]
+    if weight.product:
+        theirs, ours = role_of(source), "v" if weight.is_value else _role_in(f"{module}/{leaf}")
+        fits = theirs == ours if ours else theirs != "v" and weight.head > 0
+        return 0 if not theirs else -1 if fits else int(bool(ours or weight.head))
     word = next(source.pieces()).name.rpartition(".")[2]
-    roles = ("var",) if cell.is_variance else _WORDS.get(cell.node.kind, ())
+    roles = ("var",) if weight.is_variance else _WORDS.get(weight.node.kind, ())
     if any(role in word and role in leaf for role in ("mean", "var", "bias")):
         return 0
     return 1 if any(role in word for role in roles) else 2
 
 
-def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:
+def _recurrent_misfit(weight: ModelWeight, source: Source, taken: Taken) -> int:
     piece = next(source.pieces())
     kind, layer = _RECURRENT.findall(piece.name)[0]
     uses = [(other.bit, name) for name, pieces in taken.items() if _RECURRENT.search(name) for _, other in pieces]
@@ -79,5 +81,7 @@ def _recurrent_misfit(cell: Cell, source: Source, taken: Taken) -> int:
         return 4 * any((len(cut.sizes), index) == (3, 2) for cut, index in piece.cuts) - 2 + is_other_layer
     # A cell that runs once does not show which operand is its state, but each matrix has just one.
     sharers = [other for _, other in taken.get(piece.name, ())]
-    is_for_strangers = len(piece.whole) == 2 and bool(sharers) and not any(other in cell.siblings for other in sharers)
-    return 2 * int(is_for_strangers or (kind == "ih" and cell.is_recurrent)) + is_other_layer
+    is_for_strangers = (
+        len(piece.whole) == 2 and bool(sharers) and not any(other in weight.siblings for other in sharers)
+    )
+    return 2 * int(is_for_strangers or (kind == "ih" and weight.is_recurrent)) + is_other_layer

@@ -1,7 +1,7 @@
-"""The ways in which a source of some shape could be laid out in a cell.
+"""The ways in which a source of some shape could be laid out in a weight.
 
-Each comes with the departures from the plainest way that it needs. A search pays for each departure once, however
-many cells use it, since a model that interleaves its queries interleaves its keys too.
+Each comes with the assumptions from the plainest way that it needs. A search pays for each assumption once, however
+many weights use it, since a model that interleaves its queries interleaves its keys too.
 """
 
 import itertools
@@ -13,59 +13,63 @@ from dataclasses import replace
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
-from fluximport.discovery.cells import Cell, Product
 from fluximport.discovery.recipes import Layout, Scale
+from fluximport.discovery.weights import ModelWeight, Product
 
-Departures = frozenset[Hashable]
-Variant = tuple[Departures, Layout]
-_PLAIN: Departures = frozenset()
+Assumptions = frozenset[Hashable]
+Variant = tuple[Assumptions, Layout]
+_PLAIN: Assumptions = frozenset()
 _MOST_SWAPS = 3
 
 
-def layouts(cell: Cell, shape: Shape, features: Shape, inputs: Factors | None, is_query: bool) -> list[Variant]:
-    """`features` divides the cell's outputs. `inputs` is the order of its inputs, where the operand shows it."""
-    is_padded = cell.product is not None and inputs is not None and size_of(inputs) < size_of(cell.product.inputs)
-    if math.prod(shape) != cell.size or is_padded:
-        found = list(_resized_matrix(cell, shape, inputs) if cell.product else _resized_table(cell, shape))
-    elif cell.product:
-        found = list(_of_product(cell.product, shape, features, inputs, cell.head))
-        found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(cell, shape)))
-    elif sum(factor.size > 1 for factor in cell.factors) < 2:
-        found = [(tags, Layout(order)) for tags, order in _reorderings(cell.factors, features) if regroup(order, shape)]
-        found = found or [(_PLAIN, Layout(cell.factors))]
+def layouts(
+    weight: ModelWeight, shape: Shape, features: Shape, inputs: Factors | None, is_query: bool
+) -> list[Variant]:
+    """`features` divides the weight's outputs. `inputs` is the order of its inputs, where the operand shows it."""
+    is_padded = weight.product is not None and inputs is not None and size_of(inputs) < size_of(weight.product.inputs)
+    if math.prod(shape) != weight.size or is_padded:
+        found = list(_resized_matrix(weight, shape, inputs) if weight.product else _resized_table(weight, shape))
+    elif weight.product:
+        found = list(_of_product(weight.product, shape, features, inputs, weight.head))
+        found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(weight, shape)))
+    elif sum(factor.size > 1 for factor in weight.factors) < 2:
+        found = [
+            (tags, Layout(order)) for tags, order in _reorderings(weight.factors, features) if regroup(order, shape)
+        ]
+        found = found or [(_PLAIN, Layout(weight.factors))]
     else:
-        found = list(_by_shape(cell, shape))
+        found = list(_by_shape(weight, shape))
     if not found:
         return []
     common = frozenset.intersection(*(tags for tags, _ in found))
     varied = [
         (tags - common | more, replace(layout, scale=scale, offset=offset))
-        for more, scale, offset in _arithmetic(cell, is_query)
+        for more, scale, offset in _arithmetic(weight, is_query)
         for tags, layout in found
     ]
     return sorted(varied, key=lambda variant: len(variant[0]))
 
 
-def _arithmetic(cell: Cell, is_query: bool) -> Iterator[tuple[Departures, Scale | None, int]]:
+def _arithmetic(weight: ModelWeight, is_query: bool) -> Iterator[tuple[Assumptions, Scale | None, int]]:
     yield _PLAIN, None, 0
     sizes = []
-    if not cell.is_float:
+    if not weight.is_float:
         return
-    if cell.product:
-        sizes = [cell.head] if is_query else []
-    elif cell.node.kind is Kind.LOOKUP and len(cell.factors) == 2:
-        sizes = [cell.factors[-1].size]
-    elif sum(factor.size > 1 for factor in cell.factors) < 2 or cell.node.kind in (Kind.MULTIPLY, Kind.ADD):
+    if weight.product:
+        sizes = [weight.head] if is_query else []
+    elif weight.node.kind is Kind.LOOKUP and len(weight.factors) == 2:
+        sizes = [weight.factors[-1].size]
+    elif sum(factor.size > 1 for factor in weight.factors) < 2 or weight.node.kind in (Kind.MULTIPLY, Kind.ADD):
         yield from ((frozenset({("offset", amount)}), None, amount) for amount in (1, -1))
         # Where queries are normalised, the scale can only be folded into that norm.
-        sizes = [cell.head] if cell.node.kind is Kind.MULTIPLY and is_query else []
+        sizes = [weight.head] if weight.node.kind is Kind.MULTIPLY and is_query else []
     for size, power in itertools.product(sizes, (-0.5, 0.5)):
         if size > 1:
-            yield frozenset({("scale", cell, size, power)}), Scale(size, power), 0
+            yield frozenset({("scale", weight, size, power)}), Scale(size, power), 0
 
 
-def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[Departures, Factors]]:
-    """The orders that a source may keep these features in. A departure is a pair of factors that swap."""
+def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[Assumptions, Factors]]:
+    """The orders that a source may keep these features in. An assumption is a pair of factors that swap."""
     parts = [factor for factor in flat(regroup(factors, shape) or [factors]) if factor.size > 1]
     spans = (range(start, stop) for start, stop in itertools.combinations(range(len(parts) + 1), 2))
     heads = [
@@ -75,7 +79,7 @@ def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[De
         and parts[span[-1]].stride == 1
         and parts[span[0]].axis == parts[span[-1]].axis
     ]
-    found: list[tuple[Departures, Factors]] = []
+    found: list[tuple[Assumptions, Factors]] = []
     for order in itertools.permutations(range(len(parts))) if len(parts) < 6 else [range(len(parts))]:
         # Factors that stay side by side move as one.
         runs = [list(run) for _, run in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0])]
@@ -142,7 +146,7 @@ def _of_product(
                 yield tags | out_tags | in_tags, layout
 
 
-def _input_orders(product: Product, shape: Shape) -> list[tuple[Departures, Factors]]:
+def _input_orders(product: Product, shape: Shape) -> list[tuple[Assumptions, Factors]]:
     orders = _reorderings(product.inputs, tuple(factor.size for factor in product.inputs))
     # A dense layer on patches usually has channels last, where the convolution that it stands for has them first.
     is_patch = not product.window and len(shape) > 2 and 1 < shape[1] < size_of(product.inputs)
@@ -151,10 +155,10 @@ def _input_orders(product: Product, shape: Shape) -> list[tuple[Departures, Fact
     return orders
 
 
-def _by_shape(cell: Cell, shape: Shape) -> Iterator[Variant]:
-    """The orders of the cell's axes that give the source's shape, or else that merge or split into it."""
-    factors = [factor for factor in cell.factors if factor.size > 1]
-    if cell.node.kind is Kind.CONCATENATE and len(factors) == 2:
+def _by_shape(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
+    """The orders of the weight's axes that give the source's shape, or else that merge or split into it."""
+    factors = [factor for factor in weight.factors if factor.size > 1]
+    if weight.node.kind is Kind.CONCATENATE and len(factors) == 2:
         factors.reverse()  # Kernels that are joined for one product are most likely [in, out].
     sizes = [size for size in shape if size > 1]
     orders = list(itertools.permutations(factors)) if len(factors) < 6 else [tuple(factors)]
@@ -162,8 +166,8 @@ def _by_shape(cell: Cell, shape: Shape) -> Iterator[Variant]:
     ends = set(itertools.accumulate(sizes, operator.mul))
     merged = (o for o in orders if ends <= set(itertools.accumulate((factor.size for factor in o), operator.mul)))
     for number, order in enumerate(exact or list(merged) or [o for o in orders[:1] if regroup(o, shape)]):
-        departure = ("axes", *(factors.index(factor) for factor in order))
-        yield frozenset({departure} if number else ()), Layout(_with_units_in_place(order, cell.factors, shape))
+        assumption = ("axes", *(factors.index(factor) for factor in order))
+        yield frozenset({assumption} if number else ()), Layout(_with_units_in_place(order, weight.factors, shape))
 
 
 def _with_units_in_place(order: Sequence[Factor], factors: Factors, shape: Shape) -> Factors:
@@ -175,9 +179,9 @@ def _with_units_in_place(order: Sequence[Factor], factors: Factors, shape: Shape
     return tuple((units if size == 1 else rest).pop(0) for size in shape)
 
 
-def _resized_matrix(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
-    """A matrix with more or fewer outputs than the cell along one axis, or with only the `inputs` that it has."""
-    product = cell.product
+def _resized_matrix(weight: ModelWeight, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
+    """A matrix with more or fewer outputs than the weight along one axis, or with only the `inputs` that it has."""
+    product = weight.product
     assert product is not None
     inputs = inputs or product.inputs
     count, remainder = divmod(math.prod(shape), size_of(inputs + product.window))
@@ -186,7 +190,7 @@ def _resized_matrix(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterato
     choices: dict[Factors, None] = {}
     for at, factor in enumerate(product.outputs):
         size, remainder = divmod(count * factor.size, size_of(product.outputs))
-        is_whole_axis = factor.size == cell.shape[factor.axis] > 1
+        is_whole_axis = factor.size == weight.shape[factor.axis] > 1
         # Padding rounds a size up, so a source of quite another size belongs elsewhere.
         if not remainder and is_whole_axis and factor.size <= 4 * size <= 16 * factor.size:
             choices[(*product.outputs[:at], factor._replace(size=size), *product.outputs[at + 1 :])] = None
@@ -195,13 +199,13 @@ def _resized_matrix(cell: Cell, shape: Shape, inputs: Factors | None) -> Iterato
         yield from _of_product(replace(product, outputs=outputs), shape, features, inputs, 0)
 
 
-def _resized_table(cell: Cell, shape: Shape) -> Iterator[Variant]:
-    """A table with more or fewer rows than the cell, as with a padded vocabulary."""
-    factors = [factor for factor in cell.factors if factor.size > 1]
+def _resized_table(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
+    """A table with more or fewer rows than the weight, as with a padded vocabulary."""
+    factors = [factor for factor in weight.factors if factor.size > 1]
     sizes = [size for size in shape if size > 1] if len(shape) > 2 else shape
     if len(sizes) != 2 or len(factors) != 2 or sizes[1] != factors[1].size:
         return
-    units = tuple(factor for factor in cell.factors if factor.size == 1)
+    units = tuple(factor for factor in weight.factors if factor.size == 1)
     layout = Layout((*units, factors[0]._replace(size=sizes[0]), factors[1]))
     yield _PLAIN, layout
     # OPT and BART keep unused rows before their first position.

@@ -1,4 +1,4 @@
-"""How a cell is made from the checkpoint's tensors."""
+"""How a weight is made from the checkpoint's tensors."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -148,7 +148,7 @@ class Scale(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """`order` lists the cell's factors as the source stores them. Their sizes are those before any padding."""
+    """`order` lists the weight's factors as the source stores them. Their sizes are those before any padding."""
 
     order: Factors
     flipped: tuple[int, ...] = ()
@@ -159,7 +159,7 @@ class Layout:
     skipped: int = 0
     """How many of a table's first rows are left out."""
     segments: tuple[Segment, ...] = ()
-    """Where the source has each run of the cell's inputs, if no transposition puts them in order."""
+    """Where the source has each run of the weight's inputs, if no transposition puts them in order."""
     input_axis: int = 0
 
     def shape(self, rank: int) -> Shape:

@@ -1,4 +1,4 @@
-"""The tensors, parts of tensors and combinations of tensors that have as many elements as a cell.
+"""The tensors, parts of tensors and combinations of tensors that have as many elements as a weight.
 
 Parts may come in any number and any order. Where the orders are too many to try, those nearest to the order of use
 come first, and the rest are left out.
@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from fluximport.dataflow.graph import Shape
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.features import RotaryPairs
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.recipes import Combined, Cut, Piece, Reindex, Source, mapped
+from fluximport.discovery.weights import ModelWeight
 from fluximport.patterns import numbers_in
 
 T = TypeVar("T", bound=Hashable)
-# How many selections and orders of parts are offered for one cell. It bounds the work, and not the number of parts.
+# How many selections and orders of parts are offered for one weight. It bounds the work, and not the number of parts.
 _ARRANGEMENTS = 240
 
 
@@ -69,7 +69,7 @@ def parts(
 
     Args:
         takers: How many parts of this size the model has room for.
-        sibling_sizes: The sizes of the cells that take the same operand, which unequal parts must have.
+        sibling_sizes: The sizes of the weights that take the same operand, which unequal parts must have.
         head_counts: The numbers of times that the parts may take turns.
     """
     total = math.prod(piece.shape)
@@ -140,25 +140,25 @@ def gated_sums(piece: Piece, inventory: Inventory) -> Iterator[Combined]:
             yield Combined("concat", (first, second, new))
 
 
-def stacks(tensors: Sequence[Tensor], cell: Cell, inventory: Inventory) -> Iterator[Combined]:
+def stacks(tensors: Sequence[Tensor], weight: ModelWeight, inventory: Inventory) -> Iterator[Combined]:
     """Numbered modules, such as experts, as one tensor."""
     found: dict[tuple[str, int], dict[str, list[Tensor]]] = {}
     offered = set(tensors)
     for tensor in tensors:
         for before, family in inventory.families(tensor):
             # A product takes modules that run side by side. Only the vectors of all layers are ever used at once.
-            is_at_hand = cell.product is None or offered.issuperset(family)
-            if is_at_hand and cell.size % len(family) == 0:
+            is_at_hand = weight.product is None or offered.issuperset(family)
+            if is_at_hand and weight.size % len(family) == 0:
                 found.setdefault((before, len(family)), {})[family[0].name] = family
     for (_, count), families in sorted(found.items(), key=lambda item: -len(item[0][0])):
-        size, firsts = cell.size // count, [family[0] for family in families.values()]
+        size, firsts = weight.size // count, [family[0] for family in families.values()]
         members: list[Source] = [tensor.piece for tensor in firsts if tensor.size == size]
-        if count not in (factor.size for factor in cell.factors):
-            if cell.product:  # Heads that are modules of their own, for a flat kernel.
+        if count not in (factor.size for factor in weight.factors):
+            if weight.product:  # Heads that are modules of their own, for a flat kernel.
                 whole = (families[tensor.name] for tensor in firsts if tensor.size == size)
                 yield from (Combined("concat", tuple(tensor.piece for tensor in family)) for family in whole)
             continue
-        members += [part for tensor in firsts for part in parts(tensor.piece, size, cell.alike)]
+        members += [part for tensor in firsts for part in parts(tensor.piece, size, weight.alike)]
         for member in (*members, *concatenations(firsts, size, ())):
             entries = [_entry(member, families, index) for index in range(count)]
             yield Combined("stack", tuple(entry for entry in entries if entry))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.views import Factors
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Tensor
 from fluximport.discovery.recipes import Layout, Recipe
+from fluximport.discovery.weights import ModelWeight
 from fluximport.rules.model import Slot
 
 # What JAX libraries call the tensor that PyTorch calls a weight.
@@ -21,13 +21,15 @@ _SYNONYMS = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 
 @dataclass
 class Placement:
-    recipes: dict[Cell, Recipe] = field(default_factory=dict)
+    recipes: dict[ModelWeight, Recipe] = field(default_factory=dict)
     undecided: dict[Slot, list[str]] = field(default_factory=dict)
     """The leaves that several tensors or layouts would fit, with those tensors."""
     without_tensor: list[Slot] = field(default_factory=list)
 
 
-def place_unreached(slots: Sequence[Slot], spare: Sequence[Tensor], confirmed: Mapping[Cell, Recipe]) -> Placement:
+def place_unreached(
+    slots: Sequence[Slot], spare: Sequence[Tensor], confirmed: Mapping[ModelWeight, Recipe]
+) -> Placement:
     """Pair leaves with the tensors that are left. A pair stands if each is the other's one best fit."""
     placement = Placement()
     waiting, free = list(slots), list(spare)
@@ -35,14 +37,14 @@ def place_unreached(slots: Sequence[Slot], spare: Sequence[Tensor], confirmed: M
         slot, tensor = pair
         waiting.remove(slot)
         free.remove(tensor)
-        cell = Cell(slot, tuple(map(range, slot.shape)), ())
-        order = _axis_order(cell, tensor.piece.shape, confirmed)
+        weight = ModelWeight(slot, tuple(map(range, slot.shape)), ())
+        order = _axis_order(weight, tensor.piece.shape, confirmed)
         if order is None:
             placement.undecided[slot] = [tensor.name]
         else:
-            placement.recipes[cell] = Recipe(tensor.piece, Layout(order))
+            placement.recipes[weight] = Recipe(tensor.piece, Layout(order))
     for slot in waiting:
-        size = Cell(slot, tuple(map(range, slot.shape)), ()).size
+        size = ModelWeight(slot, tuple(map(range, slot.shape)), ()).size
         if candidates := [tensor.name for tensor in free if tensor.size == size]:
             placement.undecided[slot] = candidates
         else:
@@ -56,8 +58,8 @@ def _surest_pair(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> tuple[Slot
     ]
     likeness = {(slot, tensor): _likeness(slot.path, tensor.name) for slot, tensor in fitting}
     for slot, tensor in sorted(likeness, key=likeness.__getitem__, reverse=True):
-        rivals = [score for (s, t), score in likeness.items() if (s is slot) != (t is tensor)]
-        if likeness[slot, tensor] > max(rivals, default=-1):
+        alternatives = [score for (s, t), score in likeness.items() if (s is slot) != (t is tensor)]
+        if likeness[slot, tensor] > max(alternatives, default=-1):
             return slot, tensor
     return None
 
@@ -73,18 +75,18 @@ def _likeness(path: str, name: str) -> int:
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _axis_order(cell: Cell, shape: Shape, confirmed: Mapping[Cell, Recipe]) -> Factors | None:
-    """The cell's axes as the tensor stores them. Where sizes are equal, the model's confirmed leaves must show it."""
+def _axis_order(weight: ModelWeight, shape: Shape, confirmed: Mapping[ModelWeight, Recipe]) -> Factors | None:
+    """The weight's axes as the tensor stores them. Where sizes are equal, the model's confirmed leaves must show it."""
     if len(_sizes(shape)) < 2:
-        return cell.factors
-    orders = [o for o in itertools.permutations(cell.factors) if _sizes(tuple(f.size for f in o)) == _sizes(shape)]
+        return weight.factors
+    orders = [o for o in itertools.permutations(weight.factors) if _sizes(tuple(f.size for f in o)) == _sizes(shape)]
     if len({tuple(factor for factor in order if factor.size > 1) for order in orders}) == 1:
         return orders[0]
-    leaf = cell.slot.path.rpartition("/")[2]
+    leaf = weight.slot.path.rpartition("/")[2]
     habits = {
         tuple(factor.axis for factor in recipe.layout.order)
         for other, recipe in confirmed.items()
-        if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(cell.shape)
+        if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(weight.shape)
     }
     usual = [order for order in orders if habits == {tuple(factor.axis for factor in order)}]
     return usual[0] if usual else None

@@ -197,7 +197,7 @@ def _layer_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | No
 
 
 def _convolution_rule(module: str, to: str, weight: Notation) -> Line | None:
-    product, layout = weight.cell.product, weight.layout
+    product, layout = weight.weight.product, weight.layout
     if product is None or layout.scale or layout.segments:
         return None
     window = tuple(range(2, len(weight.source)))
@@ -221,7 +221,7 @@ def _convolution_rule(module: str, to: str, weight: Notation) -> Line | None:
 def _linear_rule(
     module: str, to: str, weight: Notation, bias: Entry | None, leaf: str | tuple[str, str] | None
 ) -> Line | None:
-    if not weight.only_rearranges or (weight.cell.product is None and weight.permutation != (1, 0)):
+    if not weight.only_rearranges or (weight.weight.product is None and weight.permutation != (1, 0)):
         return None
     in_out = weight.layout.in_out
     if bias is not None:

@@ -61,25 +61,25 @@ def plain_draft(contents: Contents, target: Target, evaluator: Evaluator, style:
 def _gives_what_was_found(matching: Matching, contents: Contents, evaluator: Evaluator) -> bool:
     values = {leaf.slot: leaf.value for leaf in matching.leaves}
     compared = set()
-    for cell, recipe in contents.recipes.items():
+    for weight, recipe in contents.recipes.items():
         if recipe.source is None:
             continue
-        if cell.slot not in values:
+        if weight.slot not in values:
             return False
         names = {piece.name for piece in recipe.source.pieces()}
         tensors = [evaluator.inventory.tensors[name] for name in names]
         if all(tensor.name in matching.tensors and tensor.original == tensor.name for tensor in tensors):
             is_tied = not names.isdisjoint(matching.state.tied_sources)
-            if not is_tied and not names <= set(values[cell.slot].sources()):
+            if not is_tied and not names <= set(values[weight.slot].sources()):
                 return False
         # One block stands for all that are filled alike, which saves reading a large model once more.
-        kind = (cell.place, recipe.layout, *(p.treatment for p in recipe.source.pieces()))
+        kind = (weight.place, recipe.layout, *(p.treatment for p in recipe.source.pieces()))
         if kind in compared:
             continue
         compared.add(kind)
-        box = [slice(span.start, span.stop) for span in cell.box]
-        imported = values[cell.slot].tensor.region(box).astype(np.float32).read()
-        found = evaluator.make(cell, recipe)
+        box = [slice(span.start, span.stop) for span in weight.box]
+        imported = values[weight.slot].tensor.region(box).astype(np.float32).read()
+        found = evaluator.make(weight, recipe)
         evaluator.forget()
         some = slice(None, None, found.size // _SAMPLES | 1)
         ours, theirs = imported.flat[some], found.flat[some].astype(np.float32)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from fluximport.dataflow.views import size_of
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
+from fluximport.discovery.weights import ModelWeight
 from fluximport.discovery.writing.lines import Line, Name
 from fluximport.discovery.writing.notation import Notation
 from fluximport.rules.moves import dotted
@@ -28,44 +28,44 @@ class Entry:
     """Its tensor's name once the file is edited."""
 
     @property
-    def cell(self) -> Cell:
-        return self.notation.cell
+    def weight(self) -> ModelWeight:
+        return self.notation.weight
 
     @property
     def parent(self) -> str:
         return ".".join(self.path[:-1])
 
 
-def path_of(cell: Cell) -> list[str]:
-    return dotted(".".join(cell.slot.places[0])).split(".")
+def path_of(weight: ModelWeight) -> list[str]:
+    return dotted(".".join(weight.slot.places[0])).split(".")
 
 
-def entries_for(recipes: Mapping[Cell, Recipe], inventory: Inventory) -> list[Entry]:
+def entries_for(recipes: Mapping[ModelWeight, Recipe], inventory: Inventory) -> list[Entry]:
     entries = []
-    for cell, recipe in recipes.items():
+    for weight, recipe in recipes.items():
         if (source := recipe.source) is None:
             continue
-        indices = [(axis, cell.box[axis].start) for axis in cell.stacked]
+        indices = [(axis, weight.box[axis].start) for axis in weight.stacked]
         members: list[tuple[Source, list[tuple[int, int]]]] = [(source, indices)]
         if isinstance(source, Combined) and source.how == "stack":
             axis = next(factor.axis for factor in recipe.layout.order if factor.size > 1)
             members = [(member, [*indices, (axis, index)]) for index, member in enumerate(source.members)]
         for member, place in members:
-            axes = tuple(axis for axis in range(len(cell.shape)) if axis not in dict(place))
-            notation = Notation(cell, recipe.layout, member.shape, axes)
-            hides_head_order = _has_one_key_head(cell.leader or cell) and not inventory.is_stock_attention(member)
+            axes = tuple(axis for axis in range(len(weight.shape)) if axis not in dict(place))
+            notation = Notation(weight, recipe.layout, member.shape, axes)
+            hides_head_order = _has_one_key_head(weight.leader or weight) and not inventory.is_stock_attention(member)
             # A leaf with an axis for its heads says where more of them would go. A flat one does not.
             if hides_head_order and notation.is_flat and notation.reorders_outputs:
                 notation = replace(notation, is_pinned=True)
-            entries.append(Entry(member, notation, recipe.follows, path_of(cell), place, hides_head_order))
+            entries.append(Entry(member, notation, recipe.follows, path_of(weight), place, hides_head_order))
     return entries
 
 
-def _has_one_key_head(cell: Cell) -> bool:
-    """Whether the cell makes attention's queries, keys or values, and the keys are a single head."""
-    head = max((sibling.head for sibling in cell.siblings), default=0)
-    sizes = [size_of(other.product.outputs) for other in cell.siblings if other.product and other.is_attention]
-    if not (cell.product and cell.is_attention and head):
+def _has_one_key_head(weight: ModelWeight) -> bool:
+    """Whether the weight makes attention's queries, keys or values, and the keys are a single head."""
+    head = max((sibling.head for sibling in weight.siblings), default=0)
+    sizes = [size_of(other.product.outputs) for other in weight.siblings if other.product and other.is_attention]
+    if not (weight.product and weight.is_attention and head):
         return False
     return min(sizes) == head or sizes == [3 * head]
 
@@ -91,7 +91,7 @@ def stack_lines(entries: list[Entry], paths: Iterable[str]) -> list[Line]:
             position = axis - sum(outer < axis for outer, _ in members[0].indices[:level])
             names = [names_in(entry.source)[0] for entry in members]
             block = "".join(shared_start(names)).rstrip("0123456789") if len(set(names)) > 1 else ""
-            stacks.setdefault((position, members[0].cell.slot.shape[axis], block), []).extend(members)
+            stacks.setdefault((position, members[0].weight.slot.shape[axis], block), []).extend(members)
         level_lines = []
         for (position, _, _), members in stacks.items():
             segments = shared_start(entry.path[:-1] for entry in members)

@@ -11,9 +11,9 @@ from functools import cached_property
 
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.recipes import Layout, Scale
 from fluximport.discovery.segments import Segment, indices_of
+from fluximport.discovery.weights import ModelWeight
 from fluximport.discovery.writing.calls import step
 from fluximport.rules.calls import Call, Expression
 
@@ -24,9 +24,9 @@ _OUTPUT_NAMES = {1: "o", 2: "nh", 3: "gnh", 4: "egnh"}
 
 @dataclass(frozen=True)
 class Notation:
-    """How one tensor becomes a cell, or one entry of it. `axes` are those of the leaf that it fills."""
+    """How one tensor becomes a weight, or one entry of it. `axes` are those of the leaf that it fills."""
 
-    cell: Cell
+    weight: ModelWeight
     layout: Layout
     source: Shape
     axes: tuple[int, ...]
@@ -41,7 +41,7 @@ class Notation:
         groups = regroup(order, self.source)
         if groups is None:
             return [tuple(order)]
-        if self.cell.product is None:
+        if self.weight.product is None:
             groups = [tuple(f for f in group if f.size > 1) if len(group) > 1 else group for group in groups]
         return [_merged(group) for group in groups]
 
@@ -52,7 +52,7 @@ class Notation:
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.cell.shape[axis] for axis in self.axes)
+        return tuple(self.weight.shape[axis] for axis in self.axes)
 
     @cached_property
     def permutation(self) -> tuple[int, ...] | None:
@@ -81,7 +81,7 @@ class Notation:
     @property
     def is_flat(self) -> bool:
         """Whether the leaf has all of its outputs along one axis."""
-        product = self.cell.product
+        product = self.weight.product
         return len(product.outputs if product else self.axes) == 1
 
     @property
@@ -103,9 +103,9 @@ class Notation:
         counts = {factor: _COUNTS[factor.size] for factor in given if self._is_count(factor)}
         rest = [factor for factor in outputs if factor not in counts]
         letters = "h" if counts and len(rest) == 1 else _OUTPUT_NAMES.get(len(rest), "abefgjklnh")
-        if len(rest) == 2 and given and not self.cell.is_attention and len(inputs) == 1:
+        if len(rest) == 2 and given and not self.weight.is_attention and len(inputs) == 1:
             letters = "cs"
-        names = dict(zip(rest, letters if self.cell.product or counts else "abcdefgh", strict=False)) | counts
+        names = dict(zip(rest, letters if self.weight.product or counts else "abcdefgh", strict=False)) | counts
         is_heads = len(inputs) == 2 and len(outputs) == 1 and not set(inputs) & set(given)
         names |= dict(zip(inputs, "i" if len(inputs) == 1 else "nh" if is_heads else "cstuvw", strict=False))
         names |= {self.groups: "groups"} if self.groups else {}
@@ -161,7 +161,7 @@ class Notation:
 
     @cached_property
     def _roles(self) -> tuple[list[Factor], list[Factor], list[Factor]]:
-        product, factors = self.cell.product, flat(self.before)
+        product, factors = self.weight.product, flat(self.before)
         if product is None:
             return list(factors), [], []
 
@@ -179,12 +179,12 @@ class Notation:
         """The axis whose length the scale is a power of."""
         outputs = self._roles[0]
         axis = outputs[-1].axis if outputs else None
-        return self.axes.index(axis) if axis is not None and self.cell.shape[axis] == scale.size else None
+        return self.axes.index(axis) if axis is not None and self.weight.shape[axis] == scale.size else None
 
     def _is_count(self, factor: Factor) -> bool:
         """Whether the factor counts rotary halves or fused parts, which no model has more of."""
         outputs = self._roles[0]
-        is_alone = len((self.cell.leader or self.cell).siblings) < 2 or not self.cell.is_attention
+        is_alone = len((self.weight.leader or self.weight).siblings) < 2 or not self.weight.is_attention
         if factor.size == 2 and factor in outputs[-2:] and (len(outputs) > 2 or is_alone):
             return factor == next(other for other in outputs[-2:] if other.size == 2)
         threes = [other for other in outputs[:2] if other.size == 3]

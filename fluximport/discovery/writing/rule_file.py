@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from fluximport.discovery.cells import Cell
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Recipe, names_in
+from fluximport.discovery.weights import ModelWeight
 from fluximport.discovery.writing.captures import Merger
 from fluximport.discovery.writing.claims import claim_lines, whole_layers
 from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines
@@ -39,7 +39,7 @@ class Style(Enum):
 class Contents:
     """What the rules are to say."""
 
-    recipes: Mapping[Cell, Recipe]
+    recipes: Mapping[ModelWeight, Recipe]
     skipped: Sequence[str] = ()
     """The tensors to leave out."""
     fresh: Sequence[Slot] = ()
@@ -106,12 +106,12 @@ def _consents(questioned: Iterable[Problem]) -> list[Line]:
     return [Line("edit", (module,), (Name(0), steps)) for module, steps in tensors.items()]
 
 
-def _head_guards(with_sizes: Iterable[Entry], cells: Iterable[Cell], model: Model) -> list[Line]:
+def _head_guards(with_sizes: Iterable[Entry], weights: Iterable[ModelWeight], model: Model) -> list[Line]:
     """`with_sizes` are the entries whose rules hold a number that no shape supplies."""
-    matrices = [entry.cell.leader or entry.cell for entry in with_sizes]
-    if model.flow is None or not any(cell.is_attention for cell in matrices):
+    matrices = [entry.weight.leader or entry.weight for entry in with_sizes]
+    if model.flow is None or not any(weight.is_attention for weight in matrices):
         return []
-    sizes = {cell.head for cell in cells if cell.head in model.flow.head_sizes}
+    sizes = {weight.head for weight in weights if weight.head in model.flow.head_sizes}
     return [Line("expect_head_size", (), (size,)) for size in sorted(sizes)]
 
 

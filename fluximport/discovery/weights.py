@@ -44,7 +44,7 @@ class Product:
 
 
 @dataclass(eq=False)
-class Cell:
+class ModelWeight:
     """A leaf, or one layer's entry of a leaf that stacks layers."""
 
     slot: Slot
@@ -56,12 +56,12 @@ class Cell:
     """Each operation that takes it, and the view that it takes."""
     bit: int = 0
     product: Product | None = None
-    leader: "Cell | None" = None
+    leader: "ModelWeight | None" = None
     """The matrix that it is the bias of."""
-    siblings: list["Cell"] = field(default_factory=list)
-    """The cells that are applied to the same value, itself included."""
+    siblings: list["ModelWeight"] = field(default_factory=list)
+    """The weights that are applied to the same value, itself included."""
     alike: int = 1
-    """How many cells of the model have its size."""
+    """How many weights of the model have its size."""
     is_recurrent: bool = False
     is_variance: bool = False
     """Whether an epsilon is added to it before a square root."""
@@ -103,7 +103,7 @@ class Cell:
 
     @functools.cached_property
     def place(self) -> Hashable:
-        """What the cell has in common with its counterpart in another block."""
+        """What the weight has in common with its counterpart in another block."""
         return re.sub(r"\d+", "", self.slot.path), self.shape
 
     @property
@@ -112,54 +112,54 @@ class Cell:
         return f"{self.slot.path}[{entries}]" if entries else self.slot.path
 
 
-class Cells:
-    """The cells of a graph in the order of their first use. `masks` has the bits of those behind each value."""
+class ModelWeights:
+    """The weights of a graph in the order of their first use. `masks` has the bits of those behind each value."""
 
     def __init__(self, graph: UnrolledGraph, slots: Sequence[Slot]) -> None:
         self._graph = graph
         self.attention = Attention(graph, graph.views.keys())
         stacked = self._stacked_axes(slots)
-        found: dict[tuple[int, tuple[range, ...]], Cell] = {}
-        self.of_view: dict[int, Cell] = {}
+        found: dict[tuple[int, tuple[range, ...]], ModelWeight] = {}
+        self.of_view: dict[int, ModelWeight] = {}
         for node in graph.nodes:
             for value in filter(graph.views.__contains__, node.operands):
                 view = graph.views[value]
                 slot, axes = slots[view.leaf], stacked[view.leaf]
                 box = tuple(view.box[axis] if axis in axes else range(size) for axis, size in enumerate(slot.shape))
-                cell = found.setdefault((view.leaf, box), Cell(slot, box, axes, bit=1 << len(found)))
-                cell.uses.append((node, value))
+                weight = found.setdefault((view.leaf, box), ModelWeight(slot, box, axes, bit=1 << len(found)))
+                weight.uses.append((node, value))
                 if value not in self.of_view:
-                    cell.views.append(value)
-                    self.of_view[value] = cell
+                    weight.views.append(value)
+                    self.of_view[value] = weight
         self.all = list(found.values())
-        self.masks = self._spread({value: cell.bit for value, cell in self.of_view.items()})
-        families: dict[object, list[Cell]] = {}
-        sizes = Counter(cell.size for cell in self.all)
-        for cell in self.all:
-            cell.alike = sizes[cell.size]
-            cell.is_variance = cell.node.results[0] in graph.epsilons
-            cell.product = self._product(cell)
-            cell.leader = self._leader(cell)
-            cell.is_recurrent = bool(self._met(*cell.uses[-1], self.masks) & cell.bit)
-            cell.siblings = families.setdefault(self._applied_to(cell), [])
-            cell.siblings.append(cell)
-            cell.head, cell.is_value = self.attention.role_of(cell.node)
-        inner = self.behind(cell.product.operand for cell in self.all if cell.product)
-        for cell in self.all:
-            cell.is_last = not cell.bit & inner
+        self.masks = self._spread({value: weight.bit for value, weight in self.of_view.items()})
+        families: dict[object, list[ModelWeight]] = {}
+        sizes = Counter(weight.size for weight in self.all)
+        for weight in self.all:
+            weight.alike = sizes[weight.size]
+            weight.is_variance = weight.node.results[0] in graph.epsilons
+            weight.product = self._product(weight)
+            weight.leader = self._leader(weight)
+            weight.is_recurrent = bool(self._met(*weight.uses[-1], self.masks) & weight.bit)
+            weight.siblings = families.setdefault(self._applied_to(weight), [])
+            weight.siblings.append(weight)
+            weight.head, weight.is_value = self.attention.role_of(weight.node)
+        inner = self.behind(weight.product.operand for weight in self.all if weight.product)
+        for weight in self.all:
+            weight.is_last = not weight.bit & inner
 
     def behind(self, values: Iterable[int]) -> int:
-        """The bits of the cells that these values depend on."""
+        """The bits of the weights that these values depend on."""
         return functools.reduce(operator.or_, (self.masks[value] for value in values), 0)
 
-    def among(self, mask: int) -> list[Cell]:
-        return [cell for cell in self.all if cell.bit & mask]
+    def among(self, mask: int) -> list[ModelWeight]:
+        return [weight for weight in self.all if weight.bit & mask]
 
-    def _applied_to(self, cell: Cell) -> Hashable:
-        """What a cell has in common with its siblings."""
-        if cell.product is None:
-            return cell.node
-        origin = self._graph.origin(cell.product.operand)
+    def _applied_to(self, weight: ModelWeight) -> Hashable:
+        """What a weight has in common with its siblings."""
+        if weight.product is None:
+            return weight.node
+        origin = self._graph.origin(weight.product.operand)
         # Each use of the model's input may be a constant of its own.
         return self._graph.constants[origin].tobytes() if origin in self._graph.constants else origin
 
@@ -188,7 +188,7 @@ class Cells:
         return 0
 
     def _stacked_axes(self, slots: Sequence[Slot]) -> dict[int, tuple[int, ...]]:
-        """The axes whose entries are used one after another. Experts run side by side, and stay in one cell."""
+        """The axes whose entries are used one after another. Experts run side by side, and stay in one weight."""
         views = self._graph.views
         masks = self._spread({value: 1 << number for number, value in enumerate(views)})
         entries: dict[tuple[int, int], set[range]] = {}
@@ -224,8 +224,8 @@ class Cells:
         users = self._graph.users.get(view, [])
         return any(node.kind is Kind.MATMUL and self.attention.role_of(node)[0] for node in users[:1])
 
-    def _product(self, cell: Cell) -> Product | None:
-        node, value = cell.uses[0]
+    def _product(self, weight: ModelWeight) -> Product | None:
+        node, value = weight.uses[0]
         axes = product_axes(self._graph, node, value)
         # Of two weights that are multiplied, the right one counts as the matrix.
         if axes is None or (value == node.operands[0] and axes.operand in self._graph.views):
@@ -233,12 +233,12 @@ class Cells:
         operand, view, groups = axes.operand, self._graph.views[value], axes.groups
         summed = [(theirs, view.axes[ours]) for theirs, ours in axes.summed]
         window = [view.axes[axis] for axis in axes.window]
-        inputs, window_factors = (_own(cell, view, flat(g)) for g in ([factors for _, factors in summed], window))
+        inputs, window_factors = (_own(weight, view, flat(g)) for g in ([factors for _, factors in summed], window))
         if inputs is None or window_factors is None or not summed:
             return None
         taken = {factor.axis for factor in (*inputs, *window_factors)}
         rest = [factor for factor in flat(view.axes) if factor.axis in taken and factor not in inputs + window_factors]
-        outputs = in_leaf_order([*rest, *(factor for factor in cell.factors if factor.axis not in taken)])
+        outputs = in_leaf_order([*rest, *(factor for factor in weight.factors if factor.axis not in taken)])
         if size_of(inputs) * groups != math.prod(self._graph.shapes[operand][axis] for axis, _ in summed):
             return None
         parts = self._parts(operand, summed[0][0]) if len(inputs) == len(summed) == 1 else ()
@@ -249,13 +249,13 @@ class Cells:
         is_whole_axis = sum(sizes) == self._graph.shapes[operand][axis]
         return sizes if is_whole_axis and 0 not in sizes else ()
 
-    def _leader(self, cell: Cell) -> Cell | None:
-        node, value = cell.uses[0]
+    def _leader(self, weight: ModelWeight) -> ModelWeight | None:
+        node, value = weight.uses[0]
         if node.kind is not Kind.ADD:
             return None
         maker = self._graph.makers.get(self._graph.origin(node.operands[node.operands[0] == value]))
         for operand in maker.operands if maker and maker.is_product else ():
-            if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == cell.size:
+            if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == weight.size:
                 return other
         return None
 
@@ -265,7 +265,7 @@ def _line(view: View, axis: int) -> object:
     return view.leaf, axis, view.box[:axis], view.box[axis + 1 :]
 
 
-def _own(cell: Cell, view: View, factors: Factors) -> Factors | None:
-    """The factors that are the cell's, or None if the view has only part of one of their axes."""
-    own = tuple(factor for factor in factors if factor.axis not in (BROADCAST, *cell.stacked))
-    return own if all(view.box[factor.axis] == cell.box[factor.axis] for factor in own) else None
+def _own(weight: ModelWeight, view: View, factors: Factors) -> Factors | None:
+    """The factors that are the weight's, or None if the view has only part of one of their axes."""
+    own = tuple(factor for factor in factors if factor.axis not in (BROADCAST, *weight.stacked))
+    return own if all(view.box[factor.axis] == weight.box[factor.axis] for factor in own) else None

@@ -8,8 +8,8 @@ import numpy as np
 
 from fluximport.dataflow.execution import as_working
 from fluximport.dataflow.views import Factors
-from fluximport.discovery.cells import Product
 from fluximport.discovery.rows import RowMatch, Rows, match_rows, may_match, row_error
+from fluximport.discovery.weights import Product
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.tensors import is_floating
 
@@ -22,7 +22,7 @@ def summary_of(array: Array) -> tuple[float, float, float]:
     return float(sizes.sum(dtype=np.float64)), float(np.square(sizes).sum(dtype=np.float64)), float(sizes.max())
 
 
-class Landmarks:
+class RecordedActivations:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.inputs: dict[str, list[Array]] = {name: [] for name in (ROOT, *recording.modules)}
