@@ -24,8 +24,8 @@ _NAMES_BY_MODULE = {
     "parity.record.torch_recorder": ["record_torch"],
     "parity.report": ["Report"],
     "parity.trace": ["Trace"],
-    "rules.apart.rules": ["lora", "quantized"],
-    "rules.edits": ["skip", "tie"],
+    "rules.auxiliary.rules": ["lora", "quantized"],
+    "rules.edits": ["edit", "skip", "tie"],
     "rules.expectations": ["expect_head_size"],
     "rules.fusion": ["add", "concat", "split"],
     "rules.layers.attention": ["attention"],
@@ -43,7 +43,6 @@ _NAMES_BY_MODULE = {
     "rules.steps.layout": ["rearrange"],
     "rules.steps.resize": ["pad", "take"],
     "rules.steps.step": ["Step", "flip", "reshape", "transpose"],
-    "rules.tensor_edit": ["edit"],
     "saving": ["save_params"],
     "targets": ["blueprint"],
     "verification": ["Verdict", "verify_rules"],
@@ -75,8 +74,9 @@ if TYPE_CHECKING:
     from fluximport.parity.record.torch_recorder import record_torch as record_torch
     from fluximport.parity.report import Report as Report
     from fluximport.parity.trace import Trace as Trace
-    from fluximport.rules.apart.rules import lora as lora
-    from fluximport.rules.apart.rules import quantized as quantized
+    from fluximport.rules.auxiliary.rules import lora as lora
+    from fluximport.rules.auxiliary.rules import quantized as quantized
+    from fluximport.rules.edits import edit as edit
     from fluximport.rules.edits import skip as skip
     from fluximport.rules.edits import tie as tie
     from fluximport.rules.expectations import expect_head_size as expect_head_size
@@ -110,7 +110,6 @@ if TYPE_CHECKING:
     from fluximport.rules.steps.step import flip as flip
     from fluximport.rules.steps.step import reshape as reshape
     from fluximport.rules.steps.step import transpose as transpose
-    from fluximport.rules.tensor_edit import edit as edit
     from fluximport.saving import save_params as save_params
     from fluximport.targets import blueprint as blueprint
     from fluximport.verification import Verdict as Verdict

@@ -16,8 +16,7 @@ import numpy as np
 
 from fluximport.dataflow.graph import Graph, Node
 from fluximport.dataflow.primitives import Kind
-from fluximport.rules.model import Slot
-from fluximport.rules.uses import LowRankUpdate
+from fluximport.rules.model import LowRankUpdate, Slot
 
 _KERNEL, _A, _B = frozenset({"kernel"}), frozenset({"a"}), frozenset({"b"})
 _UPDATE = _A | _B

@@ -9,8 +9,7 @@ from fluximport.dataflow.feature_maps import FeatureMaps
 from fluximport.dataflow.inlining import Program, outline
 from fluximport.dataflow.leaf_uses import LeafUses
 from fluximport.dataflow.low_rank import low_rank_updates
-from fluximport.rules.model import Slot
-from fluximport.rules.uses import Traced
+from fluximport.rules.model import Slot, Traced
 
 
 def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:

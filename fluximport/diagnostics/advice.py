@@ -14,7 +14,7 @@ from fluximport.rules.calls import Call
 from fluximport.rules.edits import tie
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.engine.pipeline import match
-from fluximport.rules.layers.attention import Attention
+from fluximport.rules.layers.attention import MultiHeadAttention
 from fluximport.rules.layers.custom import layer
 from fluximport.rules.layers.linear import linear
 from fluximport.rules.model import spellings
@@ -95,7 +95,9 @@ class Advice:
         if request.model is None:
             return None
         parent = destination.rpartition(".")[0]
-        if name.endswith("weight") and any(isinstance(request.model.layer_at(p), Attention) for p in prefixes(parent)):
+        if name.endswith("weight") and any(
+            isinstance(request.model.layer_at(p), MultiHeadAttention) for p in prefixes(parent)
+        ):
             return "The model has an attention layer here: name its projections in fx.attention."
         if (
             not request.infer

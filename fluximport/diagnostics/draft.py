@@ -7,7 +7,7 @@ from fluximport.diagnostics.guesses import Guess, guess_layers
 from fluximport.patterns import as_pattern, for_every_block
 from fluximport.rules.calls import Call
 from fluximport.rules.edits import StateDict
-from fluximport.rules.layers.layer_rule import Module, Scope
+from fluximport.rules.layers.layer_rule import Scope, TorchModule
 from fluximport.rules.reparametrizations import find_parts
 from fluximport.tensors import LazyTensor, is_floating
 
@@ -30,7 +30,7 @@ def draft_rules(tensors: Mapping[str, LazyTensor]) -> str:
         first, *_ = [state.entries.pop(name) for name in parts.entries]
         state.entries.setdefault(parts.name, first)
     scope = Scope(state.entries)
-    modules = {name: Module(scope, name) for name in sorted(state.modules(), key=len)}
+    modules = {name: TorchModule(scope, name) for name in sorted(state.modules(), key=len)}
     layers = guess_layers(modules)
     others = {
         name: _guess_tensor(name, value.tensor) for name, value in scope.values.items() if name not in scope.taken

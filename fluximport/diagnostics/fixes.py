@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fluximport.diagnostics.near_names import NearNames
+from fluximport.diagnostics.projections import separate_projections
 from fluximport.patterns import for_every_block, is_index, is_plain, join, last_word
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.engine.pipeline import match
 from fluximport.rules.layers.attention import PROJECTIONS, attention
-from fluximport.rules.layers.projections import separate_projections
 from fluximport.rules.model import spellings
 from fluximport.rules.moves import rename, stack
 from fluximport.rules.rule import Rule

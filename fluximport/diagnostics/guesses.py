@@ -7,18 +7,19 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fluximport.diagnostics.projections import separate_projections
 from fluximport.patterns import for_every_block, join, last_word
 from fluximport.rules.calls import Call
-from fluximport.rules.layers.layer_rule import Module
+from fluximport.rules.layers.layer_rule import TorchModule
 from fluximport.rules.layers.norm import COUNTER, STATISTICS
-from fluximport.rules.layers.projections import separate_projections
-from fluximport.rules.layers.recurrent import take_gated_cells
+from fluximport.rules.layers.recurrent import cell_tensors, gate_count
 
 Shape = tuple[int, ...]
 _EMBEDDING_NAMES = re.compile(r"emb|wte|wpe|^shared$|^tok|attention_bias|lookup", re.IGNORECASE)
 _TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-z])up", re.IGNORECASE)
 _NORM_NAMES = re.compile("norm|ln", re.IGNORECASE)
 _USUAL_HEAD_SIZE = 64
+_RULES_BY_GATES = {4: "lstm", 3: "gru"}
 
 
 class Guess(NamedTuple):
@@ -29,7 +30,7 @@ class Guess(NamedTuple):
     doubt: str = ""
 
 
-def guess_layers(modules: Mapping[str, Module]) -> dict[str, Guess]:
+def guess_layers(modules: Mapping[str, TorchModule]) -> dict[str, Guess]:
     """A guess for each module that looks like a layer. Outer modules must come first, to take their parts."""
     is_mixed = any(_is_stored_in_out(module) for module in modules.values())
     guesses = {}
@@ -47,7 +48,7 @@ def guess_layers(modules: Mapping[str, Module]) -> dict[str, Guess]:
     return guesses | _marked_flattens(modules, guesses) | _marked_queries(guesses)
 
 
-def _shapes(module: Module) -> tuple[Shape, Shape | None]:
+def _shapes(module: TorchModule) -> tuple[Shape, Shape | None]:
     """The shape of the weight, which is empty if there is none or it is taken, and that of the bias."""
     weight, bias = module.peek("weight"), module.peek("bias")
     bias_shape = None if bias is None else bias.shape
@@ -56,13 +57,13 @@ def _shapes(module: Module) -> tuple[Shape, Shape | None]:
     return weight.shape, bias_shape
 
 
-def _is_stored_in_out(module: Module) -> bool:
+def _is_stored_in_out(module: TorchModule) -> bool:
     """Whether the bias shows that the weight is [in, out]."""
     weight, bias = _shapes(module)
     return len(weight) == 2 and bias == weight[1:] != weight[:1]
 
 
-def _as_attention(module: Module) -> Guess | None:
+def _as_attention(module: TorchModule) -> Guess | None:
     query = module.peek("in_proj_weight") or module.peek("q_proj_weight")
     if query is None or len(query.shape) != 2:
         return None
@@ -73,7 +74,7 @@ def _as_attention(module: Module) -> Guess | None:
     return Guess("attention", {"heads": heads}, "no shape gives the number of heads")
 
 
-def _as_conv(module: Module) -> Guess | None:
+def _as_conv(module: TorchModule) -> Guess | None:
     """A plain or a transposed convolution, whose tensors often have the same shapes."""
     weight, bias = _shapes(module)
     if len(weight) < 3 or bias not in (None, weight[:1], weight[1:2]):
@@ -86,7 +87,7 @@ def _as_conv(module: Module) -> Guess | None:
     return Guess("conv", doubt="or fx.conv_transpose; the shapes fit both")
 
 
-def _as_embedding(module: Module) -> Guess | None:
+def _as_embedding(module: TorchModule) -> Guess | None:
     weight, bias = _shapes(module)
     if len(weight) != 2 or bias is not None or not _EMBEDDING_NAMES.search(last_word(module.name)):
         return None
@@ -94,7 +95,7 @@ def _as_embedding(module: Module) -> Guess | None:
     return Guess("embedding", doubt="by its name; or a linear layer with no bias")
 
 
-def _as_linear(module: Module, is_mixed: bool) -> Guess | None:
+def _as_linear(module: TorchModule, is_mixed: bool) -> Guess | None:
     """`is_mixed` says that the file stores some linear weights as [in, out]."""
     weight, bias = _shapes(module)
     if len(weight) != 2 or bias not in (None, weight[:1], weight[1:]):
@@ -108,7 +109,7 @@ def _as_linear(module: Module, is_mixed: bool) -> Guess | None:
     return Guess("linear", {"stored": "in_out"} if is_in_out else {})
 
 
-def _as_norm(module: Module) -> Guess | None:
+def _as_norm(module: TorchModule) -> Guess | None:
     weight, bias = _shapes(module)
     has_weight = module.peek("weight") is not None
     has_norms_shapes = bool(weight) and (bias == weight or (len(weight) == 1 and bias is None))
@@ -130,12 +131,18 @@ def _as_norm(module: Module) -> Guess | None:
     return Guess("norm", doubt="" if is_sure else "or PReLU, or a plain scale")
 
 
-def _as_recurrent(module: Module) -> Guess | None:
-    rule = take_gated_cells(module)
-    return None if rule is None else Guess(rule)
+def _as_recurrent(module: TorchModule) -> Guess | None:
+    rule = _RULES_BY_GATES.get(gate_count(module) or 0)
+    has_projection = module.peek("weight_hr_l0") is not None
+    if rule is None or has_projection:
+        return None
+    for names in cell_tensors(module):
+        for name in names:
+            module.take(name)
+    return Guess(rule)
 
 
-def _marked_flattens(modules: Mapping[str, Module], guesses: Mapping[str, Guess]) -> dict[str, Guess]:
+def _marked_flattens(modules: Mapping[str, TorchModule], guesses: Mapping[str, Guess]) -> dict[str, Guess]:
     """The linear layers whose input is as wide as no layer's output, but could be a convolution's, flattened."""
     shapes = {name: weight.shape for name in guesses if (weight := modules[name].peek("weight")) and weight.shape}
     channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from fluximport.errors import Problem, unsuited
 from fluximport.exporting.lora import Factors
-from fluximport.rules.engine.factors import FactorFinder, matrix_shapes
+from fluximport.rules.engine.lora_leaves import FactorFinder, matrix_shapes
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.steps.affine import scale

@@ -32,7 +32,7 @@ from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_le
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
-from fluximport.rules.apart.rules import Quantized
+from fluximport.rules.auxiliary.rules import QuantizedRule
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.model import Slot
@@ -53,7 +53,7 @@ def match(
 ) -> Matching:
     model, infers = (target.model, target.infers) if target else (None, False)
     listed = checked_rules(rules)
-    quantized = kept_weights_of(checkpoint) if any(isinstance(rule, Quantized) for rule in listed) else {}
+    quantized = kept_weights_of(checkpoint) if any(isinstance(rule, QuantizedRule) for rule in listed) else {}
     about_weights = (
         checkpoint.ties,
         lambda: packed_weights_of(checkpoint),

@@ -24,14 +24,14 @@ class Expression(NamedTuple):
     value: Any = None
 
 
-class _Style(NamedTuple):
+class _Spelling(NamedTuple):
     prefix: str
     quote: Callable[[str], str]
 
 
-_PLAIN = _Style("", repr)
-_ADVICE = _Style("fx.", repr)
-_FILE = _Style("fx.", string_literal)
+_PLAIN = _Spelling("", repr)
+_ADVICE = _Spelling("fx.", repr)
+_FILE = _Spelling("fx.", string_literal)
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,10 +71,10 @@ class Call:
         """Whether an argument is a function, of which the text can show only the name."""
         return any(callable(value) for value in _plain_values(self))
 
-    def _written(self, style: _Style) -> str:
+    def _written(self, style: _Spelling) -> str:
         return f"{style.prefix}{self.function}({', '.join(self._parts(style))})"
 
-    def _parts(self, style: _Style) -> list[str]:
+    def _parts(self, style: _Spelling) -> list[str]:
         arguments = [_written(value, style) for value in self.arguments]
         return arguments + [f"{name}={_written(value, style)}" for name, value in self.options.items()]
 
@@ -102,7 +102,7 @@ def _plain_values(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _written(value: Any, style: _Style) -> str:
+def _written(value: Any, style: _Spelling) -> str:
     if isinstance(value, Call):
         return value._written(style)
     if isinstance(value, Expression):

@@ -1,17 +1,15 @@
-"""What a model expects, described without JAX: its leaves, its layers, and how names find them."""
+"""What a model expects, described without JAX: its leaves, its layers, its data flow, and how names find them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fluximport.patterns import FROM_END, is_index
-from fluximport.rules.uses import Flow
-
-if TYPE_CHECKING:
-    from fluximport.rules.layers.kind import Layer
+from fluximport.rules.uses import Use
 
 Path = tuple[str, ...]
 
@@ -33,16 +31,78 @@ class Slot:
     """Whether the model can supply a value of its own."""
 
 
-class Node:
+@dataclass(frozen=True)
+class LayerTraits:
+    """What is known of any layer of the model. Its subclass `layers.kind.Layer` adds how the layer takes tensors."""
+
+    wrapped_child: ClassVar[str] = ""
+    """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
+    is_embedding: ClassVar[bool] = False
+    is_channels_last: ClassVar[bool] = False
+    """Set for a convolution whose feature maps have their channels last, where PyTorch has them first."""
+
+
+class LowRankUpdate(NamedTuple):
+    """The model computes with `kernel + scale * a @ b` wherever it uses the kernel."""
+
+    a: Slot
+    b: Slot
+    scale: float
+
+
+class Traced(NamedTuple):
+    uses: Mapping[Slot, Use]
+    head_sizes: Set[int]
+    low_rank_updates: Callable[[Set[Slot]], Mapping[Slot, LowRankUpdate]]
+
+
+class Untraceable(Exception):
+    """Why the forward pass could not be traced."""
+
+
+class Flow:
+    """A model's data flow. It is read on first use, since tracing takes time and most imports need none."""
+
+    def __init__(self, read: Callable[[], Traced]) -> None:
+        self._read = read
+        self.failure = ""
+        """Set once `uses` has been asked for, if it is empty because the user's model could not be traced.
+        Whatever needed the flow must then refuse."""
+
+    @property
+    def uses(self) -> Mapping[Slot, Use]:
+        """The use of each leaf that the forward pass reads."""
+        return self._traced.uses
+
+    @property
+    def head_sizes(self) -> Set[int]:
+        return self._traced.head_sizes
+
+    def low_rank_updates(self, spare: Set[Slot]) -> Mapping[Slot, LowRankUpdate]:
+        """The update of each kernel that has one whose factors are among the `spare` leaves."""
+        return self._traced.low_rank_updates(spare)
+
+    @cached_property
+    def _traced(self) -> Traced:
+        try:
+            return self._read()
+        except Untraceable as error:
+            self.failure = str(error)
+            return Traced({}, set(), lambda spare: {})
+
+
+class ModelNode:
+    """One path of the model, with the leaves and the layer that are there."""
+
     __slots__ = ("children", "layer", "path", "slots")
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.children: dict[str, Node] = {}
+        self.children: dict[str, ModelNode] = {}
         self.slots: list[Slot] = []
-        self.layer: Layer | None = None
+        self.layer: LayerTraits | None = None
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["ModelNode"]:
         yield self
         for child in self.children.values():
             yield from child.walk()
@@ -51,12 +111,12 @@ class Node:
 class Model:
     """Finds a model's leaves and layers by dotted name, however the model spells its indices."""
 
-    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, "Layer"], flow: Flow | None = None) -> None:
+    def __init__(self, slots: Sequence[Slot], layers: Mapping[Path, LayerTraits], flow: Flow | None = None) -> None:
         self.flow = flow
         self.slots = slots
         self.layers = layers
-        self._root = Node(())
-        self._found: dict[str, list[Node]] = {"": [self._root]}
+        self._root = ModelNode(())
+        self._found: dict[str, list[ModelNode]] = {"": [self._root]}
         for slot in slots:
             for place in slot.places:
                 self.node(place).slots.append(slot)
@@ -68,13 +128,13 @@ class Model:
                 wrapper = self.node(path)
                 wrapper.children, wrapper.layer = inner.children | wrapper.children, inner.layer
 
-    def find(self, name: str) -> list[Node]:
+    def find(self, name: str) -> list[ModelNode]:
         """The nodes that `name` may mean: `x.0` is any of `x_0`, `x/0`, `x/layers_0` and `x/layers/0`."""
         if name not in self._found:
             self._found[name] = list(dict.fromkeys(self._search(self._resolved(name))))
         return self._found[name]
 
-    def layer_at(self, name: str) -> "Layer | None":
+    def layer_at(self, name: str) -> LayerTraits | None:
         layers = [node.layer for node in self.find(name) if node.layer]
         return layers[0] if len(layers) == 1 else None
 
@@ -103,7 +163,7 @@ class Model:
             name = f"{name[: field.start()]}{numbers[-int(field[1])]}{name[field.end() :]}"
         return name
 
-    def _search(self, name: str) -> Iterator[Node]:
+    def _search(self, name: str) -> Iterator[ModelNode]:
         parent, _, key = name.rpartition(".")
         while is_index(key.partition("_")[0]) and is_index(name.rpartition(".")[2]):
             for node in self.find(parent):
@@ -119,14 +179,14 @@ class Model:
             key = f"{previous}_{key}"
         yield from (node.children[key] for node in self.find(parent) if key in node.children)
 
-    def node(self, path: Path) -> Node:
+    def node(self, path: Path) -> ModelNode:
         """The node at exactly this path, made if need be."""
         node = self._root
         for key in path:
             # A key may hold slashes, as Haiku's do, which rules take for dots.
             for segment in key.replace("/", ".").split("."):
                 if segment not in node.children:
-                    node.children[segment] = Node((*node.path, segment))
+                    node.children[segment] = ModelNode((*node.path, segment))
                 node = node.children[segment]
         return node
 

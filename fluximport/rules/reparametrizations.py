@@ -31,7 +31,7 @@ _SPELLINGS: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-class Parts(NamedTuple):
+class WeightParts(NamedTuple):
     """The entries that stand for the tensor `name`."""
 
     name: str
@@ -43,7 +43,7 @@ class Parts(NamedTuple):
         return self.name.rpartition(".")[0]
 
 
-def find_parts(names: Sequence[str], entries: Container[str]) -> Iterator[Parts]:
+def find_parts(names: Sequence[str], entries: Container[str]) -> Iterator[WeightParts]:
     """Each whole set of parts whose first is among `names`."""
     for name in names:
         if name.endswith(("_orig", "_v", "original", "original1")) and (found := _FIRST_PART.fullmatch(name)):
@@ -52,10 +52,10 @@ def find_parts(names: Sequence[str], entries: Container[str]) -> Iterator[Parts]
                 for spelling in spellings:
                     parts = [module + part.format(tensor) for part in spelling]
                     if parts[0] == name and all(part in entries for part in parts):
-                        yield Parts(module + tensor, method, parts)
+                        yield WeightParts(module + tensor, method, parts)
 
 
-def merge(state: StateDict, parts: Parts, *, is_transposed_conv: bool = False) -> None:
+def merge(state: StateDict, parts: WeightParts, *, is_transposed_conv: bool = False) -> None:
     """Put the tensor in the place of its parts."""
     values = [state.entries.pop(name) for name in parts.entries]
     operations = {"weight_norm": WeightNorm(), "spectral_norm": _SpectralNorm(is_transposed_conv), "pruned": _Pruned()}

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from fluximport.rules.layers.kind import Layer, describe
 from fluximport.rules.layers.linear import Einsum
-from fluximport.rules.layers.recurrent import Cell
+from fluximport.rules.layers.recurrent import RecurrentCell
 from fluximport.rules.model import Path
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.target import Parts, Target, under
@@ -47,7 +47,9 @@ class _Inspection:
         with linen.intercept_methods(self._intercept):
             _, self.variables = jax.make_jaxpr(lambda: _init(plan), return_shape=True)()
         for path in self._backward & self.layers.keys():
-            self.layers[path] = Cell(runs_backward=True) if isinstance(self.layers[path], Cell) else self.layers[path]
+            self.layers[path] = (
+                RecurrentCell(runs_backward=True) if isinstance(self.layers[path], RecurrentCell) else self.layers[path]
+            )
 
     def is_complete(self) -> bool:
         owners = (tuple(map(str, entry.keys[1:-1])) for entry in entries_of(self.variables))
@@ -66,7 +68,11 @@ class _Inspection:
         elif layer is not None:
             self.layers.setdefault(module.path, layer)
         result = method(*args, **kwargs)
-        if context.method_name == "__call__" and (cell := Cell.run_backward_by(module)) is not None and cell.scope:
+        if (
+            context.method_name == "__call__"
+            and (cell := RecurrentCell.run_backward_by(module)) is not None
+            and cell.scope
+        ):
             self._backward.add(cell.path)
         return result
 

@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from fluximport.rules.layers.kind import Layer, describe
-from fluximport.rules.layers.lora import Lora
-from fluximport.rules.layers.recurrent import Cell
+from fluximport.rules.layers.lora import LoraLayer
+from fluximport.rules.layers.recurrent import RecurrentCell
 from fluximport.rules.model import Path
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.leaves import reaches
@@ -39,16 +39,20 @@ def _inspect(module: Any) -> dict[str, Any]:
     """The layers of a module, and the aliases of its shared variables, as arguments for `Parts`."""
     nodes = list(_walk(module))
     node_at = dict(nodes)
-    backward = {id(Cell.run_backward_by(node)) for _, node in nodes}
+    backward = {id(RecurrentCell.run_backward_by(node)) for _, node in nodes}
     layers: dict[Path, Layer] = {}
     paths: dict[int, list[Path]] = {}
     for path, node in nodes:
         if isinstance(node, nnx.Variable):
             paths.setdefault(id(node), []).append(path)
         elif isinstance(node, nnx.LoRA):
-            layers[path] = Lora(may_be_scaled=not _is_added_by_flax(node, node_at.get(path[:-1])))
+            layers[path] = LoraLayer(may_be_scaled=not _is_added_by_flax(node, node_at.get(path[:-1])))
         elif layer := describe(node):
-            layers[path] = Cell(runs_backward=True) if isinstance(layer, Cell) and id(node) in backward else layer
+            layers[path] = (
+                RecurrentCell(runs_backward=True)
+                if isinstance(layer, RecurrentCell) and id(node) in backward
+                else layer
+            )
     aliases = {path: [other for other in group if other != path] for group in paths.values() for path in group}
     return {"layers": layers, "aliases": aliases}
 

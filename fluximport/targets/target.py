@@ -15,8 +15,7 @@ from fluximport.collector import collector_paused
 from fluximport.errors import RuleError
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.weight_norm import WeightNormWrapper
-from fluximport.rules.model import Model, Path, Slot
-from fluximport.rules.uses import Flow, Traced, Untraceable
+from fluximport.rules.model import Flow, Model, Path, Slot, Traced, Untraceable
 from fluximport.targets.blueprints import Blueprint
 from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights

@@ -8,8 +8,7 @@ from fluximport.parity.closeness import is_reordered
 from fluximport.parity.diagnose.layer_hints import about_attention
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.patterns import prefixes
-from fluximport.rules.layers.attention import PROJECTIONS
-from fluximport.rules.layers.projections import QKV_NAMES
+from fluximport.rules.layers.attention import PROJECTIONS, QKV_NAMES
 from fluximport.text import listing
 
 _ROLES = {name: role for names in QKV_NAMES if len(names) == 3 for name, role in zip(names, PROJECTIONS, strict=False)}

@@ -16,7 +16,7 @@ from fluximport.parity.recording import Module
 from fluximport.patterns import join, prefixes
 from fluximport.rules.layers.conv import Conv, ConvTranspose
 from fluximport.rules.layers.kind import describe
-from fluximport.rules.layers.recurrent import Cell
+from fluximport.rules.layers.recurrent import RecurrentCell
 
 METHODS = {"__call__": "", "attend": "attend"}
 """The methods that are recorded, and what each adds to the module's name."""
@@ -58,7 +58,7 @@ class Watcher:
             if outer.module is module or not isinstance(outer.module, type(module)):
                 return function(*args, **kwargs)
             outer.is_wrapper = True
-        if isinstance(describe(module), Cell):
+        if isinstance(describe(module), RecurrentCell):
             self._cells.add(path)
         running = _Running(path, module, list(filter(_is_numeric, inputs_in(args, kwargs))))
         self._running.append(running)

@@ -31,7 +31,7 @@ class Assembled:
 
 def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     result = Assembled(set(claimed.used), set(claimed.matched), list(claimed.problems))
-    placement = _Placement(request, state, result)
+    placement = _LeafSorter(request, state, result)
     for failure in claimed.failures:
         placement.report(failure)
     result.used.update(name for item in claimed.left if placement.is_fresh(item.path) for name in item.value.entries())
@@ -49,7 +49,7 @@ def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     return result
 
 
-class _Placement:
+class _LeafSorter:
     """Sorts items by their leaves, and drops those for fresh ones."""
 
     def __init__(self, request: Request, state: StateDict, result: Assembled) -> None:
@@ -155,7 +155,11 @@ class _Joiner:
 
 def _complete(model: Model, result: Assembled) -> None:
     """Add the leaves that follow from others. They come last, since an export must write them last."""
-    layers = {path: layer for path, layer in model.layers.items() if type(layer).complete is not Layer.complete}
+    layers = {
+        path: layer
+        for path, layer in model.layers.items()
+        if isinstance(layer, Layer) and type(layer).complete is not Layer.complete
+    }
     values = {leaf.slot: leaf.value for leaf in result.leaves if leaf.slot} if layers else {}
     completed: dict[Slot, Value] = {}
     for path, layer in layers.items():

@@ -11,7 +11,7 @@ from fluximport.rules.engine.matching import Request
 from fluximport.rules.indexes import NameIndex
 from fluximport.rules.layers.custom import CustomConversion
 from fluximport.rules.layers.kind import Layer
-from fluximport.rules.layers.layer_rule import Claim, LayerRule, Module, Scope
+from fluximport.rules.layers.layer_rule import Claim, LayerRule, Scope, TorchModule
 from fluximport.rules.moves import Positions
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Mismatch, Value
@@ -59,7 +59,9 @@ class Claimed:
             self.left + other.left,
         )
 
-    def record(self, module: Module, convert: Callable[[Module], Iterable[Claim]], rule: LayerRule | None) -> None:
+    def record(
+        self, module: TorchModule, convert: Callable[[TorchModule], Iterable[Claim]], rule: LayerRule | None
+    ) -> None:
         """Run a conversion, written or inferred, and add its outcome."""
         scope, reason = module.scope, None
         try:
@@ -89,11 +91,11 @@ def claim(request: Request, state: StateDict) -> Claimed:
         convert = partial(_adapted, rule) if request.model else rule.convert
         candidates = names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
         for name, captures in rule.pattern.select(candidates):
-            claimed.record(Module(scope, name, rule.to, captures), convert, rule)
+            claimed.record(TorchModule(scope, name, rule.to, captures), convert, rule)
     return claimed
 
 
-def _adapted(rule: LayerRule, module: Module) -> Iterator[Claim]:
+def _adapted(rule: LayerRule, module: TorchModule) -> Iterator[Claim]:
     """The rule's claims, in the terms of the model's layer. `layer` and `param` name their own leaves."""
     is_stock = not isinstance(rule.convert, CustomConversion)
     for found in rule.convert(module):

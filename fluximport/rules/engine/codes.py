@@ -2,9 +2,9 @@
 
 from fluximport.checkpoint.quantized.kept import KeptWeight
 from fluximport.errors import Problem
-from fluximport.rules.apart.rules import Quantized, rule_for
-from fluximport.rules.apart.scales import Scales
-from fluximport.rules.apart.stand_in import Decoded
+from fluximport.rules.auxiliary.rules import QuantizedRule, rule_for
+from fluximport.rules.auxiliary.scales import TiledScales
+from fluximport.rules.auxiliary.tracking import Decoded
 from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.engine.matching import Request
@@ -16,11 +16,11 @@ from fluximport.tensors import LazyTensor
 class KeepCodes(Edit):
     def __init__(self, request: Request) -> None:
         super().__init__(Call("quantized"), "")
-        self.rules = [rule for rule in request.rules if isinstance(rule, Quantized)]
-        self.matched: set[Quantized] = set()
-        self.rule_of: dict[str, Quantized] = {}
+        self.rules = [rule for rule in request.rules if isinstance(rule, QuantizedRule)]
+        self.matched: set[QuantizedRule] = set()
+        self.rule_of: dict[str, QuantizedRule] = {}
         """By the names of the checkpoint's tensors."""
-        self.scales: dict[Value, Scales] = {}
+        self.scales: dict[Value, TiledScales] = {}
         """By the value of the codes."""
         self._weights = request.quantized
 
@@ -49,7 +49,7 @@ class KeepCodes(Edit):
         state.add(name, codes)
         state.optional.update(weight.activations)
         scales = _value_of(weight.codes.scales, stored, "scales")
-        self.scales[codes] = Scales(codes.shape, weight.codes.tile, scales)
+        self.scales[codes] = TiledScales(codes.shape, weight.codes.tile, scales)
 
 
 def _value_of(tensor: LazyTensor, stored: list[Value], text: str) -> Value:

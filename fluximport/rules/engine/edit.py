@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 from fluximport.errors import Problem
 from fluximport.patterns import join, prefixes
-from fluximport.rules.edits import Edit, StateDict
+from fluximport.rules.edits import Edit, EditMark, StateDict
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.indexes import PatternIndex
 from fluximport.rules.layers.conv import Conv, ConvConversion, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.layer_rule import Conversion, LayerRule, Scope
-from fluximport.rules.reparametrizations import Parts, find_parts, merge
+from fluximport.rules.model import LayerTraits
+from fluximport.rules.reparametrizations import WeightParts, find_parts, merge
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import named_size
 from fluximport.rules.steps.step import transpose
-from fluximport.rules.tensor_edit import EditMark
 from fluximport.rules.values import Mismatch
 
 
@@ -80,7 +80,7 @@ class _LaterStages:
         as_kernel = self._scope.size_at(join(module, "kernel")) if tensor == "weight" else None
         return as_kernel or self._scope.size_at(entry)
 
-    def want_merged(self, parts: Parts) -> bool:
+    def want_merged(self, parts: WeightParts) -> bool:
         """Whether something may take the whole tensor, and nothing asks for a part by name."""
         if any(self._leaf_by_rule(name) or self._scope.shape_at(name) is not None for name in parts.entries):
             return False
@@ -97,7 +97,7 @@ class _LaterStages:
         layer, conversion = self._kind_of(module)
         return isinstance(layer, ConvTranspose) or isinstance(conversion, ConvTransposeConversion)
 
-    def _kind_of(self, module: str) -> tuple[object, Conversion | None]:
+    def _kind_of(self, module: str) -> tuple[LayerTraits | None, Conversion | None]:
         """The model's layer for a module, and what its rule does."""
         rule = next((rule for rule in self._rules_near(module) if rule.pattern.match(module) is not None), None)
         if rule is None:

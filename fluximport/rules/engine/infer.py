@@ -8,7 +8,7 @@ from fluximport.patterns import join, prefixes
 from fluximport.rules.engine.claim import Claimed, Item
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.layers.kind import Layer, all_kinds
-from fluximport.rules.layers.layer_rule import Claim, Module, Scope
+from fluximport.rules.layers.layer_rule import Claim, Scope, TorchModule
 from fluximport.rules.moves import Positions
 from fluximport.rules.values import Value
 
@@ -27,7 +27,7 @@ def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
         for name in sorted(_modules(values), key=len):
             layer = scope.layer_at(name)
             convert = layer.infer if isinstance(layer, Layer) else partial(_infer_below, containers)
-            inferred.record(Module(scope, name), convert, None)
+            inferred.record(TorchModule(scope, name), convert, None)
         for path, value in values.items():
             if path not in scope.taken:
                 _infer_tensor(scope, path, value, inferred)
@@ -42,7 +42,7 @@ def _modules(values: Mapping[str, Value]) -> dict[str, None]:
     }
 
 
-def _infer_below(kinds: Iterable[type[Layer]], module: Module) -> Iterator[Claim]:
+def _infer_below(kinds: Iterable[type[Layer]], module: TorchModule) -> Iterator[Claim]:
     for kind in kinds:
         yield from kind.infer_below(module)
 

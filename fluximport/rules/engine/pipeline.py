@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fluximport.collector import collector_paused
-from fluximport.rules.apart.rules import Apart
+from fluximport.rules.auxiliary.rules import AuxiliaryRule
 from fluximport.rules.engine.assemble import Assembled, assemble
 from fluximport.rules.engine.claim import claim
 from fluximport.rules.engine.edit import Edited, edit
@@ -15,11 +15,11 @@ from fluximport.rules.engine.validate import validate
 @collector_paused()
 def match(request: Request) -> Matching:
     """Run a rule list. This raises nothing: whatever is wrong is in the result's `problems`."""
-    if not request.factors and not any(isinstance(rule, Apart) for rule in request.rules):
+    if not request.factors and not any(isinstance(rule, AuxiliaryRule) for rule in request.rules):
         edited = edit(request)
         return validate(request, edited, _leaves(request, edited))
 
-    from fluximport.rules.engine.apart import keep_apart
+    from fluximport.rules.engine.auxiliary import keep_apart
     from fluximport.rules.engine.codes import KeepCodes
 
     codes = KeepCodes(request)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fluximport.errors import Problem
 from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.assemble import Assembled
-from fluximport.rules.engine.companions import lost_scales, lost_statistics, packed_weights
+from fluximport.rules.engine.dropped_parts import lost_scales, lost_statistics, packed_weights
 from fluximport.rules.engine.edit import Edited
 from fluximport.rules.engine.matching import Leaf, Matching, Request
 from fluximport.rules.expectations import ExpectHeadSize

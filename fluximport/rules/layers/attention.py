@@ -16,29 +16,31 @@ from fluximport.rules.layers.layer_rule import (
     Claim,
     Conversion,
     LayerRule,
-    Module,
     OtherTrace,
+    TorchModule,
     TracedLayer,
     Twin,
     require_rank,
 )
-from fluximport.rules.layers.projections import OUT_NAMES, QKV_NAMES
 from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
 from fluximport.rules.values import Mismatch, Value
 
 PROJECTIONS = ("query", "key", "value", "out")
+# A fused projection under any other name may interleave its heads, so it needs a rule.
+QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))
+OUT_NAMES = ("out_proj", "o_proj", "out", "o", "proj")
 # What torch.nn.MultiheadAttention stores when keys and values have a width of their own.
 _UNPACKED = ("q_proj", "k_proj", "v_proj")
 _OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "LSTM", "GRU", "RNN")
 
 
-def tensor_of(module: Module, layer: str, kind: str) -> str | None:
+def tensor_of(module: TorchModule, layer: str, kind: str) -> str | None:
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
-def projection_names(module: Module) -> tuple[Sequence[str], str] | None:
+def projection_names(module: TorchModule) -> tuple[Sequence[str], str] | None:
     """The `qkv` and the `out` of a PyTorch attention module that has the usual names."""
     qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
     out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
@@ -53,7 +55,7 @@ class AttentionConversion(Conversion):
     kv_heads: int | None = None
     in_out: bool = False
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weights = self._tensors(module, self.qkv, "weight")
         if not weights and self.qkv == ("in_proj",):
             weights = self._tensors(module, _UNPACKED, "weight")
@@ -94,7 +96,7 @@ class AttentionConversion(Conversion):
         return None if rule.pattern.match(name) is None else rule.target(name)
 
     @staticmethod
-    def _tensors(module: Module, layers: Sequence[str], kind: str) -> list[str | None]:
+    def _tensors(module: TorchModule, layers: Sequence[str], kind: str) -> list[str | None]:
         names = [tensor_of(module, layer, kind) for layer in layers]
         return names if any(names) else []
 
@@ -102,7 +104,7 @@ class AttentionConversion(Conversion):
         require_rank(weight, len(weight.shape) == 2, "rank 2")
         return weight if self.in_out or weight.in_out else weight.then(transpose())
 
-    def _head_counts(self, module: Module) -> tuple[int, int, int]:
+    def _head_counts(self, module: TorchModule) -> tuple[int, int, int]:
         def in_model(projection: str) -> int | None:
             shape = module.scope.shape_at(module.target(f"{projection}.kernel"))
             return shape[1] if shape is not None and len(shape) == 3 else None
@@ -153,12 +155,12 @@ def _by_head(value: Value, axis: int, heads: int) -> Value:
     return value.then(reshape(*value.shape[:axis], heads, size, *value.shape[axis + 1 :]))
 
 
-def _zero_bias(module: Module, projection: str, kernel: Value) -> Value | None:
+def _zero_bias(module: TorchModule, projection: str, kernel: Value) -> Value | None:
     """Flax's layer has a bias on every projection or on none, while Whisper's keys and Qwen's output go without."""
     if module.scope.model is not None and not module.scope.shape_at(module.target(f"{projection}.bias")):
         return None
     layer = module.scope.layer_at(module.target())
-    cancels = projection == "key" and isinstance(layer, Attention) and layer.has_plain_keys
+    cancels = projection == "key" and isinstance(layer, MultiHeadAttention) and layer.has_plain_keys
     return kernel.then(transpose(), AbsentBias(kernel.entries()[0].rpartition(".")[0], cancels))
 
 
@@ -214,7 +216,7 @@ def attention(
 
 
 @dataclass(frozen=True)
-class Attention(Layer):
+class MultiHeadAttention(Layer):
     classes = ("flax.linen.MultiHeadDotProductAttention", "flax.nnx.MultiHeadAttention")
 
     has_plain_keys: bool = False
@@ -226,7 +228,7 @@ class Attention(Layer):
         is_flaxs_own = all(getattr(each, "__module__", "").startswith("flax.") for each in code)
         return cls(has_plain_keys=is_flaxs_own and not module.normalize_qk)
 
-    def infer(self, module: Module) -> list[Claim]:
+    def infer(self, module: TorchModule) -> list[Claim]:
         if (names := projection_names(module)) is None:
             return []
         return list(AttentionConversion(*names)(module))

@@ -8,7 +8,14 @@ import numpy as np
 
 from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Layer, in_flax
-from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_bias_fits, require_rank
+from fluximport.rules.layers.layer_rule import (
+    Claim,
+    Conversion,
+    LayerRule,
+    TorchModule,
+    require_bias_fits,
+    require_rank,
+)
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.layout import rearrange
@@ -21,7 +28,7 @@ class ConvConversion(Conversion):
     as_dense: bool = False
     needs_weight = True
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
             require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
@@ -54,7 +61,7 @@ class ConvTransposeConversion(Conversion):
     transpose_kernel: bool | None = None
     needs_weight = True
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
             require_rank(weight, len(weight.shape) >= 3, "rank 3 or more")
@@ -74,7 +81,7 @@ class ConvTransposeConversion(Conversion):
         if bias is not None:
             yield module.claim("bias", bias)
 
-    def _transposes_kernel(self, module: Module, shape: tuple[int, ...]) -> bool:
+    def _transposes_kernel(self, module: TorchModule, shape: tuple[int, ...]) -> bool:
         found = module.scope.layer_at(module.target())
         if isinstance(found, Conv) and found.dilates_input:
             if self.transpose_kernel:
@@ -121,7 +128,7 @@ class Conv(Layer):
     def of(cls, module: Any) -> Self:
         return cls(module.feature_group_count, bool(np.max(module.input_dilation or 1) > 1))
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return ConvConversion()(module)
 
 
@@ -137,5 +144,5 @@ class ConvTranspose(Layer):
     def of(cls, module: Any) -> Self:
         return cls(module.transpose_kernel)
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return ConvTransposeConversion()(module)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fluximport.errors import RuleError
 from fluximport.patterns import join
 from fluximport.rules.calls import Call
-from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, OtherTrace, TracedLayer, Twin
+from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, OtherTrace, TorchModule, TracedLayer, Twin
 from fluximport.rules.moves import dotted
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, checked_steps
@@ -18,7 +18,7 @@ class CustomConversion(Conversion):
     """For each of the module's tensors, its leaf and the steps that lead there."""
     is_inferred = False
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         taken = [(module.take(tensor), leaf, steps) for tensor, (leaf, steps) in self.tensors.items()]
         for value, leaf, steps in taken:
             if value is not None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Layer, in_flax
-from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, Module, require_rank
+from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, TorchModule, require_rank
 from fluximport.rules.rule import Rule
 
 
 class _EmbeddingConversion(Conversion):
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         if (weight := module.take("weight")) is not None:
             require_rank(weight, len(weight.shape) == 2, "rank 2")
             yield module.claim("embedding", weight)
@@ -23,9 +23,9 @@ def embedding(name: str, *, to: str | None = None) -> Rule:
     return LayerRule(Call.of("embedding", name, to=to), name, to, _EmbeddingConversion())
 
 
-class Embedding(Layer):
+class Embed(Layer):
     classes = in_flax("Embed")
     is_embedding = True
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _EmbeddingConversion()(module)

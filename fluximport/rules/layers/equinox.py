@@ -11,9 +11,9 @@ from fluximport.patterns import join
 from fluximport.rules.fusion import cut
 from fluximport.rules.layers.attention import projection_names, tensor_of
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
-from fluximport.rules.layers.embedding import Embedding
+from fluximport.rules.layers.embedding import Embed
 from fluximport.rules.layers.kind import Layer
-from fluximport.rules.layers.layer_rule import Claim, Module, require_rank
+from fluximport.rules.layers.layer_rule import Claim, TorchModule, require_rank
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.layers.norm import BatchNorm, Norm
 from fluximport.rules.model import Model, Path, Slot
@@ -53,7 +53,7 @@ class EquinoxLinear(Linear):
     def stores_outputs_first(self) -> bool:
         return True
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
             yield module.claim("weight", _matrix(weight))
@@ -89,7 +89,7 @@ class _Convolution(Layer):
 class EquinoxConv(_Convolution, Conv):
     classes = _in_equinox("Conv")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
             yield module.claim("weight", weight)
@@ -103,14 +103,14 @@ class EquinoxConvTranspose(_Convolution, ConvTranspose):
 
     classes = _in_equinox("ConvTranspose")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _adapted(self, ConvTransposeConversion()(module))
 
 
-class EquinoxEmbedding(Embedding):
+class EquinoxEmbedding(Embed):
     classes = _in_equinox("Embedding")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _adapted(self, super().infer(module))
 
     def adapt(self, claim: Claim) -> Claim:
@@ -120,7 +120,7 @@ class EquinoxEmbedding(Embedding):
 class EquinoxNorm(Norm):
     classes = _in_equinox("LayerNorm", "GroupNorm")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _adapted(self, super().infer(module))
 
     def adapt(self, claim: Claim) -> Claim:
@@ -156,7 +156,7 @@ class EquinoxBatchNorm(BatchNorm):
     def of(cls, module: Any) -> Self:
         return cls(module.momentum if module.mode == "batch" else 0.0)
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         yield from _adapted(self, super().infer(module))
         if module.peek("running_mean") is not None and module.scope.shape_at(module.target("mean")) is None:
             raise Mismatch(
@@ -203,7 +203,7 @@ class _Trained(Operation):
 class EquinoxPReLU(Layer):
     classes = _in_equinox("PReLU")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         if (weight := module.take("weight")) is not None:
             leaf = module.target("negative_slope")
             fits = module.scope.size_at(leaf) == weight.tensor.size
@@ -213,7 +213,7 @@ class EquinoxPReLU(Layer):
 class EquinoxAttention(Layer):
     classes = _in_equinox("MultiheadAttention")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         if (names := projection_names(module)) is None:
             return
         qkv, out = names
@@ -227,7 +227,7 @@ class EquinoxAttention(Layer):
                 yield module.claim(f"{name}.bias", bias)
 
     @staticmethod
-    def _projections(module: Module, qkv: Sequence[str], out: str, kind: str) -> list[Value | None]:
+    def _projections(module: TorchModule, qkv: Sequence[str], out: str, kind: str) -> list[Value | None]:
         """The query's, the key's, the value's and the output's."""
         names = [tensor_of(module, layer, kind) for layer in (*qkv, out)]
         values = [module.take(name) if name else None for name in names]
@@ -245,7 +245,7 @@ class EquinoxCell(Layer):
 
     classes = _in_equinox("LSTMCell", "GRUCell")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         suffix = "_l0" if module.peek("weight_ih_l0") is not None else ""
         for name in ("weight_ih", "weight_hh"):
             if (weight := module.take(name + suffix)) is not None:
@@ -276,7 +276,7 @@ class EquinoxMLP(Layer):
     def of(cls, module: Any) -> Self:
         return cls(len(module.layers))
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         for parent in ("", "layers"):
             # No more than a few modules stand between two linear layers.
             names = (join(parent, str(number)) for number in range(8 * self.count))

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fluximport.rules.fusion import cut
-from fluximport.rules.layers.attention import Attention
+from fluximport.rules.layers.attention import MultiHeadAttention
 from fluximport.rules.layers.conv import Conv, ConvTranspose
-from fluximport.rules.layers.embedding import Embedding
+from fluximport.rules.layers.embedding import Embed
 from fluximport.rules.layers.kind import Layer
-from fluximport.rules.layers.layer_rule import Claim, Module
+from fluximport.rules.layers.layer_rule import Claim, TorchModule
 from fluximport.rules.layers.linear import Einsum, Linear
 from fluximport.rules.layers.norm import BatchNorm, Norm
-from fluximport.rules.layers.recurrent import Cell, CellWeights, summed_bias
-from fluximport.rules.model import Model, Node, Path, Slot
+from fluximport.rules.layers.recurrent import CellWeights, RecurrentCell, summed_bias
+from fluximport.rules.model import Model, ModelNode, Path, Slot
 from fluximport.rules.steps.arithmetic import AbsentBias, Concat, Stack
 from fluximport.rules.steps.step import reshape, transpose
 from fluximport.rules.values import Mismatch, Value
@@ -59,7 +59,7 @@ class KerasDepthwiseConv(Conv):
     def of(cls, module: Any) -> Self:
         return cls(groups=module.kernel.shape[-2])
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return map(self.adapt, super().infer(module))
 
     def adapt(self, claim: Claim) -> Claim:
@@ -101,7 +101,7 @@ class KerasConvTranspose(ConvTranspose):
         return cls(transpose_kernel=True)
 
 
-class KerasEmbedding(Embedding):
+class KerasEmbedding(Embed):
     classes = _in_keras("Embedding")
 
 
@@ -116,7 +116,7 @@ class KerasBatchNorm(BatchNorm):
 class KerasPReLU(Layer):
     classes = _in_keras("PReLU")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         if (weight := module.take("weight")) is None:
             return
         shape = module.scope.shape_at(module.target("alpha")) or ()
@@ -129,7 +129,7 @@ class KerasPReLU(Layer):
 
 
 @dataclass(frozen=True)
-class KerasAttention(Attention):
+class KerasAttention(MultiHeadAttention):
     classes = ("keras.layers.MultiHeadAttention", "keras.layers.GroupQueryAttention")
 
     @classmethod
@@ -138,7 +138,7 @@ class KerasAttention(Attention):
 
 
 @dataclass(frozen=True)
-class KerasCell(Cell):
+class KerasCell(RecurrentCell):
     """A recurrent cell, with all its gates side by side in `kernel`, `recurrent_kernel` and `bias`."""
 
     classes = _in_keras("LSTMCell", "GRUCell", "SimpleRNNCell")
@@ -204,7 +204,7 @@ class RenumberedLayers(Layer):
             )
         return {}
 
-    def _names_behind(self, layer: Node, values: Mapping[Slot, Value]) -> set[str]:
+    def _names_behind(self, layer: ModelNode, values: Mapping[Slot, Value]) -> set[str]:
         """Which of the layers' names occur in those of the tensors that fill this one."""
         slots = [slot for node in layer.walk() for slot in node.slots if slot in values]
         words = {word for slot in slots for tensor in values[slot].sources() for word in tensor.split(".")}

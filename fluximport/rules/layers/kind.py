@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, ClassVar, Self
 
-from fluximport.rules.layers.layer_rule import Claim, Module, OtherTrace, TracedLayer, Twin
-from fluximport.rules.model import Model, Path, Slot
+from fluximport.rules.layers.layer_rule import Claim, OtherTrace, TorchModule, TracedLayer, Twin
+from fluximport.rules.model import LayerTraits, Model, Path, Slot
 from fluximport.rules.values import Value
 
 _KINDS: list[type["Layer"]] = []
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(LayerTraits):
     """A layer of the JAX model. Each subclass is a kind, and its fields are the settings that decide its layout.
 
     A kind's `Conversion` is made of steps that run backwards too, so export and optimizer state need no more code.
@@ -24,11 +24,6 @@ class Layer:
 
     classes: ClassVar[Sequence[str]] = ()
     """The JAX classes of this kind, by the names that users import them under."""
-    wrapped_child: ClassVar[str] = ""
-    """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
-    is_embedding: ClassVar[bool] = False
-    is_channels_last: ClassVar[bool] = False
-    """Set for a convolution whose feature maps have their channels last, where PyTorch has them first."""
 
     def __init_subclass__(cls) -> None:
         _KINDS.append(cls)
@@ -38,7 +33,7 @@ class Layer:
         """Read the settings from an instance of one of `classes`."""
         return cls()
 
-    def infer(self, module: Module) -> Iterable[Claim]:
+    def infer(self, module: TorchModule) -> Iterable[Claim]:
         """Claim the tensors of the PyTorch module that has this layer's path."""
         return ()
 
@@ -47,7 +42,7 @@ class Layer:
         return claim
 
     @classmethod
-    def infer_below(cls, module: Module) -> Iterable[Claim]:
+    def infer_below(cls, module: TorchModule) -> Iterable[Claim]:
         """Claim the tensors of a PyTorch module whose path leads to no known layer, though it may hold some."""
         return ()
 

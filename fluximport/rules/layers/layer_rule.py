@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fluximport.errors import RuleError
 from fluximport.patterns import Captures, Pattern, Template, join
 from fluximport.rules.calls import Call
-from fluximport.rules.model import Model
+from fluximport.rules.model import LayerTraits, Model
 from fluximport.rules.moves import Moves, Positions, dotted
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, fitted
@@ -37,7 +37,7 @@ class Scope:
     positions: Positions = ()
     taken: set[str] = field(default_factory=set)
 
-    def layer_at(self, path: str) -> object:
+    def layer_at(self, path: str) -> LayerTraits | None:
         return self.model.layer_at(self.moves.follow(path).path) if self.model else None
 
     def shape_at(self, path: str) -> tuple[int, ...] | None:
@@ -58,7 +58,7 @@ class Scope:
         return None if (shape := self.shape_at(path)) is None else math.prod(shape)
 
 
-class Module:
+class TorchModule:
     """One PyTorch module that a rule has matched."""
 
     __slots__ = ("captures", "name", "scope", "to", "took")
@@ -140,7 +140,7 @@ class Conversion(ABC):
     """Whether inference does the same to a layer of its kind."""
 
     @abstractmethod
-    def __call__(self, module: Module) -> Iterable[Claim]: ...
+    def __call__(self, module: TorchModule) -> Iterable[Claim]: ...
 
     def leaves(self) -> Mapping[str, str]:
         """The leaf that each tensor becomes, for those that become one leaf."""

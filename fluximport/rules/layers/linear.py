@@ -17,8 +17,8 @@ from fluximport.rules.layers.layer_rule import (
     Conversion,
     LayerRule,
     LeafNames,
-    Module,
     OtherTrace,
+    TorchModule,
     TracedLayer,
     Twin,
     leaf_names,
@@ -26,7 +26,7 @@ from fluximport.rules.layers.layer_rule import (
     require_rank,
 )
 from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
-from fluximport.rules.steps.layout import Layout
+from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.steps.step import Step, reshape, transpose
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import from_array
@@ -38,12 +38,12 @@ _TRANSPOSE = transpose()
 @dataclass(frozen=True)
 class LinearConversion(Conversion):
     in_out: bool
-    layout: Layout | None
+    layout: Rearrange | None
     kernel: str = "kernel"
     bias: str = "bias"
     needs_weight = True
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         in_out, layout = self.in_out or (weight is not None and weight.in_out), self.layout
         if weight is not None:
@@ -112,7 +112,7 @@ def linear(
     if sizes and layout is None:
         raise RuleError(f"{call}: {', '.join(sizes)} is no option of linear, and there is no layout= to use it")
     names = leaf_names(call, leaf, "kernel")
-    convert = LinearConversion(is_in_out(stored), Layout(layout, sizes) if layout else None, *names)
+    convert = LinearConversion(is_in_out(stored), Rearrange(layout, sizes) if layout else None, *names)
     return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
 
 
@@ -145,7 +145,7 @@ class Linear(Layer):
             raise Mismatch("the model's layer has batch axes, so it needs fx.linear with layout=.")
         return list(range(self.input_axes)), list(range(self.input_axes, rank))
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         if weight is not None:
             self._require_plain(module, weight)
@@ -166,7 +166,7 @@ class Linear(Layer):
         steps = [] if len(inputs) == len(outputs) == 1 else [reshape([kernel[axis] for axis in order])]
         return steps if order == sorted(order) else [*steps, transpose([order.index(a) for a in range(len(order))])]
 
-    def _require_plain(self, module: Module, weight: Value) -> None:
+    def _require_plain(self, module: TorchModule, weight: Value) -> None:
         name = as_pattern(weight.entries()[0].rpartition(".")[0])
         if len(weight.shape) != 2:
             raise Mismatch(

@@ -6,7 +6,7 @@ from fluximport.rules.layers.kind import Layer
 
 
 @dataclass(frozen=True)
-class Lora(Layer):
+class LoraLayer(Layer):
     classes = ("flax.nnx.LoRA",)
     wrapped_child = "base_module"
 

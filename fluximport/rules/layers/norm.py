@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from fluximport.rules.calls import Call
 from fluximport.rules.layers.kind import Layer, in_flax
-from fluximport.rules.layers.layer_rule import Claim, Conversion, LayerRule, LeafNames, Module, leaf_names, require_rank
+from fluximport.rules.layers.layer_rule import (
+    Claim,
+    Conversion,
+    LayerRule,
+    LeafNames,
+    TorchModule,
+    leaf_names,
+    require_rank,
+)
 from fluximport.rules.rule import Rule
 
 STATISTICS = {"running_mean": "mean", "running_var": "var"}
@@ -17,7 +25,7 @@ class _NormConversion(Conversion):
     scale: str = "scale"
     bias: str = "bias"
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
         # Files that began in TensorFlow say `gamma` and `beta`. So does layer scale, which has no leaf of a norm's.
         if module.peek("weight") is None and module.peek("gamma") is not None and self._means_gamma(module):
@@ -28,7 +36,7 @@ class _NormConversion(Conversion):
         if bias is not None:
             yield module.claim(self.bias, bias)
 
-    def _means_gamma(self, module: Module) -> bool:
+    def _means_gamma(self, module: TorchModule) -> bool:
         if module.scope.model is None:
             return module.peek("beta") is not None
         return module.scope.shape_at(module.target(self.scale)) is not None
@@ -50,7 +58,7 @@ def norm(name: str, *, to: str | None = None, leaf: LeafNames = None) -> Rule:
 class _BatchNormConversion(Conversion):
     needs_statistics: bool
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         if self.needs_statistics and module.peek("running_mean") is None:
             return
         module.take(COUNTER)
@@ -69,12 +77,12 @@ def batch_norm(name: str, *, to: str | None = None) -> Rule:
 class Norm(Layer):
     classes = in_flax("LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _NormConversion()(module)
 
 
 class BatchNorm(Layer):
     classes = in_flax("BatchNorm")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _BatchNormConversion(needs_statistics=False)(module)

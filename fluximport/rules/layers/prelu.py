@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fluximport.rules.layers.kind import Layer, in_flax
-from fluximport.rules.layers.layer_rule import Claim, Module
+from fluximport.rules.layers.layer_rule import Claim, TorchModule
 from fluximport.rules.steps.step import reshape
 from fluximport.rules.values import Mismatch
 from fluximport.text import format_shape
@@ -12,7 +12,7 @@ from fluximport.text import format_shape
 class PReLU(Layer):
     classes = in_flax("PReLU")
 
-    def infer(self, module: Module) -> Iterator[Claim]:
+    def infer(self, module: TorchModule) -> Iterator[Claim]:
         if (weight := module.take("weight")) is None:
             return
         if weight.tensor.size != 1:

@@ -15,13 +15,13 @@ from fluximport.rules.layers.layer_rule import (
     Claim,
     Conversion,
     LayerRule,
-    Module,
     OtherTrace,
+    TorchModule,
     TracedLayer,
     Twin,
     require_rank,
 )
-from fluximport.rules.model import Node
+from fluximport.rules.model import ModelNode
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.arithmetic import AbsentBias, BiasSum, Concat
 from fluximport.rules.steps.step import transpose
@@ -36,7 +36,7 @@ _OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "Attention")
 _BACKWARD = re.compile(r"(?<![a-z])(backward|bwd|bw|reverse|reversed|rev)(?![a-z])")
 
 
-class _Cell(NamedTuple):
+class _TorchCell(NamedTuple):
     """One layer and direction of a PyTorch module."""
 
     suffix: str
@@ -51,18 +51,23 @@ class CellWeights(NamedTuple):
     hidden_bias: Value | None
 
 
-def _cells_of(module: Module) -> list[_Cell]:
+def _cells_of(module: TorchModule) -> list[_TorchCell]:
     if module.peek("weight_ih") is not None:
-        return [_Cell("", 0, "forward")]
+        return [_TorchCell("", 0, "forward")]
     cells = []
     for layer in itertools.takewhile(lambda n: module.peek(f"weight_ih_l{n}") is not None, itertools.count()):
-        cells.append(_Cell(f"_l{layer}", layer, "forward"))
+        cells.append(_TorchCell(f"_l{layer}", layer, "forward"))
         if module.peek(f"weight_ih_l{layer}_reverse") is not None:
-            cells.append(_Cell(f"_l{layer}_reverse", layer, "backward"))
+            cells.append(_TorchCell(f"_l{layer}_reverse", layer, "backward"))
     return cells
 
 
-def _gate_count(module: Module) -> int | None:
+def cell_tensors(module: TorchModule) -> list[list[str]]:
+    """The names of the two weights and the two biases, for each layer and direction of a recurrent module."""
+    return [[name + cell.suffix for name in _TENSORS] for cell in _cells_of(module)]
+
+
+def gate_count(module: TorchModule) -> int | None:
     """4 for an LSTM, 3 for a GRU and 1 for a plain RNN. None for any other module."""
     cells = _cells_of(module)
     hidden = module.peek(f"weight_hh{cells[0].suffix}") if cells else None
@@ -76,9 +81,9 @@ class _RecurrentConversion(Conversion):
     gates: int
     cell: str | None = None
 
-    def __call__(self, module: Module) -> Iterator[Claim]:
+    def __call__(self, module: TorchModule) -> Iterator[Claim]:
         cells = _cells_of(module)
-        taken = [[module.take(name + cell.suffix) for name in _TENSORS] for cell in cells]
+        taken = [[module.take(name) for name in names] for names in cell_tensors(module)]
         if not module.took:
             return
         if module.peek("weight_hr_l0") is not None:
@@ -86,7 +91,7 @@ class _RecurrentConversion(Conversion):
         for path, values in zip(self._paths(module, cells), taken, strict=True):
             weights = self._checked(*values)
             cell = module.scope.layer_at(path)
-            leaves = cell.own_leaves(self.gates, weights, module.name) if isinstance(cell, Cell) else None
+            leaves = cell.own_leaves(self.gates, weights, module.name) if isinstance(cell, RecurrentCell) else None
             if leaves is None:
                 flax_leaves = {4: _lstm_leaves, 3: _gru_leaves, 1: _rnn_leaves}[self.gates]
                 leaves = flax_leaves(weights, self.cell or self._layout_in_model(module, path), module.name)
@@ -110,12 +115,12 @@ class _RecurrentConversion(Conversion):
             )
         return CellWeights(input, hidden, *biases)
 
-    def _layout_in_model(self, module: Module, path: str) -> str:
+    def _layout_in_model(self, module: TorchModule, path: str) -> str:
         if module.scope.shape_at(join(path, "dense_i.kernel")):
             return "nnx_optimized" if self.gates == 4 else "nnx"
         return "nnx" if module.scope.shape_at(join(path, "if_.kernel")) else "linen"
 
-    def _paths(self, module: Module, cells: list[_Cell]) -> list[str]:
+    def _paths(self, module: TorchModule, cells: list[_TorchCell]) -> list[str]:
         if module.to is not None and {"layer", "direction"} & set(module.to.fields):
             return [module.target(layer=str(cell.layer), direction=cell.direction) for cell in cells]
         base = module.target()
@@ -126,10 +131,10 @@ class _RecurrentConversion(Conversion):
             join(join(base, str(cell.layer) if is_deep else ""), cell.direction if is_two_way else "") for cell in cells
         ]
 
-    def _paths_in_model(self, module: Module, base: str, cells: list[_Cell]) -> list[str]:
+    def _paths_in_model(self, module: TorchModule, base: str, cells: list[_TorchCell]) -> list[str]:
         """Pair the cells with those that the model has at or below `base`, by number and by direction."""
         model = module.scope.model
-        found: dict[Node, tuple[str, str]] = {}
+        found: dict[ModelNode, tuple[str, str]] = {}
         for root in (base, *(join(base, str(layer)) for layer in range(cells[-1].layer + 1))):
             for top in model.find(module.scope.moves.follow(root).path) if model else ():
                 for node in top.walk():
@@ -139,7 +144,9 @@ class _RecurrentConversion(Conversion):
             return []
         by_direction: dict[str, list[str]] = {"forward": [], "backward": []}
         for node, (root, below) in found.items():
-            is_backward = (isinstance(node.layer, Cell) and node.layer.runs_backward) or _BACKWARD.search(below.lower())
+            is_backward = (isinstance(node.layer, RecurrentCell) and node.layer.runs_backward) or _BACKWARD.search(
+                below.lower()
+            )
             by_direction["backward" if is_backward and len(found) > 1 else "forward"].append(join(root, below))
         for direction, paths in by_direction.items():
             wanted = sum(cell.direction == direction for cell in cells)
@@ -154,7 +161,7 @@ class _RecurrentConversion(Conversion):
         return [by_direction[cell.direction][cell.layer] for cell in cells]
 
 
-def _is_cell(node: Node) -> bool:
+def _is_cell(node: ModelNode) -> bool:
     # The leaves decide, and not the node's layer: linen runs a copy of an inline cell at the path of its parent.
     layouts = ({"ii", "hi"}, {"ir", "hr"}, {"i", "h"}, {"dense_i", "dense_h"}, {"kernel", "recurrent_kernel"})
     return any(names <= node.children.keys() for names in layouts)
@@ -268,7 +275,7 @@ def gru(name: str, *, to: str | None = None, cell: GruCell | None = None) -> Rul
 
 
 @dataclass(frozen=True)
-class Cell(Layer):
+class RecurrentCell(Layer):
     classes = in_flax("LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell")
 
     runs_backward: bool = False
@@ -277,12 +284,12 @@ class Cell(Layer):
         """The cell's leaves from the tensors of PyTorch's module `name`, or None if it has one of Flax's layouts."""
         return None
 
-    def infer(self, module: Module) -> Iterable[Claim]:
+    def infer(self, module: TorchModule) -> Iterable[Claim]:
         return self.infer_below(module)
 
     @classmethod
-    def infer_below(cls, module: Module) -> Iterable[Claim]:
-        if (gates := _gate_count(module) or 0) not in _NAMES:
+    def infer_below(cls, module: TorchModule) -> Iterable[Claim]:
+        if (gates := gate_count(module) or 0) not in _NAMES:
             return ()
         # A model that keeps PyTorch's own parameter names gets the tensors as they are.
         if any(module.scope.shape_at(module.target(name)) for name in ("weight_ih", "weight_ih_l0")):
@@ -300,13 +307,3 @@ class Cell(Layer):
     @classmethod
     def inferred_twins(cls, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         return [_last_layer(None, layer, other)] if layer.torch_class in _NAMES.values() else None
-
-
-def take_gated_cells(module: Module) -> str | None:
-    """Take the tensors of an LSTM or a GRU, and give the name of its rule. Any other module gives None."""
-    gates = _gate_count(module)
-    if gates is None or gates not in (3, 4) or module.peek("weight_hr_l0") is not None:
-        return None
-    for cell, name in itertools.product(_cells_of(module), _TENSORS):
-        module.take(name + cell.suffix)
-    return _NAMES[gates].lower()

@@ -15,7 +15,7 @@ from fluximport.tensors import LazyTensor
 _AXIS = re.compile(r"\([^()]*\)|[^\s()]+")
 
 
-class _Recorder:
+class _EinopsSteps:
     """Stands in for an array and for its library, and notes the steps that einops asks for."""
 
     def __init__(self, shape: Sequence[int], steps: tuple[Step, ...] = ()) -> None:
@@ -24,13 +24,13 @@ class _Recorder:
         self.steps = steps
 
     def __array_namespace__(self) -> Any:
-        return _Recorder
+        return _EinopsSteps
 
-    def reshape(self, shape: Sequence[int]) -> "_Recorder":
-        return _Recorder(shape, (*self.steps, reshape(shape)))
+    def reshape(self, shape: Sequence[int]) -> "_EinopsSteps":
+        return _EinopsSteps(shape, (*self.steps, reshape(shape)))
 
-    def permute_dims(self, axes: Sequence[int]) -> "_Recorder":
-        return _Recorder([self.shape[axis] for axis in axes], (*self.steps, transpose(axes)))
+    def permute_dims(self, axes: Sequence[int]) -> "_EinopsSteps":
+        return _EinopsSteps([self.shape[axis] for axis in axes], (*self.steps, transpose(axes)))
 
 
 @lru_cache(maxsize=1024)
@@ -38,7 +38,7 @@ def _steps(pattern: str, sizes: tuple[tuple[str, int], ...], shape: tuple[int, .
     """The reshapes and transposes of a pattern. It raises `Mismatch` with einops' own words."""
     from einops import EinopsError, array_api  # Only an import with a layout pays for loading this.
 
-    recorder: Any = _Recorder(shape)
+    recorder: Any = _EinopsSteps(shape)
     try:
         steps: tuple[Step, ...] = array_api.rearrange(recorder, pattern, **dict(sizes)).steps
     except EinopsError as error:
@@ -46,7 +46,7 @@ def _steps(pattern: str, sizes: tuple[tuple[str, int], ...], shape: tuple[int, .
     return steps
 
 
-class Layout(Step):
+class Rearrange(Step):
     def __init__(self, pattern: str, sizes: Mapping[str, int]) -> None:
         if not isinstance(pattern, str) or pattern.count("->") != 1:
             raise RuleError(f"a layout is in einops notation, such as '(n h) d -> d n h', not {pattern!r}")
@@ -80,24 +80,24 @@ class Layout(Step):
     def result_rank(self) -> int:
         return len(self._after)
 
-    def fit(self, shape: tuple[int, ...], wanted: Wanted) -> "Layout":
+    def fit(self, shape: tuple[int, ...], wanted: Wanted) -> "Rearrange":
         before, sizes = _equations(self._before, shape), dict(self._sizes)
         if _solve(before, sizes).keys() >= {name for names, _ in before for name in names}:
             return self
         solved = _solve(before + _equations(self._after, wanted or ()), sizes)
         # einops finds the last size in each group by itself, and says so plainly if it does not divide.
         implied = {max(names, key=lambda name: name not in sizes) for names, _ in before if names}
-        return Layout(self._pattern, {n: size for n, size in solved.items() if n in sizes or n not in implied})
+        return Rearrange(self._pattern, {n: size for n, size in solved.items() if n in sizes or n not in implied})
 
     def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
         return None
 
-    def of_axis(self, axis: int) -> "Layout":
+    def of_axis(self, axis: int) -> "Rearrange":
         """The layout of a vector that runs along one axis of the input, as a bias does."""
         names = self._before[axis].strip("()").split()
         groups = ([name for name in group.strip("()").split() if name in names] for group in self._after)
         after = " ".join(f"({' '.join(group)})" if group[1:] else group[0] for group in groups if group)
-        return Layout(f"{self._before[axis]} -> {after}", {k: v for k, v in self._sizes if k in names})
+        return Rearrange(f"{self._before[axis]} -> {after}", {k: v for k, v in self._sizes if k in names})
 
     def moved_last(self, result: tuple[int, ...]) -> dict[int, int]:
         """For each axis of the result whose last part came first in the input: the size of that part."""
@@ -148,7 +148,7 @@ def named_size(steps: Sequence[Step], result: tuple[int, ...], axis: str) -> int
     """The size of an axis that the last layout among the steps names, given the shape of their result."""
     wanted: Wanted = result
     for step in reversed(steps):
-        if isinstance(step, Layout) and wanted:
+        if isinstance(step, Rearrange) and wanted:
             return _solve(_equations(step._after, wanted), dict(step._sizes)).get(axis)
         wanted = wanted and step.wanted_before(wanted)
     return None
@@ -160,4 +160,4 @@ def rearrange(pattern: str, /, **sizes: int) -> Step:
     >>> fx.rearrange("(n h) d -> d n h", h=64)
     rearrange('(n h) d -> d n h', h=64)
     """
-    return Layout(pattern, sizes)
+    return Rearrange(pattern, sizes)

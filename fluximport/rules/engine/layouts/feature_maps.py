@@ -14,7 +14,7 @@ from fluximport.rules.calls import Call, Expression
 from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with, entries_in, split_name
 from fluximport.rules.layers.conv import Conv
 from fluximport.rules.layers.linear import Linear
-from fluximport.rules.steps.layout import Layout
+from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.uses import FeatureMap
 from fluximport.rules.values import Value
 
@@ -222,12 +222,12 @@ def wrong_channel_counts(origins: Sequence[Origin]) -> Iterator[Doubt]:
                 yield Doubt(origin, "channel_count", [origin.tensor], None, as_it_is([origin.tensor]), facts)
 
 
-def _channels_moved_last(origin: Origin) -> tuple[Layout | None, dict[int, int]]:
+def _channels_moved_last(origin: Origin) -> tuple[Rearrange | None, dict[int, int]]:
     """The entry's last layout, and for each axis of the leaf in which that puts channels last, their number."""
     last = origin.member.operation
-    if isinstance(last, Layout):
+    if isinstance(last, Rearrange):
         return last, {origin.axes[axis]: count for axis, count in last.moved_last(origin.member.shape).items()}
     steps = origin.edit_steps
-    if steps and isinstance(edit := steps[-1], Layout) and origin.places is not None:
+    if steps and isinstance(edit := steps[-1], Rearrange) and origin.places is not None:
         return edit, {origin.places[axis]: count for axis, count in edit.moved_last(origin.entry.shape).items()}
     return None, {}

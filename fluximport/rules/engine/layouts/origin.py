@@ -7,15 +7,14 @@ from typing import Any
 
 from fluximport.errors import LayoutCause, Problem
 from fluximport.rules.calls import Call
+from fluximport.rules.edits import EditMark
 from fluximport.rules.engine.matching import Leaf
 from fluximport.rules.layers.custom import CustomConversion
-from fluximport.rules.layers.kind import Layer
 from fluximport.rules.layers.layer_rule import Conversion
 from fluximport.rules.layers.linear import LinearConversion
-from fluximport.rules.model import Model
+from fluximport.rules.model import LayerTraits, Model
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.steps.step import Step
-from fluximport.rules.tensor_edit import EditMark
 from fluximport.rules.uses import Use
 from fluximport.rules.values import Mismatch, Operation, Value
 from fluximport.tensors import constant
@@ -58,7 +57,7 @@ class Origin:
         return self._model.flow.uses.get(self.leaf.slot)
 
     @property
-    def layer(self) -> Layer | None:
+    def layer(self) -> LayerTraits | None:
         """The stock layer that holds the leaf, if it is in one."""
         return self._model.layers.get(self.leaf.keys[:-1]) if self._model else None
 

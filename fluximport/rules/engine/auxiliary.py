@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from fluximport.checkpoint.adapters.merged import Factors
 from fluximport.errors import unsuited
-from fluximport.rules.apart.low_rank import LowRank
-from fluximport.rules.apart.rules import Lora, rule_for
-from fluximport.rules.apart.stand_in import Decoded, follow
+from fluximport.rules.auxiliary.low_rank import LowRank
+from fluximport.rules.auxiliary.rules import LoraRule, rule_for
+from fluximport.rules.auxiliary.tracking import Decoded, follow
 from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.codes import KeepCodes
-from fluximport.rules.engine.factors import FactorFinder, matrix_shapes, slot_at
+from fluximport.rules.engine.lora_leaves import FactorFinder, matrix_shapes, slot_at
 from fluximport.rules.engine.matching import Leaf, Request
 from fluximport.rules.model import Path
 from fluximport.rules.steps.affine import scale
@@ -22,7 +22,7 @@ from fluximport.text import format_shape
 
 
 def keep_apart(request: Request, codes: KeepCodes, assembled: Assembled) -> Assembled:
-    rules = [rule for rule in request.rules if isinstance(rule, Lora)]
+    rules = [rule for rule in request.rules if isinstance(rule, LoraRule)]
     if not (codes.rules or rules or request.factors):
         return assembled
     # Without an adapter, a lora rule has nothing to do, so that one list serves the base and the export too.

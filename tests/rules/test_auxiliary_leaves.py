@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fluximport as fx
-from fluximport.rules.apart.scales import Scales
+from fluximport.rules.auxiliary.scales import TiledScales
 from fluximport.rules.values import Value
 from fluximport.tensors import from_array
 from tests.checkpoint.packed_samples import LORA, QUANTIZED, assert_close, expected
@@ -101,7 +101,7 @@ def test_scales_stay_right_under_any_chain_of_rearrangements(data):
     tile = [data.draw(st.integers(1, size)) for size in shape]
     counts = [-(-size // step) for size, step in zip(shape, tile, strict=True)]
     numbers = np.arange(np.prod(counts)).reshape(counts)
-    scales = Scales(shape, tile, Value(from_array(numbers), "scales"))
+    scales = TiledScales(shape, tile, Value(from_array(numbers), "scales"))
 
     def spread(scales):
         indices = [np.arange(size) // step for size, step in zip(scales.shape, scales.tile, strict=True)]

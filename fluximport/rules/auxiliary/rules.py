@@ -12,7 +12,7 @@ from fluximport.rules.model import Path
 from fluximport.rules.rule import Rule
 
 
-class Apart(Rule):
+class AuxiliaryRule(Rule):
     """Names further leaves beside those that some weights fill."""
 
     def __init__(
@@ -40,11 +40,11 @@ def _filled(text: str, leaf: str, module: str) -> str:
     return text.replace("{leaf}", leaf).replace("{module}", module)
 
 
-class Quantized(Apart):
+class QuantizedRule(AuxiliaryRule):
     pass
 
 
-class Lora(Apart):
+class LoraRule(AuxiliaryRule):
     def __init__(self, name: str, a: str, b: str, scale: float | None) -> None:
         super().__init__("lora", name, {"a": a, "b": b}, ["lora_a", "lora_b"], scale=scale)
         if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale) and scale):
@@ -52,7 +52,7 @@ class Lora(Apart):
         self.scale = None if scale is None else float(scale)
 
 
-Kind = TypeVar("Kind", bound=Apart)
+Kind = TypeVar("Kind", bound=AuxiliaryRule)
 
 
 def rule_for(rules: Iterable[Kind], names: Sequence[str]) -> Kind | None:
@@ -73,7 +73,7 @@ def quantized(name: str, *, scale: str = "{leaf}_scale") -> Rule:
     >>> fx.quantized("**.mlp", scale="scale")
     quantized('**.mlp', scale='scale')
     """
-    return Quantized("quantized", name, {"scale": scale}, ["{leaf}_scale"])
+    return QuantizedRule("quantized", name, {"scale": scale}, ["{leaf}_scale"])
 
 
 def lora(name: str, *, a: str = "lora_a", b: str = "lora_b", scale: float | None = None) -> Rule:
@@ -92,4 +92,4 @@ def lora(name: str, *, a: str = "lora_a", b: str = "lora_b", scale: float | None
     >>> fx.lora("**.q_proj", a="down/kernel", b="up/kernel")
     lora('**.q_proj', a='down/kernel', b='up/kernel')
     """
-    return Lora(name, a, b, scale)
+    return LoraRule(name, a, b, scale)

@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from fluximport.rules.apart.rules import Lora, rule_for
+from fluximport.rules.auxiliary.rules import LoraRule, rule_for
 from fluximport.rules.engine.matching import Leaf, Request
-from fluximport.rules.layers import lora
-from fluximport.rules.model import Path, Slot
-from fluximport.rules.uses import LowRankUpdate
+from fluximport.rules.layers.lora import LoraLayer
+from fluximport.rules.model import LowRankUpdate, Path, Slot
 from fluximport.rules.values import Mismatch
 from fluximport.tensors.shapes import Shape
 
@@ -29,7 +28,7 @@ class FactorFinder:
     def __init__(self, request: Request, leaves: Iterable[Leaf], *, by_path: bool = False) -> None:
         self._request, self._by_path = request, by_path
         self._flow = request.model.flow if request.model else None
-        self._rules = [rule for rule in request.rules if isinstance(rule, Lora)]
+        self._rules = [rule for rule in request.rules if isinstance(rule, LoraRule)]
         self._spare = set(request.model.slots if request.model else ()) - {leaf.slot for leaf in leaves}
 
     def places(self, leaf: Leaf) -> list[Path] | None:
@@ -69,13 +68,13 @@ class FactorFinder:
 
     def _has_no_scale(self, leaf: Leaf, places: list[Path]) -> bool:
         layer = self._request.model.layers.get(places[0][:-1]) if self._request.model else None
-        if isinstance(layer, lora.Lora) and places in self._nnx_places(leaf):
+        if isinstance(layer, LoraLayer) and places in self._nnx_places(leaf):
             return not layer.may_be_scaled
         # A bare tree has no layers, so it is all as the rules describe it, unless it is qwix's, which always scales.
         is_bare_tree = not self._request.infer and self._flow is None
         return is_bare_tree and places != _qwix_places(leaf)
 
-    def _unknown_scale(self, leaf: Leaf, places: Sequence[Path], rule: Lora | None) -> str:
+    def _unknown_scale(self, leaf: Leaf, places: Sequence[Path], rule: LoraRule | None) -> str:
         if rule is None:
             module = leaf.value.sources()[0].rpartition(".")[0] or "**"
             a, b = ("/".join(place[len(leaf.keys) - 1 :]) for place in places)
@@ -104,10 +103,10 @@ class FactorFinder:
         places = leaf.slot.places if leaf.slot else ()
         owners = [place[:-1] for place in places if place[-1] in ("kernel", "embedding")]
         homes = [(*owner, "lora") for owner in owners]
-        homes += [owner[:-1] for owner in owners if owner[-1:] == (lora.Lora.wrapped_child,)]
+        homes += [owner[:-1] for owner in owners if owner[-1:] == (LoraLayer.wrapped_child,)]
         # Another layer with the same names may scale its update.
         layers = self._request.model.layers if self._request.model else {}
-        known = [home for home in homes if self._by_path or isinstance(layers.get(home), lora.Lora)]
+        known = [home for home in homes if self._by_path or isinstance(layers.get(home), LoraLayer)]
         return [[(*home, "lora_a"), (*home, "lora_b")] for home in known]
 
 

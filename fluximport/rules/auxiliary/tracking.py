@@ -19,7 +19,7 @@ class _Unfollowable(Exception):
     """An operation wants the values of a stand-in."""
 
 
-class StandIn(View):
+class AxisTracker(View):
     """It can be transposed, cut, reshaped and joined, and has no values."""
 
     @abstractmethod
@@ -44,7 +44,7 @@ class StandIn(View):
     astype = whole = copies = windows = map_windows = _narrow = _reshape = _astype = _refuse
 
 
-Kind = TypeVar("Kind", bound=StandIn)
+Kind = TypeVar("Kind", bound=AxisTracker)
 
 
 def follow(value: Value, start: Callable[[Value], Kind | None]) -> Kind | None:

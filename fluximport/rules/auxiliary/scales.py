@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.rules.apart.stand_in import StandIn, axis_groups
+from fluximport.rules.auxiliary.tracking import AxisTracker, axis_groups
 from fluximport.rules.steps.arithmetic import Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape, transpose
@@ -16,7 +16,7 @@ from fluximport.tensors.shapes import Shape, with_size
 from fluximport.text import format_shape
 
 
-class Scales(StandIn):
+class TiledScales(AxisTracker):
     """Stands for codes of `shape`. Each scale covers one `tile` of them.
 
     Where an operation cuts through tiles, they become smaller and their scales repeat. Tiles divide their axis, so

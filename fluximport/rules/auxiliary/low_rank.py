@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.rules.apart.stand_in import StandIn, axis_groups
+from fluximport.rules.auxiliary.tracking import AxisTracker, axis_groups
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, concatenate, constant
 from fluximport.tensors.shapes import Shape, with_size
@@ -14,7 +14,7 @@ from fluximport.tensors.shapes import Shape, with_size
 _MIXED = "the rules mix the weight's inputs with its outputs"
 
 
-class LowRank(StandIn):
+class LowRank(AxisTracker):
     """Stands for the update `(a * b).sum(-1)`, where the two factors broadcast against each other.
 
     `sides` gives, for each axis, the factor that runs along it: 0 for an input, 1 for an output, and None for an axis

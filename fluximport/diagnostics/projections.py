@@ -4,10 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from fluximport.patterns import join
-
-# A fused projection under any other name may interleave its heads, so it needs a rule.
-QKV_NAMES = (("in_proj",), ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"))
-OUT_NAMES = ("out_proj", "o_proj", "out", "o", "proj")
+from fluximport.rules.layers.attention import OUT_NAMES, QKV_NAMES
 
 
 class Projections(NamedTuple):
