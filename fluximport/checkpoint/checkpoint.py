@@ -19,7 +19,7 @@ from fluximport.text import listing
 
 # Adapters and quantization are many modules, which are imported only for a checkpoint that has them.
 if TYPE_CHECKING:
-    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.adapters.merged import AdaptedWeight
     from fluximport.checkpoint.quantized.kept import KeptWeight
 
 
@@ -96,7 +96,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         self._release()
 
     @cached_property
-    def _factors(self) -> dict[str, Factors]:
+    def _factors(self) -> dict[str, AdaptedWeight]:
         factors = self._chosen.factors
         return {name: factors[original] for name, original in self.original_names.items() if original in factors}
 
@@ -157,7 +157,7 @@ def choices_of(checkpoint: Checkpoint) -> Choices:
     return checkpoint._choices
 
 
-def lora_factors_of(checkpoint: Checkpoint) -> Mapping[str, Factors]:
+def lora_factors_of(checkpoint: Checkpoint) -> Mapping[str, AdaptedWeight]:
     """For each weight that an adapter was merged into, the base and the factors apart."""
     return checkpoint._factors
 

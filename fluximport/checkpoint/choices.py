@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fluximport.checkpoint import names, weights
-from fluximport.checkpoint.names import Entry
+from fluximport.checkpoint.names import NamedTensor
 from fluximport.checkpoint.source import Opened
 from fluximport.formats.dtypes import named
 from fluximport.formats.reading import Refusal, errors_about
@@ -14,7 +14,7 @@ from fluximport.formats.reading import Refusal, errors_about
 # Adapters and quantization are many modules, which are imported only once an option asks for them.
 if TYPE_CHECKING:
     from fluximport.checkpoint.adapters.applying import OpenedAdapter
-    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.adapters.merged import AdaptedWeight
     from fluximport.checkpoint.quantized.weight import QuantizedWeight
 
 Narrowing = tuple[str | None, str | None]
@@ -37,10 +37,10 @@ class Chosen:
     """The tensors of the chosen dict, before any narrowing. The dicts about them go by original name."""
 
     path: weights.Path
-    entries: list[Entry]
+    entries: list[NamedTensor]
     extras: dict[Any, Any]
     dequantized: dict[str, QuantizedWeight] = field(default_factory=dict)
-    factors: dict[str, Factors] = field(default_factory=dict)
+    factors: dict[str, AdaptedWeight] = field(default_factory=dict)
 
 
 def choose(opened: Opened, choices: Choices) -> Chosen:
@@ -79,7 +79,7 @@ def _merge(chosen: Chosen, adapter: OpenedAdapter, opened: Opened, choices: Choi
     chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
 
 
-def narrowed(entries: list[Entry], choices: Choices) -> list[Entry]:
+def narrowed(entries: list[NamedTensor], choices: Choices) -> list[NamedTensor]:
     for select, strip_prefix in choices.narrowings:
         if select:
             entries = names.select_subtree(entries, select)
@@ -88,7 +88,7 @@ def narrowed(entries: list[Entry], choices: Choices) -> list[Entry]:
     return entries
 
 
-def _selected(entries: list[Entry], choices: Choices) -> set[str]:
+def _selected(entries: list[NamedTensor], choices: Choices) -> set[str]:
     """The full names that the narrowing keeps. It may keep only what an adapter is about to add."""
     try:
         kept = {entry.original for entry in narrowed(entries, choices)}

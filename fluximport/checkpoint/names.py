@@ -19,7 +19,7 @@ _PARALLEL = "module."
 _NOTHING: Any = object()
 
 
-class Entry(NamedTuple):
+class NamedTensor(NamedTuple):
     name: str
     original: str
     """The name inside the chosen dict, before anything was dropped from it."""
@@ -28,10 +28,10 @@ class Entry(NamedTuple):
     """For a tied name that the file dropped, the original name of the tensor that it kept."""
 
 
-def split(tree: Any, path: Path, *, raw: bool) -> tuple[list[Entry], dict[Any, Any]]:
+def split(tree: Any, path: Path, *, raw: bool) -> tuple[list[NamedTensor], dict[Any, Any]]:
     """The named tensors under `path`, and the rest of the tree."""
     if isinstance(tree, LazyTensor):
-        return [Entry("tensor", "tensor", tree)], {}
+        return [NamedTensor("tensor", "tensor", tree)], {}
     if not isinstance(tree, dict | list | tuple):
         return [], {"value": tree}
     if not path:
@@ -45,19 +45,19 @@ def split(tree: Any, path: Path, *, raw: bool) -> tuple[list[Entry], dict[Any, A
     return entries, extras
 
 
-def _flatten(node: Any, raw: bool) -> tuple[list[Entry], Any]:
+def _flatten(node: Any, raw: bool) -> tuple[list[NamedTensor], Any]:
     entries = []
     rest = {}
     for key, child in children(node):
         if isinstance(child, LazyTensor):
             original = str(key)
-            entries.append(Entry(original if raw else unwrapped(original), original, child))
+            entries.append(NamedTensor(original if raw else unwrapped(original), original, child))
         elif not isinstance(child, dict | list | tuple) or (not raw and is_optimizer_state(key, child)):
             rest[key] = child
         else:
             inner, left = _flatten(child, raw)
             prefix = f"{key}." if raw else unwrapped(f"{key}.")
-            entries += [Entry(prefix + name, f"{key}.{original}", tensor) for name, original, tensor, _ in inner]
+            entries += [NamedTensor(prefix + name, f"{key}.{original}", tensor) for name, original, tensor, _ in inner]
             if left is not _NOTHING:
                 rest[key] = left
     if not entries:
@@ -72,7 +72,7 @@ def unwrapped(name: str) -> str:
     return _WRAPPER_SEGMENTS.sub("", name) if "_mod" in name else name
 
 
-def _without_parallel_prefix(entries: list[Entry]) -> list[Entry]:
+def _without_parallel_prefix(entries: list[NamedTensor]) -> list[NamedTensor]:
     """Drop `module.` as many times as it leads every name."""
     length = 0
     while entries and all(entry.name.startswith(_PARALLEL, length) for entry in entries):
@@ -80,7 +80,7 @@ def _without_parallel_prefix(entries: list[Entry]) -> list[Entry]:
     return [entry._replace(name=entry.name[length:]) for entry in entries] if length else entries
 
 
-def with_ties(entries: list[Entry], metadata: dict[str, str]) -> list[Entry]:
+def with_ties(entries: list[NamedTensor], metadata: dict[str, str]) -> list[NamedTensor]:
     """Add the names that `save_model` dropped, which it records among the user's own metadata."""
     if not metadata:
         return entries
@@ -94,11 +94,11 @@ def with_ties(entries: list[Entry], metadata: dict[str, str]) -> list[Entry]:
             name = dropped if entry.name == kept else unwrapped(dropped).removeprefix(lead)
             if name not in taken:
                 taken.add(name)
-                ties.append(Entry(name, dropped, entry.tensor, kept))
+                ties.append(NamedTensor(name, dropped, entry.tensor, kept))
     return entries + ties
 
 
-def select_subtree(entries: list[Entry], select: str) -> list[Entry]:
+def select_subtree(entries: list[NamedTensor], select: str) -> list[NamedTensor]:
     prefix = _as_named(select.removesuffix(".") + ".", entries)
     kept = [e._replace(name=e.name[len(prefix) :]) for e in entries if e.name.startswith(prefix)]
     if not kept:
@@ -110,13 +110,13 @@ def select_subtree(entries: list[Entry], select: str) -> list[Entry]:
     return [entry if entry.kept in originals else entry._replace(kept=None) for entry in kept]
 
 
-def without_prefix(entries: list[Entry], prefix: str) -> list[Entry]:
+def without_prefix(entries: list[NamedTensor], prefix: str) -> list[NamedTensor]:
     """A prefix that ends in a letter or digit is a whole segment: `encoder` leaves `encoder_ema.x` alone."""
     prefix = _as_named(prefix + "." if prefix[-1].isalnum() else prefix, entries)
     return [entry._replace(name=entry.name.removeprefix(prefix)) for entry in entries]
 
 
-def _as_named(prefix: str, entries: list[Entry]) -> str:
+def _as_named(prefix: str, entries: list[NamedTensor]) -> str:
     """Accept a prefix that is spelt as in the file, with wrapper segments that the names have lost."""
     if not any(entry.name.startswith(prefix) for entry in entries):
         for entry in entries:
@@ -125,8 +125,8 @@ def _as_named(prefix: str, entries: list[Entry]) -> str:
     return prefix
 
 
-def by_name(entries: Iterable[Entry]) -> dict[str, Entry]:
-    result: dict[str, Entry] = {}
+def by_name(entries: Iterable[NamedTensor]) -> dict[str, NamedTensor]:
+    result: dict[str, NamedTensor] = {}
     for entry in entries:
         if (first := result.setdefault(entry.name, entry)) is not entry:
             raise Refusal(f"the names {first.original} and {entry.original} collide as {entry.name}")

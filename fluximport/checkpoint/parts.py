@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.checkpoint.names import Axes, Entry, by_name
+from fluximport.checkpoint.names import Axes, NamedTensor, by_name
 from fluximport.errors import CheckpointError
 from fluximport.formats.folders import latest_step
 from fluximport.formats.reading import RankShard, Reading, Refusal, errors_about
@@ -146,8 +146,8 @@ def _recorded_count(tree: Any) -> int | None:
 
 
 def joined(
-    parts: Sequence[list[Entry]], files: Sequence[str], axes: Axes, rank_shards: Mapping[Hashable, RankShard]
-) -> list[Entry]:
+    parts: Sequence[list[NamedTensor]], files: Sequence[str], axes: Axes, rank_shards: Mapping[Hashable, RankShard]
+) -> list[NamedTensor]:
     """The first part's entries, each with the whole tensor.
 
     A DTensor says for itself how it is cut. For any other, the first pattern that matches its name gives the axis.

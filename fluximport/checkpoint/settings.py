@@ -33,7 +33,7 @@ def read_settings(folder: Folder | None, member: str) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonObject:
     """A JSON object. A null counts as absent, and a refusal names the key after `where`."""
 
     values: Mapping[str, Any]
@@ -81,10 +81,10 @@ class Settings:
             raise self.refusal(key, "not a list of names")
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonObject":
         if not isinstance(value := self.get(key, {}), dict):
             raise self.refusal(key, "not an object")
-        return Settings(value, f"{self.where}{key}.")
+        return JsonObject(value, f"{self.where}{key}.")
 
 
 def _is_size(value: object) -> bool:

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any
 
 from fluximport.checkpoint import names, weights
-from fluximport.checkpoint.names import Axes, Entry
+from fluximport.checkpoint.names import Axes, NamedTensor
 from fluximport.errors import CheckpointError
 from fluximport.formats.detect import read_file
-from fluximport.formats.reading import Contents, Reading, Refusal, errors_about
+from fluximport.formats.reading import FileContents, Reading, Refusal, errors_about
 from fluximport.storage.folder import Folder, Unavailable
 from fluximport.storage.sources import StorageOptions, locate, source_name
 from fluximport.tensors import Storage
@@ -28,7 +28,7 @@ _FSDP_RANK = re.compile(r"model_world_size_(?!1_)\d+_rank_\d+\.pt")
 @dataclass
 class Opened:
     name: str
-    parts: list[Contents]
+    parts: list[FileContents]
     """The contents of each tensor-parallel part. Any other source is one part."""
     reading: Reading
     folder: Folder | None = None
@@ -39,7 +39,7 @@ class Opened:
     address: tuple[str | os.PathLike[str], StorageOptions] | None = field(default=None, repr=False)
 
     @property
-    def contents(self) -> Contents:
+    def contents(self) -> FileContents:
         return self.parts[0]
 
     @property
@@ -54,7 +54,7 @@ class Opened:
         with errors_about(self.name):
             return read_settings(self.folder, "config.json") or {}
 
-    def choose(self, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
+    def choose(self, key: str | None, raw: bool) -> tuple[weights.Path, list[NamedTensor], dict[Any, Any]]:
         """The path of the dict of weights, its tensors, and the rest of the file."""
         chosen = [_choose(contents, key, raw) for contents in self.parts]
         path, entries, extras = chosen[0]
@@ -82,7 +82,7 @@ def open_files(
         with errors_about(live.SOURCE):
             if axes is not None:
                 raise Refusal("parts= joins files, so give their folder or one of them")
-            return Opened(live.SOURCE, [Contents(live.live_tree(source))], reading)
+            return Opened(live.SOURCE, [FileContents(live.live_tree(source))], reading)
     if not isinstance(source, str | os.PathLike):
         hint = " Pass its state_dict()." if hasattr(source, "state_dict") else ""
         raise CheckpointError(
@@ -162,7 +162,7 @@ def _read_parts(opened: Opened, files: list[Storage], folder: Folder, axes: Axes
     folder.check_unchanged()
 
 
-def _read_contents(file: Storage, reading: Reading, folder: Folder) -> Contents:
+def _read_contents(file: Storage, reading: Reading, folder: Folder) -> FileContents:
     contents = read_file(file, reading, folder)
     if isinstance(contents.tree, dict) and "ds_version" in contents.tree:
         from fluximport.checkpoint.deepspeed import mark_placeholders
@@ -179,7 +179,9 @@ def _first_of(folder: Folder, preferred: tuple[str, ...]) -> Storage | None:
     return None
 
 
-def _choose(contents: Contents, key: str | None, raw: bool) -> tuple[weights.Path, list[Entry], dict[Any, Any]]:
+def _choose(
+    contents: FileContents, key: str | None, raw: bool
+) -> tuple[weights.Path, list[NamedTensor], dict[Any, Any]]:
     tree = contents.tree
     path = weights.follow_key(tree, key) if key else () if raw or key == "" else weights.find_weights(tree)
     entries, extras = names.split(tree, path, raw=raw)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.parity.containers import as_plain, entries_in, leaves_in
-from fluximport.parity.recording import Array, Run
+from fluximport.parity.recording import Array, TorchRun
 from fluximport.targets.leaves import is_scalar
 from fluximport.verification.limits import is_inexact, relative_error
 from fluximport.verification.outputs import Pair, Unpaired, pair_outputs
@@ -24,7 +24,7 @@ class Outputs:
     """
 
     def __init__(
-        self, graph: UnrolledGraph, structure: Any, dtypes: Sequence[Any], run: Run, picker: Picker | None
+        self, graph: UnrolledGraph, structure: Any, dtypes: Sequence[Any], run: TorchRun, picker: Picker | None
     ) -> None:
         self._dtypes = dtypes
         self._graph, self._structure, self._picker = graph, structure, picker

@@ -7,7 +7,7 @@ import re
 
 from fluximport.formats import limits
 from fluximport.formats.non_checkpoints import HEAD_BYTES, refuse_non_checkpoint
-from fluximport.formats.reading import Contents, Reading, Refusal, errors_about
+from fluximport.formats.reading import FileContents, Reading, Refusal, errors_about
 from fluximport.formats.safetensors import read_safetensors
 from fluximport.storage.folder import Folder
 from fluximport.tensors import Storage
@@ -19,7 +19,9 @@ _JSON = rb"(\xef\xbb\xbf)?\s*\{\s*[\"}]"
 _PICKLE = rb"(?s)\x80[\x02-\x05]|L\d+L?\n|[}\]]q[\x00\x01]|\([dl]p\d|c[\w.]+\n[\w.]+\n|\([(c}\]X]"
 
 
-def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, is_bundled: bool = False) -> Contents:
+def read_file(
+    file: Storage, reading: Reading, folder: Folder | None = None, *, is_bundled: bool = False
+) -> FileContents:
     """Read any container. Given its `folder`, the file may be an index of others there.
 
     A file that `is_bundled` in an archive cannot be a bundle itself, so the work stays bounded.
@@ -51,11 +53,11 @@ def read_file(file: Storage, reading: Reading, folder: Folder | None = None, *, 
         raise Refusal(f"it is not a PyTorch, safetensors or latent file. It starts with {head[:48]!r}.")
 
 
-def _read_bundled(file: Storage, reading: Reading) -> Contents:
+def _read_bundled(file: Storage, reading: Reading) -> FileContents:
     return read_file(file, reading, is_bundled=True)
 
 
-def _read_zip(file: Storage, reading: Reading, is_bundled: bool) -> Contents:
+def _read_zip(file: Storage, reading: Reading, is_bundled: bool) -> FileContents:
     from fluximport.formats.torch.zip import open_archive, read_torch_archive
 
     archive = open_archive(file, reading)
@@ -67,7 +69,7 @@ def _read_zip(file: Storage, reading: Reading, is_bundled: bool) -> Contents:
     return read_torch_archive(file, archive, reading)
 
 
-def _read_pickle(file: Storage, reading: Reading, folder: Folder | None) -> Contents:
+def _read_pickle(file: Storage, reading: Reading, folder: Folder | None) -> FileContents:
     from fluximport.formats.torch.distributed import is_distributed, read_distributed
     from fluximport.formats.torch.legacy import load_pickled, tree_builder
 
@@ -77,7 +79,7 @@ def _read_pickle(file: Storage, reading: Reading, folder: Folder | None) -> Cont
     return tree_builder(file, reading).contents(graph)
 
 
-def _read_tar(file: Storage, reading: Reading, is_bundled: bool) -> Contents:
+def _read_tar(file: Storage, reading: Reading, is_bundled: bool) -> FileContents:
     from fluximport.formats import bundles
     from fluximport.formats.tar_members import tar_members
     from fluximport.formats.torch.tar import TORCH_MEMBERS, read_torch_tar

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from fluximport.formats.detect import read_file
 from fluximport.formats.larger_model import Sizes, check_not_larger
 from fluximport.formats.output_kinds import STATE_DICT
-from fluximport.formats.reading import Contents, Reading, errors_about, path_inside
+from fluximport.formats.reading import FileContents, Reading, errors_about, path_inside
 from fluximport.storage.output import Output
 from fluximport.text import listing
 
@@ -50,14 +50,14 @@ def check_earlier_weights(folder: Output, stem: str, new_files: Collection[str],
 
 
 @contextmanager
-def earlier_weights(folder: Output, stem: str, others: Collection[str] = ()) -> Iterator[Contents]:
+def earlier_weights(folder: Output, stem: str, others: Collection[str] = ()) -> Iterator[FileContents]:
     """The tensors and the metadata of the folder's weights of this stem, and of the `others` files that exist.
 
     The files are read one by one, so that a model counts even if a shard or the index is missing.
     """
     with errors_about(folder.name):
         indexed = [path_inside(member, "shard") for member in dict.fromkeys(_weight_map(folder, stem).values())]
-    earlier = Contents({})
+    earlier = FileContents({})
     with closing(Reading()) as reading:
         for name in dict.fromkeys([*weight_files(folder, stem), *indexed, *others]):
             member = folder / name

@@ -10,7 +10,15 @@ from numpy.typing import ArrayLike
 
 from fluximport.formats import dtypes, limits
 from fluximport.formats.live import lazy_tensor
-from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, cut_short, errors_about, read_exactly
+from fluximport.formats.reading import (
+    FileContents,
+    Reading,
+    Refusal,
+    checked_shape,
+    cut_short,
+    errors_about,
+    read_exactly,
+)
 from fluximport.formats.tensor_bytes import write_data
 from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
 from fluximport.tensors import Copier, LazyTensor, Storage, Strided
@@ -22,7 +30,7 @@ _NAMES = (
 _VERSION = 0
 
 
-def read_latent_file(file: Storage, reading: Reading) -> Contents:
+def read_latent_file(file: Storage, reading: Reading) -> FileContents:
     version, rank = struct.unpack("<2i", read_exactly(file, 0, 8))
     if version != _VERSION:
         raise Refusal(f"it is not a latent file of version {_VERSION}: its version reads as {version}")
@@ -41,7 +49,7 @@ def read_latent_file(file: Storage, reading: Reading) -> Contents:
         raise cut_short(file.size, end)
     if end < file.size:
         raise Refusal(f"the file has {file.size} bytes, but its header accounts for only {end}")
-    return Contents(Strided.row_major(file, start, shape, dtypes.named(name)))
+    return FileContents(Strided.row_major(file, start, shape, dtypes.named(name)))
 
 
 def _is_latent(output: Output) -> bool:

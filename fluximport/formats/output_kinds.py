@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from fluximport.formats.detect import read_file
 from fluximport.formats.larger_model import Sizes, check_not_larger
-from fluximport.formats.reading import Contents, Reading
+from fluximport.formats.reading import FileContents, Reading
 from fluximport.storage.output import Kind, Output
 from fluximport.tensors import LazyTensor
 
 TRACE_VERSION_KEY = "fluximport_trace_version"
 
 
-def checkpoint_kind(description: str, recognises: Callable[[Contents], bool]) -> Kind:
+def checkpoint_kind(description: str, recognises: Callable[[FileContents], bool]) -> Kind:
     """A kind of file that fluximport reads. No tensor data is read to tell."""
 
     def opens_as(output: Output) -> bool:
@@ -37,7 +37,7 @@ def guarding_weights(kind: Kind, new: Sizes, key: str | None = None) -> Kind:
     return replace(kind, check_loss=check_loss)
 
 
-def is_plain_arrays(contents: Contents) -> bool:
+def is_plain_arrays(contents: FileContents) -> bool:
     """Whether a file holds only named arrays, and is not a trace."""
     return (
         isinstance(contents.tree, dict)
@@ -47,7 +47,7 @@ def is_plain_arrays(contents: Contents) -> bool:
     )
 
 
-def _is_state_dict(contents: Contents) -> bool:
+def _is_state_dict(contents: FileContents) -> bool:
     return is_plain_arrays(contents) and contents.metadata.get("format", "pt") == "pt"
 
 
@@ -57,7 +57,7 @@ STATE_DICT = checkpoint_kind("a PyTorch state dict with nothing else in it", _is
 def state_dict_under(key: str) -> Kind:
     """A file that holds a state dict under this key with only text beside it, or else a plain state dict."""
 
-    def recognises(contents: Contents) -> bool:
+    def recognises(contents: FileContents) -> bool:
         if not isinstance(contents.tree, dict) or not isinstance(contents.tree.get(key), dict):
             return _is_state_dict(contents)
         beside = [value for name, value in contents.tree.items() if name != key]

@@ -13,7 +13,7 @@ import re
 
 from fluximport.formats.detect import read_file
 from fluximport.formats.reading import (
-    Contents,
+    FileContents,
     Reading,
     Refusal,
     checked_shape,
@@ -31,7 +31,7 @@ _NAME = re.compile(r"shard-(?P<rank>\d{5,9})-model-\d{5,9}-of-(?P<count>\d{5})\.
 _LOOK_AHEAD = 8
 
 
-def with_other_ranks(contents: Contents, member: str, folder: Folder, reading: Reading) -> Contents:
+def with_other_ranks(contents: FileContents, member: str, folder: Folder, reading: Reading) -> FileContents:
     """The whole tensors, given the contents of the file `member`, which has the metadata of such a save."""
     if (named := _NAME.fullmatch(member)) is None:
         refuse_slices(contents)
@@ -51,10 +51,10 @@ def with_other_ranks(contents: Contents, member: str, folder: Folder, reading: R
     folder.check_unchanged()
     reading.remarks.append(f"it is joined from the {len(files)} files of its ranks")
     tree = {name: _whole(name, list(by_corner.values())) for name, by_corner in chunks.items()}
-    return Contents(tree, {key: text for key, text in contents.metadata.items() if not key.startswith("DCP_")})
+    return FileContents(tree, {key: text for key, text in contents.metadata.items() if not key.startswith("DCP_")})
 
 
-def refuse_slices(contents: Contents) -> None:
+def refuse_slices(contents: FileContents) -> None:
     """For a file whose name leads to no others. A save by one process has the same metadata, with whole tensors."""
     for name, chunk in _chunks_in(contents).items():
         if any(chunk.corner):
@@ -80,7 +80,7 @@ def _all_files(folder: Folder, member: str, count: int) -> list[str]:
     return sorted(members)
 
 
-def _chunks_in(contents: Contents) -> dict[str, Chunk]:
+def _chunks_in(contents: FileContents) -> dict[str, Chunk]:
     if "DCP_SHARDING_INFO" not in contents.metadata:
         raise Refusal("its metadata has no DCP_SHARDING_INFO, to say where its slices belong")
     places = parse_json(contents.metadata["DCP_SHARDING_INFO"].encode(errors="replace"), "its DCP_SHARDING_INFO")

@@ -95,7 +95,7 @@ def parse_json(text: bytes, what: str) -> Any:
 
 
 @dataclass
-class Contents:
+class FileContents:
     """A whole file, as nested dicts and lists with lazy tensors at the leaves."""
 
     tree: Any

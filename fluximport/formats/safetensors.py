@@ -5,7 +5,7 @@ from typing import Any
 
 from fluximport.formats import dtypes, limits
 from fluximport.formats.reading import (
-    Contents,
+    FileContents,
     Reading,
     Refusal,
     checked_shape,
@@ -24,7 +24,7 @@ _FLOAT6 = {"F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
 _PACKED_BITS = {"F4": 4} | dict.fromkeys(_FLOAT6, 6)
 
 
-def read_safetensors(file: Storage, head: bytes, reading: Reading) -> Contents:
+def read_safetensors(file: Storage, head: bytes, reading: Reading) -> FileContents:
     """`head` is at least the file's first 8 bytes."""
     length = int.from_bytes(head[:8], "little")
     if length > limits.HEADER_BYTES:
@@ -59,7 +59,7 @@ def read_safetensors(file: Storage, head: bytes, reading: Reading) -> Contents:
             raise Refusal(f"{name}: {refusal}") from None
         spans.append((begin, end, name))
     _check_coverage(spans, start, file.size)
-    return Contents(tensors, metadata)
+    return FileContents(tensors, metadata)
 
 
 def _fields(entry: Any) -> tuple[str, Shape, int, int]:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Contents, Reading, Refusal, parse_json, path_inside
+from fluximport.formats.reading import FileContents, Reading, Refusal, parse_json, path_inside
 from fluximport.storage.folder import Folder
 from fluximport.tensors import Storage
 from fluximport.text import listing
 
 SHARD_NUMBER = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5,9})(?=\.)")
 
-ReadFile = Callable[[Storage, Reading], Contents]
+ReadFile = Callable[[Storage, Reading], FileContents]
 
 
 class ShardIndex(NamedTuple):
@@ -52,7 +52,7 @@ def whole_sets(members: Iterable[str]) -> list[list[str]]:
     ]
 
 
-def read_shards(index: ShardIndex, folder: Folder, reading: Reading, read_file: ReadFile) -> Contents:
+def read_shards(index: ShardIndex, folder: Folder, reading: Reading, read_file: ReadFile) -> FileContents:
     files = _open_shards(index.shards, folder, reading)
     read = dict(zip(index.shards, folder.map(lambda file: read_file(file, reading), files), strict=True))
     folder.check_unchanged()
@@ -71,10 +71,10 @@ def read_shards(index: ShardIndex, folder: Folder, reading: Reading, read_file: 
             if name in tree:
                 raise Refusal(f"{name} is in {member} and in another shard, and no index says which to read")
             tree[name] = contents.tree[name]
-    return Contents(tree, metadata)
+    return FileContents(tree, metadata)
 
 
-def read_without_index(member: str, folder: Folder, reading: Reading, read_file: ReadFile) -> Contents | None:
+def read_without_index(member: str, folder: Folder, reading: Reading, read_file: ReadFile) -> FileContents | None:
     """The whole set of shards that `member` is the first of. None if it is not."""
     for shards in whole_sets(folder.members()):
         if shards[0] == member:

@@ -8,9 +8,9 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.align.false_pairs import UNRELATED, is_mispaired
-from fluximport.parity.align.links import Link, Side
+from fluximport.parity.align.links import ModuleLink, TracedModel
 from fluximport.parity.align.module_names import link_modules
-from fluximport.parity.align.pairs import NEARBY, Pair, pair_up
+from fluximport.parity.align.pairs import NEARBY, OutputPair, pair_up
 from fluximport.parity.closeness import check_tolerances
 from fluximport.parity.diagnose import layer_hints
 from fluximport.parity.diagnose.context_hints import Context, about_surroundings
@@ -56,7 +56,7 @@ def compare_traces(
     first, second = recording_of(a), recording_of(b)
     if (first.framework, second.framework) == ("flax", "torch"):
         first, second = second, first
-    ours, theirs = Side(first), Side(second)
+    ours, theirs = TracedModel(first), TracedModel(second)
     listed = checked_rules(rules)
     links, note = link_modules(ours, theirs, listed, dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
@@ -91,7 +91,9 @@ def compare_traces(
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
 
 
-def _rules_change_a_layer(a: Side, pairs: Sequence[Pair], links: Sequence[Link], rules: Sequence[Rule]) -> bool:
+def _rules_change_a_layer(
+    a: TracedModel, pairs: Sequence[OutputPair], links: Sequence[ModuleLink], rules: Sequence[Rule]
+) -> bool:
     """Whether the rules skip, or resize with steps of their own, a PyTorch layer that was not compared."""
     paired = {pair.link.a for pair in pairs}
     lone = [name for name in a.names if name not in paired and a.is_layer(name)]
@@ -99,7 +101,7 @@ def _rules_change_a_layer(a: Side, pairs: Sequence[Pair], links: Sequence[Link],
     return is_resized or bool(skipped_names([f"{name}.weight" for name in lone], rules))
 
 
-def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Context) -> Report:
+def _diagnose(pairs: Sequence[OutputPair], rows: list[Row], judge: Judge, context: Context) -> Report:
     for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
         if row.ok and (not judge.has_defaults or _has_other_bounds(pair)):
             continue
@@ -120,12 +122,12 @@ def _diagnose(pairs: Sequence[Pair], rows: list[Row], judge: Judge, context: Con
     return Report(rows)
 
 
-def _has_other_bounds(pair: Pair) -> bool:
+def _has_other_bounds(pair: OutputPair) -> bool:
     """A right output from quite another input only shows that the layer's bounds are drawn differently."""
     return pair.input is not None and pair.input.error.rank > UNRELATED
 
 
-def _tolerance_note(pairs: Sequence[Pair], report: Report, judge: Judge) -> str | None:
+def _tolerance_note(pairs: Sequence[OutputPair], report: Report, judge: Judge) -> str | None:
     """A note on what passed only through a tolerance that grew, or through one of the user's own."""
     if judge.has_defaults:
         if not report.ok or not judge.widened:
@@ -142,7 +144,7 @@ def _tolerance_note(pairs: Sequence[Pair], report: Report, judge: Judge) -> str 
     return None
 
 
-def _input_agreed(pair: Pair, judge: Judge) -> bool | None:
+def _input_agreed(pair: OutputPair, judge: Judge) -> bool | None:
     if pair.input is None:
         # Inputs of different sizes explain outputs of different sizes.
         return False if pair.output is None and pair.a_call.inputs and pair.b_call.inputs else None
@@ -150,7 +152,7 @@ def _input_agreed(pair: Pair, judge: Judge) -> bool | None:
     return judge.passes(pair, pair.input) and (not pair.output or 3 * pair.input.error.rank <= pair.output.error.rank)
 
 
-def _unpaired(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[tuple[Side, list[str]]]:
+def _unpaired(a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair]) -> Iterator[tuple[TracedModel, list[str]]]:
     """Each side's modules that no pair covers. One PyTorch layer, such as attention, covers all of its twin."""
     ours, theirs = {pair.link.a for pair in pairs}, {pair.link.b for pair in pairs}
     whole = {pair.link.b for pair in pairs if a.is_layer(pair.link.a)}
@@ -158,7 +160,9 @@ def _unpaired(a: Side, b: Side, pairs: Sequence[Pair]) -> Iterator[tuple[Side, l
     yield b, [name for name in b.names if name not in theirs and whole.isdisjoint(prefixes(name))]
 
 
-def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str]) -> dict[str, list[str]]:
+def _left_out(
+    a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair], reasons: Mapping[str, str]
+) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for (side, left), place in zip(_unpaired(a, b, pairs), ("first", "second"), strict=True):
         which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
@@ -171,7 +175,7 @@ def _left_out(a: Side, b: Side, pairs: Sequence[Pair], reasons: Mapping[str, str
     return groups
 
 
-def _notes(pairs: Sequence[Pair], report: Report, a: Recording, b: Recording) -> Iterable[str]:
+def _notes(pairs: Sequence[OutputPair], report: Report, a: Recording, b: Recording) -> Iterable[str]:
     if names := list(
         dict.fromkeys(p.link.a for p in pairs if layer_hints.epsilons_differ(p) and p.link.a != report.first)
     ):

@@ -10,7 +10,16 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from fluximport.parity.containers import Fields, children_of, named_tuple
-from fluximport.parity.recording import ROOT, Array, Call, Module, Output, Recording, Run, Sample
+from fluximport.parity.recording import (
+    ROOT,
+    Array,
+    ModuleCall,
+    RecordedModule,
+    RecordedOutput,
+    Recording,
+    Sample,
+    TorchRun,
+)
 
 T = TypeVar("T")
 
@@ -41,14 +50,14 @@ def encode(recording: Recording) -> tuple[str, dict[str, Array]]:
     return json.dumps(data), names.extra
 
 
-def _encode_call(call: Call, names: _ArrayNames) -> list[Any]:
+def _encode_call(call: ModuleCall, names: _ArrayNames) -> list[Any]:
     inputs = [names.of(array, call.name(f"<input {number}>")) for number, array in enumerate(call.inputs)]
     reads = {key: _encode_mask(mask) for key, mask in call.reads.items()}
     input_reads = [_encode_mask(mask) for mask in call.input_reads]
     return [call.module, call.label, list(call.outputs), inputs, reads, input_reads]
 
 
-def _encode_run(run: Run, names: _ArrayNames) -> dict[str, Any]:
+def _encode_run(run: TorchRun, names: _ArrayNames) -> dict[str, Any]:
     return vars(run) | {
         "inputs": {key: names.of(array, f"{ROOT}:<argument {key}>") for key, array in run.inputs.items()},
         "output": _encode_output(run.output, names),
@@ -59,7 +68,7 @@ def _encode_run(run: Run, names: _ArrayNames) -> dict[str, Any]:
 def _encode_output(node: Any, names: _ArrayNames) -> Any:
     if node is None:
         return None
-    if isinstance(node, Output):
+    if isinstance(node, RecordedOutput):
         array = names.of(node.array, f"<result {len(names.extra)}>")
         return ["array", [node.name, array, _encode_mask(node.reads), node.is_feature_map]]
     kind = "named tuple" if isinstance(node, tuple) and hasattr(node, "_fields") else type(node).__name__
@@ -93,8 +102,8 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
     )
 
 
-def _decode_module(entry: Any) -> Module:
-    return Module(
+def _decode_module(entry: Any) -> RecordedModule:
+    return RecordedModule(
         _a(str, entry["kind"]),
         _a(bool, entry["has_weights"]),
         None if entry["epsilon"] is None else _a(float, entry["epsilon"]),
@@ -110,9 +119,9 @@ def _decode_sample(entry: Any) -> Sample:
     return Sample(tuple(_all(int, entry["shape"])), tuple(_all(float, entry["values"])), _a(str, entry["same_as"]))
 
 
-def _decode_call(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -> Call:
+def _decode_call(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -> ModuleCall:
     module, label, keys, inputs, *masks = entry
-    call = Call(_a(str, module), _a(str, label), {}, [arrays[name] for name in _all(str, inputs)])
+    call = ModuleCall(_a(str, module), _a(str, label), {}, [arrays[name] for name in _all(str, inputs)])
     call.outputs.update({key: arrays[call.name(key)] for key in _all(str, keys)})
     if masks:
         reads, input_reads = masks
@@ -121,10 +130,10 @@ def _decode_call(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -> 
     return call
 
 
-def _decode_run(entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> Run:
+def _decode_run(entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> TorchRun:
     tensors = _all(str, entry["tensors"])
     backbones = _a(dict, entry["backbones"])
-    return Run(
+    return TorchRun(
         inputs={key: arrays[name] for key, name in _a(dict, entry["inputs"]).items()},
         output=_decode_output(entry["output"], arrays, len(tensors)),
         backbones={module: _decode_output(output, arrays, len(tensors)) for module, output in backbones.items()},
@@ -141,7 +150,7 @@ def _decode_output(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -
     kind, content = entry
     if kind == "array":
         name, array, reads, is_feature_map = content
-        return Output(_a(str, name), arrays[array], _decode_mask(reads, tensor_count), _a(bool, is_feature_map))
+        return RecordedOutput(_a(str, name), arrays[array], _decode_mask(reads, tensor_count), _a(bool, is_feature_map))
     children = Fields({key: _decode_output(child, arrays, tensor_count) for key, child in content})
     match kind:
         case "Fields":

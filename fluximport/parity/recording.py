@@ -12,7 +12,7 @@ ROOT = "<model>"
 
 
 @dataclass(frozen=True)
-class Module:
+class RecordedModule:
     """The defaults stand for an array that was added by hand, of which nothing is known."""
 
     kind: str = ""
@@ -34,7 +34,7 @@ class Module:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ModuleCall:
     """One run of a module. One that the name filter left out has no arrays, but still counts."""
 
     module: str
@@ -43,7 +43,7 @@ class Call:
     """By place in the tuple or dict that was returned. A bare array has the empty key."""
     inputs: list[Array] = field(default_factory=list)
     reads: dict[str, int] = field(default_factory=dict)
-    """For each output, the tensors upstream of it, as a mask over `Run.tensors`. Only PyTorch's calls have these."""
+    """For each output, the tensors upstream of it, as a mask over `TorchRun.tensors`. Only PyTorch records these."""
     input_reads: list[int] = field(default_factory=list)
     """The same for each input."""
 
@@ -69,26 +69,26 @@ def sampled(size: int) -> slice:
 
 
 @dataclass(frozen=True, eq=False)
-class Output:
+class RecordedOutput:
     """One array that a PyTorch model returned."""
 
     name: str
     """Its name in the trace, such as `<model>:logits`."""
     array: Array
     reads: int
-    """The tensors upstream of it, as a mask over `Run.tensors`."""
+    """The tensors upstream of it, as a mask over `TorchRun.tensors`."""
     is_feature_map: bool
     """Whether its second axis holds the channels of a convolution or of an image."""
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class TorchRun:
     """What a verdict needs to know of one forward pass of PyTorch, which computed in float32."""
 
     inputs: dict[str, Array]
     """The model's arguments, by position or keyword."""
     output: Any
-    """What the model returned, in plain containers, with an `Output` for each array and number."""
+    """What the model returned, in plain containers, with an `RecordedOutput` for each array and number."""
     backbones: dict[str, Any]
     """The same for each block that starts from the model's input and is followed by a head. Outer ones come first."""
     tensors: list[str]
@@ -108,8 +108,8 @@ class Run:
 @dataclass
 class Recording:
     framework: str = ""
-    modules: dict[str, Module] = field(default_factory=dict)
-    calls: list[Call] = field(default_factory=list)
+    modules: dict[str, RecordedModule] = field(default_factory=dict)
+    calls: list[ModuleCall] = field(default_factory=list)
     """In the order that they ended, so that a module follows those inside it."""
     unreached: list[str] = field(default_factory=list)
     is_ordered: bool = True
@@ -119,8 +119,8 @@ class Recording:
     """The single numbers that PyTorch computed with, such as a scale or an epsilon."""
     weight_functions: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
     """For each tensor, the runs of functions that PyTorch applied to it alone, such as `("exp", "neg")`."""
-    run: Run | None = None
+    run: TorchRun | None = None
     """Only a trace from `record_torch` has this, from version 2 on."""
 
-    def module(self, name: str) -> Module:
-        return self.modules.get(name) or Module()
+    def module(self, name: str) -> RecordedModule:
+        return self.modules.get(name) or RecordedModule()

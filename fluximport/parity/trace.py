@@ -13,7 +13,7 @@ from fluximport.formats.live import lazy_tensor
 from fluximport.formats.output_kinds import TRACE_VERSION_KEY, checkpoint_kind
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.parity.encoding import decode, encode
-from fluximport.parity.recording import Array, Call, Recording
+from fluximport.parity.recording import Array, ModuleCall, Recording
 from fluximport.storage.messages import about
 from fluximport.storage.output import StorageOptions, resolve_output
 from fluximport.tensors import from_array
@@ -59,7 +59,7 @@ class Trace(Mapping[str, Array]):
         if tensor is None or tensor.problem is not None:
             cause = "it is not an array of numbers" if tensor is None else tensor.problem
             raise FluxImportError(f"cannot add {name!r} to a trace: {cause}")
-        self._add(Call(name, name, {"": tensor.read()}))
+        self._add(ModuleCall(name, name, {"": tensor.read()}))
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self)} arrays>"
@@ -86,14 +86,14 @@ class Trace(Mapping[str, Array]):
                 raise CheckpointError(about(file.source, cause))
             arrays = read_state_dict(file, raw=True)
         if version is None:
-            calls = [Call(name, name, {"": array}) for name, array in arrays.items()]
+            calls = [ModuleCall(name, name, {"": array}) for name, array in arrays.items()]
             return trace_of(Recording(calls=calls, is_ordered=False))
         try:
             return trace_of(decode(file.metadata["recording"], arrays))
         except (KeyError, TypeError, ValueError, RecursionError, FluxImportError) as error:
             raise CheckpointError(about(file.source, f"its trace metadata is damaged ({error!r})")) from None
 
-    def _add(self, call: Call) -> None:
+    def _add(self, call: ModuleCall) -> None:
         for key, array in call.outputs.items():
             if (name := call.name(key)) in self._arrays:
                 raise FluxImportError(f"the trace already holds {name!r}. Give each array a name of its own.")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from fluximport.parity.containers import leaves_in
-from fluximport.parity.recording import ROOT, Output, Recording, Run
+from fluximport.parity.recording import ROOT, RecordedOutput, Recording, TorchRun
 from fluximport.verification.outputs import Pair, Unpaired, goes_on_from, pair_outputs
 
 
 def pair_with_backbone(
-    ours: Any, recording: Recording, run: Run, is_wanted: Callable[[Output], bool], imported: int
+    ours: Any, recording: Recording, run: TorchRun, is_wanted: Callable[[RecordedOutput], bool], imported: int
 ) -> tuple[str, list[Pair]] | None:
     """The one block that the JAX model can stand for, and the pairs with its output.
 

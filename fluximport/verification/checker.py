@@ -24,7 +24,7 @@ from fluximport.loading.arguments import checked_reading_options, require_weight
 from fluximport.loading.importer import match
 from fluximport.parity.containers import leaves_in
 from fluximport.parity.diagnose.first_difference import Difference, first_difference
-from fluximport.parity.recording import ROOT, Output, Recording, Run
+from fluximport.parity.recording import ROOT, RecordedOutput, Recording, TorchRun
 from fluximport.parity.trace import recording_of
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.rule import Rule, checked_rules
@@ -97,7 +97,7 @@ def check_arguments(like: Any, outputs: Any) -> None:
         raise FluxImportError("outputs= is a function, such as lambda ours, theirs: (ours[0], theirs['logits'])")
 
 
-def require_verifiable(recording: Recording) -> Run:
+def require_verifiable(recording: Recording) -> TorchRun:
     """The run that a trace holds, or an error that says how to record one."""
     again = "Record it with this release: trace = fx.record_torch(model.eval(), x)."
     if recording.framework != "torch":
@@ -156,7 +156,7 @@ class _Judge:
     """All that a verdict rests on, apart from the JAX model's run."""
 
     recording: Recording
-    run: Run
+    run: TorchRun
     twins: Twins
     matching: Matching
     own_rules: Sequence[Rule]
@@ -220,7 +220,7 @@ class _Judge:
             raise Unpaired("the JAX model returns no array.")
         skipped = self._mask_of(self.skipped)
 
-        def is_wanted(output: Output) -> bool:
+        def is_wanted(output: RecordedOutput) -> bool:
             return not output.reads & skipped
 
         backbone = None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluximport.dataflow.widening import is_narrow
-from fluximport.parity.recording import Array, Run
+from fluximport.parity.recording import Array, TorchRun
 from fluximport.targets import Blueprint
 from fluximport.targets.leaves import is_array
 from fluximport.targets.trees import is_random_key
@@ -37,7 +37,7 @@ class _Unrounded(Blueprint):
         return args, kwargs
 
 
-def examples_to_try(example: Blueprint, run: Run) -> list[Blueprint]:
+def examples_to_try(example: Blueprint, run: TorchRun) -> list[Blueprint]:
     """The example as it is and, where it differs from the recorded input, with that in its place."""
     if isinstance(example, _Unrounded):
         return [example]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.parity.containers import Key, children_of, is_container, leaves_in
-from fluximport.parity.recording import Array, Output
+from fluximport.parity.recording import Array, RecordedOutput
 from fluximport.patterns import join
 from fluximport.text import format_shape, listing
 
@@ -40,7 +40,7 @@ class Pair:
     """An output of the JAX model, at `place` in its containers, and the one that it stands for."""
 
     place: str
-    output: Output
+    output: RecordedOutput
     views: list[View]
     """One for each way in which the shapes can be read. There are two for `[2, 1, 8]` of `[2, 5, 8]`: either end."""
 
@@ -49,7 +49,7 @@ def describe(place: str) -> str:
     return f"the JAX model's output {place}".strip()
 
 
-def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[Output], bool], place: str = "") -> list[Pair]:
+def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[RecordedOutput], bool], place: str = "") -> list[Pair]:
     """A pair for each array in `ours`, or else `Unpaired`. `is_wanted` is false for a head that the user left out."""
     if not is_container(ours):
         output = _choose(ours, _present(theirs), is_wanted, place, _is_ordered(theirs))
@@ -74,12 +74,12 @@ def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[Output], bool], pl
 
 
 def _require_every_state(
-    pairs: list[Pair], theirs: Mapping[Key, Any], is_wanted: Callable[[Output], bool], place: str
+    pairs: list[Pair], theirs: Mapping[Key, Any], is_wanted: Callable[[RecordedOutput], bool], place: str
 ) -> None:
     """Refuse a list of hidden states that is shorter than PyTorch's, as that of a model which lacks a block is."""
     last = pairs[-1].output
     for other in theirs.values():
-        if isinstance(other, Output) and other.array.shape == last.array.shape and is_wanted(other):
+        if isinstance(other, RecordedOutput) and other.array.shape == last.array.shape and is_wanted(other):
             is_compared = any(other is pair.output for pair in pairs)
             if not is_compared and goes_on_from(other.reads, last.reads):
                 raise Unpaired(f"{describe(place)} ends at {last.name}, and PyTorch goes on to {other.name}.")
@@ -117,10 +117,10 @@ def _twins(ours: Any, theirs: Any, our_children: Mapping[Key, Any]) -> dict[Key,
 
 
 def _choose(
-    ours: Array, theirs: Mapping[Key, Any], is_wanted: Callable[[Output], bool], place: str, is_ordered: bool
-) -> Output:
+    ours: Array, theirs: Mapping[Key, Any], is_wanted: Callable[[RecordedOutput], bool], place: str, is_ordered: bool
+) -> RecordedOutput:
     """The output for a bare array, among the children of one container."""
-    outputs = [child for child in theirs.values() if isinstance(child, Output)]
+    outputs = [child for child in theirs.values() if isinstance(child, RecordedOutput)]
     fitting = [output for output in outputs if any(_views(ours, output))]
     fitting = [output for output in fitting if is_wanted(output)] or fitting
     fitting = [output for output in fitting if _same_shape(ours, output.array)] or fitting
@@ -132,7 +132,7 @@ def _choose(
     raise Unpaired(f"{describe(place)} is {format_shape(ours.shape)}, and PyTorch has {listing(offered) or 'none'}.")
 
 
-def _is_clearly_first(fitting: list[Output], is_at_position_zero: bool) -> bool:
+def _is_clearly_first(fitting: list[RecordedOutput], is_at_position_zero: bool) -> bool:
     """Whether a bare array stands for the first of several outputs of its shape."""
     first = fitting[0]
     others = [output for output in fitting if output.array is not first.array]
@@ -150,7 +150,7 @@ def _same_shape(ours: Array, theirs: Array) -> bool:
     return _squeezed(ours.shape) == _squeezed(theirs.shape)
 
 
-def _views(ours: Array, output: Output) -> Iterator[View]:
+def _views(ours: Array, output: RecordedOutput) -> Iterator[View]:
     """The ways in which an array may stand for an output. Axes of size 1 do not count."""
     theirs = output.array
     if _same_shape(ours, theirs):

@@ -8,7 +8,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.containers import as_plain, entries_in, leaves_in
-from fluximport.parity.recording import ROOT, Array, Output
+from fluximport.parity.recording import ROOT, Array, RecordedOutput
 from fluximport.text import format_shape
 from fluximport.verification.outputs import Pair, Unpaired, View
 
@@ -21,7 +21,7 @@ class Paired:
 
     pairs: list[Pair]
     our_places: list[str]
-    their_outputs: list[Output]
+    their_outputs: list[RecordedOutput]
     backbone: str | None = None
 
 
@@ -68,7 +68,7 @@ def _pairs(ours: dict[str, Array], theirs: dict[str, Array], name: str) -> list[
             shapes = f"{format_shape(array.shape)} of JAX's, and {format_shape(other.shape)} of PyTorch's"
             raise Unpaired(f"outputs= gives {shapes}.")
         view = View(array.reshape(other.shape), other, "as outputs= picks them")
-        pairs.append(Pair(place, Output(name, other, 0, False), [view]))
+        pairs.append(Pair(place, RecordedOutput(name, other, 0, False), [view]))
     return pairs
 
 
@@ -85,7 +85,7 @@ def _picked(picker: Picker, ours: Any, theirs: Any) -> tuple[dict[str, Array], d
 
 def _mapped(tree: Any, function: Callable[[str, Any], Any]) -> Any:
     def is_leaf(node: Any) -> bool:
-        return isinstance(node, Output | int | float) or hasattr(type(node), "__array__")
+        return isinstance(node, RecordedOutput | int | float) or hasattr(type(node), "__array__")
 
     return as_plain(tree, function, is_leaf, entries_in)
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import brainharmony as bh
 from brainharmony.nn.attention import attend, default_implementation
-from brainharmony.nn.chunked_attention import Tiling, chunked_attention
+from brainharmony.nn.chunked_attention import ChunkSizes, chunked_attention
 from brainharmony.nn.exponential import softmax_exp
 from brainharmony.nn.tiles import join_tokens, split_tokens
 from tests.brainharmony.samples import GEOMETRY, assert_close, encoder, jepa
@@ -83,7 +83,7 @@ def test_bfloat16_stays_near_float32(batch, tokens):
 def test_huge_scores_do_not_overflow(offset):
     value = np.random.default_rng(0).normal(size=(100, 1)).astype(np.float32)
     key = (offset + np.arange(100, dtype=np.float32) / 8)[:, None]
-    output = chunked_attention(np.ones_like(key), key, value, None, Tiling(32, 32), None)
+    output = chunked_attention(np.ones_like(key), key, value, None, ChunkSizes(32, 32), None)
     wanted = torch.softmax(torch.tensor(key).double(), 0).T @ torch.tensor(value).double()
     assert_close(output, wanted.expand(100, 1))
 

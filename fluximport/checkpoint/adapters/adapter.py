@@ -9,7 +9,7 @@ from fluximport.text import format_shape
 
 
 @dataclass(frozen=True)
-class Update:
+class LowRankUpdate:
     """The change to one weight: `scale * up @ down`, or its transpose."""
 
     label: str
@@ -69,7 +69,7 @@ class FusedExperts:
 class Adapter:
     """Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
 
-    updates: dict[str, Update] = field(default_factory=dict)
+    updates: dict[str, LowRankUpdate] = field(default_factory=dict)
     replacements: dict[str, Replacement] = field(default_factory=dict)
     spell: Callable[[str], str] = str
     extra_prefixes: Callable[[str], list[str]] = lambda name: []

@@ -13,10 +13,10 @@ from fluximport.checkpoint.adapters.experts import expert_updates
 from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
 from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer, is_side_table
 from fluximport.checkpoint.adapters.loaded_names import LoadedName, loaded_names
-from fluximport.checkpoint.adapters.merged import Factors, factors_of, merged_experts, recast
+from fluximport.checkpoint.adapters.merged import AdaptedWeight, factors_of, merged_experts, recast
 from fluximport.checkpoint.adapters.orientation import oriented
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, HEADER_KEY, read_one_file, read_peft
-from fluximport.checkpoint.names import Entry, by_name
+from fluximport.checkpoint.names import NamedTensor, by_name
 from fluximport.checkpoint.quantized.stored import stored_weights
 from fluximport.checkpoint.replacing import replaced
 from fluximport.checkpoint.settings import read_settings
@@ -58,12 +58,12 @@ def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor], original_nam
 
 
 def adapted(
-    entries: list[Entry],
+    entries: list[NamedTensor],
     adapter: Adapter,
     dtype: np.dtype[Any] | None,
     selected: Collection[str],
     config: ModelConfig,
-) -> tuple[list[Entry], dict[str, Factors]]:
+) -> tuple[list[NamedTensor], dict[str, AdaptedWeight]]:
     """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
     base = by_name(entries)
     packed = {s.name: s.codes for s in stored_weights({n: e.tensor for n, e in base.items()}) if s.codes}
@@ -75,14 +75,14 @@ def adapted(
     stacked = [name for name in packed if loaded.get(name) and loaded[name].expert] if adapter.experts else []
     if codes := next((packed[name] for name in (*names.values(), *stacked) if name in packed), None):
         raise Refusal(f"the base's {codes} holds quantized codes. Pass dequantize=True too.")
-    changes: dict[str, Entry] = {}
+    changes: dict[str, NamedTensor] = {}
     for key, replacement in adapter.replacements.items():
         name = names[key]
         if name in base:
             tensor = _replacement(replacement, base[name].tensor, dtype, name)
             changes[name] = base[name]._replace(tensor=tensor, kept=None)
         else:
-            changes[name] = Entry(name, name, replacement.tensor)
+            changes[name] = NamedTensor(name, name, replacement.tensor)
         # PyTorch loads it into the base's own tensor, and so into every name that shares that.
         for twin in () if replacement.is_saved_module else _tied_to(name, base, config):
             tensor = _replacement(replacement, twin.tensor, dtype, twin.name)
@@ -170,7 +170,7 @@ def _names(
     return names
 
 
-def _tied_to(name: str, base: Mapping[str, Entry], config: ModelConfig) -> list[Entry]:
+def _tied_to(name: str, base: Mapping[str, NamedTensor], config: ModelConfig) -> list[NamedTensor]:
     if name not in base:
         # A file leaves out an output layer only where that is its one embedding.
         embeddings = [entry for entry in base.values() if is_embedding(entry.name)]
@@ -183,7 +183,9 @@ def _may_tie(config: ModelConfig) -> bool:
     return bool(config().get("tie_word_embeddings", True))
 
 
-def _refuse_lost_head(adapter: Adapter, names: Mapping[str, str], entries: list[Entry], config: ModelConfig) -> None:
+def _refuse_lost_head(
+    adapter: Adapter, names: Mapping[str, str], entries: list[NamedTensor], config: ModelConfig
+) -> None:
     """Refuse to change an embedding that also serves as the output layer, which PEFT leaves as it was.
 
     The base's file holds one table for the two, and the adapted model needs two. `names` has only the tensors

@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fluximport.checkpoint.adapters.adapter import ExpertFactors, FusedExperts, Update
+from fluximport.checkpoint.adapters.adapter import ExpertFactors, FusedExperts, LowRankUpdate
 from fluximport.checkpoint.adapters.loaded_names import LoadedName
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
@@ -37,12 +37,12 @@ class _Fused:
 
 def expert_updates(
     experts: FusedExperts, base: Mapping[str, LazyTensor], loaded: Mapping[str, LoadedName]
-) -> dict[str, list[Update]]:
+) -> dict[str, list[LowRankUpdate]]:
     """For each of the file's tensors that changes, its update, or one for each expert if it holds them all."""
     by_module: dict[str, list[_Fused]] = {}
     for fused in _fused_tensors(base, loaded):
         by_module.setdefault(fused.name.rpartition(".")[0], []).append(fused)
-    updates: dict[str, list[Update]] = {}
+    updates: dict[str, list[LowRankUpdate]] = {}
     for module, pairs in experts.factors.items():
         candidates = {f"{module}.{fused.name.rpartition('.')[2]}": fused for fused in _find_module(module, by_module)}
         targeted = {name: fused for name, fused in candidates.items() if experts.is_target(name)}
@@ -109,7 +109,9 @@ def _fits(pair: ExpertFactors, fused: _Fused, is_transposed: bool) -> bool:
     return pair.down.shape[0] % count == 0 and pair.down.shape[1:] == (inputs,) and pair.up.shape[0] == outputs
 
 
-def _split(pair: ExpertFactors, fused: _Fused, scale: float, is_transposed: bool) -> Iterator[tuple[str, Update]]:
+def _split(
+    pair: ExpertFactors, fused: _Fused, scale: float, is_transposed: bool
+) -> Iterator[tuple[str, LowRankUpdate]]:
     count = fused.shape[0]
     rank = pair.down.shape[0] // count
     # Each factor is read once, and not once for every expert.
@@ -121,5 +123,5 @@ def _split(pair: ExpertFactors, fused: _Fused, scale: float, is_transposed: bool
             down, up = up.transpose(_TURN), down.transpose(_TURN)
         start = 0
         for stored, rows in parts:
-            yield stored, Update(pair.label, down, up.narrow(0, range(start, start + rows)), scale)
+            yield stored, LowRankUpdate(pair.label, down, up.narrow(0, range(start, start + rows)), scale)
             start += rows

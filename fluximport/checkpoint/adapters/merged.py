@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.checkpoint.adapters.adapter import Update
+from fluximport.checkpoint.adapters.adapter import LowRankUpdate
 from fluximport.checkpoint.precision import held_dtype
 from fluximport.tensors import LazyTensor, Region, elementwise, regionwise, stack
 
@@ -19,7 +19,7 @@ _COLUMNS = 64
 
 
 @dataclass(frozen=True)
-class Factors:
+class AdaptedWeight:
     """A weight with its update, and the two apart. For a linear layer the update adds `x @ a @ b` to the output."""
 
     merged: LazyTensor
@@ -34,7 +34,7 @@ class Factors:
     """Why the factors cannot stand for the update, if so."""
 
 
-def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str) -> Factors:
+def factors_of(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> AdaptedWeight:
     down, up = _matrices(update)
     b = elementwise(
         lambda values: values.astype(np.float64) * update.scale, [up], up.dtype, held=held_dtype(up.dtype), name=name
@@ -46,7 +46,7 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
         if update.magnitude is None
         else "DoRA rescales the merged weight"
     )
-    return Factors(
+    return AdaptedWeight(
         _merged(base, update, dtype, name),
         base,
         down.transpose(_TURN),
@@ -56,7 +56,7 @@ def factors_of(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str
     )
 
 
-def merged_experts(base: LazyTensor, updates: list[Update], dtype: np.dtype[Any], name: str) -> LazyTensor:
+def merged_experts(base: LazyTensor, updates: list[LowRankUpdate], dtype: np.dtype[Any], name: str) -> LazyTensor:
     """A weight whose first axis counts experts, with an update for each."""
     experts = []
     for expert, update in enumerate(updates):
@@ -65,7 +65,7 @@ def merged_experts(base: LazyTensor, updates: list[Update], dtype: np.dtype[Any]
     return stack(experts, 0)
 
 
-def _merged(base: LazyTensor, update: Update, dtype: np.dtype[Any], name: str) -> LazyTensor:
+def _merged(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> LazyTensor:
     down, up = _matrices(update)
     held = held_dtype(dtype)
     is_transposed = update.is_transposed
@@ -101,6 +101,6 @@ def recast(tensor: LazyTensor, dtype: np.dtype[Any], name: str) -> LazyTensor:
     return elementwise(lambda values: values, [tensor], dtype, held=tensor.dtype, name=name)
 
 
-def _matrices(update: Update) -> tuple[LazyTensor, LazyTensor]:
+def _matrices(update: LowRankUpdate) -> tuple[LazyTensor, LazyTensor]:
     down, up = update.down, update.up
     return down.reshape((down.shape[0], math.prod(down.shape[1:]))), up.reshape(up.shape[:2])

@@ -6,7 +6,7 @@ PEFT saves one `fan_in_fan_out`, that of the last layer it adapted, even for a m
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fluximport.checkpoint.adapters.adapter import Update
+from fluximport.checkpoint.adapters.adapter import LowRankUpdate
 from fluximport.checkpoint.adapters.layer_names import is_output_layer
 from fluximport.formats.reading import Refusal
 from fluximport.patterns import is_index, prefixes
@@ -14,7 +14,7 @@ from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape
 
 
-def oriented(updates: Mapping[str, Update], base: Mapping[str, LazyTensor]) -> dict[str, Update]:
+def oriented(updates: Mapping[str, LowRankUpdate], base: Mapping[str, LazyTensor]) -> dict[str, LowRankUpdate]:
     """The updates by the names of their weights, once each is known to fit."""
     fits = {name: _fits(name, update, base) for name, update in updates.items()}
     inner = [name for name, u in updates.items() if u.down.ndim == 2 and not (u.is_embedding or is_output_layer(name))]
@@ -57,7 +57,7 @@ def _orientations_in_blocks(base: Mapping[str, LazyTensor]) -> dict[str, set[boo
     return found
 
 
-def _fits(name: str, update: Update, base: Mapping[str, LazyTensor]) -> list[bool]:
+def _fits(name: str, update: LowRankUpdate, base: Mapping[str, LazyTensor]) -> list[bool]:
     """Whether the update is transposed, for each way in which it fits the weight."""
     weight, bias = base[name].shape, _bias(name, base)
     shape = (update.up.shape[0], *update.down.shape[1:])

@@ -5,9 +5,16 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fluximport.checkpoint.adapters.adapter import Adapter, ExpertFactors, FusedExperts, Replacement, Update, rank_of
+from fluximport.checkpoint.adapters.adapter import (
+    Adapter,
+    ExpertFactors,
+    FusedExperts,
+    LowRankUpdate,
+    Replacement,
+    rank_of,
+)
 from fluximport.checkpoint.expressions import Expressions
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.formats.reading import Refusal, parse_json
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import listing
@@ -53,7 +60,7 @@ def read_one_file(tensors: Mapping[str, LazyTensor], header: str) -> Adapter:
 
 def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any], where: str) -> Adapter:
     """`where` names the config in a refusal."""
-    settings = Settings(config, where)
+    settings = JsonObject(config, where)
     _check_options(settings)
     is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
     adapter = Adapter(extra_prefixes=_outer_prefixes, is_language_model=is_language_model)
@@ -80,9 +87,9 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any], wher
     return adapter
 
 
-def _add_factors(adapter: Adapter, modules: dict[str, dict[str, LazyTensor]], settings: Settings) -> None:
+def _add_factors(adapter: Adapter, modules: dict[str, dict[str, LazyTensor]], settings: JsonObject) -> None:
     """Sort the factors into those of layers, and those of bare tensors under `target_parameters`."""
-    scales = _Scales(settings)
+    scales = _LoraScales(settings)
     parameters = tuple(f".{name}" for name in settings.names("target_parameters"))
 
     def is_target(name: str) -> bool:
@@ -105,7 +112,7 @@ def _add_factors(adapter: Adapter, modules: dict[str, dict[str, LazyTensor]], se
         adapter.experts = FusedExperts(experts, is_target, scales.of)
 
 
-def _layer_test(settings: Settings) -> Callable[[str], bool]:
+def _layer_test(settings: JsonObject) -> Callable[[str], bool]:
     """A test of whether `target_modules`, which is a list of names or a regular expression, covers a module."""
     if isinstance(text := settings.get("target_modules"), str):
         expression = Expressions(f"{settings.where}target_modules", [rf"(?:{text})\Z"])
@@ -114,7 +121,7 @@ def _layer_test(settings: Settings) -> Callable[[str], bool]:
     return lambda module: f".{module}".endswith(endings)
 
 
-def _check_options(settings: Settings) -> None:
+def _check_options(settings: JsonObject) -> None:
     settings.choice("peft_type", ["lora"])
     settings.choice("bias", ["none", "all", "lora_only"], "none")
     start = settings.get("init_lora_weights", True)
@@ -133,20 +140,20 @@ def _check_options(settings: Settings) -> None:
 class _ByModule:
     """A setting, such as the rank, that patterns of module names may override."""
 
-    def __init__(self, settings: Settings, patterns: str, default: str) -> None:
+    def __init__(self, settings: JsonObject, patterns: str, default: str) -> None:
         self._default = settings, default
         self._section = settings.section(patterns)
         self._keys = list(self._section.values)
         self._expressions = Expressions(settings.where + patterns, [rf"(.*\.)?({key})$" for key in self._keys])
 
-    def find(self, module: str) -> tuple[Settings, str]:
+    def find(self, module: str) -> tuple[JsonObject, str]:
         """Where a module's value is: under the first pattern that matches the end of its name, or the default."""
         index = self._expressions.first_match(module)
         return self._default if index is None else (self._section, self._keys[index])
 
 
-class _Scales:
-    def __init__(self, settings: Settings) -> None:
+class _LoraScales:
+    def __init__(self, settings: JsonObject) -> None:
         self._ranks = _ByModule(settings, "rank_pattern", "r")
         self._alphas = _ByModule(settings, "alpha_pattern", "lora_alpha")
         self._is_rank_stabilized = settings.flag("use_rslora")
@@ -160,7 +167,9 @@ class _Scales:
         return section.number(key) / (math.sqrt(rank) if self._is_rank_stabilized else rank)
 
 
-def _update(module: str, factors: dict[str, LazyTensor], settings: Settings, scales: _Scales, target: str) -> Update:
+def _update(
+    module: str, factors: dict[str, LazyTensor], settings: JsonObject, scales: _LoraScales, target: str
+) -> LowRankUpdate:
     """`target` is the name that the config's patterns are matched against."""
     is_embedding = any(role.startswith("lora_embedding") for role in factors)
     roles = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
@@ -168,7 +177,7 @@ def _update(module: str, factors: dict[str, LazyTensor], settings: Settings, sca
         roles.append("lora_magnitude_vector")
     down, up, magnitude = _checked_factors(module, factors, roles)
     is_transposed = is_embedding or (settings.flag("fan_in_fan_out") and down.ndim == 2)
-    return Update(module, down, up, scales.of(target, down.shape[0]), is_transposed, is_embedding, magnitude)
+    return LowRankUpdate(module, down, up, scales.of(target, down.shape[0]), is_transposed, is_embedding, magnitude)
 
 
 def _checked_factors(

@@ -6,7 +6,7 @@ from fluximport.checkpoint.quantized.packed import Packed, count_tiles
 from fluximport.checkpoint.quantized.stored import SCALES, StoredWeight
 from fluximport.checkpoint.quantized.tiled import TiledMatrix
 from fluximport.checkpoint.quantized.weight import QuantizedWeight, byte_weight
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.formats.reading import Refusal, parse_json
 from fluximport.tensors import LazyTensor, elementwise
 
@@ -18,7 +18,7 @@ _LONGEST_STATE = 1 << 16
 
 
 class Bitsandbytes:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         is_8_bit = settings.flag("load_in_8bit", settings.flag("_load_in_8bit"))
         if is_8_bit == settings.flag("load_in_4bit", settings.flag("_load_in_4bit")):
             raise Refusal(f"exactly one of {settings.where}load_in_4bit and load_in_8bit must be true")
@@ -61,14 +61,14 @@ def _row(tensor: LazyTensor) -> LazyTensor:
     return tensor.reshape((1, tensor.size))
 
 
-def _state(stored: StoredWeight, role: str) -> Settings:
+def _state(stored: StoredWeight, role: str) -> JsonObject:
     text, name = stored.tensor(role, ["uint8"]), stored.names[role]
     if text.size > _LONGEST_STATE or not isinstance(state := parse_json(stored.read_now(text).tobytes(), name), dict):
         raise stored.contradiction(role, "a short JSON object")
-    return Settings(state, f"in {name}, ")
+    return JsonObject(state, f"in {name}, ")
 
 
-def _absmax(stored: StoredWeight, state: Settings, count: int) -> LazyTensor:
+def _absmax(stored: StoredWeight, state: JsonObject, count: int) -> LazyTensor:
     """The scale of each block. Double quantization stores these as codes too."""
     if state.get("nested_offset") is None:
         return _row(stored.tensor("weight.absmax", SCALES, (count,)))

@@ -15,7 +15,7 @@ from fluximport.checkpoint.quantized.weight import (
     powers_of_two,
     scale_shapes,
 )
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, regionwise
 from fluximport.text import format_shape, listing
@@ -33,7 +33,7 @@ _FORMATS: dict[str, dict[str, list[int]]] = {
 
 
 class CompressedTensors:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         if (sparsity := settings.section("sparsity_config")).values:
             sparsity.choice("format", ["dense"])
         for key in ("transform_config", "moe_sparsity_config"):
@@ -85,7 +85,7 @@ def _expressions(where: str, entries: list[str]) -> Expressions:
 
 
 class _Group:
-    def __init__(self, section: Settings, top: Settings) -> None:
+    def __init__(self, section: JsonObject, top: JsonObject) -> None:
         self._format = (top if section.get("format") is None else section).choice("format", _FORMATS)
         if top.get("format") is not None:
             top.choice("format", [self._format, "mixed-precision"])

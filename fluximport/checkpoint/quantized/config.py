@@ -14,14 +14,14 @@ from fluximport.checkpoint.quantized.gptq import Awq, Gptq
 from fluximport.checkpoint.quantized.mxfp4 import Mxfp4
 from fluximport.checkpoint.quantized.stored import FLOAT8, StoredWeight, stored_weights
 from fluximport.checkpoint.quantized.weight import QuantizedWeight, Scheme
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.formats.dtypes import name_of, named
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 DTYPE_KEYS = ("dtype", "torch_dtype")
-_SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
+_SCHEMES: dict[str, Callable[[JsonObject], Scheme]] = {
     "fp8": Fp8,
     "compressed-tensors": CompressedTensors,
     "mxfp4": Mxfp4,
@@ -39,7 +39,7 @@ class QuantizationConfig:
     """The part of a model's `config.json` that says how its weights are stored."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        top = Settings(config, "config.json: ")
+        top = JsonObject(config, "config.json: ")
         self._levels = [top, top.section("text_config")] if isinstance(top.get("text_config"), dict) else [top]
         sections = (level.section(key) for key in QUANTIZATION_KEYS for level in self._levels)
         self.settings = next((section for section in sections if section.values), None)
@@ -92,7 +92,7 @@ def _without_config(
     found: list[StoredWeight], tensors: Mapping[str, LazyTensor]
 ) -> list[tuple[StoredWeight, QuantizedWeight]]:
     """FP8 codes with one scale, or one for each row, can mean only one thing. Diffusion models come as such files."""
-    scheme = Fp8(Settings({"weight_block_size": None}, ""))
+    scheme = Fp8(JsonObject({"weight_block_size": None}, ""))
     weights = []
     for stored in found:
         if stored.codes is None:
@@ -111,7 +111,7 @@ def _without_config(
     return weights
 
 
-def _scheme(settings: Settings) -> Scheme:
+def _scheme(settings: JsonObject) -> Scheme:
     # The first files of bitsandbytes name no method.
     if settings.get("quant_method") is None and {"load_in_4bit", "load_in_8bit"} & settings.values.keys():
         return Bitsandbytes(settings)

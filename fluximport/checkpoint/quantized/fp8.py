@@ -2,14 +2,14 @@
 
 from fluximport.checkpoint.quantized.stored import FLOAT8, SCALES, StoredWeight
 from fluximport.checkpoint.quantized.weight import QuantizedWeight, byte_weight, powers_of_two, scale_shapes
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.formats.dtypes import BYTE
 
 _DEFAULT_BLOCK = (128, 128)
 
 
 class Fp8:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         settings.choice("expert_dtype", ["fp8"], "fp8")
         self._has_exponents = settings.choice("scale_fmt", ["float", "ue8m0"], "float") == "ue8m0"
         self._format = settings.get("fmt") and settings.choice("fmt", ["e4m3", "e5m2"])

@@ -9,7 +9,7 @@ from fluximport.checkpoint.quantized.packed import Packed, count_tiles
 from fluximport.checkpoint.quantized.stored import SCALES, StoredWeight
 from fluximport.checkpoint.quantized.tiled import TiledMatrix
 from fluximport.checkpoint.quantized.weight import QuantizedWeight
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 from fluximport.tensors import LazyTensor, elementwise
 
 # Where in a word each of its eight columns lies.
@@ -17,7 +17,7 @@ _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class _Grouped:
-    def __init__(self, method: str, settings: Settings, bits: int) -> None:
+    def __init__(self, method: str, settings: JsonObject, bits: int) -> None:
         self._bits, self._per_word = bits, 32 // bits
         self._group = None if settings.get("group_size") == -1 else settings.size("group_size")
         self.description = f"{method}, {bits} bits, " + (f"groups of {self._group}" if self._group else "by channel")
@@ -37,7 +37,7 @@ class _Grouped:
 
 
 class Gptq(_Grouped):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         for key in ("checkpoint_format", "format"):
             settings.choice(key, ["gptq"], "gptq")
         settings.choice("is_marlin_format", [False], False)
@@ -81,7 +81,7 @@ class Gptq(_Grouped):
 
 
 class Awq(_Grouped):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         for key in ("version", "format"):
             settings.choice(key, ["gemm"], "gemm")
         settings.choice("zero_point", [True], True)

@@ -3,13 +3,13 @@
 from fluximport.checkpoint.quantized.packed import Packed
 from fluximport.checkpoint.quantized.stored import StoredWeight
 from fluximport.checkpoint.quantized.weight import E2M1_LEVELS, QuantizedWeight, matrices_of, powers_of_two
-from fluximport.checkpoint.settings import Settings
+from fluximport.checkpoint.settings import JsonObject
 
 _GROUP = 32
 
 
 class Mxfp4:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JsonObject) -> None:
         self.description = "mxfp4"
 
     def weight(self, stored: StoredWeight) -> QuantizedWeight:

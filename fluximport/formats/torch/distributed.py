@@ -9,12 +9,20 @@ from typing import Any
 from fluximport.formats import dtypes, limits
 from fluximport.formats.archive import SIGNATURE
 from fluximport.formats.dtypes import DType
-from fluximport.formats.reading import Contents, Reading, Refusal, checked_shape, checked_sizes, cut_short, errors_about
+from fluximport.formats.reading import (
+    FileContents,
+    Reading,
+    Refusal,
+    checked_shape,
+    checked_sizes,
+    cut_short,
+    errors_about,
+)
 from fluximport.formats.streams import Window
 from fluximport.formats.torch.chunks import Chunk, assemble
 from fluximport.formats.torch.legacy import load_pickled
 from fluximport.formats.torch.pickles import views
-from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, attribute, unwrap_size
+from fluximport.formats.torch.pickles.nodes import Global, Pairs, PickledCall, attribute, unwrap_size
 from fluximport.formats.torch.zip import read_torch_zip
 from fluximport.storage.folder import Folder
 from fluximport.tensors import ComputedStorage, FilePlace, LazyTensor, Storage, Strided, unreadable
@@ -26,16 +34,16 @@ _COMPRESSED = "it was saved through a stream transform, such as zstd, which is n
 
 def is_distributed(graph: Any) -> bool:
     match graph:
-        case Call(Global(_, "Metadata") as cls):
+        case PickledCall(Global(_, "Metadata") as cls):
             return cls.is_from("torch.distributed")
     return False
 
 
-def read_distributed(graph: Call, name: str, folder: Folder, reading: Reading) -> Contents:
+def read_distributed(graph: PickledCall, name: str, folder: Folder, reading: Reading) -> FileContents:
     ranks = [graph, *_other_ranks(folder, reading)] if name.endswith("__0.metadata") else [graph]
     if len(ranks) > 1:
         reading.remarks.append("each rank saved on its own; what several of them hold is read from the first")
-    records = _Records(ranks, folder, reading)
+    records = _DataFiles(ranks, folder, reading)
     tree: dict[Any, Any] = {}
     branches: set[int] = set()
     done = set()
@@ -56,7 +64,7 @@ def read_distributed(graph: Call, name: str, folder: Folder, reading: Reading) -
             except Refusal as refusal:
                 raise Refusal(f"{key}: {refusal}") from None
     folder.check_unchanged()
-    return Contents(_with_lists(tree, branches | {id(tree)}))
+    return FileContents(_with_lists(tree, branches | {id(tree)}))
 
 
 def _other_ranks(folder: Folder, reading: Reading) -> Iterator[Any]:
@@ -70,7 +78,7 @@ def _other_ranks(folder: Folder, reading: Reading) -> Iterator[Any]:
 
 
 def _field(node: Any, name: str) -> Any:
-    return unwrap_size(attribute(node.state, name)) if isinstance(node, Call) else None
+    return unwrap_size(attribute(node.state, name)) if isinstance(node, PickledCall) else None
 
 
 def _dict(node: Any, name: str) -> Pairs:
@@ -79,7 +87,7 @@ def _dict(node: Any, name: str) -> Pairs:
     return pairs
 
 
-class _Records:
+class _DataFiles:
     """The byte ranges of the .distcp files. Each is a whole `torch.save` zip of one chunk or one object."""
 
     def __init__(self, ranks: Sequence[Any], folder: Folder, reading: Reading) -> None:
@@ -111,7 +119,7 @@ class _Records:
     def _tensor(self, key: str, entry: Any) -> LazyTensor:
         shape = checked_shape(_field(entry, "size"))
         match _field(entry, "properties"):
-            case Call(state=(Global() as declared, *_)):
+            case PickledCall(state=(Global() as declared, *_)):
                 pass
             case properties:
                 declared = _field(properties, "dtype")

@@ -5,7 +5,7 @@ from typing import Any
 
 from fluximport.formats.archive import Archive
 from fluximport.formats.reading import Refusal
-from fluximport.formats.torch.pickles.nodes import Call, Global, Pairs, decode
+from fluximport.formats.torch.pickles.nodes import Global, Pairs, PickledCall, decode
 
 _CLASS = re.compile(
     r"^class (\w+)\((?:Module|torch\.nn\.Module)\):\n"
@@ -25,7 +25,7 @@ class ScriptClasses:
         self._root = root
         self._files: dict[str, dict[str, list[str]]] = {}
 
-    def members(self, call: Call) -> list[tuple[Any, Any]] | None:
+    def members(self, call: PickledCall) -> list[tuple[Any, Any]] | None:
         """A module's parameters, buffers and children, in `state_dict()` order; None for another object."""
         names = self._stored_names(call)
         if names is None or not isinstance(call.state, Pairs):
@@ -40,7 +40,7 @@ class ScriptClasses:
 
     def _stored_names(self, node: Any) -> list[str] | None:
         match node:
-            case Call(Global(module, name) as cls) if cls.is_from("__torch__"):
+            case PickledCall(Global(module, name) as cls) if cls.is_from("__torch__"):
                 if module not in self._files:
                     self._files[module] = self._classes(module)
                 return self._files[module].get(name)

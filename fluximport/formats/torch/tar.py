@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Contents, Reading, Refusal
+from fluximport.formats.reading import FileContents, Reading, Refusal
 from fluximport.formats.torch.legacy import storage_view, tree_builder
 from fluximport.formats.torch.pickles import views
 from fluximport.formats.torch.pickles.machine import Machine
@@ -14,7 +14,7 @@ from fluximport.tensors import LazyTensor, Storage
 TORCH_MEMBERS = {"storages", "tensors", "pickle"}
 
 
-def read_torch_tar(file: Storage, members: dict[str, Storage], reading: Reading) -> Contents:
+def read_torch_tar(file: Storage, members: dict[str, Storage], reading: Reading) -> FileContents:
     storages = _storages(Machine(members["storages"]))
     objects: dict[str, Any] = {**storages, **_tensors(Machine(members["tensors"]), storages)}
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from fluximport.formats.archive import Archive, NoDirectory, data_start
-from fluximport.formats.reading import Contents, Reading, Refusal, cut_short
+from fluximport.formats.reading import FileContents, Reading, Refusal, cut_short
 from fluximport.formats.streams import Window
 from fluximport.formats.torch.legacy import tree_builder
 from fluximport.formats.torch.pickles import views
@@ -26,7 +26,7 @@ _OTHER_ARCHIVES = {
 }
 
 
-def read_torch_zip(file: Storage, reading: Reading) -> Contents:
+def read_torch_zip(file: Storage, reading: Reading) -> FileContents:
     return read_torch_archive(file, open_archive(file, reading), reading)
 
 
@@ -44,7 +44,7 @@ def open_archive(file: Storage, reading: Reading) -> Archive:
     return archive
 
 
-def read_torch_archive(file: Storage, archive: Archive, reading: Reading) -> Contents:
+def read_torch_archive(file: Storage, archive: Archive, reading: Reading) -> FileContents:
     root = _root(archive)
     graph = _load(archive, root, "data")
     if root + "constants.pkl" not in archive.members:
@@ -52,7 +52,7 @@ def read_torch_archive(file: Storage, archive: Archive, reading: Reading) -> Con
         contents.unread += [name for name in archive.members if not _RECORD.fullmatch(name.removeprefix(root))]
         return contents
     builder = tree_builder(file, reading, ScriptClasses(archive, root).members)
-    return Contents(builder.build(graph) or _frozen(archive, root, builder, reading), unread=["TorchScript code"])
+    return FileContents(builder.build(graph) or _frozen(archive, root, builder, reading), unread=["TorchScript code"])
 
 
 def _frozen(archive: Archive, root: str, builder: TreeBuilder, reading: Reading) -> dict[str, Any]:

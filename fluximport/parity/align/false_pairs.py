@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from fluximport.parity.align.pairs import NEARBY, Pair
+from fluximport.parity.align.pairs import NEARBY, OutputPair
 from fluximport.parity.closeness import Match, is_reordered
 from fluximport.parity.recording import ROOT
 
@@ -13,10 +13,10 @@ UNRELATED = 0.02
 """Two different quantities are at least this far apart. A subtle fault is not."""
 
 
-Passes = Callable[[Pair, Match | None], bool]
+Passes = Callable[[OutputPair, Match | None], bool]
 
 
-def is_mispaired(pair: Pair, after: Sequence[Pair], passes: Passes) -> bool:
+def is_mispaired(pair: OutputPair, after: Sequence[OutputPair], passes: Passes) -> bool:
     """Whether the outputs of a failed pair are unrelated, and yet the models go on to agree."""
     if pair.link.a == ROOT or (pair.output and not UNRELATED < pair.output.error.relative < math.inf):
         return False
@@ -32,7 +32,7 @@ def is_mispaired(pair: Pair, after: Sequence[Pair], passes: Passes) -> bool:
     return any(passes(outer, outer.output) for outer in _around(pair, after))
 
 
-def _catches_up(pair: Pair, later: Pair, passes: Passes) -> bool:
+def _catches_up(pair: OutputPair, later: OutputPair, passes: Passes) -> bool:
     """One side does inside the module what the other does just after it, such as a scale or a residual."""
     if not passes(later, later.output):
         return False
@@ -42,7 +42,7 @@ def _catches_up(pair: Pair, later: Pair, passes: Passes) -> bool:
     return any(np.array_equal(pair.a, a) or np.array_equal(pair.b, b) for a, b in meetings)
 
 
-def _around(pair: Pair, after: Sequence[Pair]) -> Iterator[Pair]:
+def _around(pair: OutputPair, after: Sequence[OutputPair]) -> Iterator[OutputPair]:
     """The first output of each call that encloses the pair's."""
     seen = set()
     for later in after:

@@ -16,7 +16,7 @@ from fluximport.tensors import from_array
 _WEIGHT = ".weight"
 
 
-class Cut(NamedTuple):
+class FeatureSubset(NamedTuple):
     """Some of the `width` features of an output, in a certain order."""
 
     indices: Array
@@ -31,9 +31,9 @@ class Cut(NamedTuple):
         return None
 
 
-def cut(indices: Array, width: int) -> Cut | None:
+def cut(indices: Array, width: int) -> FeatureSubset | None:
     """None stands for all the features, as they are."""
-    return None if np.array_equal(indices, np.arange(width)) else Cut(indices, width)
+    return None if np.array_equal(indices, np.arange(width)) else FeatureSubset(indices, width)
 
 
 class Features:
@@ -56,7 +56,7 @@ class Features:
             if name not in state.optional
         }
 
-    def sources(self, numbers: Array) -> Iterator[tuple[str, Cut | None, Cut | None]]:
+    def sources(self, numbers: Array) -> Iterator[tuple[str, FeatureSubset | None, FeatureSubset | None]]:
         """Each layer that gives some of these features: which of its own they are, and where they stand here."""
         owners = np.searchsorted(self._starts, numbers, side="right") - 1
         for owner in np.unique(owners):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fluximport.parity.align.features import Cut, Features
+from fluximport.parity.align.features import Features, FeatureSubset
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.patterns import prefixes
 from fluximport.rules.layers.kind import all_kinds
@@ -16,20 +16,20 @@ from fluximport.rules.rule import Rule
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class ModuleLink:
     a: str
     b: str
     stacks: int = 0
     """How many `stack` rules lead to `b`."""
     is_sure: bool = False
     """Whether the weights make the outputs equal. A name alone does not: a residual may be added elsewhere."""
-    a_cut: Cut | None = None
-    b_cut: Cut | None = None
+    a_cut: FeatureSubset | None = None
+    b_cut: FeatureSubset | None = None
     has_steps: bool = False
     """Whether a rule reshapes the weights in a way of its own, which may change the size of the output."""
 
 
-class Side:
+class TracedModel:
     """The modules that one trace saw called."""
 
     def __init__(self, recording: Recording) -> None:
@@ -60,16 +60,16 @@ class Side:
 class Linker:
     """It is also the `OtherTrace` that layer rules ask about the second trace."""
 
-    def __init__(self, a: Side, b: Side, rules: Sequence[Rule]) -> None:
+    def __init__(self, a: TracedModel, b: TracedModel, rules: Sequence[Rule]) -> None:
         self._a, self._b, self._rules = a, b, rules
         self._moves = Moves(rules)
         self._layer_rules = [rule for rule in rules if isinstance(rule, LayerRule)]
         self._fresh = FreshRules(rules)
 
-    def links(self, file_names: Mapping[str, str], pairs: Mapping[str, str]) -> list[Link]:
+    def links(self, file_names: Mapping[str, str], pairs: Mapping[str, str]) -> list[ModuleLink]:
         """`file_names` are the names that the rules know the modules by. `pairs` need no rules."""
         a, b = self._a, self._b
-        links = [Link(name, twin, is_sure=True) for name, path in pairs.items() if (twin := b.find(path))]
+        links = [ModuleLink(name, twin, is_sure=True) for name, path in pairs.items() if (twin := b.find(path))]
         linked = {link.a for link in links}
         rest = {name: file_name for name, file_name in file_names.items() if name not in linked and name != ROOT}
         links += self._layer_links({file_name: name for name, file_name in rest.items() if a.is_layer(name)})
@@ -82,24 +82,24 @@ class Linker:
                 twin, stacks = self._find(next((path for path in paths if path is not None), file_name))
                 holds_the_same = twin is not None and layers_in_a.get(name) == layers_in_b.get(twin)
                 if twin is not None and twin not in taken and holds_the_same and self._are_alike(name, twin):
-                    links.append(Link(name, twin, stacks))
+                    links.append(ModuleLink(name, twin, stacks))
         # Arrays that were added by hand keep their names, whatever the rules match.
         spare = set(b.names) - b.recording.modules.keys() - {link.b for link in links}
         spare -= a.recording.modules.keys() | {link.a for link in links}
-        links += [Link(name, name, is_sure=True) for name in a.names if name in spare and name != ROOT]
+        links += [ModuleLink(name, name, is_sure=True) for name in a.names if name in spare and name != ROOT]
         if ROOT in a.names and ROOT in b.names and ROOT not in linked and not any(map(self.is_fresh, b.names)):
-            links.append(Link(ROOT, ROOT))
+            links.append(ModuleLink(ROOT, ROOT))
         return links
 
     def is_fresh(self, path: str) -> bool:
         return bool(self._fresh.covering(spellings([path])))
 
-    def _tied_heads(self, links: Sequence[Link]) -> list[Link]:
+    def _tied_heads(self, links: Sequence[ModuleLink]) -> list[ModuleLink]:
         """A head that shares an embedding's table is, in Flax, that embedding's `attend`."""
         twins = {link.a: link.b for link in links}
         tied = {name: module.tied_to for name, module in self._a.recording.modules.items() if name not in twins}
         heads = {name: self._b.find(f"{twins[table]}.attend") for name, table in tied.items() if table in twins}
-        return [Link(name, twin) for name, twin in heads.items() if twin]
+        return [ModuleLink(name, twin) for name, twin in heads.items() if twin]
 
     def _are_alike(self, name: str, twin: str) -> bool:
         """An activation or a dropout can share its place in a list with quite another Flax layer."""
@@ -117,14 +117,16 @@ class Linker:
         twin = self._b.find(moved)
         return None if twin is None or self.is_fresh(twin) else twin, len(positions)
 
-    def _layer_links(self, layers: Mapping[str, str]) -> Iterator[Link]:
+    def _layer_links(self, layers: Mapping[str, str]) -> Iterator[ModuleLink]:
         features = Features({file_name: self._a.width(name) for file_name, name in layers.items()})
         for edited, numbers in features.edited(self._rules).items():
             kind = self._a.recording.module(layers.get(edited, "")).kind
             for path, part, is_sure in self._twins(TracedLayer(edited, kind, numbers)):
                 twin, stacks = self._find(path)
                 for file_name, a_cut, b_cut in features.sources(part) if twin else ():
-                    yield Link(layers[file_name], twin or "", stacks, is_sure, a_cut, b_cut, has_steps=not is_sure)
+                    yield ModuleLink(
+                        layers[file_name], twin or "", stacks, is_sure, a_cut, b_cut, has_steps=not is_sure
+                    )
 
     def _twins(self, layer: TracedLayer) -> list[Twin]:
         """Where a layer's features go, before any move: by the first rule that takes it, or as inference would."""
@@ -144,7 +146,7 @@ class Linker:
         return self._b.output_shapes.get(self._find(path)[0] or "", [])
 
 
-def _below(links: Sequence[Link], side: str) -> dict[str, set[str]]:
+def _below(links: Sequence[ModuleLink], side: str) -> dict[str, set[str]]:
     """For each module of one side, the Flax layers that are linked within it."""
     found: dict[str, set[str]] = {}
     for link in links:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from fluximport.checkpoint.names import unwrapped
 from fluximport.errors import warn
-from fluximport.parity.align.links import Link, Linker, Side
+from fluximport.parity.align.links import Linker, ModuleLink, TracedModel
 from fluximport.parity.recording import ROOT
 from fluximport.patterns import is_plain, join, prefixes
 from fluximport.rules.calls import Call
@@ -13,7 +13,9 @@ from fluximport.rules.rule import Rule
 from fluximport.text import listing
 
 
-def link_modules(a: Side, b: Side, rules: Sequence[Rule], names: Mapping[str, str]) -> tuple[list[Link], str]:
+def link_modules(
+    a: TracedModel, b: TracedModel, rules: Sequence[Rule], names: Mapping[str, str]
+) -> tuple[list[ModuleLink], str]:
     """The links, and a note if it took a change of prefix to find them."""
     linker = Linker(a, b, rules)
     pairs = {name: twin for name, twin in names.items() if name in a.names and twin and b.find(twin)}
@@ -23,7 +25,7 @@ def link_modules(a: Side, b: Side, rules: Sequence[Rule], names: Mapping[str, st
         if not any(move.move(spelling) for group in spellings.values() for spelling in group):
             warn(f"names= has {move.pattern_text!r}, which is not in the first trace. That has {listing(a.names)}.")
 
-    def attempt(drop: str = "", add: str = "") -> list[Link]:
+    def attempt(drop: str = "", add: str = "") -> list[ModuleLink]:
         def file_name(name: str) -> str:
             moved = next((found[0] for move in moves if (found := move.move(name))), None)
             plain = unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
@@ -51,7 +53,7 @@ def link_modules(a: Side, b: Side, rules: Sequence[Rule], names: Mapping[str, st
     return links, note
 
 
-def _layers(links: Sequence[Link]) -> int:
+def _layers(links: Sequence[ModuleLink]) -> int:
     return len({link.a for link in links if link.is_sure})
 
 

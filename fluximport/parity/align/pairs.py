@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fluximport.parity.align.features import Cut
-from fluximport.parity.align.links import Link
+from fluximport.parity.align.features import FeatureSubset
+from fluximport.parity.align.links import ModuleLink
 from fluximport.parity.closeness import Match, line_up
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
+from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
 from fluximport.tensors import is_floating
 
 NEARBY = 8
@@ -18,14 +18,14 @@ NEARBY = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class OutputPair:
     """One output on each side."""
 
-    link: Link
-    a_call: Call
-    b_call: Call
-    a_module: Module
-    b_module: Module
+    link: ModuleLink
+    a_call: ModuleCall
+    b_call: ModuleCall
+    a_module: RecordedModule
+    b_module: RecordedModule
     a_key: str
     b_key: str
     a: Array
@@ -50,15 +50,15 @@ class Pair:
         return max(found, key=lambda match: match.error.rank, default=None)
 
 
-def pair_up(a: Recording, b: Recording, links: Sequence[Link]) -> tuple[list[Pair], dict[str, str]]:
+def pair_up(a: Recording, b: Recording, links: Sequence[ModuleLink]) -> tuple[list[OutputPair], dict[str, str]]:
     """The pairs in the order of execution, and for each linked module that has none, why."""
     places = {call: place for recording in (a, b) for place, call in enumerate(recording.calls)}
     a_calls, b_calls = _by_module(a), _by_module(b)
     # The layers of a scan are one Flax module, called once for each. The parts of a `concat` share each call.
-    groups: dict[tuple[str, bytes], list[Link]] = defaultdict(list)
+    groups: dict[tuple[str, bytes], list[ModuleLink]] = defaultdict(list)
     for link in links:
         groups[link.b, link.b_cut.indices.tobytes() if link.b_cut else b""].append(link)
-    pairs: list[Pair] = []
+    pairs: list[OutputPair] = []
     reasons: dict[str, str] = {}
     for (twin, _), group in groups.items():
         stacks = max(link.stacks for link in group)
@@ -81,28 +81,28 @@ def pair_up(a: Recording, b: Recording, links: Sequence[Link]) -> tuple[list[Pai
     return pairs, reasons
 
 
-def _by_module(recording: Recording) -> dict[str, list[Call]]:
+def _by_module(recording: Recording) -> dict[str, list[ModuleCall]]:
     calls = defaultdict(list)
     for call in recording.calls:
         calls[call.module].append(call)
     return calls
 
 
-def _stacked(calls: Sequence[Call]) -> Call | None:
+def _stacked(calls: Sequence[ModuleCall]) -> ModuleCall | None:
     """Calls on each example under `vmap`, or on each time step, as one call on them all."""
     if len({tuple((key, array.shape) for key, array in call.outputs.items()) for call in calls}) != 1:
         return None
     outputs = {key: np.stack([call.outputs[key] for call in calls]) for key in calls[0].outputs}
     is_regular = len({tuple(array.shape for array in call.inputs) for call in calls}) == 1
     inputs = [np.stack(group) for group in zip(*(call.inputs for call in calls), strict=True)] if is_regular else []
-    return Call(calls[0].module, calls[0].label, outputs, inputs)
+    return ModuleCall(calls[0].module, calls[0].label, outputs, inputs)
 
 
-def _line_up(a: Array, b: Array, module: Module, *, broadcast: bool) -> Match | None:
+def _line_up(a: Array, b: Array, module: RecordedModule, *, broadcast: bool) -> Match | None:
     return line_up(a, b, channels_first=module.is_convolution, broadcast=broadcast)
 
 
-def _cut(outputs: Mapping[str, Array], cut: Cut | None, channels_first: bool = False) -> Mapping[str, Array]:
+def _cut(outputs: Mapping[str, Array], cut: FeatureSubset | None, channels_first: bool = False) -> Mapping[str, Array]:
     if cut is None:
         return outputs
     return {
@@ -112,7 +112,9 @@ def _cut(outputs: Mapping[str, Array], cut: Cut | None, channels_first: bool = F
     }
 
 
-def _pairs(link: Link, a: Call, b: Call, a_module: Module, b_module: Module) -> Iterator[Pair]:
+def _pairs(
+    link: ModuleLink, a: ModuleCall, b: ModuleCall, a_module: RecordedModule, b_module: RecordedModule
+) -> Iterator[OutputPair]:
     ours, theirs = _cut(a.outputs, link.a_cut, a_module.is_convolution), _cut(b.outputs, link.b_cut)
     broadcast = "Embed" in a_module.kind or not a_module.has_weights
     # Tuples are ordered differently (PyTorch's LSTM cell gives h, c and Flax's c, h), so parts go by value,
@@ -137,7 +139,7 @@ def _pairs(link: Link, a: Call, b: Call, a_module: Module, b_module: Module) -> 
     for x in ours:
         if x in chosen:
             y, found = chosen[x]
-            yield Pair(link, a, b, a_module, b_module, x, y, ours[x], theirs[y], found)
+            yield OutputPair(link, a, b, a_module, b_module, x, y, ours[x], theirs[y], found)
 
 
 def _is_shared_name(key: str, others: Mapping[str, Array]) -> bool:

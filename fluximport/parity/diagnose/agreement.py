@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr
 
 from fluximport.dataflow.evaluation import Evaluation
 from fluximport.dataflow.primitives import Kind
-from fluximport.parity.recording import Array, Call
+from fluximport.parity.recording import Array, ModuleCall
 from fluximport.tensors import is_floating
 
 
@@ -30,7 +30,9 @@ class Agreement:
         confirmed: The nodes behind a value that PyTorch also had, which are therefore right.
     """
 
-    def __init__(self, calls: Sequence[Call], program: ClosedJaxpr, leaves: Sequence[Any], tolerance: float) -> None:
+    def __init__(
+        self, calls: Sequence[ModuleCall], program: ClosedJaxpr, leaves: Sequence[Any], tolerance: float
+    ) -> None:
         self._program, self._leaves, self._tolerance = program, leaves, tolerance
         arrays = {
             id(array): array for call in calls for array in activations_in([*call.inputs, *call.outputs.values()])

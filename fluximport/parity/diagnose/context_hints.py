@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fluximport.parity.align.pairs import NEARBY, Pair
+from fluximport.parity.align.pairs import NEARBY, OutputPair
 from fluximport.parity.closeness import is_reordered
 from fluximport.parity.diagnose.layer_hints import about_attention
 from fluximport.parity.recording import ROOT, Recording
@@ -21,7 +21,7 @@ class Context(NamedTuple):
     """The layers with weights in the first trace that have no twin."""
 
 
-def about_surroundings(pairs: Sequence[Pair], input_agreed: bool | None, context: Context) -> str | None:
+def about_surroundings(pairs: Sequence[OutputPair], input_agreed: bool | None, context: Context) -> str | None:
     """A hint about the last pair, from the modules before it and within it."""
     *earlier, last = pairs
     # Flax's own attention, and some of PyTorch's, hold the output projection too. Others end before it.
@@ -54,7 +54,7 @@ def _role(module: str) -> str | None:
     return _ROLES.get(module.rpartition(".")[2])
 
 
-def _attention(pairs: Sequence[Pair], follows: bool, context: Context) -> str | None:
+def _attention(pairs: Sequence[OutputPair], follows: bool, context: Context) -> str | None:
     """`follows` says that the last pair is the first to take what attention made of its projections."""
     last = pairs[-1]
     if follows:

@@ -16,7 +16,7 @@ from fluximport.dataflow.source_lines import SourceLine, source_lines
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.program_hints import Evidence, likely_cause
 from fluximport.parity.diagnose.stretch import Stretch, find_stretch
-from fluximport.parity.recording import ROOT, Call, Recording
+from fluximport.parity.recording import ROOT, ModuleCall, Recording
 from fluximport.text import printable
 
 _MOST_LINES = 12
@@ -106,22 +106,22 @@ def first_difference(
     )
 
 
-def _reads_of(call: Call) -> int:
+def _reads_of(call: ModuleCall) -> int:
     union = 0
     for mask in call.reads.values():
         union |= mask
     return union
 
 
-def _is_within(call: Call, reads: int) -> bool:
+def _is_within(call: ModuleCall, reads: int) -> bool:
     return any(not mask & ~reads for mask in call.reads.values())
 
 
-def _output_agrees(call: Call, agreement: Agreement) -> bool:
+def _output_agrees(call: ModuleCall, agreement: Agreement) -> bool:
     return any(agreement.twin_of(array) is not None for array in activations_in(call.outputs.values())[:1])
 
 
-def _input_agrees(call: Call, recording: Recording, agreement: Agreement, stretch: Stretch) -> bool:
+def _input_agrees(call: ModuleCall, recording: Recording, agreement: Agreement, stretch: Stretch) -> bool:
     inputs = activations_in(call.inputs)
     if inputs and agreement.twin_of(inputs[0]) is None:
         return False
@@ -129,7 +129,7 @@ def _input_agrees(call: Call, recording: Recording, agreement: Agreement, stretc
     return not (recording.module(call.module).kind == "Linear" and stretch.layer and stretch.before)
 
 
-def _first_uncleared(calls: Sequence[Call], agreement: Agreement) -> int:
+def _first_uncleared(calls: Sequence[ModuleCall], agreement: Agreement) -> int:
     """The place of the first call that no value of the JAX program vouches for. At worst it is the model's own."""
     outputs = {id(array) for call in calls if call.module != ROOT for array in call.outputs.values()}
     first, cleared = len(calls) - 1, 0

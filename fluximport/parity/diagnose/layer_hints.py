@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fluximport.parity.align.pairs import Pair
+from fluximport.parity.align.pairs import OutputPair
 from fluximport.parity.closeness import Match, default_rtol, is_reordered, line_up, rounding_of
 from fluximport.parity.diagnose import activations
-from fluximport.parity.recording import Array, Call, Module, Recording
+from fluximport.parity.recording import Array, ModuleCall, RecordedModule, Recording
 from fluximport.tensors import widened
 from fluximport.text import format_shape
 
@@ -19,7 +19,7 @@ ROUNDING = (
 _FLOAT32_ROUNDING = rounding_of(np.dtype(np.float32))
 
 
-def wrong_function(pair: Pair, before: Sequence[Pair]) -> tuple[str, bool] | None:
+def wrong_function(pair: OutputPair, before: Sequence[OutputPair]) -> tuple[str, bool] | None:
     """A hint if the two sides provably apply different activations, and whether that is before the layer."""
     recent = [earlier.output for earlier in before[-3:] if earlier.output]
     floor = max(_FLOAT32_ROUNDING, 3 * min((match.error.rank for match in recent), default=0))
@@ -33,19 +33,19 @@ def wrong_function(pair: Pair, before: Sequence[Pair]) -> tuple[str, bool] | Non
     return None
 
 
-def epsilons_differ(pair: Pair) -> bool:
+def epsilons_differ(pair: OutputPair) -> bool:
     ours, theirs = pair.a_module.epsilon, pair.b_module.epsilon
     return ours is not None and theirs is not None and not math.isclose(ours, theirs, rel_tol=1e-3)
 
 
-def epsilon_shows(pair: Pair) -> bool:
+def epsilon_shows(pair: OutputPair) -> bool:
     """Whether the layer adds an error that its epsilon, and not rounding, accounts for."""
     if not epsilons_differ(pair) or pair.output is None or pair.input is None:
         return False
     return pair.output.error.rank > max(2 * rounding_of(pair.a.dtype, pair.b.dtype), 4 * pair.input.error.rank)
 
 
-def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
+def about_layer(pair: OutputPair, nearby: Sequence[OutputPair]) -> str | None:
     """Why a layer may give another output for the same input."""
     ours, theirs = pair.a_module, pair.b_module
     if theirs.is_training:
@@ -58,14 +58,14 @@ def about_layer(pair: Pair, nearby: Sequence[Pair]) -> str | None:
     return _swapped(pair, nearby) or about_values(pair) or _other(pair)
 
 
-def about_training(module: Module) -> str | None:
+def about_training(module: RecordedModule) -> str | None:
     """A hint if a PyTorch module ran in training mode, and is one that this changes."""
     if module.is_training and any(word in module.kind for word in ("BatchNorm", "Dropout")):
         return f"The PyTorch {module.kind} is in training mode. Call model.eval() before recording."
     return None
 
 
-def about_values(pair: Pair) -> str | None:
+def about_values(pair: OutputPair) -> str | None:
     """What a layer's input, output and settings show of why it differs."""
     if pair.output is None:
         return _window(pair) or "The shapes differ. Check the layer's sizes, and the axes that it works on."
@@ -91,7 +91,7 @@ def about_attention(heads: int | None, is_inside: bool = False) -> str:
     return f"{where}. Compare the number of heads{count}, the scale, the mask and rotation."
 
 
-def about_input(pair: Pair, a: Recording) -> str | None:
+def about_input(pair: OutputPair, a: Recording) -> str | None:
     """What may have gone wrong between two layers."""
     if pair.input is None:
         return None
@@ -110,7 +110,7 @@ def about_input(pair: Pair, a: Recording) -> str | None:
     return f"In PyTorch the input comes from {maker.label} ({a.module(maker.module).kind})." if maker else None
 
 
-def _maker(call: Call, recording: Recording) -> Call | None:
+def _maker(call: ModuleCall, recording: Recording) -> ModuleCall | None:
     """The module without weights whose output is the call's first input."""
     earlier = recording.calls[: recording.calls.index(call)][-8:]
     makers = (c for c in earlier if any(np.array_equal(x, call.inputs[0]) for x in c.outputs.values()))
@@ -118,11 +118,11 @@ def _maker(call: Call, recording: Recording) -> Call | None:
     return maker if maker and not recording.module(maker.module).has_weights else None
 
 
-def _settings(module: Module) -> str:
+def _settings(module: RecordedModule) -> str:
     return ", ".join(f"{name}={value}" for name, value in module.window.items())
 
 
-def _window(pair: Pair) -> str | None:
+def _window(pair: OutputPair) -> str | None:
     ours, theirs = pair.a_module, pair.b_module
     if not ours.is_convolution or not theirs.window:
         return None
@@ -140,7 +140,7 @@ def _window(pair: Pair) -> str | None:
     return f"Compare the padding, strides and dilation, then the kernel's axes. {settings}"
 
 
-def _swapped(pair: Pair, nearby: Sequence[Pair]) -> str | None:
+def _swapped(pair: OutputPair, nearby: Sequence[OutputPair]) -> str | None:
     for other in nearby:
         matches = [line_up(pair.a, other.b), line_up(other.a, pair.b)] if other is not pair else [None]
         if all(match and match.error.is_within(default_rtol(pair.a.dtype, pair.b.dtype)) for match in matches):
@@ -151,12 +151,12 @@ def _swapped(pair: Pair, nearby: Sequence[Pair]) -> str | None:
     return None
 
 
-def _difference(pair: Pair) -> Array:
+def _difference(pair: OutputPair) -> Array:
     assert pair.output is not None
     return np.asarray(np.real(widened(pair.output.b) - widened(pair.output.a)))
 
 
-def _transposed(pair: Pair) -> str | None:
+def _transposed(pair: OutputPair) -> str | None:
     """x·(xW) equals x·(xWᵀ), so the error of a transposed kernel is at right angles to the input."""
     if pair.input is None or pair.input.b.size != pair.b.size or not pair.b.ndim or not pair.b.size:
         return None
@@ -177,7 +177,7 @@ def _transposed(pair: Pair) -> str | None:
     )
 
 
-def about_epsilon(pair: Pair) -> str | None:
+def about_epsilon(pair: OutputPair) -> str | None:
     ours, theirs = pair.a_module.epsilon, pair.b_module.epsilon
     if epsilons_differ(pair):
         port = pair.port
@@ -190,7 +190,7 @@ def about_epsilon(pair: Pair) -> str | None:
     return None
 
 
-def _bias(pair: Pair) -> str | None:
+def _bias(pair: OutputPair) -> str | None:
     error = _difference(pair)
     if error.ndim < 2 or error.size <= error.shape[-1]:
         return None
@@ -200,13 +200,13 @@ def _bias(pair: Pair) -> str | None:
     return "Each feature is off by a constant, so the bias is missing or wrong."
 
 
-def _precision(pair: Pair) -> str | None:
+def _precision(pair: OutputPair) -> str | None:
     if pair.output is None or not 1e-4 < pair.output.error.rank < 1e-2 or pair.a.dtype != np.float32:
         return None
     return "An error this small suggests reduced precision, such as weights cast to 16 bits. Import as float32."
 
 
-def _other(pair: Pair) -> str | None:
+def _other(pair: OutputPair) -> str | None:
     kind = pair.a_module.kind
     if not kind:
         return None

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from fluximport.dataflow import settings
 from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import Kind
-from fluximport.parity.align.links import Link
-from fluximport.parity.align.pairs import Pair
+from fluximport.parity.align.links import ModuleLink
+from fluximport.parity.align.pairs import OutputPair
 from fluximport.parity.closeness import is_reordered, line_up
 from fluximport.parity.diagnose import activations, layer_hints, rotary
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.stretch import Stretch
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
+from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
 from fluximport.patterns import prefixes
 from fluximport.text import listing
 
@@ -31,8 +31,8 @@ class Evidence:
     """What is known of the first call that differs."""
 
     recording: Recording
-    call: Call
-    agreed: Sequence[Call]
+    call: ModuleCall
+    agreed: Sequence[ModuleCall]
     """The calls before it whose outputs the JAX program has too."""
     input_agreed: bool
     own: int
@@ -42,7 +42,7 @@ class Evidence:
     altered: Sequence[str]
 
     @property
-    def module(self) -> Module:
+    def module(self) -> RecordedModule:
         return self.recording.module(self.call.module)
 
     @property
@@ -157,13 +157,15 @@ def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
         return None
     nodes = [*stretch.before, *stretch.layer] if evidence.input_agreed else stretch.layer
     epsilons = {node: epsilon for node in nodes if (epsilon := settings.epsilon_of(graph, node)) is not None}
-    module = Module(
+    module = RecordedModule(
         "layer", epsilon=next(iter(epsilons.values()), None), window=settings.window_of(stretch.following[0])
     )
     result = arrays[stretch.layer[-1].results[0]]
-    twin = Call("", "", {"": result}, [arrays[value] for value in _layer_inputs(evidence) if value in arrays])
+    twin = ModuleCall("", "", {"": result}, [arrays[value] for value in _layer_inputs(evidence) if value in arrays])
     match = line_up(outputs[0], result, channels_first=evidence.module.is_convolution)
-    pair = Pair(Link(call.module, ""), call, twin, evidence.module, module, "", "", outputs[0], result, match, "JAX")
+    pair = OutputPair(
+        ModuleLink(call.module, ""), call, twin, evidence.module, module, "", "", outputs[0], result, match, "JAX"
+    )
 
     # Shapes that differ say something only of a convolution. A recurrent layer's operations show a single step.
     is_comparable = match is not None or evidence.module.is_convolution

@@ -2,7 +2,7 @@
 
 import math
 
-from fluximport.parity.align.pairs import Pair
+from fluximport.parity.align.pairs import OutputPair
 from fluximport.parity.closeness import Error, Match, default_rtol, rounding_of
 from fluximport.parity.row import Row
 from fluximport.text import format_shape
@@ -17,14 +17,14 @@ _WIDEST_TO_GROW = 1e-4
 class Judge:
     def __init__(self, rtol: float | None, atol: float | None) -> None:
         self.has_defaults = rtol is None and atol is None
-        self.widened: list[Pair] = []
+        self.widened: list[OutputPair] = []
         """The pairs whose error has passed the default tolerance a little at a time, as rounding does."""
         self._rtol, self._atol = rtol, atol or 0.0
-        self._rtols: dict[Pair, float] = {}
+        self._rtols: dict[OutputPair, float] = {}
         self._coarsest = self._peak = 0.0
         self._has_jumped = False
 
-    def row(self, pair: Pair) -> Row:
+    def row(self, pair: OutputPair) -> Row:
         """To be called in the order of execution."""
         error = pair.output.error if pair.output else Error(math.inf, 1)
         rtol = default_rtol(pair.a.dtype, pair.b.dtype)
@@ -40,10 +40,10 @@ class Judge:
         names = pair.a_call.name(pair.a_key), pair.b_call.name(pair.b_key)
         return Row(pair.link.a, *names, error.absolute, error.relative, error.tolerance(rtol, self._atol), problem)
 
-    def passes(self, pair: Pair, match: Match | None) -> bool:
+    def passes(self, pair: OutputPair, match: Match | None) -> bool:
         return match is not None and match.error.is_within(self._rtols[pair], self._atol)
 
-    def _grown(self, rtol: float, pair: Pair, error: Error) -> float:
+    def _grown(self, rtol: float, pair: OutputPair, error: Error) -> float:
         """A trained model amplifies rounding, so the tolerance follows an error that has never jumped."""
         reach = _JUMP * max(self._peak, rounding_of(pair.a.dtype, pair.b.dtype))
         self._has_jumped |= error.rank > reach

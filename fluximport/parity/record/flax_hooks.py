@@ -12,7 +12,7 @@ from flax import linen, nnx
 
 from fluximport.parity.record.callbacks import Send, wait_for
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
-from fluximport.parity.recording import Module
+from fluximport.parity.recording import RecordedModule
 from fluximport.patterns import join, prefixes
 from fluximport.rules.layers.conv import Conv, ConvTranspose
 from fluximport.rules.layers.kind import describe
@@ -79,7 +79,7 @@ class Watcher:
     def _record(self, running: _Running, is_training: bool, output: Any) -> Any:
         path, module, recorder = running.path, running.module, self.recorder
         has_weights = path in self._weighted or isinstance(module, linen.Embed | nnx.Embed)
-        description = Module(
+        description = RecordedModule(
             type(module).__name__, has_weights, epsilon_of(module), _window(module), is_training, heads=heads_of(module)
         )
         outputs = {key: array for key, array in arrays_in(output) if _is_numeric(array)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluximport.errors import FluxImportError, warn
 from fluximport.formats.live import lazy_tensor
-from fluximport.parity.recording import ROOT, Array, Call, Module, Recording
+from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
 from fluximport.parity.trace import Trace, trace_of
 from fluximport.patterns import Pattern, join, prefixes
 from fluximport.rules.model import spellings
@@ -72,13 +72,13 @@ class Recorder:
     def copies(self, arrays: Iterable[Any]) -> list[Array]:
         return [copy for array in arrays if (copy := self.copy(array)) is not None]
 
-    def add(self, path: str, module: Module, inputs: list[Array], outputs: Mapping[str, Any]) -> Call:
+    def add(self, path: str, module: RecordedModule, inputs: list[Array], outputs: Mapping[str, Any]) -> ModuleCall:
         name = path or ROOT
         self._counts[name] += 1
         label = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
         copies = {key: copy for key, array in outputs.items() if (copy := self.copy(array)) is not None}
         self._recording.modules[name] = module
-        call = Call(name, label, copies, inputs)
+        call = ModuleCall(name, label, copies, inputs)
         self._recording.calls.append(call)
         return call
 

@@ -7,7 +7,7 @@ from typing import Any
 from fluximport.errors import FluxImportError
 from fluximport.formats.live import is_torch_module
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of
-from fluximport.parity.recording import Module, Sample, sampled
+from fluximport.parity.recording import RecordedModule, Sample, sampled
 from fluximport.parity.trace import Trace, recording_of
 from fluximport.patterns import prefixes
 from fluximport.text import listing
@@ -145,10 +145,12 @@ def _restoring(torch: Any, inputs: Iterable[Any]) -> Iterator[None]:
                 tensor.copy_(before)
 
 
-def _describe(module: Any, names: list[str], holders: set[str], tied_to: str) -> Module:
+def _describe(module: Any, names: list[str], holders: set[str], tied_to: str) -> RecordedModule:
     settings = {name: getattr(module, name, None) for name in ("stride", "padding", "dilation")}
     window = {name: repr(value) for name, value in settings.items() if isinstance(value, int | tuple | str)}
     # Wrappers such as activation checkpointing change the names in a state dict.
     has_weights = names[0] in holders or next(module.parameters(), None) is not None
     kind = type(module).__name__
-    return Module(kind, has_weights, epsilon_of(module), window, module.training, names[1:], tied_to, heads_of(module))
+    return RecordedModule(
+        kind, has_weights, epsilon_of(module), window, module.training, names[1:], tied_to, heads_of(module)
+    )

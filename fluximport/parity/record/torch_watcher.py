@@ -1,4 +1,4 @@
-"""The hooks on a PyTorch model's modules during one forward pass, and the `Run` that comes of them."""
+"""The hooks on a PyTorch model's modules during one forward pass, and the `TorchRun` that comes of them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ from fluximport.parity.record.torch_facts import Constants, FeatureMaps, unround
 from fluximport.parity.record.torch_operations import Operations
 from fluximport.parity.record.torch_reads import Reads
 from fluximport.parity.record.torch_weight_functions import WeightFunctions
-from fluximport.parity.recording import ROOT, Array, Module, Output, Run
+from fluximport.parity.recording import ROOT, Array, RecordedModule, RecordedOutput, TorchRun
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Watcher:
         self._blocks: dict[str, tuple[Any, int]] = {}
         """For each block that started from the model's input, its output, and the count of reads when it ended."""
 
-    def watch(self, module: Any, path: str, description: Module, stack: ExitStack) -> None:
+    def watch(self, module: Any, path: str, description: RecordedModule, stack: ExitStack) -> None:
         """Put hooks on a module until `stack` closes."""
         is_wanted = any(map(self._recorder.wants, (path, *description.aliases)))
         is_block = bool(path) and description.has_weights and next(module.children(), None) is not None
@@ -65,12 +65,12 @@ class Watcher:
         stack.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
         stack.callback(module.register_forward_hook(after).remove)
 
-    def finish(self, output: Any) -> Run:
+    def finish(self, output: Any) -> TorchRun:
         """The run that gave `output`."""
         whole = self._whole(ROOT, output)
         outermost_first = sorted(self._blocks, key=lambda path: path.count("."))
         with_a_head = [path for path in outermost_first if self._blocks[path][1] < self._reads.count]
-        return Run(
+        return TorchRun(
             inputs=self._inputs,
             output=whole,
             backbones={path: self._blocks[path][0] for path in with_a_head},
@@ -89,7 +89,7 @@ class Watcher:
         given = (tensor for _, tensor in arrays_in([args, kwargs]))
         return _Entered(inputs, input_reads, is_block and not any(map(self._reads.follows_parameters, given)))
 
-    def _leave(self, path: str, description: Module, entered: _Entered, output: Any, is_wanted: bool) -> None:
+    def _leave(self, path: str, description: RecordedModule, entered: _Entered, output: Any, is_wanted: bool) -> None:
         tensors = dict(arrays_in(output)) if is_wanted else {}
         widened = {key: self.operations.widened(tensor) for key, tensor in tensors.items()}
         call = self._recorder.add(path, description, entered.inputs, widened)
@@ -99,13 +99,15 @@ class Watcher:
             self._blocks[path] = self._whole(path, output), self._reads.count
 
     def _whole(self, label: str, output: Any) -> Any:
-        def convert(place: str, value: Any) -> Output | None:
+        def convert(place: str, value: Any) -> RecordedOutput | None:
             is_tensor = isinstance(value, torch.Tensor)
             array = self._copy(value if is_tensor else np.asarray(value))
             if array is None:
                 return None
             is_feature_map = is_tensor and self._maps.channel_axis(value) == 1
-            return Output(f"{label}:{place}" if place else label, array, self._reads.mask_of(value), is_feature_map)
+            return RecordedOutput(
+                f"{label}:{place}" if place else label, array, self._reads.mask_of(value), is_feature_map
+            )
 
         return as_plain(output, convert, _is_array_or_number, entries_in)
 

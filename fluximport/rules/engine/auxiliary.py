@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from fluximport.checkpoint.adapters.merged import Factors
+from fluximport.checkpoint.adapters.merged import AdaptedWeight
 from fluximport.errors import unsuited
 from fluximport.rules.auxiliary.low_rank import LowRank
 from fluximport.rules.auxiliary.rules import LoraRule, rule_for
@@ -146,7 +146,7 @@ def _stacked_factors(whole: Value, updates: Mapping[Value, LowRank | None]) -> l
     return [factor(whole, 0), factor(whole, 1)]
 
 
-def _on_bases(value: Value, factors: Mapping[str, Factors]) -> Value:
+def _on_bases(value: Value, factors: Mapping[str, AdaptedWeight]) -> Value:
     """The same value, made from the weights as they are without the adapter."""
     if not value.inputs:
         name = value.entries()[0]

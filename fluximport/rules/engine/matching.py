@@ -15,7 +15,7 @@ from fluximport.rules.values import Value
 from fluximport.tensors import LazyTensor
 
 if TYPE_CHECKING:
-    from fluximport.checkpoint.adapters.merged import Factors
+    from fluximport.checkpoint.adapters.merged import AdaptedWeight
     from fluximport.checkpoint.quantized.kept import KeptWeight
 
 # The caller's options decide whether these stop an import.
@@ -34,7 +34,7 @@ class Request:
     """Gives the tensors that make up each quantized weight in the file's config, the codes first."""
     quantized: Mapping[str, "KeptWeight"] = field(default_factory=dict)
     """The same weights as codes and scales, where a rule asks for those."""
-    factors: Mapping[str, "Factors"] = field(default_factory=dict)
+    factors: Mapping[str, "AdaptedWeight"] = field(default_factory=dict)
     """For each weight that an adapter is merged into, the base and the factors."""
     is_channels_last: bool = False
     """Whether every convolution in the file is `[out, *window, in]`, as in the files that MLX writes."""

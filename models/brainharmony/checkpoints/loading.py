@@ -8,15 +8,15 @@ from jax import ShapeDtypeStruct
 import fluximport as fx
 from brainharmony.aliases import Source, Variables
 from brainharmony.checkpoints import rules
-from brainharmony.checkpoints.parts import Parts
+from brainharmony.checkpoints.parts import JepaParts
 from brainharmony.checkpoints.sizes import encoder_fields, fusion_fields, head_fields, predictor_fields, t1_fields
-from brainharmony.checkpoints.weights import Weights, open_weights, stored_facts
+from brainharmony.checkpoints.weights import StoredWeights, open_weights, stored_facts
 from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
 from brainharmony.nn.encoder import Encoder
 from brainharmony.nn.harmonizer import Classifier, Harmonizer
 from brainharmony.nn.jepa import Jepa
-from brainharmony.nn.network import Options
+from brainharmony.nn.network import ComputeOptions
 from brainharmony.nn.predictor import Predictor
 from brainharmony.nn.t1_encoder import T1Encoder
 
@@ -28,7 +28,7 @@ def load_encoder(
     geometry: Geometry | None = None,
     part: Literal["target", "online"] = "target",
     heads: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ComputeOptions],
 ) -> tuple[Encoder, Variables]:
     """Load an fMRI encoder, with float32 variables.
 
@@ -42,28 +42,28 @@ def load_encoder(
     if part not in ("target", "online"):
         raise InputError(f"part is {part!r}, but must be 'target' or 'online'")
     with open_weights(path) as checkpoint:
-        weights = Parts(path, checkpoint)[part]
+        weights = JepaParts(path, checkpoint)[part]
         model = Encoder(**encoder_fields(weights, geometry, heads), **options)
         return model, weights.load(model, rules.ENCODER_RULES, _signal_for(model))
 
 
 def load_predictor(
-    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
+    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Predictor, Variables]:
     """Load the predictor. The arguments are `load_encoder`'s, and `heads` defaults to the encoder's count."""
     with open_weights(path) as checkpoint:
-        weights = Parts(path, checkpoint)["predictor"]
+        weights = JepaParts(path, checkpoint)["predictor"]
         model = Predictor(**predictor_fields(weights, geometry, heads), **options)
         example = (_batch_of(1, model.encoder_width), _INDEX, _INDEX)
         return model, weights.load(model, rules.PREDICTOR_RULES, *example, time_patches=1)
 
 
 def load_jepa(
-    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[Options]
+    path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Jepa, Variables]:
     """Load both encoders and the predictor as one module. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        parts = Parts(path, checkpoint)
+        parts = JepaParts(path, checkpoint)
         online, predictor, target = parts["online"], parts["predictor"], parts["target"]
         parts.require_shared_positions()
         predictor_heads = predictor.heads(None, "predictor_heads") or heads
@@ -75,30 +75,36 @@ def load_jepa(
         named = {"encoder": online, "predictor": predictor, "target_encoder": target}
         tensors = {f"{part}.{name}": value for part in named for name, value in named[part].tensors.items()}
         example = (_signal_for(model.encoder), _INDEX, _INDEX)
-        return model, Weights(str(path), tensors).load(model, rules.JEPA_RULES, *example)
+        return model, StoredWeights(str(path), tensors).load(model, rules.JEPA_RULES, *example)
 
 
-def load_t1_encoder(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[T1Encoder, Variables]:
+def load_t1_encoder(
+    path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
+) -> tuple[T1Encoder, Variables]:
     """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
+        weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = T1Encoder(**t1_fields(weights, heads), **options)
         x, y, z = model.patch_shape
         return model, weights.load(model, rules.T1_ENCODER_RULES, _batch_of(1, x * model.tokens, y, z))
 
 
-def load_harmonizer(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Harmonizer, Variables]:
+def load_harmonizer(
+    path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
+) -> tuple[Harmonizer, Variables]:
     """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
+        weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = Harmonizer(**fusion_fields(weights, heads), **options)
         return model, weights.load(model, rules.HARMONIZER_RULES, _tokens_for(model))
 
 
-def load_classifier(path: Source, heads: int | None = None, **options: Unpack[Options]) -> tuple[Classifier, Variables]:
+def load_classifier(
+    path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
+) -> tuple[Classifier, Variables]:
     """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
     with open_weights(path) as checkpoint:
-        weights = Weights(str(path), checkpoint, stored_facts(checkpoint))
+        weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)
         unread = [fx.skip("norm")] if model.pooled else []
         return model, weights.load(model, [*unread, *rules.CLASSIFIER_RULES], _tokens_for(model))

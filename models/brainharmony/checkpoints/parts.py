@@ -8,7 +8,7 @@ import numpy as np
 import fluximport as fx
 from brainharmony.aliases import Source
 from brainharmony.checkpoints.rules import ENCODER_RULES, POSITION_LAYERS, PREDICTOR_RULES
-from brainharmony.checkpoints.weights import Weights, stored_facts
+from brainharmony.checkpoints.weights import StoredWeights, stored_facts
 
 Part = Literal["online", "predictor", "target"]
 
@@ -24,7 +24,7 @@ _DESCRIPTIONS = {"online": "online encoder", "predictor": "predictor", "target":
 _SHARED = [f"{layer}.{leaf}" for layer in POSITION_LAYERS for leaf in ("weight", "bias")]
 
 
-class Parts:
+class JepaParts:
     """The networks in an open checkpoint. Anything unknown in it is an error, whichever part is wanted."""
 
     def __init__(self, path: Source, checkpoint: fx.Checkpoint) -> None:
@@ -50,13 +50,13 @@ class Parts:
             self[part].refuse_unknown(PREDICTOR_RULES if part == "predictor" else ENCODER_RULES)
         self._restore_shared(checkpoint)
 
-    def __getitem__(self, part: Part) -> Weights:
+    def __getitem__(self, part: Part) -> StoredWeights:
         if part not in self._tensors:
             present = " and ".join(f"the {_DESCRIPTIONS[other]}" for other in self._tensors) or "no weights"
             other = {"online": "target", "target": "online"}.get(part)
             hint = f"; part={other!r} (--part {other}) loads that encoder alone" if other in self._tensors else ""
             raise fx.CheckpointError(f"{self._path}: there is no {_DESCRIPTIONS[part]}; it holds {present}{hint}")
-        return Weights(f"{self._path} ({self._prefixes[part]})", self._tensors[part], self._metadata)
+        return StoredWeights(f"{self._path} ({self._prefixes[part]})", self._tensors[part], self._metadata)
 
     def require_shared_positions(self) -> None:
         for name in _SHARED:

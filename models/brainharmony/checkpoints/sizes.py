@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from brainharmony.checkpoints.weights import Weights
+from brainharmony.checkpoints.weights import StoredWeights
 from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
 from brainharmony.files import stored_json
 
 
-def encoder_fields(weights: Weights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
+def encoder_fields(weights: StoredWeights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
     projection = "pos_embed.decoder_pos_embed_proj"
     return {
         **weights.network_fields(weights.heads(heads)),
@@ -23,7 +23,7 @@ def encoder_fields(weights: Weights, geometry: Geometry | None, heads: int | Non
     }
 
 
-def predictor_fields(weights: Weights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
+def predictor_fields(weights: StoredWeights, geometry: Geometry | None, heads: int | None) -> dict[str, Any]:
     encoder_width = weights.shape("predictor_embed.weight", 2)[1]
     heads = weights.heads(heads, "predictor_heads")
     heads = weights.default_heads(encoder_width) if heads is None else heads
@@ -34,7 +34,7 @@ def predictor_fields(weights: Weights, geometry: Geometry | None, heads: int | N
     }
 
 
-def t1_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
+def t1_fields(weights: StoredWeights, heads: int | None) -> dict[str, Any]:
     return {
         "patch_shape": weights.shape("patch_embed.proj.weight", 5)[2:],
         "tokens": weights.shape("pos_embed", 3)[1] - 1,
@@ -42,7 +42,7 @@ def t1_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
     }
 
 
-def fusion_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
+def fusion_fields(weights: StoredWeights, heads: int | None) -> dict[str, Any]:
     return {
         "latents": weights.shape("latent_tokens", 2)[0],
         "tokens": weights.shape("pos_embed", 3)[1] - 1,
@@ -51,7 +51,7 @@ def fusion_fields(weights: Weights, heads: int | None) -> dict[str, Any]:
     }
 
 
-def head_fields(weights: Weights) -> dict[str, Any]:
+def head_fields(weights: StoredWeights) -> dict[str, Any]:
     layers = list(takewhile(weights.has, (f"head.lin{number}" for number in count(1)))) or ["head"]
     *hidden, classes = (weights.shape(f"{layer}.weight", 2)[0] for layer in layers)
     names = tuple(stored_json(weights.metadata, "class_names", list, weights.origin))
@@ -64,7 +64,7 @@ def head_fields(weights: Weights) -> dict[str, Any]:
     }
 
 
-def _stored_regions(weights: Weights) -> int | None:
+def _stored_regions(weights: StoredWeights) -> int | None:
     stored = weights.tensors.get("pos_embed.emb_h_encoder")
     if weights.has("pos_embed.grad_proj") or stored is None or len(stored.shape) != 2 or 0 in stored.shape:
         return None
@@ -73,7 +73,7 @@ def _stored_regions(weights: Weights) -> int | None:
     return int((table == table[0]).all(axis=1).sum())
 
 
-def _fitting_geometry(weights: Weights, module: str, geometry: Geometry | None) -> Geometry | None:
+def _fitting_geometry(weights: StoredWeights, module: str, geometry: Geometry | None) -> Geometry | None:
     if not weights.has(f"{module}.grad_proj"):
         return None
     if not isinstance(geometry, Geometry):

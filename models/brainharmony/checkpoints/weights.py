@@ -50,7 +50,7 @@ def stored_facts(checkpoint: fx.Checkpoint) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     """Tensors under their PyTorch names. `origin` says where they are from, in messages."""
 
     origin: str

@@ -10,7 +10,7 @@ from brainharmony.messages import listing
 
 
 @dataclass(frozen=True)
-class Records:
+class NamedColumns:
     header: list[str]
     rows: dict[int, list[str]]
     """The cells of each row, by its line number."""
@@ -23,7 +23,7 @@ class Records:
         return [cells[at] for cells in self.rows.values()]
 
 
-def parse_records(text: str, keys: Collection[str]) -> Records | None:
+def parse_records(text: str, keys: Collection[str]) -> NamedColumns | None:
     """The rows below the first line that names one of `keys`. Spreadsheets may save with commas or semicolons."""
     for separator in "\t,;|":
         reader = csv.reader(io.StringIO(text.rstrip("\x1a"), newline=""), delimiter=separator, skipinitialspace=True)
@@ -41,7 +41,7 @@ def parse_records(text: str, keys: Collection[str]) -> Records | None:
             for line, cells in rows.items():
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     raise ContentError(f"line {line} has {len(cells)} cells, but the header has {len(header)}")
-            return Records(header, rows)
+            return NamedColumns(header, rows)
     return None
 
 

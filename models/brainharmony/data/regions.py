@@ -15,7 +15,7 @@ from brainharmony.data import axes, schaefer
 from brainharmony.data.bids import ScanPath
 from brainharmony.data.content import ContentError, decode, naming, read_bytes
 from brainharmony.data.geometry import Geometry
-from brainharmony.data.records import Records, parse_records
+from brainharmony.data.records import NamedColumns, parse_records
 from brainharmony.data.tables.cells import is_number, is_word, parse_number
 from brainharmony.data.tables.table import Names, Picks, Table, is_numbering
 
@@ -133,7 +133,7 @@ def _read_atlas(path: Source, count: int) -> _Atlas:
         return _Atlas(names, spellings, _atlas_picks(columns, names, count))
 
 
-def _in_index_order(records: Records) -> Records:
+def _in_index_order(records: NamedColumns) -> NamedColumns:
     """Without the background, whose index is 0."""
     indices = {line: parse_number(cell, ".") for line, cell in zip(records.rows, records.column("index"), strict=True)}
     if len(set(indices.values())) < len(indices):
@@ -143,7 +143,7 @@ def _in_index_order(records: Records) -> Records:
     first_cells = " ".join(records.rows[lines[0]][at:]).lower()
     if indices[lines[0]] == 0 and re.search("background|unknown|medial.?wall", first_cells):
         del lines[0]
-    return Records(records.header, {line: records.rows[line] for line in lines})
+    return NamedColumns(records.header, {line: records.rows[line] for line in lines})
 
 
 def _has_distinct_words(column: Names) -> bool:

@@ -9,14 +9,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from brainharmony.errors import InputError
-from brainharmony.nn.chunked_attention import Tiling, chunked_attention
+from brainharmony.nn.chunked_attention import ChunkSizes, chunked_attention
 
 Implementation = Literal["chunked", "cudnn"]
 
 # One head's tile of float32 scores stays in the processor's cache.
-_CPU_TILING = Tiling(queries=3600, keys=480)
+_CPU_TILING = ChunkSizes(queries=3600, keys=480)
 _FEWEST_CPU_QUERIES = 96
-_ACCELERATOR_TILING = Tiling(queries=1024, keys=1024)
+_ACCELERATOR_TILING = ChunkSizes(queries=1024, keys=1024)
 
 
 def attend(
@@ -64,7 +64,7 @@ def _chunked(
     parts = [part.reshape(*samples, tokens, heads, features) for part in (query, key, value)]
     mask = None if valid is None else valid.reshape(*samples, tokens, 1)
 
-    def attend_heads(query: Array, key: Array, value: Array, *, tiling: Tiling) -> Array:
+    def attend_heads(query: Array, key: Array, value: Array, *, tiling: ChunkSizes) -> Array:
         return chunked_attention(query * features**-0.5, key, value, mask, tiling, precision)
 
     if on_cpu and tokens > _CPU_TILING.keys:

@@ -18,7 +18,7 @@ from brainharmony.nn.tiles import join_tokens, split_tokens
 _MASKED = -1e30
 
 
-class Tiling(NamedTuple):
+class ChunkSizes(NamedTuple):
     """The most queries and keys in one tile of scores."""
 
     queries: int
@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 def chunked_attention(
-    query: Array, key: Array, value: Array, valid: Array | None, tiling: Tiling, precision: lax.PrecisionLike
+    query: Array, key: Array, value: Array, valid: Array | None, tiling: ChunkSizes, precision: lax.PrecisionLike
 ) -> Array:
     """Return `softmax(query @ key.T) @ value` over the keys that `valid`, `[..., tokens, 1]`, marks."""
     tokens = query.shape[-2]

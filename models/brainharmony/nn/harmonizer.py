@@ -11,7 +11,7 @@ from brainharmony.nn.masks import as_mask, mark_valid, without_nan_padding
 from brainharmony.nn.network import Network, for_each_sample
 
 
-class Fusion(Network, kw_only=True):
+class FusionNetwork(Network, kw_only=True):
     """The trunk of the harmonizer and the classifier.
 
     Attributes:
@@ -51,7 +51,7 @@ class Fusion(Network, kw_only=True):
         return jnp.concatenate([x[:, :1], x[:, 1 + self.tokens :]], axis=1)
 
 
-class Harmonizer(Fusion, kw_only=True):
+class Harmonizer(FusionNetwork, kw_only=True):
     """Fuses a subject's fMRI and T1 tokens into the hub: a class token, then the latent tokens."""
 
     @nn.compact
@@ -60,7 +60,7 @@ class Harmonizer(Fusion, kw_only=True):
         return self.layer_norm("norm")(self.fuse(tokens, valid, train))
 
 
-class Classifier(Fusion, kw_only=True):
+class Classifier(FusionNetwork, kw_only=True):
     """The harmonizer with a head.
 
     Attributes:

@@ -12,7 +12,7 @@ from brainharmony.data.geometry import Geometry
 from brainharmony.errors import InputError
 from brainharmony.nn.encoder import Encoder, cut_windows
 from brainharmony.nn.masks import as_indices
-from brainharmony.nn.network import Options, Size
+from brainharmony.nn.network import ComputeOptions, Size
 from brainharmony.nn.predictor import Predictor
 
 
@@ -28,7 +28,7 @@ class Jepa(nn.Module, kw_only=True):
     target_encoder: Encoder
 
     @classmethod
-    def preset(cls, size: Size, *, geometry: Geometry | None = None, **options: Unpack[Options]) -> Self:
+    def preset(cls, size: Size, *, geometry: Geometry | None = None, **options: Unpack[ComputeOptions]) -> Self:
         """Build the `"small"`, `"base"` or `"large"` model."""
         predictor = Predictor.preset(size, geometry=geometry, **options)
         encoder = Encoder.preset(size, geometry=geometry, predictor_width=predictor.width, **options)

@@ -25,7 +25,7 @@ _PRESETS = {
 }
 
 
-class Options(TypedDict, total=False):
+class ComputeOptions(TypedDict, total=False):
     """How a network computes, whatever its weights."""
 
     dtype: DTypeLike

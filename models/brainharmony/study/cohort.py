@@ -16,7 +16,7 @@ from brainharmony.data.tables.table import Names
 from brainharmony.errors import InputError
 from brainharmony.files import TableFile, stored_json
 from brainharmony.messages import differences, listing, note
-from brainharmony.nn.harmonizer import Fusion
+from brainharmony.nn.harmonizer import FusionNetwork
 from brainharmony.study.embedding import list_embeddings, read_embedding
 from brainharmony.study.exclusions import EXCLUDED, read_exclusions
 from fluximport.storage.output import Output
@@ -114,7 +114,7 @@ class Cohort:
             raise InputError(f"{self.folder}: no subject has both modalities; name the files or folders sub-LABEL")
         return samples
 
-    def read(self, samples: Sequence[Sample], model: Fusion) -> dict[str, NDArray[Any]]:
+    def read(self, samples: Sequence[Sample], model: FusionNetwork) -> dict[str, NDArray[Any]]:
         """Read a batch of the model's `tokens` and `valid`."""
         shape = (model.tokens, model.input_width or model.width)
         tokens, valid = np.empty((len(samples), *shape), np.float32), np.empty((len(samples), shape[0]), bool)

@@ -20,7 +20,7 @@ from brainharmony.data.selection import Filters, select
 from brainharmony.data.volumes import Orientation
 from brainharmony.errors import InputError
 from brainharmony.nn.encoder import Encoder
-from brainharmony.nn.network import Options
+from brainharmony.nn.network import ComputeOptions
 from brainharmony.study.cohort import Cohort, feature_table
 from brainharmony.study.embedders import FmriEmbedder, T1Embedder
 from brainharmony.study.job import Job
@@ -52,7 +52,7 @@ def embed(
     crop: bool = False,
     interpolate: bool = False,
     orientation: Orientation | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ComputeOptions],
 ) -> dict[Path, Any]:
     """Write each scan's `Embedding` into the folder `out`, and return each scan's output: a `Path`, or a URL.
 

@@ -15,14 +15,14 @@ from brainharmony.checkpoints.saving import write_checkpoint
 from brainharmony.data.participants import read_labels
 from brainharmony.errors import InputError
 from brainharmony.messages import listing, note
-from brainharmony.nn.network import Options
+from brainharmony.nn.network import ComputeOptions
 from brainharmony.study.cohort import Cohort
 from brainharmony.study.digests import arrays_id, text_id
 from brainharmony.study.metrics import Scores
 from brainharmony.study.predict import predicted, scores_of, write_predictions
-from brainharmony.study.splits import Split, dealt_split, given_split
+from brainharmony.study.splits import SubjectSplit, dealt_split, given_split
 from brainharmony.study.study_folder import StudyFolder
-from brainharmony.study.targets import Target, Task, study_target
+from brainharmony.study.targets import PredictionTarget, Task, study_target
 from brainharmony.training import Run, finetune_classifier, start_classifier
 from brainharmony.training.snapshots import Snapshots
 from fluximport.storage.output import resolve_output
@@ -53,7 +53,7 @@ def finetune(
     stop_after: int | None,
     heads: int | None,
     report: Callable[[int, float], object],
-    **options: Unpack[Options],
+    **options: Unpack[ComputeOptions],
 ) -> Scores:
     """Train, keep the step that validates best, and return its scores on the held-out subjects. A pause has none."""
     folder = StudyFolder(resolve_output(out))
@@ -163,7 +163,9 @@ def _origin(cohort: Cohort, seen: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _checked_split(subjects: Split, target: Target, cohort: Cohort, *, validates: bool, is_given: bool) -> Split:
+def _checked_split(
+    subjects: SubjectSplit, target: PredictionTarget, cohort: Cohort, *, validates: bool, is_given: bool
+) -> SubjectSplit:
     trained, validation, held_out = subjects
     is_enough = target.can_learn_from(trained) and len({target.truth[subject] for subject in validation}) > 1
     if not validates or not (is_given or is_enough):
@@ -180,7 +182,7 @@ def _checked_split(subjects: Split, target: Target, cohort: Cohort, *, validates
                 f"{cohort.folder}: {listing(copies)} would be held out, but a training subject has the same scan"
             )
         scans |= {content for subject in members for content in cohort.content_ids(subject)}
-    return Split(trained, validation, held_out)
+    return SubjectSplit(trained, validation, held_out)
 
 
 def _labels_of(

@@ -18,11 +18,11 @@ from brainharmony.errors import InputError
 from brainharmony.files import TableFile, stored_json
 from brainharmony.messages import differences, listing, note
 from brainharmony.nn.harmonizer import Classifier
-from brainharmony.nn.network import Options
+from brainharmony.nn.network import ComputeOptions
 from brainharmony.study.cohort import Cohort, Sample
 from brainharmony.study.digests import text_id
 from brainharmony.study.metrics import Scores, score, score_quantities
-from brainharmony.study.targets import Target, Task, known_target
+from brainharmony.study.targets import PredictionTarget, Task, known_target
 from fluximport.storage.output import Output, resolve_output
 
 Outputs = dict[str, NDArray[np.floating]]
@@ -40,7 +40,7 @@ def predict(
     new_subjects: bool = False,
     assume_alike: bool = False,
     heads: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[ComputeOptions],
 ) -> Scores:
     """Write each subject's prediction. With labels, score the subjects that are known to be held out."""
     if (participants is None) != (label is None):
@@ -178,7 +178,7 @@ def predicted(model: Classifier, variables: Variables, cohort: Cohort, samples: 
     return outputs
 
 
-def scores_of(outputs: Outputs, target: Target) -> Scores:
+def scores_of(outputs: Outputs, target: PredictionTarget) -> Scores:
     truth, values = np.array([target.truth[subject] for subject in outputs]), np.array(list(outputs.values()))
     if not target.classes:
         return score_quantities(truth, values[:, 0])

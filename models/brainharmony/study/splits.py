@@ -16,15 +16,15 @@ _SET_NAMES = {
 _FEWEST_VALIDATION_PARTS = 4
 
 
-class Split(NamedTuple):
+class SubjectSplit(NamedTuple):
     trained: list[str]
     validation: list[str]
     held_out: list[str]
 
 
-def given_split(sets: Mapping[str, str], groups: Mapping[str, str] | None) -> Split:
+def given_split(sets: Mapping[str, str], groups: Mapping[str, str] | None) -> SubjectSplit:
     """From each subject's `train`, `validation` or `test`."""
-    members: dict[str, list[str]] = {name: [] for name in Split._fields}
+    members: dict[str, list[str]] = {name: [] for name in SubjectSplit._fields}
     set_of_group: dict[str, str] = {}
     for subject, word in sets.items():
         if (name := _SET_NAMES.get(word.lower())) is None:
@@ -34,10 +34,12 @@ def given_split(sets: Mapping[str, str], groups: Mapping[str, str] | None) -> Sp
         members[name].append(subject)
     if not members["trained"] or not members["held_out"]:
         raise InputError(f"--split: it needs subjects in train and in test, but has {listing(set(sets.values()))}")
-    return Split(**members)
+    return SubjectSplit(**members)
 
 
-def dealt_split(strata: Mapping[str, str], groups: Mapping[str, str] | None, folds: int, fold: int, seed: int) -> Split:
+def dealt_split(
+    strata: Mapping[str, str], groups: Mapping[str, str] | None, folds: int, fold: int, seed: int
+) -> SubjectSplit:
     """Hold out one fold, and set about as many of the rest aside for validation, but no more than a quarter."""
     held_out = held_out_subjects(strata, folds, fold, seed, groups)
     rest = {subject: stratum for subject, stratum in strata.items() if subject not in held_out}
@@ -46,7 +48,7 @@ def dealt_split(strata: Mapping[str, str], groups: Mapping[str, str] | None, fol
     dealt = [part for part in _deal(rest, parts, seed, groups) if part]
     validation = min(dealt, key=len) if len(dealt) > 1 else []
     trained = [subject for subject in rest if subject not in validation]
-    return Split(trained, validation, held_out)
+    return SubjectSplit(trained, validation, held_out)
 
 
 def held_out_subjects(

@@ -22,7 +22,7 @@ _QUANTITY = re.compile(r"[<>]?=? ?[0-9]+([.,][0-9]+)?(\+| ?[yY](rs?|ears?)?)?")
 
 
 @dataclass(frozen=True)
-class Target:
+class PredictionTarget:
     classes: tuple[str, ...]
     """Empty for a quantity."""
     truth: Mapping[str, float]
@@ -40,7 +40,7 @@ class Target:
         return len({self.truth[subject] for subject in subjects}) >= max(len(self.classes), 2)
 
 
-def study_target(labels: Mapping[str, str], task: Task | None, participants: Source, column: str) -> Target:
+def study_target(labels: Mapping[str, str], task: Task | None, participants: Source, column: str) -> PredictionTarget:
     if (task or _likely_task(labels, column)) == "regression":
         return known_target((), labels, participants)
     counts = Counter(labels.values())
@@ -53,12 +53,12 @@ def study_target(labels: Mapping[str, str], task: Task | None, participants: Sou
     return known_target(tuple(sorted(counts)), labels, participants)
 
 
-def known_target(classes: tuple[str, ...], labels: Mapping[str, str], participants: Source) -> Target:
+def known_target(classes: tuple[str, ...], labels: Mapping[str, str], participants: Source) -> PredictionTarget:
     if not classes:
-        return Target((), as_numbers(labels, participants))
+        return PredictionTarget((), as_numbers(labels, participants))
     if unknown := sorted(set(labels.values()) - set(classes)):
         raise InputError(f"the labels {listing(map(repr, unknown))} are not among the classes {listing(classes, 20)}")
-    return Target(classes, {subject: classes.index(label) for subject, label in labels.items()})
+    return PredictionTarget(classes, {subject: classes.index(label) for subject, label in labels.items()})
 
 
 def _likely_task(labels: Mapping[str, str], column: str) -> Task:

@@ -10,7 +10,7 @@ import numpy as np
 from fluximport.formats import dtypes
 from fluximport.formats.dtypes import DType
 from fluximport.formats.reading import Reading, Refusal, checked_shape, checked_sizes
-from fluximport.formats.torch.pickles.nodes import Call, Global, as_bytes
+from fluximport.formats.torch.pickles.nodes import Global, PickledCall, as_bytes
 from fluximport.tensors import Storage, unreadable
 from fluximport.tensors.shapes import row_major_strides
 
@@ -19,7 +19,7 @@ _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 _TEXT = re.compile(r"[US][1-9]\d{0,5}")
 
 
-def rebuild_array(call: Call, file: str, reading: Reading) -> Any:
+def rebuild_array(call: PickledCall, file: str, reading: Reading) -> Any:
     """A lazy tensor for an array of numbers, a list for one of objects or text, and a scalar's value.
 
     The result is `call` itself where that is none of these.
@@ -59,7 +59,7 @@ def _data(node: Any, size: int, file: str) -> Storage:
     return storage
 
 
-def _scalar(call: Call, data: Any, dtype: Any, file: str, reading: Reading) -> Any:
+def _scalar(call: PickledCall, data: Any, dtype: Any, file: str, reading: Reading) -> Any:
     element, big_endian = _dtype(dtype)
     if element is None:
         return call
@@ -72,7 +72,7 @@ def _scalar(call: Call, data: Any, dtype: Any, file: str, reading: Reading) -> A
 
 def _dtype(node: Any) -> tuple[DType | None, bool]:
     match node:
-        case Call(Global("numpy", "dtype"), (kind, *_), (_, str(order), *_)):
+        case PickledCall(Global("numpy", "dtype"), (kind, *_), (_, str(order), *_)):
             big_endian = order == ">"
         case _:
             raise Refusal("a NumPy array has no dtype")

@@ -14,7 +14,7 @@ from typing import Any
 from fluximport.formats import limits
 from fluximport.formats.reading import Refusal, cut_short
 from fluximport.formats.streams import Window, open_stream
-from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, decode
+from fluximport.formats.torch.pickles.nodes import Blob, Global, Pairs, PickledCall, decode
 from fluximport.tensors import Storage
 
 _LONGEST_LOADED_STRING = 4096
@@ -165,7 +165,7 @@ class Machine:
             self._copying(len(args))
             args = (*args, keywords)
         is_standard = type(function) is Global and function.module in ("collections", "builtins", "copyreg")
-        self._make(self._standard(function, args) if is_standard else Call(function, args))
+        self._make(self._standard(function, args) if is_standard else PickledCall(function, args))
 
     def _standard(self, function: Global, args: tuple[Any, ...]) -> Any:
         """Give the many spellings of a dict, and of a new object, one form each."""
@@ -180,15 +180,15 @@ class Machine:
                     raise ValueError("a dict's items are not pairs")
                 return Pairs([part for row in rows for part in row])
             case "_reconstructor", (cls, _, Pairs() as entries):
-                return Call(cls, (), entries=entries)
+                return PickledCall(cls, (), entries=entries)
             case "_reconstructor", (cls, _, list(items)):
-                return Call(cls, (), items=items)
+                return PickledCall(cls, (), items=items)
             case "_reconstructor", (cls, _, value):
-                return Call(cls, () if value is None else (value,))
+                return PickledCall(cls, () if value is None else (value,))
             case "__newobj__", _:
                 self._copying(len(args))
-                return Call(args[0], args[1:])
-        return Call(function, args)
+                return PickledCall(args[0], args[1:])
+        return PickledCall(function, args)
 
     def _instance(self, parts: list[Any]) -> None:
         self._call(parts[0], tuple(parts[1:]))
@@ -196,12 +196,12 @@ class Machine:
     def _build(self) -> None:
         state, target = self._stack.pop(), self._stack[-1]
         # On a dict this is a state dict's `_metadata`, which is of no use without the module's code.
-        if isinstance(target, Call):
+        if isinstance(target, PickledCall):
             target.state = state
 
     def _append(self, values: list[Any]) -> None:
         target = self._stack[-1]
-        if isinstance(target, Call):
+        if isinstance(target, PickledCall):
             target.items = target.items or []
             target = target.items
         if type(target) is not list:
@@ -210,14 +210,14 @@ class Machine:
 
     def _add(self, values: list[Any]) -> None:
         match self._stack[-1]:
-            case Call(Global("builtins", "set"), (list(members),)):
+            case PickledCall(Global("builtins", "set"), (list(members),)):
                 members.extend(values)
             case _:
                 raise ValueError("only a set can be added to")
 
     def _set_items(self, flat: list[Any]) -> None:
         target = self._stack[-1]
-        if isinstance(target, Call):
+        if isinstance(target, PickledCall):
             target.entries = target.entries or Pairs([])
             target = target.entries
         if not isinstance(target, Pairs) or len(flat) % 2:
@@ -291,8 +291,8 @@ _OPCODES: dict[bytes, Callable[[Machine], object]] = {
     pickle.DICT: Machine._dict,
     pickle.SETITEM: lambda m: m._set_items(m._pop(2)),
     pickle.SETITEMS: lambda m: m._set_items(m._marked()),
-    pickle.EMPTY_SET: lambda m: m._make(Call(_SET, ([],))),
-    pickle.FROZENSET: lambda m: m._make(Call(_SET, (m._marked(),))),
+    pickle.EMPTY_SET: lambda m: m._make(PickledCall(_SET, ([],))),
+    pickle.FROZENSET: lambda m: m._make(PickledCall(_SET, (m._marked(),))),
     pickle.ADDITEMS: lambda m: m._add(m._marked()),
     pickle.GLOBAL: lambda m: m._push(m._named_global()),
     pickle.STACK_GLOBAL: lambda m: m._push(m._global(*m._pop(2))),

@@ -43,7 +43,7 @@ class Pairs:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Call:
+class PickledCall:
     """An object that the pickle would make by calling `function`, and what it would then put into it."""
 
     function: Any
@@ -92,7 +92,7 @@ def attribute(state: Any, name: str) -> Any:
 def unwrap_size(node: Any) -> Any:
     """The tuple inside a `torch.Size`, and any other node unchanged."""
     match node:
-        case Call(Global("torch", "Size"), (sizes,)):
+        case PickledCall(Global("torch", "Size"), (sizes,)):
             return sizes
     return node
 
@@ -106,13 +106,13 @@ def as_bytes(node: Any, name: str, size: int | None = None) -> Storage | None:
             return _encoded(lambda: node, len(node), "utf-8", name, size)
         case Blob(data, False):
             return data
-        case Call(Global("_codecs", "encode"), (str(text), "latin1" | "latin-1")):
+        case PickledCall(Global("_codecs", "encode"), (str(text), "latin1" | "latin-1")):
             return _encoded(lambda: text, len(text), "latin-1", name, size)
-        case Call(Global("_codecs", "encode"), (Blob(data, True), "latin1" | "latin-1")):
+        case PickledCall(Global("_codecs", "encode"), (Blob(data, True), "latin1" | "latin-1")):
             return _encoded(lambda: decode(data.read(0, data.size)), data.size, "latin-1", name, size)
-        case Call(Global("builtins", "bytes" | "bytearray"), ()):
+        case PickledCall(Global("builtins", "bytes" | "bytearray"), ()):
             return MemoryStorage(name, b"")
-        case Call(Global("builtins", "bytearray"), (content,)):
+        case PickledCall(Global("builtins", "bytearray"), (content,)):
             return as_bytes(content, name, size)
     return None
 

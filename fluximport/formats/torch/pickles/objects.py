@@ -3,12 +3,12 @@
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, as_bytes, attribute
+from fluximport.formats.torch.pickles.nodes import Blob, Global, Pairs, PickledCall, as_bytes, attribute
 
 _SCRIPT_WRAPPERS = ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist")
 
 
-def simplify(call: Call, file: str) -> Any:
+def simplify(call: PickledCall, file: str) -> Any:
     """A well-known object as the plain value that it wraps, and any other unchanged."""
     if call.entries is not None:
         return call.entries
@@ -50,7 +50,7 @@ def _is_path_part(node: Any) -> bool:
     return type(node) is str and len(node) <= 4096
 
 
-def describe(call: Call) -> Pairs:
+def describe(call: PickledCall) -> Pairs:
     """An unknown object as a dict: its class's name, its arguments and its attributes."""
     flat = ["__class__", call.function]
     if call.args:
@@ -65,7 +65,7 @@ def describe(call: Call) -> Pairs:
     return Pairs(flat)
 
 
-def module_members(call: Call) -> list[tuple[Any, Any]] | None:
+def module_members(call: PickledCall) -> list[tuple[Any, Any]] | None:
     """What `state_dict()` would visit in a pickled `nn.Module`, or None for another object."""
     # A torch.fx module passes its attributes to a function.
     for state in (call.state, *call.args[:1]):
@@ -75,7 +75,7 @@ def module_members(call: Call) -> list[tuple[Any, Any]] | None:
     else:
         return None
     match attribute(state, "_non_persistent_buffers_set"):
-        case Call(Global("builtins", "set"), (list(transient),)):
+        case PickledCall(Global("builtins", "set"), (list(transient),)):
             pass
         case _:
             transient = []

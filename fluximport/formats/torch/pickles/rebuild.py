@@ -11,9 +11,9 @@ from fluximport.formats.reading import RankShard, Reading, Refusal, checked_shap
 from fluximport.formats.torch.pickles import quantized, sparse, views
 from fluximport.formats.torch.pickles.arrays import rebuild_array
 from fluximport.formats.torch.pickles.nodes import (
-    Call,
     Global,
     Pairs,
+    PickledCall,
     TorchStorage,
     as_bytes,
     attribute,
@@ -43,11 +43,11 @@ class Rebuilder:
         self._reading = reading
         self._where = where
         self._unpack = unpack
-        self._built: dict[Call, Any] = {}
+        self._built: dict[PickledCall, Any] = {}
 
     def rebuild(self, node: Any) -> Any:
         """The tensor or the storage that `node` stands for, a NumPy value, or else `node` itself."""
-        if type(node) is not Call or type(node.function) is not Global or len(node.args) > _MOST_ARGUMENTS:
+        if type(node) is not PickledCall or type(node.function) is not Global or len(node.args) > _MOST_ARGUMENTS:
             return node
         if node not in self._built:
             if node.function.is_from("torch"):
@@ -67,11 +67,11 @@ class Rebuilder:
     def _part(self, node: Any) -> LazyTensor:
         """A tensor that another is worked out from. Only plain views may be, so that work cannot pile up."""
         match node:
-            case Call(Global(_, "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
+            case PickledCall(Global(_, "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
                 part = self._tensor(node)
-            case Call(Global(_, "_rebuild_parameter"), (inner, *_)):
+            case PickledCall(Global(_, "_rebuild_parameter"), (inner, *_)):
                 return self._part(inner)
-            case Call(Global(_, "_reconstruct" | "_frombuffer")):
+            case PickledCall(Global(_, "_reconstruct" | "_frombuffer")):
                 part = self._tensor(node)
             case float() | int():
                 return self._part([node])
@@ -83,7 +83,7 @@ class Rebuilder:
         cause = self._reading.spend(part.nbytes)
         return part if cause is None else unreadable(part.shape, part.dtype, cause)
 
-    def _torch(self, call: Call) -> Any:
+    def _torch(self, call: PickledCall) -> Any:
         name = call.function.name
         match name, call.args:
             case "_rebuild_tensor_v2", (storage, offset, shape, strides, _, _, *flags):
@@ -100,10 +100,10 @@ class Rebuilder:
                 tuple(args),
                 state,
             ):
-                return self.rebuild(Call(function, args, state))
+                return self.rebuild(PickledCall(function, args, state))
             case "_rebuild_qtensor", (storage, offset, shape, strides, tuple(scheme), *_):
                 return self._quantized(quantized.integers(self.rebuild(storage), offset, shape, strides), scheme)
-            case "_rebuild_sparse_tensor", (Call(Global(_, "_get_layout"), (str(layout),)), tuple(data)):
+            case "_rebuild_sparse_tensor", (PickledCall(Global(_, "_get_layout"), (str(layout),)), tuple(data)):
                 return self._sparse(layout.removeprefix("torch.sparse_"), data)
             case _, (data, Global() as dtype, *_) if name in _DEVICE_COPIES:
                 return self._device_copy(self._part(data), dtype)
@@ -123,7 +123,7 @@ class Rebuilder:
             return views.absent((), None, f"it was saved through {call.function}, which is not supported")
         return self._constructed(call) if name.endswith(("Parameter", "Variable", "Tensor")) else call
 
-    def _constructed(self, call: Call) -> Any:
+    def _constructed(self, call: PickledCall) -> Any:
         """Before PyTorch 0.4, tensors were pickled as ordinary objects."""
         match call.function.name, call.args, call.state:
             case "ShardedTensor", _, _:
@@ -185,7 +185,7 @@ class Rebuilder:
             return views.absent(shape, dtype, f"it is a {cls}, whose values only that class's code can work out")
         local = self.rebuild(attribute(state, "_local_tensor"))
         spec = attribute(state, "_spec")
-        placements = attribute(spec.state, "placements") if isinstance(spec, Call) else None
+        placements = attribute(spec.state, "placements") if isinstance(spec, PickledCall) else None
         cause = (
             "it is a DTensor, and the file holds one rank's shard of it. Save full_tensor(), use "
             "torch.distributed.checkpoint, or name each rank's file as in model_world_size_8_rank_0.pt."
@@ -200,7 +200,7 @@ class Rebuilder:
         return tensor
 
 
-def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[Call, ...]) -> RankShard | None:
+def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[PickledCall, ...]) -> RankShard | None:
     """Where a DTensor's local tensor belongs. None if it is not cut, or if the pickle does not say plainly."""
     cut_axes = []
     for placement in placements:
@@ -208,7 +208,7 @@ def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[Call, ...]) -> R
         if placement.function.name == "Shard" and (type(axis) is not int or axis in cut_axes):
             return None
         cut_axes.append(axis)
-    coordinates = attribute(mesh.state, "_coordinate_on_dim") if isinstance(mesh, Call) else None
+    coordinates = attribute(mesh.state, "_coordinate_on_dim") if isinstance(mesh, PickledCall) else None
     if not isinstance(coordinates, list | tuple) or len(coordinates) != len(cut_axes) or set(cut_axes) <= {None}:
         return None
     return RankShard(local, checked_sizes(coordinates, "a rank's place in its mesh"), tuple(cut_axes))
@@ -217,7 +217,7 @@ def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[Call, ...]) -> R
 def _is_final(placement: Any) -> bool:
     """False for a partial sum, which has the whole shape but not the whole values."""
     match placement:
-        case Call(Global(_, "Replicate" | "Shard")):
+        case PickledCall(Global(_, "Replicate" | "Shard")):
             return True
     return False
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fluximport.formats import limits
-from fluximport.formats.reading import Contents, Reading, Refusal
+from fluximport.formats.reading import FileContents, Reading, Refusal
 from fluximport.formats.torch.pickles import objects, views
-from fluximport.formats.torch.pickles.nodes import Blob, Call, Global, Pairs, TorchStorage
+from fluximport.formats.torch.pickles.nodes import Blob, Global, Pairs, PickledCall, TorchStorage
 from fluximport.formats.torch.pickles.rebuild import Rebuilder
 from fluximport.tensors import LazyTensor, Storage
 
-Members = Callable[[Call], list[tuple[Any, Any]] | None]
+Members = Callable[[PickledCall], list[tuple[Any, Any]] | None]
 
 _NUMBERS = (type(None), bool, int, float, complex)
 _TEXT = (str, bytes, Blob, Global)
@@ -38,7 +38,7 @@ class TreeBuilder:
         self._path_length = 0
         self._open: set[int] = set()
         self._seen: dict[int, Any] = {}
-        self._large: set[Call] = set()
+        self._large: set[PickledCall] = set()
         self._has_modules = False
         self._items = self._text = 0
         self._repeats_left = limits.REPEATS
@@ -50,9 +50,9 @@ class TreeBuilder:
             where = f"item {self._where()}" if self._where().isdigit() else self._where()
             raise Refusal(f"{where}: {refusal}" if self._path else str(refusal)) from None
 
-    def contents(self, root: Any) -> Contents:
+    def contents(self, root: Any) -> FileContents:
         tree = self.build(root)
-        return Contents(tree, unread=["a whole module"] * self._has_modules)
+        return FileContents(tree, unread=["a whole module"] * self._has_modules)
 
     def _where(self) -> str:
         return ".".join(self._path) or "tensor"
@@ -77,7 +77,7 @@ class TreeBuilder:
         if len(self._open) >= limits.DEPTH:
             raise Refusal(f"the nesting passes the limit of {limits.DEPTH} levels")
         self._open.add(id(node))
-        if isinstance(node, Call):
+        if isinstance(node, PickledCall):
             result = self._object(node)
         elif isinstance(node, Pairs):
             self._visit(node, len(node.flat) // 2)
@@ -132,7 +132,7 @@ class TreeBuilder:
     def _key(self, node: Any, position: int) -> Any:
         """Text and ordinary numbers are kept. Any other key becomes text that tells it apart."""
         node = self._tensors.rebuild(node)
-        if isinstance(node, Call):
+        if isinstance(node, PickledCall):
             node = objects.simplify(node, self._file)
         if isinstance(node, _TEXT + _NUMBERS):
             key = self._convert(node)
@@ -141,13 +141,13 @@ class TreeBuilder:
         match node:
             case tuple() if len(node) <= 16 and all(map(_is_brief, node)):
                 return self._convert(repr(node))
-            case Call(Global(_, name), (str() | int() as value,), None):
+            case PickledCall(Global(_, name), (str() | int() as value,), None):
                 return self._convert(f"{name}({value!r})")
-            case Call(Global(_, name)):
+            case PickledCall(Global(_, name)):
                 return self._convert(f"<{name} {position}>")
         return f"<key {position}>"
 
-    def _object(self, call: Call) -> Any:
+    def _object(self, call: PickledCall) -> Any:
         if (members := self._members(call)) is not None:
             self._visit(call, len(members))
             self._has_modules = True

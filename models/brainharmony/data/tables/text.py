@@ -26,7 +26,7 @@ from brainharmony.messages import listing
 _SEPARATORS = "\t;|, "
 
 
-class _Row(NamedTuple):
+class _TextLine(NamedTuple):
     line: int
     cells: list[str]
 
@@ -37,7 +37,7 @@ def parse_text(text: str) -> Table:
     if not numbered:
         raise ContentError("it is empty")
     separator = _find_separator([line for _, line in numbered])
-    rows = [_Row(number, cells) for number, line in numbered if any(cells := _split(line, separator))]
+    rows = [_TextLine(number, cells) for number, line in numbered if any(cells := _split(line, separator))]
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     start = next((index for index, row in enumerate(rows) if not _is_heading(row.cells, width)), len(rows))
     header, body = rows[start - 1].cells if start else [], rows[start:]
@@ -122,7 +122,7 @@ def _is_heading(cells: list[str], width: int) -> bool:
     return any(map(is_word, cells)) and 2 * numbers < width - 1
 
 
-def _as_grid(body: list[_Row]) -> NDArray[np.object_]:
+def _as_grid(body: list[_TextLine]) -> NDArray[np.object_]:
     width = Counter(len(row.cells) for row in reversed(body)).most_common(1)[0][0]
     grid = np.full((len(body), width), "", object)
     for index, (line, cells) in enumerate(body):
