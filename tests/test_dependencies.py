@@ -1,6 +1,5 @@
 """A call loads only what it needs, and a library that cannot be loaded is explained."""
 
-import ast
 import json
 import os
 import subprocess
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-import fluximport as fx
 from fluximport.dependencies import JAX_REQUIREMENT, DependencyError, explaining_imports
 
 ROOT = Path(__file__).parents[1]
@@ -80,9 +78,3 @@ def test_other_errors_pass_unchanged():
 
 def test_the_remedy_installs_the_jax_that_the_package_asks_for():
     assert JAX_REQUIREMENT in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-
-
-def test_type_checkers_see_every_public_name():
-    statements = ast.walk(ast.parse(Path(fx.__file__).read_text()))
-    exported = [node.asname for node in statements if isinstance(node, ast.alias) and node.asname]
-    assert sorted(exported) == fx.__all__

@@ -14,8 +14,8 @@ from fsspec.asyn import sync
 from fluximport.storage.folder import Folder
 from fluximport.storage.local import LocalFile
 from fluximport.storage.messages import changed_error
-from fluximport.storage.remote import RemoteFile, Write, filesystem, forbidden_as_absent, retrying
-from fluximport.storage.retries import BadAnswer
+from fluximport.storage.remote import RemoteFile, Write, filesystem, forbidden_as_absent
+from fluximport.storage.retries import BadAnswer, with_retries
 from fluximport.tensors import Storage
 
 _PATIENCE_SECONDS = 30
@@ -104,12 +104,12 @@ class _Resource:
             self._fetch(0, _HEAD_BYTES, pieces.append)
             return b"".join(pieces)
 
-        head = retrying(self._name, fetch_head)
+        head = with_retries(self._name, fetch_head)
         return self._copy or RemoteFile(self._name, self._size or 0, self._fetch, head)
 
     def probe(self) -> None:
         """Ask for one byte, which raises if the file is absent or has changed. It never downloads the file."""
-        retrying(self._name, lambda: self._fetch_range(0, 1, lambda piece: None))
+        with_retries(self._name, lambda: self._fetch_range(0, 1, lambda piece: None))
 
     def check_copy(self) -> None:
         """Raise if the file was downloaded whole, and the server now has another."""

@@ -15,8 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import PresumedAbsent, Unavailable
 from fluximport.storage.messages import about
-from fluximport.storage.remote import retrying
-from fluximport.storage.retries import status_of
+from fluximport.storage.retries import status_of, with_retries
 
 Result = TypeVar("Result")
 
@@ -127,7 +126,7 @@ class HubCommit:
                     raise
                 return None
 
-        return retrying(f"{self.name}/{path}", attempt)
+        return with_retries(f"{self.name}/{path}", attempt)
 
     def _fetch_once(self, path: str, start: int, stop: int, size: int) -> bytes | None:
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -213,7 +212,7 @@ class HubCommit:
             raise Unavailable(about(name, f"it is not in the cache, and the Hub failed before ({self._outage})"))
 
         try:
-            return retrying(name, attempt)
+            return with_retries(name, attempt)
         except PresumedAbsent:
             raise
         except FileNotFoundError:
@@ -226,7 +225,7 @@ class HubCommit:
 
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
-    """Turn the client's errors into those that `retrying` takes as final. The rest pass, and are tried again."""
+    """Turn the client's errors into those that `with_retries` takes as final. The rest pass, and are tried again."""
     try:
         yield
     except Exception as error:

@@ -3,24 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import PresumedAbsent
 from fluximport.storage.messages import about, closed_error
-from fluximport.storage.retries import status_of, with_retries
+from fluximport.storage.retries import ATTEMPTS, status_of, with_retries
 from fluximport.tensors import MemoryStorage, Storage
 
-Result = TypeVar("Result")
 Write = Callable[[bytes], None]
 Fetch = Callable[[int, int, Write], None]
 """Passes the bytes from a start to a stop, or the first of them, to a function, in pieces."""
 
 PIECE_BYTES = 1 << 18
-ATTEMPTS = 6
-FIRST_WAIT_SECONDS = 0.1
 _SMALLEST_REQUEST = 1 << 14
 _HEAD_BYTES = 1 << 12
 # In safetensors, the header follows its length.
@@ -47,10 +44,6 @@ def filesystem(url: str, name: str, **options: Any) -> tuple[Any, str]:
     except Exception as error:
         raise CheckpointError(about(name, f"cannot open this URL ({error})")) from error
     return found
-
-
-def retrying(name: str, request: Callable[[], Result]) -> Result:
-    return with_retries(name, request, ATTEMPTS, FIRST_WAIT_SECONDS)
 
 
 @contextmanager
@@ -113,7 +106,7 @@ class RemoteFile(Storage):
             return filling
 
         try:
-            return retrying(self.name, request)
+            return with_retries(self.name, request)
         except FileNotFoundError:
             raise CheckpointError(about(self.name, "the file was removed after it was opened")) from None
 

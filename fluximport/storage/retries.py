@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
+import tenacity
+
 from fluximport.errors import CheckpointError
 from fluximport.storage.messages import about
 
 Result = TypeVar("Result")
 
+ATTEMPTS = 6
+FIRST_WAIT_SECONDS = 0.1
 LONGEST_WAIT_SECONDS = 300
 # By name, since the packages that define them are optional.
 _CREDENTIAL_ERRORS = {
@@ -34,26 +38,36 @@ class BadAnswer(Exception):
         self.status, self.headers = status, headers
 
 
-def with_retries(name: str, request: Callable[[], Result], attempts: int, first_wait: float) -> Result:
-    attempt = 0
-    while True:
-        try:
-            return request()
-        except CheckpointError:
-            raise
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "No such file or directory", name) from None
-        except Exception as error:
-            attempt += 1
-            asked = _retry_after(error)
-            if (cause := _final_cause(name, error)) is not None:
-                raise CheckpointError(about(name, cause)) from error
-            if asked > LONGEST_WAIT_SECONDS:
-                cause = f"{_reason(error)}, and asks for a wait of {asked:.0f} seconds. Try again then."
-                raise CheckpointError(about(name, cause)) from error
-            if attempt == attempts:
-                raise CheckpointError(about(name, f"gave up after {attempts} attempts ({_reason(error)})")) from error
-        time.sleep(max(asked, first_wait * 2 ** (attempt - 1)))
+def with_retries(name: str, request: Callable[[], Result]) -> Result:
+    """Make a request about the file `name`, and make it again for as long as its failure may pass."""
+
+    def may_pass(error: BaseException) -> bool:
+        is_failed_request = isinstance(error, Exception) and not isinstance(error, CheckpointError | FileNotFoundError)
+        return is_failed_request and _final_cause(name, error) is None
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=_seconds_to_wait,
+        sleep=time.sleep,
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except CheckpointError:
+        raise
+    except FileNotFoundError:
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory", name) from None
+    except Exception as error:
+        cause = _final_cause(name, error) or f"gave up after {ATTEMPTS} attempts ({_reason(error)})"
+        raise CheckpointError(about(name, cause)) from error
+
+
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """Twice as long as the last time, or as long as the server asks."""
+    error = state.outcome.exception() if state.outcome else None
+    asked = _retry_after(error) if error else 0
+    return max(asked, tenacity.wait_exponential(FIRST_WAIT_SECONDS)(state))
 
 
 def status_of(error: BaseException) -> int | None:
@@ -61,7 +75,7 @@ def status_of(error: BaseException) -> int | None:
     return _answer(error)[0]
 
 
-def _final_cause(name: str, error: Exception) -> str | None:
+def _final_cause(name: str, error: BaseException) -> str | None:
     """Why another attempt is of no use. Clients raise errors of their own kinds, so an unknown one may pass."""
     status = status_of(error)
     protocol = name.rpartition("::")[2].partition("://")[0]
@@ -75,6 +89,8 @@ def _final_cause(name: str, error: Exception) -> str | None:
         return f"its client refused the request ({_reason(error)}). Check storage_options."
     if status is not None and 300 <= status < 500 and status not in (408, 429):
         return _reason(error)
+    if (asked := _retry_after(error)) > LONGEST_WAIT_SECONDS:
+        return f"{_reason(error)}, and asks for a wait of {asked:.0f} seconds. Try again then."
     return None
 
 

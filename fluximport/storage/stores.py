@@ -10,8 +10,8 @@ from fsspec.asyn import sync
 from fluximport.errors import CheckpointError
 from fluximport.storage.folder import Folder
 from fluximport.storage.messages import about, changed_error
-from fluximport.storage.remote import PIECE_BYTES, RemoteFile, Write, filesystem, forbidden_as_absent, retrying
-from fluximport.storage.retries import status_of
+from fluximport.storage.remote import PIECE_BYTES, RemoteFile, Write, filesystem, forbidden_as_absent
+from fluximport.storage.retries import status_of, with_retries
 from fluximport.tensors import Storage
 
 # What stores call a file's version, in lower case. Times serve only where there is none of these.
@@ -50,7 +50,7 @@ class StoreFolder(Folder):
 
     def members(self) -> list[str]:
         self._system.invalidate_cache(self._path)
-        listed = retrying(self.name, lambda: self._system.ls(self._path, detail=True))
+        listed = with_retries(self.name, lambda: self._system.ls(self._path, detail=True))
         names = [posixpath.basename(entry["name"]) for entry in listed if entry["type"] != "directory"]
         # Some tools mark a folder with an empty object whose name ends in a slash.
         return [name for name in names if name]
@@ -67,7 +67,7 @@ def _is_s3(system: Any) -> bool:
 def _open(system: Any, path: str, name: str, *, is_file_wanted: bool = False) -> RemoteFile | None:
     """None for a folder."""
     describe = _object_info if is_file_wanted and _is_s3(system) else _current_info
-    info = retrying(name, lambda: describe(system, path))
+    info = with_retries(name, lambda: describe(system, path))
     if info["type"] == "directory":
         return None
     if info["size"] is None:

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants, hf_api
 
 import fluximport as fx
-from fluximport.storage import hub, remote, retries
+from fluximport.storage import hub, retries
 from tests.formats.builders import assert_same, saved
 from tests.storage.test_remote_files import negated, sharded
 
@@ -27,7 +27,7 @@ def _local_hub(server, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(hub, "_SMALL_FILE_BYTES", 1000)
-    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
 
 
 @pytest.fixture

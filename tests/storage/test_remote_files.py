@@ -11,7 +11,7 @@ import torch
 
 import fluximport as fx
 from fluximport.cli.main import main
-from fluximport.storage import remote, retries
+from fluximport.storage import retries
 from fluximport.storage.sources import locate
 from tests.formats.builders import assert_same, saved, zipped
 
@@ -20,7 +20,7 @@ CONTAINERS = {"safetensors": safetensors.torch.save, "zip": saved, "legacy": lam
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
 
 
 @pytest.fixture

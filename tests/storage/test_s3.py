@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 import fluximport as fx
-from fluximport.storage import remote
+from fluximport.storage import retries
 from fluximport.storage.sources import locate
 from tests.formats.builders import assert_same, saved
 from tests.storage.s3 import confine_aws
@@ -69,7 +69,7 @@ def test_a_named_version_stays_readable(s3):
 @pytest.fixture
 def bucket(server, monkeypatch, state):
     confine_aws(monkeypatch, server.url)
-    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
     server.files["/bucket/w"] = saved(state)
     return "s3://bucket/w"
 

@@ -14,7 +14,8 @@ from fluximport.storage.messages import about
 from fluximport.storage.output.base import Output, State, temporary_name
 from fluximport.storage.output.local import local_output
 from fluximport.storage.output.ordered_switch import switch_in_order
-from fluximport.storage.remote import RemoteFile, filesystem, retrying
+from fluximport.storage.remote import RemoteFile, filesystem
+from fluximport.storage.retries import with_retries
 from fluximport.storage.sources import locate, source_name
 from fluximport.tensors import Storage
 
@@ -92,7 +93,7 @@ class RemoteOutput(Output):
         return posixpath.normpath(path.strip("/")) if protocol in self._protocols else None
 
     def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
-        return retrying(self.name, lambda: getattr(self._system, method)(*arguments, **options))
+        return with_retries(self.name, lambda: getattr(self._system, method)(*arguments, **options))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
