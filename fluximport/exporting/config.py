@@ -36,7 +36,7 @@ _HARMLESS_KEY = re.compile(
 
 
 @dataclass(frozen=True)
-class Weights:
+class ExportedWeights:
     """What a config must describe."""
 
     tensors: Mapping[str, LazyTensor]
@@ -56,7 +56,7 @@ class Weights:
         return next((name for name, _ in sizes.most_common(1) if name in DENSE_DTYPES), None)
 
 
-def are_dense(weights: Weights, changes: Config, config: Config, files: Mapping[str, bytes]) -> bool:
+def are_dense(weights: ExportedWeights, changes: Config, config: Config, files: Mapping[str, bytes]) -> bool:
     """Whether the weights are plain numbers. Codes need both a setting that describes them and a dtype that fits."""
     if weights.are_dequantized:
         return True
@@ -85,7 +85,7 @@ def differing_keys(first: Config, second: Config) -> list[str]:
 
 
 def agreeing_config(
-    own: Config | None, template: Config | None, weights: Weights, changes: Config, *, is_dense: bool
+    own: Config | None, template: Config | None, weights: ExportedWeights, changes: Config, *, is_dense: bool
 ) -> Config:
     """The output's `own` config, or else the template's, with `changes` and with what the weights require."""
     config = copy.deepcopy((own if template is None else template) or {})
@@ -164,7 +164,7 @@ def _is_outside_blocks(name: str) -> bool:
     return not any(map(str.isdecimal, name.split(".")))
 
 
-def _set_lengths(config: Config, weights: Weights, changes: Config) -> None:
+def _set_lengths(config: Config, weights: ExportedWeights, changes: Config) -> None:
     gives_sizes = any(
         type(value) in (int, list, dict) and not key.endswith("_token_id") for key, value in changes.items()
     )
@@ -203,7 +203,7 @@ def _set_length(config: Config, name: str, old: int, new: int) -> bool:
     return bool(found)
 
 
-def _check_all_resized(config: Config, weights: Weights, resized: str) -> None:
+def _check_all_resized(config: Config, weights: ExportedWeights, resized: str) -> None:
     old = weights.template[resized].shape
     if any(value == old[0] for section in _sections(config) for value in section.values()):
         return
@@ -216,7 +216,7 @@ def _check_all_resized(config: Config, weights: Weights, resized: str) -> None:
         )
 
 
-def _untie_head(config: Config, weights: Weights) -> None:
+def _untie_head(config: Config, weights: ExportedWeights) -> None:
     """A file may hold a tied head as a copy, which training can then move away from the embedding."""
     if config.get(_TIE_KEY) is False or _HEAD not in weights.exported:
         return
@@ -241,7 +241,7 @@ def _untie_head(config: Config, weights: Weights) -> None:
     config[_TIE_KEY] = False
 
 
-def _keys_from_weights(weights: Weights) -> set[str]:
+def _keys_from_weights(weights: ExportedWeights) -> set[str]:
     """Without a table of positions, as in a rotary model, their number is the user's to choose."""
     tables = [name for name, tensor in weights.tensors.items() if tensor.ndim == 2]
     return {_TIE_KEY}.union(*map(_length_keys, tables))

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from fluximport.checkpoint import Checkpoint, Source, choices_of
 from fluximport.errors import CheckpointError, RuleError
 from fluximport.exporting import rounding
-from fluximport.exporting.config import Config, Weights
+from fluximport.exporting.config import Config, ExportedWeights
 from fluximport.exporting.model_folder import ADAPTER, ModelFolder, check_file_among_weights
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.replacing import check_in_place, files_behind, tensor_files
@@ -20,7 +20,7 @@ from fluximport.exporting.reverse import reverse
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch_writer import write_torch_zip
 from fluximport.loading.arguments import Unused, check_byte_count, check_choices
-from fluximport.loading.outputs import floating_dtype
+from fluximport.loading.array_specs import floating_dtype
 from fluximport.progress import Advance, byte_progress
 from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
@@ -98,7 +98,7 @@ def export_torch_ckpt(
 def _write_folder(
     output: Output,
     template: Checkpoint,
-    weights: Weights,
+    weights: ExportedWeights,
     metadata: dict[str, str],
     changes: Config,
     max_shard_bytes: int | None,
@@ -185,7 +185,7 @@ def _checked_metadata(
     return added
 
 
-def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
+def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> ExportedWeights:
     """The tensors to write, under the template's names and in its order."""
     template, names = pairing.template, pairing.names
     pairing.check_can_cast(dtype)
@@ -203,7 +203,7 @@ def _weights(pairing: Pairing, dtype: np.dtype[Any] | None) -> Weights:
     if dtype is None:
         # A kernel that factors were merged into counts here with the wide dtype of that sum.
         rounding.check_training_survives(exact, template, {leaf.dtype for leaf in leaves.values()})
-    return Weights(tensors, template, exact.keys(), are_dequantized=bool(choices_of(template).dequantize))
+    return ExportedWeights(tensors, template, exact.keys(), are_dequantized=bool(choices_of(template).dequantize))
 
 
 def _copied(name: str, tensor: LazyTensor) -> LazyTensor:

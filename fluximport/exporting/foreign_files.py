@@ -19,7 +19,7 @@ from typing import Any
 
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
 from fluximport.exporting.companions import CHAT_TEMPLATES, CONFIG, USUAL_FILES
-from fluximport.exporting.config import Weights, differing_keys
+from fluximport.exporting.config import ExportedWeights, differing_keys
 from fluximport.storage.output import Output
 from fluximport.tensors import LazyTensor, is_floating
 from fluximport.text import listing
@@ -71,7 +71,7 @@ def check_vocabulary(output: Output, own: Files, template: Files) -> None:
             )
 
 
-def check_same_architecture(output: Output, earlier: Mapping[str, LazyTensor], weights: Weights) -> None:
+def check_same_architecture(output: Output, earlier: Mapping[str, LazyTensor], weights: ExportedWeights) -> None:
     """With no config of the template's to compare, the weights that the output's config describes stand in for it."""
     known_shapes = {tensor.shape for tensor in earlier.values()}
     other_shapes = [

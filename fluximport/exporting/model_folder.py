@@ -10,7 +10,7 @@ from fluximport.checkpoint.quantized.config import QUANTIZATION_KEYS
 from fluximport.errors import warn
 from fluximport.exporting import foreign_files
 from fluximport.exporting.companions import CONFIG, output_companions, template_companions, without_quantization
-from fluximport.exporting.config import Config, Weights, agreeing_config, are_dense, differing_keys
+from fluximport.exporting.config import Config, ExportedWeights, agreeing_config, are_dense, differing_keys
 from fluximport.exporting.replacing import check_in_place, files_behind
 from fluximport.formats.earlier_weights import INDEX_SUFFIX, earlier_weights, weight_files
 from fluximport.formats.larger_model import dropped_prefix, sizes_of
@@ -37,7 +37,7 @@ class ModelFolder:
         stem: the name of the weights, without its ending.
     """
 
-    def __init__(self, output: Output, template: Checkpoint, weights: Weights, changes: Config) -> None:
+    def __init__(self, output: Output, template: Checkpoint, weights: ExportedWeights, changes: Config) -> None:
         self._output, self._template, self._weights, self._changes = output, template, weights, changes
         source = model_folder(template)
         self._selected_from: Folder | None = None

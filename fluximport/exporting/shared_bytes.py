@@ -15,7 +15,7 @@ from fluximport.tensors.casts import widest_dtype
 _MOST_STEPS = 10**6
 
 
-class _View(NamedTuple):
+class _NamedView(NamedTuple):
     name: str
     tensor: Strided
     first: int
@@ -34,7 +34,7 @@ class SharedBytes:
     """Knows which of some tensors overlap, and carries a change in one to the others."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
-        self._views: dict[str, _View] = {}
+        self._views: dict[str, _NamedView] = {}
         self.overlaps: dict[str, list[str]] = {}
         """For each tensor that shares a byte with others, their names."""
         for first, second in _neighbours(tensors):
@@ -57,7 +57,7 @@ class SharedBytes:
         return result
 
 
-def _store(views: list[_View], name: str, dtype: np.dtype[Any], *arrays: NDArray[Any]) -> NDArray[Any]:
+def _store(views: list[_NamedView], name: str, dtype: np.dtype[Any], *arrays: NDArray[Any]) -> NDArray[Any]:
     """The values of one of the views, given each view's old and new ones."""
     origin = min(view.start for view in views)
     buffer = np.empty((max(view.stop for view in views) - origin) // views[0].tensor.dtype.itemsize, dtype)
@@ -70,9 +70,9 @@ def _store(views: list[_View], name: str, dtype: np.dtype[Any], *arrays: NDArray
     return result
 
 
-def _neighbours(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[_View, _View]]:
+def _neighbours(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[_NamedView, _NamedView]]:
     """The pairs of views whose spans meet."""
-    storages: dict[object, list[_View]] = {}
+    storages: dict[object, list[_NamedView]] = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Strided) or not tensor.size or tensor.problem:
             continue
@@ -82,9 +82,9 @@ def _neighbours(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[_View, _Vie
             storage, first = tensor.storage.locate(tensor.offset)
             start = first + sum(min(reach, 0) for reach in reaches)
             stop = first + sum(max(reach, 0) for reach in reaches) + tensor.dtype.itemsize
-            storages.setdefault((storage, tensor.dtype), []).append(_View(name, tensor, first, start, stop))
+            storages.setdefault((storage, tensor.dtype), []).append(_NamedView(name, tensor, first, start, stop))
     for views in storages.values():
-        run: list[_View] = []
+        run: list[_NamedView] = []
         end = 0
         for view in sorted(views, key=lambda view: view.start):
             if view.start >= end:
@@ -95,7 +95,7 @@ def _neighbours(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[_View, _Vie
         yield from combinations(run, 2)
 
 
-def _overlap(first: _View, second: _View) -> bool:
+def _overlap(first: _NamedView, second: _NamedView) -> bool:
     """Spans meet without a shared byte where views take turns, as the column blocks of one matrix do."""
     if first.stop <= second.start or second.stop <= first.start:
         return False

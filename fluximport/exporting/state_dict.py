@@ -15,8 +15,8 @@ from fluximport.exporting import rounding
 from fluximport.exporting.pairing import Pairing, open_pairing
 from fluximport.exporting.reverse import reverse, tied_groups
 from fluximport.loading.arguments import Unused, check_choices
+from fluximport.loading.array_specs import floating_dtype
 from fluximport.loading.on_device import DeviceReader, naming_untraceable, on_device, planning, spoiled_unless
-from fluximport.loading.outputs import floating_dtype
 from fluximport.rules import Rule
 from fluximport.rules.model import Slot
 from fluximport.targets.arrays import as_lazy

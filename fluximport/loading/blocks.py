@@ -19,19 +19,19 @@ Grid = tuple[tuple[Span, ...], ...]
 """For each axis, spans of one length that follow each other."""
 
 
-class Piece(NamedTuple):
+class ShardPiece(NamedTuple):
     """A shard, or the part of it that begins at `start`."""
 
     shard: Box
     start: tuple[int, ...] | None
 
 
-class Block(NamedTuple):
+class ReadBlock(NamedTuple):
     """`tensor` holds the pieces, each of `piece_shape`, one after another."""
 
     tensor: LazyTensor
     piece_shape: tuple[int, ...]
-    pieces: Sequence[Piece]
+    pieces: Sequence[ShardPiece]
 
 
 def box_of(index: Sequence[slice], shape: tuple[int, ...]) -> Box:
@@ -47,7 +47,7 @@ def shards_of(sharding: Sharding, shape: tuple[int, ...], devices: Iterable[Any]
     return shards
 
 
-def blocks_of(tensor: LazyTensor, shards: Sequence[Box], max_host_bytes: int, *, may_cut: bool) -> list[Block]:
+def blocks_of(tensor: LazyTensor, shards: Sequence[Box], max_host_bytes: int, *, may_cut: bool) -> list[ReadBlock]:
     """Neighbouring shards share a block of up to half of `max_host_bytes`, so that no byte is read for each of them.
 
     With `may_cut`, shards of a remote tensor that are too large for that share blocks piece by piece.
@@ -57,12 +57,14 @@ def blocks_of(tensor: LazyTensor, shards: Sequence[Box], max_host_bytes: int, *,
         before[1] == after[0] for spans in grid for before, after in itertools.pairwise(spans)
     )
     if len(shards) < 2 or not tensor.size or not is_filled:
-        return [Block(part := _cut(tensor, shard), part.shape, [Piece(shard, None)]) for shard in sorted(shards)]
+        return [
+            ReadBlock(part := _cut(tensor, shard), part.shape, [ShardPiece(shard, None)]) for shard in sorted(shards)
+        ]
     may_cut = may_cut and any(storage.is_distant for storage in tensor.storages())
     return list(_blocks(tensor, grid, grid, max_host_bytes // 2, may_cut))
 
 
-def _blocks(tensor: LazyTensor, shards: Grid, pieces: Grid, limit: int, may_cut: bool) -> Iterator[Block]:
+def _blocks(tensor: LazyTensor, shards: Grid, pieces: Grid, limit: int, may_cut: bool) -> Iterator[ReadBlock]:
     """`pieces` has, in the place of each span of `shards`, the part of it that is wanted."""
     whole = _cut(tensor, _hull(pieces))
     if _count(pieces) == 1 or whole.nbytes <= limit:
@@ -87,12 +89,12 @@ def _blocks(tensor: LazyTensor, shards: Grid, pieces: Grid, limit: int, may_cut:
         yield from _blocks(tensor, *grids, limit, may_cut)
 
 
-def _joint_blocks(tensor: LazyTensor, shards: Grid, grid: Grid) -> list[Block]:
+def _joint_blocks(tensor: LazyTensor, shards: Grid, grid: Grid) -> list[ReadBlock]:
     boxes = list(itertools.product(*grid))
     pieces = list(map(_piece, itertools.product(*shards), boxes))
     whole, shape = _cut(tensor, _hull(grid)), tuple(stop - start for start, stop in boxes[0])
     if len(boxes) == 1:
-        return [Block(whole, shape, pieces)]
+        return [ReadBlock(whole, shape, pieces)]
     # Each axis splits into the piece and the place within it, and the former go first.
     split = whole.reshape([size for spans, length in zip(grid, shape, strict=True) for size in (len(spans), length)])
     joint = split.transpose([*range(0, split.ndim, 2), *range(1, split.ndim, 2)])
@@ -100,13 +102,13 @@ def _joint_blocks(tensor: LazyTensor, shards: Grid, grid: Grid) -> list[Block]:
         # No view gives that order, so the block would pass through a second buffer.
         parts = [_cut(tensor, box) for box in boxes]
         if _WORTH_A_COPY * request_cost(whole) >= sum(map(request_cost, parts)):
-            return [Block(part, shape, [piece]) for part, piece in zip(parts, pieces, strict=True)]
-    return [Block(joint, shape, pieces)]
+            return [ReadBlock(part, shape, [piece]) for part, piece in zip(parts, pieces, strict=True)]
+    return [ReadBlock(joint, shape, pieces)]
 
 
-def _piece(shard: Box, box: Box) -> Piece:
+def _piece(shard: Box, box: Box) -> ShardPiece:
     start = tuple(inner[0] - outer[0] for inner, outer in zip(box, shard, strict=True))
-    return Piece(shard, None if box == shard else start)
+    return ShardPiece(shard, None if box == shard else start)
 
 
 def _cut(tensor: LazyTensor, box: Box) -> LazyTensor:

@@ -28,7 +28,7 @@ from fluximport.loading.arguments import (
     checked_reading_options,
     require_weights,
 )
-from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems
+from fluximport.loading.array_specs import ArraySpec, DTypeChoice, SpecChooser, abstract_leaf_problems
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
 from fluximport.rules import Rule
@@ -98,14 +98,14 @@ def plan_import(
             require_whole_model(checkpoint)
         target = _target(like, sharding)
         matching = match(checkpoint, rules, target)
-        outputs = Outputs(target, dtype, sharding)
-        imported: list[Output] = []
+        chooser = SpecChooser(target, dtype, sharding)
+        imported: list[ArraySpec] = []
         for leaf in matching.leaves:
             tensor, is_stacked = leaf.value.tensor, bool(leaf.positions)
             # Scales come right after their codes, and dtype= is for neither.
             codes, may_cast = imported[-1] if leaf.codes_path else None, not (leaf.is_codes or leaf.codes_path)
             imported.append(
-                outputs.settle(
+                chooser.settle(
                     leaf.path,
                     tensor.shape,
                     tensor.dtype,
@@ -117,7 +117,7 @@ def plan_import(
             )
             if (problem := tensor.problem) is not None:
                 raise CheckpointError(problem)
-        kept = outputs.settle_kept({leaf.slot for leaf in matching.leaves})
+        kept = chooser.settle_kept({leaf.slot for leaf in matching.leaves})
         # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
         fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
         allows_both = unused != "error" and missing != "error"
@@ -130,7 +130,7 @@ def plan_import(
             _heading(checkpoint, fits_nothing),
             unused=matching.unused if unused == "error" or is_strict else [],
             missing=absent,
-            others=outputs.problems + ([] if absent or matching.errors else _kept_problems(matching, kept)),
+            others=chooser.problems + ([] if absent or matching.errors else _kept_problems(matching, kept)),
             for_unused=_NEEDS_RULES if is_empty else for_unused,
         )
         if is_empty:
@@ -153,7 +153,7 @@ def _is_mostly_misnamed(matching: Matching) -> bool:
     return likely_fix(matching) is not None
 
 
-def _kept_problems(matching: Matching, kept: Mapping[Slot, Output]) -> list[Problem]:
+def _kept_problems(matching: Matching, kept: Mapping[Slot, ArraySpec]) -> list[Problem]:
     """Why some leaves cannot keep their initial values."""
     if not matching.missing:
         return abstract_leaf_problems(kept)

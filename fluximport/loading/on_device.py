@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fluximport.errors import RuleError
-from fluximport.loading.outputs import Output
+from fluximport.loading.array_specs import ArraySpec
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.values import Value
 from fluximport.tensors import LazyTensor
@@ -61,7 +61,7 @@ def spoiled_unless(condition: jax.Array, array: jax.Array) -> jax.Array:
     return jnp.where(condition, array, jnp.array(jnp.nan, array.dtype))
 
 
-def traced_leaves(matching: Matching, outputs: Sequence[Output], is_sharding_given: bool) -> list[jax.Array]:
+def traced_leaves(matching: Matching, specs: Sequence[ArraySpec], is_sharding_given: bool) -> list[jax.Array]:
     """The leaves of an import whose tensors are traced arrays."""
     reader = DeviceReader()
     # A file may hold a shared parameter under two names, and only a run can show that they agree.
@@ -74,14 +74,14 @@ def traced_leaves(matching: Matching, outputs: Sequence[Output], is_sharding_giv
                 agreements[name] = are_equal & agreements.get(name, True)
 
     arrays = []
-    for leaf, output in zip(matching.leaves, outputs, strict=True):
+    for leaf, spec in zip(matching.leaves, specs, strict=True):
         with naming_untraceable(leaf.path, leaf.value):
-            array = reader.read(leaf.value.tensor.astype(output.dtype))
+            array = reader.read(leaf.value.tensor.astype(spec.dtype))
             for name in filter(agreements.__contains__, leaf.value.sources()):
                 array = spoiled_unless(agreements[name], array)
         # A leaf for which nobody chose a sharding is left to the compiler, which need not replicate it.
-        if isinstance(output.sharding, NamedSharding) and (is_sharding_given or any(output.sharding.spec)):
-            array = _constrained(array, output.sharding)
+        if isinstance(spec.sharding, NamedSharding) and (is_sharding_given or any(spec.sharding.spec)):
+            array = _constrained(array, spec.sharding)
         arrays.append(array)
     return arrays
 

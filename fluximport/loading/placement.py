@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from fluximport.data_moves import only_moving_data
-from fluximport.loading.blocks import Block, Box, blocks_of, box_of, shards_of
+from fluximport.loading.blocks import Box, ReadBlock, blocks_of, box_of, shards_of
 from fluximport.loading.small_tensors import place_small
 from fluximport.progress import Advance, unreported
 from fluximport.tensors import Copier, LazyTensor, Pending, aligned_empty, reading_cost
@@ -110,7 +110,7 @@ _Transfers = list[_Transfer | _WholeTransfer]
 
 
 @dataclass
-class _Batch:
+class _TransferBatch:
     reads: Pending
     transfers: _Transfers = field(default_factory=list)
     size: int = 0
@@ -124,7 +124,7 @@ class _Pipeline:
         self._budget = max_host_bytes
         self._advance = advance
         self._held = 0
-        self._reading: deque[_Batch] = deque()
+        self._reading: deque[_TransferBatch] = deque()
         self._sending: deque[tuple[list[jax.Array], int]] = deque()
 
     def read(self, tensor: LazyTensor) -> tuple[NDArray[Any], _Transfers]:
@@ -134,7 +134,7 @@ class _Pipeline:
             self._step()
         self._held += size
         if not self._reading or self._reading[-1].size > self._budget // _BATCHES:
-            self._reading.append(_Batch(self._copier.group()))
+            self._reading.append(_TransferBatch(self._copier.group()))
         batch, buffer = self._reading[-1], aligned_empty(tensor.shape, tensor.dtype)
         batch.size += size
         self._copier.add(tensor.copies(buffer), batch.reads)
@@ -165,7 +165,9 @@ class _Pipeline:
         self._advance(batch.size)
 
 
-def _blocks(tensor: LazyTensor, sharding: Sharding, shards: dict[Box, list[Any]], max_host_bytes: int) -> list[Block]:
+def _blocks(
+    tensor: LazyTensor, sharding: Sharding, shards: dict[Box, list[Any]], max_host_bytes: int
+) -> list[ReadBlock]:
     # Pieces are put together by a computation, which runs in a device's own memory.
     may_cut = all(_is_default_memory(devices[0], sharding) for devices in shards.values())
     return blocks_of(tensor, list(shards), max_host_bytes, may_cut=may_cut)

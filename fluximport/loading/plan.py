@@ -11,7 +11,7 @@ import jax
 
 from fluximport.checkpoint import Checkpoint, files_of
 from fluximport.collector import collector_paused
-from fluximport.loading.outputs import Output, Row, kept_values
+from fluximport.loading.array_specs import ArraySpec, PlanRow, kept_values
 from fluximport.loading.placement import cost, local_bytes, place
 from fluximport.nesting import nest
 from fluximport.progress import byte_progress
@@ -48,8 +48,8 @@ class Plan:
         checkpoint: Checkpoint,
         matching: Matching,
         target: "Target | None",
-        imported: Sequence[Output],
-        kept: Mapping[Slot, Output],
+        imported: Sequence[ArraySpec],
+        kept: Mapping[Slot, ArraySpec],
         progress: bool | None,
         max_host_bytes: int,
         fill: Callable[[Any], Any] | None = None,
@@ -68,25 +68,25 @@ class Plan:
         self.problems = list(matching.problems)
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[PlanRow]:
         """One row for each imported leaf, with `sources`, `steps`, `target`, `shape`, `dtype` and `inferred`."""
-        return [_row(leaf, output) for leaf, output in self._imported]
+        return [_row(leaf, spec) for leaf, spec in self._imported]
 
     @cached_property
     def abstract(self) -> Any:
         """The result, with a `jax.ShapeDtypeStruct` in place of each array."""
         from fluximport.targets.trees import is_random_key
 
-        kept = {slot: output.abstract() for slot, output in self._kept.items()}
+        kept = {slot: spec.abstract() for slot, spec in self._kept.items()}
         for slot, entry in self._target.entries.items() if self._target else ():
             if is_random_key(entry.leaf):
                 kept[slot] = jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype)
-        return self._result([output.abstract() for _, output in self._imported], kept)
+        return self._result([spec.abstract() for _, spec in self._imported], kept)
 
     def load(self) -> Any:
         """Read the tensors, and give the result of the import."""
         with collector_paused() if self._is_small else nullcontext():
-            jobs = zip(self._tensors(), [output.sharding for _, output in self._imported], strict=True)
+            jobs = zip(self._tensors(), [spec.sharding for _, spec in self._imported], strict=True)
             with byte_progress("Importing", self._local_bytes, self._progress) as advance:
                 arrays = place(jobs, max_host_bytes=self._max_host_bytes, advance=advance)
             return self._delivered(arrays)
@@ -95,7 +95,7 @@ class Plan:
         """As `load`, for tensors that are traced JAX arrays."""
         from fluximport.loading.on_device import traced_leaves
 
-        arrays = traced_leaves(self._matching, [output for _, output in self._imported], is_sharding_given)
+        arrays = traced_leaves(self._matching, [spec for _, spec in self._imported], is_sharding_given)
         return self._delivered(arrays)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
@@ -111,7 +111,7 @@ class Plan:
 
         Both are computed, and nothing is read. By default the devices are those of this process.
         """
-        jobs = [(_cast(leaf, output), output.sharding) for leaf, output in self._imported]
+        jobs = [(_cast(leaf, spec), spec.sharding) for leaf, spec in self._imported]
         return cost(jobs, set(jax.local_devices() if devices is None else devices), self._max_host_bytes)
 
     def __enter__(self) -> Self:
@@ -145,12 +145,12 @@ class Plan:
 
     @cached_property
     def _local_bytes(self) -> int:
-        counts = Counter([output for _, output in self._imported])
+        counts = Counter([spec for _, spec in self._imported])
         return sum(count * local_bytes(out.shape, out.dtype.itemsize, out.sharding) for out, count in counts.items())
 
     def _tensors(self) -> list[LazyTensor]:
         check_agreement(self._matching.must_agree)
-        return [_cast(leaf, output) for leaf, output in self._imported]
+        return [_cast(leaf, spec) for leaf, spec in self._imported]
 
     def _kept_values(self) -> dict[Slot, Any]:
         return kept_values(self._target, self._kept) if self._target else {}
@@ -171,19 +171,19 @@ class Plan:
         return self._fill(result) if self._fill else result
 
 
-def _cast(leaf: Leaf, output: Output) -> LazyTensor:
+def _cast(leaf: Leaf, spec: ArraySpec) -> LazyTensor:
     tensor = leaf.value.tensor
-    if tensor.dtype == output.dtype:
+    if tensor.dtype == spec.dtype:
         return tensor
-    return tensor.astype(output.dtype, f"{leaf.path} (from {listing(leaf.value.sources(), 2)})")
+    return tensor.astype(spec.dtype, f"{leaf.path} (from {listing(leaf.value.sources(), 2)})")
 
 
-def _row(leaf: Leaf, output: Output) -> Row:
+def _row(leaf: Leaf, spec: ArraySpec) -> PlanRow:
     steps = [operation.summary() for operation in leaf.value.operations()]
     stored = leaf.value.tensor.dtype
-    if output.is_narrowed:
+    if spec.is_narrowed:
         steps.append(f"narrowed from {stored.name} (JAX has 64-bit types off)")
-    elif stored != output.dtype:
+    elif stored != spec.dtype:
         steps.append(f"cast from {stored.name}")
     sources = tuple(leaf.value.sources())
-    return Row(sources, tuple(steps), leaf.path, output.shape, output.dtype, output.sharding, leaf.inferred)
+    return PlanRow(sources, tuple(steps), leaf.path, spec.shape, spec.dtype, spec.sharding, leaf.inferred)

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 from fluximport.diagnostics.messages import error_of, lines, rule_error
 from fluximport.errors import Problem, warn
 from fluximport.loading.arguments import Missing, Unused, check_choices
-from fluximport.loading.outputs import DTypeChoice, Output, Outputs, abstract_leaf_problems, kept_values
+from fluximport.loading.array_specs import ArraySpec, DTypeChoice, SpecChooser, abstract_leaf_problems, kept_values
 from fluximport.loading.placement import place
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
@@ -46,26 +46,26 @@ def load_params(
     check_choices(unused, missing)
     with open_params(path, storage_options) as saved:
         target = None if like is None else target_of(like, mesh_of(sharding))
-        outputs = Outputs(target, dtype, sharding)
+        chooser = SpecChooser(target, dtype, sharding)
         if target is None:
-            return _load_as_saved(saved, outputs, keep_wide=dtype is None)
-        result = _load_into(target, saved, outputs, unused, missing)
+            return _load_as_saved(saved, chooser, keep_wide=dtype is None)
+        result = _load_into(target, saved, chooser, unused, missing)
     return target.fill(result) if target.fill else result
 
 
-def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> Any:
+def _load_as_saved(saved: SavedParams, chooser: SpecChooser, *, keep_wide: bool) -> Any:
     records: dict[str, Any] = {}
     structure.unflatten(saved.structure, records.__setitem__)
     wanted = {}
     for name, record in records.items():
         tensor = saved.tensors[name]
         if record == "array":
-            output = outputs.settle(name, tensor.shape, tensor.dtype, None)
+            spec = chooser.settle(name, tensor.shape, tensor.dtype, None)
             # JAX would narrow a 64-bit array, so unless it is asked to, the array stays with NumPy.
-            if not (output.is_narrowed and output.sharding is None and keep_wide):
-                wanted[name] = output
-    if outputs.problems:
-        raise error_of(f"Cannot load {saved.source}.", outputs.problems)
+            if not (spec.is_narrowed and spec.sharding is None and keep_wide):
+                wanted[name] = spec
+    if chooser.problems:
+        raise error_of(f"Cannot load {saved.source}.", chooser.problems)
     arrays = _read(saved, wanted)
     on_host = saved.fetch(dict.fromkeys(records.keys() - wanted.keys())) if len(wanted) < len(records) else {}
 
@@ -80,7 +80,7 @@ def _load_as_saved(saved: SavedParams, outputs: Outputs, *, keep_wide: bool) -> 
     return structure.unflatten(saved.structure, leaf)
 
 
-def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unused, missing: Missing) -> Any:
+def _load_into(target: Target, saved: SavedParams, chooser: SpecChooser, unused: Unused, missing: Missing) -> Any:
     slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
     numbers = {name: None for name in target.numbers if name in saved.tensors and not saved.tensors[name].shape}
     extra = [name for name in saved.tensors if name not in slots and name not in numbers]
@@ -97,10 +97,10 @@ def _load_into(target: Target, saved: SavedParams, outputs: Outputs, unused: Unu
         tensor = saved.tensors[name]
         if tensor.shape != slot.shape:
             facts = {"shape": tensor.shape, "wanted": slot.shape}
-            outputs.problems.append(Problem("shape", name, name, facts))
-        wanted[name] = outputs.settle(name, slot.shape, tensor.dtype, slot)
-    kept = outputs.settle_kept(set(slots.values()))
-    unfit = outputs.problems + ([] if absent else abstract_leaf_problems(kept))
+            chooser.problems.append(Problem("shape", name, name, facts))
+        wanted[name] = chooser.settle(name, slot.shape, tensor.dtype, slot)
+    kept = chooser.settle_kept(set(slots.values()))
+    unfit = chooser.problems + ([] if absent else abstract_leaf_problems(kept))
     spare = [Problem("unused", name, facts={"shape": saved.tensors[name].shape}) for name in extra if unused == "error"]
     lacking = [Problem("missing", target=path, facts={"shape": shape}) for path, shape in absent.items()]
     sections = {
@@ -132,13 +132,13 @@ def _implementation(key: Any) -> Any:
     return found[0]
 
 
-def _read(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:
+def _read(saved: SavedParams, wanted: Mapping[str, ArraySpec]) -> dict[str, jax.Array]:
     arrays: dict[str, jax.Array] = {}
     batch, size = {}, 0
-    for name, output in wanted.items():
-        batch[name] = output
+    for name, spec in wanted.items():
+        batch[name] = spec
         # An array that Orbax puts straight on its devices is no extra copy.
-        if not saved.is_lazy and (output.sharding is None or output.dtype != saved.tensors[name].dtype):
+        if not saved.is_lazy and (spec.sharding is None or spec.dtype != saved.tensors[name].dtype):
             size += saved.tensors[name].nbytes
         if size >= _BATCH_BYTES or len(arrays) + len(batch) == len(wanted):
             arrays |= _read_batch(saved, batch)
@@ -146,8 +146,8 @@ def _read(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Arr
     return arrays
 
 
-def _read_batch(saved: SavedParams, wanted: Mapping[str, Output]) -> dict[str, jax.Array]:
-    fetched = saved.fetch({name: output.sharding for name, output in wanted.items()})
+def _read_batch(saved: SavedParams, wanted: Mapping[str, ArraySpec]) -> dict[str, jax.Array]:
+    fetched = saved.fetch({name: spec.sharding for name, spec in wanted.items()})
     ready = {n: a for n, a in fetched.items() if isinstance(a, jax.Array) and a.dtype == wanted[n].dtype}
     names = [name for name in wanted if name not in ready]
 

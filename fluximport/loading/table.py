@@ -10,7 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from fluximport.loading.outputs import Row
+from fluximport.loading.array_specs import PlanRow
 from fluximport.name_groups import fold, folded_name
 from fluximport.text import format_bytes, format_shape, printable
 
@@ -21,7 +21,7 @@ def _folded(names: Sequence[str]) -> list[str]:
     return [printable(folded_name(group)) for group in fold(names, str)]
 
 
-def _details(row: Row) -> list[str]:
+def _details(row: PlanRow) -> list[str]:
     steps = ", ".join(row.steps) or "copy"
     sharding = "" if row.sharding is None else str(getattr(row.sharding, "spec", row.sharding))
     return [
@@ -32,7 +32,7 @@ def _details(row: Row) -> list[str]:
     ]
 
 
-def plan_display(rows: Sequence[Row], notes: Mapping[str, Sequence[str]], remarks: Sequence[str]) -> RenderableType:
+def plan_display(rows: Sequence[PlanRow], notes: Mapping[str, Sequence[str]], remarks: Sequence[str]) -> RenderableType:
     headers = ["source", "steps", "target", "shape", "dtype", "sharding"]
     if all(row.sharding is None for row in rows):
         headers.pop()
@@ -43,7 +43,7 @@ def plan_display(rows: Sequence[Row], notes: Mapping[str, Sequence[str]], remark
         pad_edge=False,
     )
     for group in fold(rows, lambda row: f"{row.sources[0]} {row.target}"):
-        alike: dict[tuple[str, ...], list[Row]] = {}
+        alike: dict[tuple[str, ...], list[PlanRow]] = {}
         for row in group:
             alike.setdefault(tuple(_details(row)), []).append(row)
         for (steps, *rest), members in alike.items():

@@ -15,7 +15,7 @@ from fluximport.loading.placement import place
 from fluximport.optimizers.adamax import adamax_parameters
 from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
 from fluximport.optimizers.optax_state import Field, fields_of
-from fluximport.optimizers.torch_state import Kind, find_optimizer
+from fluximport.optimizers.torch_state import OptimizerKind, find_optimizer
 from fluximport.optimizers.training_folder import read_run
 from fluximport.rules import Rule
 from fluximport.targets import target_of
@@ -78,7 +78,7 @@ def import_optimizer_state(
         if found.kind == "Adam":
             _refuse_adamax(optimizer.tx if is_nnx else optimizer, params, states, whole.source)
         state = optimizer.opt_state if is_nnx else optimizer.init(params)
-        filling = _Filling(state, found.kind, whole.source)
+        filling = _OptaxLeaves(state, found.kind, whole.source)
         # The filling drops each array of zeros before it reads the moment that replaces it.
         del state
         filling.set_moments(
@@ -103,10 +103,10 @@ def _refuse_adamax(transformation: Any, params: Any, states: Mapping[Keys, LeafS
         )
 
 
-class _Filling:
+class _OptaxLeaves:
     """The leaves of an optax state, while they are being replaced."""
 
-    def __init__(self, state: Any, kind: Kind, source: str) -> None:
+    def __init__(self, state: Any, kind: OptimizerKind, source: str) -> None:
         self._fields = fields_of(state)
         self._leaves, self._structure = jax.tree.flatten(state)
         self._kind, self._source = kind, source

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from fluximport.optimizers.torch_state import MOMENTS, Kind
+from fluximport.optimizers.torch_state import MOMENTS, OptimizerKind
 from fluximport.targets.trees import Keys, entries_of, is_box, key_of
 
-STATE_TYPES: dict[Kind, type] = {"Adam": optax.ScaleByAdamState, "SGD": optax.TraceState}
+STATE_TYPES: dict[OptimizerKind, type] = {"Adam": optax.ScaleByAdamState, "SGD": optax.TraceState}
 # The fields that count the steps of the whole run. Any other count goes with statistics that start afresh.
 _STEP_COUNTS = {
     "ScaleByAdamState": "count",
@@ -35,7 +35,7 @@ class Field(NamedTuple):
     below: Keys
     """Its path within the tuple's field: a parameter's path, for a moment."""
 
-    def is_moment(self, kind: Kind) -> bool:
+    def is_moment(self, kind: OptimizerKind) -> bool:
         return self.owner_type is STATE_TYPES[kind] and self.name in MOMENTS[kind]
 
     def is_step_count(self) -> bool:

@@ -11,8 +11,8 @@ from fluximport.errors import CheckpointError, RuleError, warn
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
 
-Kind = Literal["Adam", "SGD"]
-MOMENTS: dict[Kind, dict[str, str]] = {
+OptimizerKind = Literal["Adam", "SGD"]
+MOMENTS: dict[OptimizerKind, dict[str, str]] = {
     "Adam": {"mu": "exp_avg", "nu": "exp_avg_sq"},
     "SGD": {"trace": "momentum_buffer"},
 }
@@ -55,7 +55,7 @@ class Parameter:
 @dataclass(frozen=True)
 class TorchOptimizer:
     key: str
-    kind: Kind
+    kind: OptimizerKind
     parameters: list[Parameter]
 
 
@@ -139,7 +139,7 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
     return TorchOptimizer(key, kind, parameters)
 
 
-def _kind(groups: list[Any], state: Mapping[Any, Any], source: str) -> Kind:
+def _kind(groups: list[Any], state: Mapping[Any, Any], source: str) -> OptimizerKind:
     entries = {entry for own in state.values() for entry, value in own.items() if value is not None} - {"step"}
     settings = {setting for group in groups for setting in group}
     name = next((name for key, name in _DISTINCTIVE_KEYS.items() if key in entries | settings), None)

@@ -14,7 +14,7 @@ from fluximport.optimizers.torch_state import holds_optimizer
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
 
 
-class Run(NamedTuple):
+class SavedRun(NamedTuple):
     tree: Any
     """What holds the optimizer's state, and `global_step` if that is known."""
     is_in_model_order: bool = True
@@ -22,7 +22,7 @@ class Run(NamedTuple):
 
 
 @contextmanager
-def read_run(checkpoint: Checkpoint) -> Iterator[Run]:
+def read_run(checkpoint: Checkpoint) -> Iterator[SavedRun]:
     opened = opened_of(checkpoint)
     with read_tree(checkpoint) as tree, closing(Reading(verify=opened.reading.verify)) as reading:
         file = None
@@ -31,9 +31,9 @@ def read_run(checkpoint: Checkpoint) -> Iterator[Run]:
                 with suppress(FileNotFoundError):
                     file = file or reading.adopt(opened.folder.open(name))
         if file is None or opened.file is None:
-            yield Run(tree)
+            yield SavedRun(tree)
             return
         with errors_about(opened.name):
             step = (read_settings(opened.folder, "trainer_state.json") or {}).get("global_step")
         is_torch_file = opened.file.read(0, min(opened.file.size, len(SIGNATURE))) == SIGNATURE
-        yield Run({"optimizer": read_file(file, reading).tree, "global_step": step}, is_torch_file)
+        yield SavedRun({"optimizer": read_file(file, reading).tree, "global_step": step}, is_torch_file)

@@ -10,6 +10,7 @@ from fluximport.dependencies import explaining_imports
 from fluximport.formats.larger_model import Sizes
 from fluximport.formats.output_kinds import checkpoint_kind, guarding_weights, is_plain_arrays
 from fluximport.formats.reading import FileContents
+from fluximport.formats.safetensors import PARAMS_FORMAT
 from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.progress import byte_progress
 from fluximport.saving import structure
@@ -56,7 +57,7 @@ def save_params(
 
 def _kind(new: Sizes) -> Kind:
     def holds_parameters(contents: FileContents) -> bool:
-        if contents.metadata.get("format") == structure.FORMAT:
+        if contents.metadata.get("format") == PARAMS_FORMAT:
             return True
         # Another program's file counts if its names are paths, or if this save has every one of them.
         return (

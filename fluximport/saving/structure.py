@@ -17,7 +17,6 @@ from fluximport.targets.flax_types import loaded_classes
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Keys, as_tree, is_box, is_random_key, key_of, path_of
 
-FORMAT = PARAMS_FORMAT
 VERSION = 1
 SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 
@@ -86,7 +85,7 @@ def _frozen(tree: dict[Any, Any]) -> Any:
 
 def to_metadata(structure: Any) -> dict[str, str]:
     return {
-        "format": FORMAT,
+        "format": PARAMS_FORMAT,
         "format_version": str(VERSION),
         "structure": json.dumps(structure, separators=(",", ":")),
     }
@@ -94,7 +93,7 @@ def to_metadata(structure: Any) -> dict[str, str]:
 
 def from_metadata(metadata: Mapping[str, Any], source: str, paths: set[str]) -> Any:
     """The structure that `save_params` recorded, or None for a file that something else wrote."""
-    if metadata.get("format") != FORMAT:
+    if metadata.get("format") != PARAMS_FORMAT:
         return None
     if metadata.get("format_version") != str(VERSION):
         raise CheckpointError(

@@ -91,15 +91,15 @@ class RemoteFile(Storage):
             filling = self._read_some(offset, left, buffers)
             offset, left, buffers = offset + filling.count, left - filling.count, filling.rest()
 
-    def _read_some(self, offset: int, length: int, buffers: Sequence[memoryview]) -> "_Filling":
+    def _read_some(self, offset: int, length: int, buffers: Sequence[memoryview]) -> "_AnswerBuffers":
         # A link that drops long transfers may still carry shorter ones.
         lengths = (min(length, max(length >> 2 * n, _SMALLEST_REQUEST)) for n in range(ATTEMPTS))
 
-        def request() -> _Filling:
+        def request() -> _AnswerBuffers:
             if self._closed:
                 raise closed_error(self.name)
             wanted = next(lengths)
-            filling = _Filling(buffers, wanted)
+            filling = _AnswerBuffers(buffers, wanted)
             self._fetch(offset, offset + wanted, filling.write)
             if not filling.count:
                 raise EOFError(f"the file is cut short: it ends at byte {offset} of {self.size}")
@@ -114,7 +114,7 @@ class RemoteFile(Storage):
         self._closed = True
 
 
-class _Filling:
+class _AnswerBuffers:
     """Buffers that take an answer as it arrives. Gathering it first would cost more than the transfer does."""
 
     def __init__(self, buffers: Sequence[memoryview], limit: int) -> None:

@@ -40,7 +40,7 @@ def copy_at_once(copy: Copy) -> bool:
     return True
 
 
-class _Staging(NamedTuple):
+class _TileScratch(NamedTuple):
     """Scratch memory, laid out for every tile of one shape."""
 
     requests: list[tuple[int, list[memoryview]]]
@@ -54,7 +54,7 @@ class TileReader:
     def __init__(self) -> None:
         self._kernel = kernel.best_kernel()
         self._scratch = [np.empty(0, np.uint8), np.empty(0, np.uint8)]
-        self._stagings: dict[tuple[Any, ...], _Staging] = {}
+        self._stagings: dict[tuple[Any, ...], _TileScratch] = {}
 
     def run(self, copy: Copy, resolved: Mapping[Storage, Storage]) -> None:
         """Carry out a copy that is in file order. `resolved` stands in for the storages under a computed one."""
@@ -102,7 +102,7 @@ class TileReader:
         bits = _UNSIGNED.get(out.itemsize, out.dtype)
         np.copyto(out.view(bits), values.view(bits))
 
-    def _stage(self, key: tuple[Any, ...], tile: Copy) -> _Staging:
+    def _stage(self, key: tuple[Any, ...], tile: Copy) -> _TileScratch:
         shape, itemsize = tile.out.shape, tile.stored.itemsize
         # The kernel pads rows for itself.
         if not self._kernel and tile.is_transposing() and shape[0] <= _MOST_BUFFERS and tile.is_dense():
@@ -119,7 +119,7 @@ class TileReader:
             requests = [(sum(skips), [row]) for skips, row in zip(itertools.product(*steps), rows, strict=True)]
         if len(self._stagings) >= _MOST_STAGINGS:
             self._stagings.clear()
-        self._stagings[key] = _Staging(requests, values)
+        self._stagings[key] = _TileScratch(requests, values)
         return self._stagings[key]
 
     def _padded(self, slot: int, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:

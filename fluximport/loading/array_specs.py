@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 DTypeChoice = DTypeLike | Callable[[str], DTypeLike | None] | None
 
 
-class Output(NamedTuple):
+class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sharding: Sharding | None
@@ -38,7 +38,7 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class PlanRow:
     """How one leaf of the result is made."""
 
     sources: tuple[str, ...]
@@ -66,7 +66,7 @@ def floating_dtype(choice: Any) -> np.dtype[Any] | None:
     raise RuleError(f"dtype= casts floating leaves, so it must be a floating type such as bfloat16, not {choice!r}")
 
 
-class Outputs:
+class SpecChooser:
     """Applies `dtype=` and `sharding=`, and notes in `problems` the leaves that they do not fit."""
 
     def __init__(self, target: "Target | None", dtype: DTypeChoice, sharding: Any) -> None:
@@ -80,7 +80,7 @@ class Outputs:
             self._shardings = shardings.Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self._for_all = None if self._by_path else floating_dtype(dtype)
-        self._settled: dict[tuple[tuple[int, ...], np.dtype[Any], bool], Output] = {}
+        self._settled: dict[tuple[tuple[int, ...], np.dtype[Any], bool], ArraySpec] = {}
 
     def settle(
         self,
@@ -91,9 +91,9 @@ class Outputs:
         *,
         is_stacked: bool = False,
         may_cast: bool = True,
-        codes: Output | None = None,
-    ) -> Output:
-        # Where no choice depends on the path, leaves that are alike share an output.
+        codes: ArraySpec | None = None,
+    ) -> ArraySpec:
+        # Where no choice depends on the path, leaves that are alike share a spec.
         is_shared = slot is None and self._by_path is None and self._shardings is None
         if is_shared and (known := self._settled.get((shape, stored, may_cast))):
             return known
@@ -115,13 +115,13 @@ class Outputs:
         except Mismatch as mismatch:
             self.problems.append(unsuited(path, str(mismatch)))
         is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
-        output = Output(shape, dtype, sharding, is_narrowed)
+        spec = ArraySpec(shape, dtype, sharding, is_narrowed)
         if is_shared and not self.problems:
-            self._settled[shape, stored, may_cast] = output
-        return output
+            self._settled[shape, stored, may_cast] = spec
+        return spec
 
-    def settle_kept(self, filled: Container[Slot | None]) -> dict[Slot, Output]:
-        """The outputs of the model's leaves that are not `filled`, and so keep their initial values."""
+    def settle_kept(self, filled: Container[Slot | None]) -> dict[Slot, ArraySpec]:
+        """The specs of the model's leaves that are not `filled`, and so keep their initial values."""
         kept = {}
         for slot in self._target.entries if self._target else ():
             if slot not in filled:
@@ -136,22 +136,22 @@ def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def abstract_leaf_problems(kept: Mapping[Slot, Output]) -> list[Problem]:
+def abstract_leaf_problems(kept: Mapping[Slot, ArraySpec]) -> list[Problem]:
     return [Problem("abstract_leaf", target=slot.path) for slot in kept if not slot.has_initial]
 
 
-def kept_values(target: "Target", kept: Mapping[Slot, Output]) -> dict[Slot, Any]:
+def kept_values(target: "Target", kept: Mapping[Slot, ArraySpec]) -> dict[Slot, Any]:
     """The model's own values for these leaves, cast and placed like the imported ones."""
     from fluximport.targets.arrays import as_lazy
     from fluximport.targets.trees import is_random_key
 
-    values = target.initial_values({slot: output.sharding for slot, output in kept.items()})
-    for slot, output in kept.items():
+    values = target.initial_values({slot: spec.sharding for slot, spec in kept.items()})
+    for slot, spec in kept.items():
         value = values[slot]
         if not isinstance(value, jax.Array) and not slot.required:
             continue
-        if not is_random_key(value) and np.result_type(getattr(value, "dtype", value)) != output.dtype:
-            value = place([(as_lazy(value).astype(output.dtype, slot.path), output.sharding)])[0]
+        if not is_random_key(value) and np.result_type(getattr(value, "dtype", value)) != spec.dtype:
+            value = place([(as_lazy(value).astype(spec.dtype, slot.path), spec.sharding)])[0]
         # A copy, so that donating the result to a training step leaves `like` whole.
-        values[slot] = jax.device_put(value, output.sharding, may_alias=value is not target.entries[slot].leaf)
+        values[slot] = jax.device_put(value, spec.sharding, may_alias=value is not target.entries[slot].leaf)
     return values
