@@ -1,14 +1,16 @@
-"""Following the axes of feature maps, forwards from each convolution's output and backwards from its input.
+"""Following the axes of feature maps, forwards and backwards from each operation that shows one.
 
 A spatial axis has its number for a role, and the channels have `_CHANNELS`.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from fluximport.dataflow import labels
 from fluximport.dataflow.axes import Array, Step, dot_axes
+from fluximport.dataflow.channels import MapAxes
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.labels import Label, Labels, pieces_of, plain, role_of, roles_in
 from fluximport.dataflow.shuffles import shuffled_channels
@@ -19,6 +21,8 @@ _CHANNELS = -1
 class _Origin(Enum):
     CONV = auto()
     """A channels-last convolution, whose twin in PyTorch is channels first."""
+    OTHER = auto()
+    """Pooling, a norm or the like, which may not show the first axis of positions."""
     DENSE = auto()
     """A dense layer at each position, whose twin in PyTorch is channels last unless it is a 1x1 convolution."""
     UNCLEAR = auto()
@@ -49,12 +53,13 @@ class Found(NamedTuple):
 
 
 class FeatureMaps:
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Step], shown: Mapping[int, MapAxes]) -> None:
+        self._shown = dict(shown)
         self._after: dict[Array, _Map] = {}
         self._before: dict[Array, _Map] = {}
         has_convolution = any(step.name == "conv_general_dilated" for step in steps)
         self._shuffled = shuffled_channels(steps) if has_convolution else {}
-        if has_convolution:
+        if has_convolution or shown:
             for step in steps:
                 self._forward(step)
             for step in reversed(steps):
@@ -85,8 +90,18 @@ class FeatureMaps:
                 moved = _Map(labels.forward(known.labels, link, shape), known.origin)
                 options.append(_through(step, number, known, moved, is_forward=True))
         _note(self._after, step.result, options)
+        if (axes := self._shown.get(step.result.value)) is None:
+            return
+        known = self._after.get(step.result)
+        if known and known.is_whole() and known.origin is not _Origin.DENSE:
+            del self._shown[step.result.value]  # What made the map knows its axes better.
+        else:
+            self._after[step.result] = _of_axes(shape, axes)
 
     def _backward(self, step: Step) -> None:
+        later = self._before.get(step.result)
+        if (axes := self._shown.get(step.result.value)) and not (later and later.is_whole()):
+            self._before[step.result] = _of_axes(step.result.shape, axes)
         for number, link in enumerate(step.links):
             if step.name == "conv_general_dilated" and number == 0:
                 option = _of_convolution(link.operand.shape, step.params["dimension_numbers"].lhs_spec)
@@ -110,6 +125,11 @@ def _of_convolution(shape: Shape, spec: Sequence[int]) -> _Map:
     roles = {axis: number for number, axis in enumerate(space)} | {channels: _CHANNELS}
     origin = _Origin.CONV if channels > max(space, default=-1) else _Origin.UNCLEAR
     return _Map(tuple(plain(size, roles.get(axis)) for axis, size in enumerate(shape)), origin)
+
+
+def _of_axes(shape: Shape, axes: MapAxes) -> _Map:
+    roles = {axis: number for number, axis in enumerate(axes.positions)} | dict.fromkeys(axes.channels, _CHANNELS)
+    return _Map(tuple(plain(size, roles.get(axis)) for axis, size in enumerate(shape)), _Origin.OTHER)
 
 
 def _note(maps: dict[Array, _Map], array: Array, options: Sequence[_Map]) -> None:
@@ -158,11 +178,18 @@ def _found(known: _Map, axes: Sequence[int]) -> Iterator[Found]:
     runs.append((separate, 0, tuple(known.labels[axis][0] for axis in separate)))
     for along, start, run in runs:
         roles = list(roles_in([run]))
-        if len(roles) != len(run) or len(roles) < 2 or roles != [*sorted(set(roles) - {_CHANNELS}), _CHANNELS]:
+        is_known = all(factor.role is not None for factor in run[1:])
+        if not is_known or len(roles) < 2 or roles != [*sorted(set(roles) - {_CHANNELS}), _CHANNELS]:
             continue
         # Part of an axis, as in patches and windows, is cut out by the same code in both frameworks.
         if not set(roles).isdisjoint(roles_in(label for axis, label in enumerate(known.labels) if axis not in along)):
             continue
         # A sequence of vectors from a dense layer is laid out alike in both.
-        if known.origin is not _Origin.DENSE or len(roles) > 2:
-            yield Found(along, tuple(factor.size for factor in run), start)
+        if known.origin is _Origin.DENSE and len(roles) == 2:
+            continue
+        shape = tuple(factor.size for factor in run)
+        if run[0].role is not None or known.origin is _Origin.OTHER:
+            yield Found(along, shape, start)
+        else:
+            # The maps of several frames or views lie one after another.
+            yield from (Found(along, shape[1:], start + frame * math.prod(shape[1:])) for frame in range(shape[0]))

@@ -13,17 +13,17 @@ from fluximport.dataflow import labels
 from fluximport.dataflow.axes import Array, Link, Step, dot_axes
 from fluximport.dataflow.feature_maps import FeatureMaps, Found
 from fluximport.dataflow.labels import Labels, plain, role_of, roles_in
+from fluximport.dataflow.primitives import INPUT_NAME
 from fluximport.rules.model import Slot
 from fluximport.rules.uses import Axes, FeatureMap, Product, Side, Use
-
-_INPUT = "fluximport input"
 
 
 def as_input(array: Any) -> Any:
     """Mark an example array in the program being traced, where it would pass for a constant."""
-    if not jnp.issubdtype(array.dtype, jnp.floating):
+    # Small arrays of integers are ids or lengths, which a model may read in Python. Larger ones are images.
+    if not jnp.issubdtype(array.dtype, jnp.floating) and array.ndim < 4:
         return array
-    return checkpoint_name(jnp.zeros(array.shape, array.dtype), _INPUT)
+    return checkpoint_name(jnp.zeros(array.shape, array.dtype), INPUT_NAME)
 
 
 class _View(NamedTuple):
@@ -62,7 +62,7 @@ class LeafUses:
         if (
             not self._activations.isdisjoint(operands)
             or (is_product and not all(operand in self._views for operand in operands))
-            or (step.name == "name" and step.params["name"] == _INPUT)
+            or (step.name == "name" and step.params["name"] == INPUT_NAME)
         ):
             self._activations.add(step.result)
         for number, link in enumerate(step.links):

@@ -26,6 +26,9 @@ class Kind(Enum):
     OTHER = auto()
 
 
+INPUT_NAME = "fluximport input"
+"""The name under which a program shows the model's example arrays."""
+
 COPIES = frozenset(
     {
         "convert_element_type",

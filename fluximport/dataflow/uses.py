@@ -5,6 +5,7 @@ from functools import partial
 
 from fluximport.dataflow.attention import Attention
 from fluximport.dataflow.axes import Steps
+from fluximport.dataflow.channels import maps_without_convolution
 from fluximport.dataflow.feature_maps import FeatureMaps
 from fluximport.dataflow.inlining import Program, outline
 from fluximport.dataflow.leaf_uses import LeafUses
@@ -16,6 +17,7 @@ def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:
     """The use of each leaf that the program reads. It has one input for each slot."""
     graph = outline(program)
     steps = Steps(graph)
-    leaves = LeafUses(steps.all, dict(zip(steps.inputs, slots, strict=True)), FeatureMaps(steps.all))
+    maps = FeatureMaps(steps.all, maps_without_convolution(graph))
+    leaves = LeafUses(steps.all, dict(zip(steps.inputs, slots, strict=True)), maps)
     attention = Attention(graph, {array.value for array in leaves.weights})
     return Traced(leaves.found, set(attention.head_sizes.values()), partial(low_rank_updates, graph, slots))

@@ -39,7 +39,7 @@ class LayerTraits:
     """For a wrapper that PyTorch has no name for, the attribute that holds the layer."""
     is_embedding: ClassVar[bool] = False
     is_channels_last: ClassVar[bool] = False
-    """Set for a convolution whose feature maps have their channels last, where PyTorch has them first."""
+    """Set for a convolution or a norm whose feature maps have their channels last, where PyTorch has them first."""
 
 
 class LowRankUpdate(NamedTuple):

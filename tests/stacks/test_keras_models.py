@@ -10,6 +10,7 @@ from torch import nn
 
 import fluximport as fx
 from tests.stacks.keras_ports import assert_close, assert_unchanged, functional, keras, output_of, randomized, values_of
+from tests.targets.pasting import refusal
 
 layers = keras.layers
 
@@ -146,6 +147,22 @@ def test_a_flatten_needs_its_rule():
         fx.import_torch_ckpt(theirs.state_dict(), like=model)
     fx.import_torch_ckpt(theirs.state_dict(), [fx.linear("4", layout="o (c s) -> (s c) o", c=3)], like=model)
     assert_close(output_of(model, images.movedim(1, -1)), theirs(images))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "width"),
+    [
+        (layers.MaxPooling1D, nn.MaxPool1d(2), 8),
+        (lambda: layers.BatchNormalization(epsilon=1e-5), nn.BatchNorm1d(4), 16),
+        (lambda: layers.GroupNormalization(2, epsilon=1e-5), nn.GroupNorm(2, 4), 16),
+    ],
+    ids=["pooling", "batch norm", "group norm"],
+)
+def test_a_flatten_with_no_convolution_needs_its_rule(ours, theirs, width):
+    theirs, x = randomized(nn.Sequential(theirs, nn.Flatten(), nn.Linear(width, 5))), torch.randn(2, 4, 4)
+    model = keras.Sequential([keras.Input((4, 4)), ours(), layers.Flatten(), layers.Dense(5)])
+    fx.import_torch_ckpt(theirs.state_dict(), refusal(theirs.state_dict(), like=model), like=model)
+    assert_close(output_of(model, x.mT), theirs(x))
 
 
 class DepthwiseNet(keras.Model):

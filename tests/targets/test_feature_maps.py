@@ -1,5 +1,7 @@
 """A weight that meets a channels-last feature map comes out right, or is refused with a rule that works."""
 
+from functools import partial
+
 import einops
 import jax
 import jax.numpy as jnp
@@ -159,6 +161,11 @@ REFUSED = {
         inner=nn.Linear(W, W),
     ),
     "beside other features": lambda: Pair(two_maps, in_two_maps, fc=nn.Linear(87, W)),
+    "several frames": lambda: Pair(
+        lambda s, x: dense(flat(conv(jnp.stack([x, -x], 1)))),
+        lambda m, x: m.fc(torch.cat([m.conv(x).flatten(1), m.conv(-x).flatten(1)], 1)),
+        fc=nn.Linear(2 * W, W),
+    ),
     "decoder": lambda: Pair(generator(), in_generator(), **DECODER),
     "decoder that repeats": lambda: Pair(generator(lambda x: x.repeat(2, 1).repeat(2, 2)), in_generator(2), **DECODER),
     "decoder that resizes": lambda: Pair(
@@ -201,6 +208,68 @@ def test_the_offered_rules_give_pytorchs_output_and_export_again(name, tmp_path)
             assert "rnn.bias" in key or torch.equal(tensor, pair.source[key])
 
 
+def after(in_jax, in_torch, width=48, **layers):
+    """A model with no convolution: these steps on the image, a flatten and a dense layer."""
+    return Pair(
+        lambda s, x: dense(flat(in_jax(x))),
+        lambda m, x: m.fc(in_torch(m, x).flatten(1)),
+        **{"conv": None, "fc": nn.Linear(width, W)} | layers,
+    )
+
+
+def normed(ours, theirs):
+    return after(lambda x: ours(name="n")(x), lambda m, x: m.n(x), n=theirs)
+
+
+MEAN = np.float32([0.1, 0.2, 0.3])
+WITHOUT_CONVOLUTION = {
+    "max pool": lambda: after(lambda x: linen.max_pool(x, (2, 2), (2, 2)), lambda m, x: F.max_pool2d(x, 2), 12),
+    "pooled rows": lambda: after(lambda x: linen.avg_pool(x, (1, 2), (1, 2)), lambda m, x: F.avg_pool2d(x, (1, 2)), 24),
+    "pooled sequence": lambda: after(
+        lambda x: linen.avg_pool(x[:, 0], (2,), (2,)), lambda m, x: F.avg_pool1d(x[:, :, 0], 2), 6
+    ),
+    "pooled by a mean": lambda: after(
+        lambda x: x.reshape(2, 2, 2, 2, 2, 3).mean((2, 4)), lambda m, x: F.adaptive_avg_pool2d(x, 2), 12
+    ),
+    "resized": lambda: after(
+        lambda x: jax.image.resize(x, (2, 8, 8, 3), "linear"), lambda m, x: F.interpolate(x, 8, mode="bilinear"), 192
+    ),
+    "cropped": lambda: after(lambda x: x[:, 1:, 1:], lambda m, x: x[..., 1:, 1:], 27),
+    "less its mean colour": lambda: after(lambda x: x - MEAN, lambda m, x: x - torch.tensor(MEAN)[:, None, None]),
+    "batch norm": lambda: normed(partial(linen.BatchNorm, True), nn.BatchNorm2d(3)),
+    "layer norm": lambda: after(norm, lambda m, x: m.ln(x.movedim(1, -1)).movedim(-1, 1), ln=nn.LayerNorm(3)),
+    "instance norm": lambda: normed(
+        partial(linen.InstanceNorm, epsilon=1e-5, use_bias=False, use_scale=False), nn.InstanceNorm2d(3)
+    ),
+    "group norm of a sequence": lambda: after(
+        lambda x: linen.GroupNorm(1, epsilon=1e-5, name="n")(x[:, 0]),
+        lambda m, x: m.n(x[:, :, 0]),
+        12,
+        n=nn.GroupNorm(1, 3),
+    ),
+    "batch norm after a dense layer": lambda: after(
+        lambda x: linen.BatchNorm(True, name="n")(dense(x[:, 0], "mix", 4)),
+        lambda m, x: m.n(m.mix(x[:, :, 0].mT).mT),
+        16,
+        n=nn.BatchNorm1d(4),
+        mix=nn.Linear(3, 4),
+    ),
+    "decoder": lambda: Pair(
+        lambda s, x: linen.BatchNorm(True, name="n")(dense(x.mean((1, 2))).reshape(-1, 2, 8, 4)),
+        lambda m, x: m.n(m.fc(x.mean((2, 3))).view(-1, 4, 2, 8)),
+        conv=None,
+        fc=nn.Linear(3, W),
+        n=nn.BatchNorm2d(4),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_CONVOLUTION)
+def test_a_map_is_found_with_no_convolution(name):
+    pair = WITHOUT_CONVOLUTION[name]()
+    pair.check(refusal(pair.source, like=pair.like, match="channels-last feature map"))
+
+
 def merged_patches(x):
     return x.reshape(2, 2, 2, 2, 2, 4).transpose(0, 1, 3, 2, 4, 5).reshape(2, 4, 16)
 
@@ -232,6 +301,22 @@ ACCEPTED = {
         lambda s, x: dense(norm(flat(first(conv(x))))),
         lambda m, x: m.fc(m.ln(m.conv(x).flatten(1))),
         ln=nn.LayerNorm(W),
+    ),
+    "a flattened input": lambda: after(lambda x: x / 255, lambda m, x: x.movedim(1, -1) / 255),
+    "pooled with channels first": lambda: after(
+        lambda x: jax.lax.reduce_window(first(x), 0.0, jax.lax.add, (1, 1, 2, 2), (1, 1, 2, 2), "VALID"),
+        lambda m, x: 4 * F.avg_pool2d(x, 2),
+        12,
+    ),
+    "a normalized sequence": lambda: after(
+        lambda x: norm(x[:, 0]), lambda m, x: m.ln(x[:, :, 0].mT), 12, ln=nn.LayerNorm(3)
+    ),
+    "normalized heads": lambda: after(
+        lambda x: norm(dense(x[:, 0], "mix", 8).reshape(2, 4, 2, 4)),
+        lambda m, x: m.ln(m.mix(x[:, :, 0].mT).view(2, 4, 2, 4)),
+        32,
+        ln=nn.LayerNorm(4),
+        mix=nn.Linear(3, 8),
     ),
     "decoder, channels first": lambda: Pair(
         lambda s, x: conv(linen.relu(dense(x.mean((1, 2)))).reshape(-1, 4, 2, 8).transpose(0, 2, 3, 1)),

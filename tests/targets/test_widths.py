@@ -69,6 +69,7 @@ DOUBTED = {
     "a decoder": ([nn.Linear(8, 36), conv(4, 2)], ["0"]),
     "a decoder with a square layer": ([nn.Linear(5, 64), nn.Linear(64, 64), conv(4, 3)], ["0", "1"]),
     "an autoencoder": ([conv(3, 16), nn.Linear(256, 16), nn.Linear(16, 256), nn.ConvTranspose2d(16, 3, 2)], ["1"]),
+    "a norm with no convolution": ([nn.BatchNorm2d(3), nn.Linear(48, 16), nn.Linear(16, 5)], ["1"]),
     "a pixel shuffle": ([conv(3, 8), conv(8, 32), conv(8, 3)], ["1"]),
 }
 

@@ -119,6 +119,7 @@ class EquinoxEmbedding(Embed):
 
 class EquinoxNorm(Norm):
     classes = _in_equinox("LayerNorm", "GroupNorm")
+    is_channels_last = False
 
     def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _adapted(self, super().infer(module))
@@ -148,6 +149,7 @@ class EquinoxBatchNorm(BatchNorm):
     """Its state's leaves have the names `mean`, `var`, and `progress` for what says how far training has come."""
 
     classes = _in_equinox("BatchNorm")
+    is_channels_last = False
 
     momentum: float = 0.0
     """Only where the layer counts steps, to correct its statistics for their start at zero."""

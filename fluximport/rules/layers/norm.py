@@ -76,6 +76,7 @@ def batch_norm(name: str, *, to: str | None = None) -> Rule:
 
 class Norm(Layer):
     classes = in_flax("LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm")
+    is_channels_last = True
 
     def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _NormConversion()(module)
@@ -83,6 +84,7 @@ class Norm(Layer):
 
 class BatchNorm(Layer):
     classes = in_flax("BatchNorm")
+    is_channels_last = True
 
     def infer(self, module: TorchModule) -> Iterator[Claim]:
         return _BatchNormConversion(needs_statistics=False)(module)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fluximport.errors import LayoutCause
 from fluximport.rules.calls import Call, Expression
 from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with, entries_in, split_name
-from fluximport.rules.layers.conv import Conv
+from fluximport.rules.engine.layouts.widths import is_text_model
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.uses import FeatureMap
@@ -41,9 +41,8 @@ class _Meeting(NamedTuple):
 
 def reordered_maps(origins: Sequence[Origin], turned: Sequence[Doubt]) -> Iterator[Doubt]:
     """One doubt for each module that meets a channels-last map. `turned` are the doubts about square weights."""
-    # A map comes from a convolution, so a model with none is not traced.
-    if not any(len(origin.entry.shape) > 2 or isinstance(origin.layer, Conv) for origin in origins):
-        return
+    if is_text_model(origins):
+        return  # Tracing takes time.
     by_module: dict[str, list[_Meeting]] = {}
     for origin in origins:
         if origin.states_order or (use := origin.use) is None:

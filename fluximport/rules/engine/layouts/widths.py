@@ -18,6 +18,7 @@ from fluximport.rules.calls import Call, Expression
 from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.linear import Linear
+from fluximport.rules.layers.norm import BatchNorm, Norm
 
 # A map that is joined to other features is no multiple of its channels. It has at least this many positions.
 _FEWEST_POSITIONS = 4
@@ -47,6 +48,7 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
     """The layers that may take a flattened map, make one, or lie at a pixel shuffle."""
     convolutions = _convolutions(origins)
     if not convolutions:
+        yield from _flattens_after_a_norm(origins)
         return
     widths = _Widths(origins, convolutions)
     flattens = widths.flattens()
@@ -58,6 +60,53 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
     for link in widths.shuffles():
         tensors = ["weight", "bias"]
         yield Doubt(link.origin, "possible_shuffle", tensors, None, as_it_is(tensors))
+
+
+def is_text_model(origins: Sequence[Origin]) -> bool:
+    """Whether the model has no convolution, and the input of each linear layer follows from an embedding's width."""
+    if any(len(origin.entry.shape) > 2 or isinstance(origin.layer, Conv) for origin in origins):
+        return False
+    linears, tables = _matrices(origins)
+    explained = _reachable(tables, {(link.inputs, part) for link in linears for part in _parts(link.outputs)})
+    return bool(tables) and all(link.inputs in explained for link in linears)
+
+
+def _flattens_after_a_norm(origins: Sequence[Origin]) -> Iterator[Doubt]:
+    """In a model with no convolution, a norm whose width no linear layer has may be that of an image's channels."""
+    linears, _ = _matrices(origins)
+    made = {width for link in linears for width in _outputs(link)}
+    channels = {origin.entry.shape[0] for origin in origins if _is_channels_last_norm(origin)}
+    channels -= made | {link.inputs for link in linears}
+    for link in linears:
+        divisors = _divisors(link.inputs, channels)
+        if link.inputs not in made and divisors and link.is_open:
+            yield _flatten_doubt(link.origin, divisors)
+
+
+def _is_channels_last_norm(origin: Origin) -> bool:
+    if len(origin.entry.shape) != 1:
+        return False
+    if origin.layer is None:
+        # Rules alone make Flax's leaves.
+        return origin.leaf.keys[-1] in ("scale", "mean")
+    return isinstance(origin.layer, Norm | BatchNorm) and origin.layer.is_channels_last
+
+
+def _matrices(origins: Sequence[Origin]) -> tuple[list[_Link], set[int]]:
+    """The linear layers and recurrent cells, and the widths of the embedding tables."""
+    linears, tables, seen = [], set(), set()
+    for origin in origins:
+        shape = origin.entry.shape
+        is_weight = origin.tensor in ("weight", "in_proj_weight") or origin.tensor.startswith("weight_ih")
+        if len(shape) != 2 or not is_weight or origin.entry in seen:
+            continue
+        seen.add(origin.entry)
+        if origin.leaf.keys[-1] == "embedding" or (origin.layer is not None and origin.layer.is_embedding):
+            tables.add(shape[1])
+        else:
+            inputs, outputs = shape if origin.is_declared_in_out else shape[::-1]
+            linears.append(_Link(origin, inputs, outputs))
+    return linears, tables
 
 
 def _is_transposed(origin: Origin) -> bool:
@@ -124,20 +173,7 @@ class _Widths:
 
     def __init__(self, origins: Sequence[Origin], convolutions: Sequence[_Link]) -> None:
         self._convolutions = convolutions
-        self._linears: list[_Link] = []
-        tables, seen = set(), set()
-        for origin in origins:
-            shape = origin.entry.shape
-            is_weight = origin.tensor in ("weight", "in_proj_weight") or origin.tensor.startswith("weight_ih")
-            if len(shape) != 2 or not is_weight or origin.entry in seen:
-                continue
-            seen.add(origin.entry)
-            if origin.leaf.keys[-1] == "embedding":
-                tables.add(shape[1])
-            else:
-                inputs, outputs = shape if origin.is_declared_in_out else shape[::-1]
-                self._linears.append(_Link(origin, inputs, outputs))
-
+        self._linears, tables = _matrices(origins)
         self._cyclic = _in_cycles({(link.inputs, link.outputs) for link in self._linears})
         self.channels = {link.outputs for link in convolutions}
         pairs = {(link.inputs, link.outputs) for link in convolutions}
