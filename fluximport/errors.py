@@ -54,7 +54,7 @@ LayoutCause = Literal[
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing that is wrong with a mapping, as plain data. docs/importing.md lists the kinds and their facts."""
+    """One thing that is wrong with a mapping, as plain data. The manual lists the kinds and their facts."""
 
     kind: ProblemKind
     source: str | None = None
@@ -70,18 +70,47 @@ def unsuited(target: str | None, reason: str) -> Problem:
 
 
 class FluxImportError(Exception):
-    """The base of every error that fluximport raises about a file, a rule or a model."""
+    """The base of every error that fluximport raises about a file, a rule or a model.
+
+    Examples:
+        >>> try:
+        ...     fx.import_torch_ckpt({"fc.weight": np.ones((2, 3))}, [fx.linear("head")])
+        ... except fx.FluxImportError as error:
+        ...     type(error).__name__
+        'RuleError'
+    """
 
 
 class CheckpointError(FluxImportError):
-    """A file cannot be read or written. The message gives its path and the cause."""
+    """A file cannot be read or written. The message gives its path and the cause.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> Path("model.pt").touch()
+        >>> try:
+        ...     fx.read_state_dict("model.pt")
+        ... except fx.CheckpointError as error:
+        ...     print(error)
+        model.pt: ...empty...
+    """
 
 
 class RuleError(FluxImportError):
     """A checkpoint does not map onto a model. The message gives the main problems and their likely fixes.
 
+    Args:
+        *message: The text of the error.
+        problems: The problems behind it.
+
     Attributes:
         problems: Every problem that planning found, each with a `kind`, a `source`, a `target` and `facts`.
+
+    Examples:
+        >>> try:
+        ...     fx.import_torch_ckpt({"fc.weight": np.ones((2, 3)), "gain": np.ones(2)}, [fx.linear("fc")])
+        ... except fx.RuleError as error:
+        ...     [(problem.kind, problem.source) for problem in error.problems]
+        [('unused', 'gain')]
     """
 
     def __init__(self, *message: object, problems: Iterable[Problem] = ()) -> None:

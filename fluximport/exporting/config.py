@@ -1,4 +1,13 @@
-"""Making a model's `config.json` agree with the weights that are written beside it."""
+"""Making a model's `config.json` agree with the weights that are written beside it.
+
+Suppose that a user added two tokens to a model with a tied head, and trained the head apart in float32:
+
+    the template's config    vocab_size: 100    dtype: bfloat16    tie_word_embeddings: true
+    the written config       vocab_size: 102    dtype: float32     tie_word_embeddings: false
+
+With the template's config, `from_pretrained` would refuse the new size, round the weights, and drop the head. A change
+that no known key describes is an error, which `config=` settles.
+"""
 
 import copy
 import re

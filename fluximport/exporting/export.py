@@ -69,13 +69,18 @@ def export_torch_ckpt(
         unused: What to do about tensors of the template that no rule claims. If allowed, they are copied.
         max_shard_bytes: For a folder, the size at which a new shard starts. The default is 5 GB.
         progress: Whether to show a progress bar. By default, large exports show one on a terminal.
-        reading_options: How to read the template, as for `open_checkpoint`. What `strip_prefix` drops is put back,
+        **reading_options: How to read the template, as for `open_checkpoint`. What `strip_prefix` drops is put back,
             and `storage_options` serves `params` and `path` too.
 
-    >>> template, rules = {"fc.weight": np.zeros((1, 2), np.float32)}, [fx.linear("fc")]
-    >>> fx.export_torch_ckpt({"fc": {"kernel": np.array([[3.0], [4.0]])}}, "fc.pt", rules, template=template)
-    >>> fx.read_state_dict("fc.pt")
-    {'fc.weight': array([[3., 4.]], dtype=float32)}
+    Raises:
+        RuleError: The parameters do not map onto the template, or some training would be lost.
+        CheckpointError: The template cannot be read, or `path` holds something that an export must not replace.
+
+    Examples:
+        >>> template, rules = {"fc.weight": np.zeros((1, 2), np.float32)}, [fx.linear("fc")]
+        >>> fx.export_torch_ckpt({"fc": {"kernel": np.array([[3.0], [4.0]])}}, "fc.pt", rules, template=template)
+        >>> fx.read_state_dict("fc.pt")
+        {'fc.weight': array([[3., 4.]], dtype=float32)}
     """
     check_choices(unused, "error")
     output = resolve_output(path, reading_options.get("storage_options"))

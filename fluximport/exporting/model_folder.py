@@ -63,38 +63,55 @@ class ModelFolder:
         _check_loads(self._output, self.stem)
         self._check_in_place()
         own_files = output_companions(self._output)
-        name, other = (ADAPTER_CONFIG, CONFIG) if self.stem == ADAPTER else (CONFIG, ADAPTER_CONFIG)
-        own, original = _parsed_config(own_files, name), _parsed_config(self._template_files, name)
-        if own and original is None and name == CONFIG and self._describes_the_whole(own):
+        config_name = ADAPTER_CONFIG if self.stem == ADAPTER else CONFIG
+        # `own` is the config that the output holds already, and `original` is the template's.
+        own, original = _parsed_config(own_files, config_name), _parsed_config(self._template_files, config_name)
+        if config_name == CONFIG and original is None:
+            self._refuse_part_under_whole_config(own)
+        are_foreign = self._check_own_files(own_files, own, original)
+
+        is_dense = are_dense(self._weights, self._changes, original or own or {}, self._template_files)
+        files = self._files_to_copy(own_files, is_dense)
+        if own is None and config_name in own_files:
+            if original is not None or self._changes:
+                raise self._output.error(
+                    f"its {config_name} is not a JSON object. Remove it, or choose another folder."
+                )
+            # No library reads it, so it cannot contradict the weights.
+            return files
+        if original is None and config_name in files:
+            raise self._output.error(f"the template's {config_name} is not a JSON object. Mend it, or remove it.")
+
+        config = self._new_config(own, original, is_dense, are_foreign)
+        without_change = original if own is None else own
+        if config != (without_change or {}):
+            files[config_name] = config_bytes(config)
+        return files
+
+    def _files_to_copy(self, own_files: Collection[str], is_dense: bool) -> dict[str, bytes]:
+        """The template's files that the output lacks, and that hold for the new weights."""
+        files = without_quantization(self._template_files) if is_dense else self._template_files
+        other_config = CONFIG if self.stem == ADAPTER else ADAPTER_CONFIG
+        return {name: data for name, data in files.items() if name != other_config and name not in own_files}
+
+    def _new_config(self, own: Config | None, original: Config | None, is_dense: bool, are_foreign: bool) -> Config:
+        """The config for the new weights. `are_foreign` says that the output's own came with other weights."""
+        if self.stem == ADAPTER:
+            # The ranks and scales belong to the factors, so here the template's come first.
+            return (original or own or {}) | self._changes
+        config = agreeing_config(own, original, self._weights, self._changes, is_dense=is_dense)
+        if are_foreign and original is not None:
+            in_empty_folder = agreeing_config(None, original, self._weights, self._changes, is_dense=is_dense)
+            if keys := differing_keys(config, in_empty_folder):
+                raise foreign_files.foreign_files_error(self._output, f"{CONFIG} ({listing(keys)})")
+        return config
+
+    def _refuse_part_under_whole_config(self, own: Config | None) -> None:
+        if own and self._describes_the_whole(own):
             raise self._output.error(
                 f"its {CONFIG} describes a whole model, and these tensors are a part of it, without their prefix. "
                 f"{_FOR_A_WHOLE_MODEL} For the part alone, choose another folder."
             )
-        are_foreign = self._check_own_files(own_files, own, original)
-
-        is_dense = are_dense(self._weights, self._changes, original or own or {}, self._template_files)
-        wanted = without_quantization(self._template_files) if is_dense else self._template_files
-        files = {member: data for member, data in wanted.items() if member != other and member not in own_files}
-        if own is None and name in own_files:
-            if original is not None or self._changes:
-                raise self._output.error(f"its {name} is not a JSON object. Remove it, or choose another folder.")
-            # No library reads it, so it cannot contradict the weights.
-            return files
-        if original is None and name in files:
-            raise self._output.error(f"the template's {name} is not a JSON object. Mend it, or remove it.")
-
-        if self.stem == ADAPTER:
-            # The ranks and scales belong to the factors, so here the template's come first.
-            config = (original or own or {}) | self._changes
-        else:
-            config = agreeing_config(own, original, self._weights, self._changes, is_dense=is_dense)
-            if are_foreign and original is not None:
-                fresh = agreeing_config(None, original, self._weights, self._changes, is_dense=is_dense)
-                if keys := differing_keys(config, fresh):
-                    raise foreign_files.foreign_files_error(self._output, f"{CONFIG} ({listing(keys)})")
-        if config != ((original if own is None else own) or {}):
-            files[name] = config_bytes(config)
-        return files
 
     def _check_in_place(self) -> dict[str, str] | None:
         """If the folder's weights are the template: raise unless all is written back, and give their metadata."""

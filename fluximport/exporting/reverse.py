@@ -18,7 +18,7 @@ import numpy as np
 
 from fluximport.errors import Problem, unsuited
 from fluximport.exporting.shared_bytes import SharedBytes
-from fluximport.loading.on_device import naming_untraceable
+from fluximport.loading.on_device import errors_naming
 from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
@@ -130,7 +130,7 @@ def _put_all(writes: list[_Write], state: _TiedTensors) -> list[Problem]:
     problems = []
     for path, value, tensor in writes:
         try:
-            with naming_untraceable(path, value):
+            with errors_naming(path, value):
                 value.put(tensor, state)
         except Mismatch as mismatch:
             problems.append(unsuited(path, str(mismatch)))

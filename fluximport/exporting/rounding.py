@@ -40,35 +40,48 @@ def check_training_survives(
 
     In bfloat16, the next number after 1 is 1.0078. A weight that training moved from 1 to 1.001 goes back to 1.
     """
-    narrowed = [
-        name
-        for name, tensor in exact.items()
-        if tensor.size
-        and _narrows(tensor.dtype, template[name].dtype)
-        and any(_narrows(dtype, template[name].dtype) for dtype in leaf_dtypes)
-    ]
-    comparable = [name for name in narrowed if template[name].problem is None]
-    # A sample of an `apply` costs another whole call, so those count only if no other tensor shows any training.
-    cheap = [name for name in comparable if not needs_whole_inputs(exact[name])]
-    costly = [name for name in comparable if needs_whole_inputs(exact[name])]
-    share = _share_erased(cheap, exact, template)
-    if share is None:
-        share = _share_erased(costly, exact, template)
-
-    if share is None:
-        unknown = [name for name in narrowed if template[name].problem is not None]
-        if not any(_rounded_region(exact[name], template[name]) is not None for name in unknown):
-            return
-        harm = "may undo the training, and the template has no values to tell by"
-    elif share > _MOST_ERASED:
-        harm = f"returns about {share:.0%} of the trained values to what they are in the template"
-    else:
+    narrowed = [name for name, tensor in exact.items() if _loses_precision(tensor, template[name], leaf_dtypes)]
+    harm = _harm_of_rounding(narrowed, exact, template)
+    if harm is None:
         return
     dtypes = sorted({template[name].dtype.name for name in narrowed})
     raise RuleError(
         f"rounding to {listing(dtypes)} {harm}. Pass dtype='float32' to keep the training. "
         f"To round all the same, pass dtype={dtypes[0]!r}, or cast the parameters first."
     )
+
+
+def _loses_precision(exact: LazyTensor, stored: LazyTensor, leaf_dtypes: Collection[np.dtype[Any]]) -> bool:
+    """Steps may compute in a wide dtype, which holds no training unless a leaf is wider than the template too."""
+    if not exact.size or not _narrows(exact.dtype, stored.dtype):
+        return False
+    return any(_narrows(dtype, stored.dtype) for dtype in leaf_dtypes)
+
+
+def _harm_of_rounding(
+    names: Collection[str], exact: Mapping[str, LazyTensor], template: Mapping[str, LazyTensor]
+) -> str | None:
+    """What rounding these tensors would do to the training, as the end of a sentence. None if it is harmless."""
+    cheap, costly, without_values = [], [], []
+    for name in names:
+        if template[name].problem is not None:
+            without_values.append(name)
+        elif needs_whole_inputs(exact[name]):
+            costly.append(name)
+        else:
+            cheap.append(name)
+
+    # A sample of an `apply` costs another whole call, so those count only if no other tensor shows any training.
+    for group in (cheap, costly):
+        share = _share_erased(group, exact, template)
+        if share is None:
+            continue
+        if share <= _MOST_ERASED:
+            return None
+        return f"returns about {share:.0%} of the trained values to what they are in the template"
+    if any(_rounded_region(exact[name], template[name]) is not None for name in without_values):
+        return "may undo the training, and the template has no values to tell by"
+    return None
 
 
 def _share_erased(

@@ -1,7 +1,7 @@
 """Settling the dtype and the sharding of each leaf of a result."""
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,8 +12,9 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from fluximport.checkpoint.precision import without_torch
-from fluximport.errors import Problem, RuleError, unsuited
+from fluximport.errors import CheckpointError, Problem, RuleError, unsuited
 from fluximport.loading.placement import place
+from fluximport.rules.engine.matching import Leaf
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import is_floating
@@ -27,6 +28,8 @@ DTypeChoice = DTypeLike | Callable[[str], DTypeLike | None] | None
 
 
 class ArraySpec(NamedTuple):
+    """What one leaf of a result will be."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     sharding: Sharding | None
@@ -80,9 +83,40 @@ class SpecChooser:
             self._shardings = shardings.Shardings(sharding)
         self._by_path = dtype if callable(dtype) and not isinstance(dtype, type) else None
         self._for_all = None if self._by_path else floating_dtype(dtype)
-        self._settled: dict[tuple[tuple[int, ...], np.dtype[Any], bool], ArraySpec] = {}
+        self._shared: dict[tuple[tuple[int, ...], np.dtype[Any], bool], ArraySpec] = {}
 
-    def settle(
+    def for_imported(self, leaves: Iterable[Leaf]) -> list[ArraySpec]:
+        """The spec of each leaf that the rules make."""
+        specs: list[ArraySpec] = []
+        for leaf in leaves:
+            tensor = leaf.value.tensor
+            if tensor.problem is not None:
+                raise CheckpointError(tensor.problem)
+            # The scales of a quantized weight come right after its codes, and dtype= is for neither.
+            codes = specs[-1] if leaf.codes_path else None
+            may_cast = not leaf.is_codes and codes is None
+            spec = self.choose(
+                leaf.path,
+                tensor.shape,
+                tensor.dtype,
+                leaf.slot,
+                is_stacked=bool(leaf.positions),
+                may_cast=may_cast,
+                codes=codes,
+            )
+            specs.append(spec)
+        return specs
+
+    def for_kept(self, filled: Container[Slot | None]) -> dict[Slot, ArraySpec]:
+        """The specs of the model's leaves that are not `filled`, and so keep their initial values."""
+        kept = {}
+        for slot in self._target.entries if self._target else ():
+            if slot not in filled:
+                # A table of constants, such as rotary frequencies, keeps the precision that the model gave it.
+                kept[slot] = self.choose(slot.path, slot.shape, slot.dtype, slot, may_cast=slot.required)
+        return kept
+
+    def choose(
         self,
         path: str,
         shape: tuple[int, ...],
@@ -93,41 +127,62 @@ class SpecChooser:
         may_cast: bool = True,
         codes: ArraySpec | None = None,
     ) -> ArraySpec:
-        # Where no choice depends on the path, leaves that are alike share a spec.
+        """The spec of one leaf, whose tensor has the dtype `stored`. `slot` is its place in the model, if any."""
+        # Where no choice depends on the path, leaves that are alike share a spec. That matters for many small tensors.
         is_shared = slot is None and self._by_path is None and self._shardings is None
-        if is_shared and (known := self._settled.get((shape, stored, may_cast))):
+        if is_shared and (known := self._shared.get((shape, stored, may_cast))):
             return known
-        wanted = stored if slot is None else slot.dtype
-        if may_cast and is_floating(wanted):
-            chosen = floating_dtype(self._by_path(path)) if self._by_path else self._for_all
-            wanted = wanted if chosen is None else chosen
-        if (stored.kind == "c" and wanted.kind != "c") or (is_floating(stored) and wanted.kind in "biu"):
-            self.problems.append(Problem("dtype", target=path, facts={"stored": stored.name, "wanted": wanted.name}))
+
+        wanted = self._wanted_dtype(path, stored, slot, may_cast)
         dtype, sharding = wanted, None
         try:
             dtype = self._jax_dtype(wanted)
-            if self._shardings is not None:
-                like = self._target.entries[slot] if self._target and slot else None
-                codes_sharding = codes.sharding if codes else None
-                sharding = self._shardings.choose(
-                    path, slot.shape if slot else shape, dtype, like, is_stacked=is_stacked, codes=codes_sharding
-                )
+            sharding = self._sharding(path, shape, dtype, slot, is_stacked, codes)
         except Mismatch as mismatch:
             self.problems.append(unsuited(path, str(mismatch)))
-        is_narrowed = dtype != wanted or (stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype)
-        spec = ArraySpec(shape, dtype, sharding, is_narrowed)
+        spec = ArraySpec(shape, dtype, sharding, _is_narrowed(stored, wanted, dtype))
+
         if is_shared and not self.problems:
-            self._settled[shape, stored, may_cast] = spec
+            self._shared[shape, stored, may_cast] = spec
         return spec
 
-    def settle_kept(self, filled: Container[Slot | None]) -> dict[Slot, ArraySpec]:
-        """The specs of the model's leaves that are not `filled`, and so keep their initial values."""
-        kept = {}
-        for slot in self._target.entries if self._target else ():
-            if slot not in filled:
-                # A table of constants, such as rotary frequencies, keeps the precision that the model gave it.
-                kept[slot] = self.settle(slot.path, slot.shape, slot.dtype, slot, may_cast=slot.required)
-        return kept
+    def _wanted_dtype(self, path: str, stored: np.dtype[Any], slot: Slot | None, may_cast: bool) -> np.dtype[Any]:
+        """What `dtype=` asks for, or else the model, or else the file."""
+        wanted = stored if slot is None else slot.dtype
+        if may_cast and is_floating(wanted):
+            chosen = floating_dtype(self._by_path(path)) if self._by_path else self._for_all
+            if chosen is not None:
+                wanted = chosen
+        loses_imaginary_part = stored.kind == "c" and wanted.kind != "c"
+        loses_fraction = is_floating(stored) and wanted.kind in "biu"
+        if loses_imaginary_part or loses_fraction:
+            self.problems.append(Problem("dtype", target=path, facts={"stored": stored.name, "wanted": wanted.name}))
+        return wanted
+
+    def _sharding(
+        self,
+        path: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        slot: Slot | None,
+        is_stacked: bool,
+        codes: ArraySpec | None,
+    ) -> Sharding | None:
+        if self._shardings is None:
+            return None
+        like = None
+        if self._target is not None and slot is not None:
+            like, shape = self._target.entries[slot], slot.shape
+        codes_sharding = codes.sharding if codes else None
+        return self._shardings.choose(path, shape, dtype, like, is_stacked=is_stacked, codes=codes_sharding)
+
+
+def _is_narrowed(stored: np.dtype[Any], wanted: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether a leaf has `dtype` only because JAX's 64-bit types are off."""
+    if dtype != wanted:
+        return True
+    # A model that was built without them has 32-bit leaves already.
+    return stored != dtype and stored.itemsize >= 8 and _jax_dtype(stored) == dtype
 
 
 def _jax_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

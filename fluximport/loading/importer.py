@@ -18,7 +18,7 @@ from fluximport.checkpoint import (
 )
 from fluximport.collector import collector_paused
 from fluximport.diagnostics.messages import FOR_UNUSED, check, report_warnings
-from fluximport.errors import CheckpointError, Problem, warn
+from fluximport.errors import Problem, warn
 from fluximport.formats.safetensors import PARAMS_FORMAT
 from fluximport.loading.arguments import (
     Missing,
@@ -51,17 +51,21 @@ _NOT_EXCUSED = (
 def match(
     checkpoint: Checkpoint, rules: Iterable[Rule], target: "Target | None", *, keep_factors: bool = True
 ) -> Matching:
-    model, infers = (target.model, target.infers) if target else (None, False)
+    """Run the rules over the checkpoint's names and shapes. `keep_factors` lets an adapter's factors be leaves."""
     listed = checked_rules(rules)
-    quantized = kept_weights_of(checkpoint) if any(isinstance(rule, QuantizedRule) for rule in listed) else {}
-    about_weights = (
-        checkpoint.ties,
-        lambda: packed_weights_of(checkpoint),
-        quantized,
-        lora_factors_of(checkpoint) if keep_factors else {},
+    keeps_codes = any(isinstance(rule, QuantizedRule) for rule in listed)
+    request = Request(
+        tensors_of(checkpoint),
+        listed,
+        model=target.model if target else None,
+        infer=target.infers if target else False,
+        ties=checkpoint.ties,
+        packed=lambda: packed_weights_of(checkpoint),
+        quantized=kept_weights_of(checkpoint) if keeps_codes else {},
+        factors=lora_factors_of(checkpoint) if keep_factors else {},
+        # MLX stores its convolutions' kernels with their channels last.
+        is_channels_last=checkpoint.metadata.get("format") == "mlx",
     )
-    is_mlx = checkpoint.metadata.get("format") == "mlx"
-    request = Request(tensors_of(checkpoint), listed, model, infers, *about_weights, is_channels_last=is_mlx)
     return pipeline.match(request)
 
 
@@ -81,67 +85,85 @@ def plan_import(
 ) -> Plan:
     """Settle every name, shape, dtype and sharding of an import, from the checkpoint's headers alone.
 
-    It takes the arguments of `import_torch_ckpt`, and raises the same `RuleError`.
+    Use it to look at an import before any weight is read. It raises the same `RuleError` as `import_torch_ckpt`,
+    except for the two problems that only values show: a cast that overflows, and tied tensors that differ.
 
-    >>> plan = fx.plan_import({"fc.weight": np.ones((2, 3), np.float32)}, [fx.linear("fc")])
-    >>> plan.rows[0].target, plan.rows[0].shape
-    ('params/fc/kernel', (3, 2))
-    >>> params = plan.load()
+    Args:
+        source: A path, a URL, an open checkpoint or a mapping of arrays.
+        rules: A list of rules, such as `linear` and `rename`.
+        like: The model to fill, as for `import_torch_ckpt`.
+        dtype: The dtype of the floating leaves, or a function from a leaf's path to that.
+        sharding: Where the leaves go, as for `import_torch_ckpt`.
+        unused: What to do about tensors that reach no leaf: `"error"`, `"warn"` or `"ignore"`.
+        missing: What to do about leaves of `like` that no tensor reaches: `"error"` or `"keep"`.
+        progress: Whether loading the plan shows a progress bar.
+        max_host_bytes: A bound on the host memory that is on its way to the devices while the plan loads.
+        **reading_options: Those of `open_checkpoint`.
+
+    Returns:
+        The plan. Print it to see a table, and call its `load` to get the parameters.
+
+    Examples:
+        >>> plan = fx.plan_import({"fc.weight": np.ones((2, 3), np.float32)}, [fx.linear("fc")])
+        >>> plan.rows[0].target, plan.rows[0].shape
+        ('params/fc/kernel', (3, 2))
+        >>> params = plan.load()
     """
     check_choices(unused, missing)
     check_byte_count("max_host_bytes", max_host_bytes)
-    checkpoint = open_checkpoint(source, **checked_reading_options(reading_options))
-    try:
+    with ExitStack() as on_failure:
+        checkpoint = on_failure.enter_context(open_checkpoint(source, **checked_reading_options(reading_options)))
         require_weights(checkpoint)
         # A model's shapes would show a slice for what it is.
         if like is None and not isinstance(source, Checkpoint):
             require_whole_model(checkpoint)
+
         target = _target(like, sharding)
         matching = match(checkpoint, rules, target)
         chooser = SpecChooser(target, dtype, sharding)
-        imported: list[ArraySpec] = []
-        for leaf in matching.leaves:
-            tensor, is_stacked = leaf.value.tensor, bool(leaf.positions)
-            # Scales come right after their codes, and dtype= is for neither.
-            codes, may_cast = imported[-1] if leaf.codes_path else None, not (leaf.is_codes or leaf.codes_path)
-            imported.append(
-                chooser.settle(
-                    leaf.path,
-                    tensor.shape,
-                    tensor.dtype,
-                    leaf.slot,
-                    is_stacked=is_stacked,
-                    may_cast=may_cast,
-                    codes=codes,
-                )
-            )
-            if (problem := tensor.problem) is not None:
-                raise CheckpointError(problem)
-        kept = chooser.settle_kept({leaf.slot for leaf in matching.leaves})
-        # Leniency is for the odd name. If no name fits, the result would be a model of initial values.
-        fits_nothing = bool(matching.unused and matching.missing and not matching.leaves)
-        allows_both = unused != "error" and missing != "error"
-        is_strict = fits_nothing or (allows_both and _is_mostly_misnamed(matching))
-        absent = matching.missing if missing == "error" or is_strict else []
-        for_unused = _NOT_EXCUSED if is_strict and allows_both else FOR_UNUSED
-        is_empty = bool(matching.unused and not matching.leaves and target is None)
-        check(
-            matching,
-            _heading(checkpoint, fits_nothing),
-            unused=matching.unused if unused == "error" or is_strict else [],
-            missing=absent,
-            others=chooser.problems + ([] if absent or matching.errors else _kept_problems(matching, kept)),
-            for_unused=_NEEDS_RULES if is_empty else for_unused,
-        )
-        if is_empty:
-            warn(printable(f"the result is empty, as all tensors of {checkpoint.source} are unused. {_NEEDS_RULES}."))
-        report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn")
-    except BaseException:
-        checkpoint.close()
-        raise
+        imported = chooser.for_imported(matching.leaves)
+        kept = chooser.for_kept({leaf.slot for leaf in matching.leaves})
+        _report_problems(checkpoint, matching, chooser.problems, kept, unused, missing)
+        on_failure.pop_all()
     # Verification and discovery pass a `Target` of their own as `like`, and must leave the user's model as it is.
     fill = target.fill if target is not None and target is not like else None
     return Plan(checkpoint, matching, target, imported, kept, progress, max_host_bytes, fill)
+
+
+def _report_problems(
+    checkpoint: Checkpoint,
+    matching: Matching,
+    spec_problems: list[Problem],
+    kept: Mapping[Slot, ArraySpec],
+    unused: Unused,
+    missing: Missing,
+) -> None:
+    """Raise the problems that `unused` and `missing` do not excuse, and warn of the unused tensors if asked to."""
+    # Those options are for the odd name. If hardly any name fits, the result would be a model of initial values.
+    reaches_no_leaf = bool(matching.unused) and not matching.leaves
+    fits_nothing = reaches_no_leaf and bool(matching.missing)
+    for_unused = FOR_UNUSED
+    if unused != "error" and missing != "error" and (fits_nothing or _is_mostly_misnamed(matching)):
+        unused, missing, for_unused = "error", "error", _NOT_EXCUSED
+    elif fits_nothing:
+        unused, missing = "error", "error"
+
+    is_empty = reaches_no_leaf and matching.request.model is None
+    absent = matching.missing if missing == "error" else []
+    others = spec_problems
+    if not absent and not matching.errors:
+        others = spec_problems + _kept_problems(matching, kept)
+    check(
+        matching,
+        _heading(checkpoint, fits_nothing),
+        unused=matching.unused if unused == "error" else [],
+        missing=absent,
+        others=others,
+        for_unused=_NEEDS_RULES if is_empty else for_unused,
+    )
+    if is_empty:
+        warn(printable(f"the result is empty, as all tensors of {checkpoint.source} are unused. {_NEEDS_RULES}."))
+    report_warnings(matching, checkpoint.source, warn_of_unused=unused == "warn")
 
 
 def _is_mostly_misnamed(matching: Matching) -> bool:
@@ -191,24 +213,25 @@ def import_torch_ckpt(
     max_host_bytes: int = DEFAULT_HOST_BYTES,
     **reading_options: Any,
 ) -> Any:
-    """Read a PyTorch or safetensors checkpoint into Flax parameters.
+    """Read a PyTorch or safetensors checkpoint into JAX parameters.
 
     Args:
         source: Anything that `open_checkpoint` takes: a path, a URL, an open checkpoint or a mapping of arrays.
             With a mapping of JAX arrays, the call can be traced by `jax.jit` or `jax.grad`.
         rules: A list of rules, such as `linear` and `rename`.
         like: The model to fill: a pytree of arrays or shapes, a `blueprint`, an NNX, Equinox or Keras model, or a
-            function that builds one. With the last three, rules are inferred for what no rule claims. A Keras model
-            is filled in place, and returned.
-        dtype: The dtype of the floating leaves, or a function from a leaf's path to that (or to None).
-            By default `like` decides, or else the file.
+            function that builds one. Except for a plain pytree, rules are inferred for what no rule claims. A Keras
+            model is filled in place, and returned.
+        dtype: The dtype of the floating leaves, or a function from a leaf's path, such as `params/head/kernel`, to
+            a dtype or None. By default `like` decides, or else the file. A cast that overflows is an error.
         sharding: A `Sharding`, a matching pytree of them, a function `(path, ShapeDtypeStruct) -> Sharding`, or a
             `Mesh` on which to resolve the annotations of `like`. By default, the current mesh if there is one.
-        unused: What to do about tensors that reach no leaf.
-        missing: What to do about leaves of `like` that no tensor reaches. `"keep"` keeps their initial values.
-        progress: Whether to show a progress bar. By default, large imports show one on a terminal.
+        unused: What to do about tensors that reach no leaf: `"error"`, `"warn"` or `"ignore"`.
+        missing: What to do about leaves of `like` that no tensor reaches: `"error"`, or `"keep"` to keep their
+            initial values.
+        progress: Whether to show a progress bar. By default, imports of 256 MiB or more show one on a terminal.
         max_host_bytes: A bound on the host memory that is on its way to the devices. One shard may exceed it.
-        reading_options: Those of `open_checkpoint`, such as `select`, `dequantize` and `adapter`.
+        **reading_options: Those of `open_checkpoint`, such as `select`, `dequantize` and `adapter`.
 
     Returns:
         Linen variables, or whatever `like` describes. Nothing in it aliases the source.
@@ -217,10 +240,11 @@ def import_torch_ckpt(
         RuleError: The checkpoint does not map onto the model. Its `problems` has every problem.
         CheckpointError: The file cannot be read.
 
-    >>> state_dict = {"blocks.0.fc.weight": np.ones((2, 3), np.float32)}
-    >>> params = fx.import_torch_ckpt(state_dict, [fx.linear("blocks.{i}.fc")])
-    >>> params["params"]["blocks_0"]["fc"]["kernel"].shape
-    (3, 2)
+    Examples:
+        >>> state_dict = {"blocks.0.fc.weight": np.ones((2, 3), np.float32)}
+        >>> params = fx.import_torch_ckpt(state_dict, [fx.linear("blocks.{i}.fc")])
+        >>> params["params"]["blocks_0"]["fc"]["kernel"].shape
+        (3, 2)
     """
     make_plan: Callable[[Any], Plan] = partial(
         plan_import,
@@ -235,9 +259,9 @@ def import_torch_ckpt(
         **reading_options,
     )
     if _holds_tracers(source):
-        from fluximport.loading.on_device import naming_untraceable, planning, with_device_tensors
+        from fluximport.loading.on_device import errors_naming, planning, with_device_tensors
 
-        with planning(), naming_untraceable("The import"):
+        with planning(), errors_naming("The import"):
             plan = make_plan(with_device_tensors(source))
         with plan:
             return plan._trace(is_sharding_given=sharding is not None)

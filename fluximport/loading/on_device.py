@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fluximport.errors import RuleError
 from fluximport.loading.array_specs import ArraySpec
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.values import Value
-from fluximport.tensors import LazyTensor
+from fluximport.tensors import LazyTensor, is_floating
 from fluximport.tensors.array_reader import ArrayReader, NotTraceable, from_foreign_array
 from fluximport.text import listing, printable
 
@@ -25,7 +26,15 @@ class DeviceReader(ArrayReader):
 
     def cast(self, array: jax.Array, dtype: Any) -> jax.Array:
         # Steps ask for float64 to round only once. JAX has it only if x64 is on.
-        return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+        result = array.astype(jax.dtypes.canonicalize_dtype(dtype))
+        if not _has_smaller_range(result.dtype, array.dtype):
+            return result
+        fits = jnp.all(jnp.isfinite(result) == jnp.isfinite(array))
+        if isinstance(fits, jax.core.Tracer):
+            return spoiled_unless(fits, result)
+        if not fits:
+            raise OverflowError(f"a cast from {array.dtype.name} to {result.dtype.name}")
+        return result
 
     def call(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
         # A merged adapter must not be multiplied in bfloat16, which is the default of some devices.
@@ -40,6 +49,11 @@ class DeviceReader(ArrayReader):
 
     def are_equal(self, first: LazyTensor, second: LazyTensor) -> jax.Array:
         return self.call(lambda a, b: jnp.array_equal(a, b, equal_nan=True), self.read(first), self.read(second))
+
+
+def _has_smaller_range(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
+    """True from float32 to float16. To bfloat16 it is false, since that has float32's exponent."""
+    return is_floating(source) and is_floating(target) and jnp.finfo(target).maxexp < jnp.finfo(source).maxexp
 
 
 def _is_explicitly_sharded(array: jax.Array) -> bool:
@@ -68,14 +82,14 @@ def traced_leaves(matching: Matching, specs: Sequence[ArraySpec], is_sharding_gi
     agreements: dict[str, jax.Array] = {}
     for first, second in matching.must_agree:
         if first.tensor.identity != second.tensor.identity:
-            with naming_untraceable(listing(first.sources()), first):
+            with errors_naming(listing(first.sources()), first):
                 are_equal = reader.are_equal(first.tensor, second.tensor)
             for name in (*first.sources(), *second.sources()):
                 agreements[name] = are_equal & agreements.get(name, True)
 
     arrays = []
     for leaf, spec in zip(matching.leaves, specs, strict=True):
-        with naming_untraceable(leaf.path, leaf.value):
+        with errors_naming(leaf.path, leaf.value):
             array = reader.read(leaf.value.tensor.astype(spec.dtype))
             for name in filter(agreements.__contains__, leaf.value.sources()):
                 array = spoiled_unless(agreements[name], array)
@@ -117,10 +131,12 @@ def planning() -> Iterator[None]:
 
 
 @contextmanager
-def naming_untraceable(subject: str, value: Value | None = None) -> Iterator[None]:
-    """Turn a failure to trace into a `RuleError` that names the tensor and the steps that make it."""
+def errors_naming(subject: str, value: Value | None = None) -> Iterator[None]:
+    """Turn a failure to trace, or an overflow, into a `RuleError` that names the tensor and the steps that make it."""
     try:
         yield
+    except OverflowError as error:
+        raise RuleError(printable(f"{subject} overflows in {error}. Pass a wider dtype=, such as 'float32'.")) from None
     except NotTraceable as error:
         steps = f" Its steps are {', '.join(map(repr, value.operations()))}." if value else ""
         raise RuleError(

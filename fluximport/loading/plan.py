@@ -40,7 +40,13 @@ class Plan:
         unused: The names of the tensors that reach no leaf.
         missing: The paths of the model's weights that no tensor reaches, and that no `fresh` rule names.
         unmatched_rules: The rules that matched nothing.
-        problems: Those three as data, like the `problems` of a `RuleError`, and whatever planning had to assume.
+        problems: Those three as data, like the `problems` of a `RuleError`.
+
+    Examples:
+        >>> state_dict = {"fc.weight": np.ones((2, 3), np.float32), "step": np.zeros((), np.int32)}
+        >>> with fx.plan_import(state_dict, [fx.linear("fc")], unused="ignore") as plan:
+        ...     plan.unused, plan.abstract["params"]["fc"]["kernel"].shape
+        (['step'], (3, 2))
     """
 
     def __init__(
@@ -99,7 +105,12 @@ class Plan:
         return self._delivered(arrays)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model."""
+        """Write what `save_params(plan.load(), path)` would, one leaf at a time, never holding the model.
+
+        Args:
+            path: A `.safetensors` file or an Orbax folder, as for `save_params`.
+            storage_options: The options of the file system, if `path` is an fsspec URL.
+        """
         from fluximport.saving import save_params
         from fluximport.storage.output import resolve_output
 
@@ -107,9 +118,13 @@ class Plan:
         save_params(self._tree(self._tensors(), self._kept_values()), output, progress=self._progress)
 
     def host_cost(self, devices: Iterable[jax.Device] | None = None) -> tuple[int, int]:
-        """The bytes that a host with these devices would read, and a bound on the bytes that it would hold in flight.
+        """Compute from the headers what loading would cost one host. Nothing is read.
 
-        Both are computed, and nothing is read. By default the devices are those of this process.
+        Args:
+            devices: The devices of that host. By default, those of this process.
+
+        Returns:
+            The bytes that the host would read, and a bound on the bytes that it would hold on their way to the devices.
         """
         jobs = [(_cast(leaf, spec), spec.sharding) for leaf, spec in self._imported]
         return cost(jobs, set(jax.local_devices() if devices is None else devices), self._max_host_bytes)

@@ -13,6 +13,7 @@ from fluximport.errors import Problem, warn
 from fluximport.loading.arguments import Missing, Unused, check_choices
 from fluximport.loading.array_specs import ArraySpec, DTypeChoice, SpecChooser, abstract_leaf_problems, kept_values
 from fluximport.loading.placement import place
+from fluximport.rules.model import Slot
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
 from fluximport.storage.sources import StorageOptions
@@ -25,6 +26,7 @@ from fluximport.text import listing
 
 # Orbax reads whole arrays, so a load asks it for about this much at a time.
 _BATCH_BYTES = 128 << 20
+_MOST_NAMES_COMPARED = 2000
 
 
 def load_params(
@@ -37,11 +39,29 @@ def load_params(
     missing: Missing = "error",
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Load what `save_params` or `fluximport convert` wrote, or a step of an Orbax `CheckpointManager`.
+    """Load what `save_params` or `fluximport convert` wrote.
 
-    The options are those of `import_torch_ckpt`. Without `like`, dicts, lists and tuples come back as they were,
-    and any other container, an NNX module included, comes back as a dict. With it, leaves pair up by path and
-    their shapes are checked; `unused="ignore", missing="keep"` updates just the paths that both sides have.
+    It also reads what other programs wrote: an Orbax folder of arrays, or a safetensors file with `/` in its names.
+
+    Args:
+        path: A file, a folder or an fsspec URL. For an Orbax `CheckpointManager`, name the step, as in `run/1000`, or
+            the item, as in `run/1000/params`.
+        like: The model to fill, as for `import_torch_ckpt`. Leaves pair up by path, and their shapes are checked.
+        dtype: The dtype of the floating leaves, or a function from a leaf's path to that.
+        sharding: Where the leaves go, as for `import_torch_ckpt`.
+        unused: What to do about saved arrays that `like` lacks: `"error"`, `"warn"` or `"ignore"`.
+        missing: What to do about leaves of `like` that the file lacks: `"error"` or `"keep"`.
+        storage_options: The options of the URL's file system.
+
+    Returns:
+        The model, filled. Without `like`, dicts, `FrozenDict`s, lists, tuples, Python numbers and random keys come
+        back as they were, and any other container, such as an NNX module, comes back as a dict. A 64-bit array that
+        JAX would narrow comes back as a NumPy array.
+
+    Examples:
+        >>> fx.save_params({"scale": np.ones(2, np.float32)}, "params.safetensors")
+        >>> fx.load_params("params.safetensors", dtype="bfloat16")
+        {'scale': Array([1, 1], dtype=bfloat16)}
     """
     check_choices(unused, missing)
     with open_params(path, storage_options) as saved:
@@ -60,7 +80,7 @@ def _load_as_saved(saved: SavedParams, chooser: SpecChooser, *, keep_wide: bool)
     for name, record in records.items():
         tensor = saved.tensors[name]
         if record == "array":
-            spec = chooser.settle(name, tensor.shape, tensor.dtype, None)
+            spec = chooser.choose(name, tensor.shape, tensor.dtype, None)
             # JAX would narrow a 64-bit array, so unless it is asked to, the array stays with NumPy.
             if not (spec.is_narrowed and spec.sharding is None and keep_wide):
                 wanted[name] = spec
@@ -81,48 +101,90 @@ def _load_as_saved(saved: SavedParams, chooser: SpecChooser, *, keep_wide: bool)
 
 
 def _load_into(target: Target, saved: SavedParams, chooser: SpecChooser, unused: Unused, missing: Missing) -> Any:
+    """The model, with each leaf that has a saved array of the same path replaced by that."""
     slots = {slot.path: slot for slot in target.entries if slot.path in saved.tensors}
-    numbers = {name: None for name in target.numbers if name in saved.tensors and not saved.tensors[name].shape}
-    extra = [name for name in saved.tensors if name not in slots and name not in numbers]
-    if extra and not slots:
-        # As in an import, leniency is for the odd path. With none in common, nothing would be loaded.
+    numbers = [name for name in target.numbers if name in saved.tensors and not saved.tensors[name].shape]
+    only_in_file = [name for name in saved.tensors if name not in slots and name not in numbers]
+    only_in_model = [slot for slot in target.entries if slot.required and slot.path not in slots]
+    if only_in_file and not slots:
+        # As in an import, these options are for the odd path. With none in common, nothing would be loaded.
         unused, missing = "error", "error"
-    absent = {
-        slot.path: slot.shape
-        for slot in target.entries
-        if slot.required and slot.path not in slots and missing == "error"
-    }
-    wanted = {}
+
+    wanted = _specs_of(slots, saved, chooser)
+    kept = chooser.for_kept(set(slots.values()))
+    _raise_problems(
+        saved,
+        chooser.problems,
+        kept,
+        only_in_file,
+        only_in_model if missing == "error" else [],
+        is_unused_allowed=unused != "error",
+        shares_a_path=bool(slots),
+    )
+    if only_in_file and unused == "warn":
+        warn(f"{saved.source} has {len(only_in_file)} unused arrays: {listing(only_in_file)}")
+
+    values = kept_values(target, kept)
+    for name, array in _read(saved, wanted).items():
+        values[slots[name]] = _as_leaf(array, like=target.entries[slots[name]].leaf)
+    return target.finish(target.tree(values, _read_numbers(saved, numbers)))
+
+
+def _specs_of(slots: Mapping[str, Slot], saved: SavedParams, chooser: SpecChooser) -> dict[str, ArraySpec]:
+    specs = {}
     for name, slot in slots.items():
         tensor = saved.tensors[name]
         if tensor.shape != slot.shape:
-            facts = {"shape": tensor.shape, "wanted": slot.shape}
-            chooser.problems.append(Problem("shape", name, name, facts))
-        wanted[name] = chooser.settle(name, slot.shape, tensor.dtype, slot)
-    kept = chooser.settle_kept(set(slots.values()))
-    unfit = chooser.problems + ([] if absent else abstract_leaf_problems(kept))
-    spare = [Problem("unused", name, facts={"shape": saved.tensors[name].shape}) for name in extra if unused == "error"]
-    lacking = [Problem("missing", target=path, facts={"shape": shape}) for path, shape in absent.items()]
+            chooser.problems.append(Problem("shape", name, name, {"shape": tensor.shape, "wanted": slot.shape}))
+        specs[name] = chooser.choose(name, slot.shape, tensor.dtype, slot)
+    return specs
+
+
+def _raise_problems(
+    saved: SavedParams,
+    unfit: list[Problem],
+    kept: Mapping[Slot, ArraySpec],
+    only_in_file: list[str],
+    only_in_model: list[Slot],
+    *,
+    is_unused_allowed: bool,
+    shares_a_path: bool,
+) -> None:
+    if not only_in_model:
+        unfit = unfit + abstract_leaf_problems(kept)
+    spare = []
+    if not is_unused_allowed:
+        spare = [Problem("unused", name, facts={"shape": saved.tensors[name].shape}) for name in only_in_file]
+    lacking = [Problem("missing", target=slot.path, facts={"shape": slot.shape}) for slot in only_in_model]
+    if not (unfit or spare or lacking):
+        return
+
+    heading = f"Cannot load {saved.source}{'' if shares_a_path else ': none of its paths is in the model'}."
+    if only_in_model:
+        first = only_in_model[0].path
+        for nearest in difflib.get_close_matches(first, only_in_file[:_MOST_NAMES_COMPARED], n=1):
+            heading += f" The model's {first} is nearest to the file's {nearest}."
     sections = {
         "These do not fit:": lines(unfit),
         "Only in the file. Pass unused='ignore' to leave them:": lines(spare),
         "Only in the model. Pass missing='keep' to keep their values:": lines(lacking),
     }
-    if any(sections.values()):
-        near = difflib.get_close_matches(first := next(iter(absent)), extra[:2000], 1) if absent else []
-        hint = f" The model's {first} is nearest to the file's {near[0]}." if near else ""
-        nothing = "" if slots else ": none of its paths is in the model"
-        raise rule_error(f"Cannot load {saved.source}{nothing}.{hint}", sections, [*unfit, *spare, *lacking])
-    if extra and unused == "warn":
-        warn(f"{saved.source} has {len(extra)} unused arrays: {listing(extra)}")
-    values = kept_values(target, kept)
-    for name, array in _read(saved, wanted).items():
-        own = target.entries[slots[name]].leaf
-        values[slots[name]] = (
-            jax.random.wrap_key_data(array, impl=_implementation(own)) if is_random_key(own) else array
-        )
-    fetched = saved.fetch(numbers) if numbers else {}
-    return target.finish(target.tree(values, {name: as_lazy(value).read().item() for name, value in fetched.items()}))
+    raise rule_error(heading, sections, [*unfit, *spare, *lacking])
+
+
+def _as_leaf(array: jax.Array, like: Any) -> jax.Array:
+    """A random key is saved as its raw data, and gets its generator back from the model."""
+    if not is_random_key(like):
+        return array
+    key: jax.Array = jax.random.wrap_key_data(array, impl=_implementation(like))
+    return key
+
+
+def _read_numbers(saved: SavedParams, names: list[str]) -> dict[str, Any]:
+    """The values of the model's fields that are Python numbers."""
+    if not names:
+        return {}
+    return {name: as_lazy(value).read().item() for name, value in saved.fetch(dict.fromkeys(names)).items()}
 
 
 def _implementation(key: Any) -> Any:

@@ -11,11 +11,11 @@ from flax import nnx
 from fluximport.checkpoint import Source, open_checkpoint
 from fluximport.errors import RuleError, warn
 from fluximport.loading.arguments import checked_reading_options
-from fluximport.loading.placement import place
+from fluximport.loading.placement import Job, place
 from fluximport.optimizers.adamax import adamax_parameters
 from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
 from fluximport.optimizers.optax_state import Field, fields_of
-from fluximport.optimizers.torch_state import OptimizerKind, find_optimizer
+from fluximport.optimizers.torch_state import OptimizerKind, TorchOptimizer, find_optimizer
 from fluximport.optimizers.training_folder import read_run
 from fluximport.rules import Rule
 from fluximport.targets import target_of
@@ -52,10 +52,21 @@ def import_optimizer_state(
             a parameter to leave out.
         optimizer_key: The dotted path of the optimizer, in a file with several.
         step: The value for every step count. By default it is the optimizer's own, or else the file's `global_step`.
-        reading_options: Where the weights are, as for `open_checkpoint`.
+        **reading_options: Where the weights are, as for `open_checkpoint`.
 
     Returns:
         The transformation's state for `params`, or the `nnx.Optimizer`, updated in place.
+
+    Examples:
+        >>> import optax
+        >>> weight = np.ones((1, 2), np.float32)
+        >>> moments = {"step": 7, "exp_avg": weight / 2, "exp_avg_sq": weight / 4}
+        >>> adam = {"state": {0: moments}, "param_groups": [{"params": [0], "lr": 1e-3, "betas": (0.9, 0.999)}]}
+        >>> run, rules = {"model": {"fc.weight": weight}, "optimizer": adam}, [fx.linear("fc")]
+        >>> params = fx.import_torch_ckpt(run, rules)
+        >>> state = fx.import_optimizer_state(run, rules, optimizer=optax.adam(1e-3), params=params)
+        >>> int(state[0].count), state[0].mu["params"]["fc"]["kernel"].tolist()
+        (7, [[0.5], [0.5]])
     """
     if not isinstance(optimizer, nnx.Optimizer) and not hasattr(optimizer, "init"):
         raise RuleError(f"optimizer= is an optax transformation or an nnx.Optimizer, not a {type(optimizer).__name__}")
@@ -63,8 +74,7 @@ def import_optimizer_state(
     target = target_of(params if like is None else like)
     given = target.slots_of(as_tree(params))
     with open_checkpoint(source, **checked_reading_options(reading_options)) as whole, read_run(whole) as run:
-        tree = run.tree
-        found = find_optimizer(tree, whole.source, optimizer_key)
+        found = find_optimizer(run.tree, whole.source, optimizer_key)
         in_file = leaf_states(found, whole, narrowing, rules, target, names, run.is_in_model_order)
         states = {given[slot].keys: leaf for slot, leaf in in_file.items() if slot in given}
         if not states and any(parameter.moments for parameter in found.parameters):
@@ -72,27 +82,37 @@ def import_optimizer_state(
                 f"{whole.source}: none of its optimizer's state reaches params. Check optimizer_key=, select=, names= "
                 "and the rules, or start from optimizer.init(params)."
             )
-        is_nnx = isinstance(optimizer, nnx.Optimizer)
-        if isinstance(params, nnx.Pytree):
-            params = nnx.state(params, optimizer.wrt if is_nnx else nnx.Param)
-        if found.kind == "Adam":
-            _refuse_adamax(optimizer.tx if is_nnx else optimizer, params, states, whole.source)
-        state = optimizer.opt_state if is_nnx else optimizer.init(params)
-        filling = _OptaxLeaves(state, found.kind, whole.source)
-        # The filling drops each array of zeros before it reads the moment that replaces it.
-        del state
-        filling.set_moments(
-            {entry.keys: entry.leaf for slot, entry in given.items() if slot.collection == "params"},
-            states,
-        )
-    steps = [parameter.step for parameter in found.parameters if parameter.step is not None]
-    recorded = max(steps) if steps else tree.get("global_step") if isinstance(tree, dict) else None
-    filling.set_counts(step, recorded if isinstance(recorded, int) else None)
+        leaves = _initial_leaves(optimizer, params, found.kind, states, whole.source)
+        trainable = {entry.keys: entry.leaf for slot, entry in given.items() if slot.collection == "params"}
+        leaves.set_moments(trainable, states)
+    leaves.set_counts(step, _recorded_steps(found, run.tree))
+
     if not isinstance(optimizer, nnx.Optimizer):
-        return filling.state()
-    nnx.update(optimizer, nnx.state({"opt_state": filling.state()}))
-    optimizer.step[...] = jnp.full_like(optimizer.step[...], filling.latest_step)
+        return leaves.state()
+    nnx.update(optimizer, nnx.state({"opt_state": leaves.state()}))
+    optimizer.step[...] = jnp.full_like(optimizer.step[...], leaves.latest_step)
     return optimizer
+
+
+def _initial_leaves(
+    optimizer: Any, params: Any, kind: OptimizerKind, states: Mapping[Keys, LeafState], source: str
+) -> "_OptaxLeaves":
+    """The optimizer's state before the import. Nothing else holds a new one, so its zeros go as they are replaced."""
+    is_nnx = isinstance(optimizer, nnx.Optimizer)
+    if isinstance(params, nnx.Pytree):
+        params = nnx.state(params, optimizer.wrt if is_nnx else nnx.Param)
+    if kind == "Adam":
+        _refuse_adamax(optimizer.tx if is_nnx else optimizer, params, states, source)
+    return _OptaxLeaves(optimizer.opt_state if is_nnx else optimizer.init(params), kind, source)
+
+
+def _recorded_steps(optimizer: TorchOptimizer, file: Any) -> int | None:
+    """How many steps the run has taken. SGD keeps no count, but a training checkpoint may."""
+    steps = [parameter.step for parameter in optimizer.parameters if parameter.step is not None]
+    if steps:
+        return max(steps)
+    global_step = file.get("global_step") if isinstance(file, dict) else None
+    return global_step if isinstance(global_step, int) else None
 
 
 def _refuse_adamax(transformation: Any, params: Any, states: Mapping[Keys, LeafState], source: str) -> None:
@@ -125,13 +145,7 @@ class _OptaxLeaves:
                 if is_statistic or field.is_other_count():
                     self._unfilled[field.owner] = field.owner_type
             elif field.below in states:
-                moment = states[field.below].moments[field.name]
-                name = f"the {field.name} of {path_of(field.below)}"
-                parameter = params.get(field.below)
-                sharding = parameter.sharding if isinstance(parameter, jax.Array) and parameter.committed else None
-                jobs[at] = moment.astype(self._leaves[at].dtype, name), sharding
-                self._steps.setdefault(field.owner, set()).update(states[field.below].steps)
-                self._leaves[at] = None
+                jobs[at] = self._take_place(at, states[field.below], params.get(field.below))
             elif field.below in params:
                 stateless.append(path_of(field.below))
                 if self._kind == "Adam":
@@ -144,11 +158,23 @@ class _OptaxLeaves:
             )
         if stateless and states:
             warn_of_zero_moments(self._source, sorted(set(stateless)))
+        self._warn_of_unfilled()
+        for at, array in zip(jobs, place(jobs.values()), strict=True):
+            self._leaves[at] = array
+
+    def _take_place(self, at: int, state: LeafState, parameter: Any) -> Job:
+        """Drop the zeros of one moment, and say what to read in their place, onto the devices of its parameter."""
+        field = self._fields[at]
+        moment = state.moments[field.name].astype(self._leaves[at].dtype, f"the {field.name} of {path_of(field.below)}")
+        self._steps.setdefault(field.owner, set()).update(state.steps)
+        self._leaves[at] = None
+        is_placed = isinstance(parameter, jax.Array) and parameter.committed
+        return moment, parameter.sharding if is_placed else None
+
+    def _warn_of_unfilled(self) -> None:
         if self._unfilled:
             kinds = sorted({"state" if owner is type(None) else owner.__name__ for owner in self._unfilled.values()})
             warn(f"{self._source} has nothing for optax's {listing(kinds)}, which starts afresh.")
-        for at, array in zip(jobs, place(jobs.values()), strict=True):
-            self._leaves[at] = array
 
     def set_counts(self, chosen: int | None, recorded: int | None) -> None:
         latest = recorded if chosen is None else chosen

@@ -1,6 +1,14 @@
-"""Taking a file's moments through the rules, to the leaves of the model."""
+"""Taking a file's moments through the rules, to the leaves of the model.
 
-from collections.abc import Iterable, Mapping, Sequence
+A moment has its parameter's shape, so it takes the same steps. With `concat(["q", "k"], "qk")` and `linear("qk")`:
+
+    qk/kernel       = transpose(concatenate(q.weight, k.weight))
+    its moment mu   = transpose(concatenate(exp_avg of q.weight, exp_avg of k.weight))
+
+A part that PyTorch never trained contributes zeros.
+"""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,11 +19,12 @@ from fluximport.diagnostics.messages import check, error_of
 from fluximport.errors import Problem, RuleError, unsuited, warn
 from fluximport.loading.importer import match
 from fluximport.optimizers.parameter_names import HOW_TO_NAME, check_names, names_from_order, names_from_shapes
-from fluximport.optimizers.torch_state import MOMENTS, Parameter, TorchOptimizer
+from fluximport.optimizers.torch_state import MOMENTS, OptimizerKind, Parameter, TorchOptimizer
 from fluximport.rules import Rule
+from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.steps.arithmetic import BiasSum
-from fluximport.rules.values import Mismatch
+from fluximport.rules.values import Mismatch, Value
 from fluximport.targets import Target
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
@@ -43,20 +52,11 @@ def leaf_states(
     if not has_weights:
         whole = _stand_in_weights(optimizer, names, source)
     checkpoint = open_checkpoint(whole, **narrowing)
-    in_whole = {original: name for name, original in whole.original_names.items()}
-    full_names = {name: in_whole[original] for name, original in checkpoint.original_names.items()}
-    known = full_names | in_whole | {name: name for name in whole}
-    if (positions := _names(optimizer, whole, known, names, source)) is None:
-        positions = (names_from_order if is_in_model_order else names_from_shapes)(optimizer.parameters, whole, source)
-    by_name = dict(zip(positions, optimizer.parameters, strict=True))
+    by_name = _parameters_by_name(optimizer, whole, checkpoint, names, is_in_model_order, source)
 
     matching = match(checkpoint, rules, target)
     matching = replace(matching, problems=[p for p in matching.problems if _concerns_moments(p, has_weights)])
-    trained: dict[str, Parameter] = {}
-    for group in matching.tied_groups():
-        if found := [p for name in group if (p := by_name.get(full_names[name])) and p.moments]:
-            trained |= {name: by_name.get(full_names[name], found[0]) for name in group}
-    trained = {name: parameter for name, parameter in trained.items() if parameter.moments}
+    trained = _trained_parameters(matching, by_name)
     heading = f"Cannot import the optimizer state of {source}."
     entries = matching.state.entries
     check(
@@ -68,44 +68,90 @@ def leaf_states(
         for_missing="Pass the rules and like= of the import, or mark them with fx.fresh",
     )
 
-    def moment(name: str, field: str) -> LazyTensor:
-        tensor = checkpoint[name]
-        return trained[name].moments[field] if name in trained else constant(0, tensor.shape, tensor.dtype)
-
-    states, problems, summed = {}, [], []
-    stateless: list[str] = []
+    states, problems = {}, []
     for leaf in matching.leaves:
-        parameters = [trained[name] for name in leaf.value.sources() if name in trained]
-        if leaf.slot is None or not parameters:
+        if leaf.slot is None or trained.keys().isdisjoint(leaf.value.sources()):
             continue
         try:
-            if leaf.value.tensor.dtype.kind == "c" and optimizer.kind == "Adam":
-                raise Mismatch("it is complex, and PyTorch's Adam treats the two parts apart, which optax's does not.")
-            moments = {
-                field: leaf.value.evaluate(partial(moment, field=field), moments=True)
-                for field in MOMENTS[optimizer.kind]
-            }
+            states[leaf.slot] = _state_of(leaf.value, optimizer.kind, trained, checkpoint)
         except Mismatch as mismatch:
             problems.append(unsuited(leaf.path, str(mismatch)))
-            continue
-        steps = {p.step for p in parameters if p.step is not None}
-        untrained = [name for name in leaf.value.sources() if name not in trained]
-        if untrained and optimizer.kind == "Adam":
-            steps.add(0)
-        states[leaf.slot] = LeafState(moments, steps)
-        stateless += untrained
-        if any(isinstance(operation, BiasSum) for operation in leaf.value.operations()):
-            summed.append(leaf.path)
     if problems:
         raise error_of(heading, problems)
-    if stateless:
-        warn_of_zero_moments(source, list(dict.fromkeys(stateless)))
+    _tell_of_special_leaves([leaf for leaf in matching.leaves if leaf.slot in states], trained, source)
+    return states
+
+
+def _parameters_by_name(
+    optimizer: TorchOptimizer,
+    whole: Checkpoint,
+    narrowed: Checkpoint,
+    names: Names | None,
+    is_in_model_order: bool,
+    source: str,
+) -> dict[str, Parameter]:
+    """The optimizer's parameters, under the names that the rules see: those of `narrowed`, a part of `whole`."""
+    in_whole = {original: name for name, original in whole.original_names.items()}
+    full_names = {name: in_whole[original] for name, original in narrowed.original_names.items()}
+    # The user may name a parameter in any of these three ways.
+    spellings = full_names | in_whole | {name: name for name in whole}
+    positions = _names(optimizer, whole, spellings, names, source)
+    if positions is None and is_in_model_order:
+        positions = names_from_order(optimizer.parameters, whole, source)
+    elif positions is None:
+        positions = names_from_shapes(optimizer.parameters, whole, source)
+    by_full_name = dict(zip(positions, optimizer.parameters, strict=True))
+    return {name: by_full_name[full] for name, full in full_names.items() if full in by_full_name}
+
+
+def _trained_parameters(matching: Matching, by_name: Mapping[str, Parameter]) -> dict[str, Parameter]:
+    """The parameters that have moments. The optimizer knows a tied weight by one name, and it serves them all."""
+    trained = {}
+    for group in matching.tied_groups():
+        with_moments = [by_name[name] for name in group if name in by_name and by_name[name].moments]
+        if not with_moments:
+            continue
+        for name in group:
+            parameter = by_name.get(name, with_moments[0])
+            if parameter.moments:
+                trained[name] = parameter
+    return trained
+
+
+def _state_of(
+    value: Value, kind: OptimizerKind, trained: Mapping[str, Parameter], weights: Mapping[str, LazyTensor]
+) -> LeafState:
+    """The moments of the leaf that `value` makes, and how many steps its parts have taken."""
+    if value.tensor.dtype.kind == "c" and kind == "Adam":
+        raise Mismatch("it is complex, and PyTorch's Adam treats the two parts apart, which optax's does not.")
+
+    def moment(name: str, field: str) -> LazyTensor:
+        if name in trained:
+            return trained[name].moments[field]
+        return constant(0, weights[name].shape, weights[name].dtype)
+
+    moments = {field: value.evaluate(partial(moment, field=field), moments=True) for field in MOMENTS[kind]}
+    steps = set()
+    for name in value.sources():
+        if name not in trained:
+            if kind == "Adam":
+                steps.add(0)
+        elif (step := trained[name].step) is not None:
+            steps.add(step)
+    return LeafState(moments, steps)
+
+
+def _tell_of_special_leaves(leaves: Sequence[Leaf], trained: Container[str], source: str) -> None:
+    """The state of these leaves is right. The warnings say what their user may not expect of the next steps."""
+    untrained = [name for leaf in leaves for name in leaf.value.sources() if name not in trained]
+    if untrained:
+        warn_of_zero_moments(source, list(dict.fromkeys(untrained)))
+    summed = [leaf.path for leaf in leaves if any(isinstance(each, BiasSum) for each in leaf.value.operations())]
     if summed:
         warn(
             f"{listing(summed, 3)}: each is the sum of two PyTorch biases that both took a step, "
             "so in optax it moves half as fast. Double its rate to match."
         )
-    return states
 
 
 def _concerns_moments(problem: Problem, has_weights: bool) -> bool:

@@ -1,4 +1,13 @@
-"""Giving a name to each position in `param_groups`, without ever choosing between two readings."""
+"""Giving a name to each position in `param_groups`, without ever choosing between two readings.
+
+PyTorch stores optimizer state by position. A group lists its parameters in the model's order, so its shapes are a
+subsequence of the state dict's:
+
+    state dict     a.weight [4, 3]    a.bias [4]    b.weight [2, 4]    b.bias [2]
+    a group        [4, 3]                           [2, 4]
+
+Each position is matched once as early as it fits, and once as late. Where both give one name, no other reading exists.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -122,45 +122,78 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
         )
     parameters = []
     for number, group in enumerate(groups):
-        names = group.get("param_names") or [each if isinstance(each, str) else None for each in group["params"]]
-        for identifier, name in zip(group["params"], names, strict=True):
+        for identifier, name in zip(group["params"], _names_in(group), strict=True):
             own = state.get(str(identifier), {})
-            moments = {field: own[entry] for field, entry in MOMENTS[kind].items() if own.get(entry) is not None}
-            if len({moment.shape for moment in moments.values()}) > 1 or 0 < len(moments) < len(MOMENTS[kind]):
-                raise ValueError(f"the moments of parameter {identifier} do not agree")
-            step = own.get("step", group.get("step")) if moments else None
-            parameters.append(Parameter(number, name, moments, None if step is None else int(np.asarray(step).item())))
-    listed = {str(identifier) for group in groups for identifier in group["params"]}
-    if strays := [identifier for identifier, own in state.items() if own and identifier not in listed]:
-        raise CheckpointError(
-            f"{source}: its optimizer has state for {listing(strays)}, which no entry of param_groups lists, "
-            "so that state would reach no parameter."
-        )
+            moments = _moments_in(own, kind, identifier)
+            parameters.append(Parameter(number, name, moments, _step_in(own, group) if moments else None))
+    _refuse_unlisted_state(groups, state, source)
     return TorchOptimizer(key, kind, parameters)
 
 
+def _names_in(group: Mapping[str, Any]) -> list[str | None]:
+    """A group lists its parameters by number. Some also name them, and a distributed checkpoint lists them by name."""
+    if group.get("param_names"):
+        return list(group["param_names"])
+    return [identifier if isinstance(identifier, str) else None for identifier in group["params"]]
+
+
+def _moments_in(own: Mapping[str, Any], kind: OptimizerKind, identifier: object) -> dict[str, LazyTensor]:
+    """One parameter's moments, under optax's names. A parameter that never had a gradient has none."""
+    moments = {field: own[entry] for field, entry in MOMENTS[kind].items() if own.get(entry) is not None}
+    shapes = {moment.shape for moment in moments.values()}
+    if moments and (len(shapes) > 1 or len(moments) < len(MOMENTS[kind])):
+        raise ValueError(f"the moments of parameter {identifier} do not agree")
+    return moments
+
+
+def _step_in(own: Mapping[str, Any], group: Mapping[str, Any]) -> int | None:
+    step = own.get("step", group.get("step"))
+    return None if step is None else int(np.asarray(step).item())
+
+
+def _refuse_unlisted_state(groups: list[Any], state: Mapping[str, Any], source: str) -> None:
+    listed = {str(identifier) for group in groups for identifier in group["params"]}
+    if unlisted := [identifier for identifier, own in state.items() if own and identifier not in listed]:
+        raise CheckpointError(
+            f"{source}: its optimizer has state for {listing(unlisted)}, which no entry of param_groups lists, "
+            "so that state would reach no parameter."
+        )
+
+
 def _kind(groups: list[Any], state: Mapping[Any, Any], source: str) -> OptimizerKind:
-    entries = {entry for own in state.values() for entry, value in own.items() if value is not None} - {"step"}
-    settings = {setting for group in groups for setting in group}
-    name = next((name for key, name in _DISTINCTIVE_KEYS.items() if key in entries | settings), None)
-    if (
-        name is None
-        and entries <= set(MOMENTS["Adam"].values())
-        and len(entries) != 1
-        and (entries or "betas" in settings)
-    ):
-        if any(not group.get("correct_bias", group.get("bias_correction", True)) for group in groups):
-            name = "Adam without bias correction"
-        elif "amsgrad" in settings or not settings & {"foreach", "maximize", "decoupled_weight_decay"}:
-            return "Adam"
-        else:
-            name = "RAdam" if "weight_decay" in settings else "SparseAdam"
-    if name is None and entries <= {"momentum_buffer"}:
-        if not any(group.get("dampening") for group in groups):
-            return "SGD"
-        name = "SGD with dampening"
+    name = _optimizer_name(groups, state)
+    if name == "Adam":
+        return "Adam"
+    if name == "SGD":
+        return "SGD"
     raise RuleError(
-        f"{source}: its optimizer is {name or f'one that keeps {listing(sorted(map(str, entries)))}'}, whose state has "
-        "no equivalent in optax that fluximport can fill. It imports Adam, AdamW and SGD with momentum. "
-        "Start from optimizer.init(params) instead."
+        f"{source}: its optimizer is {name}, whose state has no equivalent in optax that fluximport can fill. "
+        "It imports Adam, AdamW and SGD with momentum. Start from optimizer.init(params) instead."
     )
+
+
+def _optimizer_name(groups: list[Any], state: Mapping[Any, Any]) -> str:
+    """Which optimizer keeps these entries for each parameter, and has these settings."""
+    entries = {entry for own in state.values() for entry, value in own.items() if value is not None} - {"step"}
+    settings = set().union(*groups)
+    for key, name in _DISTINCTIVE_KEYS.items():
+        if key in entries | settings:
+            return name
+    has_not_stepped = not entries
+    if entries == set(MOMENTS["Adam"].values()) or (has_not_stepped and "betas" in settings):
+        return _variant_of_adam(groups, settings)
+    if entries <= {"momentum_buffer"}:
+        return "SGD with dampening" if any(group.get("dampening") for group in groups) else "SGD"
+    return f"one that keeps {listing(sorted(map(str, entries)))}"
+
+
+def _variant_of_adam(groups: list[Any], settings: set[str]) -> str:
+    """Several optimizers keep Adam's two moments, and differ only in their settings."""
+    for group in groups:
+        if not group.get("correct_bias", group.get("bias_correction", True)):
+            return "Adam without bias correction"
+    # PyTorch's Adam always has the setting `amsgrad`. Those of other libraries have none of PyTorch's usual ones.
+    is_from_pytorch = bool(settings & {"foreach", "maximize", "decoupled_weight_decay"})
+    if "amsgrad" in settings or not is_from_pytorch:
+        return "Adam"
+    return "RAdam" if "weight_decay" in settings else "SparseAdam"

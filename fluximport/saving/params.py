@@ -23,16 +23,23 @@ _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetenso
 def save_params(
     params: Any, path: str | os.PathLike[str], *, progress: bool | None = None, storage_options: StorageOptions = None
 ) -> None:
-    """Save a pytree of arrays or an NNX module, one leaf at a time.
+    """Save parameters, one leaf at a time.
 
-    A `path` that ends in `.safetensors` gives one file whose names are paths joined by `/`. Any other gives an
-    Orbax folder. `path` may be an fsspec URL, whose file system gets `storage_options`. An earlier save there is
-    replaced only once the new one is whole, and not if it is a larger model. Nothing else is ever replaced. From
-    several processes, make the same call in all of them.
+    An earlier save at `path` is replaced only once the new one is whole, and not if it is a larger model. Nothing else
+    is ever replaced. From several processes, make the same call in all of them.
 
-    >>> fx.save_params({"blocks": {0: {"scale": np.ones(3, np.float32)}}}, "params.safetensors")
-    >>> fx.load_params("params.safetensors")
-    {'blocks': {0: {'scale': Array([1., 1., 1.], dtype=float32)}}}
+    Args:
+        params: A pytree of arrays, an NNX or Equinox module, or a dataclass, sharded or not. Functions and settings
+            such as strings are not saved: they come back from the `like` of `load_params`.
+        path: A name that ends in `.safetensors` gives one file, whose names are paths joined by `/`. Any other gives
+            an Orbax folder. Either may be an fsspec URL.
+        progress: Whether to show a progress bar. By default, large saves show one on a terminal.
+        storage_options: The options of the URL's file system.
+
+    Examples:
+        >>> fx.save_params({"blocks": {0: {"scale": np.ones(3, np.float32)}}}, "params.safetensors")
+        >>> fx.load_params("params.safetensors")
+        {'blocks': {0: {'scale': Array([1., 1., 1.], dtype=float32)}}}
     """
     output = resolve_output(path, storage_options)
     if output.suffix in _OTHER_FORMATS:

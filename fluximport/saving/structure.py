@@ -22,39 +22,55 @@ SCALARS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 
 
 def flatten(params: Any) -> tuple[Any, dict[str, Any]]:
-    """The structure of a model or any other pytree, and its arrays by path."""
+    """The structure of a model or any other pytree, and its arrays by path.
+
+    `{"fc": [array, 0.5]}` gives `{"dict": [["fc", {"list": ["array", "float"]}]]}`, and the paths `fc/0` and `fc/1`.
+    """
     leaves: dict[str, Any] = {}
+    return _describe(as_tree(params), (), leaves, in_model=False), leaves
 
-    def visit(node: Any, keys: Keys, in_model: bool) -> Any:
-        if is_box(node) and len(inside := jax.tree.leaves(node)) <= 1:
-            node = inside[0] if inside else None
-        if node is None:
-            return None
-        children, layout = jax.tree.flatten_with_path(node, lambda child: child is not node)
-        if jax.tree_util.treedef_is_leaf(layout) and children:
-            if keys and (in_model or callable(node)) and not (is_array(node) or is_scalar(node)):
-                require_no_weights(node, path_of(keys))
-                # A function or a setting belongs to the model's code, and `like=` brings it back.
-                return None
-            if (path := path_of(keys)) in leaves or not keys:
-                raise RuleError(
-                    f"two leaves have the path {path!r}" if keys else "parameters are a tree, not one array"
-                )
-            leaves[path] = jax.random.key_data(node) if is_random_key(node) else node
-            if is_random_key(node):
-                return {"random_key": str(jax.random.key_impl(node))}
-            return type(node).__name__ if type(node) in SCALARS.values() else "array"
-        if is_box(node):
-            return visit(children[0][1], keys, in_model)
-        items = [(_checked_key(key_of(path[0]), keys), child) for path, child in children]
-        in_model = in_model or not isinstance(node, Mapping | list | tuple)
-        nodes = [[key, visit(child, (*keys, key), in_model)] for key, child in items]
-        if type(node) in (list, tuple):
-            return {type(node).__name__: [child for _, child in nodes]}
-        is_frozen = isinstance(node, loaded_classes("flax.core", "FrozenDict"))
-        return {"frozen_dict" if is_frozen else "dict": nodes}
 
-    return visit(as_tree(params), (), False), leaves
+def _describe(node: Any, keys: Keys, leaves: dict[str, Any], *, in_model: bool) -> Any:
+    """The record of one node, whose leaves are added to `leaves`. `in_model` says that it lies inside a module."""
+    if is_box(node) and len(inside := jax.tree.leaves(node)) <= 1:
+        node = inside[0] if inside else None
+    if node is None:
+        return None
+    children, layout = jax.tree.flatten_with_path(node, lambda child: child is not node)
+    if jax.tree_util.treedef_is_leaf(layout) and children:
+        return _describe_leaf(node, keys, leaves, in_model=in_model)
+    if is_box(node):
+        return _describe(children[0][1], keys, leaves, in_model=in_model)
+
+    in_model = in_model or not isinstance(node, Mapping | list | tuple)
+    items = []
+    for path, child in children:
+        key = _checked_key(key_of(path[0]), keys)
+        items.append([key, _describe(child, (*keys, key), leaves, in_model=in_model)])
+    if type(node) in (list, tuple):
+        return {type(node).__name__: [record for _, record in items]}
+    if isinstance(node, loaded_classes("flax.core", "FrozenDict")):
+        return {"frozen_dict": items}
+    return {"dict": items}
+
+
+def _describe_leaf(leaf: Any, keys: Keys, leaves: dict[str, Any], *, in_model: bool) -> Any:
+    if not keys:
+        raise RuleError("parameters are a tree, not one array")
+    path = path_of(keys)
+    is_value = is_array(leaf) or is_scalar(leaf)
+    if not is_value and (in_model or callable(leaf)):
+        require_no_weights(leaf, path)
+        # A function or a setting belongs to the model's code, and `like=` brings it back.
+        return None
+    if path in leaves:
+        raise RuleError(f"two leaves have the path {path!r}")
+
+    if is_random_key(leaf):
+        leaves[path] = jax.random.key_data(leaf)
+        return {"random_key": str(jax.random.key_impl(leaf))}
+    leaves[path] = leaf
+    return type(leaf).__name__ if type(leaf) in SCALARS.values() else "array"
 
 
 def _checked_key(key: Any, parent: Keys) -> str | int:

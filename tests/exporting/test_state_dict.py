@@ -196,3 +196,31 @@ def test_padding_is_added_and_dropped_under_jit():
     params = jitted_import(state, rules)
     assert_same_trees(params, fx.import_torch_ckpt(state, rules))
     assert_same_trees(jitted_export(params, rules, state), state)
+
+
+def test_trained_padding_is_not_dropped_under_jit():
+    state, rules = {"w": normal(3, 2)}, [fx.param("w", [fx.pad(4), fx.transpose()])]
+    trained = jax.tree.map(lambda leaf: leaf + 1, fx.import_torch_ckpt(state, rules))
+    with pytest.raises(fx.RuleError, match="has changed"):
+        fx.export_state_dict(trained, rules, template=state)
+    assert np.isnan(jitted_export(trained, rules, state)["w"]).all()
+
+
+def test_a_cast_that_overflows_never_gives_a_plausible_weight():
+    template, rules = {"w": np.zeros(3, np.float16)}, [fx.param("w")]
+    fitting, large = ({"w": jnp.array([1, -np.inf, last])} for last in (6e4, 7e4))
+    np.testing.assert_array_equal(jitted_export(fitting, rules, template)["w"], np.float16([1, -np.inf, 6e4]))
+    with pytest.raises(fx.RuleError, match=r"w overflows in a cast from float32 to float16"):
+        fx.export_state_dict(large, rules, template=template)
+    assert np.isnan(jitted_export(large, rules, template)["w"]).all()
+    assert np.isnan(jitted_import(large, rules, dtype="float16")["params"]["w"]).all()
+
+
+def test_a_plain_call_does_not_round_the_training_away():
+    template, rules = {"fc.weight": np.ones((4, 3), jnp.bfloat16)}, [fx.linear("fc")]
+    params = fx.import_torch_ckpt(template, rules, dtype="float32")
+    assert_same_trees(fx.export_state_dict(params, rules, template=template), template)
+    trained = jax.tree.map(lambda leaf: leaf + 1e-3, params)
+    with pytest.raises(fx.RuleError, match="dtype='float32' to keep the training"):
+        fx.export_state_dict(trained, rules, template=template)
+    assert_same_trees(fx.export_state_dict(trained, rules, template=template, dtype="bfloat16"), template)

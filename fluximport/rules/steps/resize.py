@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,11 @@ from fluximport.errors import RuleError
 from fluximport.rules.calls import Call
 from fluximport.rules.steps.step import Step, Wanted
 from fluximport.rules.values import Mismatch
-from fluximport.tensors import Copier, LazyTensor, concatenate, constant
+from fluximport.tensors import Copier, LazyTensor, computed, concatenate, constant, is_floating
 from fluximport.text import format_shape
 
+# A leaf may have rounded the value of its padding to a narrow dtype.
+_PADDING_ROUNDING = 1e-2
 _SLAB_BYTES = 32 << 20
 
 
@@ -149,22 +152,31 @@ class _Pad(_Resize):
 
         axis = self.axis_of(original, self.axis)
         dropped = result.narrow(axis, range(original.shape[axis], result.shape[axis]))
-        # A trace has no values to look at. It replaces no file, so the padding stays in the parameters.
-        if dropped.dtype.kind != "c" and not is_traced(dropped) and not self._is_padding(dropped.astype(np.float64)):
+        kept = result.narrow(axis, range(original.shape[axis]))
+        if is_traced(dropped):
+            return computed(self._nan_unless_padding, [kept, dropped], kept.shape, kept.dtype, name=repr(self))
+        if dropped.dtype.kind != "c" and not self._is_padding(dropped.astype(np.float64)):
             raise Mismatch(
                 f"what {self!r} appended to {format_shape(original.shape)} has changed, and the export would drop it. "
                 f"To keep it, pass resize=True to fx.export_torch_ckpt. To drop it, set those entries to {self.value}."
             )
-        return result.narrow(axis, range(original.shape[axis]))
+        return kept
 
     def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         return self._padded(inputs[0], 0)
 
+    def _nan_unless_padding(self, kept: Any, dropped: Any) -> Any:
+        """A compiled function cannot raise, and must not give a plausible wrong weight. Integers are not trained."""
+        if not is_floating(kept.dtype):
+            return kept
+        library = kept.__array_namespace__()
+        is_padding = library.allclose(dropped.astype("float32"), self.value, _PADDING_ROUNDING, 0, equal_nan=True)
+        return library.where(is_padding, kept, library.asarray(np.nan, kept.dtype))
+
     def _is_padding(self, tensor: LazyTensor) -> bool:
         with Copier([tensor]) as copier:
-            # The leaf may have rounded the value to a narrow dtype.
             parts = copier.slabs(tensor, _SLAB_BYTES)
-            return all(np.allclose(part, self.value, rtol=1e-2, atol=0, equal_nan=True) for part in parts)
+            return all(np.allclose(part, self.value, rtol=_PADDING_ROUNDING, atol=0, equal_nan=True) for part in parts)
 
     def _padded(self, tensor: LazyTensor, value: float) -> LazyTensor:
         axis = self.axis_of(tensor, self.axis)

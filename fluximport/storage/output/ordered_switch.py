@@ -15,7 +15,7 @@ import json
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from fluximport.storage.output.base import Output
 
@@ -32,41 +32,78 @@ def switch_in_order(
     small_files: Collection[str],
 ) -> None:
     """Put the `new` files of `hidden`, which lies in `folder`, in place of the `old`."""
-    new_index = next((name for name in new if name in entry_points and name.endswith(_INDEX)), None)
-    leaving = [name for name in old if name not in new]
-    leaving_indexes = [name for name in leaving if name in entry_points and name.endswith(_INDEX)]
-    leaving_entries = [name for name in leaving if name in entry_points and name not in leaving_indexes]
-    # A config cannot change in the same step as the weights. Its absence is an error, where the wrong one is not.
-    withheld = [name for name in small_files if name in old]
-    late = list(withheld)
-    if new_index and any(name not in small_files for name in old):
-        late = [*dict.fromkeys(_read_index(hidden / new_index)["weight_map"].values()), new_index, *withheld]
+    order = _order_of(hidden, new, old, entry_points, small_files)
 
+    # A failure in this block can be undone, since no old weights have been overwritten.
     with _undone_on_failure(folder, hidden) as undo:
-        for name in withheld:
+        for name in order.withheld:
             hidden._is_in_use = True
             undo.remember(name)
             (folder / name)._remove()
-        for name in leaving_indexes:
+        for name in order.old_indexes:
             undo.remember(name)
             _mark_old_index(folder / name)
-        for name in sorted(new, key=lambda name: (name in entry_points, name in old)):
-            if name not in late:
-                undo.remember(name)
-                (folder / name)._take(hidden / name)
-        if new_index and new_index in late:
+        for name in order.moved_first:
+            undo.remember(name)
+            (folder / name)._take(hidden / name)
+        if order.redirected_index is not None:
             hidden._is_in_use = True
-            undo.remember(new_index)
-            _put(folder / new_index, _index_of_hidden_shards(hidden, new_index))
+            undo.remember(order.redirected_index)
+            _put(folder / order.redirected_index, _index_of_hidden_shards(hidden, order.redirected_index))
 
-    for name in leaving_entries:
+    for name in order.old_single_files:
         (folder / name)._remove()
-    for name in late:
+    for name in order.copied_last:
         (folder / name)._copy(hidden / name)
     hidden._is_in_use = False
     # The marked index goes last, since it explains the shards that lie beside a single file.
-    for name in sorted(set(leaving) - set(leaving_entries), key=lambda name: (name in leaving_indexes, name)):
+    for name in [*order.other_old_files, *order.old_indexes]:
         (folder / name)._remove()
+
+
+class _SwitchOrder(NamedTuple):
+    """The names of a switch, by the step that handles them."""
+
+    withheld: list[str]
+    """Old configs that have a new version. No config is an error to a reader, where the wrong one is not."""
+    moved_first: list[str]
+    """New files that can take their places at once, with entry points last."""
+    redirected_index: str | None
+    """The new index, if it must point into the hidden folder while its shards are copied."""
+    copied_last: list[str]
+    old_indexes: list[str]
+    """These and the next two are old files that no new one replaces."""
+    old_single_files: list[str]
+    other_old_files: list[str]
+
+
+def _order_of(
+    hidden: Output, new: Sequence[str], old: Sequence[str], entry_points: Collection[str], small_files: Collection[str]
+) -> _SwitchOrder:
+    indexes = {name for name in entry_points if name.endswith(_INDEX)}
+    single_files = set(entry_points) - indexes
+    withheld = [name for name in small_files if name in old]
+
+    has_old_weights = not set(old) <= set(small_files)
+    new_indexes = [name for name in new if name in indexes]
+    redirected_index, copied_last = None, withheld
+    if new_indexes and has_old_weights:
+        redirected_index = new_indexes[0]
+        shards = dict.fromkeys(_read_index(hidden / redirected_index)["weight_map"].values())
+        copied_last = [*shards, redirected_index, *withheld]
+    moved_first = [name for name in new if name not in copied_last]
+    moved_first.sort(key=lambda name: (name in entry_points, name in old))
+
+    leaving = set(old) - set(new)
+    return _SwitchOrder(
+        withheld,
+        moved_first,
+        redirected_index,
+        copied_last,
+        old_indexes=sorted(leaving & indexes),
+        old_single_files=sorted(leaving & single_files),
+        other_old_files=sorted(leaving - set(entry_points)),
+    )
 
 
 def _read_index(file: Output) -> Any:
