@@ -24,6 +24,7 @@ from .parity.report import Report as Report
 from .parity.trace import Trace as Trace
 from .rules.auxiliary.rules import lora as lora
 from .rules.auxiliary.rules import quantized as quantized
+from .rules.derivation import derive as derive
 from .rules.edits import edit as edit
 from .rules.edits import skip as skip
 from .rules.edits import tie as tie

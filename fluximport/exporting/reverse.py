@@ -86,13 +86,16 @@ def reverse(
         for value in (leaf.value, *leaf.twins)
         if leaf.slot in leaves and leaf.slot is not None
     ]
-    if problems := _put_all(writes, state):
+    # One `derive` rule may change a tensor that the inverse of another reads, so their leaves are written twice.
+    derived_from = {name for value in matching.state.derived_from.values() for name in value.sources()}
+    derived = [write for write in writes if not derived_from.isdisjoint(write.value.sources())]
+    if problems := _put_all(writes, state) or _put_all(derived, state):
         return {}, problems
 
     views = SharedBytes({group[0]: start[group[0]] for group in groups})
     state.changed |= views.updated(state.changed)
     tied = {group[0] for group in groups if len(group) > 1} | {leaders[name] for name in matching.state.tied_sources}
-    contested = _contested(writes, leaders, tied, views)
+    contested = _contested(writes, leaders, tied | {leaders[name] for name in derived_from}, views)
     problems = list(_broken_ties(writes, state, leaders, contested, compare))
     # The model may have only one side of a tie, and the file both.
     for spare, twin in matching.must_agree:

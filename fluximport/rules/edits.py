@@ -25,6 +25,8 @@ class StateDict:
         """Names that a tie added, which no model is obliged to use."""
         self.tied_sources: set[str] = set()
         """The file's tensors behind the ties, which may be on names that an earlier edit made."""
+        self.derived_from: dict[str, Value] = {}
+        """The entries that a `derive` rule took, which another such rule may read too."""
         self._index = NameIndex(self.entries)
 
     def modules(self) -> dict[str, None]:

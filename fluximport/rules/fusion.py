@@ -127,6 +127,28 @@ def cut(value: Value, sizes: Sequence[int], axis: int = 0) -> Iterator[Value]:
         start += size
 
 
+def split_value(value: Value, axis: int, sizes: Sequence[int], groups: int) -> list[Value]:
+    """The parts of a value along an axis, which take turns `groups` times. `sizes` are those of one turn."""
+    if groups == 1:
+        return list(cut(value, sizes, axis))
+    return [_ungrouped(part, axis) for part in cut(_grouped(value, axis, groups), sizes, axis + 1)]
+
+
+def join_values(values: Sequence[Value], axis: int, groups: int) -> Value:
+    """The opposite of `split_value`."""
+    if groups == 1:
+        return Value.of(Concat(axis), values)
+    return _ungrouped(Value.of(Concat(axis + 1), [_grouped(value, axis, groups) for value in values]), axis)
+
+
+def add_values(values: Sequence[Value]) -> Value:
+    """The sum of values of one shape."""
+    total, *terms = values
+    for term in terms:
+        total = Value.of(BiasSum(), [total, term])
+    return total
+
+
 class _Split(_Fusion):
     def __init__(self, name: str, into: Sequence[str], options: _Options) -> None:
         super().__init__(options.call("split", name, into), name, options)
@@ -157,10 +179,7 @@ class _Split(_Fusion):
         return EditResult(bool(layers), problems)
 
     def _parts(self, value: Value, axis: int, sizes: Sequence[int] | None, groups: int) -> list[Value]:
-        sizes = self._sizes_per_group(value.shape[axis], sizes, groups)
-        if groups == 1:
-            return list(cut(value, sizes, axis))
-        return [_ungrouped(part, axis) for part in cut(_grouped(value, axis, groups), sizes, axis + 1)]
+        return split_value(value, axis, self._sizes_per_group(value.shape[axis], sizes, groups), groups)
 
     def _sizes_per_group(self, total: int, sizes: Sequence[int] | None, groups: int) -> Sequence[int]:
         count = len(self._into)
@@ -245,9 +264,7 @@ class _Concat(_Fusion):
             groups = groups or max(1, lengths[0] // self._sizes[0])
             if lengths not in ([*self._sizes], [size * groups for size in self._sizes]):
                 raise Mismatch(f"the parts have {lengths} outputs, which sizes= and groups= do not add up to")
-        if groups is None or groups == 1:
-            return Value.of(Concat(axis), values)
-        return _ungrouped(Value.of(Concat(axis + 1), [_grouped(v, axis, groups) for v in values]), axis)
+        return join_values(values, axis, groups or 1)
 
 
 def concat(
@@ -269,29 +286,39 @@ def concat(
 class _Add(Edit):
     def __init__(self, names: Sequence[str], into: str) -> None:
         call = Call.of("add", names, into)
-        if not isinstance(names, list | tuple) or len(names) != 2:
-            raise RuleError(f"{call}: the first argument is a list of two tensors' names")
+        if not isinstance(names, list | tuple) or len(names) < 2:
+            raise RuleError(f"{call}: the first argument is a list of two or more tensors' names")
         super().__init__(call, names[0])
         self._pattern = Pattern(names[0])
-        self._other, self._into = Template(names[1], self._pattern), Template(into, self._pattern)
+        self._others = [Template(name, self._pattern) for name in names[1:]]
+        self._into = Template(into, self._pattern)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         matches, problems = self._pattern.select(state.candidates(self._pattern)), list[Problem]()
         for name, captures in matches:
-            first, second = (state.entries.pop(each, None) for each in (name, self._other.fill(captures)))
+            names = [name, *(template.fill(captures) for template in self._others)]
             try:
-                if first is None or second is None or first.shape != second.shape:
-                    raise Mismatch(f"{self._other.fill(captures)} is absent, or has another shape")
-                state.add(self._into.fill(captures), Value.of(BiasSum(), [first, second]))
+                state.add(self._into.fill(captures), add_values(_terms(state, names)))
             except Mismatch as mismatch:
                 problems.append(self.problem(name, mismatch))
         return EditResult(bool(matches), problems)
 
 
+def _terms(state: StateDict, names: Sequence[str]) -> list[Value]:
+    """Take the terms of a sum out of the state dict."""
+    terms: list[Value] = []
+    for name in names:
+        term = state.entries.pop(name, None)
+        if term is None or (terms and term.shape != terms[0].shape):
+            raise Mismatch(f"{name} is absent, or has another shape")
+        terms.append(term)
+    return terms
+
+
 def add(names: Sequence[str], into: str) -> Rule:
-    """Sum two tensors that the model holds as one, such as a recurrent cell's biases.
+    """Sum two or more tensors that the model holds as one, such as a recurrent cell's biases.
 
     The first of `names` is a pattern, and the other names may use its captures. An export puts the sum in the first,
-    and zeros in the second.
+    and zeros in the others.
     """
     return _Add(names, into)

@@ -53,17 +53,22 @@ class _Apply(Step):
         )
 
     def _try_out(self, tensor: LazyTensor) -> NDArray[Any]:
-        """Planning reads no data, so the result's shape and dtype come from a call on made-up values."""
-        with np.errstate(all="ignore"):
-            try:
-                return np.asarray(self._function(np.zeros(tensor.shape, tensor.dtype)))
-            except Exception:
-                # Zeros cost no memory, but a matrix of them is singular.
-                values = np.random.default_rng(0).random(tensor.shape, np.float32).astype(tensor.dtype)
-            try:
-                return np.asarray(self._function(values))
-            except Exception as error:
-                raise self.mismatch(tensor, f"on made-up values it raised {error!r}") from error
+        try:
+            return call_on_made_up_values(self._function, [tensor])
+        except Exception as error:
+            raise self.mismatch(tensor, f"on made-up values it raised {error!r}") from error
+
+
+def call_on_made_up_values(function: Callable[..., Any], tensors: Sequence[LazyTensor]) -> NDArray[Any]:
+    """Planning reads no data, so a result's shape and dtype come from a call on made-up values."""
+    with np.errstate(all="ignore"):
+        try:
+            return np.asarray(function(*(np.zeros(tensor.shape, tensor.dtype) for tensor in tensors)))
+        except Exception:
+            # Zeros cost no memory, but a matrix of them is singular.
+            generator = np.random.default_rng(0)
+            arrays = [generator.random(tensor.shape, np.float32).astype(tensor.dtype) for tensor in tensors]
+        return np.asarray(function(*arrays))
 
 
 def apply(function: ArrayFunction, inverse: ArrayFunction | None = None) -> Step:
