@@ -1,7 +1,13 @@
-"""The activations that PyTorch recorded, and which of them a JAX value equals."""
+"""The activations that PyTorch recorded, and which of them a JAX value equals.
+
+There are two ways to compare, a quick one for every value and a thorough one for the operands of matrices:
+
+    modules_given(value)       compares three sums that no rearrangement changes, and only suggests what to try next
+    match_operand(operand)     compares token by token, finds the order of the features, and can meet a goal
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,53 +19,53 @@ from fluximport.discovery.weights import Product
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.tensors import is_floating
 
+# Finding another order of features is slow, so it is tried on only the first few inputs that could match.
 _MOST_REORDERED = 4
+# How much of a value's relative error may show in each figure of its summary.
+_SUMMARY_MARGINS = (1, 2, 6)
 
 
-def summary_of(array: Array) -> tuple[float, float, float]:
-    """Figures that no rearrangement changes."""
-    sizes = np.abs(array)
-    return float(sizes.sum(dtype=np.float64)), float(np.square(sizes).sum(dtype=np.float64)), float(sizes.max())
+@dataclass(frozen=True)
+class _InputsOfOneSize:
+    """The distinct inputs that have one number of elements."""
+
+    summaries: Array
+    """A row for each input."""
+    modules: Sequence[set[str]]
+    """For each input, the modules that were given it."""
 
 
 class RecordedActivations:
+    """The inputs and outputs of PyTorch's modules in one trace.
+
+    Attributes:
+        inputs: The floating-point inputs of each module, in at least float32, from all of its calls.
+        modules_without_input: The model itself, and the modules that take no activation, such as embeddings.
+    """
+
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.inputs: dict[str, list[Array]] = {name: [] for name in (ROOT, *recording.modules)}
-        widened: dict[int, Array] = {}
-        takers: dict[int, set[str]] = {}
-        for call in recording.calls:
-            for array in call.inputs:
-                if is_floating(array.dtype) and array.size:
-                    if id(array) not in widened:
-                        widened[id(array)] = as_working(array)
-                    self.inputs.setdefault(call.module, []).append(widened[id(array)])
-                    takers.setdefault(id(array), set()).add(call.module)
-        self.always_ready = frozenset({ROOT, *(name for name, arrays in self.inputs.items() if not arrays)})
-        """The modules that take no activation, such as embeddings."""
-        by_size: dict[int, list[int]] = {}
-        for key, array in widened.items():
-            by_size.setdefault(array.size, []).append(key)
-        with np.errstate(all="ignore"):
-            self._summaries = {
-                size: (np.array([summary_of(widened[key]) for key in keys]), [takers[key] for key in keys])
-                for size, keys in by_size.items()
-            }
-        self._widths = {size for array in widened.values() for size in (*array.shape[1:2], *array.shape[-1:])}
+        self.inputs = _inputs_by_module(recording)
+        self.modules_without_input = {ROOT, *(module for module, arrays in self.inputs.items() if not arrays)}
+        self._by_size = _inputs_by_size(self.inputs)
+        self._widths: set[int] = set()
+        for arrays in self.inputs.values():
+            for array in arrays:
+                self._widths.update(array.shape[1:2], array.shape[-1:])
         self._rows: dict[tuple[int, int], list[Rows]] = {}
 
-    def takers_of(self, value: Any, tolerance: float) -> set[str]:
-        """The modules whose input seems to be this value, in some arrangement. It is only a hint."""
-        if not isinstance(value, np.ndarray) or value.size not in self._summaries or value.dtype.kind != "f":
+    def modules_given(self, value: Any, tolerance: float) -> set[str]:
+        """The modules whose input seems to be this value, in some arrangement."""
+        if not _is_float_array(value) or value.size not in self._by_size:
             return set()
-        summaries, takers = self._summaries[value.size]
-        is_close = np.abs(summaries - summary_of(value)) <= summaries * tolerance * (1, 2, 6)
-        return {name for at in np.flatnonzero(is_close.all(1)) for name in takers[at]}
+        inputs = self._by_size[value.size]
+        is_close = np.abs(inputs.summaries - _summary(value)) <= inputs.summaries * tolerance * _SUMMARY_MARGINS
+        return {module for at in np.flatnonzero(is_close.all(axis=1)) for module in inputs.modules[at]}
 
     def match_operand(
         self, operand: Array, product: Product, modules: Sequence[str], tolerance: float
     ) -> dict[str, RowMatch]:
-        """Those of the modules whose input is the operand of this product, by values in position."""
+        """Those of the modules whose input is the operand of this product, if need be without its padding."""
         rows = product.rows(operand)
         found = self._match_rows(Rows(rows), product, modules, tolerance)
         if found or product.groups > 1:
@@ -70,15 +76,46 @@ class RecordedActivations:
                 found.setdefault(module, replace(match, columns=columns))
         return found
 
+    def distance(self, operand: Array, product: Product, modules: Sequence[str]) -> float:
+        """The least error of an operand against the inputs of these modules, with tokens and features in place."""
+        as_stored = product.rows(operand)
+        as_computed = operand.reshape(as_stored.shape)
+        least = np.inf
+        for module in modules:
+            for theirs in self._input_rows(module, as_stored.shape[1]):
+                if theirs.values.shape == as_stored.shape:
+                    least = min(least, row_error(as_stored, theirs.values), row_error(as_computed, theirs.values))
+        return least
+
+    def equal_output(self, value: Any, tolerance: float) -> Array | None:
+        """The output of some module that equals this value, as it is or with channels last, as rows of features."""
+        if not _is_float_array(value):
+            return None
+        ours = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+        for array in self._outputs_of_size(value.size):
+            if row_error(ours, array.reshape(ours.shape)) <= tolerance:
+                return array.reshape(ours.shape)
+        return None
+
+    def _outputs_of_size(self, size: int) -> Iterator[Array]:
+        """The latest come first. One that may be a feature map also comes with its channels last."""
+        for call in reversed(self.recording.calls):
+            for array in call.outputs.values():
+                if array.size == size and is_floating(array.dtype):
+                    yield array
+                    if array.ndim > 2:
+                        yield np.moveaxis(array, 1, -1)
+
     def _match_rows(
         self, ours: Rows, product: Product, modules: Sequence[str], tolerance: float
     ) -> dict[str, RowMatch]:
         if not ours.is_usable:
             return {}
         found: dict[str, RowMatch] = {}
+        # Modules often share an input, as the projections of attention do.
         tried: dict[Rows, RowMatch | None] = {}
         for module in modules:
-            for theirs in (r for array in self.inputs[module] for r in self.rows_of(array, ours.values.shape[1])):
+            for theirs in self._input_rows(module, ours.values.shape[1]):
                 if theirs not in tried and may_match(ours, theirs, tolerance):
                     reorder = product.groups == 1 and len(tried) < _MOST_REORDERED
                     tried[theirs] = match_rows(
@@ -86,51 +123,86 @@ class RecordedActivations:
                     )
                 if match := tried.get(theirs):
                     found.setdefault(module, match)
-        best = min((match.error for match in found.values()), default=0)
-        return {module: match for module, match in found.items() if match.error <= 3 * best + 1e-5}
+        return _closest_matches(found)
+
+    def _input_rows(self, module: str, width: int) -> Iterator[Rows]:
+        """Each input of the module as rows of this width, in each way that its shape allows."""
+        for array in self.inputs[module]:
+            key = (id(array), width)
+            if key not in self._rows:
+                self._rows[key] = _as_rows(array, width)
+            yield from self._rows[key]
 
     def _without_padding(self, rows: Array, inputs: Factors) -> Iterator[tuple[Factors, Array]]:
         """Each way to drop the end of one input axis, where it is the same for every token, and leave a recorded width.
 
-        It gives the shortened factors, and the columns that are left.
+        Yields:
+            The shortened factors, and the columns that are left.
         """
         if len(rows) < 2 or not np.array_equal(rows[0, -1], rows[-1, -1]):
             return
         columns = np.arange(rows.shape[1]).reshape([factor.size for factor in inputs])
-        varies = (rows != rows[0]).any(0)
-        for at, factor in enumerate(inputs):
-            others = rows.shape[1] // factor.size
-            for size in sorted(width // others for width in self._widths if width % others == 0):
-                kept = columns.take(range(size), at).ravel() if 0 < size < factor.size else None
-                if kept is not None and varies[kept].sum() == varies.sum():
-                    yield (*inputs[:at], factor._replace(size=size), *inputs[at + 1 :]), kept
+        varies = (rows != rows[0]).any(axis=0)
+        for axis, factor in enumerate(inputs):
+            other_features = rows.shape[1] // factor.size
+            for width in sorted(self._widths):
+                size, remainder = divmod(width, other_features)
+                if remainder or not 0 < size < factor.size:
+                    continue
+                kept = columns.take(range(size), axis).ravel()
+                if varies[kept].sum() == varies.sum():
+                    yield (*inputs[:axis], factor._replace(size=size), *inputs[axis + 1 :]), kept
 
-    def distance(self, operand: Array, product: Product, modules: Sequence[str]) -> float:
-        """The least error of an operand against the inputs of these modules, with tokens and features in place."""
-        in_leaf_order = product.rows(operand)
-        as_computed = operand.reshape(in_leaf_order.shape)
-        arrays = (array for name in modules for array in self.inputs[name])
-        theirs = [rows.values for array in arrays for rows in self.rows_of(array, in_leaf_order.shape[1])]
-        fitting = [rows for rows in theirs if rows.shape == in_leaf_order.shape]
-        return min((row_error(ours, rows) for ours in (in_leaf_order, as_computed) for rows in fitting), default=np.inf)
 
-    def rows_of(self, array: Array, width: int) -> list[Rows]:
-        """The array as rows of this width, with its features last or, as for a convolution, first."""
-        if (key := (id(array), width)) not in self._rows:
-            axes = dict.fromkeys([array.ndim - 1, *([1, 0] if array.ndim > 2 else [0])]) if array.ndim else {}
-            options = (Rows(np.moveaxis(array, a, -1).reshape(-1, width)) for a in axes if array.shape[a] == width)
-            self._rows[key] = [rows for rows in options if rows.is_usable]
-        return self._rows[key]
+def _inputs_by_module(recording: Recording) -> dict[str, list[Array]]:
+    """An array that several modules were given stays one array, so that it is compared only once."""
+    inputs: dict[str, list[Array]] = {module: [] for module in (ROOT, *recording.modules)}
+    widened: dict[int, Array] = {}
+    for call in recording.calls:
+        for array in call.inputs:
+            if is_floating(array.dtype) and array.size:
+                if id(array) not in widened:
+                    widened[id(array)] = as_working(array)
+                inputs.setdefault(call.module, []).append(widened[id(array)])
+    return inputs
 
-    def recorded_output(self, value: Any, tolerance: float) -> Array | None:
-        """The output of some module that equals this value, as it is or with channels last, as rows of features."""
-        if not isinstance(value, np.ndarray) or value.dtype.kind != "f" or not value.size:
-            return None
-        ours = value.reshape(-1, value.shape[-1] if value.ndim else 1)
-        for call in reversed(self.recording.calls):
-            for array in call.outputs.values():
-                if array.size == value.size and is_floating(array.dtype):
-                    for view in (array, np.moveaxis(array, 1, -1)) if array.ndim > 2 else (array,):
-                        if row_error(ours, theirs := view.reshape(ours.shape)) <= tolerance:
-                            return theirs
-        return None
+
+def _inputs_by_size(inputs: dict[str, list[Array]]) -> dict[int, _InputsOfOneSize]:
+    modules_by_id: dict[int, set[str]] = {}
+    arrays_by_size: dict[int, list[Array]] = {}
+    for module, arrays in inputs.items():
+        for array in arrays:
+            if id(array) not in modules_by_id:
+                arrays_by_size.setdefault(array.size, []).append(array)
+            modules_by_id.setdefault(id(array), set()).add(module)
+    by_size = {}
+    for size, arrays in arrays_by_size.items():
+        summaries = np.array([_summary(array) for array in arrays])
+        by_size[size] = _InputsOfOneSize(summaries, [modules_by_id[id(array)] for array in arrays])
+    return by_size
+
+
+def _summary(array: Array) -> tuple[float, float, float]:
+    """The sum of the absolute values, the sum of the squares, and the largest absolute value."""
+    sizes = np.abs(array)
+    return float(sizes.sum(dtype=np.float64)), float(np.square(sizes).sum(dtype=np.float64)), float(sizes.max())
+
+
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0
+
+
+def _as_rows(array: Array, width: int) -> list[Rows]:
+    """An input has its features last or, for a convolution, first after any batch axis."""
+    feature_axes = list(reversed(range(array.ndim)))
+    if array.ndim > 2:
+        feature_axes = [array.ndim - 1, 1, 0]
+    fitting = [axis for axis in feature_axes if array.shape[axis] == width]
+    ways = [Rows(np.moveaxis(array, axis, -1).reshape(-1, width)) for axis in fitting]
+    return [rows for rows in ways if rows.is_usable]
+
+
+def _closest_matches(matches: dict[str, RowMatch]) -> dict[str, RowMatch]:
+    """Under a loose tolerance, the inputs of neighbouring layers may all pass. Only the closest ones count."""
+    least = min((match.error for match in matches.values()), default=0.0)
+    return {module: match for module, match in matches.items() if match.error <= 3 * least + 1e-5}

@@ -1,175 +1,170 @@
 """The other ways to fill the weights of a solution, which its values must rule out.
 
-A match shows that a choice is good, and not that it is the only one. If `w` is symmetric, `w.T` matches as well, and
-the rule for a trained `w` would be a guess. So each solution is run again with every such alternative in its place.
+A match shows that a choice is good, and not that it is the only one. Say that a solution fills `kernel` with
+`fc.weight` transposed. These are its alternatives, and what it means if one matches just as well:
+
+    noise in kernel                    the values do not depend on it, so they confirm nothing
+    fc.weight, not transposed          it is symmetric, and the layout of a trained one would be a guess
+    another free tensor of its shape   either could be meant
+    a swap with a weight nearby        either order could be meant
 """
 
-import zlib
-from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fluximport.dataflow.primitives import Kind
-from fluximport.discovery.attempt import Solution
 from fluximport.discovery.biases import bias_for
-from fluximport.discovery.evaluation import Evaluator
+from fluximport.discovery.evaluation import Trial
+from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.options import Option
-from fluximport.discovery.progress import Progress
-from fluximport.discovery.recipes import Combined, Read, Recipe, Source, names_in
+from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
+from fluximport.discovery.solution import Solution, WeightChoice
 from fluximport.discovery.weights import ModelWeight
 from fluximport.parity.recording import Array
 
-_NEARBY = 8
-# A larger weight is not tried in other layouts once its like in an earlier block has been.
-_SMALL = 1 << 16
+# How many of the following weights each weight is swapped with.
+_MOST_SWAPS = 8
+# A weight with more elements is not tried in other layouts once its counterpart in an earlier block has been.
+_LARGE_WEIGHT = 1 << 16
+# Noise repeats after this many elements. It is a prime, so that the rows of a matrix do not get the same noise.
+_NOISE_PERIOD = 1009
+_ELEMENTS_TO_MEASURE = 4096
 
 
 @dataclass(frozen=True)
-class Alternative:
-    """Other recipes for some weights, or noise in one weight, or in one entry along an axis of it."""
+class Noise:
+    """Random numbers added to one weight, or to one expert in it."""
+
+    weight: ModelWeight
+    expert: int | None = None
+    expert_axis: int = 0
+
+    def arrays(self, trial: Trial) -> dict[ModelWeight, Array]:
+        """The weight as the trial has it, with noise about as large as its own values."""
+        array = np.array(trial.array(self.weight), order="C")
+        part = array if self.expert is None else np.moveaxis(array, self.expert_axis, 0)[self.expert, ...]
+        sample = part.flat[:: part.size // _ELEMENTS_TO_MEASURE + 1]
+        magnitude = float(np.abs(sample).mean()) or 1.0
+        noise = magnitude * np.random.default_rng(0).standard_normal(_NOISE_PERIOD, np.float32)
+        part += np.resize(noise, part.shape)
+        return {self.weight: array}
+
+
+@dataclass(frozen=True)
+class OtherRecipes:
+    """Other recipes for some weights."""
 
     recipes: Mapping[ModelWeight, Recipe]
-    disturbed: ModelWeight | None = None
-    entry: tuple[int, int] | None = None
-    may_be_same: bool = False
-    """Whether it may be the same function for any weights, as a swap of two terms of a sum is."""
-    is_arithmetic: bool = False
-    """Whether it changes a scale or an offset outside attention."""
+    may_be_equivalent: bool = False
+    """Whether they may give the same function for any checkpoint, as a swap of two terms of a sum does."""
+    may_soften_a_fault: bool = False
+    """Whether they change a scale or an offset outside attention. That can lessen an error without being right."""
 
-    @property
-    def weights(self) -> list[ModelWeight]:
-        return [self.disturbed] if self.disturbed else list(self.recipes)
-
-    def arrays(self, evaluator: Evaluator, read: Read | None = None) -> dict[ModelWeight, Array]:
-        if self.disturbed is None:
-            return {weight: evaluator.make(weight, recipe, read) for weight, recipe in self.recipes.items()}
-        array = np.array(evaluator.array(self.disturbed), order="C")
-        part = array if self.entry is None else np.moveaxis(array, self.entry[0], 0)[self.entry[1], ...]
-        size = float(np.abs(part.flat[:: part.size // 4096 + 1]).mean()) or 1.0
-        part += np.resize(size * np.random.default_rng(0).standard_normal(1009, np.float32), part.shape)
-        return {self.disturbed: array}
+    def arrays(self, trial: Trial) -> dict[ModelWeight, Array]:
+        """The weights as these recipes make them."""
+        return {weight: trial.evaluator.make(weight, recipe) for weight, recipe in self.recipes.items()}
 
 
-def is_as_good(error: float, best: float) -> bool:
-    """Whether rounding could account for the difference between two errors."""
-    return error <= 1.25 * best + 3e-7
+Alternative = Noise | OtherRecipes
 
 
-def alternatives_of(solution: Solution, progress: Progress) -> Iterator[Alternative]:
+def alternatives_to(solution: Solution) -> Iterator[Alternative]:
     """Noise in each weight, each other layout and source for it, and each swap with a weight nearby."""
-    return _Alternatives(solution, progress.evaluator).all()
+    inventory, recipes = solution.trial.evaluator.inventory, solution.recipes
+    # A weight that keeps its own values has no alternative, and a bias that follows its matrix moves with it.
+    choices = [choice for choice in solution.choices if choice.recipe.source and not choice.recipe.follows]
+    for choice in choices:
+        yield from _noise_in(choice)
+        for other in _other_recipes(choice, recipes, inventory):
+            yield _with_biases(other, recipes, inventory)
+    for position, choice in enumerate(choices):
+        for later in choices[position + 1 : position + 1 + _MOST_SWAPS]:
+            if _are_interchangeable(choice.recipe.source, later.recipe.source, inventory):
+                yield _with_biases(_swapped(choice, later), recipes, inventory)
 
 
-class _Alternatives:
-    def __init__(self, solution: Solution, evaluator: Evaluator) -> None:
-        self._inventory = evaluator.inventory
-        self._recipes = {weight: evaluator.recipes[weight] for weight in solution.weights}
-        self._sources = {weight: recipe.source for weight, recipe in self._recipes.items() if recipe.source}
-        self._used = [piece for source in self._sources.values() for piece in source.pieces()]
-        # A bias that follows its matrix is no choice of its own.
-        self._steps = {
-            step.weight: step
-            for step in solution.steps
-            if step.weight and step.weight in self._sources and not self._recipes[step.weight].follows
-        }
-
-    def all(self) -> Iterator[Alternative]:
-        for weight, step in self._steps.items():
-            if weight.is_float:
-                yield from (Alternative({}, weight, entry) for entry in _entries(weight, self._recipes[weight]))
-            for option in step.options:
-                if option.source != self._sources[weight]:
-                    yield from self._with_source(weight, option)
-                elif not (step.is_habit and weight.size > _SMALL):
-                    yield from self._with_layouts(weight, option)
-        weights = list(self._steps)
-        for at, weight in enumerate(weights):
-            for other in weights[at + 1 : at + 1 + _NEARBY]:
-                yield from self._swapped(weight, other)
-
-    def _with_layouts(self, weight: ModelWeight, option: Option) -> Iterator[Alternative]:
-        recipe = self._recipes[weight]
-        ours = recipe.layout
-        for _, layout in option.variants:
-            changes_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
-            changes_order = replace(layout, scale=ours.scale, offset=ours.offset) != ours
-            if changes_arithmetic != changes_order:
-                recipes = self._with_biases({weight: replace(recipe, layout=layout)})
-                is_arithmetic = changes_arithmetic and not weight.head
-                yield Alternative(recipes, may_be_same=changes_arithmetic, is_arithmetic=is_arithmetic)
-
-    def _with_source(self, weight: ModelWeight, option: Option) -> Iterator[Alternative]:
-        ours, other = self._sources[weight], option.source
-        if other is None or option.cost > 1 or not self._could_trade(ours, other):
-            return
-        is_free = not any(a.name == b.name and a.overlaps(b) for a in other.pieces() for b in self._used)
-        is_rejoined = isinstance(other, Combined) and set(names_in(other)) == set(names_in(ours))
-        if is_free or is_rejoined:
-            yield Alternative(self._with_biases({weight: replace(self._recipes[weight], source=other)}))
-
-    def _swapped(self, first: ModelWeight, second: ModelWeight) -> Iterator[Alternative]:
-        if self._could_trade(self._sources[first], self._sources[second]):
-            changes = {
-                first: replace(self._recipes[first], source=self._sources[second]),
-                second: replace(self._recipes[second], source=self._sources[first]),
-            }
-            yield Alternative(self._with_biases(changes), may_be_same=True)
-
-    def _could_trade(self, first: Source, second: Source) -> bool:
-        """Whether two sources have one shape, and are not just two names of one tied tensor."""
-
-        def content(source: Source) -> list[object]:
-            return [(self._inventory.tensors[piece.name].original, piece.treatment) for piece in source.pieces()]
-
-        return first.shape == second.shape and content(first) != content(second)
-
-    def _with_biases(self, changes: dict[ModelWeight, Recipe]) -> dict[ModelWeight, Recipe]:
-        biases = {}
-        for weight, recipe in self._recipes.items():
-            if recipe.follows and weight.leader in changes:
-                biases[weight] = bias_for(weight, changes[weight.leader], self._inventory) or recipe
-        return changes | biases
+def _noise_in(choice: WeightChoice) -> list[Noise]:
+    """Noise in each part of a weight that must show in the result: every expert, or else the whole."""
+    weight, source, order = choice.weight, choice.recipe.source, choice.recipe.layout.order
+    assert source is not None
+    if not weight.is_float:
+        return []
+    if order and _holds_experts(weight, source):
+        count, axis = source.shape[0], order[0].axis
+        if order[0].size == count == weight.shape[axis]:
+            return [Noise(weight, expert, axis) for expert in range(count)]
+    return [Noise(weight)]
 
 
-def _entries(weight: ModelWeight, recipe: Recipe) -> list[tuple[int, int] | None]:
-    """The parts of a weight that must each show in the result: every expert, or else the whole."""
-    assert recipe.source is not None
-    shape, first = recipe.source.shape, recipe.layout.order[:1]
-    is_stack = isinstance(recipe.source, Combined) and recipe.source.how == "stack"
-    is_experts = (
-        len(shape) == 3 and min(shape) > 1 and weight.node.kind in (Kind.MATMUL, Kind.LOOKUP, Kind.GROUPED_MATMUL)
-    )
-    if (is_stack or is_experts) and first and first[0].size == shape[0] == weight.shape[first[0].axis]:
-        return [(first[0].axis, index) for index in range(shape[0])]
-    return [None]
+def _holds_experts(weight: ModelWeight, source: Source) -> bool:
+    """Whether the source is a stack of modules, or one tensor with a matrix for each expert."""
+    if isinstance(source, Combined) and source.how == "stack":
+        return True
+    is_applied = weight.node.kind in (Kind.MATMUL, Kind.LOOKUP, Kind.GROUPED_MATMUL)
+    return is_applied and len(source.shape) == 3 and min(source.shape) > 1
 
 
-def values_with(arrays: Mapping[ModelWeight, Array], solution: Solution, progress: Progress) -> dict[int, Array]:
-    """The values that the solution matched, had these weights held these arrays."""
-    evaluator, changed = progress.evaluator, sum(weight.bit for weight in arrays)
-    values = ChainMap({}, progress.values)
-    nodes = (node for node in solution.nodes if evaluator.weights.masks[node.results[0]] & changed)
-    evaluator.run(nodes, values, arrays)
-    return {value: evaluator.get(value, values, arrays) for value in solution.matched}
+def _other_recipes(
+    choice: WeightChoice, recipes: Mapping[ModelWeight, Recipe], inventory: Inventory
+) -> Iterator[OtherRecipes]:
+    """The weight from its own source in other layouts, and from other likely sources in its own layout."""
+    weight, ours = choice.weight, choice.recipe.source
+    for option in choice.options:
+        other = option.source
+        if other == ours:
+            if not (choice.repeats_earlier_block and weight.size > _LARGE_WEIGHT):
+                yield from _other_layouts(choice, option)
+        elif other is not None and option.cost <= 1 and _are_interchangeable(ours, other, inventory):
+            is_reordered = isinstance(other, Combined) and set(names_in(other)) == set(names_in(ours))
+            if is_reordered or not _is_in_use(other, recipes):
+                yield OtherRecipes({weight: replace(choice.recipe, source=other)}, may_be_equivalent=is_reordered)
 
 
-def error_with(alternative: Alternative, solution: Solution, progress: Progress) -> float:
-    return solution.error_of(values_with(alternative.arrays(progress.evaluator), solution, progress))
+def _other_layouts(choice: WeightChoice, option: Option) -> Iterator[OtherRecipes]:
+    """The option's layouts that differ from the chosen one in their order or in their arithmetic, but not in both."""
+    ours = choice.recipe.layout
+    for _, layout in option.variants:
+        changes_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
+        changes_order = replace(layout, scale=ours.scale, offset=ours.offset) != ours
+        if changes_arithmetic != changes_order:
+            yield OtherRecipes(
+                {choice.weight: replace(choice.recipe, layout=layout)},
+                may_be_equivalent=changes_arithmetic,
+                may_soften_a_fault=changes_arithmetic and not choice.weight.head,
+            )
 
 
-def is_same_function(alternative: Alternative, solution: Solution, progress: Progress) -> bool:
-    """Whether the alternative changes nothing for any weights, as with two biases that are added at one point."""
-    evaluator = progress.evaluator
+def _swapped(first: WeightChoice, second: WeightChoice) -> OtherRecipes:
+    recipes = {
+        first.weight: replace(first.recipe, source=second.recipe.source),
+        second.weight: replace(second.recipe, source=first.recipe.source),
+    }
+    return OtherRecipes(recipes, may_be_equivalent=True)
 
-    def random(name: str) -> Array:
-        generator = np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
-        shape = evaluator.inventory.tensors[name].data.shape
-        values = generator.random(shape, np.float32)
-        return np.asarray(values + 0.5 if len(shape) < 2 else (values - 0.5) * 4 / min(shape) ** 0.5)
 
-    ours = Alternative({weight: evaluator.recipes[weight] for weight in alternative.recipes})
-    a, b = (values_with(option.arrays(evaluator, random), solution, progress) for option in (ours, alternative))
-    floats = [value for value in a if a[value].dtype.kind == "f" and a[value].size]
-    return all(np.abs(a[value] - b[value]).max() <= 1e-5 * np.abs(a[value]).max() for value in floats)
+def _is_in_use(source: Source, recipes: Mapping[ModelWeight, Recipe]) -> bool:
+    """Whether one of the recipes takes some of the source already."""
+    used = [piece for recipe in recipes.values() if recipe.source for piece in recipe.source.pieces()]
+    return any(piece.name == other.name and piece.overlaps(other) for piece in source.pieces() for other in used)
+
+
+def _are_interchangeable(first: Source | None, second: Source | None, inventory: Inventory) -> bool:
+    """Whether two sources have one shape, and are not just two names of one tied tensor."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+
+    def contents(source: Source) -> list[object]:
+        return [(inventory.tensors[piece.name].original, piece.treatment) for piece in source.pieces()]
+
+    return contents(first) != contents(second)
+
+
+def _with_biases(other: OtherRecipes, recipes: Mapping[ModelWeight, Recipe], inventory: Inventory) -> OtherRecipes:
+    """The alternative, with the bias of each matrix that it changes taken from that matrix's new source."""
+    changed = dict(other.recipes)
+    for weight, recipe in recipes.items():
+        if recipe.follows and weight.leader in other.recipes:
+            changed[weight] = bias_for(weight, other.recipes[weight.leader], inventory) or recipe
+    return replace(other, recipes=changed)

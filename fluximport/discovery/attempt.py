@@ -1,327 +1,324 @@
-"""One bounded search: for the weights that make an operand equal the input that PyTorch's next layer was given."""
+"""One bounded, backtracking search for the recipes that meet one goal.
 
-import itertools
+Say that the goal is the operand of attention's output projection, and that `q`, `k` and `v` are open. Each has
+options, and each option has a cost that says how unlikely it is. The attempt goes depth first, in rounds:
+
+    allowance 0    q = q_proj, k = k_proj, v = v_proj, all in their plainest layouts       the operand differs
+    allowance 1    q = q_proj with its rotary pairs interleaved, the rest plain            the operand differs
+                   the same, and k = k_proj interleaved too                                the operand matches
+
+Interleaving `k` was free, because a path pays for each assumption only once. What an earlier block used at the same
+place is free too, so the later blocks of a model are met in the first round.
+
+PyTorch records no operand for a matrix that is applied inside a larger module. So where a goal is not met, its own
+matrix is filled as well, and the next goal may confirm both.
+"""
+
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import Kind
-from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.discovery import goals
+from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.layouts import Assumptions
+from fluximport.discovery.levels import Level, Levels
 from fluximport.discovery.options import Option, Situation
-from fluximport.discovery.progress import Progress
+from fluximport.discovery.problem import Goal, SearchProblem
 from fluximport.discovery.recipes import Piece, Recipe, Source
-from fluximport.discovery.rows import RowMatch, row_error
-from fluximport.discovery.weights import ModelWeight
-from fluximport.parity.recording import Array
+from fluximport.discovery.rows import RowMatch
+from fluximport.discovery.solution import GoalMatch, NoSolution, Solution, WeightChoice
+from fluximport.discovery.state import SearchState
+from fluximport.discovery.weights import ModelWeight, mask_of
 
 _MOST_COST = 7
+_MOST_DEPTH = 400
+# An option of this cost or more is unlikely: its tensor or its layout goes against the evidence so far.
+_UNLIKELY = 2
+
+# The bounds on an attempt, in the units of `Trial.work`. At full effort, the rounds after the first may take
+# `_LEAST_WORK`, or the work of the first round times `_MOST_FIRST_ROUNDS` if that is more.
 _LEAST_WORK = 160_000
-_MOST_LONG_SHOTS = 10_000
-_MOST_PASSES = 60
-_MOST_STEPS = 400
-_MOST_WAITING_LAYERS = 8
-# A less likely choice is the closest miss only if it is closer by this factor.
+_MOST_FIRST_ROUNDS = 60
+_MOST_WORK_OF_FIRST_ROUND = 20 * _LEAST_WORK
+_MOST_WORK_PAST_A_MISMATCH = 10_000
+
+# A less likely choice counts as the closest only if it is closer by this factor.
 _CLEARLY_CLOSER = 0.7
-# Outputs are measured as the checker measures them, by their worst row, column or element, and operands on average.
-_OUTPUT_MARGIN = 2
-_MOST_STEPS_AFTER_WEIGHT = 3
+
+
+def attempt(
+    problem: SearchProblem,
+    state: SearchState,
+    goal: Goal,
+    effort: float,
+    *,
+    is_last_resort: bool = False,
+    undone: Mapping[ModelWeight, Recipe] | None = None,
+) -> Solution | NoSolution:
+    """Look for recipes for the open weights behind a goal, with which its values equal PyTorch's.
+
+    Args:
+        effort: The share of the full bound on the work.
+        is_last_resort: Whether any recorded value meets the goal, even the input of a module whose tensors do not fit
+            the goal's matrix. Such an attempt also measures which choices came closest.
+        undone: The recipes of weights that were settled and are open again. They are tried first.
+    """
+    return _Backtracking(problem, state, goal, is_last_resort, undone or {}).run(effort)
 
 
 @dataclass(frozen=True)
-class Settings:
-    tolerance: float
-    effort: float = 1.0
-    """The share of the usual bound on the work."""
-    is_last_resort: bool = False
-    """Whether any recorded value meets the goal, even one that leads nowhere, and the closest miss is kept."""
+class _Path:
+    """The way from the root of the search tree to one of its nodes."""
 
-
-@dataclass
-class Step:
-    """The nodes that can run once the weights of the earlier steps are filled, and the weight to fill next."""
-
-    nodes: list[Node]
-    weight: ModelWeight | None
-    """None stands for the model's outputs."""
-    place: Hashable = None
-    is_goal: bool = False
-    options: list[Option] = field(default_factory=list)
-    is_habit: bool = False
-
-
-@dataclass
-class Solution:
-    steps: list[Step]
-    """Those whose weights it confirms."""
-    nodes: list[Node]
-    goal: ModelWeight | None
-    matched: Sequence[int]
-    """The values that equal PyTorch's."""
-    error_of: Callable[[Mapping[int, Array]], float]
-    """How far other arrays for those values are from PyTorch's."""
-    error: float
-    ready: frozenset[str]
+    allowance: int
+    """The cost that further choices may have in all."""
+    reached: frozenset[str]
+    """The PyTorch modules whose input some JAX value on the way equals."""
+    choices: tuple[WeightChoice, ...] = ()
+    assumptions: Assumptions = frozenset()
+    """The assumptions that are paid for."""
+    has_passed_a_goal: bool = False
 
     @property
-    def weights(self) -> list[ModelWeight]:
-        return [step.weight for step in self.steps if step.weight]
+    def depth(self) -> int:
+        return len(self.choices)
 
 
 class _OutOfWork(Exception):
-    pass
+    """Ends an attempt from any depth."""
 
 
-class Attempt:
-    """Depth first, in rounds that allow ever more unlikely choices.
-
-    `goal` is the matrix whose operand must match. PyTorch records no operand for a matrix that is applied inside a
-    larger module, so such a goal is filled on trust, and the next one must match instead. `earlier` has
-    the recipes of weights that were settled and are open again, which are tried first.
-    """
+class _Backtracking:
+    """The working memory of one attempt. It changes nothing that it is given."""
 
     def __init__(
-        self, progress: Progress, goal: ModelWeight | None, settings: Settings, earlier: Mapping[ModelWeight, Recipe]
+        self,
+        problem: SearchProblem,
+        state: SearchState,
+        goal: Goal,
+        is_last_resort: bool,
+        undone: Mapping[ModelWeight, Recipe],
     ) -> None:
-        self._earlier: Mapping[ModelWeight | None, Recipe] = dict(earlier.items())
-        self._progress, self._settings, self._tolerance = progress, settings, settings.tolerance
-        self._evaluator, self._weights = progress.evaluator, progress.evaluator.weights
-        self._values = progress.values
-        self._known = set(progress.values)
-        self._steps: list[Step] = []
-        self._planned = progress.settled
-        self._seen: dict[ModelWeight, dict[str, RowMatch]] = {}
-        self._taken: dict[str, list[tuple[Piece, ModelWeight]]] = {}
-        self._was_cut_short = False
-        self._limit = float("inf")
-        self._long_shots = 0.0
-        self.ran_out = False
-        self.closest: list[tuple[Step, Recipe]] | None = None
-        """The choices that came closest to the goal. Only a last resort looks further than the first."""
-        self._least_distance = math.inf
-        self.unfilled: ModelWeight | None = None
-        """The furthest weight before the goal that nothing was found for."""
-        for weight, recipe in (progress.guesses | progress.settled_recipes()).items():
-            self._take(weight, recipe.source)
-        progress.options.restrict(self._taken)
-        self._owners = progress.options.matrix_owners()
-        self._plan(goal)
+        self._problem = problem
+        self._state = state
+        self._is_last_resort = is_last_resort
+        self._undone = undone
+        self._levels = Levels(problem, state, goal)
+        self._trial = Trial(problem.evaluator, {**state.guesses, **state.recipes}, state.values)
 
-    def run(self) -> Solution | None:
-        start = self._evaluator.work
-        self._limit = start + 20 * _LEAST_WORK
+        self._taken: dict[str, list[tuple[Piece, ModelWeight]]] = {}
+        for weight, recipe in self._trial.recipes.items():
+            self._take(weight, recipe)
+        problem.options.restrict(self._taken)
+        self._layers = problem.options.matrix_owners()
+        self._settled_operands: dict[ModelWeight, dict[str, RowMatch]] = {}
+
+        self._work_limit: float = _MOST_WORK_OF_FIRST_ROUND
+        self._work_past_a_mismatch = 0.0
+        self._needs_more_allowance = False
+        self._closest: tuple[WeightChoice, ...] | None = None
+        self._least_distance = math.inf
+        self._unfilled: ModelWeight | None = None
+
+    def run(self, effort: float) -> Solution | NoSolution:
         try:
             for allowance in range(_MOST_COST + 1):
-                self._was_cut_short = False
-                if solution := self._descend(0, allowance, frozenset(), self._progress.ready):
+                self._needs_more_allowance = False
+                if solution := self._descend(_Path(allowance, self._state.reached)):
                     return solution
-                if not self._was_cut_short:
+                if not self._needs_more_allowance:
                     break
                 if allowance == 0:
-                    one_pass = self._evaluator.work - start
-                    self._limit = start + one_pass + self._settings.effort * max(_LEAST_WORK, _MOST_PASSES * one_pass)
+                    first_round = self._trial.work
+                    self._work_limit = first_round + effort * max(_LEAST_WORK, _MOST_FIRST_ROUNDS * first_round)
         except _OutOfWork:
-            self.ran_out = True
-        return None
+            return NoSolution(True, self._closest or (), self._unfilled)
+        return NoSolution(False, self._closest or (), self._unfilled)
 
-    def _plan(self, goal: ModelWeight | None) -> None:
-        graph, masks = self._evaluator.graph, self._weights.masks
-        wanted = [goal.product.operand] if goal and goal.product else self._progress.outputs.values
-        weights = self._weights.among(self._weights.behind(wanted) & ~self._planned)
-        nodes = graph.ancestors(wanted, self._known.__contains__)
-        self._known.update(result for node in nodes for result in node.results)
-        shape = tuple(weight.place for weight in weights)
-        for at, weight in enumerate([*weights, goal]):
-            now = [node for node in nodes if not masks[node.results[0]] & ~self._planned]
-            nodes = [node for node in nodes if masks[node.results[0]] & ~self._planned]
-            self._steps.append(Step(now, weight, (shape, at), is_goal=weight is goal))
-            self._planned |= weight.bit if weight else 0
-
-    def _plan_further(self, passed: ModelWeight) -> None:
-        masks = self._weights.masks
-        later = (weight for weight in self._weights.among(~self._planned) if weight.product)
-        self._plan(
-            next((weight for weight in later if weight.product and masks[weight.product.operand] & passed.bit), None)
-        )
-
-    def _descend(self, at: int, allowance: int, assumptions: Assumptions, ready: frozenset[str]) -> Solution | None:
-        evaluator, progress = self._evaluator, self._progress
-        if evaluator.work > self._limit or at > _MOST_STEPS:
+    def _descend(self, path: _Path) -> Solution | None:
+        """Run the nodes at the end of the path, see whether a goal is met there, and else try each next choice."""
+        if self._trial.work > self._work_limit or path.depth > _MOST_DEPTH:
             raise _OutOfWork
-        step = self._steps[at]
-        evaluator.run(step.nodes, self._values)
-        for node in step.nodes:
+        level = self._levels.at(path.depth)
+        path = self._run_level(level, path)
+        if level.is_goal and not path.has_passed_a_goal:
+            self._note_if_closest(level.weight, path)
+        if level.weight is None:
+            return self._solution_at_outputs(path)
+
+        matches = self._match_operand(level.weight)
+        situation = Situation(self._taken, self._trial.recipes, path.reached, matches)
+        options = self._problem.options.of(level.weight, situation)
+        self._trial.work += len(options)
+        if level.is_goal and (solution := self._solution_at_operand(level.weight, options, matches, path)):
+            return solution
+        if not options and self._closest is None:
+            self._unfilled = level.weight
+        return self._try_each(level, options, path)
+
+    def _run_level(self, level: Level, path: _Path) -> _Path:
+        """Run the level's nodes, and add to the path the modules that were given one of their results."""
+        self._trial.run(level.nodes)
+        self._trial.work += 10 + len(level.nodes)
+        reached = path.reached
+        for node in level.nodes:
             if node.kind is not Kind.REARRANGEMENT:
                 for result in node.results:
-                    ready |= progress.activations.takers_of(self._values[result], self._tolerance)
-        evaluator.work += 10 + len(step.nodes)
-        if step.is_goal:
-            self._note_closest(at)
-        if (weight := step.weight) is None:
-            return self._at_outputs(at, ready)
-        step.options = progress.options.of(
-            weight, Situation(self._taken, evaluator.recipes, ready, self._match(weight))
-        )
-        evaluator.work += len(step.options)
-        if step.is_goal and (solution := self._at_goal(at, allowance, ready)):
-            return solution
-        if not step.options and self.closest is None:
-            self.unfilled = weight
-        for cost, tags, recipe in self._choices(step, allowance, assumptions):
-            # A plain layer whose input differs is seldom worth filling on trust.
-            is_long_shot = step.is_goal and cost > 1 and all(option.cost for option in step.options)
-            if is_long_shot and self._long_shots > _MOST_LONG_SHOTS:
+                    reached |= self._problem.activations.modules_given(self._trial.value(result), self._state.tolerance)
+        return replace(path, reached=reached)
+
+    def _try_each(self, level: Level, options: Sequence[Option], path: _Path) -> Solution | None:
+        # If no option is free at a goal, PyTorch did record the layer's input, and it differs from the operand.
+        is_mismatch = level.is_goal and all(option.cost for option in options)
+        for longer in self._longer_paths(level, options, path):
+            is_past_a_mismatch = is_mismatch and path.allowance - longer.allowance >= _UNLIKELY
+            if is_past_a_mismatch and self._work_past_a_mismatch > _MOST_WORK_PAST_A_MISMATCH:
                 break
-            start = evaluator.work
-            if at + 1 == len(self._steps):
-                self._plan_further(weight)
-            evaluator.recipes[weight] = recipe
-            self._take(weight, recipe.source)
-            if solution := self._descend(at + 1, allowance - cost, tags, ready):
+            choice, work_before = longer.choices[-1], self._trial.work
+            self._trial.fill(choice.weight, choice.recipe)
+            self._take(choice.weight, choice.recipe)
+            if solution := self._descend(longer):
                 return solution
-            self._long_shots += (evaluator.work - start) * is_long_shot
-            for piece in recipe.source.pieces() if recipe.source else ():
-                self._taken[piece.name].pop()
+            self._release(choice.recipe)
+            if is_past_a_mismatch:
+                self._work_past_a_mismatch += self._trial.work - work_before
         return None
 
-    def _note_closest(self, at: int) -> None:
-        steps = self._steps[:at]
-        if any(step.is_goal for step in steps):
-            return
-        choices = [(step, self._evaluator.recipes[step.weight]) for step in steps if step.weight]
-        # Outside attention, a scale or an offset may only soften the fault that is to be named.
-        softens = any((r.layout.scale or r.layout.offset) and not (s.weight and s.weight.head) for s, r in choices)
-        distance = self._distance(self._steps[at].weight) if self._settings.is_last_resort and not softens else math.inf
-        if self.closest is None or distance < _CLEARLY_CLOSER * self._least_distance:
-            self.closest, self._least_distance = choices, distance
+    def _longer_paths(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
+        """The path with each choice for the level's weight that its allowance covers, the likeliest first."""
+        weight = level.weight
+        assert weight is not None
+        is_undone = weight in self._undone
 
-    def _distance(self, goal: ModelWeight | None) -> float:
-        """How far the goal is from PyTorch's value, for which any layer that has not been reached may stand."""
-        progress = self._progress
-        if goal is None or goal.product is None:
-            return progress.outputs.error_of({v: self._evaluator.get(v, self._values) for v in progress.outputs.values})
-        operand = self._evaluator.get(goal.product.operand, self._values)
-        waiting = [owner for owner in self._owners if owner not in progress.ready]
-        return progress.activations.distance(operand, goal.product, waiting[:_MOST_WAITING_LAYERS])
+        def longer(recipe: Recipe, cost: int, assumptions: Assumptions, repeats_earlier_block: bool) -> _Path:
+            choice = WeightChoice(weight, recipe, options, level.place, repeats_earlier_block)
+            return _Path(
+                allowance=path.allowance - cost,
+                reached=path.reached,
+                choices=(*path.choices, choice),
+                assumptions=path.assumptions | assumptions,
+                has_passed_a_goal=path.has_passed_a_goal or level.is_goal,
+            )
 
-    def _choices(
-        self, step: Step, allowance: int, assumptions: Assumptions
-    ) -> Iterator[tuple[int, Assumptions, Recipe]]:
-        options, usual = step.options, None
-        earlier = self._earlier.get(step.weight)
-        if habit := earlier or self._progress.habits.get(step.place):
-            is_seen = any(option.match for option in options)
-            for option in (option for option in options if option.cost < 2 and (option.match or not is_seen)):
-                is_alike = option.source == habit.source if earlier else _kind(option.source) == _kind(habit.source)
-                if is_alike and any(habit.layout == layout for _, layout in option.variants):
-                    usual = Recipe(option.source, habit.layout, option.follows)
-                    step.is_habit = earlier is None
-                    yield 0, assumptions, usual
-                    break
-        step.is_habit = False
+        precedent = self._undone[weight] if is_undone else self._state.by_place.get(level.place)
+        first = _recipe_like(precedent, options, needs_same_source=is_undone)
+        if first is not None:
+            yield longer(first, 0, frozenset(), repeats_earlier_block=not is_undone)
+
+        # A recipe that was confirmed once is changed only at a cost.
+        least_cost = 1 if is_undone and first is not None else 0
         for option in options:
-            for tags, layout in option.variants:
-                cost = max(option.cost + len(tags - assumptions), bool(usual and earlier))
-                if cost > allowance:
-                    self._was_cut_short = True
-                elif (recipe := Recipe(option.source, layout, option.follows)) != usual:
-                    yield cost, assumptions | tags, recipe
+            for assumptions, layout in option.variants:
+                cost = max(option.cost + len(assumptions - path.assumptions), least_cost)
+                if cost > path.allowance:
+                    self._needs_more_allowance = True
+                elif (recipe := Recipe(option.source, layout, option.follows)) != first:
+                    yield longer(recipe, cost, assumptions, repeats_earlier_block=False)
 
-    def _take(self, weight: ModelWeight, source: Source | None) -> None:
-        for piece in source.pieces() if source else ():
-            self._taken.setdefault(piece.name, []).append((piece, weight))
+    def _take(self, weight: ModelWeight, recipe: Recipe) -> None:
+        if recipe.source is not None:
+            for piece in recipe.source.pieces():
+                self._taken.setdefault(piece.name, []).append((piece, weight))
 
-    def _match(self, weight: ModelWeight) -> dict[str, RowMatch]:
+    def _release(self, recipe: Recipe) -> None:
+        """Undo the latest `_take`."""
+        if recipe.source is not None:
+            for piece in recipe.source.pieces():
+                self._taken[piece.name].pop()
+
+    def _match_operand(self, weight: ModelWeight) -> dict[str, RowMatch]:
+        """The modules whose input is the value that this matrix is applied to."""
         if weight.product is None:
             return {}
-        if weight not in self._seen or self._weights.masks[weight.product.operand] & ~self._progress.settled:
-            operand = self._evaluator.get(weight.product.operand, self._values)
-            self._evaluator.work += 5 + len(self._owners) / 2 + operand.size / 2000
-            self._seen[weight] = self._progress.activations.match_operand(
-                operand, weight.product, self._owners, self._tolerance
-            )
-        return self._seen[weight]
+        if weight in self._settled_operands:
+            return self._settled_operands[weight]
+        operand = self._trial.value(weight.product.operand)
+        self._trial.work += 5 + len(self._layers) / 2 + operand.size / 2000
+        matches = self._problem.activations.match_operand(operand, weight.product, self._layers, self._state.tolerance)
+        if not self._problem.weights.depends_on(weight.product.operand, ~self._state.settled):
+            self._settled_operands[weight] = matches
+        return matches
 
-    def _at_goal(self, at: int, allowance: int, ready: frozenset[str]) -> Solution | None:
-        step = self._steps[at]
-        assert step.weight is not None and step.weight.product is not None
-        product = step.weight.product
-        matches = [option.match for option in step.options if option.match]
-        if self._settings.is_last_resort:
-            matches += self._seen.get(step.weight, {}).values()
-        if not matches or not self._scales_show(at):
+    def _solution_at_operand(
+        self, goal: ModelWeight, options: Sequence[Option], matches: Mapping[str, RowMatch], path: _Path
+    ) -> Solution | None:
+        """The goal is met if its operand is the input of a module that has a tensor for the goal's matrix."""
+        assert goal.product is not None
+        candidates = [option.match for option in options if option.match]
+        if self._is_last_resort:
+            candidates += matches.values()
+        if not candidates or not self._scales_are_confirmed(path):
             return None
-        match = min(matches, key=lambda match: match.error)
-        # Parts in another order may only be twin branches that were swapped, so plainer choices go first.
-        if match.segments and allowance < 2:
-            self._was_cut_short = True
+        best = min(candidates, key=lambda match: match.error)
+        # Features in another order may only mean that two parallel branches were swapped, so plainer choices go first.
+        if best.segments and path.allowance < _UNLIKELY:
+            self._needs_more_allowance = True
             return None
+        return self._solution(goals.match_at_operand(goal.product, best), path)
 
-        def error_of(arrays: Mapping[int, Array]) -> float:
-            return match.error_of(product.rows(arrays[product.operand]))
-
-        return self._solution(at, [product.operand], error_of, ready)
-
-    def _at_outputs(self, at: int, ready: frozenset[str]) -> Solution | None:
-        outputs = self._progress.outputs
-        arrays = {value: self._evaluator.get(value, self._values) for value in outputs.values}
-        self._evaluator.work += sum(20 + array.size / 500 for array in arrays.values())
-        if not self._scales_show(at):
+    def _solution_at_outputs(self, path: _Path) -> Solution | None:
+        problem, trial, tolerance = self._problem, self._trial, self._state.tolerance
+        trial.work += sum(20 + trial.value(value).size / 500 for value in problem.outputs.values)
+        if not self._scales_are_confirmed(path):
             return None
-        if outputs.error_of(arrays) <= _OUTPUT_MARGIN * self._tolerance:
-            return self._solution(at, outputs.values, outputs.error_of, ready)
-        return self._at_last_layers(at, ready) if self._settings.is_last_resort else None
+        match = goals.match_at_outputs(problem, trial, tolerance)
+        if match is None and self._is_last_resort:
+            unconfirmed = mask_of(choice.weight for choice in path.choices)
+            nodes = self._levels.nodes_down_to(path.depth)
+            match = goals.match_at_last_layers(problem, trial, nodes, unconfirmed, tolerance)
+        return self._solution(match, path) if match else None
 
-    def _at_last_layers(self, at: int, ready: frozenset[str]) -> Solution | None:
-        """Confirm the last weights by what they give, where the two models go on differently, as with a softmax."""
-        masks, unconfirmed = self._weights.masks, self._planned & ~self._progress.settled
-        results = [node.results[0] for step in self._steps[: at + 1] for node in step.nodes]
-        expected: dict[int, Array] = {}
-        for output in self._progress.outputs.values:
-            after_last_weight = [value for value in results if masks[value] == masks[output]]
-            for value in after_last_weight[:_MOST_STEPS_AFTER_WEIGHT]:
-                recorded = self._progress.activations.recorded_output(self._values[value], self._tolerance)
-                if recorded is not None:
-                    expected[value] = recorded
-                    unconfirmed &= ~masks[value]
-        if unconfirmed or not expected:
-            return None
+    def _scales_are_confirmed(self, path: _Path) -> bool:
+        return goals.scales_are_confirmed(self._problem, self._trial, path.choices, self._state.tolerance)
 
-        def error_of(arrays: Mapping[int, Array]) -> float:
-            return max(row_error(arrays[value].reshape(rows.shape), rows) for value, rows in expected.items())
+    def _solution(self, match: GoalMatch, path: _Path) -> Solution:
+        """The part of the path that the match confirms. A choice that it does not depend on stays open."""
+        weights = self._problem.weights
+        confirmed = weights.behind(match.values)
+        still_open = ~(confirmed | self._state.settled)
+        choices = [choice for choice in path.choices if choice.weight.bit & confirmed]
+        nodes = self._levels.nodes_down_to(path.depth)
+        nodes = [node for node in nodes if not weights.depends_on(node.results[0], still_open)]
+        is_at_outputs = self._levels.at(path.depth).weight is None
+        return Solution(choices, nodes, self._trial, match, path.reached, is_at_outputs)
 
-        return self._solution(at, list(expected), error_of, ready)
-
-    def _scales_show(self, at: int) -> bool:
-        """Whether each scaled table gives a value that PyTorch had. Before a norm, a scale can also hide an epsilon."""
-        graph, activations = self._evaluator.graph, self._progress.activations
-        for weight in (step.weight for step in self._steps[:at] if step.weight):
-            if weight.node.kind is Kind.LOOKUP and self._evaluator.recipes[weight].layout.scale:
-                reached = list(weight.node.results)
-                for value in itertools.islice(reached, _MOST_STEPS):
-                    reached += [node.results[0] for node in graph.users.get(value, ()) if _keeps_scale(node, graph)]
-                if not any(activations.takers_of(self._values.get(value), self._tolerance) for value in reached):
-                    return False
-        return True
-
-    def _solution(
-        self, at: int, matched: Sequence[int], error_of: Callable[[Mapping[int, Array]], float], ready: frozenset[str]
-    ) -> Solution:
-        error = error_of({value: self._evaluator.get(value, self._values) for value in matched})
-        mask = self._weights.behind(matched)
-        steps = [step for step in self._steps[:at] if step.weight and step.weight.bit & mask]
-        nodes = [node for step in self._steps[: at + 1] for node in step.nodes]
-        nodes = [node for node in nodes if not self._weights.masks[node.results[0]] & ~(mask | self._progress.settled)]
-        return Solution(steps, nodes, self._steps[at].weight, matched, error_of, error, ready)
+    def _note_if_closest(self, goal: Goal, path: _Path) -> None:
+        """Keep the first path that comes to the goal or, as a last resort, the one that comes closest to meeting it."""
+        distance = math.inf
+        if self._is_last_resort and not any(map(_may_soften_a_fault, path.choices)):
+            next_layers = [layer for layer in self._layers if layer not in self._state.reached]
+            distance = goals.distance_to_goal(self._problem, self._trial, goal, next_layers)
+        if self._closest is None or distance < _CLEARLY_CLOSER * self._least_distance:
+            self._closest, self._least_distance = path.choices, distance
 
 
-def _keeps_scale(node: Node, graph: UnrolledGraph) -> bool:
-    is_by_constant = node.kind in (Kind.MULTIPLY, Kind.DIVIDE) and not graph.constants.keys().isdisjoint(node.operands)
-    return is_by_constant or node.kind is Kind.REARRANGEMENT or node.kind in (Kind.ADD, Kind.SELECT, Kind.CONCATENATE)
+def _may_soften_a_fault(choice: WeightChoice) -> bool:
+    """Outside attention, a scale or an offset that brings a goal closer may only hide the fault that is to be named."""
+    layout = choice.recipe.layout
+    return bool(layout.scale or layout.offset) and not choice.weight.head
 
 
-def _kind(source: Source | None) -> Hashable:
+def _recipe_like(precedent: Recipe | None, options: Sequence[Option], *, needs_same_source: bool) -> Recipe | None:
+    """The first likely option that can take the precedent's layout, and has its source or that of another block."""
+    if precedent is None:
+        return None
+    likely = [option for option in options if option.cost < _UNLIKELY]
+    if any(option.match for option in options):
+        likely = [option for option in likely if option.match]
+    for option in likely:
+        if needs_same_source:
+            is_alike = option.source == precedent.source
+        else:
+            is_alike = _without_numbers(option.source) == _without_numbers(precedent.source)
+        if is_alike and any(layout == precedent.layout for _, layout in option.variants):
+            return Recipe(option.source, precedent.layout, option.follows)
+    return None
+
+
+def _without_numbers(source: Source | None) -> Hashable:
     """What a source has in common with its counterpart in another block."""
-    return source and tuple((re.sub(r"\d+", "", piece.name), piece.treatment) for piece in source.pieces())
+    if source is None:
+        return None
+    return tuple((re.sub(r"\d+", "", piece.name), piece.treatment) for piece in source.pieces())

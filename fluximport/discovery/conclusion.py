@@ -12,8 +12,9 @@ from fluximport.discovery.ambiguities import Ambiguity
 from fluximport.discovery.inventory import Tensor
 from fluximport.discovery.recipes import Layout, Recipe, names_in
 from fluximport.discovery.result import Discovery
-from fluximport.discovery.search import Search
-from fluximport.discovery.unmatched import UnmatchedWeights
+from fluximport.discovery.search import SearchResult
+from fluximport.discovery.state import UnmatchedWeights
+from fluximport.discovery.ties import vectors_without_effect
 from fluximport.discovery.unreached import Placement, place_unreached
 from fluximport.discovery.weights import ModelWeight
 from fluximport.discovery.writing.drafts import Draft, best_draft, plain_draft
@@ -30,38 +31,37 @@ _GIVE_A_RULE = "If the port is right, write the rules for those leaves, and pass
 
 
 class Conclusion:
-    def __init__(self, search: Search, checkpoint: Checkpoint, target: Target, picker: Picker | None) -> None:
+    def __init__(self, search: SearchResult, checkpoint: Checkpoint, target: Target, picker: Picker | None) -> None:
         self._search, self._checkpoint, self._target, self._picker = search, checkpoint, target, picker
-        self._evaluator = search.progress.evaluator
+        self._evaluator = search.problem.evaluator
         self._inventory = self._evaluator.inventory
-        self._recording = search.progress.activations.recording
+        self._recording = search.problem.activations.recording
 
     def discovery(self) -> Discovery:
-        return self._with_gaps() if self._search.gaps else self._judged()
+        return self._with_gaps() if self._search.unmatched else self._judged()
 
     def _judged(self) -> Discovery:
-        evaluator, outputs = self._evaluator, self._search.progress.outputs
-        standing = ambiguities.settle_at_outputs(self._search.unrefuted, evaluator, outputs)
-        placement = self._placement(evaluator.recipes)
-        contents = self._contents(evaluator.recipes, placement)
+        recipes = self._search.recipes
+        placement = self._placement(recipes)
+        contents = self._contents(recipes, placement)
         draft, verdict = self._verdict(contents)
         if not verdict.ok and (stored := self._stored_constants(verdict.dropped)):
-            contents = self._contents(evaluator.recipes | stored, placement)
+            contents = self._contents({**recipes, **stored}, placement)
             draft, verdict = self._verdict(contents)
         if not verdict.ok:
             draft = self._draft(replace(contents, skipped=self._safe_to_skip(contents.skipped, verdict)))
 
-        open_choices = list(ambiguities.equal_tensors(evaluator.recipes, self._inventory))
-        open_choices = open_choices or list(ambiguities.worded(standing, evaluator))
+        open_choices = list(ambiguities.equal_tensors(recipes, self._inventory))
+        open_choices = open_choices or list(ambiguities.undecided_ties(self._search))
         open_choices += ambiguities.undecided_leaves(placement.undecided)
         open_choices += self._leaves_without_tensors(draft)
-        unconfirmed = [weight.name for weight in (*placement.recipes, *ambiguities.without_effect(standing))]
+        unconfirmed = [weight.name for weight in (*placement.recipes, *vectors_without_effect(self._search.ties))]
         report = [*_report(verdict, open_choices), *self._notes(verdict, draft, unconfirmed, placement)]
         return Discovery(verdict.ok and not open_choices, draft, report)
 
     def _with_gaps(self) -> Discovery:
         """Only confirmed recipes become rules. The likeliest ones for the gaps serve to find the first difference."""
-        recipes, weights, gaps = self._evaluator.recipes, self._evaluator.weights.all, self._search.gaps
+        recipes, weights, gaps = self._search.recipes, self._evaluator.weights.all, self._search.unmatched
         report = [f"Not verified: {len(recipes)} of the model's {len(weights)} weights have a rule."]
         report += _about_gaps(gaps)
         if altered := self._inventory.links.altered:
@@ -76,8 +76,10 @@ class Conclusion:
 
     def _with_guesses(self) -> list[str]:
         """What the checker says once the gaps have their likeliest recipes."""
-        confirmed = self._evaluator.recipes
-        guessed = {weight: recipe for gap in self._search.gaps for weight, recipe in gap.guesses.items()} | confirmed
+        confirmed = self._search.recipes
+        guessed = {weight: recipe for gap in self._search.unmatched for weight, recipe in gap.guesses.items()} | dict(
+            confirmed
+        )
         if len(guessed) == len(self._evaluator.weights.all):
             _, verdict = self._verdict(self._contents(guessed, self._placement(guessed)))
             if not verdict.compared and not verdict.import_error:
@@ -126,11 +128,13 @@ class Conclusion:
         """Recipes for the tables that the model computes for itself, where PyTorch read the same from its file."""
         tensors = [tensor for tensor in self._inventory.usable if tensor.name in dropped]
         found = {}
-        for weight, recipe in self._evaluator.recipes.items():
+        for weight, recipe in self._search.recipes.items():
             if recipe.source is None and weight.slot not in self._inventory.given.slots:
                 for tensor in (tensor for tensor in tensors if tensor.size == weight.size):
                     stored = Recipe(tensor.piece, Layout(weight.factors))
-                    if np.allclose(self._evaluator.make(weight, stored), self._evaluator.array(weight), atol=1e-6):
+                    if np.allclose(
+                        self._evaluator.make(weight, stored), self._evaluator.make(weight, recipe), atol=1e-6
+                    ):
                         found[weight] = stored
         return found
 
@@ -143,9 +147,9 @@ class Conclusion:
 
     def _leaves_without_tensors(self, draft: Draft) -> Iterator[Ambiguity]:
         """A table that the model computes for itself is confirmed by the outputs. Zeros and ones are only neutral."""
-        weights = [weight for weight in self._evaluator.recipes if weight.slot in draft.fresh and weight.size > 1]
+        weights = [weight for weight in self._search.recipes if weight.slot in draft.fresh and weight.size > 1]
         if neutral := [
-            weight.name for weight in weights if np.ptp(self._evaluator.array(weight).astype(np.float64)) == 0
+            weight.name for weight in weights if np.ptp(self._evaluator.make(weight, Recipe()).astype(np.float64)) == 0
         ]:
             yield Ambiguity(
                 f"The checkpoint has no tensor for {folded(neutral)}, and the layers agree with their initial values.",

@@ -1,39 +1,27 @@
 """`discover_rules`: search for the weights, write the rules, and have the checker judge them."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from fluximport.checkpoint import open_checkpoint
-from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import View
-from fluximport.dataflow.widening import widen
 from fluximport.discovery.activations import RecordedActivations
 from fluximport.discovery.conclusion import Conclusion
-from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.given import apply_given_rules
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.options import Options
-from fluximport.discovery.outputs import Outputs
-from fluximport.discovery.progress import Progress
+from fluximport.discovery.problem import build_problem
 from fluximport.discovery.result import Discovery
-from fluximport.discovery.search import Search
-from fluximport.discovery.weights import ModelWeights
+from fluximport.discovery.search import SearchResult, search
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.parity.trace import recording_of
 from fluximport.progress import count_progress
-from fluximport.rules.model import Slot
 from fluximport.rules.rule import Rule, checked_rules
-from fluximport.targets import Target, target_of
-from fluximport.tensors import is_floating
+from fluximport.targets import Blueprint, Target, target_of
 from fluximport.verification.checker import check_arguments, require_verifiable
 from fluximport.verification.inputs import examples_to_try
-from fluximport.verification.limits import LIMIT
 from fluximport.verification.picked import Picker
-from fluximport.verification.port import trace_model
 
 
 def discover_rules(
@@ -48,88 +36,94 @@ def discover_rules(
 ) -> Discovery:
     """Find the rules that import a checkpoint into a JAX model, from the values that flow through both models.
 
-    No name has to agree, and PyTorch is not needed.
+    Discovery runs the JAX model a layer at a time, and tries tensors and layouts until each layer's result equals a
+    value in the trace. It writes what it found as rules, and `verify_rules` then decides whether they are right. No
+    name has to agree between the two models, and PyTorch need not be installed.
+
+    The rules are written with patterns such as `{i}`, so those found on a toy also import a deeper and wider model of
+    the same architecture. A rule that holds one of the toy's sizes says so in a comment.
+
+    Values can only place a tensor that differs from the others and has an effect on the output. So use trained
+    weights, or give every parameter random values, norms and biases too. Record an input of several different tokens,
+    and enough of them that every expert gets some.
 
     Args:
-        source: Anything that `open_checkpoint` takes.
+        source: The checkpoint, as anything that `open_checkpoint` takes.
         trace: What `record_torch` gave for the PyTorch model with these weights, in eval mode.
-        like: A `blueprint` of the JAX model, with the input that PyTorch was given, or with its shapes.
-        rules: Rules of your own. They are kept, and the rest are found.
-        outputs: As for `verify_rules`, where the two models' outputs do not pair by key or position.
+        like: A `blueprint` of the JAX model, with the input that PyTorch was given, or with its shapes. The model
+            must run under `jax.jit`.
+        rules: Rules of your own, for layers whose layout discovery does not find. They are kept as they are, and the
+            rest are found.
+        outputs: A function that picks what to compare where the two models' outputs do not pair by key or position,
+            as for `verify_rules`.
         progress: Whether to show a progress bar. By default there is one on a terminal.
-        reading_options: As for `open_checkpoint`.
+        **reading_options: How to read the checkpoint, as for `open_checkpoint`.
 
     Returns:
-        A `Discovery`, with `ok`, `rules` and `save`. A model that cannot be matched is no error: print the result.
+        A `Discovery`. A model that cannot be matched raises no error: `ok` is then false, and printing the result
+            says why.
 
-    >>> import torch
-    >>> from flax import linen
-    >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 4)).eval(), torch.randn(3, 4)
-    >>> like = fx.blueprint(linen.Dense(4), x.numpy())
-    >>> found = fx.discover_rules(model.state_dict(), fx.record_torch(model, x), like=like)
-    >>> found.ok, found.rules
-    (True, [linear('0', to='')])
+    Raises:
+        RuleError: If one of `rules` does not fit the checkpoint or the model.
+        FluxImportError: If `trace` is not from `record_torch`, if `like` is no blueprint, or if the model cannot run.
+
+    Examples:
+        The two matrices have one shape and the leaves have other names, so only values can tell which goes where.
+
+        >>> import jax.numpy as jnp
+        >>> import torch
+        >>> model = torch.nn.Sequential(
+        ...     torch.nn.Linear(4, 4, bias=False), torch.nn.Tanh(), torch.nn.Linear(4, 4, bias=False)
+        ... ).eval()
+        >>> x = torch.randn(3, 4)
+        >>> def forward(params, x):
+        ...     return jnp.tanh(x @ params["up"]) @ params["down"]
+        >>> like = fx.blueprint({"up": np.zeros((4, 4)), "down": np.zeros((4, 4))}, x.numpy(), call=forward)
+        >>> found = fx.discover_rules(model.state_dict(), fx.record_torch(model, x), like=like)
+        >>> found.ok
+        True
+        >>> params = fx.import_torch_ckpt(model.state_dict(), found.rules, like=like)
+        >>> np.array_equal(params["up"], model[0].weight.detach().T)
+        True
     """
     recording = recording_of(trace)
     run = require_verifiable(recording)
     check_arguments(like, outputs)
+    # A wrong candidate may overflow or take the root of a negative number. It then fails to match, as it should.
     with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint, np.errstate(all="ignore"):
         require_weights(checkpoint)
         target = target_of(like)
         given = apply_given_rules(checkpoint, checked_rules(rules), target)
-        inventory, activations = Inventory(checkpoint, recording, given), RecordedActivations(recording)
-        searches: list[tuple[Search, Target]] = []
-        for example in examples_to_try(like, run):
-            running = copy.copy(target)
-            running.example = example
-            searches.append((_search(running, inventory, activations, outputs, progress), running))
-            if searches[-1][0].progress.evaluator.recipes:
-                break
-        # Where no input leads anywhere, the report is about the one that the user gave.
-        search, running = max(searches, key=lambda pair: bool(pair[0].progress.evaluator.recipes))
-        return Conclusion(search, checkpoint, running, outputs).discovery()
+        inventory = Inventory(checkpoint, recording, given)
+        activations = RecordedActivations(recording)
+        candidates = [_with_example(target, example) for example in examples_to_try(like, run)]
+        result, running = _search_each(candidates, inventory, activations, outputs, progress)
+        return Conclusion(result, checkpoint, running, outputs).discovery()
 
 
-def _search(
-    target: Target, inventory: Inventory, activations: RecordedActivations, picker: Picker | None, show: bool | None
-) -> Search:
-    recording, given = activations.recording, inventory.given
-    state = target.initial_values({slot: None for slot in target.entries if not slot.required and slot.has_initial})
-
-    def own_values(slot: Slot) -> Any:
-        if slot in given.values:
-            tensor = given.values[slot].tensor
-            return tensor.read(np.dtype(np.float32)) if is_floating(tensor.dtype) else tensor.read()
-        return state[slot] if slot in state else target.initial_values({slot: None})[slot]
-
-    # State that no checkpoint could fill, or that the model may read in Python, is a constant of the program.
-    def is_constant(slot: Slot) -> bool:
-        is_on_host = not isinstance(target.entries[slot].leaf, jax.Array | jax.ShapeDtypeStruct)
-        return (
-            slot in state and slot not in given.values and (is_on_host or not (slot.places and is_floating(slot.dtype)))
-        )
-
-    slots = [slot for slot in target.entries if not is_constant(slot)]
-    program, structure = trace_model(target, state, {slot: _type_of(slot, target) for slot in slots})
-    program = widen(program, recording.constants)
-    graph = UnrolledGraph(program, [View.whole(number, slot.shape) for number, slot in enumerate(slots)])
-    dtypes = [result.dtype for result in program.out_avals]
-    outputs = Outputs(graph, structure, dtypes, require_verifiable(recording), picker)
-    graph.keep_only(outputs.values)
-    evaluator = Evaluator(graph, ModelWeights(graph, slots), inventory, own_values)
-
-    ready = set(activations.always_ready)
-    for constant in graph.constants.values():
-        ready |= activations.takers_of(constant, LIMIT)
-    with count_progress("Matching weights", len(evaluator.weights.all), show) as report:
-        search = Search(Progress(evaluator, Options(graph, inventory), activations, outputs, frozenset(ready)), report)
-        search.run()
-    return search
+def _with_example(target: Target, example: Blueprint) -> Target:
+    running = copy.copy(target)
+    running.example = example
+    return running
 
 
-def _type_of(slot: Slot, target: Target) -> jax.ShapeDtypeStruct:
-    """On a mesh with explicit axes, a leaf's sharding is part of its type."""
-    sharding = getattr(target.entries[slot].leaf, "sharding", None)
-    is_on_mesh = isinstance(sharding, jax.sharding.NamedSharding)
-    dtype = jax.dtypes.canonicalize_dtype(slot.dtype)
-    return jax.ShapeDtypeStruct(slot.shape, dtype, sharding=sharding if is_on_mesh else None)
+def _search_each(
+    targets: Sequence[Target],
+    inventory: Inventory,
+    activations: RecordedActivations,
+    picker: Picker | None,
+    show_progress: bool | None,
+) -> tuple[SearchResult, Target]:
+    """The first search that confirms a weight, with its target. If none does, it is the one on the user's own input.
+
+    There are several targets if a blueprint may take PyTorch's input in several ways, such as with channels last.
+    """
+    fruitless = []
+    for target in targets:
+        problem = build_problem(target, inventory, activations, picker)
+        with count_progress("Matching weights", len(problem.weights.all), show_progress) as report:
+            result = search(problem, report)
+        if result.recipes:
+            return result, target
+        fruitless.append((result, target))
+    return fruitless[0]

@@ -1,8 +1,10 @@
-"""Running parts of the graph with the weights that have been chosen so far."""
+"""Running parts of the model's graph with a choice of recipes for its weights."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from fluximport.dataflow.execution import as_working
 from fluximport.dataflow.graph import Node
@@ -14,73 +16,128 @@ from fluximport.discovery.weights import ModelWeight, ModelWeights
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
 
-Values = MutableMapping[int, Any]
+# One unit of work is about the time of one NumPy call, or of a pass over this many elements.
 _ELEMENTS_PER_UNIT = 10_000
-_MOST_BYTES = 128 << 20
+_MOST_CACHED_BYTES = 128 << 20
 
 
 class Evaluator:
-    """`work` grows with what was computed, in units of about one small operation. It is what bounds a search."""
+    """Makes the array of a weight from a recipe.
+
+    Args:
+        own_values: Gives a leaf's values where no recipe does: those of the user's rules, or else the initial ones.
+    """
 
     def __init__(
-        self, graph: UnrolledGraph, weights: ModelWeights, inventory: Inventory, own: Callable[[Slot], Any]
+        self, graph: UnrolledGraph, weights: ModelWeights, inventory: Inventory, own_values: Callable[[Slot], Any]
     ) -> None:
-        self.graph, self.weights, self.inventory = graph, weights, inventory
-        self.recipes: dict[ModelWeight, Recipe] = {}
-        self.work = 0.0
-        self._own = own
-        self._owned: dict[Slot, Array] = {}
-        self._made: dict[ModelWeight, tuple[Recipe, Array]] = {}
+        self.graph = graph
+        self.weights = weights
+        self.inventory = inventory
+        self._own_values = own_values
+        self._own_leaves: dict[Slot, Array] = {}
+        self._cache: dict[ModelWeight, tuple[Recipe, Array]] = {}
 
     def make(self, weight: ModelWeight, recipe: Recipe, read: Read | None = None) -> Array:
-        self.work += 3 + weight.size / _ELEMENTS_PER_UNIT
-        if recipe.source is None:
-            if weight.slot not in self._owned:
-                self._owned[weight.slot] = as_working(self._own(weight.slot))
-            return inside(self._owned[weight.slot], weight.box)
-        return recipe.make(weight.shape, read or self.inventory.read)
+        """The weight's array. `read` gives other values for the checkpoint's tensors."""
+        if recipe.source is not None:
+            return recipe.make(weight.shape, read or self.inventory.read)
+        if weight.slot not in self._own_leaves:
+            self._own_leaves[weight.slot] = as_working(self._own_values(weight.slot))
+        return inside(self._own_leaves[weight.slot], weight.box)
 
-    def array(self, weight: ModelWeight) -> Array:
-        recipe = self.recipes[weight]
-        if weight not in self._made or self._made[weight][0] is not recipe:
-            if sum(array.nbytes for _, array in self._made.values()) > _MOST_BYTES:
+    def cached(self, weight: ModelWeight, recipe: Recipe) -> Array:
+        """The same as `make`, but the latest array of each weight is kept while there is room."""
+        if weight not in self._cache or self._cache[weight][0] is not recipe:
+            if sum(array.nbytes for _, array in self._cache.values()) > _MOST_CACHED_BYTES:
                 self.forget()
-            self._made[weight] = recipe, self.make(weight, recipe)
-        return self._made[weight][1]
+            self._cache[weight] = recipe, self.make(weight, recipe)
+        return self._cache[weight][1]
 
     def forget(self) -> None:
-        self._made.clear()
+        """Free the arrays that were made and the tensors that were read."""
+        self._cache.clear()
         self.inventory.forget()
 
-    def get(self, value: int, values: Values, instead: Mapping[ModelWeight, Array] | None = None) -> Any:
-        if value in self.graph.constants:
-            return self.graph.constants[value]
-        if (weight := self.weights.of_view.get(value)) is None:
-            return values[value]
-        return self.graph.views[value].of(
-            instead[weight] if instead and weight in instead else self.array(weight), weight.box
-        )
 
-    def run(self, nodes: Iterable[Node], values: Values, instead: Mapping[ModelWeight, Array] | None = None) -> None:
-        """Add the nodes' results to `values`. `instead` has other arrays for some weights."""
-        shapes = self.graph.shapes
-        for node in nodes:
-            results = self.graph.run(node, [self.get(operand, values, instead) for operand in node.operands])
-            values.update(zip(node.results, results, strict=True))
-            size = math.prod(shapes[node.results[0]])
-            if node.is_product:
-                size += int(math.sqrt(size * math.prod(map(math.prod, (shapes[o] for o in node.operands)))) / 10)
-            self.work += 1 + size / _ELEMENTS_PER_UNIT
+class Trial:
+    """The graph's values under one choice of recipes, as far as they have been computed.
 
-    def compute(self, wanted: Iterable[int], instead: Mapping[ModelWeight, Array] | None = None) -> dict[int, Any]:
-        """These values from the model's input, holding no other for longer than it is needed."""
-        wanted = list(wanted)
-        nodes = self.graph.ancestors(wanted)
-        last_use = {operand: node for node in nodes for operand in node.operands if operand not in wanted}
-        values: dict[int, Any] = {}
+    A trial copies the mappings that it is given, so it never changes the state that it starts from.
+
+    Attributes:
+        recipes: The recipe of each weight that is filled. A weight without one counts as zeros.
+        values: The results of the nodes that have run, by number.
+        work: How much has been computed. The search is bounded by this count and not by a clock, so that it gives
+            the same result on every machine.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        recipes: Mapping[ModelWeight, Recipe],
+        values: Mapping[int, Any],
+        arrays: Mapping[ModelWeight, Array] | None = None,
+    ) -> None:
+        self.evaluator = evaluator
+        self.recipes = dict(recipes)
+        self.values = dict(values)
+        self.work = 0.0
+        self._arrays = arrays or {}
+
+    def with_arrays(self, arrays: Mapping[ModelWeight, Array]) -> "Trial":
+        """A copy in which some weights hold these arrays. The values that depend on them must be run again."""
+        return Trial(self.evaluator, self.recipes, self.values, arrays)
+
+    def with_recipes(self, recipes: Mapping[ModelWeight, Recipe]) -> "Trial":
+        """A copy in which some weights have these recipes. The values that depend on them must be run again."""
+        return Trial(self.evaluator, {**self.recipes, **recipes}, self.values)
+
+    def fill(self, weight: ModelWeight, recipe: Recipe) -> None:
+        self.recipes[weight] = recipe
+        self.work += 3 + weight.size / _ELEMENTS_PER_UNIT
+
+    def array(self, weight: ModelWeight) -> Array:
+        if weight in self._arrays:
+            return self._arrays[weight]
+        if weight in self.recipes:
+            return self.evaluator.cached(weight, self.recipes[weight])
+        return np.zeros(weight.shape, np.float32 if weight.is_float else weight.slot.dtype)
+
+    def value(self, number: int) -> Any:
+        """A constant, a view of a weight, or the result of a node that has run."""
+        graph = self.evaluator.graph
+        if number in graph.constants:
+            return graph.constants[number]
+        if number in graph.views:
+            weight = self.evaluator.weights.of_view[number]
+            return graph.views[number].of(self.array(weight), weight.box)
+        return self.values[number]
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        """Add the results of these nodes to `values`."""
+        graph = self.evaluator.graph
         for node in nodes:
-            self.run([node], values, instead)
+            results = graph.run(node, [self.value(operand) for operand in node.operands])
+            self.values.update(zip(node.results, results, strict=True))
+            self.work += _work_of(node, graph)
+
+    def run_from_input(self, wanted: Iterable[int]) -> None:
+        """Compute these values from the model's input, and hold no other for longer than it is needed."""
+        kept = set(wanted)
+        nodes = self.evaluator.graph.ancestors(kept)
+        last_user = {operand: node for node in nodes for operand in node.operands}
+        for node in nodes:
+            self.run([node])
             for operand in node.operands:
-                if last_use.get(operand) is node:
-                    values.pop(operand, None)
-        return {value: self.get(value, values, instead) for value in wanted}
+                if last_user[operand] is node and operand not in kept:
+                    self.values.pop(operand, None)
+
+
+def _work_of(node: Node, graph: UnrolledGraph) -> float:
+    elements: float = math.prod(graph.shapes[node.results[0]])
+    if node.is_product:
+        # For [m, k] @ [k, n], the root of the three sizes' product is m * k * n. BLAS does ten of those per element.
+        left, right = (math.prod(graph.shapes[operand]) for operand in node.operands)
+        elements += math.sqrt(elements * left * right) / 10
+    return 1 + elements / _ELEMENTS_PER_UNIT

@@ -1,6 +1,5 @@
 """The last goal of the search: the model's outputs, paired with PyTorch's just as the checker will pair them."""
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.discovery.evaluation import Trial
 from fluximport.parity.containers import as_plain, entries_in, leaves_in
 from fluximport.parity.recording import Array, TorchRun
 from fluximport.targets.leaves import is_scalar
@@ -16,37 +16,53 @@ from fluximport.verification.outputs import Pair, Unpaired, pair_outputs
 from fluximport.verification.picked import Picker, pick, picked_pairs
 
 
-class Outputs:
-    """`structure` is what the model returns, in plain containers, with the number of a result for each array.
+class ComparedOutputs:
+    """The outputs of the graph that the checker will compare, and what it will compare them with.
+
+    Where the outputs do not pair, nothing is raised here. The last goal is never met, and the checker says why.
+
+    Args:
+        structure: What the model returns, in plain containers, with the number of a result for each array.
+        dtypes: The dtype of each result.
+        picker: The user's `outputs=`.
 
     Attributes:
-        values: The graph's outputs that will be compared. That is all of them, unless `picker` leaves some out.
+        values: All outputs of the graph, or those that `picker` takes.
     """
 
     def __init__(
         self, graph: UnrolledGraph, structure: Any, dtypes: Sequence[Any], run: TorchRun, picker: Picker | None
     ) -> None:
+        self._graph = graph
+        self._structure = structure
         self._dtypes = dtypes
-        self._graph, self._structure, self._picker = graph, structure, picker
-        self.values = [graph.outputs[number] for _, number in leaves_in(structure)]
-        self._readings: list[Any] = []
-        """The outputs of PyTorch's that the shapes allow: the model's own, or else those of its backbones."""
-        if picker is not None or self._pairs({}, run.output):
-            self._readings = [run.output]
-        else:
-            self._readings = [output for output in run.backbones.values() if self._pairs({}, output)]
-        if picker is not None:
-            # If the picker's results do not pair, the checker will say why.
-            with contextlib.suppress(Unpaired):
-                places = pick(picker, self._in_containers({}), run.output).our_places
-                self.values = [graph.outputs[number] for place, number in leaves_in(structure) if place in places]
+        self._picker = picker
+        self._counterparts = self._counterparts_in(run)
+        self.values = [graph.outputs[number] for number in self._compared_results(run)]
 
-    def error_of(self, arrays: Mapping[int, Array]) -> float:
-        """How far these values of the outputs are from PyTorch's. It is infinite if they do not pair."""
-        return min((_error(self._pairs(arrays, theirs)) for theirs in self._readings), default=math.inf)
+    def error_of(self, trial: Trial) -> float:
+        """How far the outputs that a trial has computed are from PyTorch's. It is infinite if they do not pair."""
+        arrays = {value: trial.value(value) for value in self.values}
+        return min((_largest_error(self._pairs(arrays, theirs)) for theirs in self._counterparts), default=math.inf)
+
+    def _counterparts_in(self, run: TorchRun) -> list[Any]:
+        """The output of the PyTorch model if the shapes allow it, and else those of its backbones that they allow."""
+        if self._picker is not None or self._pairs({}, run.output):
+            return [run.output]
+        return [output for output in run.backbones.values() if self._pairs({}, output)]
+
+    def _compared_results(self, run: TorchRun) -> list[int]:
+        numbers = dict(leaves_in(self._structure))
+        if self._picker is None:
+            return list(numbers.values())
+        try:
+            picked = pick(self._picker, self._in_containers({}), run.output).our_places
+        except Unpaired:
+            return list(numbers.values())
+        return [number for place, number in numbers.items() if place in picked]
 
     def _in_containers(self, arrays: Mapping[int, Array]) -> Any:
-        """The model's output, with ones for the values that are not given."""
+        """The model's output, with ones for the values that are not given. Shapes alone decide the pairs."""
 
         def array_of(_: str, number: int) -> Array:
             value = self._graph.outputs[number]
@@ -61,11 +77,11 @@ class Outputs:
                 return picked_pairs(self._picker, ours, theirs)
             return pair_outputs(ours, theirs, lambda _: True) if ours is not None else []
         except Unpaired:
-            return []  # The checker will say why.
+            return []
 
 
-def _error(pairs: list[Pair]) -> float:
+def _largest_error(pairs: list[Pair]) -> float:
     # An integer says nothing of how close a choice is, so it counts only where there is nothing else.
-    smooth = [pair for pair in pairs if is_inexact(pair.output.array)]
-    errors = [min(relative_error(view.ours, view.theirs) for view in pair.views) for pair in smooth or pairs]
+    floats = [pair for pair in pairs if is_inexact(pair.output.array)]
+    errors = [min(relative_error(view.ours, view.theirs) for view in pair.views) for pair in floats or pairs]
     return max(errors, default=math.inf)

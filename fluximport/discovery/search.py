@@ -1,186 +1,150 @@
-"""Filling a model's weights in the order of its data flow, one confirmed operand after another.
+"""Filling a model's weights in the order of its data flow, one goal after another.
 
-For `relu(x @ a + b) @ c`, the first goal is `c`, the first matrix whose operand rests on unfilled weights. An `Attempt`
-tries tensors and layouts for `a` and `b`, until `relu(x @ a + b)` equals the input of one of PyTorch's layers. Those
-two are then settled. The last goal is the model's output, which settles `c`.
+A goal is a value that PyTorch recorded too: the operand of a matrix, or the model's output. `relu(x @ a + b) @ c`
+takes two steps:
 
-A goal that no choice meets leaves `UnmatchedWeights`, and the search goes on behind it from PyTorch's recorded values.
-The search has no say in the verdict, so its tolerances only decide which rules the checker gets to see.
+    goal                open weights     met when
+    the operand of c    a, b             relu(x @ a + b) equals the input of one of PyTorch's layers
+    the output          c                the whole equals PyTorch's output
+
+So each step searches only a few weights, however deep the model is. A step takes a `SearchState` and returns the
+next. It makes a quick `attempt` at its goal, and only if that fails does it try, in this order:
+
+1. a longer attempt;
+2. undoing the latest solutions, in case one of them was a wrong choice that looked right;
+3. a looser tolerance, in case the model has a small fault;
+4. leaving the weights unmatched, and going on behind them from a value that PyTorch recorded.
+
+The search has no say in the verdict. Its tolerances only decide which rules the checker gets to see.
 """
 
-import math
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from fluximport.discovery.alternatives import Alternative, alternatives_of, error_with, is_as_good, is_same_function
-from fluximport.discovery.attempt import Attempt, Settings, Solution
-from fluximport.discovery.progress import Progress
+from fluximport.discovery.alternatives import Alternative
+from fluximport.discovery.attempt import attempt
+from fluximport.discovery.problem import Goal, SearchProblem
 from fluximport.discovery.recipes import Recipe
-from fluximport.discovery.unmatched import UnmatchedWeights, cut_before, stand_ins
+from fluximport.discovery.solution import NoSolution, Solution
+from fluximport.discovery.state import MOST_UNDONE, SearchState, UnmatchedWeights, initial_state
+from fluximport.discovery.ties import best_solution, recheck_at_outputs
+from fluximport.discovery.unmatched import give_up, ways_to_go_on, with_unmatched
 from fluximport.discovery.weights import ModelWeight
 
-# The first is for rounding in float32. With the others the search gets past a small fault, such as another GELU, so
-# that the checker has whole rules and can name that fault.
+# The first tolerance is for rounding in float32. With the others the search gets past a small fault, such as another
+# GELU, so that the checker has whole rules and can name that fault.
 _TOLERANCES = (5e-5, 3e-3, 5e-2)
-# Shares of the full effort of an attempt.
-_GLANCE, _QUICK, _FAIR = 0.02, 0.05, 0.25
-# How many of the latest solutions are undone, at first and at last, where a goal cannot be met.
-_REOPENED = (2, 12)
-_MOST_IMPROVEMENTS = 8
-_MOST_GOALS_IN_A_GAP = 3
+
+# The efforts of an attempt, as shares of the full bound on its work.
+_LEAST_EFFORT = 0.02
+_LOW_EFFORT = 0.05
+_MEDIUM_EFFORT = 0.25
+_FULL_EFFORT = 1.0
 
 
-@dataclass
-class Search:
-    progress: Progress
-    report: Callable[[int], None]
-    """Called with the number of weights that are settled."""
-    tolerance: float = _TOLERANCES[0]
-    gaps: list[UnmatchedWeights] = field(default_factory=list)
-    unrefuted: list[Alternative] = field(default_factory=list)
-    """The alternatives that did as well as the solution where they were tried."""
-    _history: list[tuple[int, frozenset[str]]] = field(default_factory=list)
-    """The weights that were settled, and the modules that were ready, before each solution."""
-    _failed: set[Hashable] = field(default_factory=set)
-    """The goals that could not be met, without the numbers of their blocks."""
+@dataclass(frozen=True)
+class SearchResult:
+    """The recipes that the values confirm, and what the values leave open."""
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether every goal was met within rounding."""
-        return not self.gaps and self.tolerance == _TOLERANCES[0]
+    problem: SearchProblem
+    recipes: Mapping[ModelWeight, Recipe]
+    unmatched: Sequence[UnmatchedWeights]
+    ties: Sequence[Alternative]
+    """The alternatives that give the model's outputs as well as `recipes` do. Unknown if any weight is unmatched."""
+    is_exact: bool
+    """Whether every goal was met within rounding."""
 
-    def run(self) -> None:
-        """Leave the confirmed recipes in the evaluator."""
-        progress = self.progress
-        while progress.unsettled():
-            goal = progress.next_goal()
-            attempt, solution = self._solve(goal)
-            if solution is None:
-                solution = self._go_past(goal, attempt)
-            if solution is not None:
-                self._settle(solution)
-            self.report(progress.settled.bit_count())
-        progress.values.clear()
-        progress.evaluator.forget()
-        progress.evaluator.recipes = progress.settled_recipes()
 
-    def _solve(self, goal: ModelWeight | None) -> tuple[Attempt, Solution | None]:
-        """The best solution for a goal or, where there is none, the attempt that came closest."""
-        first, solution = self._attempt(goal, Settings(self.tolerance, _QUICK))
-        if solution:
-            return first, solution
-        # What failed in one block will fail in the next, so it gets no long search again.
-        if _place_of(goal) in self._failed:
-            return self._attempt(goal, Settings(self.tolerance, _GLANCE, is_last_resort=True))
+def search(problem: SearchProblem, report: Callable[[int], None]) -> SearchResult:
+    """Settle every weight. `report` is called after each step with the number of weights that are settled."""
+    state = initial_state(problem, _TOLERANCES[0])
+    while state.open_weights(problem):
+        state = _step(problem, state)
+        problem.evaluator.forget()
+        report(state.settled.bit_count())
+    if state.unmatched:
+        return SearchResult(problem, state.recipes, state.unmatched, ties=(), is_exact=False)
+    recipes, ties = recheck_at_outputs(problem, state.recipes, state.ties)
+    return SearchResult(problem, recipes, (), ties, is_exact=state.tolerance == _TOLERANCES[0])
 
-        # A wrong choice is far off, except in attention, whose scores may hardly matter. So outside attention, a
-        # close solution points to a fault in the model, which no longer search would mend.
-        close = self._attempt(goal, Settings(_TOLERANCES[-1], _GLANCE))[1]
-        if first.ran_out and (close is None or any(weight.head for weight in close.weights)):
-            solution = self._attempt(goal, Settings(self.tolerance))[1]
-        if solution is None and close is None:
-            solution = self._reopen(goal)
-        for tolerance in _TOLERANCES[_TOLERANCES.index(self.tolerance) + 1 :]:
-            if solution is None:
-                solution = self._attempt(goal, Settings(tolerance, _FAIR))[1]
-                self.tolerance = tolerance if solution else self.tolerance
-        if solution is None:
-            return self._attempt(goal, Settings(self.tolerance, _FAIR, is_last_resort=True))
-        return first, solution
 
-    def _attempt(
-        self, goal: ModelWeight | None, settings: Settings, earlier: Mapping[ModelWeight, Recipe] | None = None
-    ) -> tuple[Attempt, Solution | None]:
-        self.progress.drop_spent_values()
-        attempt = Attempt(self.progress, goal, settings, earlier or {})
-        return attempt, attempt.run()
+def _step(problem: SearchProblem, state: SearchState) -> SearchState:
+    """Settle the open weights behind the next goal."""
+    goal = state.goals(problem)[0]
+    quick = attempt(problem, state, goal, _LOW_EFFORT)
+    if isinstance(quick, Solution):
+        return _accept(problem, state, quick)
 
-    def _reopen(self, goal: ModelWeight | None) -> Solution | None:
-        """Search again with the last few solutions undone, since two parallel branches look alike until they meet."""
-        progress = self.progress
-        settled, ready, recipes = progress.settled, progress.ready, progress.settled_recipes()
-        for count in sorted({min(count, len(self._history)) for count in _REOPENED} - {0}):
-            progress.settled, progress.ready = self._history[-count]
-            if solution := self._attempt(goal, Settings(self.tolerance, _FAIR), recipes)[1]:
-                del self._history[-count:]
-                self.unrefuted = [
-                    r for r in self.unrefuted if all(weight.bit & progress.settled for weight in r.weights)
-                ]
-                return solution
-            progress.drop_spent_values()
-            progress.settled, progress.ready, progress.evaluator.recipes = settled, ready, dict(recipes)
+    # What failed in one block will fail in the next, so it gets no long search again.
+    if any(_place_of(unmatched.goal) == _place_of(goal) for unmatched in state.unmatched):
+        return _last_resort(problem, state, goal, _LEAST_EFFORT)
+    return (
+        _search_harder(problem, state, goal, quick)
+        or _loosen_tolerance(problem, state, goal)
+        or _last_resort(problem, state, goal, _MEDIUM_EFFORT)
+    )
+
+
+def _accept(problem: SearchProblem, state: SearchState, solution: Solution) -> SearchState:
+    """Settle the solution's weights, once it has been compared with its alternatives."""
+    best, ties = best_solution(solution)
+    return state.with_solution(problem, best, ties)
+
+
+def _search_harder(problem: SearchProblem, state: SearchState, goal: Goal, quick: NoSolution) -> SearchState | None:
+    """Make a longer attempt, and then undo earlier solutions, unless the model itself seems to be at fault.
+
+    A wrong choice is far off, except in attention, whose scores may hardly matter. So outside attention, choices that
+    nearly meet the goal point to a fault in the model, which no longer search would mend.
+    """
+    near = attempt(problem, replace(state, tolerance=_TOLERANCES[-1]), goal, _LEAST_EFFORT)
+    is_near = isinstance(near, Solution)
+    makes_scores = isinstance(near, Solution) and any(weight.head for weight in near.recipes)
+    if is_near and not makes_scores:
         return None
+    if quick.ran_out_of_work:
+        outcome = attempt(problem, state, goal, _FULL_EFFORT)
+        if isinstance(outcome, Solution):
+            return _accept(problem, state, outcome)
+    return None if is_near else _undo_and_retry(problem, state, goal)
 
-    def _go_past(self, goal: ModelWeight | None, failed: Attempt) -> Solution | None:
-        """Leave a gap, with one of PyTorch's values for what its weights would give. Return the solution behind it."""
-        progress = self.progress
-        self._failed.add(_place_of(goal))
-        self._history.clear()
-        guesses = {step.weight: recipe for step, recipe in failed.closest or () if step.weight}
-        progress.habits.update({step.place: recipe for step, recipe in failed.closest or ()})
-        settled, ready = progress.settled, progress.ready
-        for end in progress.goals()[:_MOST_GOALS_IN_A_GAP]:
-            cut = cut_before(end, progress)
-            if cut is None:
-                continue
-            weights = progress.unsettled(behind=cut)
-            for array in stand_ins(cut, progress):
-                progress.give_up(weights)
-                progress.stand_in(cut, array, self.tolerance)
-                following = progress.next_goal()
-                if solution := self._attempt(following, Settings(self.tolerance, _GLANCE, is_last_resort=True))[1]:
-                    self.gaps.append(UnmatchedWeights(goal, weights, guesses, failed.unfilled))
-                    progress.reserve({weight: guesses[weight] for weight in weights if weight in guesses})
-                    return solution
-                progress.take_back(cut, weights)
-                progress.settled, progress.ready = settled, ready
-        behind = goal.product.operand if goal and goal.product else None
-        self.gaps.append(UnmatchedWeights(goal, progress.unsettled(behind), guesses, failed.unfilled))
-        progress.give_up(progress.unsettled())
+
+def _undo_and_retry(problem: SearchProblem, state: SearchState, goal: Goal) -> SearchState | None:
+    """Search again with the last few solutions undone, since two parallel branches look alike until they meet."""
+    if not state.history:
         return None
-
-    def _settle(self, solution: Solution) -> None:
-        progress = self.progress
-        self.unrefuted += self._improve(solution)
-        self._history.append((progress.settled, progress.ready))
-        for step in solution.steps:
-            assert step.weight is not None
-            progress.habits[step.place] = progress.evaluator.recipes[step.weight]
-            progress.settled |= step.weight.bit
-        if solution.goal is None:
-            # What is left reaches the outputs only through a gap, so no value can place it.
-            progress.give_up(progress.unsettled())
-        progress.ready = solution.ready
-        progress.evaluator.forget()
-
-    def _improve(self, solution: Solution) -> list[Alternative]:
-        """Move to any alternative that does clearly better. Return those that do as well."""
-        progress = self.progress
-        errors: list[tuple[float, Alternative]] = []
-        for _ in range(_MOST_IMPROVEMENTS):
-            errors = [
-                (error_with(alternative, solution, progress), alternative)
-                for alternative in alternatives_of(solution, progress)
-            ]
-            # A scale or an offset can soften a fault, such as another epsilon, without being right.
-            fair = [
-                (error, alternative)
-                for error, alternative in errors
-                if alternative.recipes and not alternative.is_arithmetic
-            ]
-            error, best = min(fair, key=lambda pair: pair[0], default=(math.inf, None))
-            if best is None or is_as_good(solution.error, error):
-                break
-            progress.evaluator.recipes.update(best.recipes)
-            progress.evaluator.run(solution.nodes, progress.values)
-            solution.error = error
-        ties = [alternative for error, alternative in errors if is_as_good(error, solution.error)]
-        return [
-            alternative
-            for alternative in ties
-            if not (alternative.may_be_same and is_same_function(alternative, solution, progress))
-        ]
+    for count in sorted({min(2, len(state.history)), min(MOST_UNDONE, len(state.history))}):
+        earlier = state.undone(count)
+        outcome = attempt(problem, earlier, goal, _MEDIUM_EFFORT, undone=state.recipes)
+        if isinstance(outcome, Solution):
+            return _accept(problem, earlier, outcome)
+    return None
 
 
-def _place_of(goal: ModelWeight | None) -> Hashable:
-    return goal and goal.place
+def _loosen_tolerance(problem: SearchProblem, state: SearchState, goal: Goal) -> SearchState | None:
+    """Meet the goal with the least tolerance that does. It stays, since all later values inherit the error."""
+    for tolerance in _TOLERANCES:
+        if tolerance > state.tolerance:
+            looser = replace(state, tolerance=tolerance)
+            outcome = attempt(problem, looser, goal, _MEDIUM_EFFORT)
+            if isinstance(outcome, Solution):
+                return _accept(problem, looser, outcome)
+    return None
+
+
+def _last_resort(problem: SearchProblem, state: SearchState, goal: Goal, effort: float) -> SearchState:
+    """Meet the goal with any recorded value. Failing that, leave its weights unmatched and go on behind them."""
+    failure = attempt(problem, state, goal, effort, is_last_resort=True)
+    if isinstance(failure, Solution):
+        return _accept(problem, state, failure)
+
+    # A recorded value is the right one to go on from if the goal after it can be met.
+    for skipped, resumed in ways_to_go_on(problem, state, failure):
+        outcome = attempt(problem, resumed, resumed.goals(problem)[0], _LEAST_EFFORT, is_last_resort=True)
+        if isinstance(outcome, Solution):
+            return _accept(problem, with_unmatched(problem, resumed, goal, skipped, failure), outcome)
+    return give_up(problem, state, goal, failure)
+
+
+def _place_of(goal: Goal) -> Hashable:
+    return None if goal is None else goal.place

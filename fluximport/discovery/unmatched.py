@@ -1,72 +1,124 @@
-"""Going on behind weights that no choice of weights fits.
+"""Going on behind weights that no choice of tensors and layouts fits.
 
 If attention's `q`, `k` and `v` cannot be filled, all that the rest of the model sees of them is the operand of the
-output projection. PyTorch recorded that value, so it can stand in, and the later layers still get their rules.
+output projection. PyTorch recorded that value, so it can take the place of the one that JAX would compute, and the
+later layers still get their rules.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from fluximport.discovery.progress import Progress
-from fluximport.discovery.recipes import Recipe, names_in
-from fluximport.discovery.weights import ModelWeight
+from fluximport.dataflow.graph import Node, Shape
+from fluximport.discovery.problem import Goal, SearchProblem
+from fluximport.discovery.recipes import names_in
+from fluximport.discovery.solution import NoSolution
+from fluximport.discovery.state import SearchState, UnmatchedWeights
+from fluximport.discovery.weights import ModelWeight, mask_of
 from fluximport.parity.recording import Array
 
-_MOST_STAND_INS = 8
+_MOST_SKIPPED_GOALS = 3
+_MOST_RECORDED_VALUES = 8
 
 
-@dataclass(frozen=True)
-class UnmatchedWeights:
-    """ModelWeights for which no choice makes the operand of `goal`, or the model's output, equal to PyTorch's."""
+def ways_to_go_on(
+    problem: SearchProblem, state: SearchState, failure: NoSolution
+) -> Iterator[tuple[list[ModelWeight], SearchState]]:
+    """Each way to skip the next few goals: the weights that it skips, and the state with a recorded value behind them.
 
-    goal: ModelWeight | None
-    weights: Sequence[ModelWeight]
-    guesses: Mapping[ModelWeight, Recipe]
-    """The recipes that came closest, if there was one for every weight."""
-    unfilled: ModelWeight | None
-    """Otherwise, the weight that no tensor fits."""
-
-
-def cut_before(goal: ModelWeight, progress: Progress) -> int | None:
-    """The first value on the way to the goal through which alone its open weights reach the model's outputs."""
-    assert goal.product is not None
-    graph, weights = progress.evaluator.graph, progress.evaluator.weights
-    operand = goal.product.operand
-    stretch = graph.ancestors([operand], lambda value: not weights.masks[value] & ~progress.settled)
-    inside = set(stretch)
-    for value in (result for node in stretch for result in node.results):
-        if inside.issuperset(graph.users.get(value, ())):
+    Nothing shows yet which recorded value is the right one, so there is a way for each that has the right size.
+    """
+    by_place = {**state.by_place, **{choice.place: choice.recipe for choice in failure.closest}}
+    matrices = [goal for goal in state.goals(problem) if goal is not None]
+    for goal in matrices[:_MOST_SKIPPED_GOALS]:
+        value = _bottleneck_before(problem, state, goal)
+        if value is None:
             continue
-        known = progress.recorded | {value}
-        lost = weights.masks[value] & ~progress.settled
-        operands = (
-            each for node in graph.ancestors(progress.outputs.values, known.__contains__) for each in node.operands
-        )
-        if not any(each in weights.of_view and weights.of_view[each].bit & lost for each in operands):
-            return value
+        skipped = state.open_weights(problem, behind=[value])
+        for array in itertools.islice(_recorded_values(problem, state, value), _MOST_RECORDED_VALUES):
+            resumed = replace(
+                state,
+                reached=state.reached | problem.activations.modules_given(array, state.tolerance),
+                settled=state.settled | mask_of(skipped),
+                by_place=by_place,
+                values={**state.values, value: array},
+                history=(),
+            )
+            yield skipped, resumed
+
+
+def with_unmatched(
+    problem: SearchProblem, state: SearchState, goal: Goal, weights: Sequence[ModelWeight], failure: NoSolution
+) -> SearchState:
+    """The state with these weights listed as unmatched, and with their likeliest tensors kept from later weights."""
+    closest = {choice.weight: choice.recipe for choice in failure.closest}
+    guesses = dict(state.guesses)
+    for weight, recipe in closest.items():
+        # A tensor of a module that PyTorch has yet to reach may well belong to a later weight.
+        owners = {problem.inventory.tensors[name].owner for name in names_in(recipe.source)}
+        if weight in weights and owners <= state.reached:
+            guesses[weight] = recipe
+    unmatched = UnmatchedWeights(goal, weights, closest, failure.unfilled)
+    return replace(state, unmatched=(*state.unmatched, unmatched), guesses=guesses)
+
+
+def give_up(problem: SearchProblem, state: SearchState, goal: Goal, failure: NoSolution) -> SearchState:
+    """The last state of a search that cannot go on: the goal's weights are unmatched, and no weight is open."""
+    weights = state.open_weights(problem, behind=None if goal is None else problem.values_of(goal))
+    return replace(with_unmatched(problem, state, goal, weights, failure), settled=mask_of(problem.weights.all))
+
+
+def _bottleneck_before(problem: SearchProblem, state: SearchState, goal: ModelWeight) -> int | None:
+    """The first value on the way to the goal that holds all that the rest of the model sees of the nodes before it."""
+    graph = problem.graph
+    on_the_way = _open_nodes_before(problem, state, problem.values_of(goal))
+    inside = set(on_the_way)
+    for node in on_the_way:
+        for value in node.results:
+            is_used_later = not inside.issuperset(graph.users.get(value, ()))
+            if is_used_later and _is_bottleneck(problem, state, value):
+                return value
     return None
 
 
-def stand_ins(value: int, progress: Progress) -> list[Array]:
-    """The first inputs of this value's size that PyTorch's modules got after the last settled layer."""
-    activations, tensors = progress.activations, progress.evaluator.inventory.tensors
-    calls = activations.recording.calls
-    used = [tensors[name] for recipe in progress.settled_recipes().values() for name in names_in(recipe.source)]
-    done = {tensor.owner for tensor in used if tensor.is_layer}
-    start = max((at for at, call in enumerate(calls) if call.module in done), default=0)
-    modules = dict.fromkeys(call.module for call in calls[start:] if call.module not in progress.ready)
-    arrays = {id(array): array for module in modules for array in activations.inputs[module]}
-    shape = progress.evaluator.graph.shapes[value]
-    fitting = (view for array in arrays.values() for view in _in_shape(array, shape))
-    return list(itertools.islice(fitting, _MOST_STAND_INS))
+def _open_nodes_before(problem: SearchProblem, state: SearchState, values: Sequence[int]) -> list[Node]:
+    """The nodes that lead to these values and depend on open weights."""
+    return problem.graph.ancestors(values, lambda value: not problem.weights.depends_on(value, ~state.settled))
 
 
-def _in_shape(array: Array, shape: tuple[int, ...]) -> Iterator[Array]:
-    if array.size == math.prod(shape):
-        if array.ndim > 2 and np.moveaxis(array, 1, -1).shape == shape:
-            yield np.moveaxis(array, 1, -1)
-        yield array.reshape(shape)
+def _is_bottleneck(problem: SearchProblem, state: SearchState, value: int) -> bool:
+    """Whether no other result of the open nodes before this value is used by a later node, or is an output."""
+    before = set(_open_nodes_before(problem, state, [value]))
+    others = {result for node in before for result in node.results} - {value}
+    users = {user for other in others for user in problem.graph.users.get(other, ())}
+    return users <= before and others.isdisjoint(problem.outputs.values)
+
+
+def _recorded_values(problem: SearchProblem, state: SearchState, value: int) -> Iterator[Array]:
+    """The inputs of this value's size that PyTorch's modules got after the last confirmed layer, in order."""
+    calls = problem.activations.recording.calls
+    used = [problem.inventory.tensors[name] for recipe in state.recipes.values() for name in names_in(recipe.source)]
+    confirmed_layers = {tensor.owner for tensor in used if tensor.is_layer}
+    last_confirmed = max((at for at, call in enumerate(calls) if call.module in confirmed_layers), default=0)
+
+    offered: set[int] = set()
+    for call in calls[last_confirmed:]:
+        if call.module not in state.reached:
+            for array in problem.activations.inputs[call.module]:
+                if id(array) not in offered:
+                    offered.add(id(array))
+                    yield from _in_shape(array, problem.graph.shapes[value])
+
+
+def _in_shape(array: Array, shape: Shape) -> Iterator[Array]:
+    """The array with its channels last, if that gives the shape, and then with its elements in their own order."""
+    if array.size != math.prod(shape):
+        return
+    if array.ndim > 2:
+        channels_last = np.moveaxis(array, 1, -1)
+        if channels_last.shape == shape:
+            yield channels_last
+    yield array.reshape(shape)

@@ -1,8 +1,18 @@
-"""The parts of a model's leaves that are filled one at a time, and how the model uses each."""
+"""The model's weights, and what the data flow shows about how each is used.
+
+A weight is what the search fills at once. Most are whole leaves. A leaf that stacks layers has one for each layer,
+because those are used one after another:
+
+    leaf                         weights
+    head/kernel [32, 50]         head/kernel
+    blocks/up [2, 32, 48]        blocks/up[0] and blocks/up[1], if a scan runs over the first axis
+    experts/up [4, 32, 48]       experts/up, since experts run side by side
+
+Throughout discovery, a weight belongs to the JAX model and a tensor belongs to the checkpoint.
+"""
 
 import functools
 import math
-import operator
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -14,8 +24,12 @@ from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.products import joined_sizes, product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.dataflow.views import BROADCAST, Factor, Factors, View, flat, in_leaf_order, size_of
+from fluximport.discovery.stacked_axes import mask_of_first_activation, spread_masks, stacked_axes
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
+
+WeightMask = int
+"""A set of weights, as the sum of their `bit`s. Every value of a graph has one, so Python's sets would be too large."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Product:
     """A use of a weight as a matrix or as a convolution's kernel."""
 
     operand: int
+    """The value that the weight is applied to."""
     summed: tuple[tuple[int, Factors], ...]
     """Each axis of the operand that is summed over, with the factors of the leaf that meet it."""
     inputs: Factors
@@ -34,28 +49,31 @@ class Product:
 
     def rows(self, operand: Array) -> Array:
         """The operand with a row for each token or pixel, and its features in the leaf's order."""
-        axes = [axis for axis, _ in self.summed]
-        operand = operand.transpose([axis for axis in range(operand.ndim) if axis not in axes] + axes)
-        met = [factor for _, factors in self.summed for factor in factors if factor.size > 1]
-        if self.groups == 1 and tuple(met) != in_leaf_order(met):
-            order = [1 + met.index(factor) for factor in in_leaf_order(met)]
-            operand = operand.reshape(-1, *(factor.size for factor in met)).transpose(0, *order)
+        feature_axes = [axis for axis, _ in self.summed]
+        token_axes = [axis for axis in range(operand.ndim) if axis not in feature_axes]
+        operand = operand.transpose(token_axes + feature_axes)
+        as_computed = tuple(factor for _, factors in self.summed for factor in factors if factor.size > 1)
+        as_stored = in_leaf_order(as_computed)
+        if self.groups == 1 and as_computed != as_stored:
+            operand = operand.reshape(-1, *(factor.size for factor in as_computed))
+            operand = operand.transpose(0, *(1 + as_computed.index(factor) for factor in as_stored))
         return operand.reshape(-1, size_of(self.inputs) * self.groups)
 
 
 @dataclass(eq=False)
 class ModelWeight:
-    """A leaf, or one layer's entry of a leaf that stacks layers."""
+    """A leaf, or one layer's entry of a leaf that stacks layers. `ModelWeights` sets what is known of its use."""
 
     slot: Slot
     box: tuple[range, ...]
+    """The indices that it covers along each axis of the leaf."""
     stacked: tuple[int, ...]
     """The axes of the leaf that it is one entry of."""
-    views: list[int] = field(default_factory=list)
+    bit: WeightMask = 0
     uses: list[tuple[Node, int]] = field(default_factory=list)
     """Each operation that takes it, and the view that it takes."""
-    bit: int = 0
     product: Product | None = None
+    """Set if its first use is as a matrix or a kernel."""
     leader: "ModelWeight | None" = None
     """The matrix that it is the bias of."""
     siblings: list["ModelWeight"] = field(default_factory=list)
@@ -63,6 +81,7 @@ class ModelWeight:
     alike: int = 1
     """How many weights of the model have its size."""
     is_recurrent: bool = False
+    """Whether it is applied to a value that it helped to make."""
     is_variance: bool = False
     """Whether an epsilon is added to it before a square root."""
     head: int = 0
@@ -95,10 +114,12 @@ class ModelWeight:
 
     @property
     def factors(self) -> Factors:
+        """Its own axes, which are those of the leaf but for the stacked ones."""
         return tuple(Factor(axis, 1, size) for axis, size in enumerate(self.shape) if axis not in self.stacked)
 
     @property
     def node(self) -> Node:
+        """The first operation that takes it."""
         return self.uses[0][0]
 
     @functools.cached_property
@@ -112,48 +133,62 @@ class ModelWeight:
         return f"{self.slot.path}[{entries}]" if entries else self.slot.path
 
 
+def mask_of(weights: Iterable[ModelWeight]) -> WeightMask:
+    mask = 0
+    for weight in weights:
+        mask |= weight.bit
+    return mask
+
+
 class ModelWeights:
-    """The weights of a graph in the order of their first use. `masks` has the bits of those behind each value."""
+    """The weights of a graph whose inputs are these leaves.
+
+    Attributes:
+        all: The weights in the order of their first use.
+        of_view: The weight that each view in the graph shows.
+        masks: For each value of the graph, the weights that it depends on.
+    """
 
     def __init__(self, graph: UnrolledGraph, slots: Sequence[Slot]) -> None:
+        attention = Attention(graph, graph.views.keys())
         self._graph = graph
-        self.attention = Attention(graph, graph.views.keys())
-        stacked = self._stacked_axes(slots)
-        found: dict[tuple[int, tuple[range, ...]], ModelWeight] = {}
-        self.of_view: dict[int, ModelWeight] = {}
-        for node in graph.nodes:
-            for value in filter(graph.views.__contains__, node.operands):
-                view = graph.views[value]
-                slot, axes = slots[view.leaf], stacked[view.leaf]
-                box = tuple(view.box[axis] if axis in axes else range(size) for axis, size in enumerate(slot.shape))
-                weight = found.setdefault((view.leaf, box), ModelWeight(slot, box, axes, bit=1 << len(found)))
-                weight.uses.append((node, value))
-                if value not in self.of_view:
-                    weight.views.append(value)
-                    self.of_view[value] = weight
-        self.all = list(found.values())
-        self.masks = self._spread({value: weight.bit for value, weight in self.of_view.items()})
-        families: dict[object, list[ModelWeight]] = {}
-        sizes = Counter(weight.size for weight in self.all)
+        self.of_view = _weights_of_views(graph, slots, stacked_axes(graph, slots, attention))
+        self.all = list(dict.fromkeys(self.of_view.values()))
+        self.masks = spread_masks(graph, {view: weight.bit for view, weight in self.of_view.items()})
         for weight in self.all:
-            weight.alike = sizes[weight.size]
-            weight.is_variance = weight.node.results[0] in graph.epsilons
-            weight.product = self._product(weight)
-            weight.leader = self._leader(weight)
-            weight.is_recurrent = bool(self._met(*weight.uses[-1], self.masks) & weight.bit)
-            weight.siblings = families.setdefault(self._applied_to(weight), [])
-            weight.siblings.append(weight)
-            weight.head, weight.is_value = self.attention.role_of(weight.node)
-        inner = self.behind(weight.product.operand for weight in self.all if weight.product)
-        for weight in self.all:
-            weight.is_last = not weight.bit & inner
+            weight.product = _product_of(weight, graph)
+        self._describe_uses(attention)
 
-    def behind(self, values: Iterable[int]) -> int:
-        """The bits of the weights that these values depend on."""
-        return functools.reduce(operator.or_, (self.masks[value] for value in values), 0)
+    def behind(self, values: Iterable[int]) -> WeightMask:
+        """The weights that these values depend on."""
+        mask = 0
+        for value in values:
+            mask |= self.masks[value]
+        return mask
 
-    def among(self, mask: int) -> list[ModelWeight]:
+    def depends_on(self, value: int, weights: WeightMask) -> bool:
+        """Whether the value depends on any of these weights."""
+        return bool(self.masks[value] & weights)
+
+    def among(self, mask: WeightMask) -> list[ModelWeight]:
+        """The weights in a mask, in the order of their first use."""
         return [weight for weight in self.all if weight.bit & mask]
+
+    def _describe_uses(self, attention: Attention) -> None:
+        count_by_size = Counter(weight.size for weight in self.all)
+        before_a_matrix = self.behind(weight.product.operand for weight in self.all if weight.product)
+        by_operand: dict[Hashable, list[ModelWeight]] = {}
+        for weight in self.all:
+            weight.leader = self._matrix_of_bias(weight)
+            weight.siblings = by_operand.setdefault(self._applied_to(weight), [])
+            weight.siblings.append(weight)
+            weight.alike = count_by_size[weight.size]
+            last_node, last_view = weight.uses[-1]
+            last_operand = mask_of_first_activation(self._graph, last_node, last_view, self.masks)
+            weight.is_recurrent = bool(last_operand & weight.bit)
+            weight.is_variance = weight.node.results[0] in self._graph.epsilons
+            weight.head, weight.is_value = attention.role_of(weight.node)
+            weight.is_last = not weight.bit & before_a_matrix
 
     def _applied_to(self, weight: ModelWeight) -> Hashable:
         """What a weight has in common with its siblings."""
@@ -163,109 +198,82 @@ class ModelWeights:
         # Each use of the model's input may be a constant of its own.
         return self._graph.constants[origin].tobytes() if origin in self._graph.constants else origin
 
-    def _spread(self, bits: dict[int, int]) -> list[int]:
-        masks = [bits.get(value, 0) for value in range(len(self._graph.shapes))]
-        for node in self._graph.nodes:
-            mask = 0
-            for operand in node.operands:
-                mask |= masks[operand]
-            for result in node.results:
-                masks[result] = mask
-        return masks
-
-    def _met(self, node: Node, value: int, masks: Sequence[int]) -> int:
-        """The mask of the first activation that a weight is combined with."""
-        graph = self._graph
-        for _ in range(8):
-            mask = 0
-            for other in node.operands:
-                if other != value and other not in graph.views:
-                    mask |= masks[other]
-            value = node.results[0]
-            if mask or node.is_product or value not in graph.users:
-                return mask
-            node = graph.users[value][0]
-        return 0
-
-    def _stacked_axes(self, slots: Sequence[Slot]) -> dict[int, tuple[int, ...]]:
-        """The axes whose entries are used one after another. Experts run side by side, and stay in one weight."""
-        views = self._graph.views
-        masks = self._spread({value: 1 << number for number, value in enumerate(views)})
-        entries: dict[tuple[int, int], set[range]] = {}
-        lines: dict[object, dict[range, int]] = {}
-        for number, view in enumerate(views.values()):
-            for axis, span in enumerate(view.box):
-                entries.setdefault((view.leaf, axis), set()).add(span)
-                spans = lines.setdefault(_line(view, axis), {})
-                spans[span] = spans.get(span, 0) | 1 << number
-        serial = set()
-        for value, view in views.items():
-            met = self._met(self._graph.users[value][0], value, masks) if value in self._graph.users else 0
-            for axis, span in enumerate(view.box):
-                others = (bits for other, bits in lines[_line(view, axis)].items() if other != span)
-                is_lone_step = slots[view.leaf].shape[axis] == 1 and axis in dict(view.scans)
-                # Keys and values in one leaf may each need a layout of their own.
-                is_key = len(span) < slots[view.leaf].shape[axis] <= 3 and self._makes_keys(value)
-                if is_lone_step or is_key or any(met & bits for bits in others):
-                    serial.add((view.leaf, axis))
-        scanned = {(view.leaf, axis, scan) for view in views.values() for axis, scan in view.scans}
-        serial_scans = {scan for leaf, axis, scan in scanned if (leaf, axis) in serial}
-        serial |= {(leaf, axis) for leaf, axis, scan in scanned if scan in serial_scans}
-        return {
-            leaf: tuple(
-                axis
-                for axis, size in enumerate(slots[leaf].shape)
-                if (leaf, axis) in serial and [len(span) for span in entries[leaf, axis]] == [1] * size
-            )
-            for leaf in {view.leaf for view in views.values()}
-        }
-
-    def _makes_keys(self, view: int) -> bool:
-        users = self._graph.users.get(view, [])
-        return any(node.kind is Kind.MATMUL and self.attention.role_of(node)[0] for node in users[:1])
-
-    def _product(self, weight: ModelWeight) -> Product | None:
-        node, value = weight.uses[0]
-        axes = product_axes(self._graph, node, value)
-        # Of two weights that are multiplied, the right one counts as the matrix.
-        if axes is None or (value == node.operands[0] and axes.operand in self._graph.views):
-            return None
-        operand, view, groups = axes.operand, self._graph.views[value], axes.groups
-        summed = [(theirs, view.axes[ours]) for theirs, ours in axes.summed]
-        window = [view.axes[axis] for axis in axes.window]
-        inputs, window_factors = (_own(weight, view, flat(g)) for g in ([factors for _, factors in summed], window))
-        if inputs is None or window_factors is None or not summed:
-            return None
-        taken = {factor.axis for factor in (*inputs, *window_factors)}
-        rest = [factor for factor in flat(view.axes) if factor.axis in taken and factor not in inputs + window_factors]
-        outputs = in_leaf_order([*rest, *(factor for factor in weight.factors if factor.axis not in taken)])
-        if size_of(inputs) * groups != math.prod(self._graph.shapes[operand][axis] for axis, _ in summed):
-            return None
-        parts = self._parts(operand, summed[0][0]) if len(inputs) == len(summed) == 1 else ()
-        return Product(operand, tuple(summed), in_leaf_order(inputs), outputs, window_factors, groups, parts)
-
-    def _parts(self, operand: int, axis: int) -> tuple[int, ...]:
-        sizes = joined_sizes(self._graph, operand)
-        is_whole_axis = sum(sizes) == self._graph.shapes[operand][axis]
-        return sizes if is_whole_axis and 0 not in sizes else ()
-
-    def _leader(self, weight: ModelWeight) -> ModelWeight | None:
-        node, value = weight.uses[0]
+    def _matrix_of_bias(self, weight: ModelWeight) -> ModelWeight | None:
+        """The matrix to whose product this weight is added, if it has an element for each of that matrix's outputs."""
+        node, view = weight.uses[0]
         if node.kind is not Kind.ADD:
             return None
-        maker = self._graph.makers.get(self._graph.origin(node.operands[node.operands[0] == value]))
-        for operand in maker.operands if maker and maker.is_product else ():
-            if (other := self.of_view.get(operand)) and other.product and size_of(other.product.outputs) == weight.size:
-                return other
+        left, right = node.operands
+        other_term = right if left == view else left
+        maker = self._graph.makers.get(self._graph.origin(other_term))
+        if maker is None or not maker.is_product:
+            return None
+        for operand in maker.operands:
+            matrix = self.of_view.get(operand)
+            if matrix and matrix.product and size_of(matrix.product.outputs) == weight.size:
+                return matrix
         return None
 
 
-def _line(view: View, axis: int) -> object:
-    """What the views that differ only along this axis have in common."""
-    return view.leaf, axis, view.box[:axis], view.box[axis + 1 :]
+def _weights_of_views(
+    graph: UnrolledGraph, slots: Sequence[Slot], stacked: dict[int, tuple[int, ...]]
+) -> dict[int, ModelWeight]:
+    """The weight behind each view, with its uses, in the order of their first use."""
+    by_box: dict[tuple[int, tuple[range, ...]], ModelWeight] = {}
+    of_view = {}
+    for node in graph.nodes:
+        for operand in node.operands:
+            if view := graph.views.get(operand):
+                slot, axes = slots[view.leaf], stacked[view.leaf]
+                box = tuple(view.box[axis] if axis in axes else range(size) for axis, size in enumerate(slot.shape))
+                weight = by_box.setdefault((view.leaf, box), ModelWeight(slot, box, axes, bit=1 << len(by_box)))
+                weight.uses.append((node, operand))
+                of_view[operand] = weight
+    return of_view
 
 
-def _own(weight: ModelWeight, view: View, factors: Factors) -> Factors | None:
-    """The factors that are the weight's, or None if the view has only part of one of their axes."""
+def _product_of(weight: ModelWeight, graph: UnrolledGraph) -> Product | None:
+    """The weight's first use, if that applies all of its inputs to some value."""
+    node, value = weight.uses[0]
+    axes = product_axes(graph, node, value)
+    if axes is None or not axes.summed:
+        return None
+    # Of two weights that are multiplied, the right one counts as the matrix.
+    if value == node.operands[0] and axes.operand in graph.views:
+        return None
+
+    view = graph.views[value]
+    summed = tuple((operand_axis, view.axes[view_axis]) for operand_axis, view_axis in axes.summed)
+    inputs = _own_factors(weight, view, [view_axis for _, view_axis in axes.summed])
+    window = _own_factors(weight, view, axes.window)
+    if inputs is None or window is None:
+        return None
+    lengths = [graph.shapes[axes.operand][axis] for axis, _ in summed]
+    if size_of(inputs) * axes.groups != math.prod(lengths):
+        return None
+
+    outputs = _other_factors(weight, view, inputs + window)
+    parts = _joined_parts(graph, axes.operand, lengths[0]) if len(inputs) == len(summed) == 1 else ()
+    return Product(axes.operand, summed, in_leaf_order(inputs), outputs, window, axes.groups, parts)
+
+
+def _own_factors(weight: ModelWeight, view: View, axes: Iterable[int]) -> Factors | None:
+    """The weight's factors along these axes of the view, or None if the view has only a slice of one of them."""
+    factors = flat(view.axes[axis] for axis in axes)
     own = tuple(factor for factor in factors if factor.axis not in (BROADCAST, *weight.stacked))
-    return own if all(view.box[factor.axis] == weight.box[factor.axis] for factor in own) else None
+    are_whole = all(view.box[factor.axis] == weight.box[factor.axis] for factor in own)
+    return own if are_whole else None
+
+
+def _other_factors(weight: ModelWeight, view: View, taken: Factors) -> Factors:
+    """What is left of the weight: its other axes, and the rest of any axis that the view divides."""
+    taken_axes = {factor.axis for factor in taken}
+    other_axes = [factor for factor in weight.factors if factor.axis not in taken_axes]
+    rest_of_taken_axes = [factor for factor in flat(view.axes) if factor.axis in taken_axes and factor not in taken]
+    return in_leaf_order(other_axes + rest_of_taken_axes)
+
+
+def _joined_parts(graph: UnrolledGraph, operand: int, features: int) -> tuple[int, ...]:
+    """The sizes of the values whose concatenation gives the operand its features, if one does."""
+    sizes = joined_sizes(graph, operand)
+    return sizes if sum(sizes) == features and 0 not in sizes else ()

@@ -1,0 +1,95 @@
+"""What a search is given, and what stays the same while it runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import View
+from fluximport.dataflow.widening import widen
+from fluximport.discovery.activations import RecordedActivations
+from fluximport.discovery.evaluation import Evaluator
+from fluximport.discovery.given import Given
+from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.options import Options
+from fluximport.discovery.outputs import ComparedOutputs
+from fluximport.discovery.weights import ModelWeight, ModelWeights
+from fluximport.rules.model import Slot
+from fluximport.targets import Target
+from fluximport.tensors import is_floating
+from fluximport.verification.checker import require_verifiable
+from fluximport.verification.picked import Picker
+from fluximport.verification.port import trace_model
+
+Goal = ModelWeight | None
+"""A matrix whose operand is to equal a value that PyTorch recorded, or None for the model's outputs."""
+
+
+@dataclass(frozen=True)
+class SearchProblem:
+    """The JAX model as a graph with open weights, and what PyTorch offers to fill them and to check them with."""
+
+    graph: UnrolledGraph
+    weights: ModelWeights
+    inventory: Inventory
+    options: Options
+    activations: RecordedActivations
+    outputs: ComparedOutputs
+    evaluator: Evaluator
+
+    def values_of(self, goal: Goal) -> Sequence[int]:
+        """The values of the graph that are compared with PyTorch's at this goal."""
+        if goal is None or goal.product is None:
+            return self.outputs.values
+        return [goal.product.operand]
+
+
+def build_problem(
+    target: Target, inventory: Inventory, activations: RecordedActivations, picker: Picker | None
+) -> SearchProblem:
+    """Trace the model on its example input, in float32, and keep the part that leads to the compared outputs."""
+    recording, given = activations.recording, inventory.given
+    optional = [slot for slot in target.entries if not slot.required and slot.has_initial]
+    model_state = target.initial_values(dict.fromkeys(optional))
+    constants = {slot for slot in model_state if slot not in given.values and _is_constant(slot, target)}
+    slots = [slot for slot in target.entries if slot not in constants]
+
+    program, structure = trace_model(target, model_state, {slot: _type_of(slot, target) for slot in slots})
+    program = widen(program, recording.constants)
+    graph = UnrolledGraph(program, [View.whole(number, slot.shape) for number, slot in enumerate(slots)])
+    dtypes = [result.dtype for result in program.out_avals]
+    outputs = ComparedOutputs(graph, structure, dtypes, require_verifiable(recording), picker)
+    graph.keep_only(outputs.values)
+
+    weights = ModelWeights(graph, slots)
+    evaluator = Evaluator(graph, weights, inventory, partial(_own_values, target, given, model_state))
+    return SearchProblem(graph, weights, inventory, Options(graph, inventory), activations, outputs, evaluator)
+
+
+def _is_constant(slot: Slot, target: Target) -> bool:
+    """Whether a leaf of the model's state is one that no checkpoint could fill, or that Python code may read."""
+    is_on_host = not isinstance(target.entries[slot].leaf, jax.Array | jax.ShapeDtypeStruct)
+    could_be_filled = bool(slot.places) and is_floating(slot.dtype)
+    return is_on_host or not could_be_filled
+
+
+def _type_of(slot: Slot, target: Target) -> jax.ShapeDtypeStruct:
+    """The type to trace a leaf with. On a mesh with explicit axes, its sharding is part of that."""
+    sharding = getattr(target.entries[slot].leaf, "sharding", None)
+    is_on_mesh = isinstance(sharding, jax.sharding.NamedSharding)
+    dtype = jax.dtypes.canonicalize_dtype(slot.dtype)
+    return jax.ShapeDtypeStruct(slot.shape, dtype, sharding=sharding if is_on_mesh else None)
+
+
+def _own_values(target: Target, given: Given, model_state: Mapping[Slot, Any], slot: Slot) -> Any:
+    """What the user's rules put in a leaf, or else its initial values."""
+    if slot in given.values:
+        tensor = given.values[slot].tensor
+        return tensor.read(np.dtype(np.float32)) if is_floating(tensor.dtype) else tensor.read()
+    if slot in model_state:
+        return model_state[slot]
+    return target.initial_values({slot: None})[slot]
