@@ -78,6 +78,12 @@ class Pattern:
         # Names are matched with a dot before every segment, which lets `**` match none.
         self._expression = "" if self.is_literal else "".join(map(self._translate, text.split(".")))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
     @cached_property
     def _whole(self) -> re.Pattern[str]:
         return re.compile(self._expression, re.DOTALL)
@@ -171,6 +177,12 @@ class Template:
         for field in self.fields:
             if field not in pattern.captures and field not in extra_fields:
                 raise RuleError(f"the target {text!r} uses {{{field}}}, which {pattern.text!r} does not capture")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
     def fill(self, captures: Captures) -> str:
         text = self._start

@@ -73,7 +73,7 @@ def _fixes(matching: Matching) -> Iterator[_Fix]:
     request, tensors = matching.request, matching.tensors
 
     def with_rule(rule: Rule) -> _Fix:
-        others = [other for other in request.rules if repr(other) != repr(rule)]
+        others = [other for other in request.rules if other != rule]
         written = rule.call.advice()
         text = f"Adding {written}" if len(others) == len(request.rules) else f"Moving {written} to the end"
         return _Fix(text, replace(request, rules=[*others, rule]))

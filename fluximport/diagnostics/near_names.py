@@ -129,14 +129,14 @@ class NearNames:
 
     def for_rule(self, rule: Rule) -> str | None:
         """The name in the file that an unmatched rule nearly matches."""
-        return _nearest_to_pattern(rule.pattern_text, self._patterns_in_file)
+        return _nearest_to_pattern(rule.pattern.text, self._patterns_in_file)
 
     def misspelt_rules(self) -> Iterator[Problem]:
         """The layer rules that matched nothing, and nearly name a layer that inference filled in its own way."""
         matching = self._matching
         # Rules that differ only in their indices are one mistake.
         rules = {
-            for_every_block(rule.pattern_text): rule
+            for_every_block(rule.pattern.text): rule
             for rule in reversed(matching.unmatched_rules)
             if isinstance(rule, LayerRule) and rule.differs_from_inference
         }
@@ -149,7 +149,7 @@ class NearNames:
         for rule in list(reversed(rules.values()))[:_MOST_SUSPECTS]:
             names = moved[rule.matches_tensors]
             near = next((names[path] for path, _ in rule.pattern.select(names)), None)
-            if near := near or _nearest_to_pattern(rule.pattern_text, patterns[rule.matches_tensors]):
+            if near := near or _nearest_to_pattern(rule.pattern.text, patterns[rule.matches_tensors]):
                 yield Problem("idle_rule", near, facts={"rule": repr(rule)})
 
     @cached_property

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fluximport.text import string_literal
 
 
@@ -71,12 +73,12 @@ class Call:
         """Whether an argument is a function, of which the text can show only the name."""
         return any(callable(value) for value in _plain_values(self))
 
-    def _written(self, style: _Spelling) -> str:
-        return f"{style.prefix}{self.function}({', '.join(self._parts(style))})"
+    def _written(self, spelling: _Spelling) -> str:
+        return f"{spelling.prefix}{self.function}({', '.join(self._parts(spelling))})"
 
-    def _parts(self, style: _Spelling) -> list[str]:
-        arguments = [_written(value, style) for value in self.arguments]
-        return arguments + [f"{name}={_written(value, style)}" for name, value in self.options.items()]
+    def _parts(self, spelling: _Spelling) -> list[str]:
+        arguments = [_written(value, spelling) for value in self.arguments]
+        return arguments + [f"{name}={_written(value, spelling)}" for name, value in self.options.items()]
 
 
 def _as_data(value: Any) -> Any:
@@ -102,24 +104,33 @@ def _plain_values(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _written(value: Any, style: _Spelling) -> str:
+def _written(value: Any, spelling: _Spelling) -> str:
     if isinstance(value, Call):
-        return value._written(style)
+        return value._written(spelling)
     if isinstance(value, Expression):
         return value.text
     if isinstance(value, str):
-        return style.quote(value)
+        return spelling.quote(value)
     if isinstance(value, Mapping):
-        entries = [f"{_written(key, style)}: {_written(item, style)}" for key, item in value.items()]
+        entries = [f"{_written(key, spelling)}: {_written(item, spelling)}" for key, item in value.items()]
         return "{" + ", ".join(entries) + "}"
     if isinstance(value, list | tuple):
-        items = ", ".join(_written(item, style) for item in value)
+        items = ", ".join(_written(item, spelling) for item in value)
         if isinstance(value, list):
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
+    return _written_scalar(value)
+
+
+def _written_scalar(value: Any) -> str:
     if isinstance(value, slice):
         bounds = (value.start, value.stop, value.step) if value.step else (value.start or 0, value.stop)
-        return f"slice({', '.join(map(repr, bounds))})"
+        return f"slice({', '.join(map(_written_scalar, bounds))})"
     if callable(value):
         return str(getattr(value, "__name__", "function"))
+    if isinstance(value, np.generic):
+        # NumPy's own form, `np.int64(4)`, needs an import that a rule file lacks.
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
     return repr(value)

@@ -1,7 +1,8 @@
 """The state dict that rules edit, and the rules `skip`, `tie` and `edit`."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from fluximport.errors import Problem, RuleError
@@ -75,7 +76,9 @@ class EditResult(NamedTuple):
     problems: Sequence[Problem] = ()
 
 
-class Edit(Rule, ABC):
+class Edit(Rule):
+    """A rule that changes the PyTorch state dict, before any layer rule sees it."""
+
     @abstractmethod
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         """Change `state`."""
@@ -84,51 +87,100 @@ class Edit(Rule, ABC):
         return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": str(mismatch)})
 
 
-class _Skip(Edit):
-    def __init__(self, pattern: str) -> None:
-        super().__init__(Call.of("skip", pattern), pattern)
-        self._pattern = Pattern(pattern)
+@dataclass(frozen=True, repr=False)
+class _SkipRule(Edit):
+    @property
+    def call(self) -> Call:
+        return Call.of("skip", self.pattern.text)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
-        names = [name for name in state.candidates(self._pattern) if self._pattern.match_start(name)]
+        names = [name for name in state.candidates(self.pattern) if self.pattern.match_start(name)]
         for name in names:
             del state.entries[name]
         return EditResult(bool(names))
 
 
 def skip(pattern: str) -> Rule:
-    """Leave out a tensor, or a whole subtree. An export copies it from the template."""
-    return _Skip(pattern)
+    """Leave out a tensor, or a whole subtree. An export copies it from the template.
+
+    Args:
+        pattern: A pattern for the tensors, or for modules above them.
+
+    Returns:
+        A rule that edits the state dict.
+
+    Examples:
+        >>> weights = {"attn.mask": np.ones((9, 9)), "attn.gain": np.ones(4)}
+        >>> params = fx.import_torch_ckpt(weights, [fx.skip("**.mask"), fx.param("**")])["params"]
+        >>> list(params["attn"])
+        ['gain']
+    """
+    return _SkipRule(Pattern(pattern))
 
 
-class _Tie(Edit):
-    def __init__(self, name: str, source: str) -> None:
-        super().__init__(Call.of("tie", name, source), source)
-        Template(name, Pattern(source))
-        name, source = with_spanning_captures(name, source)
-        self._ways = [(Pattern(source), Template(name, Pattern(source)))]
-        if "*" not in source.replace("**}", "") and set(Pattern(name).captures) == set(Pattern(source).captures):
-            self._ways.append((Pattern(name), Template(source, Pattern(name))))
+@dataclass(frozen=True, repr=False)
+class _TieRule(Edit):
+    """The pattern matches the source, and `name` gives the name that is tied to it."""
+
+    name: Template
+    reverse: tuple[Pattern, Template] | None
+    """The same from the name to the source, where the name says enough to give that."""
+
+    @property
+    def call(self) -> Call:
+        return Call.of("tie", self.name.text, self.pattern.text)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
         matched = False
-        for is_reverse, (pattern, template) in enumerate(self._ways):
-            for source in state.candidates(pattern):
-                if found := pattern.match_start(source):
-                    matched = True
-                    name = join(template.fill(found[0]), found[1])
-                    if name != source and not (is_reverse and (name in state.in_file or name in state.entries)):
-                        state.tie(name, source)
+        for name, source in _tied_names(state, self.pattern, self.name):
+            matched = True
+            if name != source:
+                state.tie(name, source)
+        if self.reverse is not None:
+            for absent, present in _tied_names(state, *self.reverse):
+                matched = True
+                if absent not in state.in_file and absent not in state.entries:
+                    state.tie(absent, present)
         return EditResult(matched)
+
+
+def _tied_names(state: StateDict, pattern: Pattern, template: Template) -> Iterator[tuple[str, str]]:
+    """For each entry at or below a match of the pattern: its name under the template, and its own."""
+    for entry in state.candidates(pattern):
+        if found := pattern.match_start(entry):
+            captures, rest = found
+            yield join(template.fill(captures), rest), entry
 
 
 def tie(name: str, source: str) -> Rule:
     """Declare two tensors, or two modules, to be one. Whichever the file lacks is taken from the other.
 
-    Either may capture what the other uses, as in `tie("{m**}.v", "{m}.w")`. The model may use either name, or both.
-    If it uses one and the file holds two that differ, that is an error.
+    The model may use either name, or both. If it uses one and the file holds two that differ, that is an error.
+    Ties that safetensors' `save_model` recorded need no rule.
+
+    Args:
+        name: The name of one tensor or module, such as a tied head.
+        source: A pattern for the other, such as the embedding. Either argument may use what the other captures, as
+            in `tie("{m**}.v", "{m}.w")`.
+
+    Returns:
+        A rule that edits the state dict.
+
+    Examples:
+        >>> rules = [fx.tie("head", "wte"), fx.embedding("wte"), fx.linear("head")]
+        >>> params = fx.import_torch_ckpt({"wte.weight": np.ones((100, 4))}, rules)["params"]
+        >>> params["wte"]["embedding"].shape, params["head"]["kernel"].shape
+        ((100, 4), (4, 100))
     """
-    return _Tie(name, source)
+    # This refuses bad arguments in the words that they were written in.
+    Template(name, Pattern(source))
+    name, source = with_spanning_captures(name, source)
+    pattern = Pattern(source)
+    has_unnamed_wildcard = "*" in source.replace("**}", "")
+    reverse = None
+    if not has_unnamed_wildcard and set(Pattern(name).captures) == set(pattern.captures):
+        reverse = Pattern(name), Template(source, Pattern(name))
+    return _TieRule(pattern, Template(name, pattern), reverse)
 
 
 class EditMark(Operation):
@@ -147,23 +199,27 @@ class EditMark(Operation):
         return [result]
 
 
-class TensorEdit(Edit):
-    def __init__(self, name: str, tensors: Mapping[str, Sequence[Step]]) -> None:
-        super().__init__(Call.of("edit", name, tensors), name)
-        self._module = Pattern(name)
-        self._steps = {tensor: checked_steps(steps) for tensor, steps in tensors.items()}
+@dataclass(frozen=True, repr=False)
+class _EditRule(Edit):
+    tensors: tuple[tuple[str, tuple[Step, ...]], ...]
+    """The name of each tensor within the module, with its steps."""
+
+    @property
+    def call(self) -> Call:
+        return Call.of("edit", self.pattern.text, {tensor: list(steps) for tensor, steps in self.tensors})
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
+        steps_by_tensor = dict(self.tensors)
         found: set[str] = set()
         has_unlisted_tensors = False
         problems = []
-        for name in state.candidates(self._module):
+        for name in state.candidates(self.pattern):
             tensor = self._tensor_named(name)
             if tensor is None:
-                has_unlisted_tensors |= self._module.match(name.rpartition(".")[0]) is not None
+                has_unlisted_tensors |= self.pattern.match(name.rpartition(".")[0]) is not None
                 continue
             found.add(tensor)
-            value, steps = state.entries[name], self._steps[tensor]
+            value, steps = state.entries[name], steps_by_tensor[tensor]
             try:
                 state.entries[name] = value.then(*steps, EditMark(steps)).named(name, in_out=value.in_out)
             except Mismatch as mismatch:
@@ -171,16 +227,16 @@ class TensorEdit(Edit):
 
         # Steps that reach no tensor leave a weight unedited. Only a name that cannot be a slip for another is passed
         # over, as "bias" is where the modules hold nothing but the edited "weight".
-        absent = tuple(tensor for tensor, steps in self._steps.items() if steps and tensor not in found)
+        absent = tuple(tensor for tensor, steps in self.tensors if steps and tensor not in found)
         if absent and (has_unlisted_tensors or not found):
             problems.append(Problem("idle_rule", facts={"rule": repr(self), "tensors": absent}))
         return EditResult(bool(found), problems)
 
     def _tensor_named(self, name: str) -> str | None:
         """Which of the rule's tensors an entry is, if it lies in a module that the rule matches."""
-        for tensor in self._steps:
+        for tensor, _ in self.tensors:
             module = name.removesuffix(tensor).removesuffix(".")
-            if join(module, tensor) == name and self._module.match(module) is not None:
+            if join(module, tensor) == name and self.pattern.match(module) is not None:
                 return tensor
         return None
 
@@ -188,15 +244,23 @@ class TensorEdit(Edit):
 def edit(name: str, tensors: Mapping[str, Sequence[Step]]) -> Rule:
     """Pass a module's tensors through steps, and leave them under their names for a rule or for inference.
 
-    An empty list of steps tells the layout checks that the tensor is in the right order as it is.
-    Steps that reach no tensor are an error.
+    An empty list of steps tells the layout checks that the tensor is in the right order as it is. Steps that reach no
+    tensor are an error. The steps of an edit take no sizes from `like`.
 
     Args:
         name: A pattern for the PyTorch module.
         tensors: The steps for each of its tensors. A tensor that a module lacks is passed over.
 
-    >>> rule = fx.edit("rnn", {"weight_ih_l0": [fx.rearrange("o (c h w) -> o (h w c)", c=16, h=5)]})
+    Returns:
+        A rule that edits the state dict.
+
+    Examples:
+        >>> rules = [fx.edit("norm", {"weight": [fx.offset(1)]}), fx.norm("norm")]
+        >>> fx.import_torch_ckpt({"norm.weight": np.zeros(3)}, rules)["params"]["norm"]["scale"].tolist()
+        [1.0, 1.0, 1.0]
     """
     if not isinstance(tensors, Mapping) or not all(isinstance(tensor, str) and tensor for tensor in tensors):
-        raise RuleError(f"edit({name!r}) takes the steps for each tensor by name, as in {{'weight': [fx.transpose()]}}")
-    return TensorEdit(name, tensors)
+        raise RuleError(
+            f"{Call.of('edit', name)} takes the steps for each tensor by name, as in {{'weight': [fx.transpose()]}}"
+        )
+    return _EditRule(Pattern(name), tuple((tensor, checked_steps(steps)) for tensor, steps in tensors.items()))

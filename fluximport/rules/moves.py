@@ -1,6 +1,8 @@
 """The rules that work on target paths: `rename`, `stack` and `fresh`."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fluximport.errors import RuleError
@@ -14,9 +16,17 @@ class Position(NamedTuple):
     """Which entry of a stack something becomes."""
 
     rule: "Move"
-    stack: str
+    order: int
+    """The rule's place among the moves. Two equal rules make two stacks, one inside the other."""
+    root: str
+    """The path of the stack."""
     axis: int
     number: int
+
+    @property
+    def stack(self) -> tuple[int, str]:
+        """What all the entries of one stack have in common."""
+        return self.order, self.root
 
 
 Positions = tuple[Position, ...]
@@ -27,86 +37,134 @@ def dotted(path: str) -> str:
     return path.replace("/", ".") if isinstance(path, str) else path
 
 
+@dataclass(frozen=True, repr=False)
 class Move(Rule):
-    def __init__(self, call: Call, pattern: str, to: str, stack_axis: int | None = None) -> None:
-        super().__init__(call, pattern)
-        self.pattern = Pattern(pattern)
-        self.to = Template(dotted(to), self.pattern)
-        self._axis = stack_axis
-        self._dropped = [name for name in self.pattern.captures if name not in self.to.fields]
-        if stack_axis is not None and len(self._dropped) != 1:
+    """A `rename`, or with an axis a `stack`."""
+
+    to: Template
+    axis: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.axis is not None and len(self._dropped_captures) != 1:
             raise RuleError(
-                f"{call}: the pattern must capture the index, and the target must leave out that capture alone, "
+                f"{self!r}: the pattern must capture the index, and the target must leave out that capture alone, "
                 "as in stack('layers.{i}', 'layers')"
             )
 
-    def move(self, path: str) -> tuple[str, Positions] | None:
+    @classmethod
+    def of(cls, pattern: str, to: str, axis: int | None = None) -> "Move":
+        parsed = Pattern(pattern)
+        return cls(parsed, Template(dotted(to), parsed), axis)
+
+    @property
+    def call(self) -> Call:
+        if self.axis is None:
+            return Call.of("rename", self.pattern.text, self.to.text)
+        return Call.of("stack", self.pattern.text, self.to.text, axis=self.axis or None)
+
+    def move(self, path: str, order: int = 0) -> tuple[str, Positions] | None:
+        """The new path, with its position if the rule stacks. None if the rule does not match."""
         found = self.pattern.match_start(path)
         if found is None:
             return None
         captures, rest = found
         root = self.to.fill(captures)
         moved = join(root, rest)
-        if self._axis is None:
+        if self.axis is None:
             return moved, ()
-        index = captures[self._dropped[0]]
-        return (moved, (Position(self, root, self._axis, int(index)),)) if is_index(index) else None
+        index = captures[self._dropped_captures[0]]
+        return (moved, (Position(self, order, root, self.axis, int(index)),)) if is_index(index) else None
+
+    @cached_property
+    def _dropped_captures(self) -> list[str]:
+        return [name for name in self.pattern.captures if name not in self.to.fields]
 
 
 class Moved(NamedTuple):
     path: str
     positions: Positions = ()
-    rules: tuple[Move, ...] = ()
+    applied: tuple[int, ...] = ()
+    """The places, among the moves, of those that matched."""
 
 
 class Moves:
     """The `rename` and `stack` rules of a list."""
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
-        self._rules = [rule for rule in rules if isinstance(rule, Move)]
-        self._index = PatternIndex([rule.pattern for rule in self._rules])
+        self.rules = [rule for rule in rules if isinstance(rule, Move)]
+        self._index = PatternIndex([rule.pattern for rule in self.rules])
 
     def __bool__(self) -> bool:
-        return bool(self._rules)
+        return bool(self.rules)
 
     def follow(self, path: str) -> Moved:
         """Where the rules take `path`, in turn."""
         positions: Positions = ()
-        applied: tuple[Move, ...] = ()
-        done = 0
-        while done < len(self._rules):
+        applied: tuple[int, ...] = ()
+        first_untried = 0
+        while first_untried < len(self.rules):
             for at in self._index.candidates(path):
-                if at >= done and (found := self._rules[at].move(path)):
-                    path, positions, applied, done = found[0], positions + found[1], (*applied, self._rules[at]), at + 1
+                if at >= first_untried and (found := self.rules[at].move(path, at)):
                     break
             else:
                 break
+            path, position = found
+            positions += position
+            applied += (at,)
+            first_untried = at + 1
         return Moved(path, positions, applied)
 
 
 def rename(pattern: str, to: str) -> Rule:
-    """Move a subtree or a leaf to another path. `to=""` lifts a subtree to the root.
+    """Move a subtree or a leaf to another path.
 
-    It sees the paths that the layer rules made, and the PyTorch names of the tensors that none claimed.
+    It sees the paths that the layer rules made, and the PyTorch names of the tensors that none claimed. Each move sees
+    what those before it did: after `stack("h.{i}", "blocks")`, write `rename("blocks.ln", "blocks.norm")`.
+
+    Args:
+        pattern: A pattern for the subtree or the leaf. `""` moves everything.
+        to: The new path, which may use the pattern's captures. `""` lifts a subtree to the root.
+
+    Returns:
+        A rule that moves paths.
+
+    Examples:
+        >>> rules = [fx.linear("**.fc"), fx.rename("model.h.{i}", "blocks.{i}")]
+        >>> params = fx.import_torch_ckpt({"model.h.0.fc.weight": np.ones((2, 3))}, rules)["params"]
+        >>> params["blocks_0"]["fc"]["kernel"].shape
+        (3, 2)
     """
-    return Move(Call.of("rename", pattern, to), pattern, to)
+    return Move.of(pattern, to)
 
 
 def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
     """Join numbered subtrees into one whose leaves have one more axis, as a scanned layer needs.
 
-    The index is the capture that `to` leaves out. Entries go in numeric order, and a gap is an error.
+    Entries go in numeric order. A gap is an error, and so is a PyTorch list whose entry 0 the file lacks, unless `like`
+    confirms the count. Of two stacks, the later one makes the outer axis, so stack experts before layers.
 
-    >>> fx.stack("encoder.layers.{i}", "encoder.layers")
-    stack('encoder.layers.{i}', 'encoder.layers')
+    Args:
+        pattern: A pattern for the subtrees, which captures their index.
+        to: The path of the stack. The index is the one capture that it leaves out.
+        axis: The new axis. It must be the one that the model scans over, which a blueprint checks.
+
+    Returns:
+        A rule that moves paths.
+
+    Examples:
+        >>> weights = {f"layers.{i}.fc.weight": np.ones((2, 3)) for i in range(12)}
+        >>> params = fx.import_torch_ckpt(weights, [fx.linear("**.fc"), fx.stack("layers.{i}", "layers")])["params"]
+        >>> params["layers"]["fc"]["kernel"].shape
+        (12, 3, 2)
     """
-    return Move(Call.of("stack", pattern, to, axis=axis or None), pattern, to, axis)
+    return Move.of(pattern, to, axis)
 
 
+@dataclass(frozen=True, repr=False)
 class Fresh(Rule):
-    def __init__(self, target: str) -> None:
-        super().__init__(Call.of("fresh", target), target)
-        self.pattern = Pattern(dotted(target.removeprefix("params/")))
+    @property
+    def call(self) -> Call:
+        return Call.of("fresh", self.pattern.text)
 
 
 class FreshRules:
@@ -123,5 +181,23 @@ class FreshRules:
 
 
 def fresh(target: str) -> Rule:
-    """Keep the initial values of `like` for this target subtree, and drop the file's tensors for it."""
-    return Fresh(target)
+    """Keep the initial values of `like` for a subtree, as for a new head.
+
+    The tensors that other rules, or inference, send there are dropped. It is an error if the rule matches no leaf. If
+    the subtree shares a parameter with the rest of the model, a tensor that reaches it from outside is an error too.
+
+    Args:
+        target: A pattern for the path of a module or a leaf of the model.
+
+    Returns:
+        A rule that applies to the model.
+
+    Examples:
+        >>> like = {"head": {"kernel": np.zeros((4, 2), np.float32)}, "norm": {"scale": np.zeros(4, np.float32)}}
+        >>> weights = {"head.weight": np.ones((1000, 4)), "norm.weight": np.ones(4)}
+        >>> rules = [fx.linear("head"), fx.norm("norm"), fx.fresh("head")]
+        >>> params = fx.import_torch_ckpt(weights, rules, like=like)
+        >>> params["head"]["kernel"].shape, params["norm"]["scale"].tolist()
+        ((4, 2), [1.0, 1.0, 1.0, 1.0])
+    """
+    return Fresh(Pattern(dotted(target.removeprefix("params/"))))

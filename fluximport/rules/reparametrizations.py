@@ -62,14 +62,15 @@ def merge(state: StateDict, parts: WeightParts, *, is_transposed_conv: bool = Fa
     state.add(parts.name, Value.of(operations[parts.method], values))
 
 
+@dataclass(frozen=True, repr=False)
 class _WeightNormRule(Edit):
-    def __init__(self, name: str) -> None:
-        super().__init__(Call.of("weight_norm", name), name)
-        self._pattern = Pattern(name)
+    @property
+    def call(self) -> Call:
+        return Call.of("weight_norm", self.pattern.text)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
-        found = find_parts(state.candidates(self._pattern), state.entries)
-        matched = [p for p in found if p.method == "weight_norm" and self._pattern.match(p.module) is not None]
+        found = find_parts(state.candidates(self.pattern), state.entries)
+        matched = [p for p in found if p.method == "weight_norm" and self.pattern.match(p.module) is not None]
         problems: list[Problem] = []
         for parts in matched:
             try:
@@ -80,8 +81,24 @@ class _WeightNormRule(Edit):
 
 
 def weight_norm(name: str) -> Rule:
-    """Merge a module's weight-norm length and direction, in either of PyTorch's spellings, into its `weight`."""
-    return _WeightNormRule(name)
+    """Merge a module's weight-norm length and direction, in either of PyTorch's spellings, into its `weight`.
+
+    Weight norm, spectral norm and pruning usually need no rule: their parts are merged as PyTorch does in eval mode,
+    unless a rule or a leaf asks for a part by name. That happens after the edits, so this rule is for putting before
+    a `split` or a `tie` of such a weight.
+
+    Args:
+        name: A pattern for the module that has `weight_g` and `weight_v`, or `parametrizations.weight`.
+
+    Returns:
+        A rule that edits the state dict.
+
+    Examples:
+        >>> weights = {"fc.weight_g": np.array([[10.0]]), "fc.weight_v": np.array([[3.0, 4.0]])}
+        >>> fx.import_torch_ckpt(weights, [fx.weight_norm("fc"), fx.linear("fc")])["params"]["fc"]["kernel"].tolist()
+        [[6.0], [8.0]]
+    """
+    return _WeightNormRule(Pattern(name))
 
 
 def _arithmetic(function: Callable[..., Any], inputs: Sequence[LazyTensor], like: LazyTensor) -> LazyTensor:

@@ -7,7 +7,6 @@ from fluximport.errors import warn
 from fluximport.parity.align.links import Linker, ModuleLink, TracedModel
 from fluximport.parity.recording import ROOT
 from fluximport.patterns import is_plain, join, prefixes
-from fluximport.rules.calls import Call
 from fluximport.rules.moves import Move
 from fluximport.rules.rule import Rule
 from fluximport.text import listing
@@ -19,11 +18,11 @@ def link_modules(
     """The links, and a note if it took a change of prefix to find them."""
     linker = Linker(a, b, rules)
     pairs = {name: twin for name, twin in names.items() if name in a.names and twin and b.find(twin)}
-    moves = [Move(Call.of("rename", old, names[old]), old, names[old]) for old in sorted(names, key=len, reverse=True)]
+    moves = [Move.of(old, names[old]) for old in sorted(names, key=len, reverse=True)]
     spellings = {name: [name, *a.recording.module(name).aliases] for name in a.names}
     for move in moves:
         if not any(move.move(spelling) for group in spellings.values() for spelling in group):
-            warn(f"names= has {move.pattern_text!r}, which is not in the first trace. That has {listing(a.names)}.")
+            warn(f"names= has {move.pattern.text!r}, which is not in the first trace. That has {listing(a.names)}.")
 
     def attempt(drop: str = "", add: str = "") -> list[ModuleLink]:
         def file_name(name: str) -> str:
@@ -43,7 +42,7 @@ def link_modules(
     if 2 * _layers(links) < sum(map(a.is_layer, a.names)):
         # transformers puts a base model under a prefix such as `transformer`, which its files may or may not have.
         ours = _first_segments(a.names)
-        theirs = _first_segments([*(rule.pattern_text for rule in rules), *b.names])
+        theirs = _first_segments([*(rule.pattern.text for rule in rules), *b.names])
         attempts = [(attempt(drop=prefix), f"without their prefix {prefix!r}") for prefix in ours]
         attempts += [(attempt(add=prefix), f"with the prefix {prefix!r} added") for prefix in theirs]
         attempts.sort(key=lambda found: -_layers(found[0]))

@@ -135,7 +135,7 @@ class _Joiner:
     def _value(self, path: str, items: list[Item]) -> Value | None:
         if len(items) == 1 and not items[0].positions:
             return items[0].value
-        stacks = {item.positions[-1][:2] if item.positions else None for item in items}
+        stacks = {item.positions[-1].stack if item.positions else None for item in items}
         if None in stacks or len(stacks) > 1:
             self.collide(path, [item.value for item in items])
             return items[0].value

@@ -9,7 +9,7 @@ from fluximport.rules.auxiliary.low_rank import LowRank
 from fluximport.rules.auxiliary.rules import LoraRule, rule_for
 from fluximport.rules.auxiliary.tracking import Decoded, follow
 from fluximport.rules.engine.assemble import Assembled
-from fluximport.rules.engine.codes import KeepCodes
+from fluximport.rules.engine.codes import KeptCodes
 from fluximport.rules.engine.lora_leaves import FactorFinder, matrix_shapes, slot_at
 from fluximport.rules.engine.matching import Leaf, Request
 from fluximport.rules.model import Path
@@ -21,25 +21,23 @@ from fluximport.tensors import constant
 from fluximport.text import format_shape
 
 
-def keep_apart(request: Request, codes: KeepCodes, assembled: Assembled) -> Assembled:
+def add_auxiliary_leaves(request: Request, codes: KeptCodes | None, assembled: Assembled) -> Assembled:
     rules = [rule for rule in request.rules if isinstance(rule, LoraRule)]
-    if not (codes.rules or rules or request.factors):
-        return assembled
     # Without an adapter, a lora rule has nothing to do, so that one list serves the base and the export too.
     matched = {rule for rule in rules if rule_for([rule], list(request.factors or request.tensors))}
     result = replace(
         assembled,
-        matched=assembled.matched | matched | codes.matched,
+        matched=assembled.matched | matched,
         problems=list(assembled.problems),
         must_agree=list(assembled.must_agree),
         settled=set(assembled.settled),
     )
-    stage = _Stage(request, codes, result)
+    stage = _Stage(request, codes or KeptCodes(), result)
     return replace(result, leaves=[new for leaf in assembled.leaves for new in stage.leaves_for(leaf)])
 
 
 class _Stage:
-    def __init__(self, request: Request, codes: KeepCodes, result: Assembled) -> None:
+    def __init__(self, request: Request, codes: KeptCodes, result: Assembled) -> None:
         self._request, self._codes, self._result = request, codes, result
         self._taken = {leaf.keys for leaf in result.leaves}
         self._finder = FactorFinder(request, result.leaves)
@@ -68,7 +66,7 @@ class _Stage:
         if not self._codes.scales or (scales := follow(leaf.value, self._codes.scales.get)) is None:
             return [leaf]
         rule = next(self._codes.rule_of[name] for name in leaf.value.sources() if name in self._codes.rule_of)
-        new = self._beside(leaf, rule.places(leaf.keys)[0])
+        new = self._beside(leaf, rule.place(leaf.keys))
         value = scales.value if new.slot is None else scales.fitted(new.slot.shape)
         for twin in leaf.twins:
             if (other := follow(twin, self._codes.scales.get)) is None:

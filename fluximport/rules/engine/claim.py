@@ -74,8 +74,6 @@ class Claimed:
         for name in module.took:
             entries += scope.values[name].entries()
         self.used.update(entries)
-        if rule is not None and entries:
-            self.matched.add(rule)
         if reason is not None:
             problem = Problem("unsuited_rule", module.name, facts={"rule": rule and repr(rule), "reason": reason})
             self.failures.append(Failure(module.target(layer="0", direction="forward"), entries, problem))
@@ -87,11 +85,19 @@ def claim(request: Request, state: StateDict) -> Claimed:
     tensors, modules = cache(lambda: NameIndex(state.entries)), cache(lambda: NameIndex(state.modules()))
     weighted = cache(lambda: NameIndex(state.modules_with("weight")))
     for rule in request.layer_rules:
-        names = tensors() if rule.matches_tensors else weighted() if rule.convert.needs_weight else modules()
+        if rule.matches_tensors:
+            names = tensors()
+        elif rule.convert.needs_weight:
+            names = weighted()
+        else:
+            names = modules()
         convert = partial(_adapted, rule) if request.model else rule.convert
         candidates = names.names if rule.pattern.is_literal else names.candidates(rule.pattern)
+        taken_before = len(scope.taken)
         for name, captures in rule.pattern.select(candidates):
             claimed.record(TorchModule(scope, name, rule.to, captures), convert, rule)
+        if len(scope.taken) > taken_before:
+            claimed.matched.add(rule)
     return claimed
 
 

@@ -1,6 +1,6 @@
 """Stage 1: edit the PyTorch state dict."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fluximport.errors import Problem
 from fluximport.patterns import join, prefixes
@@ -16,34 +16,57 @@ from fluximport.rules.steps.layout import named_size
 from fluximport.rules.steps.step import transpose
 from fluximport.rules.values import Mismatch
 
+if TYPE_CHECKING:
+    from fluximport.rules.engine.codes import KeptCodes
+
 
 class Edited(NamedTuple):
     state: StateDict
     matched: set[Rule]
     problems: list[Problem]
+    codes: "KeptCodes | None"
 
 
 def edit(request: Request) -> Edited:
-    state, later = StateDict(request.tensors), _LaterStages(request)
-    edited = Edited(state, set(), [])
+    """The state dict after the edits, with weights that are stored in parts merged."""
+    state = StateDict(request.tensors)
     for name, source in request.ties.items():
         if name not in state.entries and source in state.entries:
             state.tie(name, source)
+    codes = None
+    if request.quantized:
+        from fluximport.rules.engine.codes import keep_codes  # Few imports need this module.
+
+        codes = keep_codes(request, state)
+    edited = Edited(state, set(), [], codes)
+    if codes is not None:
+        edited.matched.update(codes.matched)
+        edited.problems.extend(codes.problems)
+
+    later = _LaterStages(request)
     for rule in request.rules:
         if isinstance(rule, Edit):
             result = rule.edit(state, later.size_in_model)
             edited.problems.extend(result.problems)
-            edited.matched.update([rule] if result.matched else [])
+            if result.matched:
+                edited.matched.add(rule)
+    edited.problems.extend(_merge_parts(state, later))
+    if request.is_channels_last:
+        _put_channels_first(state, later)
+    return edited
+
+
+def _merge_parts(state: StateDict, later: "_LaterStages") -> list[Problem]:
+    """Merge each weight that is under weight norm, spectral norm or pruning, unless its parts are wanted."""
+    problems = []
     for parts in list(find_parts(list(state.entries), state.entries)):
         if parts.name not in state.entries and later.want_merged(parts):
             try:
                 merge(state, parts, is_transposed_conv=later.is_transposed_conv(parts.module))
             except Mismatch as mismatch:
                 facts = {"rule": parts.method, "reason": str(mismatch)}
-                edited.problems.append(Problem("unsuited_rule", parts.module, facts=facts))
-    if request.is_channels_last:
-        _put_channels_first(state, later)
-    return edited
+                problems.append(Problem("unsuited_rule", parts.module, facts=facts))
+    return problems
 
 
 def _put_channels_first(state: StateDict, later: "_LaterStages") -> None:

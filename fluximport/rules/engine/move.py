@@ -18,15 +18,14 @@ def move(request: Request, state: StateDict, claimed: Claimed) -> MovedClaims:
     unclaimed = [Item(name, value, "params", None) for name, value in left if name not in claimed.used]
     if not request.moves:
         return MovedClaims(claimed, unclaimed)
-    matched = set(claimed.matched)
+    applied: set[int] = set()
 
     def moved(item: Item) -> Item:
-        path, positions, rules = request.moves.follow(item.path)
-        matched.update(rules)
-        return Item(path, item.value, item.collection, item.rule, positions) if rules else item
+        found = request.moves.follow(item.path)
+        applied.update(found.applied)
+        return Item(found.path, item.value, item.collection, item.rule, found.positions) if found.applied else item
 
-    unclaimed = list(map(moved, unclaimed))
+    items, unclaimed = list(map(moved, claimed.items)), list(map(moved, unclaimed))
     failures = [failure._replace(path=request.moves.follow(failure.path).path) for failure in claimed.failures]
-    return MovedClaims(
-        Claimed(list(map(moved, claimed.items)), failures, claimed.used, matched, claimed.problems), unclaimed
-    )
+    matched = claimed.matched | {request.moves.rules[at] for at in applied}
+    return MovedClaims(Claimed(items, failures, claimed.used, matched, claimed.problems), unclaimed)

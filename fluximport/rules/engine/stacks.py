@@ -7,7 +7,7 @@ from fluximport.errors import Problem
 from fluximport.patterns import prefixes
 from fluximport.rules.engine.claim import Item
 from fluximport.rules.engine.matching import Request
-from fluximport.rules.moves import Move, Position
+from fluximport.rules.moves import Position
 
 
 class Stacks:
@@ -15,15 +15,15 @@ class Stacks:
 
     def __init__(self, request: Request, items: Iterable[Item]) -> None:
         self._request = request
-        numbers: dict[tuple[Move, str], set[int]] = {}
+        numbers: dict[tuple[int, str], set[int]] = {}
         for item in items:
             for position in item.positions:
-                numbers.setdefault(position[:2], set()).add(position.number)
+                numbers.setdefault(position.stack, set()).add(position.number)
         self._spans = {stack: range(min(found), max(found) + 1) for stack, found in numbers.items()}
 
     def gap(self, path: str, position: Position, members: Mapping[int, Sequence[Item]]) -> Problem | None:
         """The problem with a leaf that has these entries of a stack, if it lacks any."""
-        span, rule = self._spans[position[:2]], repr(position.rule)
+        span, rule = self._spans[position.stack], repr(position.rule)
         index = next((number for number in span if number not in members), None)
         if index is None and span.start and self._lacks_zero(members, span.start):
             # With a model, the leaf's shape counts the entries. A later start may be one stage of a pipeline.

@@ -22,7 +22,7 @@ from fluximport.rules.layers.layer_rule import (
     Twin,
     require_rank,
 )
-from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
+from fluximport.rules.rule import Rule, Stored, is_in_out, stored_option
 from fluximport.rules.steps.arithmetic import AbsentBias
 from fluximport.rules.steps.step import reshape, transpose
 from fluximport.rules.values import Mismatch, Value
@@ -40,7 +40,7 @@ def tensor_of(module: TorchModule, layer: str, kind: str) -> str | None:
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
-def projection_names(module: TorchModule) -> tuple[Sequence[str], str] | None:
+def projection_names(module: TorchModule) -> tuple[tuple[str, ...], str] | None:
     """The `qkv` and the `out` of a PyTorch attention module that has the usual names."""
     qkv = next((names for names in QKV_NAMES if tensor_of(module, names[0], "weight")), None)
     out = next((name for name in OUT_NAMES if tensor_of(module, name, "weight")), OUT_NAMES[0])
@@ -49,39 +49,45 @@ def projection_names(module: TorchModule) -> tuple[Sequence[str], str] | None:
 
 @dataclass(frozen=True)
 class AttentionConversion(Conversion):
-    qkv: Sequence[str]
+    qkv: tuple[str, ...]
     out: str
     heads: int | None = None
     kv_heads: int | None = None
     in_out: bool = False
 
     def __call__(self, module: TorchModule) -> Iterator[Claim]:
-        weights = self._tensors(module, self.qkv, "weight")
-        if not weights and self.qkv == ("in_proj",):
-            weights = self._tensors(module, _UNPACKED, "weight")
-        if not weights:
-            return
-        biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
-        weights.append(tensor_of(module, self.out, "weight"))
-        biases.append(tensor_of(module, self.out, "bias"))
-        matrices, vectors = ([module.take(name) if name else None for name in names] for names in (weights, biases))
+        weight_names, bias_names = self._tensor_names(module)
+        weights = [module.take(name) if name else None for name in weight_names]
+        biases = [module.take(name) if name else None for name in bias_names]
         if not module.took:
             return
         counts = self._head_counts(module)
-        kernels = _by_projection([matrix and self._in_out(matrix) for matrix in matrices], counts)
-        stored_biases = biases if len(biases) == 4 else [biases[0]] * 3 + biases[1:]
-        columns = (PROJECTIONS, (*counts, counts[0]), kernels, _by_projection(vectors, counts), stored_biases)
-        for projection, heads, kernel, bias, stored_bias in zip(*columns, strict=True):
+        kernels = _by_projection([weight and self._in_out(weight) for weight in weights], counts)
+        own_biases = _by_projection(biases, counts)
+        for at, (projection, heads) in enumerate(zip(PROJECTIONS, (*counts, counts[0]), strict=True)):
+            kernel, bias = kernels[at], own_biases[at]
             if kernel is not None:
-                yield Claim(
-                    module.target(f"{projection}.kernel"), _by_head(kernel, 0 if projection == "out" else 1, heads)
-                )
-                if stored_bias is None and any(biases):
+                yield _kernel_claim(module, projection, kernel, heads)
+                if _lacks_only_its_bias(bias_names, at):
                     bias = _zero_bias(module, projection, kernel)
             if bias is not None:
-                yield Claim(
-                    module.target(f"{projection}.bias"), bias if projection == "out" else _by_head(bias, 0, heads)
-                )
+                yield _bias_claim(module, projection, bias, heads)
+
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of(
+            "attention",
+            name,
+            to=to,
+            qkv=self.qkv[0] if len(self.qkv) == 1 else list(self.qkv),
+            out=self.out,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            stored=stored_option(self.in_out),
+        )
+
+    @property
+    def mixes_layouts(self) -> bool:
+        return self.in_out
 
     def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         for parent in prefixes(layer.name):
@@ -94,6 +100,20 @@ class AttentionConversion(Conversion):
 
     def container_twin(self, rule: LayerRule, name: str) -> str | None:
         return None if rule.pattern.match(name) is None else rule.target(name)
+
+    def _tensor_names(self, module: TorchModule) -> tuple[list[str | None], list[str | None]]:
+        """The names of the weights and of the biases, with None for one that the module lacks.
+
+        Each list has four names, or two if the first is fused. Both are empty for a module that is no attention.
+        """
+        weights = self._tensors(module, self.qkv, "weight")
+        if not weights and self.qkv == ("in_proj",):
+            weights = self._tensors(module, _UNPACKED, "weight")
+        if not weights:
+            return [], []
+        # PyTorch's layer fuses its biases even where its weights differ in width.
+        biases = self._tensors(module, self.qkv, "bias") or self._tensors(module, ["in_proj"], "bias") or [None]
+        return [*weights, tensor_of(module, self.out, "weight")], [*biases, tensor_of(module, self.out, "bias")]
 
     @staticmethod
     def _tensors(module: TorchModule, layers: Sequence[str], kind: str) -> list[str | None]:
@@ -149,6 +169,23 @@ def _by_projection(values: Sequence[Value | None], counts: Sequence[int]) -> Seq
     return [*cut(fused, [count * size for count in counts], -1), out]
 
 
+def _lacks_only_its_bias(bias_names: Sequence[str | None], projection: int) -> bool:
+    """Whether the file has no bias for this one of the four projections, though it has one for another."""
+    if len(bias_names) == 2:
+        fused, out = bias_names
+        bias_names = [fused, fused, fused, out]
+    return bias_names[projection] is None and any(bias_names)
+
+
+def _kernel_claim(module: TorchModule, projection: str, kernel: Value, heads: int) -> Claim:
+    axis_of_heads = 0 if projection == "out" else 1
+    return Claim(module.target(f"{projection}.kernel"), _by_head(kernel, axis_of_heads, heads))
+
+
+def _bias_claim(module: TorchModule, projection: str, bias: Value, heads: int) -> Claim:
+    return Claim(module.target(f"{projection}.bias"), bias if projection == "out" else _by_head(bias, 0, heads))
+
+
 def _by_head(value: Value, axis: int, heads: int) -> Value:
     require_rank(value, len(value.shape) > axis, "rank 1 or more")
     size = _head_size(value.shape[axis], heads)
@@ -182,37 +219,36 @@ def attention(
 ) -> Rule:
     """Multi-head attention, into the `query`, `key`, `value` and `out` of Flax's layer.
 
+    If only some projections have a bias, as in Whisper, the others get zeros. Inference finds attention under the
+    names `in_proj`, `q_proj`, `query` or `q`, with `out_proj`, `o_proj`, `out`, `o` or `proj`. A fused projection of
+    any other name needs this rule, since it may interleave its heads.
+
     Args:
         name: A pattern for the PyTorch attention module.
         to: The path of the Flax module, if it differs.
         qkv: Within the module, the name of a fused projection (all queries, then all keys, then all values),
-            or the names of the three. For a file that interleaves them by head, `split` it first.
+            or the names of the three. These may be nested, as BERT's `self.query` is. For a file that interleaves
+            them by head, `split` it first.
         out: Within the module, the name of the output projection.
         heads: The number of query heads. By default it is read from `like`.
         kv_heads: The number of key and value heads. By default it is read from `like`, or else is `heads`.
         stored: `"in_out"` if the projections are GPT-2's `Conv1D`.
 
-    >>> rule = fx.attention("**.self_attn", qkv=("q_proj", "k_proj", "v_proj"), out="o_proj", heads=9, kv_heads=3)
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {"attn.in_proj_weight": np.ones((24, 8)), "attn.out_proj.weight": np.ones((8, 8))}
+        >>> attn = fx.import_torch_ckpt(weights, [fx.attention("attn", heads=2)])["params"]["attn"]
+        >>> attn["query"]["kernel"].shape, attn["out"]["kernel"].shape
+        ((8, 2, 4), (2, 4, 8))
     """
-    call = Call.of(
-        "attention",
-        name,
-        to=to,
-        qkv=qkv,
-        out=out,
-        heads=heads,
-        kv_heads=kv_heads,
-        stored=shown_stored(stored),
-    )
     names = (qkv,) if isinstance(qkv, str) else tuple(qkv)
-    if (
-        isinstance(qkv, Set)
-        or len(names) not in (1, 3)
-        or any(count is not None and count < 1 for count in (heads, kv_heads))
-    ):
-        raise RuleError(f"{call}: qkv= is one name or a list of three, and the numbers of heads are positive")
-    convert = AttentionConversion(names, out, heads, kv_heads, is_in_out(stored))
-    return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
+    rule = LayerRule.of(name, to, AttentionConversion(names, out, heads, kv_heads, is_in_out(stored)))
+    has_bad_count = any(count is not None and count < 1 for count in (heads, kv_heads))
+    if isinstance(qkv, Set) or len(names) not in (1, 3) or has_bad_count:
+        raise RuleError(f"{rule!r}: qkv= is one name or a list of three, and the numbers of heads are positive")
+    return rule
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,11 @@ class ConvConversion(Conversion):
             require_bias_fits(weight, bias, 0, "For a transposed convolution, use fx.conv_transpose.")
             if isinstance(found := module.scope.layer_at(module.target()), ConvTranspose):
                 raise Mismatch("the model's layer is a ConvTranspose. Use fx.conv_transpose.")
-            steps = [transpose(*range(2, len(weight.shape)), 1, 0)] + [reshape(-1, weight.shape[0])] * self.as_dense
-            if self.as_dense and isinstance(found, Linear) and found.stores_outputs_first:
-                steps.append(transpose())
+            steps = [transpose(*range(2, len(weight.shape)), 1, 0)]
+            if self.as_dense:
+                steps.append(reshape(-1, weight.shape[0]))
+                if isinstance(found, Linear) and found.stores_outputs_first:
+                    steps.append(transpose())
             yield module.claim("kernel", weight, *steps)
         if bias is not None:
             yield module.claim("bias", bias)
@@ -45,15 +47,49 @@ class ConvConversion(Conversion):
     def leaves(self) -> Mapping[str, str]:
         return {"weight": "kernel", "bias": "bias"}
 
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of("patch_embed" if self.as_dense else "conv", name, to=to)
+
 
 def conv(name: str, *, to: str | None = None) -> Rule:
-    """A convolution of any rank, grouped or not: `[out, in, *window]` becomes `[*window, in, out]`."""
-    return LayerRule(Call.of("conv", name, to=to), name, to, ConvConversion())
+    """A convolution of any rank, grouped or not: `[out, in, *window]` becomes `[*window, in, out]`.
+
+    A file that MLX wrote says so, and has its convolutions as `[out, *window, in]`. They are first put in PyTorch's
+    order, unless an `edit` reorders them.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax module, if it differs.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> params = fx.import_torch_ckpt({"stem.weight": np.ones((16, 3, 7, 7))}, [fx.conv("stem")])["params"]
+        >>> params["stem"]["kernel"].shape
+        (7, 7, 3, 16)
+    """
+    return LayerRule.of(name, to, ConvConversion())
 
 
 def patch_embed(name: str, *, to: str | None = None) -> Rule:
-    """A convolution whose stride is its window, as a dense layer on patches flattened with channels last."""
-    return LayerRule(Call.of("patch_embed", name, to=to), name, to, ConvConversion(as_dense=True))
+    """A convolution whose stride is its window, as a dense layer on patches that are flattened with channels last.
+
+    This rule is never inferred.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax module, if it differs.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> params = fx.import_torch_ckpt({"patch.weight": np.ones((16, 3, 4, 4))}, [fx.patch_embed("patch")])["params"]
+        >>> params["patch"]["kernel"].shape
+        (48, 16)
+    """
+    return LayerRule.of(name, to, ConvConversion(as_dense=True))
 
 
 @dataclass(frozen=True)
@@ -104,15 +140,30 @@ class ConvTransposeConversion(Conversion):
     def leaves(self) -> Mapping[str, str]:
         return {"weight": "kernel", "bias": "bias"}
 
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of("conv_transpose", name, to=to, transpose_kernel=self.transpose_kernel)
+
 
 def conv_transpose(name: str, *, to: str | None = None, transpose_kernel: bool | None = None) -> Rule:
-    """A transposed convolution of any rank, into a `ConvTranspose`, or a `Conv` with `input_dilation`.
+    """A transposed convolution of any rank, into Flax's `ConvTranspose`, or into a `Conv` with `input_dilation`.
 
-    `transpose_kernel` must be that of the Flax layer. It is read from the layer when `like` is a blueprint or
-    an NNX module. Otherwise it is needed where the kernel would fit with either value, and else defaults to False.
+    Only the `Conv` can have groups, and for it the rule is never inferred.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax module, if it differs.
+        transpose_kernel: That of the Flax layer. It is read from the layer when `like` is a blueprint or an NNX
+            module. Otherwise it is needed where the kernel would fit with either value, and else defaults to False.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {"up.weight": np.ones((16, 3, 2, 2))}
+        >>> fx.import_torch_ckpt(weights, [fx.conv_transpose("up")])["params"]["up"]["kernel"].shape
+        (2, 2, 16, 3)
     """
-    call = Call.of("conv_transpose", name, to=to, transpose_kernel=transpose_kernel)
-    return LayerRule(call, name, to, ConvTransposeConversion(transpose_kernel))
+    return LayerRule.of(name, to, ConvTransposeConversion(transpose_kernel))
 
 
 @dataclass(frozen=True)

@@ -132,15 +132,29 @@ class OtherTrace(Protocol):
 
 
 class Conversion(ABC):
-    """What a layer rule does to each module that it matches."""
+    """What a layer rule does to each module that it matches. Each subclass is a frozen dataclass of its options."""
 
     needs_weight: ClassVar[bool] = False
     """Whether it passes over every module that has no `weight`, so that the engine need not offer those."""
     is_inferred: ClassVar[bool] = True
     """Whether inference does the same to a layer of its kind."""
+    matches_tensors: ClassVar[bool] = False
+    """Whether its rule's pattern names single tensors, and not modules."""
+    target_fields: ClassVar[Collection[str]] = ()
+    """What `to=` may use besides the pattern's captures."""
 
     @abstractmethod
-    def __call__(self, module: TorchModule) -> Iterable[Claim]: ...
+    def __call__(self, module: TorchModule) -> Iterable[Claim]:
+        """Take the module's tensors, and say which leaves they become."""
+
+    @abstractmethod
+    def rule_call(self, name: str, to: str | None) -> Call:
+        """The call that makes a rule with this conversion."""
+
+    @property
+    def mixes_layouts(self) -> bool:
+        """Whether it takes weights that are stored as [in, out]."""
+        return False
 
     def leaves(self) -> Mapping[str, str]:
         """The leaf that each tensor becomes, for those that become one leaf."""
@@ -162,24 +176,30 @@ class Conversion(ABC):
         return None
 
 
+@dataclass(frozen=True, repr=False)
 class LayerRule(Rule):
-    def __init__(
-        self,
-        call: Call,
-        pattern: str,
-        to: str | None,
-        convert: Conversion,
-        *,
-        fields: Collection[str] = (),
-        matches_tensors: bool = False,
-        mixes_layouts: bool = False,
-    ) -> None:
-        super().__init__(call, pattern)
-        self.pattern = Pattern(pattern)
-        self.to = None if to is None else Template(dotted(to), self.pattern, fields)
-        self.convert = convert
-        self.matches_tensors = matches_tensors
-        self.mixes_layouts = mixes_layouts
+    """A rule that claims the tensors of the modules that it matches."""
+
+    to: Template | None
+    """The path of the JAX module, or None if it is the PyTorch module's."""
+    convert: Conversion
+
+    @classmethod
+    def of(cls, name: str, to: str | None, convert: Conversion) -> "LayerRule":
+        pattern = Pattern(name)
+        return cls(pattern, None if to is None else Template(dotted(to), pattern, convert.target_fields), convert)
+
+    @property
+    def call(self) -> Call:
+        return self.convert.rule_call(self.pattern.text, None if self.to is None else self.to.text)
+
+    @property
+    def mixes_layouts(self) -> bool:
+        return self.convert.mixes_layouts
+
+    @property
+    def matches_tensors(self) -> bool:
+        return self.convert.matches_tensors
 
     @property
     def differs_from_inference(self) -> bool:
@@ -208,12 +228,23 @@ class LayerRule(Rule):
         return None
 
 
-def leaf_names(call: Call, leaf: LeafNames, default: str) -> tuple[str, str]:
+def leaf_names(leaf: LeafNames, default: str) -> tuple[str, str]:
     """The names of the weight's leaf and of the bias's, from a `leaf=` option."""
-    names = (default, "bias") if leaf is None else (leaf, "bias") if isinstance(leaf, str) else leaf
+    if leaf is None:
+        return default, "bias"
+    names = (leaf, "bias") if isinstance(leaf, str) else leaf
     if not isinstance(names, list | tuple) or len(names) != 2 or not all(isinstance(name, str) for name in names):
-        raise RuleError(f"{call}: leaf= is the name of the weight's leaf, or the names of the weight's and the bias's")
+        raise RuleError(
+            f"leaf= is the name of the weight's leaf, or the names of the weight's and the bias's, not {leaf!r}"
+        )
     return dotted(names[0]), dotted(names[1])
+
+
+def leaf_option(weight: str, bias: str, default: str) -> LeafNames:
+    """The shortest `leaf=` that gives these names."""
+    if bias != "bias":
+        return weight, bias
+    return None if weight == default else weight
 
 
 def require_rank(value: Value, fits: bool, wanted: str) -> None:

@@ -22,10 +22,11 @@ from fluximport.rules.layers.layer_rule import (
     TracedLayer,
     Twin,
     leaf_names,
+    leaf_option,
     require_bias_fits,
     require_rank,
 )
-from fluximport.rules.rule import Rule, Stored, is_in_out, shown_stored
+from fluximport.rules.rule import Rule, Stored, is_in_out, stored_option
 from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.steps.step import Step, reshape, transpose
 from fluximport.rules.values import Mismatch, Value
@@ -45,20 +46,43 @@ class LinearConversion(Conversion):
 
     def __call__(self, module: TorchModule) -> Iterator[Claim]:
         weight, bias = module.weight_and_bias()
-        in_out, layout = self.in_out or (weight is not None and weight.in_out), self.layout
+        in_out = self.in_out or (weight is not None and weight.in_out)
+        output_axis = -1 if in_out else 0
+        layout = self.layout
         if weight is not None:
-            require_rank(weight, layout is not None or len(weight.shape) == 2, "rank 2")
-            if layout is not None:
+            if layout is None:
+                yield self._plain_kernel(module, weight, in_out)
+            else:
                 layout = layout.fit(weight.shape, module.scope.shape_at(module.target(self.kernel)))
                 yield module.claim(self.kernel, weight, layout)
-            else:
-                found = module.scope.layer_at(module.target())
-                wants_in_out = found is None or not (isinstance(found, Linear) and found.stores_outputs_first)
-                yield module.claim(self.kernel, weight, *([] if in_out == wants_in_out else [_TRANSPOSE]))
             advice = "Drop stored='in_out'." if in_out else "If it is stored as [in, out], pass stored='in_out'."
-            require_bias_fits(weight, bias, -1 if in_out else 0, advice)
+            require_bias_fits(weight, bias, output_axis, advice)
         if bias is not None:
-            yield module.claim(self.bias, bias, *([layout.of_axis(-1 if in_out else 0)] if layout else []))
+            steps = [] if layout is None else [layout.of_axis(output_axis)]
+            yield module.claim(self.bias, bias, *steps)
+
+    def _plain_kernel(self, module: TorchModule, weight: Value, in_out: bool) -> Claim:
+        require_rank(weight, len(weight.shape) == 2, "rank 2")
+        layer = module.scope.layer_at(module.target())
+        wants_in_out = layer is None or not (isinstance(layer, Linear) and layer.stores_outputs_first)
+        if in_out == wants_in_out:
+            return module.claim(self.kernel, weight)
+        return module.claim(self.kernel, weight, _TRANSPOSE)
+
+    def rule_call(self, name: str, to: str | None) -> Call:
+        options: dict[str, object] = {
+            "to": to,
+            "stored": stored_option(self.in_out),
+            "layout": None if self.layout is None else self.layout.pattern,
+            "leaf": leaf_option(self.kernel, self.bias, "kernel"),
+        }
+        if self.layout is not None:
+            options.update(self.layout.sizes)
+        return Call.of("linear", name, **options)
+
+    @property
+    def mixes_layouts(self) -> bool:
+        return self.in_out
 
     def leaves(self) -> Mapping[str, str]:
         return {"weight": self.kernel, "bias": self.bias}
@@ -94,26 +118,37 @@ def linear(
 ) -> Rule:
     """A linear layer: `weight` becomes `kernel`, and the bias follows.
 
+    It fills Flax's `Dense` and `Linear`, and with `layout` also `DenseGeneral`, `LinearGeneral` and `Einsum`.
+
     Args:
         name: A pattern for the PyTorch module.
         to: The path of the Flax module, if it differs.
         stored: `"out_in"` for `torch.nn.Linear`, or `"in_out"` for GPT-2's `Conv1D`.
-        layout: How the weight, as stored, becomes the kernel, in einops notation.
+        layout: How the weight, as stored, becomes the kernel, in einops notation. The bias follows the output axis.
+            A layer after a flatten of channels-last maps takes `"o (c h w) -> (h w c) o"`.
         leaf: Another name for the kernel's leaf, such as `"w"`, or a pair that names the bias's too.
-        sizes: The axis sizes that `layout` needs, and that the leaf's shape in `like` does not give.
+        **sizes: The sizes of the axes in `layout`. Leave out those that the leaf's shape in `like` gives, and the
+            rule serves every size of the model.
 
-    >>> heads = fx.linear("**.q_proj", layout="(n h) d -> d n h", h=64)
-    >>> after_flatten = fx.linear("fc1", layout="o (c h w) -> (h w c) o", c=16, h=5)
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {"q.weight": np.ones((8, 5)), "q.bias": np.ones(8)}
+        >>> fx.import_torch_ckpt(weights, [fx.linear("q")])["params"]["q"]["kernel"].shape
+        (5, 8)
+        >>> heads = fx.import_torch_ckpt(weights, [fx.linear("q", layout="(n h) d -> d n h", h=4)])["params"]["q"]
+        >>> heads["kernel"].shape, heads["bias"].shape
+        ((5, 2, 4), (2, 4))
     """
-    call = Call.of("linear", name, to=to, stored=shown_stored(stored), layout=layout, leaf=leaf, **sizes)
     if isinstance(leaf, int):
         # It is the size of an axis that the layout calls `leaf`.
         sizes, leaf = sizes | {"leaf": leaf}, None
     if sizes and layout is None:
+        call = Call.of("linear", name, **sizes)
         raise RuleError(f"{call}: {', '.join(sizes)} is no option of linear, and there is no layout= to use it")
-    names = leaf_names(call, leaf, "kernel")
-    convert = LinearConversion(is_in_out(stored), Rearrange(layout, sizes) if layout else None, *names)
-    return LayerRule(call, name, to, convert, mixes_layouts=is_in_out(stored))
+    step = Rearrange.of(layout, sizes) if layout else None
+    return LayerRule.of(name, to, LinearConversion(is_in_out(stored), step, *leaf_names(leaf, "kernel")))
 
 
 @dataclass(frozen=True)
@@ -133,7 +168,9 @@ class Linear(Layer):
         if not hasattr(module, "batch_dims") and not hasattr(module, "batch_axis"):
             return cls()
         has_batch_axes = getattr(module, "batch_dims", None) or getattr(module, "batch_axis", None)
-        return cls(0 if has_batch_axes else len(module.axis) if isinstance(module.axis, Sequence) else 1)
+        if has_batch_axes:
+            return cls(input_axes=0)
+        return cls(input_axes=len(module.axis) if isinstance(module.axis, Sequence) else 1)
 
     @property
     def stores_outputs_first(self) -> bool:
@@ -161,14 +198,19 @@ class Linear(Layer):
         """Steps from `[in, out]` to the kernel's axes. There are none if the sizes disagree: validation reports it."""
         inputs, outputs = self.kernel_axes(len(kernel))
         order = inputs + outputs
-        if len(order) != len(kernel) or matrix != tuple(math.prod(kernel[a] for a in x) for x in (inputs, outputs)):
+        if len(order) != len(kernel):
             return []
-        steps = [] if len(inputs) == len(outputs) == 1 else [reshape([kernel[axis] for axis in order])]
-        return steps if order == sorted(order) else [*steps, transpose([order.index(a) for a in range(len(order))])]
+        sizes = [kernel[axis] for axis in order]
+        if matrix != (math.prod(sizes[: len(inputs)]), math.prod(sizes[len(inputs) :])):
+            return []
+        steps = [] if len(inputs) == len(outputs) == 1 else [reshape(sizes)]
+        if order != sorted(order):
+            steps.append(transpose([order.index(axis) for axis in range(len(order))]))
+        return steps
 
     def _require_plain(self, module: TorchModule, weight: Value) -> None:
-        name = as_pattern(weight.entries()[0].rpartition(".")[0])
         if len(weight.shape) != 2:
+            name = as_pattern(weight.entries()[0].rpartition(".")[0])
             raise Mismatch(
                 f"the model has a linear layer here, and {weight.entries()[0]} has rank {len(weight.shape)}, shape "
                 f"{format_shape(weight.shape)}. For a convolution applied as a dense layer, add "

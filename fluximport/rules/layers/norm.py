@@ -12,6 +12,7 @@ from fluximport.rules.layers.layer_rule import (
     LeafNames,
     TorchModule,
     leaf_names,
+    leaf_option,
     require_rank,
 )
 from fluximport.rules.rule import Rule
@@ -44,14 +45,29 @@ class _NormConversion(Conversion):
     def leaves(self) -> Mapping[str, str]:
         return {"weight": self.scale, "bias": self.bias}
 
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of("norm", name, to=to, leaf=leaf_option(self.scale, self.bias, "scale"))
+
 
 def norm(name: str, *, to: str | None = None, leaf: LeafNames = None) -> Rule:
-    """A layer, group, instance or RMS norm: `weight`, or `gamma`, becomes `scale`.
+    """A layer, group, instance or RMS norm: `weight` becomes `scale`, and `bias` stays.
 
-    `leaf` is another name for the scale's leaf, such as `"w"`, or a pair that names the bias's too.
+    It also takes `gamma` and `beta`, as files that began in TensorFlow call them.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax module, if it differs.
+        leaf: Another name for the scale's leaf, such as `"w"`, or a pair that names the bias's too.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> params = fx.import_torch_ckpt({"ln.weight": np.ones(4), "ln.bias": np.zeros(4)}, [fx.norm("ln")])["params"]
+        >>> sorted(params["ln"])
+        ['bias', 'scale']
     """
-    call = Call.of("norm", name, to=to, leaf=leaf)
-    return LayerRule(call, name, to, _NormConversion(*leaf_names(call, leaf, "scale")))
+    return LayerRule.of(name, to, _NormConversion(*leaf_names(leaf, "scale")))
 
 
 @dataclass(frozen=True)
@@ -68,10 +84,27 @@ class _BatchNormConversion(Conversion):
             if value is not None:
                 yield Claim(module.target(leaf), value, "batch_stats")
 
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of("batch_norm", name, to=to)
+
 
 def batch_norm(name: str, *, to: str | None = None) -> Rule:
-    """A batch norm. Its running statistics go to `batch_stats`, and its batch counter is dropped."""
-    return LayerRule(Call.of("batch_norm", name, to=to), name, to, _BatchNormConversion(needs_statistics=True))
+    """A batch norm. Its running statistics go to `batch_stats`, and its batch counter is dropped.
+
+    Args:
+        name: A pattern for the PyTorch module. One that has no `running_mean` is passed over.
+        to: The path of the Flax module, if it differs.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {f"bn.{name}": np.ones(4) for name in ("weight", "bias", "running_mean", "running_var")}
+        >>> variables = fx.import_torch_ckpt(weights, [fx.batch_norm("bn")])
+        >>> sorted(variables["params"]["bn"]), sorted(variables["batch_stats"]["bn"])
+        (['bias', 'scale'], ['mean', 'var'])
+    """
+    return LayerRule.of(name, to, _BatchNormConversion(needs_statistics=True))
 
 
 class Norm(Layer):

@@ -16,6 +16,7 @@ from fluximport.rules.layers.layer_rule import (
     Conversion,
     LayerRule,
     OtherTrace,
+    Scope,
     TorchModule,
     TracedLayer,
     Twin,
@@ -80,6 +81,7 @@ def gate_count(module: TorchModule) -> int | None:
 class _RecurrentConversion(Conversion):
     gates: int
     cell: str | None = None
+    target_fields = ("layer", "direction")
 
     def __call__(self, module: TorchModule) -> Iterator[Claim]:
         cells = _cells_of(module)
@@ -96,6 +98,9 @@ class _RecurrentConversion(Conversion):
                 flax_leaves = {4: _lstm_leaves, 3: _gru_leaves, 1: _rnn_leaves}[self.gates]
                 leaves = flax_leaves(weights, self.cell or self._layout_in_model(module, path), module.name)
             yield from (Claim(join(path, leaf), value) for leaf, value in leaves)
+
+    def rule_call(self, name: str, to: str | None) -> Call:
+        return Call.of(_NAMES[self.gates].lower(), name, to=to, cell=self.cell)
 
     def twins(self, rule: LayerRule, layer: TracedLayer, other: OtherTrace) -> list[Twin] | None:
         if rule.pattern.match(layer.name) is None or any(word in layer.torch_class for word in _OTHER_CLASSES):
@@ -133,32 +138,49 @@ class _RecurrentConversion(Conversion):
 
     def _paths_in_model(self, module: TorchModule, base: str, cells: list[_TorchCell]) -> list[str]:
         """Pair the cells with those that the model has at or below `base`, by number and by direction."""
-        model = module.scope.model
-        found: dict[ModelNode, tuple[str, str]] = {}
-        for root in (base, *(join(base, str(layer)) for layer in range(cells[-1].layer + 1))):
-            for top in model.find(module.scope.moves.follow(root).path) if model else ():
-                for node in top.walk():
-                    if _is_cell(node):
-                        found.setdefault(node, (root, ".".join(node.path[len(top.path) :])))
+        found = _cells_in_model(module.scope, base, layers=cells[-1].layer + 1)
         if not found:
             return []
         by_direction: dict[str, list[str]] = {"forward": [], "backward": []}
         for node, (root, below) in found.items():
-            is_backward = (isinstance(node.layer, RecurrentCell) and node.layer.runs_backward) or _BACKWARD.search(
-                below.lower()
-            )
-            by_direction["backward" if is_backward and len(found) > 1 else "forward"].append(join(root, below))
+            is_backward = len(found) > 1 and _runs_backward(node, below)
+            by_direction["backward" if is_backward else "forward"].append(join(root, below))
         for direction, paths in by_direction.items():
             wanted = sum(cell.direction == direction for cell in cells)
-            if len(paths) != wanted or len({re.sub(r"\d+", "", path) for path in paths}) > 1:
-                rule = f"fx.{_NAMES[self.gates].lower()}({module.name!r}, to='rnn_{{layer}}.{{direction}}_rnn.cell')"
-                raise Mismatch(
-                    f"its {len(cells)} cells do not pair up plainly with the model's "
-                    f"({', '.join('/'.join(node.path) for node in found)}). "
-                    + ("Number them in order." if self.gates == 1 else f"Say where each goes, as in {rule}.")
-                )
+            differ_only_in_numbers = len({re.sub(r"\d+", "", path) for path in paths}) <= 1
+            if len(paths) != wanted or not differ_only_in_numbers:
+                raise self._unpaired(module, len(cells), found)
             paths.sort(key=numbers_in)
         return [by_direction[cell.direction][cell.layer] for cell in cells]
+
+    def _unpaired(self, module: TorchModule, count: int, nodes: Iterable[ModelNode]) -> Mismatch:
+        if self.gates == 1:
+            # A plain RNN is only ever inferred, so it has no rule to take a target.
+            advice = "Number them in order."
+        else:
+            rule = self.rule_call(module.name, "rnn_{layer}.{direction}_rnn.cell")
+            advice = f"Say where each goes, as in {rule.advice()}."
+        paths = ", ".join("/".join(node.path) for node in nodes)
+        return Mismatch(f"its {count} cells do not pair up plainly with the model's ({paths}). {advice}")
+
+
+def _cells_in_model(scope: Scope, base: str, layers: int) -> dict[ModelNode, tuple[str, str]]:
+    """The model's cells under `base`, `base.0` and so on, each with that root and its own path below it."""
+    found: dict[ModelNode, tuple[str, str]] = {}
+    if scope.model is None:
+        return found
+    numbered = [join(base, str(layer)) for layer in range(layers)]
+    for root in (base, *numbered):
+        for top in scope.model.find(scope.moves.follow(root).path):
+            for node in filter(_is_cell, top.walk()):
+                found.setdefault(node, (root, ".".join(node.path[len(top.path) :])))
+    return found
+
+
+def _runs_backward(node: ModelNode, path: str) -> bool:
+    if isinstance(node.layer, RecurrentCell) and node.layer.runs_backward:
+        return True
+    return _BACKWARD.search(path.lower()) is not None
 
 
 def _is_cell(node: ModelNode) -> bool:
@@ -195,7 +217,7 @@ def summed_bias(weights: CellWeights, name: str) -> Value:
 
 
 def _rnn_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple[str, Value]]:
-    prefix = "dense_" * (layout == "nnx")
+    prefix = "dense_" if layout == "nnx" else ""
     yield f"{prefix}i.kernel", weights.input.then(transpose())
     yield f"{prefix}i.bias", summed_bias(weights, name)
     yield f"{prefix}h.kernel", weights.hidden.then(transpose())
@@ -210,7 +232,9 @@ def _lstm_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple
         return
     parts = (_gates(value, 4) for value in (weights.input, weights.hidden, bias))
     for gate, input, hidden, gate_bias in zip("ifgo", *parts, strict=True):
-        yield f"i{gate}{'_' if (gate, layout) == ('f', 'nnx') else ''}.kernel", input.then(transpose())
+        # NNX's layers are attributes, and `if` is a keyword.
+        input_layer = "if_" if (gate, layout) == ("f", "nnx") else f"i{gate}"
+        yield f"{input_layer}.kernel", input.then(transpose())
         yield f"h{gate}.kernel", hidden.then(transpose())
         yield f"h{gate}.bias", gate_bias
 
@@ -245,31 +269,57 @@ def _gru_leaves(weights: CellWeights, layout: str, name: str) -> Iterator[tuple[
 
 
 def _rule(gates: int, name: str, to: str | None, cell: str | None, layouts: tuple[str, ...]) -> Rule:
-    call = Call.of(_NAMES[gates].lower(), name, to=to, cell=cell)
+    rule = LayerRule.of(name, to, _RecurrentConversion(gates, cell))
     if cell is not None and cell not in layouts:
-        raise RuleError(f"{call}: cell= is one of {', '.join(map(repr, layouts))}")
-    return LayerRule(call, name, to, _RecurrentConversion(gates, cell), fields=("layer", "direction"))
+        raise RuleError(f"{rule!r}: cell= is one of {', '.join(map(repr, layouts))}")
+    return rule
 
 
 def lstm(name: str, *, to: str | None = None, cell: LstmCell | None = None) -> Rule:
-    """An `LSTM` or `LSTMCell`, into one Flax cell for each layer and direction. The two biases are summed.
+    """An `LSTM` or `LSTMCell`, into one Flax cell for each layer and direction. PyTorch's two biases are summed.
+
+    An LSTM with `proj_size` is refused, since no Flax cell has a projection.
 
     Args:
         name: A pattern for the PyTorch module.
-        to: The path of the Flax cells. It may use `{layer}`, counted from 0, and `{direction}`, which is
-            `forward` or `backward`. Without these, the cells that `like` has under the path are paired up.
+        to: The path of the Flax cells. It may use `{layer}`, counted from 0, and `{direction}`, which is `forward` or
+            `backward`. Otherwise the cells that `like` has under the path pair up by their numbers and directions.
+            Without `like`, they go to `name.{layer}.{direction}`, less the parts that do not vary.
         cell: `"linen"` for either linen cell, `"nnx"` for `nnx.LSTMCell`, or `"nnx_optimized"`. By default it
             is read from `like`, or else is `"linen"`.
 
-    >>> rule = fx.lstm("rnn", to="rnn_{layer}.{direction}_rnn.cell")
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {"rnn.weight_ih_l0": np.ones((12, 5)), "rnn.weight_hh_l0": np.ones((12, 3))}
+        >>> cell = fx.import_torch_ckpt(weights, [fx.lstm("rnn", to="cell_{layer}")])["params"]["cell_0"]
+        >>> sorted(cell), cell["ii"]["kernel"].shape
+        (['hf', 'hg', 'hi', 'ho', 'if', 'ig', 'ii', 'io'], (5, 3))
     """
     return _rule(4, name, to, cell, get_args(LstmCell))
 
 
 def gru(name: str, *, to: str | None = None, cell: GruCell | None = None) -> Rule:
-    """A `GRU` or `GRUCell`, with the options of `lstm`.
+    """A `GRU` or `GRUCell`, into one Flax cell for each layer and direction.
 
     `nnx.GRUCell` lacks PyTorch's bias `b_hn`, so for that cell planning reads it, and refuses unless it is zero.
+
+    Args:
+        name: A pattern for the PyTorch module.
+        to: The path of the Flax cells. It may use `{layer}`, counted from 0, and `{direction}`, which is `forward` or
+            `backward`. Otherwise the cells that `like` has under the path pair up by their numbers and directions.
+            Without `like`, they go to `name.{layer}.{direction}`, less the parts that do not vary.
+        cell: `"linen"` or `"nnx"`. By default it is read from `like`, or else is `"linen"`.
+
+    Returns:
+        A layer rule.
+
+    Examples:
+        >>> weights = {"rnn.weight_ih_l0": np.ones((9, 5)), "rnn.weight_hh_l0": np.ones((9, 3))}
+        >>> cell = fx.import_torch_ckpt(weights, [fx.gru("rnn")])["params"]["rnn"]
+        >>> sorted(cell), cell["ir"]["kernel"].shape
+        (['hn', 'hr', 'hz', 'in', 'ir', 'iz'], (5, 3))
     """
     return _rule(3, name, to, cell, get_args(GruCell))
 

@@ -3,8 +3,8 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,11 @@ from fluximport.tensors import LazyTensor, elementwise, is_floating
 
 @dataclass(frozen=True, repr=False)
 class _Affine(Step):
-    name: str
-    operation: np.ufunc
-    inverse: np.ufunc
     number: float
+
+    name: ClassVar[str]
+    operation: ClassVar[np.ufunc]
+    inverse: ClassVar[np.ufunc]
 
     @property
     def moves_axes(self) -> bool:
@@ -81,9 +82,18 @@ class _Affine(Step):
         return np.dtype(np.float32 if fits and is_ordinary else np.float64)
 
 
+class _Multiply(_Affine):
+    name, operation, inverse = "scale", np.multiply, np.divide
+
+
+class Offset(_Affine):
+    name, operation, inverse = "offset", np.add, np.subtract
+
+
 @dataclass(frozen=True, repr=False)
 class _ScaleByShape(Step):
-    factor_of: Callable[[tuple[int, ...]], float]
+    # Not every callable has a hash.
+    factor_of: Callable[[tuple[int, ...]], float] = field(hash=False)
 
     @property
     def moves_axes(self) -> bool:
@@ -120,17 +130,25 @@ def _checked(name: str, number: Any) -> float:
 def scale(factor: float | Callable[[tuple[int, ...]], float]) -> Step:
     """Multiply by `factor`, in float32 or wider, and round once, to the leaf's dtype. An export divides.
 
-    `factor` is a number, or a function that gives one from the shape of the tensor at this step.
     Integers and 8-bit floats become float32. Optimizer moments cannot follow this step.
 
-    >>> fx.scale(0.125)
-    scale(0.125)
+    Args:
+        factor: A finite number other than 0, or a function that gives one from the shape of the tensor at this step.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.ones(4)}
+        >>> step = fx.scale(lambda shape: shape[0] ** -0.5)
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [step])])["params"]["w"].tolist()
+        [0.5, 0.5, 0.5, 0.5]
     """
     if callable(factor):
         return _ScaleByShape(factor)
     if not (number := _checked("scale", factor)):
         raise RuleError("scale(0) would erase the tensor, and has no inverse. To start a leaf anew, use fx.fresh.")
-    return _Affine("scale", np.multiply, np.divide, number)
+    return _Multiply(number)
 
 
 def offset(amount: float) -> Step:
@@ -138,7 +156,15 @@ def offset(amount: float) -> Step:
 
     Integers and 8-bit floats become float32. Optimizer moments pass through unchanged.
 
-    >>> fx.offset(1)
-    offset(1.0)
+    Args:
+        amount: A finite number. Gemma's norms multiply by `1 + weight`, so for a plain norm they take 1.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.array([0.0, 0.5])}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.offset(1)])])["params"]["w"].tolist()
+        [1.0, 1.5]
     """
-    return _Affine("offset", np.add, np.subtract, _checked("offset", amount))
+    return Offset(_checked("offset", amount))

@@ -1,8 +1,15 @@
-"""Layouts in einops notation, turned into reshapes and transposes so that they stay views."""
+"""The step `rearrange`, which turns einops notation into reshapes and transposes so that the result stays a view.
+
+On a tensor [512, 768], `(n h) d -> d n h` with `h=64` is `reshape(8, 64, 768)` and then `transpose(2, 0, 1)`.
+
+A size that is left out is solved from the leaf's shape. Each axis on either side is one equation, so for a leaf
+[768, 8, 64] they are `n * h = 512`, `d = 768`, `n = 8` and `h = 64`.
+"""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -46,17 +53,35 @@ def _steps(pattern: str, sizes: tuple[tuple[str, int], ...], shape: tuple[int, .
     return steps
 
 
+@lru_cache(maxsize=1024)
+def _axis_groups(side: str) -> Sequence[str]:
+    """The axes of one side of a pattern, each a name or a group in brackets."""
+    return tuple(_AXIS.findall(side))
+
+
+@dataclass(frozen=True, repr=False)
 class Rearrange(Step):
-    def __init__(self, pattern: str, sizes: Mapping[str, int]) -> None:
+    pattern: str
+    sizes: tuple[tuple[str, int], ...]
+    """The sizes that are given, in the order of their names."""
+
+    @classmethod
+    def of(cls, pattern: str, sizes: Mapping[str, int]) -> "Rearrange":
         if not isinstance(pattern, str) or pattern.count("->") != 1:
             raise RuleError(f"a layout is in einops notation, such as '(n h) d -> d n h', not {pattern!r}")
-        self._pattern = pattern
-        self._sizes = tuple(sizes.items())
-        self._before, self._after = (_AXIS.findall(side) for side in pattern.split("->"))
+        return cls(pattern, tuple(sorted(sizes.items())))
 
     @property
     def call(self) -> Call:
-        return Call.of("rearrange", self._pattern, **dict(self._sizes))
+        return Call.of("rearrange", self.pattern, **dict(self.sizes))
+
+    @property
+    def _before(self) -> Sequence[str]:
+        return _axis_groups(self.pattern.partition("->")[0])
+
+    @property
+    def _after(self) -> Sequence[str]:
+        return _axis_groups(self.pattern.partition("->")[2])
 
     def do(self, tensor: LazyTensor) -> LazyTensor:
         for step in self._steps_for(tensor):
@@ -81,13 +106,13 @@ class Rearrange(Step):
         return len(self._after)
 
     def fit(self, shape: tuple[int, ...], wanted: Wanted) -> "Rearrange":
-        before, sizes = _equations(self._before, shape), dict(self._sizes)
+        before, sizes = _equations(self._before, shape), dict(self.sizes)
         if _solve(before, sizes).keys() >= {name for names, _ in before for name in names}:
             return self
         solved = _solve(before + _equations(self._after, wanted or ()), sizes)
         # einops finds the last size in each group by itself, and says so plainly if it does not divide.
         implied = {max(names, key=lambda name: name not in sizes) for names, _ in before if names}
-        return Rearrange(self._pattern, {n: size for n, size in solved.items() if n in sizes or n not in implied})
+        return Rearrange.of(self.pattern, {n: size for n, size in solved.items() if n in sizes or n not in implied})
 
     def wanted_before(self, wanted: tuple[int | None, ...]) -> Wanted:
         return None
@@ -95,16 +120,19 @@ class Rearrange(Step):
     def of_axis(self, axis: int) -> "Rearrange":
         """The layout of a vector that runs along one axis of the input, as a bias does."""
         names = self._before[axis].strip("()").split()
-        groups = ([name for name in group.strip("()").split() if name in names] for group in self._after)
-        after = " ".join(f"({' '.join(group)})" if group[1:] else group[0] for group in groups if group)
-        return Rearrange(f"{self._before[axis]} -> {after}", {k: v for k, v in self._sizes if k in names})
+        after = []
+        for group in self._after:
+            kept = [name for name in group.strip("()").split() if name in names]
+            after += [f"({' '.join(kept)})"] if len(kept) > 1 else kept
+        sizes = {name: size for name, size in self.sizes if name in names}
+        return Rearrange.of(f"{self._before[axis]} -> {' '.join(after)}", sizes)
 
     def moved_last(self, result: tuple[int, ...]) -> dict[int, int]:
         """For each axis of the result whose last part came first in the input: the size of that part."""
-        if "..." in self._pattern:
+        if "..." in self.pattern:
             return {}
         before, after = ([group.strip("()").split() for group in side] for side in (self._before, self._after))
-        sizes = _solve(_equations(self._after, result), dict(self._sizes))
+        sizes = _solve(_equations(self._after, result), dict(self.sizes))
         return {
             axis: sizes[names[-1]]
             for axis, names in enumerate(after)
@@ -112,10 +140,10 @@ class Rearrange(Step):
         }
 
     def _steps_for(self, tensor: LazyTensor) -> tuple[Step, ...]:
-        if "..." not in self._pattern and len(self._before) != tensor.ndim:
+        if "..." not in self.pattern and len(self._before) != tensor.ndim:
             raise self.mismatch(tensor, f"it needs rank {len(self._before)}, and this is rank {tensor.ndim}")
         try:
-            return _steps(self._pattern, self._sizes, tensor.shape)
+            return _steps(self.pattern, self.sizes, tensor.shape)
         except Mismatch as error:
             raise self.mismatch(tensor, str(error)) from error
 
@@ -149,15 +177,26 @@ def named_size(steps: Sequence[Step], result: tuple[int, ...], axis: str) -> int
     wanted: Wanted = result
     for step in reversed(steps):
         if isinstance(step, Rearrange) and wanted:
-            return _solve(_equations(step._after, wanted), dict(step._sizes)).get(axis)
+            return _solve(_equations(step._after, wanted), dict(step.sizes)).get(axis)
         wanted = wanted and step.wanted_before(wanted)
     return None
 
 
 def rearrange(pattern: str, /, **sizes: int) -> Step:
-    """Split, permute and merge axes, in einops notation. Sizes that the leaf's shape in `like` gives may be left out.
+    """Split, permute and merge axes, in einops notation.
 
-    >>> fx.rearrange("(n h) d -> d n h", h=64)
-    rearrange('(n h) d -> d n h', h=64)
+    Args:
+        pattern: The axes before and after, such as `"(n h) d -> d n h"`.
+        **sizes: The sizes of the axes that the tensor's shape does not give. In `layer` and `param`, those that the
+            leaf's shape in `like` gives may be left out too.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.arange(4.0)}
+        >>> step = fx.rearrange("(a b) -> (b a)", a=2)
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [step])])["params"]["w"].tolist()
+        [0.0, 2.0, 1.0, 3.0]
     """
-    return Rearrange(pattern, sizes)
+    return Rearrange.of(pattern, sizes)

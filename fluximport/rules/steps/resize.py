@@ -1,7 +1,8 @@
 """The steps that shorten or lengthen an axis."""
 
 import operator
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,9 @@ class _Resize(Step):
 class _ToSizeOfLeaf(_Resize):
     """A `take` or a `pad` whose size the model's leaf has yet to give."""
 
-    written: Call
-    with_size: Callable[[int], Step]
-
-    @property
-    def call(self) -> Call:
-        return self.written
+    @abstractmethod
+    def with_size(self, size: int) -> Step:
+        """The step that makes the axis this long."""
 
     @property
     def needs_model(self) -> bool:
@@ -59,8 +57,36 @@ class _ToSizeOfLeaf(_Resize):
 
 
 @dataclass(frozen=True, repr=False)
+class _TakeToLeaf(_ToSizeOfLeaf):
+    @property
+    def call(self) -> Call:
+        return Call.of("take", None, axis=self.axis)
+
+    def with_size(self, size: int) -> Step:
+        return take(slice(0, size), self.axis)
+
+
+@dataclass(frozen=True, repr=False)
+class _PadToLeaf(_ToSizeOfLeaf):
+    value: float
+
+    @property
+    def call(self) -> Call:
+        return Call.of("pad", None, axis=self.axis, value=self.value or None)
+
+    def with_size(self, size: int) -> Step:
+        return pad(size, self.axis, value=self.value)
+
+
+@dataclass(frozen=True, repr=False)
 class _Take(_Resize):
     indices: slice | tuple[int, ...]
+
+    def __hash__(self) -> int:
+        # A slice has no hash before Python 3.12.
+        if isinstance(self.indices, slice):
+            return hash((self.axis, self.indices.start, self.indices.stop, self.indices.step))
+        return hash((self.axis, self.indices))
 
     @property
     def moves_axes(self) -> bool:
@@ -117,17 +143,30 @@ class _Take(_Resize):
 
 
 def take(indices: slice | Sequence[int] | NDArray[np.integer] | None, axis: int = 0) -> Step:
-    """Keep a slice of one axis, or the listed indices in that order. An export takes the rest from its template.
+    """Keep a slice of one axis, or the listed indices in that order.
 
-    `None` keeps as many leading entries as the leaf in `like` has.
+    An export takes the rest from its template. It refuses if an index is taken twice and the copies now differ.
 
-    >>> fx.take(slice(0, 50257), axis=0)
-    take(slice(0, 50257), axis=0)
+    Args:
+        indices: A slice, whose bounds must lie within the axis, or a list of indices. `None` keeps as many leading
+            entries as the leaf in `like` has.
+        axis: The axis to take from.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.arange(5.0)}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.take(slice(2, None))])])["params"]["w"].tolist()
+        [2.0, 3.0, 4.0]
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.take([4, 0])])])["params"]["w"].tolist()
+        [4.0, 0.0]
     """
     if indices is None:
-        return _ToSizeOfLeaf(axis, Call.of("take", None, axis=axis), lambda size: take(slice(0, size), axis))
+        return _TakeToLeaf(axis)
     if isinstance(indices, slice):
-        return _Take(axis, indices)
+        # `slice(5)` and `slice(0, 5)` make one step.
+        return _Take(axis, slice(indices.start or 0, indices.stop) if indices.step is None else indices)
     listed = np.asarray(indices)
     if listed.ndim != 1 or listed.dtype.kind not in "iu":
         raise RuleError(f"take needs a slice or a list of integers, such as slice(0, 10), not {indices!r}")
@@ -135,7 +174,7 @@ def take(indices: slice | Sequence[int] | NDArray[np.integer] | None, axis: int 
 
 
 @dataclass(frozen=True, repr=False)
-class _Pad(_Resize):
+class Pad(_Resize):
     size: int
     value: float
 
@@ -188,12 +227,23 @@ class _Pad(_Resize):
 
 
 def pad(size: int | None, axis: int = 0, *, value: float = 0) -> Step:
-    """Extend one axis to `size` entries, by appending `value`. An export drops what was appended, if it is unchanged.
+    """Extend one axis at its end.
 
-    `None` stands for the size of the leaf in `like`.
+    An export drops what was appended if it is unchanged, and else refuses unless it is told to `resize`.
+
+    Args:
+        size: The new length of the axis. `None` stands for that of the leaf in `like`.
+        axis: The axis to extend.
+        value: What to append.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.ones(2)}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.pad(4)])])["params"]["w"].tolist()
+        [1.0, 1.0, 0.0, 0.0]
     """
-    if size is None:
-        return _ToSizeOfLeaf(
-            axis, Call.of("pad", None, axis=axis, value=value or None), lambda n: pad(n, axis, value=value)
-        )
-    return _Pad(axis, operator.index(size), value)
+    # A scalar array has no hash, and may be changed later.
+    number = np.asarray(value).item()
+    return _PadToLeaf(axis, number) if size is None else Pad(axis, operator.index(size), number)

@@ -20,7 +20,23 @@ Wanted = tuple[int | None, ...] | None
 
 
 class Step(Operation):
-    """One rearrangement of a tensor, made by a function such as `transpose` or `reshape`."""
+    """One change to a tensor, made by a function such as `transpose` or `scale`, for `layer`, `param` or `edit`.
+
+    A step is immutable. It prints as the call that makes it, and steps that are made alike are equal. An export runs
+    a rule's steps backwards.
+
+    Steps change a view of the file, and arithmetic runs a tile at a time, so they cost no memory. A whole tensor is
+    held, computed once and counted in `Plan.host_cost`, only for: `apply`; spectral norm, Flax's `WeightNorm`, and a
+    weight norm that spans the first axis; a `take` of many short runs along a large tensor's first axis; and the rare
+    reshape that cuts across the seam of a `concat`, or across a transposed axis unevenly.
+
+    Examples:
+        >>> steps = [fx.transpose(), fx.pad(4), fx.offset(1)]
+        >>> steps
+        [transpose(), pad(size=4, axis=0), offset(1.0)]
+        >>> fx.import_torch_ckpt({"w": np.ones((1, 3))}, [fx.param("w", steps)])["params"]["w"].tolist()
+        [[2.0], [2.0], [2.0], [1.0]]
+    """
 
     @property
     @abstractmethod
@@ -54,10 +70,12 @@ class Step(Operation):
         return wanted
 
     @abstractmethod
-    def do(self, tensor: LazyTensor) -> LazyTensor: ...
+    def do(self, tensor: LazyTensor) -> LazyTensor:
+        """The step's result."""
 
     @abstractmethod
-    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor: ...
+    def undo(self, result: LazyTensor, original: LazyTensor) -> LazyTensor:
+        """The input that gives `result`. Whatever `result` does not determine stays as it is in `original`."""
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
         return self.do(inputs[0])
@@ -134,7 +152,19 @@ class _Transpose(Step):
 
 
 def transpose(*axes: int | Sequence[int]) -> Step:
-    """Permute the axes, as `numpy.transpose` does. With none given, reverse them."""
+    """Permute the axes, as `numpy.transpose` does.
+
+    Args:
+        *axes: The old axis for each new one. With none given, the axes are reversed.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.ones((2, 3, 4))}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.transpose(0, 2, 1)])])["params"]["w"].shape
+        (2, 4, 3)
+    """
     return _Transpose(_integers(axes))
 
 
@@ -161,7 +191,19 @@ class _Reshape(Step):
 
 
 def reshape(*shape: int | Sequence[int]) -> Step:
-    """Give the elements another shape, in row-major order. One size may be -1."""
+    """Give the elements another shape, in row-major order.
+
+    Args:
+        *shape: The new sizes. One may be -1, for whatever is left. With none given, the result is a scalar.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.arange(4.0)}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.reshape(2, -1)])])["params"]["w"].tolist()
+        [[0.0, 1.0], [2.0, 3.0]]
+    """
     sizes = _integers(shape)
     if sizes.count(-1) > 1 or any(size < -1 for size in sizes):
         raise RuleError(f"reshape{sizes} is not a shape: one size may be -1, and no other is negative")
@@ -186,5 +228,17 @@ class _Flip(Step):
 
 
 def flip(*axes: int | Sequence[int]) -> Step:
-    """Reverse the order of the elements along these axes. With none given, along all."""
+    """Reverse the order of the elements along some axes.
+
+    Args:
+        *axes: The axes. With none given, all are reversed.
+
+    Returns:
+        A step.
+
+    Examples:
+        >>> weights = {"w": np.array([[0.0, 1.0], [2.0, 3.0]])}
+        >>> fx.import_torch_ckpt(weights, [fx.param("w", [fx.flip(1)])])["params"]["w"].tolist()
+        [[1.0, 0.0], [3.0, 2.0]]
+    """
     return _Flip(_integers(axes))
