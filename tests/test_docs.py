@@ -1,4 +1,7 @@
-"""The examples in the manual and in the docstrings run."""
+"""The examples in the manual and in the docstrings run, and the reference is complete.
+
+`mkdocs build --strict` checks the links.
+"""
 
 import doctest
 import re
@@ -12,14 +15,17 @@ import pytest
 import brainharmony
 import brainharmony.training
 import fluximport as fx
+from tests.examples.references import hub_file
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+TUTORIAL = DOCS / "tutorial.md"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 PUBLIC = [(package, name) for package in (fx, brainharmony, brainharmony.training) for name in package.__all__]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -28,28 +34,55 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_and_print_what_it_shows(page, monkeypatch, capsys):
+@pytest.fixture
+def run_page(monkeypatch, capsys):
+    """Run a page's `python` blocks as one script, and check that it prints what its `output` blocks show."""
+
+    def run(page):
+        module = ModuleType("example")
+        monkeypatch.setitem(sys.modules, "example", module)
+        for number, example in enumerate(blocks(page, "python"), 1):
+            exec(compile(example, f"{page.name}, example {number}", "exec"), vars(module))
+        printed = capsys.readouterr().out.split()
+        for shown in blocks(page, "output"):
+            assert " ".join(shown.split()) in " ".join(printed)
+        return module
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != TUTORIAL], ids=lambda page: page.name
+)
+def test_a_pages_examples_run_and_print_what_it_shows(page, run_page):
     if page.name == "keras.md":
         pytest.importorskip("keras")
-    module = ModuleType("example")
-    monkeypatch.setitem(sys.modules, "example", module)
-    for number, example in enumerate(examples(page), 1):
-        exec(compile(example, f"{page.name}, example {number}", "exec"), vars(module))
-    printed = capsys.readouterr().out.split()
-    for shown in re.findall(r"^```output\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        assert " ".join(shown.split()) in " ".join(printed)
+    run_page(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+@pytest.mark.slow
+def test_the_tutorial(run_page):
+    hub_file("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tutorial = run_page(TUTORIAL)
+    assert not tutorial.model.blocks.up.kernel[...].sharding.is_fully_replicated
+    # The page holds the exports to 1e-3 of the trained model. That shows something only if training moved it further.
+    assert np.abs(tutorial.trace["<model>:logits"] - tutorial.expected).max() > 0.1
+
+
+def test_the_api_reference_lists_every_public_name():
+    listed = re.findall(r"^::: (\S+)", "\n".join(page.read_text() for page in PAGES), re.MULTILINE)
+    assert sorted(listed) == sorted(f"{package.__name__}.{name}" for package, name in PUBLIC)
+
+
+def test_the_command_line_reference_shows_every_command_and_option():
+    page = (DOCS / "reference/cli.md").read_text()
+    # tests/test_interface.py keeps this file equal to the parsers.
+    commands = re.findall(r"^(\w+ \w+) (.*)", (ROOT / "tests/interface.txt").read_text(), re.MULTILINE)
+    assert commands
+    sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", page, re.DOTALL | re.MULTILINE))
+    for command, arguments in commands:
+        shown = re.findall(r"--[\w-]+", sections[command] + sections["Shared options"])
+        assert set(re.findall(r"--[\w-]+", arguments)) <= set(shown), command
 
 
 @pytest.mark.parametrize(("package", "name"), PUBLIC, ids=[name for _, name in PUBLIC])

@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask for. Each is far above real checkpoints, and is listed in docs/formats.md."""
+"""Bounds on what a file may ask for. Each is far above real checkpoints, and is in docs/reference/files.md."""
 
 HEADER_BYTES = 100_000_000
 """A safetensors header, a shard index or a zip directory."""

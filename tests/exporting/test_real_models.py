@@ -10,7 +10,7 @@ from flax import nnx
 
 import brainharmony as bh
 import fluximport as fx
-from scripts.examples import port_gpt2, port_resnet18, port_smollm2
+from scripts.examples import port_gpt2, port_resnet18
 from tests.brainharmony.pytorch_models import Networks
 from tests.brainharmony.samples import GEOMETRY, REFERENCE
 from tests.examples import references
@@ -72,17 +72,6 @@ def test_gpt2(tmp_path):
     )
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert_transformers_agrees(tmp_path, outputs)
-
-
-@pytest.mark.slow
-def test_smollm2(tmp_path):
-    from transformers import AutoTokenizer
-
-    hub_file(port_smollm2.REPOSITORY)
-    model, outputs = stepped_module(port_smollm2.load(), TOKENS, 1.0)
-    fx.export_torch_ckpt(model, tmp_path, port_smollm2.RULES, template=port_smollm2.SOURCE, dtype="float32")
-    assert_transformers_agrees(tmp_path, outputs)
-    assert "<|im_start|>" in AutoTokenizer.from_pretrained(tmp_path).chat_template
 
 
 @pytest.mark.slow
