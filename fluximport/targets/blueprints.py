@@ -37,24 +37,29 @@ class Blueprint:
 def blueprint(module: Any, /, *example_args: Any, rngs: Any = None, **kwargs: Any) -> Blueprint:
     """Describe a model and an example of its input for `like=`, so that its data flow can be read.
 
-    The model is only traced, so the arguments may be `jax.ShapeDtypeStruct`s.
+    Args:
+        module: A linen, NNX or Equinox module, a built Keras model, a pytree or dataclass of arrays, or a function
+            that builds one of these.
+        *example_args: The model's input, or for a linen module the arguments of `module.init`. The model is only
+            traced, so they may be `jax.ShapeDtypeStruct`s.
+        rngs: For a linen module, the seed of the leaves that keep their initial values. It defaults to
+            `jax.random.key(0)`.
+        **kwargs: The model's keyword arguments. With the keyword `call`, any model but a linen module runs as
+            `call(model, *example_args, **kwargs)`, instead of `model(*example_args, **kwargs)`.
 
-    For a linen module, the arguments are those of `module.init`. `rngs` seeds the leaves that keep their initial
-    values, and defaults to `jax.random.key(0)`.
+    Returns:
+        An object to pass as `like=`.
 
-    Any other model is an NNX or Equinox module, a built Keras model, a pytree or dataclass of arrays, or a function
-    that builds one of these. It runs as `call(model, *example_args, **kwargs)` if the keyword `call` is given, and
-    otherwise as `model(*example_args, **kwargs)`.
-
-    >>> from flax import linen
-    >>> weights = {"weight": np.ones((2, 3)), "bias": np.ones(2)}
-    >>> like = fx.blueprint(linen.Dense(2), np.zeros((1, 3)))
-    >>> fx.import_torch_ckpt(weights, like=like)["params"]["kernel"].shape
-    (3, 2)
-    >>> params = {"weight": np.zeros((2, 3)), "bias": np.zeros(2)}
-    >>> like = fx.blueprint(params, np.zeros(3), call=lambda p, x: p["weight"] @ x + p["bias"])
-    >>> fx.import_torch_ckpt(weights, like=like)["weight"].shape
-    (2, 3)
+    Examples:
+        >>> from flax import linen
+        >>> weights = {"weight": np.ones((2, 3)), "bias": np.ones(2)}
+        >>> like = fx.blueprint(linen.Dense(2), np.zeros((1, 3)))
+        >>> fx.import_torch_ckpt(weights, like=like)["params"]["kernel"].shape
+        (3, 2)
+        >>> params = {"weight": np.zeros((2, 3)), "bias": np.zeros(2)}
+        >>> like = fx.blueprint(params, np.zeros(3), call=lambda p, x: p["weight"] @ x + p["bias"])
+        >>> fx.import_torch_ckpt(weights, like=like)["weight"].shape
+        (2, 3)
     """
     if is_linen(module, "Module"):
         return Blueprint(module, example_args, kwargs, rngs)

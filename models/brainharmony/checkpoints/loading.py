@@ -30,14 +30,24 @@ def load_encoder(
     heads: int | None = None,
     **options: Unpack[ComputeOptions],
 ) -> tuple[Encoder, Variables]:
-    """Load an fMRI encoder, with float32 variables.
+    """Load an fMRI encoder.
 
     Args:
-        path: A checkpoint in the released, the converted or the training layout.
-        geometry: From `read_geometry`. A checkpoint with sine-cosine positions needs none.
+        path: An fMRI checkpoint in the released, the converted or the training layout.
+        geometry: What `read_geometry` gave. A checkpoint with sine-cosine positions needs none.
         part: `"target"`, the averaged encoder that the authors embed with, or `"online"`.
-        heads: The head count, which no shape gives; by default the saved one, or else the width / 64.
-        **options: `dtype` (to compute in), `precision`, `remat`, `drop_path` and `attention`.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> folder = "tests/brainharmony/reference"
+        >>> geometry = bh.read_geometry(f"{folder}/gradients.csv", f"{folder}/eigenmodes.csv")
+        >>> encoder, variables = bh.load_encoder(f"{folder}/harmonix_f.pth", geometry, heads=4)
+        >>> encoder.width
+        48
     """
     if part not in ("target", "online"):
         raise InputError(f"part is {part!r}, but must be 'target' or 'online'")
@@ -50,7 +60,24 @@ def load_encoder(
 def load_predictor(
     path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Predictor, Variables]:
-    """Load the predictor. The arguments are `load_encoder`'s, and `heads` defaults to the encoder's count."""
+    """Load the predictor of an fMRI checkpoint.
+
+    Args:
+        path: An fMRI checkpoint in the released, the converted or the training layout.
+        geometry: What `read_geometry` gave. A checkpoint with sine-cosine positions needs none.
+        heads: The number of attention heads. By default it is the saved number, or else the encoder's.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> folder = "tests/brainharmony/reference"
+        >>> geometry = bh.read_geometry(f"{folder}/gradients.csv", f"{folder}/eigenmodes.csv")
+        >>> predictor, variables = bh.load_predictor(f"{folder}/harmonix_f.pth", geometry, heads=4)
+        >>> predictor.encoder_width
+        48
+    """
     with open_weights(path) as checkpoint:
         weights = JepaParts(path, checkpoint)["predictor"]
         model = Predictor(**predictor_fields(weights, geometry, heads), **options)
@@ -61,7 +88,24 @@ def load_predictor(
 def load_jepa(
     path: Source, geometry: Geometry | None = None, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Jepa, Variables]:
-    """Load both encoders and the predictor as one module. The arguments are `load_encoder`'s."""
+    """Load both encoders and the predictor as one module, for pretraining.
+
+    Args:
+        path: An fMRI checkpoint in the released, the converted or the training layout.
+        geometry: What `read_geometry` gave. A checkpoint with sine-cosine positions needs none.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> folder = "tests/brainharmony/reference"
+        >>> geometry = bh.read_geometry(f"{folder}/gradients.csv", f"{folder}/eigenmodes.csv")
+        >>> jepa, variables = bh.load_jepa(f"{folder}/harmonix_f.pth", geometry, heads=4)
+        >>> sorted(variables["params"])
+        ['encoder', 'predictor', 'target_encoder']
+    """
     with open_weights(path) as checkpoint:
         parts = JepaParts(path, checkpoint)
         online, predictor, target = parts["online"], parts["predictor"], parts["target"]
@@ -81,7 +125,21 @@ def load_jepa(
 def load_t1_encoder(
     path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[T1Encoder, Variables]:
-    """Load the encoder of T1 volumes (`harmonix-s`). The arguments are `load_encoder`'s."""
+    """Load the encoder of T1 volumes, without the decoder of its pretraining.
+
+    Args:
+        path: A checkpoint such as the authors' `harmonix-s`.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> encoder, variables = bh.load_t1_encoder("tests/brainharmony/reference/harmonix_s.pth", heads=4)
+        >>> encoder.width
+        48
+    """
     with open_weights(path) as checkpoint:
         weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = T1Encoder(**t1_fields(weights, heads), **options)
@@ -92,7 +150,21 @@ def load_t1_encoder(
 def load_harmonizer(
     path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Harmonizer, Variables]:
-    """Load the harmonizer, without its pretraining decoder. The arguments are `load_encoder`'s."""
+    """Load the harmonizer, without the decoder of its pretraining.
+
+    Args:
+        path: The harmonizer's checkpoint.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> harmonizer, variables = bh.load_harmonizer("tests/brainharmony/reference/harmonizer.pth", heads=4)
+        >>> harmonizer.tokens, harmonizer.width
+        (84, 48)
+    """
     with open_weights(path) as checkpoint:
         weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = Harmonizer(**fusion_fields(weights, heads), **options)
@@ -102,7 +174,21 @@ def load_harmonizer(
 def load_classifier(
     path: Source, heads: int | None = None, **options: Unpack[ComputeOptions]
 ) -> tuple[Classifier, Variables]:
-    """Load a fine-tuned classifier, with either head. The arguments are `load_encoder`'s."""
+    """Load a fine-tuned classifier, whose head is a linear layer or an MLP.
+
+    Args:
+        path: The classifier's checkpoint.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        The linen module, and its variables in float32.
+
+    Examples:
+        >>> classifier, variables = bh.load_classifier("tests/brainharmony/reference/classifier_pooled.pth", heads=4)
+        >>> classifier.pooled
+        True
+    """
     with open_weights(path) as checkpoint:
         weights = StoredWeights(str(path), checkpoint, stored_facts(checkpoint))
         model = Classifier(**fusion_fields(weights, heads), **head_fields(weights), **options)

@@ -36,10 +36,23 @@ def save_checkpoint(
 ) -> None:
     """Write a state dict with PyTorch's names and layouts, which the model's loader reads back.
 
-    A path or URL that ends in `.pt`, `.pth`, `.bin`, `.ckpt` or `.tar` gets a file in the layout that the authors'
-    scripts read: a `Jepa` in the released layout, and any other model under `["model"]`. Any other name gets
-    safetensors, with a `Jepa` in the converted layout. Both keep a classifier's `class_names`, and the head count,
-    but the released layout holds that only where a loader would otherwise guess a wrong one.
+    The file keeps a classifier's `class_names` and the number of heads. The exception is a `Jepa` in the released
+    layout whose width is no multiple of 64: pass `heads` again to load that.
+
+    Args:
+        model: An `Encoder`, `Jepa`, `T1Encoder`, `Harmonizer` or `Classifier`.
+        variables: The model's variables.
+        path: A path or an fsspec URL, where only an earlier state dict is replaced. A name that ends in `.pt`, `.pth`,
+            `.bin`, `.ckpt` or `.tar` gets the layout that the authors' scripts read: the released one for a `Jepa`,
+            and a state dict under `["model"]` for any other model. Any other name gets safetensors, with a `Jepa` in
+            the converted layout. Given such a file, the authors' scripts keep their random weights without an error.
+        storage_options: The options of the URL's file system.
+
+    Examples:
+        >>> harmonizer, variables = bh.load_harmonizer("tests/brainharmony/reference/harmonizer.pth", heads=4)
+        >>> bh.save_checkpoint(harmonizer, variables, "harmonizer.safetensors")
+        >>> bh.load_harmonizer("harmonizer.safetensors")[0].heads
+        4
     """
     if not isinstance(model, Saveable):
         raise InputError(f"a {type(model).__name__} has no checkpoint layout of its own; save the whole Jepa")

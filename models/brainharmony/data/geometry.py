@@ -15,7 +15,17 @@ from brainharmony.messages import note
 # Compared by identity, so that a module that holds one can be hashed.
 @dataclass(frozen=True, eq=False, repr=False)
 class Geometry:
-    """Each region's functional gradients and geometric eigenmodes, both `[regions, components]`."""
+    """The tables from which a model computes each brain region's position.
+
+    Attributes:
+        gradients: The functional gradients, `[regions, components]`.
+        eigenmodes: The geometric eigenmodes, `[regions, components]`.
+        region_names: The regions' names in the order of the rows, if they are known.
+
+    Examples:
+        >>> bh.Geometry(np.ones((12, 3), np.float32), np.ones((12, 5), np.float32)).regions
+        12
+    """
 
     gradients: NDArray[np.float32]
     eigenmodes: NDArray[np.float32]
@@ -37,12 +47,19 @@ class Geometry:
 def read_geometry(gradients: Source, eigenmodes: Source) -> Geometry:
     """Read the two tables, in any form that `read_scan` takes. The regions are the axis that they share.
 
-    >>> import brainharmony as bh
-    >>> random = np.random.default_rng(0)
-    >>> np.savetxt("gradients.csv", random.normal(size=(12, 3)), delimiter=",")
-    >>> np.save("eigenmodes.npy", random.normal(size=(5, 12)))
-    >>> bh.read_geometry("gradients.csv", "eigenmodes.npy")
-    Geometry(gradients=(12, 3), eigenmodes=(12, 5))
+    Args:
+        gradients: The path of the table of functional gradients.
+        eigenmodes: The path of the table of geometric eigenmodes.
+
+    Returns:
+        The geometry to give to a loader.
+
+    Examples:
+        >>> random = np.random.default_rng(0)
+        >>> np.savetxt("gradients.csv", random.normal(size=(12, 3)), delimiter=",")
+        >>> np.save("eigenmodes.npy", random.normal(size=(5, 12)))
+        >>> bh.read_geometry("gradients.csv", "eigenmodes.npy")
+        Geometry(gradients=(12, 3), eigenmodes=(12, 5))
     """
     first, second = _read_whole(gradients), _read_whole(eigenmodes)
     shared = set(first.values.shape) & set(second.values.shape)

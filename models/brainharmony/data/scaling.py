@@ -105,9 +105,12 @@ def scale_scan(scan: ArrayLike, scale: Scale = None) -> NDArray[np.float32]:
             or `"robust"`, for the region's own mean and deviation, or median and interquartile range; or `"none"`.
             The default does not scale either, but refuses values that look like raw BOLD.
 
-    >>> import brainharmony as bh
-    >>> bh.scale_scan([[990, 1010]], "zscore").tolist()
-    [[-1.0, 1.0]]
+    Returns:
+        The scaled series in float32.
+
+    Examples:
+        >>> bh.scale_scan([[990, 1010]], "zscore").tolist()
+        [[-1.0, 1.0]]
     """
     values, how = np.asarray(scan, np.float64), resolve_scale(scale)
     if values.ndim != 2 or values.size == 0:

@@ -51,10 +51,14 @@ def read_scan(
         atlas: The atlas's `dseg.tsv`, to pick and order the regions by. By default, the one in the scan's dataset.
         interpolate: Fill in censored volumes, which are otherwise an error.
 
-    >>> import pathlib, brainharmony as bh
-    >>> _ = pathlib.Path("scan.csv").write_text("left;right\\n0,5;1,5\\n0,25;-2\\n4;3\\n")
-    >>> bh.read_scan("scan.csv", 2).tolist()
-    [[0.5, 0.25, 4.0], [1.5, -2.0, 3.0]]
+    Returns:
+        The scan in float32.
+
+    Examples:
+        >>> import pathlib
+        >>> _ = pathlib.Path("scan.csv").write_text("left;right\\n0,5;1,5\\n0,25;-2\\n4;3\\n")
+        >>> bh.read_scan("scan.csv", 2).tolist()
+        [[0.5, 0.25, 4.0], [1.5, -2.0, 3.0]]
     """
     table = read_scan_table(path, regions, rows, atlas, interpolate=interpolate)
     if (is_missing := np.isnan(table.values[:, 0])).any():
@@ -125,14 +129,21 @@ def patch_size_for(tr: float) -> int:
 
 
 def pad_scan(scan: ArrayLike, *, tr: float, windows: int = WINDOWS) -> PaddedScan:
-    """Pad `[regions, samples]` with zeros to `windows` windows of 35.28 s, as the authors do.
+    """Pad a scan with zeros to a fixed number of windows of 35.28 s, as the authors do.
 
-    A window is valid if it holds any real sample. `tr` is the repetition time in seconds.
+    Args:
+        scan: The series, `[regions, samples]`.
+        tr: The repetition time in seconds.
+        windows: The number of windows to pad to. A longer scan is an error.
 
-    >>> import brainharmony as bh
-    >>> signal, valid, patch_size = bh.pad_scan(np.ones((2, 40)), tr=2.0)
-    >>> signal.shape, int(valid.sum()), patch_size
-    ((2, 324), 6, 18)
+    Returns:
+        An encoder's `signal`, `valid` and `patch_size`, without a batch axis. A window is valid if it holds any real
+            sample.
+
+    Examples:
+        >>> signal, valid, patch_size = bh.pad_scan(np.ones((2, 40)), tr=2.0)
+        >>> signal.shape, int(valid.sum()), patch_size
+        ((2, 324), 6, 18)
     """
     patch_size, array = patch_size_for(tr), _as_scan(scan)
     _require_signal(array)

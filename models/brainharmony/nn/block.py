@@ -119,10 +119,11 @@ class Block(Layers, kw_only=True):
         precision: The precision of matrix products.
         without_bias: The dotted names of the linear layers that have no bias.
 
-    >>> import jax, brainharmony as bh
-    >>> tokens = np.ones((1, 5, 16), np.float32)
-    >>> bh.Block(heads=2).init_with_output(jax.random.key(0), tokens)[0].shape
-    (1, 5, 16)
+    Examples:
+        >>> import jax
+        >>> tokens = np.ones((1, 5, 16), np.float32)
+        >>> bh.Block(heads=2).init_with_output(jax.random.key(0), tokens)[0].shape
+        (1, 5, 16)
     """
 
     heads: int

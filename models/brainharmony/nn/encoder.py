@@ -24,12 +24,23 @@ class Encoder(Network, kw_only=True):
         class_token: Whether a class token leads the output.
         predictor_width: The width of the predictor that shares this encoder's positions, if any.
         regions: The number of regions that a checkpoint with sine-cosine positions stores. It limits no input.
+        width: The number of features in a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        mlp_width: The hidden width of each MLP; four times `width` by default.
+        remat: Whether to recompute each block in the backward pass. By default it is done past 4,096 tokens.
+        drop_path: The rate of stochastic depth at the last block, when called with `train=True`.
+        attention: `"chunked"`, `"cudnn"`, or None to choose by backend and dtype.
+        dtype: The dtype to compute in. Parameters and the residual stream keep their own.
+        precision: The precision of matrix products.
+        without_bias: The dotted names of the linear layers that have no bias.
 
-    >>> import jax, brainharmony as bh
-    >>> model = bh.Encoder.preset("small", depth=1)
-    >>> signal = np.zeros((1, 10, 3 * 48), np.float32)
-    >>> jax.eval_shape(model.init_with_output, jax.random.key(0), signal)[0].shape
-    (1, 30, 384)
+    Examples:
+        >>> import jax
+        >>> model = bh.Encoder.preset("small", depth=1)
+        >>> signal = np.zeros((1, 10, 3 * 48), np.float32)
+        >>> jax.eval_shape(model.init_with_output, jax.random.key(0), signal)[0].shape
+        (1, 30, 384)
     """
 
     geometry: Geometry | None = None

@@ -52,7 +52,21 @@ class FusionNetwork(Network, kw_only=True):
 
 
 class Harmonizer(FusionNetwork, kw_only=True):
-    """Fuses a subject's fMRI and T1 tokens into the hub: a class token, then the latent tokens."""
+    """Fuses a subject's fMRI and T1 tokens into the hub: a class token, then the latent tokens.
+
+    It also has the attributes that all networks share, such as `width`, `depth` and `heads`, which `Encoder` lists.
+
+    Attributes:
+        tokens: The number of input tokens: those of the fMRI scan, and then those of the T1 volume.
+        latents: The number of latent tokens.
+        input_width: The input's width, if a layer `pre_map` maps it to `width`.
+
+    Examples:
+        >>> import jax
+        >>> model = bh.Harmonizer(width=16, depth=1, heads=2, tokens=10, latents=3)
+        >>> jax.eval_shape(model.init_with_output, jax.random.key(0), np.ones((1, 10, 16)))[0].shape
+        (1, 4, 16)
+    """
 
     @nn.compact
     def __call__(self, tokens: ArrayLike, valid: ArrayLike | None = None, *, train: bool = False) -> Array:
@@ -61,7 +75,7 @@ class Harmonizer(FusionNetwork, kw_only=True):
 
 
 class Classifier(FusionNetwork, kw_only=True):
-    """The harmonizer with a head.
+    """The harmonizer with a head. It has the attributes of `Harmonizer` too.
 
     Attributes:
         classes: The number of logits.
@@ -69,6 +83,12 @@ class Classifier(FusionNetwork, kw_only=True):
         head_widths: The hidden widths of the head, with ReLU after each; empty for one linear layer.
         class_names: What the classes are called, if that is known. A single logit has two.
         regression: Whether the single output is a quantity, such as an age, and no logit.
+
+    Examples:
+        >>> import jax
+        >>> model = bh.Classifier(width=16, depth=1, heads=2, tokens=10, latents=3, classes=2)
+        >>> jax.eval_shape(model.init_with_output, jax.random.key(0), np.ones((1, 10, 16)))[0].shape
+        (1, 2)
     """
 
     classes: int

@@ -21,6 +21,16 @@ class Jepa(nn.Module, kw_only=True):
 
     Each encoder's parameters sit under its attribute's name, and fit that encoder alone too. `init` starts
     the target encoder as a copy of the online one.
+
+    Attributes:
+        encoder: The online encoder, which sees the context tokens and is trained.
+        predictor: The network that predicts the target tokens from the context's.
+        target_encoder: The averaged encoder, whose tokens are the ones to predict.
+
+    Examples:
+        >>> model = bh.Jepa.preset("base")
+        >>> model.encoder.width, model.predictor.width
+        (768, 384)
     """
 
     encoder: Encoder

@@ -18,9 +18,16 @@ from brainharmony.nn.positions import Positions
 class Predictor(Network, kw_only=True):
     """Predicts the encoder's tokens at `target` from its tokens at `context`.
 
+    It also has the attributes that all networks share, such as `width`, `depth` and `heads`, which `Encoder` lists.
+
     Attributes:
         encoder_width: The width of the tokens that it reads and predicts.
         geometry: The regions' position tables, or None for sine-cosine positions.
+
+    Examples:
+        >>> predictor = bh.Predictor.preset("base")
+        >>> predictor.width, predictor.depth, predictor.encoder_width
+        (384, 6, 768)
     """
 
     encoder_width: int

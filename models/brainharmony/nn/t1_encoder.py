@@ -17,12 +17,20 @@ from brainharmony.nn.patches import PatchEmbed
 
 
 class T1Encoder(Network, kw_only=True):
-    """Turns a volume into one token per cube, last axis fastest.
+    """Turns a volume into one token per cube, last axis fastest. Outside `jit`, a NaN voxel is an error.
+
+    It also has the attributes that all networks share, such as `width`, `depth` and `heads`, which `Encoder` lists.
 
     Attributes:
         patch_shape: The size of a cube, in voxels.
         tokens: The number of cubes in a volume: 1,200 for 160 x 192 x 160.
         volume_shape: The only shape to accept. By default, swapped axes are refused only at the released size.
+
+    Examples:
+        >>> import jax
+        >>> model = bh.T1Encoder(width=16, depth=1, heads=2, patch_shape=(4, 4, 4), tokens=8)
+        >>> jax.eval_shape(model.init_with_output, jax.random.key(0), np.ones((1, 1, 8, 8, 8)))[0].shape
+        (1, 8, 16)
     """
 
     patch_shape: tuple[int, ...] = (16, 16, 16)

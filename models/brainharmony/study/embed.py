@@ -54,21 +54,24 @@ def embed(
     orientation: Orientation | None = None,
     **options: Unpack[ComputeOptions],
 ) -> dict[Path, Any]:
-    """Write each scan's `Embedding` into the folder `out`, and return each scan's output: a `Path`, or a URL.
+    """Write each scan's `Embedding` into the folder `out`.
 
     A scan that is already embedded there, and has not changed, is skipped. Every good scan is written before an
     `InputError` lists the bad ones. Earlier embeddings of scans that failed, are gone or were not selected are
     listed in `excluded.json`, and no table or study uses them.
 
     Args:
-        checkpoint: An fMRI checkpoint. `part`, `heads` and `options` are as for `load_encoder`.
-        scans: Tables of regions by time, CIFTI series, T1 volumes, or BIDS folders. `rows` is as for `read_scan`.
+        checkpoint: An fMRI checkpoint.
+        scans: Tables of regions by time, CIFTI series, T1 volumes, or BIDS folders.
         tr: The repetition time in seconds, for scans whose sidecar or CIFTI header does not state it.
         out: The folder or URL, made if need be. A file in it is replaced only by an embedding of the same scan.
         gradients: The gradient table, for a checkpoint with geometric positions.
         eigenmodes: The eigenmode table, likewise.
+        part: `"target"`, the averaged encoder that the authors embed with, or `"online"`.
+        heads: The number of attention heads. By default it is the saved number, or else the width / 64.
         windows: The number of windows to pad to. A longer scan is an error.
         regions: The number of regions, for a checkpoint with sine-cosine positions that does not store it.
+        rows: `"regions"` or `"time"`, for what the rows of a square table are.
         progress: Whether to show progress; by default, only on a terminal.
         t1_checkpoint: The T1 encoder. If every scan is a volume, `checkpoint` may be that instead.
         scale: `"cohort"` for the authors' scaling, which is fitted over these scans and saved as `scaling.npz` in
@@ -82,6 +85,18 @@ def embed(
         crop: Keep only the first `windows` windows of a longer scan.
         interpolate: Fill in censored volumes, which are otherwise an error.
         orientation: What to turn T1 volumes to: by default `"LAS"` for an encoder of the released size, else `"RAS"`.
+        **options: How the model computes: `dtype`, `precision`, `remat`, `drop_path` and `attention`.
+
+    Returns:
+        For each scan, the path or the URL of its embedding.
+
+    Examples:
+        >>> folder = "tests/brainharmony/reference"
+        >>> tables = {"gradients": f"{folder}/gradients.csv", "eigenmodes": f"{folder}/eigenmodes.csv"}
+        >>> np.save("sub-01.npy", np.random.default_rng(0).normal(size=(12, 50)))
+        >>> written = bh.embed(f"{folder}/harmonix_f.pth", "sub-01.npy", tr=2.0, out="embeddings", heads=4, **tables)
+        >>> [path.name for path in written.values()]
+        ['sub-01.safetensors']
     """
     if tr is not None:
         patch_size_for(tr)

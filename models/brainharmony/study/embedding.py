@@ -32,6 +32,11 @@ class Embedding:
         valid: `[regions * windows]`, False there.
         pooled: `[width]`, the mean of the valid tokens.
         class_token: `[width]`, if the fMRI encoder has one.
+
+    Examples:
+        >>> tokens = np.ones((6, 4), np.float32)
+        >>> bh.Embedding(tokens, valid=np.ones(6, bool), pooled=tokens.mean(axis=0)).pooled.shape
+        (4,)
     """
 
     tokens: NDArray[np.float32]
@@ -63,10 +68,27 @@ def embed_scan(
     scale: Scale = None,
     mask_missing: bool = False,
 ) -> Embedding:
-    """Embed `[regions, samples]`, whose repetition time is `tr` seconds. Padded windows cost nothing.
+    """Embed one scan that is in memory. Padded windows are not computed.
 
-    `scale` is as for `scale_scan`. A region that is all NaN, zero or constant is an error, unless `mask_missing`
-    leaves it out: then no token attends to it.
+    Args:
+        model: An encoder, such as one from `load_encoder`.
+        variables: The encoder's variables.
+        scan: The series, `[regions, samples]`.
+        tr: The repetition time in seconds.
+        windows: The number of windows to pad to. A longer scan is an error.
+        scale: How to scale the series, as for `scale_scan`.
+        mask_missing: Whether to leave out regions that are all NaN, zero or constant, which are otherwise an error.
+
+    Returns:
+        The scan's tokens, and their mean.
+
+    Examples:
+        >>> folder = "tests/brainharmony/reference"
+        >>> geometry = bh.read_geometry(f"{folder}/gradients.csv", f"{folder}/eigenmodes.csv")
+        >>> encoder, variables = bh.load_encoder(f"{folder}/harmonix_f.pth", geometry, heads=4)
+        >>> scan = np.random.default_rng(0).normal(size=(12, 50))
+        >>> bh.embed_scan(encoder, variables, scan, tr=2.0).pooled.shape
+        (48,)
     """
     scaled = scaled_with_gaps(scan, scale, (), mask_missing=mask_missing)
     signal, valid, patch_size = pad_scan(np.nan_to_num(scaled), tr=tr, windows=windows)
@@ -115,7 +137,19 @@ def list_embeddings(folder: Output) -> tuple[dict[str, Mapping[str, str]], list[
 
 
 def read_embedding(path: Source) -> Embedding:
-    """Read a file that `embed` wrote."""
+    """Read a file that `embed` wrote.
+
+    Args:
+        path: A file in the `out` folder of `embed`, or its URL.
+
+    Returns:
+        The scan's tokens, and their mean.
+
+    Examples:
+        >>> embedding = bh.read_embedding("tests/released/study/embeddings/sub-01_T1w.safetensors")
+        >>> bool(embedding.valid.all())
+        True
+    """
     file = resolve_output(path)
     if not file.exists():
         raise FileNotFoundError(f"{path}: there is no such file")

@@ -24,7 +24,25 @@ _HEAD_DEVIATION = 2e-5
 def start_classifier(
     harmonizer: Harmonizer, variables: Variables, *, classes: int, drop_path: float = 0.1, seed: int = 0
 ) -> tuple[Classifier, Variables]:
-    """Give the harmonizer a new `fc_norm` and a linear `head`, and stochastic depth."""
+    """Give the harmonizer a new `fc_norm` and a linear `head`, whose weights have a deviation of 2e-5.
+
+    Args:
+        harmonizer: The module from `load_harmonizer`.
+        variables: The harmonizer's variables.
+        classes: The number of logits.
+        drop_path: The rate of stochastic depth at the last block.
+        seed: The seed of the head's weights.
+
+    Returns:
+        The classifier and its variables, for `finetune_classifier`.
+
+    Examples:
+        >>> from brainharmony.training import start_classifier
+        >>> harmonizer, variables = bh.load_harmonizer("tests/brainharmony/reference/harmonizer.pth", heads=4)
+        >>> classifier, variables = start_classifier(harmonizer, variables, classes=3)
+        >>> variables["params"]["head"]["kernel"].shape
+        (48, 3)
+    """
     if classes < 1:
         raise InputError(f"classes is {classes}, but must be at least 1")
     fields = {field.name: getattr(harmonizer, field.name) for field in dataclasses.fields(harmonizer)}
@@ -68,6 +86,19 @@ def finetune_classifier(
         validate: Scores the variables on a validation set, higher being better. The finished run then returns the
             variables that scored best, and the later ones in a tie.
         validate_every: The number of steps between validations. The last step is always validated.
+
+    Returns:
+        The trained variables.
+
+    Examples:
+        >>> import jax
+        >>> from brainharmony.training import Run, finetune_classifier
+        >>> model = bh.Classifier(width=8, depth=0, heads=2, tokens=3, latents=2, classes=2)
+        >>> batch = {"tokens": np.ones((8, 3, 8), np.float32), "labels": np.ones(8, np.int32)}
+        >>> variables = jax.jit(model.init)(jax.random.key(0), batch["tokens"])
+        >>> trained = finetune_classifier(model, variables, lambda step: batch, Run(steps=3))
+        >>> int(trained["params"]["head"]["bias"].argmax())
+        1
     """
     if not 0 <= label_smoothing < 1:
         raise InputError(f"label_smoothing is {label_smoothing}, but must be a share from 0 to below 1")

@@ -25,17 +25,26 @@ Update = Callable[[Any, Batch, jax.Array, jax.Array], tuple[Any, jax.Array]]
 class Run:
     """How long to train, where, and what to keep.
 
+    Give each run its own directory. One that holds a run with other steps, rates, heads, dtypes, batch shapes or
+    starting weights is refused. On resuming, the first 16 batches and those at powers of two are compared too.
+
     Attributes:
         steps: The length of the whole run, which the schedules span.
-        directory: Where Orbax keeps the latest state: a local folder, or a `gs://` URL. A run resumes from what
-            it finds there, and refuses a run with other settings or data.
+        directory: Where Orbax keeps the latest state: a local folder, or a `gs://` URL, which is untested. A run
+            resumes from what it finds there.
         save_every: The number of steps between saves. The last step is always saved.
         stop_after: Pause once this many of the steps are done.
         seed: The seed of stochastic depth.
-        mesh: The devices that each batch is split over; all of this process's by default.
+        mesh: The devices that each batch is split over; all of this process's by default. On a mesh over several
+            hosts, each host gives the same batch and takes its own rows.
         report: Called after each step with the number of steps done, and the loss.
         check_data: Whether to resume only if the batches are those of the saved run. Turn it off for batches
             that are drawn afresh each time.
+
+    Examples:
+        >>> from brainharmony.training import Run
+        >>> Run(steps=1000, directory="run", stop_after=300).save_every
+        100
     """
 
     steps: int

@@ -19,11 +19,22 @@ from brainharmony.training.snapshots import Snapshots
 def random_masks(
     random: np.random.Generator, batch: int, tokens: int, *, context: float = 0.5, target: float = 0.2
 ) -> dict[str, NDArray[np.int32]]:
-    """Draw each sample's `context` and `target` indices: those shares of the tokens, with none in common.
+    """Draw each sample's `context` and `target` indices, with none in common.
 
-    >>> from brainharmony.training import random_masks
-    >>> {name: array.shape for name, array in random_masks(np.random.default_rng(0), 2, 60).items()}
-    {'context': (2, 30), 'target': (2, 12)}
+    Args:
+        random: The generator to draw from. Seed it with the step, so that a run can resume.
+        batch: The number of samples.
+        tokens: The number of tokens in a sample.
+        context: The share of the tokens that the online encoder sees.
+        target: The share of the tokens to predict.
+
+    Returns:
+        The two arrays of indices, under the names that a batch of `train_jepa` has.
+
+    Examples:
+        >>> from brainharmony.training import random_masks
+        >>> {name: array.shape for name, array in random_masks(np.random.default_rng(0), 2, 60).items()}
+        {'context': (2, 30), 'target': (2, 12)}
     """
     seen, wanted = int(context * tokens), int(target * tokens)
     if min(seen, wanted) < 1 or seen + wanted > tokens:
@@ -45,6 +56,8 @@ def train_jepa(
 ) -> Variables:
     """Train the online encoder and the predictor with AdamW, and return the new variables.
 
+    The loss is smooth L1 at the target tokens. The default rate is this package's choice, and the momentum is I-JEPA's.
+
     Args:
         model: From `load_jepa` or `Jepa.preset`.
         variables: Where to start, unless `run.directory` holds a later state.
@@ -55,6 +68,22 @@ def train_jepa(
         learning_rate: The peak of a warm-up and cosine schedule.
         weight_decay: For matrices only.
         momentum: The target encoder's share of itself at the first step. It rises linearly toward 1.
+
+    Returns:
+        The trained variables.
+
+    Examples:
+        >>> import jax
+        >>> from brainharmony.training import Run, random_masks, train_jepa
+        >>> encoder = bh.Encoder(width=8, depth=0, heads=2, patch_size=4)
+        >>> predictor = bh.Predictor(width=8, depth=0, heads=2, encoder_width=8)
+        >>> model = bh.Jepa(encoder=encoder, predictor=predictor, target_encoder=encoder)
+        >>> def batches(step):
+        ...     random = np.random.default_rng(step)
+        ...     return {"signal": random.normal(size=(8, 5, 8)), **random_masks(random, batch=8, tokens=10)}
+        >>> variables = jax.jit(model.init)(jax.random.key(0), **batches(0))
+        >>> sorted(train_jepa(model, variables, batches, Run(steps=2))["params"])
+        ['encoder', 'predictor', 'target_encoder']
     """
     optimizer = adamw(learning_rate, weight_decay, run.steps)
 
