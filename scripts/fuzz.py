@@ -18,6 +18,7 @@ from pathlib import Path
 
 import atheris
 import numpy as np
+import safetensors.numpy
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -28,6 +29,7 @@ with atheris.instrument_imports(include=["fluximport"]):
 
 from tests.formats.samples import DESCRIPTIONS, PARSERS, described_samples, read_described, read_everything, samples_for
 
+RELEASED_TRACE = Path(__file__).resolve().parents[1] / "tests/released/trace-2.safetensors"
 # These keep a run on its own parser. The pickle run takes any input, and so covers detection too.
 STARTS = {
     "latent": rb"\0{4}",
@@ -72,6 +74,65 @@ def description(parser: str, files: Path) -> Target:
     return [bytes([number]) + path.read_bytes() for number, path in enumerate(paths)], attempt
 
 
+def rank_file(parser: str, files: Path) -> Target:
+    """An input is the text that says where the second of two ranks' slices belong."""
+    slices = {"rows": np.ones((2, 3), np.float32), "scalar": np.ones((), np.float32)}
+
+    def write_rank(rank: int, places: str) -> None:
+        path = files / f"shard-{rank:05}-model-00001-of-00001.safetensors"
+        safetensors.numpy.save_file(slices, path, {"DCP_SHARDING_INFO": places})
+
+    def attempt(data: bytes) -> None:
+        write_rank(2, data.decode(errors="replace"))
+        read_everything(files)
+
+    write_rank(1, '{"rows": {"saved_offsets": [0, 0]}}')
+    return [b'{"rows": {"saved_offsets": [2, 0]}, "scalar": {"saved_offsets": []}}'], attempt
+
+
+def trace_file(parser: str, files: Path) -> Target:
+    """An input replaces the metadata of a trace, which is then loaded and compared with itself."""
+    with atheris.instrument_imports(include=["fluximport"]):
+        from fluximport import Trace, compare_traces
+
+    path = files / "input.safetensors"
+    with safetensors.safe_open(RELEASED_TRACE, "np") as sample:
+        arrays, metadata = {name: sample.get_tensor(name) for name in sample.keys()}, sample.metadata()  # noqa: SIM118
+    keys = sorted(metadata)
+
+    def attempt(data: bytes) -> None:
+        if data:
+            changed = {keys[data[0] % len(keys)]: data[1:].decode(errors="replace")}
+            safetensors.numpy.save_file(arrays, path, metadata | changed)
+            with suppress(FluxImportError):
+                trace = Trace.load(path)
+                str(compare_traces(trace, trace))
+
+    return [bytes([number]) + metadata[key].encode() for number, key in enumerate(keys)], attempt
+
+
+def series_companion(parser: str, files: Path) -> Target:
+    """The tables that say which regions a series has, and which of its volumes were censored."""
+    with atheris.instrument_imports(include=["brainharmony"]):
+        from brainharmony import InputError, read_scan
+
+    series = files / "sub-01_task-rest_timeseries.tsv"
+    series.write_text("a\tb\tc\n1\t5\t2\n2\t3\t7\n4\t1\t3\n3\t2\t9\n")
+    if parser == "atlas":
+        path = atlas = files / "atlas_dseg.tsv"
+        samples = [b"index\tlabel\tindex_17network\n1\ta\t3\n2\tb\t1\n3\tc\t2\n", b"0\tBackground\n1\ta\n2\tb\n3\tc\n"]
+    else:
+        path, atlas = files / "sub-01_task-rest_outliers.tsv", None
+        samples = [b"framewise_displacement\n0\n1\n0\n0\n0\n", b"denoising\tother\n0\t1\n0\t1\n1\t1\n0\t1\n0\t1\n"]
+
+    def attempt(data: bytes) -> None:
+        path.write_bytes(data)
+        with suppress(InputError):
+            read_scan(series, 3, atlas=atlas, interpolate=True)
+
+    return samples, attempt
+
+
 def study_file(parser: str, files: Path) -> Target:
     """The files that Brain-Harmony reads. They need JAX, which the other runs should not wait for."""
     with atheris.instrument_imports(include=["brainharmony"]):
@@ -111,6 +172,8 @@ TARGETS = (
     dict.fromkeys(PARSERS, container)
     | dict.fromkeys(DESCRIPTIONS, description)
     | dict.fromkeys(("scan", "volume", "sidecar", "participants"), study_file)
+    | dict.fromkeys(("atlas", "outliers"), series_companion)
+    | {"rank_file": rank_file, "trace": trace_file}
 )
 
 
