@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fluximport.discovery.writing.drafts import Draft
 from fluximport.rules import Rule
-from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
+from fluximport.storage.output import Output, OutputKind, StorageOptions, resolve_output
 from fluximport.text import printable
 
 _HEADING = '"""Rules found by fluximport from the values in a trace."""\n'
@@ -35,7 +35,7 @@ def _refuse_if_edited(old: Output) -> None:
         )
 
 
-RULE_FILE = Kind("a file of discovered rules", _holds_rules, check_loss=_refuse_if_edited)
+RULE_FILE = OutputKind("a file of discovered rules", _holds_rules, check_loss=_refuse_if_edited)
 
 
 class Discovery:

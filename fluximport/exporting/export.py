@@ -24,7 +24,7 @@ from fluximport.loading.array_specs import floating_dtype
 from fluximport.progress import Advance, byte_progress
 from fluximport.rules import Rule
 from fluximport.rules.layers.norm import COUNTER
-from fluximport.storage.output import Kind, Output, resolve_output
+from fluximport.storage.output import Output, OutputKind, resolve_output
 from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
@@ -141,7 +141,7 @@ def _write_file(
             check_in_place(old, old, tensors, rewritten)
 
         # A template may be a file of any kind, as long as all that it holds is written back.
-        kind = Kind("the template", lambda _: True, check_loss)
+        kind = OutputKind("the template", lambda _: True, check_loss)
     check_file_among_weights(output)
     if output.suffix == ".safetensors":
         header = kept | {"format": "pt"} | metadata | template.ties

@@ -20,7 +20,7 @@ from fluximport.formats.reading import (
     read_exactly,
 )
 from fluximport.formats.tensor_bytes import write_data
-from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
+from fluximport.storage.output import Output, OutputKind, StorageOptions, resolve_output
 from fluximport.tensors import Copier, LazyTensor, Storage, Strided
 
 _NAMES = (
@@ -78,6 +78,6 @@ def write_latent(
     if tensor.ndim > limits.RANK or any(size >= 1 << 31 for size in tensor.shape):
         raise output.error(f"a latent has at most {limits.RANK} axes, each under 2**31")
     header = struct.pack(f"<{tensor.ndim + 3}i", _VERSION, tensor.ndim, *tensor.shape, len(name))
-    with output.write(Kind("a latent file", _is_latent)) as file, Copier([tensor]) as copier:
+    with output.write(OutputKind("a latent file", _is_latent)) as file, Copier([tensor]) as copier:
         file.write(header + name.encode())
         write_data(file, tensor, copier)

@@ -7,23 +7,23 @@ from dataclasses import replace
 from fluximport.formats.detect import read_file
 from fluximport.formats.larger_model import Sizes, check_not_larger
 from fluximport.formats.reading import FileContents, Reading
-from fluximport.storage.output import Kind, Output
+from fluximport.storage.output import Output, OutputKind
 from fluximport.tensors import LazyTensor
 
 TRACE_VERSION_KEY = "fluximport_trace_version"
 
 
-def checkpoint_kind(description: str, recognises: Callable[[FileContents], bool]) -> Kind:
+def checkpoint_kind(description: str, recognises: Callable[[FileContents], bool]) -> OutputKind:
     """A kind of file that fluximport reads. No tensor data is read to tell."""
 
     def opens_as(output: Output) -> bool:
         with closing(Reading()) as reading:
             return recognises(read_file(reading.adopt(output.open()), reading))
 
-    return Kind(description, opens_as)
+    return OutputKind(description, opens_as)
 
 
-def guarding_weights(kind: Kind, new: Sizes, key: str | None = None) -> Kind:
+def guarding_weights(kind: OutputKind, new: Sizes, key: str | None = None) -> OutputKind:
     """The same kind of file, for a write of the `new` tensors, which must not replace a larger model.
 
     The old tensors are at the top of the file, or under `key`.
@@ -54,7 +54,7 @@ def _is_state_dict(contents: FileContents) -> bool:
 STATE_DICT = checkpoint_kind("a PyTorch state dict with nothing else in it", _is_state_dict)
 
 
-def state_dict_under(key: str) -> Kind:
+def state_dict_under(key: str) -> OutputKind:
     """A file that holds a state dict under this key with only text beside it, or else a plain state dict."""
 
     def recognises(contents: FileContents) -> bool:

@@ -13,7 +13,7 @@ from fluximport.formats.output_kinds import STATE_DICT, guarding_weights
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.storage.output import FolderChange, Kind, resolve_output
+from fluximport.storage.output import FolderChange, OutputKind, resolve_output
 from fluximport.tensors import Copier, LazyTensor
 
 Tensors = Mapping[str, LazyTensor]
@@ -25,7 +25,7 @@ def write_safetensors(
     path: str | os.PathLike[str],
     tensors: Tensors,
     *,
-    kind: Kind | None = None,
+    kind: OutputKind | None = None,
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,
 ) -> None:

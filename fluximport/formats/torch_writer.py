@@ -15,7 +15,7 @@ from fluximport.formats.output_kinds import STATE_DICT, guarding_weights, state_
 from fluximport.formats.tensor_bytes import check_tensors, stored_bytes, write_data
 from fluximport.progress import Advance, unreported
 from fluximport.storage.messages import about
-from fluximport.storage.output import Kind, resolve_output
+from fluximport.storage.output import OutputKind, resolve_output
 from fluximport.tensors import Copier, LazyTensor
 from fluximport.tensors.shapes import row_major_strides
 
@@ -30,7 +30,7 @@ def write_torch_zip(
     path: str | os.PathLike[str],
     tensors: Mapping[str, LazyTensor],
     *,
-    kind: Kind | None = None,
+    kind: OutputKind | None = None,
     key: str | None = None,
     metadata: Mapping[str, str] | None = None,
     advance: Advance = unreported,

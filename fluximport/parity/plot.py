@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fluximport.errors import FluxImportError
 from fluximport.parity.row import Row
-from fluximport.storage.output import Kind, StorageOptions, resolve_output
+from fluximport.storage.output import OutputKind, StorageOptions, resolve_output
 from fluximport.text import listing, printable
 
 _MOST_LABELS = 30
@@ -52,7 +52,7 @@ def plot(rows: Sequence[Row], path: str | os.PathLike[str], storage_options: Sto
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(picture := io.BytesIO(), format=file_format, dpi=110)
     data = picture.getvalue()
-    with output.write(Kind("a plot", lambda old: _signature(old.read_bytes()) == _signature(data))) as file:
+    with output.write(OutputKind("a plot", lambda old: _signature(old.read_bytes()) == _signature(data))) as file:
         file.write(data)
 
 

@@ -15,7 +15,7 @@ from fluximport.formats.safetensors_writer import write_safetensors
 from fluximport.progress import byte_progress
 from fluximport.saving import structure
 from fluximport.saving.hosts import on_first_process
-from fluximport.storage.output import Kind, StorageOptions, resolve_output
+from fluximport.storage.output import OutputKind, StorageOptions, resolve_output
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".msgpack", ".safetensor")
 
@@ -62,7 +62,7 @@ def save_params(
             write_orbax(output, layout, leaves, sizes, advance)
 
 
-def _kind(new: Sizes) -> Kind:
+def _kind(new: Sizes) -> OutputKind:
     def holds_parameters(contents: FileContents) -> bool:
         if contents.metadata.get("format") == PARAMS_FORMAT:
             return True

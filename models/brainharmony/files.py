@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import fluximport as fx
-from fluximport.storage.output import Kind, Output
+from fluximport.storage.output import Output, OutputKind
 
 _FORMULA = re.compile(r"[=@]|[+-].*[(|!]")
 _Value = TypeVar("_Value")
@@ -24,8 +24,8 @@ def read_metadata(file: Output) -> Mapping[str, str]:
         return tensors.metadata
 
 
-def safetensors_kind(description: str, format_name: str) -> Kind:
-    return Kind(description, lambda old: read_metadata(old).get("format") == format_name)
+def safetensors_kind(description: str, format_name: str) -> OutputKind:
+    return OutputKind(description, lambda old: read_metadata(old).get("format") == format_name)
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class TableFile:
     others: str
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.description, self._has_our_header)
+    def kind(self) -> OutputKind:
+        return OutputKind(self.description, self._has_our_header)
 
     @property
     def _separator(self) -> str:

@@ -12,7 +12,7 @@ import torch
 import fluximport as fx
 from fluximport.cli.main import main
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
-from fluximport.storage.output import Kind, resolve_output
+from fluximport.storage.output import OutputKind, resolve_output
 from fluximport.tensors import duplicates
 from tests.storage.contents import contents_of
 from tests.support import assert_same_trees, normal
@@ -159,7 +159,10 @@ def test_a_file_that_changes_while_it_is_judged_is_kept(tmp_path):
         return True
 
     (path := tmp_path / "log").write_bytes(b"old")
-    with pytest.raises(fx.CheckpointError, match="another program"), resolve_output(path).write(Kind("log", grows)):
+    with (
+        pytest.raises(fx.CheckpointError, match="another program"),
+        resolve_output(path).write(OutputKind("log", grows)),
+    ):
         pass
     assert path.read_bytes().startswith(b"old")
 

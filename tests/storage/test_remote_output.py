@@ -17,7 +17,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import fluximport as fx
 from fluximport.formats.safetensors_writer import write_safetensors, write_safetensors_shards
 from fluximport.formats.torch_writer import write_torch_zip
-from fluximport.storage.output import Kind, resolve_output
+from fluximport.storage.output import OutputKind, resolve_output
 from fluximport.tensors import constant
 from tests.support import assert_same_trees, normal
 
@@ -112,7 +112,7 @@ def test_a_mistyped_bucket_is_not_created(s3):
 def test_an_interrupted_upload_leaves_the_old_object(s3, monkeypatch, size):
     monkeypatch.setattr("fluximport.storage.output.remote._PART_BYTES", 5 << 20)
     s3.put("a", b"old")
-    with pytest.raises(KeyboardInterrupt), resolve_output(f"{s3.url}/a").write(Kind("any", bool)) as file:
+    with pytest.raises(KeyboardInterrupt), resolve_output(f"{s3.url}/a").write(OutputKind("any", bool)) as file:
         file.write(bytes(size))
         raise KeyboardInterrupt
     del file

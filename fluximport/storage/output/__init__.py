@@ -9,11 +9,11 @@ import os
 
 from fluximport.errors import CheckpointError
 from fluximport.storage.messages import about
-from fluximport.storage.output.base import FolderChange, Kind, Output, Staging
+from fluximport.storage.output.base import FolderChange, Output, OutputKind, Staging
 from fluximport.storage.output.local import local_output
 from fluximport.storage.sources import StorageOptions, source_name
 
-__all__ = ["FolderChange", "Kind", "Output", "Staging", "StorageOptions", "resolve_output"]
+__all__ = ["FolderChange", "Output", "OutputKind", "Staging", "StorageOptions", "resolve_output"]
 
 
 def resolve_output(path: str | os.PathLike[str], storage_options: StorageOptions = None) -> Output:

@@ -23,7 +23,7 @@ _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{12}\.(partial|old|keep)")
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """A kind of output file, which says what a new one may replace."""
 
     description: str
@@ -142,7 +142,7 @@ class Output(os.PathLike[str], ABC):
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(about(self.name, cause))
 
-    def check_file(self, kind: Kind | None) -> None:
+    def check_file(self, kind: OutputKind | None) -> None:
         """Raise unless a file of this kind may be written here. With no kind, any unprotected file may be replaced."""
         self._check_place()
         state = self.state()
@@ -160,7 +160,7 @@ class Output(os.PathLike[str], ABC):
         if self.is_of_kind(kind) and kind.check_loss:
             kind.check_loss(self)
 
-    def is_of_kind(self, kind: Kind) -> bool:
+    def is_of_kind(self, kind: OutputKind) -> bool:
         """Whether the file that is there is of this kind. Unless the output is forced, any other is refused."""
         cause = None
         try:
@@ -176,7 +176,7 @@ class Output(os.PathLike[str], ABC):
         raise self.error(f"it exists, and is not {kind.description}. Remove it, or choose another path.") from cause
 
     @contextmanager
-    def write(self, kind: Kind) -> Iterator[IO[bytes]]:
+    def write(self, kind: OutputKind) -> Iterator[IO[bytes]]:
         """A stream for one file, which takes this place only if the block succeeds. It may be unable to seek.
 
         The place is judged twice: now, so that a refusal comes early, and again when the new file is about to take it.
@@ -197,7 +197,7 @@ class Output(os.PathLike[str], ABC):
             (self / name).check_file(None)
         for name in names:
             if name not in replaces:
-                (self / name).check_file(Kind("part of the output that this one replaces", lambda _: False))
+                (self / name).check_file(OutputKind("part of the output that this one replaces", lambda _: False))
 
     @contextmanager
     def write_files(

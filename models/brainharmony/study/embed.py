@@ -24,7 +24,7 @@ from brainharmony.nn.network import ComputeOptions
 from brainharmony.study.cohort import Cohort, feature_table
 from brainharmony.study.embedders import FmriEmbedder, T1Embedder
 from brainharmony.study.job import Job
-from fluximport.storage.output import Kind, Output, StorageOptions, resolve_output
+from fluximport.storage.output import Output, OutputKind, StorageOptions, resolve_output
 
 
 def embed(
@@ -107,7 +107,7 @@ def embed(
         raise InputError("give both geometry tables, gradients and eigenmodes, or neither")
     folder = resolve_output(out, storage_options)
     if not folder.is_folder():
-        folder.check_file(Kind("a folder", lambda _: False))
+        folder.check_file(OutputKind("a folder", lambda _: False))
     features = None if table is None else feature_table(resolve_output(table, storage_options))
     if features:
         features.check()

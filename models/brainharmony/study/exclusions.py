@@ -14,11 +14,11 @@ from brainharmony.data.bids import ScanPath
 from brainharmony.errors import InputError
 from brainharmony.study.digests import text_id
 from brainharmony.study.scan_files import Metadata
-from fluximport.storage.output import Kind, Output
+from fluximport.storage.output import Output, OutputKind
 
 EXCLUDED = "excluded.json"
 _FORMAT = {"format": "brainharmony-excluded", "format_version": 1}
-_KIND = Kind("a list of excluded embeddings", lambda old: b'"brainharmony-excluded"' in old.read_bytes())
+_KIND = OutputKind("a list of excluded embeddings", lambda old: b'"brainharmony-excluded"' in old.read_bytes())
 
 
 def read_exclusions(folder: Output) -> dict[str, str]:

@@ -24,7 +24,7 @@ from brainharmony.study.embedders import FmriEmbedder, T1Embedder
 from brainharmony.study.embedding import list_embeddings, write_embedding
 from brainharmony.study.exclusions import EXCLUDED, find_stale, read_exclusions, write_exclusions
 from brainharmony.study.scan_files import ScanFile, name_outputs
-from fluximport.storage.output import Kind, Output
+from fluximport.storage.output import Output, OutputKind
 
 SCALING = "scaling.npz"
 
@@ -58,7 +58,7 @@ class Job:
         saved = CohortScaling.parse(file.read_bytes(), file) if file.exists() else None
         scaling = fmri.scale if isinstance(fmri.scale, CohortScaling) else saved or self._fit_scaling(fmri, bar)
         if saved is None:
-            with file.write(Kind("a scaling", lambda _: False)) as stream:
+            with file.write(OutputKind("a scaling", lambda _: False)) as stream:
                 stream.write(scaling.to_bytes())
         elif not np.array_equal([saved.medians, saved.iqrs], [scaling.medians, scaling.iqrs]):
             raise InputError(f"{file}: it is another scaling than the one given; use another --out")

@@ -8,10 +8,10 @@ from brainharmony.errors import InputError
 from brainharmony.messages import differences
 from brainharmony.study.metrics import Scores
 from brainharmony.study.predict import prediction_table
-from fluximport.storage.output import Kind, Output
+from fluximport.storage.output import Output, OutputKind
 
 _FORMAT = {"format": "brainharmony-study", "format_version": 1}
-_RECORD = Kind("the record of a study", lambda old: b'"brainharmony-study"' in old.read_bytes(64))
+_RECORD = OutputKind("the record of a study", lambda old: b'"brainharmony-study"' in old.read_bytes(64))
 
 
 class StudyFolder:
