@@ -24,19 +24,31 @@ if TYPE_CHECKING:
 
 
 class Checkpoint(Mapping[str, LazyTensor]):
-    """A checkpoint's tensors by name, in the file's order. Get one from `open_checkpoint`.
+    """A checkpoint's tensors by name, in the file's order. `open_checkpoint` makes one.
 
-    Each tensor has `.shape` and `.dtype`, and is read on `np.asarray(tensor)` or `tensor[index]`. Leaving a
-    `with` block closes the files.
+    Each tensor has `.shape` and `.dtype`, and is read on `np.asarray(tensor)`. `tensor[index]` reads only the bytes
+    that it needs. Leaving a `with` block closes the files.
+
+    Some tensors are listed but cannot be read, such as meta tensors, one rank's shard of a DTensor, and the
+    placeholders of ZeRO stage 3. Reading one is an error, whose message is in `tensor.problem` beforehand. The other
+    tensors stay usable.
 
     Attributes:
-        source: the path or URL, for messages.
-        key: the dotted path of the dict that the tensors come from; empty for the top level.
-        extras: everything else in the file, as plain data. Tensors in it, such as an optimizer's, are lazy.
-        metadata: the text metadata of a safetensors file.
-        ties: for each tied name that safetensors' `save_model` dropped, the name that it kept.
-        original_names: each tensor's name in its dict, before wrapper segments and prefixes were dropped.
-        remarks: sentences about the file that are worth showing, such as other weights that it holds.
+        source: The path or URL, for messages.
+        key: The dotted path of the dict that the tensors come from. It is empty for the top level.
+        extras: Everything else in the file, as dicts, lists, tuples and plain values. Tensors in it, such as an
+            optimizer's, are lazy. A `Namespace` or an OmegaConf config is a dict, and a path is text. An object of an
+            unknown class is a dict of its attributes, with the class's name under `"__class__"`.
+        metadata: The text metadata of a safetensors file, which is in `extras` too.
+        ties: For each tied name that safetensors' `save_model` dropped, the name that it kept.
+        original_names: Each tensor's name in its dict, before wrapper segments and prefixes were dropped.
+        remarks: Sentences about the file that are worth showing, such as which other weights it holds.
+
+    Examples:
+        >>> with fx.open_checkpoint({"module.fc.weight": np.arange(6.0).reshape(2, 3)}) as checkpoint:
+        ...     weight = checkpoint["fc.weight"]
+        ...     weight.shape, weight[1], checkpoint.original_names
+        ((2, 3), array([3., 4., 5.]), {'fc.weight': 'module.fc.weight'})
     """
 
     def __init__(self, opened: Opened, choices: Choices, chosen: Chosen, release: Callable[[], None]) -> None:
@@ -53,10 +65,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         if len(self._tensors) < len(named):
             current = {original: name for name, original in self.original_names.items()}
             self.ties = {name: current[entry.kept] for name, entry in named.items() if entry.kept in current}
-        self.remarks = [
-            *opened.reading.remarks,
-            *([opened.reading.verdict()] if opened.reading.verify else []),
-        ]
+        self.remarks = list(opened.reading.remarks)
+        if opened.reading.verify:
+            self.remarks.append(opened.reading.verdict())
         if others := weights.other_weights(opened.contents.tree, path):
             self.remarks.append(f"it also holds weights under {listing(others)}; choose those with key=")
         if opened.axes is not None:
@@ -81,7 +92,14 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return f"<Checkpoint {about(self.source, '; '.join([f'{len(self)} tensors', *self.remarks]))}>"
 
     def note(self, name: str) -> str | None:
-        """How a tensor is stored, where that differs from how it reads: sparse, quantized, packed or merged."""
+        """Say how a tensor is stored, where that differs from how it reads.
+
+        Args:
+            name: The name of one of the checkpoint's tensors.
+
+        Returns:
+            A few words if the tensor is sparse, quantized, packed or merged with a LoRA, and otherwise None.
+        """
         notes = self._opened.reading.notes
         stored = notes.get(self[name].identity) if notes else None
         original = self.original_names[name]

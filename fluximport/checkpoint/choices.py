@@ -44,7 +44,10 @@ class Chosen:
 
 
 def choose(opened: Opened, choices: Choices) -> Chosen:
-    """Weights are decoded and merged under their full names, which are the ones that configs and adapters use."""
+    """Find the weights, dequantize them and merge the adapters.
+
+    This happens before `select` and `strip_prefix`, since configs and adapters use the tensors' full names.
+    """
     chosen = Chosen(*opened.choose(choices.key, choices.raw))
     if choices.dequantize:
         _dequantize(chosen, opened, choices.dequantize)
@@ -72,14 +75,19 @@ def _merge(chosen: Chosen, adapter: OpenedAdapter, opened: Opened, choices: Choi
     before = {entry.original: entry.tensor for entry in chosen.entries}
     with errors_about(adapter.opened.name):
         chosen.entries, factors = adapted(chosen.entries, adapter.adapter, dtype, selected, lambda: opened.config)
-    same = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
+    unchanged = {entry.original for entry in chosen.entries if before.get(entry.original) is entry.tensor}
+    adapted_once = {
+        name for name, weight in factors.items() if weight.base is before.get(name) and name not in chosen.factors
+    }
     # Codes stay of use beside one adapter's factors, but not once the weight is replaced or adapted again.
-    bases = {name for name, pair in factors.items() if pair.base is before.get(name) and name not in chosen.factors}
-    chosen.dequantized = {name: w for name, w in chosen.dequantized.items() if name in same or name in bases}
-    chosen.factors = {name: pair for name, pair in chosen.factors.items() if name in same} | factors
+    keeps_codes = unchanged | adapted_once
+    chosen.dequantized = {name: weight for name, weight in chosen.dequantized.items() if name in keeps_codes}
+    earlier_factors = {name: weight for name, weight in chosen.factors.items() if name in unchanged}
+    chosen.factors = earlier_factors | factors
 
 
 def narrowed(entries: list[NamedTensor], choices: Choices) -> list[NamedTensor]:
+    """Apply each `select` and `strip_prefix`, in the order in which the checkpoint was opened with them."""
     for select, strip_prefix in choices.narrowings:
         if select:
             entries = names.select_subtree(entries, select)

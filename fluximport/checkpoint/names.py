@@ -1,4 +1,13 @@
-"""Giving a tree's tensors flat dotted names, and narrowing those."""
+"""Giving a tree's tensors flat dotted names, and narrowing those.
+
+In the file `{"epoch": 7, "state_dict": {"module._orig_mod.encoder.fc.weight": ...}}`, the one tensor is called:
+
+    module._orig_mod.encoder.fc.weight   its original name, inside the chosen dict
+    encoder.fc.weight                    its name, without what DataParallel and torch.compile added
+    fc.weight                            its name after select="encoder"
+
+What is not a weight, here `{"epoch": 7}`, becomes the checkpoint's extras.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -46,6 +55,7 @@ def split(tree: Any, path: Path, *, raw: bool) -> tuple[list[NamedTensor], dict[
 
 
 def _flatten(node: Any, raw: bool) -> tuple[list[NamedTensor], Any]:
+    """The tensors under a node with dotted names, and what is left of the node without them, or `_NOTHING`."""
     entries = []
     rest = {}
     for key, child in children(node):
@@ -69,6 +79,7 @@ def _flatten(node: Any, raw: bool) -> tuple[list[NamedTensor], Any]:
 
 
 def unwrapped(name: str) -> str:
+    """The name without the segments that wrappers such as torch.compile and FSDP add."""
     return _WRAPPER_SEGMENTS.sub("", name) if "_mod" in name else name
 
 
@@ -99,6 +110,7 @@ def with_ties(entries: list[NamedTensor], metadata: dict[str, str]) -> list[Name
 
 
 def select_subtree(entries: list[NamedTensor], select: str) -> list[NamedTensor]:
+    """The entries whose names lie under `select`, without that prefix."""
     prefix = _as_named(select.removesuffix(".") + ".", entries)
     kept = [e._replace(name=e.name[len(prefix) :]) for e in entries if e.name.startswith(prefix)]
     if not kept:
@@ -111,7 +123,10 @@ def select_subtree(entries: list[NamedTensor], select: str) -> list[NamedTensor]
 
 
 def without_prefix(entries: list[NamedTensor], prefix: str) -> list[NamedTensor]:
-    """A prefix that ends in a letter or digit is a whole segment: `encoder` leaves `encoder_ema.x` alone."""
+    """Drop a prefix from the names that have it.
+
+    A prefix that ends in a letter or digit is a whole segment, so `encoder` leaves `encoder_ema.x` alone.
+    """
     prefix = _as_named(prefix + "." if prefix[-1].isalnum() else prefix, entries)
     return [entry._replace(name=entry.name.removeprefix(prefix)) for entry in entries]
 
@@ -126,8 +141,16 @@ def _as_named(prefix: str, entries: list[NamedTensor]) -> str:
 
 
 def by_name(entries: Iterable[NamedTensor]) -> dict[str, NamedTensor]:
+    """The entries by name. Two entries of one name are refused."""
     result: dict[str, NamedTensor] = {}
     for entry in entries:
         if (first := result.setdefault(entry.name, entry)) is not entry:
             raise Refusal(f"the names {first.original} and {entry.original} collide as {entry.name}")
     return result
+
+
+def replaced(entries: list[NamedTensor], changes: Mapping[str, NamedTensor | None]) -> list[NamedTensor]:
+    """Replace or drop entries by name, in their order, and add the new ones. A tie to a changed tensor ends."""
+    changed = {entry.original for entry in entries if entry.name in changes}
+    result = {entry.name: entry._replace(kept=None) if entry.kept in changed else entry for entry in entries}
+    return [entry for entry in {**result, **changes}.values() if entry is not None]

@@ -1,10 +1,17 @@
-"""Tensor-parallel parts: one file for each rank, with a slice or a copy of every tensor."""
+"""Tensor-parallel parts: one file for each rank, with a slice or a copy of every tensor.
+
+With `parts={"**.wq.weight": 0}`, two files open as one checkpoint:
+
+                         consolidated.00.pth   consolidated.01.pth   joined
+    layers.0.wq.weight   [2, 8]                [2, 8]                [4, 8], the slices laid end to end
+    norm.weight          [8]                   [8]                   [8], once the copies are found to be equal
+"""
 
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -153,35 +160,51 @@ def joined(
     A DTensor says for itself how it is cut. For any other, the first pattern that matches its name gives the axis.
     """
     named = [by_name(entries) for entries in parts]
+    first = named[0]
     for file, other in zip(files, named, strict=True):
-        if odd := sorted(other.keys() ^ named[0].keys()):
+        if odd := sorted(other.keys() ^ first.keys()):
             raise Refusal(f"{files[0]} and {file} are not parts of one model: only one of them has {listing(odd)}")
-    axis_of: dict[str, int | None] = {}
-    for pattern, axis in axes.items():
-        if not (matches := Pattern(pattern).select(named[0])):
-            raise Refusal(f"the pattern {pattern!r} in parts= matches no tensor. They are {listing(list(named[0]))}.")
-        axis_of = {name: axis for name, _ in matches} | axis_of
-    # Tensors that share their bytes in every part stay tied.
+    axis_of = _axis_by_name(axes, first)
+
+    # Tensors that share their bytes in every part are joined once, so that they stay tied.
     wholes: dict[Hashable, LazyTensor] = {}
     entries = []
-    for name, entry in named[0].items():
-        pieces = [other[name].tensor for other in named]
+    for name, entry in first.items():
+        pieces = [part[name].tensor for part in named]
         shards = [rank_shards[piece.identity] for piece in pieces if piece.identity in rank_shards]
         axis = axis_of.get(name)
-        stored = [shard.local for shard in shards] or pieces
-        key = (axis, *(piece.identity for piece in stored if piece.size or not shards))
+        key = (axis, *_identities(pieces, shards))
         if key not in wholes:
             if shards:
-                wholes[key] = _from_shards(name, entry.tensor.shape, shards, files)
+                wholes[key] = _join_shards(name, entry.tensor.shape, shards, files)
             elif axis is None:
-                wholes[key] = _copy(name, pieces, files)
+                wholes[key] = _join_copies(name, pieces, files)
             else:
-                wholes[key] = _whole(name, pieces, axis)
+                wholes[key] = _join_slices(name, pieces, axis)
         entries.append(entry._replace(tensor=wholes[key]))
     return entries
 
 
-def _from_shards(name: str, shape: tuple[int, ...], shards: list[RankShard], files: Sequence[str]) -> LazyTensor:
+def _axis_by_name(axes: Axes, tensors: Mapping[str, NamedTensor]) -> dict[str, int | None]:
+    """For each tensor that a pattern matches, the axis of the first such pattern."""
+    axis_of: dict[str, int | None] = {}
+    for pattern, axis in axes.items():
+        matches = Pattern(pattern).select(tensors)
+        if not matches:
+            raise Refusal(f"the pattern {pattern!r} in parts= matches no tensor. They are {listing(list(tensors))}.")
+        for name, _ in matches:
+            axis_of.setdefault(name, axis)
+    return axis_of
+
+
+def _identities(pieces: list[LazyTensor], shards: list[RankShard]) -> list[Hashable]:
+    """The identities of the stored tensors that make up a whole one. A rank's empty shard does not count."""
+    if shards:
+        return [shard.local.identity for shard in shards if shard.local.size]
+    return [piece.identity for piece in pieces]
+
+
+def _join_shards(name: str, shape: tuple[int, ...], shards: list[RankShard], files: Sequence[str]) -> LazyTensor:
     """Join the local tensors of a DTensor, along one axis of its mesh after the other."""
     cut_axes = shards[0].cut_axes
     if len(shards) != len(files) or any(shard.cut_axes != cut_axes for shard in shards):
@@ -191,30 +214,28 @@ def _from_shards(name: str, shape: tuple[int, ...], shards: list[RankShard], fil
     for file, shard in zip(files, shards, strict=True):
         if shard.local.size:
             at_place.setdefault(shard.coordinates, {})[file] = shard.local
-    pieces = {place: _copy(name, list(copies.values()), list(copies)) for place, copies in at_place.items()}
+    pieces = {place: _join_copies(name, list(copies.values()), list(copies)) for place, copies in at_place.items()}
     for axis in reversed(cut_axes):
         rows: dict[tuple[int, ...], list[LazyTensor]] = {}
         for place in sorted(pieces):
             rows.setdefault(place[:-1], []).append(pieces[place])
-        pieces = {place: row[0] if axis is None else _whole(name, row, axis) for place, row in rows.items()}
-    if not pieces:
-        return from_array(np.empty(shape, shards[0].local.dtype)) if 0 in shape else _refuse_shards(name, shape)
-    return pieces[()] if pieces[()].shape == shape else _refuse_shards(name, shape)
+        pieces = {place: row[0] if axis is None else _join_slices(name, row, axis) for place, row in rows.items()}
+    if not pieces and 0 in shape:
+        return from_array(np.empty(shape, shards[0].local.dtype))
+    if not pieces or pieces[()].shape != shape:
+        raise Refusal(f"the shards of {name} do not add up to {format_shape(shape)}. Are the files from one save?")
+    return pieces[()]
 
 
-def _refuse_shards(name: str, shape: tuple[int, ...]) -> NoReturn:
-    raise Refusal(f"the shards of {name} do not add up to {format_shape(shape)}. Are the files from one save?")
-
-
-def _whole(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:
+def _join_slices(name: str, pieces: list[LazyTensor], axis: int) -> LazyTensor:
     rank = pieces[0].ndim
     if -rank <= axis < rank and len({(piece.ndim, piece.dtype) for piece in pieces}) == 1:
         with suppress(ValueError):
             return concatenate(pieces, axis % rank)
-    raise Refusal(f"the parts of {name} cannot be joined along axis {axis}: they are {_kinds(pieces)}")
+    raise Refusal(f"the parts of {name} cannot be joined along axis {axis}: they are {_dtypes_and_shapes(pieces)}")
 
 
-def _copy(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTensor:
+def _join_copies(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTensor:
     """A tensor that every part has whole. The copies are compared as they are read."""
     if unreadable := [copy for copy in copies if copy.problem]:
         return unreadable[0]
@@ -222,7 +243,7 @@ def _copy(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTens
         return copies[0]
     advice = "If it is cut, give its axis in parts=."
     if len({(copy.shape, copy.dtype) for copy in copies}) > 1:
-        raise Refusal(f"the copies of {name} differ: they are {_kinds(copies)}. {advice}")
+        raise Refusal(f"the copies of {name} differ: they are {_dtypes_and_shapes(copies)}. {advice}")
 
     def compared(first: NDArray[Any], *others: NDArray[Any]) -> NDArray[Any]:
         for file, other in zip(files[1:], others, strict=True):
@@ -233,5 +254,5 @@ def _copy(name: str, copies: list[LazyTensor], files: Sequence[str]) -> LazyTens
     return elementwise(compared, copies, copies[0].dtype, name=name)
 
 
-def _kinds(tensors: list[LazyTensor]) -> str:
+def _dtypes_and_shapes(tensors: list[LazyTensor]) -> str:
     return listing([f"{tensor.dtype.name}{format_shape(tensor.shape)}" for tensor in tensors])

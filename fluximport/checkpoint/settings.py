@@ -40,10 +40,15 @@ class JsonObject:
     where: str
 
     def get(self, key: str, default: Any = None) -> Any:
-        if (value := self.values.get(key)) is None and default is _REQUIRED:
-            raise Refusal(f"{self.where}{key} is missing")
+        value = self.values.get(key)
+        if value is None:
+            if default is _REQUIRED:
+                raise Refusal(f"{self.where}{key} is missing")
+            return default
         # JSON has one kind of number, and some writers give 4 as 4.0.
-        return default if value is None else int(value) if type(value) is float and value.is_integer() else value
+        if type(value) is float and value.is_integer():
+            return int(value)
+        return value
 
     def refusal(self, key: str, cause: str) -> Refusal:
         return Refusal(f"{self.where}{key} is {json.dumps(self.values.get(key))}, {cause}")

@@ -27,6 +27,8 @@ _FSDP_RANK = re.compile(r"model_world_size_(?!1_)\d+_rank_\d+\.pt")
 
 @dataclass
 class Opened:
+    """A source whose headers have been read: its files, and the tree of lazy tensors that each holds."""
+
     name: str
     parts: list[FileContents]
     """The contents of each tensor-parallel part. Any other source is one part."""
@@ -183,6 +185,11 @@ def _choose(
     contents: FileContents, key: str | None, raw: bool
 ) -> tuple[weights.Path, list[NamedTensor], dict[Any, Any]]:
     tree = contents.tree
-    path = weights.follow_key(tree, key) if key else () if raw or key == "" else weights.find_weights(tree)
+    if key:
+        path = weights.follow_key(tree, key)
+    elif raw or key == "":
+        path = ()
+    else:
+        path = weights.find_weights(tree)
     entries, extras = names.split(tree, path, raw=raw)
     return path, names.with_ties(entries, contents.metadata), contents.metadata | extras

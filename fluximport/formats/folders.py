@@ -1,4 +1,15 @@
-"""Which file of a folder holds the weights."""
+"""Which file of a folder holds the weights.
+
+The first of these that the folder has is taken:
+
+1. A name that transformers or diffusers gives, such as `model.safetensors`, alone or as an index of shards.
+2. The `.metadata` of a distributed checkpoint, or else the files of its ranks.
+3. The only safetensors file or index, then the only PyTorch one, then the only `.nemo`.
+4. The weights in the subfolder that DeepSpeed's `latest` names.
+5. The folder's only file, whatever its name.
+
+Files such as `optimizer.pt` do not count. A folder that could mean two models is refused.
+"""
 
 import os
 import re
@@ -105,36 +116,69 @@ def passed_over(folder: Folder, chosen: str) -> list[str]:
 
 
 def _only_weights(members: list[str]) -> str | None:
-    if ".metadata" in members or "__0.metadata" in members:
-        return ".metadata" if ".metadata" in members else "__0.metadata"
+    """The file that stands for a folder in which no file has one of the usual names."""
+    for metadata in (".metadata", "__0.metadata"):
+        if metadata in members:
+            return metadata
     candidates = _candidates(members)
     for pattern in (_FSDP_RANK, _DCP_RANK):
-        # Any one of these leads to the files of the other ranks.
-        saves = {found[1]: found.string for found in map(pattern.fullmatch, reversed(candidates)) if found}
-        if len(saves) > 1:
-            raise Refusal(f"the folder has the ranks of several saves: {listing(list(saves.values()))}. Name one.")
-        if saves:
-            return next(iter(saves.values()))
+        if rank_file := _first_rank_file(candidates, pattern):
+            return rank_file
     for suffixes in ((".safetensors",), _TORCH_SUFFIXES, (".nemo",)):
-        files = [name for name in candidates if name.endswith(suffixes)]
-        shards = [name for name in files if (match := SHARD_NUMBER.search(name)) and int(match["count"]) > 1]
-        indexes = [n for n in candidates if n.endswith(_INDEX) and n.removesuffix(_INDEX).endswith(suffixes)]
-        if shards and not indexes:
-            indexes = [n for n in candidates if (match := _VARIANT_INDEX.fullmatch(n)) and match[1].endswith(suffixes)]
-        if shards and not indexes:
-            if (sets := whole_sets(shards)) and sets[0] == files:
-                return files[0]
-            raise Refusal(f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing")
-        found = indexes + [name for name in files if not (indexes and SHARD_NUMBER.search(name))]
-        if len(found) > 1:
-            advice = _PARTS_ADVICE if any(re.match(r"consolidated\.\d+\.|mp_rank_\d", name) for name in found) else ""
-            raise Refusal(f"the folder has several weight files: {listing(found)}. Name the one to read.{advice}")
-        if found:
-            return found[0]
+        if file := _only_file_of_format(candidates, suffixes):
+            return file
     return None
 
 
+def _first_rank_file(candidates: list[str], pattern: re.Pattern[str]) -> str | None:
+    """The first file of a save that has one for each rank. It leads to the others."""
+    # The pattern's group is a count of ranks or of files, which tells one save from another.
+    saves: dict[str, str] = {}
+    for name in candidates:
+        if found := pattern.fullmatch(name):
+            saves.setdefault(found[1], name)
+    if len(saves) > 1:
+        raise Refusal(f"the folder has the ranks of several saves: {listing(list(saves.values()))}. Name one.")
+    return next(iter(saves.values()), None)
+
+
+def _only_file_of_format(candidates: list[str], suffixes: tuple[str, ...]) -> str | None:
+    """The one file or index of a format, or else the first of a whole set of shards that has no index."""
+    files = [name for name in candidates if name.endswith(suffixes)]
+    shards = [name for name in files if _is_one_of_several_shards(name)]
+    indexes = _indexes(candidates, suffixes, has_shards=bool(shards))
+    if indexes:
+        return _the_only(indexes + [name for name in files if not SHARD_NUMBER.search(name)])
+    if not shards:
+        return _the_only(files)
+    sets = whole_sets(shards)
+    if not sets or sets[0] != files:
+        raise Refusal(f"the folder has shards ({listing(shards, 2)}) but their index, *{_INDEX}, is missing")
+    return files[0]
+
+
+def _is_one_of_several_shards(name: str) -> bool:
+    found = SHARD_NUMBER.search(name)
+    return found is not None and int(found["count"]) > 1
+
+
+def _indexes(candidates: list[str], suffixes: tuple[str, ...], *, has_shards: bool) -> list[str]:
+    """The indexes of a format. That of a variant, such as fp16, counts only for shards that have no plain one."""
+    plain = [name for name in candidates if name.endswith(_INDEX) and name.removesuffix(_INDEX).endswith(suffixes)]
+    if plain or not has_shards:
+        return plain
+    return [name for name in candidates if (found := _VARIANT_INDEX.fullmatch(name)) and found[1].endswith(suffixes)]
+
+
+def _the_only(files: list[str]) -> str | None:
+    if len(files) > 1:
+        advice = _PARTS_ADVICE if any(re.match(r"consolidated\.\d+\.|mp_rank_\d", name) for name in files) else ""
+        raise Refusal(f"the folder has several weight files: {listing(files)}. Name the one to read.{advice}")
+    return files[0] if files else None
+
+
 def _candidates(members: list[str]) -> list[str]:
+    """The files that may hold weights: all but hidden files and the usual state of a training run."""
     candidates = [name for name in members if not _NOT_WEIGHTS.fullmatch(name)]
     others = [name for name in candidates if not _DEEPSPEED_EXTRAS.fullmatch(name)]
     return others if any(name.endswith("_model_states.pt") for name in others) else candidates

@@ -61,13 +61,21 @@ def _is_latent(output: Output) -> bool:
 def write_latent(
     path: str | os.PathLike[str], array: ArrayLike | LazyTensor, *, storage_options: StorageOptions = None
 ) -> None:
-    """Write one array as a latent file, which replaces an earlier one only once it is whole.
+    """Write one array as a latent file. It replaces an earlier latent file only once it is whole.
 
-    `path` may be an fsspec URL, whose file system gets `storage_options`.
+    The header is made of signed 32-bit little-endian integers: the version (0), the rank, each dimension, and the
+    length of the dtype's name. That name follows in UTF-8, and then the data, row-major and little-endian.
 
-    >>> fx.write_latent("scan.latent", np.arange(3, dtype=np.int16))
-    >>> fx.read_latent("scan.latent")
-    array([0, 1, 2], dtype=int16)
+    Args:
+        path: A local path or an fsspec URL. A file there that is not a latent file is never replaced.
+        array: A NumPy, JAX or PyTorch array, or a checkpoint's tensor. Its dtype is one of `float16`, `bfloat16`,
+            `float32`, `float64`, `uint8`, `int8`, `int16`, `int32`, `int64`, `bool`, `complex64` and `complex128`.
+        storage_options: For a URL, the options of its fsspec file system.
+
+    Examples:
+        >>> fx.write_latent("scan.latent", np.arange(3, dtype=np.int16))
+        >>> fx.read_latent("scan.latent")
+        array([0, 1, 2], dtype=int16)
     """
     output = resolve_output(path, storage_options)
     if (tensor := lazy_tensor(array)) is None:

@@ -27,10 +27,9 @@ class LowRankUpdate:
 
 def rank_of(label: str, down: LazyTensor, up: LazyTensor) -> int:
     """The rank of two factors, once they are known to multiply."""
-    is_shaped = down.ndim >= 2 and up.ndim >= 2 and up.shape[1] == down.shape[0] and set(up.shape[2:]) <= {1}
-    if not (
-        is_shaped and all(part.size and is_floating(part.dtype) and part.dtype.itemsize > 1 for part in (down, up))
-    ):
+    shapes_fit = down.ndim >= 2 and up.ndim >= 2 and up.shape[1] == down.shape[0] and set(up.shape[2:]) <= {1}
+    hold_floats = all(part.size and is_floating(part.dtype) and part.dtype.itemsize > 1 for part in (down, up))
+    if not shapes_fit or not hold_floats:
         kinds = " and ".join(f"{part.dtype.name}{format_shape(part.shape)}" for part in (down, up))
         raise Refusal(f"the factors of {label} are {kinds}, not 16- to 64-bit floats [rank, in] and [out, rank]")
     return down.shape[0]
@@ -67,12 +66,23 @@ class FusedExperts:
 
 @dataclass
 class Adapter:
-    """Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
+    """What an adapter changes. Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
 
     updates: dict[str, LowRankUpdate] = field(default_factory=dict)
     replacements: dict[str, Replacement] = field(default_factory=dict)
-    spell: Callable[[str], str] = str
     extra_prefixes: Callable[[str], list[str]] = lambda name: []
-    """The prefixes of a key that the base's names may lack."""
+    """Gives the prefixes of a key that the base's names may lack."""
+    is_kohya: bool = False
     is_language_model: bool = False
     experts: FusedExperts | None = None
+
+    def spell(self, name: str) -> str:
+        """One of the base's names, as this adapter would write it."""
+        return name.replace(".", "_") if self.is_kohya else name
+
+    def labels(self) -> dict[str, str]:
+        """For each key, its name in the adapter's file."""
+        labels = {key: update.label for key, update in self.updates.items()}
+        for key, replacement in self.replacements.items():
+            labels.setdefault(key, replacement.label)
+        return labels

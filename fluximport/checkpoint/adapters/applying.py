@@ -1,37 +1,36 @@
-"""Applying an adapter to a checkpoint's entries."""
+"""Applying an adapter to a checkpoint's tensors.
 
-import re
-from collections.abc import Callable, Collection, Mapping
+An adapter replaces some tensors whole, such as a new head, and adds a low-rank update to others:
+
+    the adapter                                the result
+    q.lora_A.weight, q.lora_B.weight           q.weight is the base's, plus scale * lora_B @ lora_A
+    classifier.weight, in modules_to_save      classifier.weight is the adapter's
+
+The results are lazy tensors, so no weight is read here.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fluximport.checkpoint.adapters.adapter import Adapter, Replacement
-from fluximport.checkpoint.adapters.bases import find_bases
+from fluximport.checkpoint.adapters.adapter import Adapter, LowRankUpdate, Replacement
+from fluximport.checkpoint.adapters.base_names import base_names
 from fluximport.checkpoint.adapters.experts import expert_updates
-from fluximport.checkpoint.adapters.kohya import is_kohya, one_model_advice, read_kohya
-from fluximport.checkpoint.adapters.layer_names import is_embedding, is_output_layer, is_side_table
+from fluximport.checkpoint.adapters.kohya import is_kohya, read_kohya
 from fluximport.checkpoint.adapters.loaded_names import LoadedName, loaded_names
-from fluximport.checkpoint.adapters.merged import AdaptedWeight, factors_of, merged_experts, recast
+from fluximport.checkpoint.adapters.merged import AdaptedWeight, adapted_weight, merged_experts, recast
 from fluximport.checkpoint.adapters.orientation import oriented
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, HEADER_KEY, read_one_file, read_peft
-from fluximport.checkpoint.names import NamedTensor, by_name
+from fluximport.checkpoint.adapters.tied_layers import ModelConfig, refuse_lost_output_layer, tied_to
+from fluximport.checkpoint.names import NamedTensor, by_name, replaced
 from fluximport.checkpoint.quantized.stored import stored_weights
-from fluximport.checkpoint.replacing import replaced
 from fluximport.checkpoint.settings import read_settings
 from fluximport.checkpoint.source import Opened
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor, is_floating
-from fluximport.text import format_shape, listing
-
-ModelConfig = Callable[[], Mapping[str, Any]]
-"""Gives the base's `config.json`, which is read only if it is needed."""
-
-_OTHER_MODEL = (
-    "Is it an adapter of this model? Open the base with its config.json. If transformers cuts or ties these layers "
-    "on loading, pass the loaded model's state_dict() as the source."
-)
+from fluximport.text import format_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +40,7 @@ class OpenedAdapter:
 
 
 def read_adapter(opened: Opened, tensors: Mapping[str, LazyTensor], original_names: Mapping[str, str]) -> OpenedAdapter:
+    """Tell the kind of an adapter from its files, and read its config. The kinds are kohya, diffusers and PEFT."""
     if is_kohya(tensors):
         return OpenedAdapter(opened, read_kohya(tensors))
     if (header := opened.contents.metadata.get(HEADER_KEY)) is not None:
@@ -64,155 +64,114 @@ def adapted(
     selected: Collection[str],
     config: ModelConfig,
 ) -> tuple[list[NamedTensor], dict[str, AdaptedWeight]]:
-    """The entries with the adapter merged, in `dtype` or each base's own; and the factors by original name."""
+    """Merge an adapter into the base's tensors.
+
+    Args:
+        dtype: The dtype of the tensors that change. With None, each keeps the base's.
+        selected: The names that `select=` keeps.
+
+    Returns:
+        The adapted tensors, and for the original name of each updated weight, its base and its factors.
+    """
     base = by_name(entries)
-    packed = {s.name: s.codes for s in stored_weights({n: e.tensor for n, e in base.items()}) if s.codes}
-    stored = sorted(base.keys() | packed.keys())
+    codes = _quantized_codes(base)
+    stored = sorted(base.keys() | codes.keys())
     # kohya's names do not come from transformers.
-    model_config = config() if adapter.spell is str else {}
+    model_config = {} if adapter.is_kohya else config()
     loaded = loaded_names(stored, model_config)
-    names = _names(adapter, stored, selected, [loaded, loaded_names(stored, model_config, outer_only=True)])
-    stacked = [name for name in packed if loaded.get(name) and loaded[name].expert] if adapter.experts else []
-    if codes := next((packed[name] for name in (*names.values(), *stacked) if name in packed), None):
-        raise Refusal(f"the base's {codes} holds quantized codes. Pass dequantize=True too.")
-    changes: dict[str, NamedTensor] = {}
+    names = base_names(adapter, stored, selected, [loaded, loaded_names(stored, model_config, outer_only=True)])
+    _refuse_quantized_base(adapter, names, codes, loaded)
+
+    changes = _replaced_tensors(adapter, names, base, dtype, config)
+    current = base | changes
+    updates, of_experts = _updates_by_name(adapter, names, current, loaded)
+    adapted_weights = {}
+    for name, its_updates in updates.items():
+        entry = current[name]
+        weight = entry.tensor
+        if not is_floating(weight.dtype) or name in codes:
+            raise Refusal(f"{its_updates[0].label} is for a floating weight, but {name} is {weight.dtype.name}")
+        merged_dtype = dtype or weight.dtype
+        if name in of_experts and weight.ndim == 3:
+            merged = merged_experts(weight, its_updates, merged_dtype, name)
+        else:
+            adapted_weights[entry.original] = adapted_weight(weight, its_updates[0], merged_dtype, name)
+            merged = adapted_weights[entry.original].merged
+        changes[name] = entry._replace(tensor=merged, kept=None)
+
+    result = replaced(entries, changes)
+    selected_names = {key: name for key, name in names.items() if name in selected}
+    refuse_lost_output_layer(adapter, selected_names, result, config)
+    return result, adapted_weights
+
+
+def _quantized_codes(base: Mapping[str, NamedTensor]) -> dict[str, str]:
+    """For each weight that is still quantized, the name of the tensor that holds its codes."""
+    tensors = {name: entry.tensor for name, entry in base.items()}
+    return {weight.name: weight.codes for weight in stored_weights(tensors) if weight.codes}
+
+
+def _refuse_quantized_base(
+    adapter: Adapter, names: Mapping[str, str], codes: Mapping[str, str], loaded: Mapping[str, LoadedName]
+) -> None:
+    """Refuse to add an update to quantized codes, which would give wrong weights."""
+    changed = list(names.values())
+    if adapter.experts:
+        changed += [name for name in codes if name in loaded and loaded[name].expert]
+    for name in changed:
+        if name in codes:
+            raise Refusal(f"the base's {codes[name]} holds quantized codes. Pass dequantize=True too.")
+
+
+def _replaced_tensors(
+    adapter: Adapter,
+    names: Mapping[str, str],
+    base: Mapping[str, NamedTensor],
+    dtype: np.dtype[Any] | None,
+    config: ModelConfig,
+) -> dict[str, NamedTensor]:
+    """The tensors that the adapter replaces or adds, by name."""
+    changes = {}
     for key, replacement in adapter.replacements.items():
         name = names[key]
         if name in base:
-            tensor = _replacement(replacement, base[name].tensor, dtype, name)
-            changes[name] = base[name]._replace(tensor=tensor, kept=None)
+            changes[name] = _replace(base[name], replacement, dtype)
         else:
             changes[name] = NamedTensor(name, name, replacement.tensor)
-        # PyTorch loads it into the base's own tensor, and so into every name that shares that.
-        for twin in () if replacement.is_saved_module else _tied_to(name, base, config):
-            tensor = _replacement(replacement, twin.tensor, dtype, twin.name)
-            changes.setdefault(twin.name, twin._replace(tensor=tensor, kept=None))
-    factors = {}
-    tensors = {name: entry.tensor for name, entry in (base | changes).items()}
-    updates = oriented({names[key]: update for key, update in adapter.updates.items()}, tensors)
+        if not replacement.is_saved_module:
+            # PyTorch loads such a tensor into the base's own, and so into every name that shares that.
+            for tied in tied_to(name, base, config):
+                changes.setdefault(tied.name, _replace(tied, replacement, dtype))
+    return changes
+
+
+def _updates_by_name(
+    adapter: Adapter, names: Mapping[str, str], entries: Mapping[str, NamedTensor], loaded: Mapping[str, LoadedName]
+) -> tuple[dict[str, list[LowRankUpdate]], set[str]]:
+    """The updates of each weight, and the names of the weights that belong to experts.
+
+    A weight has one update, unless it holds all the experts of a module. Then it has one for each expert.
+    """
+    tensors = {name: entry.tensor for name, entry in entries.items()}
+    of_layers = oriented({names[key]: update for key, update in adapter.updates.items()}, tensors)
     of_experts = expert_updates(adapter.experts, tensors, loaded) if adapter.experts else {}
-    if twice := sorted(updates.keys() & of_experts.keys()):
+    if twice := sorted(of_layers.keys() & of_experts.keys()):
         raise Refusal(f"it changes {twice[0]} twice: as a layer, and as a part of its module's experts")
-    for name, listed in ({name: [update] for name, update in updates.items()} | of_experts).items():
-        entry = changes.get(name) or base[name]
-        if not is_floating(entry.tensor.dtype) or name in packed:
-            raise Refusal(f"{listed[0].label} is for a floating weight, but {name} is {entry.tensor.dtype.name}")
-        if name in of_experts and entry.tensor.ndim == 3:
-            merged = merged_experts(entry.tensor, listed, dtype or entry.tensor.dtype, name)
-        else:
-            factors[entry.original] = factors_of(entry.tensor, listed[0], dtype or entry.tensor.dtype, name)
-            merged = factors[entry.original].merged
-        changes[name] = entry._replace(tensor=merged, kept=None)
-    result = replaced(entries, changes)
-    _refuse_lost_head(adapter, {key: name for key, name in names.items() if name in selected}, result, config)
-    return result, factors
+    updates = {name: [update] for name, update in of_layers.items()}
+    return updates | of_experts, set(of_experts)
 
 
-def _bases(
-    adapter: Adapter, base: list[str], selected: Collection[str], spellings: list[Mapping[str, LoadedName]]
-) -> dict[str, str]:
-    """The base's name for each key that has one.
-
-    An adapter has the names of the model that it was trained on. Those are the file's own, or else one of
-    `spellings`, depending on the release of transformers. The reading that finds the most is taken.
-    """
-    readings = [find_bases(adapter, base, selected)]
-    for loaded in spellings:
-        whole = {name: new.name for name, new in loaded.items() if not new.is_converted and new.expert is None}
-        stored_as = {new: name for name, new in whole.items()}
-        if len(stored_as) == len(whole) and any(name != new for name, new in whole.items()):
-            found = find_bases(adapter, list(stored_as), {whole[name] for name in selected if name in whole})
-            readings.append({key: stored_as[new] for key, new in found.items()})
-    best = max(readings, key=len)
-    for other in readings:
-        for key in best.keys() & other.keys() if len(other) == len(best) else ():
-            if other[key] != best[key]:
-                raise Refusal(
-                    f"{key} could be {best[key]} or {other[key]}, as transformers renames them. {_OTHER_MODEL}"
-                )
-    for key, name in best.items():
-        if (
-            name in spellings[0]
-            and spellings[0][name] == LoadedName(name, is_converted=True)
-            and key in adapter.updates
-        ):
-            raise Refusal(f"transformers rearranges {name} on loading, so its update may not fit. {_OTHER_MODEL}")
-    return best
-
-
-def _names(
-    adapter: Adapter, base: list[str], selected: Collection[str], spellings: list[Mapping[str, LoadedName]]
-) -> dict[str, str]:
-    """The name of the tensor that each key changes or adds."""
-    names = _bases(adapter, base, selected, spellings)
-    # transformers renames some output layers on loading, so the adapter's name may not be the file's.
-    if len(heads := list(filter(is_output_layer, base))) == 1:
-        names |= {
-            key: heads[0]
-            for key in (*adapter.updates, *adapter.replacements)
-            if key not in names and is_output_layer(key)
-        }
-    for key, replacement in adapter.replacements.items():
-        # A new head, or one that the base's file leaves out since it is tied, lies beside the model's blocks.
-        is_head = not any(segment.isdigit() for segment in key.split(".")[1:-2])
-        if key not in names and is_head and (replacement.is_saved_module or is_output_layer(key)):
-            names[key] = key
-    labels = {key: part.label for parts in (adapter.replacements, adapter.updates) for key, part in parts.items()}
-    if lost := [label for key, label in labels.items() if key not in names]:
-        advice = one_model_advice(lost[0]) if adapter.spell is not str else _OTHER_MODEL
-        raise Refusal(
-            f"the base has no tensor for {listing(lost, 4)}. Its names are like {listing(sorted(base), 2)}. {advice}"
-        )
-    keys: dict[str, str] = {}
-    for key, name in names.items():
-        if keys.setdefault(name, key) != key:
-            raise Refusal(f"{labels[keys[name]]} and {labels[key]} both stand for {name}")
-    return names
-
-
-def _tied_to(name: str, base: Mapping[str, NamedTensor], config: ModelConfig) -> list[NamedTensor]:
-    if name not in base:
-        # A file leaves out an output layer only where that is its one embedding.
-        embeddings = [entry for entry in base.values() if is_embedding(entry.name)]
-        return embeddings if len(embeddings) == 1 and _may_tie(config) else []
-    identity = base[name].tensor.identity
-    return [entry for entry in base.values() if entry.tensor.identity == identity] if base[name].tensor.ndim > 1 else []
-
-
-def _may_tie(config: ModelConfig) -> bool:
-    return bool(config().get("tie_word_embeddings", True))
-
-
-def _refuse_lost_head(
-    adapter: Adapter, names: Mapping[str, str], entries: list[NamedTensor], config: ModelConfig
-) -> None:
-    """Refuse to change an embedding that also serves as the output layer, which PEFT leaves as it was.
-
-    The base's file holds one table for the two, and the adapted model needs two. `names` has only the tensors
-    that are selected.
-    """
-    # A model's other tables, such as that of positions, are no output layer.
-    changed = [key for key, update in adapter.updates.items() if update.is_embedding and not is_side_table(key)]
-    changed += [key for key, part in adapter.replacements.items() if part.is_saved_module and is_embedding(key)]
-    changed = [key for key in changed if key in names]
-    if not changed or any(is_output_layer(entry.name) for entry in entries):
-        return
-    has_head = adapter.is_language_model or re.search("LM|Generation", str(config().get("architectures")))
-    is_said_to_tie = config().get("tie_word_embeddings") is True and not config().get("architectures")
-    if (has_head or is_said_to_tie) and _may_tie(config):
-        raise Refusal(
-            "it changes the embedding, but not the output layer that is tied to it, so the model needs an output "
-            "layer of its own. Open the base without the adapter, and pass "
-            f"{{**base, 'lm_head.weight': base[{names[changed[0]]!r}]}} as the source. If your model has no output "
-            "layer, do the same and add fx.skip('lm_head')."
-        )
-
-
-def _replacement(replacement: Replacement, base: LazyTensor, dtype: np.dtype[Any] | None, name: str) -> LazyTensor:
-    tensor = replacement.tensor
+def _replace(entry: NamedTensor, replacement: Replacement, dtype: np.dtype[Any] | None) -> NamedTensor:
+    """The entry with the adapter's tensor in it, once that is known to fit."""
+    old, new = entry.tensor, replacement.tensor
     # The first axis counts tokens or labels, which fine-tuning may change.
-    if tensor.ndim != base.ndim or tensor.shape[1:] != base.shape[1:]:
-        raise Refusal(f"{replacement.label} is {format_shape(tensor.shape)}, but {name} is {format_shape(base.shape)}")
-    if is_floating(tensor.dtype) != is_floating(base.dtype) or tensor.dtype.itemsize == 1 != base.dtype.itemsize:
-        raise Refusal(f"{replacement.label} is {tensor.dtype.name}, but {name} is {base.dtype.name}")
-    return recast(tensor, dtype or base.dtype, name) if is_floating(base.dtype) else tensor
+    if new.ndim != old.ndim or new.shape[1:] != old.shape[1:]:
+        raise Refusal(
+            f"{replacement.label} is {format_shape(new.shape)}, but {entry.name} is {format_shape(old.shape)}"
+        )
+    may_be_codes = new.dtype.itemsize == 1 and old.dtype.itemsize != 1
+    if is_floating(new.dtype) != is_floating(old.dtype) or may_be_codes:
+        raise Refusal(f"{replacement.label} is {new.dtype.name}, but {entry.name} is {old.dtype.name}")
+    if is_floating(old.dtype):
+        new = recast(new, dtype or old.dtype, entry.name)
+    return entry._replace(tensor=new, kept=None)

@@ -20,7 +20,7 @@ from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape, listing
 
-_TURN = (1, 0)
+_TRANSPOSED = (1, 0)
 # No module has more fused tensors than this, and every pairing of them is tried.
 _MOST_TENSORS = 4
 
@@ -120,7 +120,7 @@ def _split(
         down = downs.narrow(0, range(expert * rank, (expert + 1) * rank))
         up = ups.narrow(1, range(expert, count * rank, count))
         if is_transposed:
-            down, up = up.transpose(_TURN), down.transpose(_TURN)
+            down, up = up.transpose(_TRANSPOSED), down.transpose(_TRANSPOSED)
         start = 0
         for stored, rows in parts:
             yield stored, LowRankUpdate(pair.label, down, up.narrow(0, range(start, start + rows)), scale)

@@ -23,7 +23,7 @@ def read_kohya(tensors: Mapping[str, LazyTensor]) -> Adapter:
         if (found := _NAME.fullmatch(name)) is None:
             raise Refusal(f"{name} is not supported: a kohya LoRA has only lora_down, lora_up and alpha")
         modules.setdefault((found[1], found[2]), {})[found[3]] = tensor
-    adapter = Adapter(spell=lambda name: name.replace(".", "_"), extra_prefixes=lambda key: [_TEXT_MODEL])
+    adapter = Adapter(is_kohya=True, extra_prefixes=lambda key: [_TEXT_MODEL])
     for (label, module), factors in modules.items():
         update = _update(label, factors)
         if (other := adapter.updates.setdefault(f"{module}_weight", update)) is not update:

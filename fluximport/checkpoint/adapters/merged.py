@@ -13,14 +13,14 @@ from fluximport.tensors import LazyTensor, Region, elementwise, regionwise, stac
 
 Array = NDArray[Any]
 
-_TURN = (1, 0)
+_TRANSPOSED = (1, 0)
 # Outputs that are columns of the stored weight are read this many at a time.
 _COLUMNS = 64
 
 
 @dataclass(frozen=True)
 class AdaptedWeight:
-    """A weight with its update, and the two apart. For a linear layer the update adds `x @ a @ b` to the output."""
+    """A weight with its update merged, and the parts of that sum. A linear layer's update adds `x @ a @ b`."""
 
     merged: LazyTensor
     base: LazyTensor
@@ -34,25 +34,23 @@ class AdaptedWeight:
     """Why the factors cannot stand for the update, if so."""
 
 
-def factors_of(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> AdaptedWeight:
+def adapted_weight(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> AdaptedWeight:
     down, up = _matrices(update)
-    b = elementwise(
+    scaled_up = elementwise(
         lambda values: values.astype(np.float64) * update.scale, [up], up.dtype, held=held_dtype(up.dtype), name=name
     )
-    obstacle = (
-        "the layer is a convolution"
-        if base.ndim > 2
-        else None
-        if update.magnitude is None
-        else "DoRA rescales the merged weight"
-    )
+    obstacle = None
+    if base.ndim > 2:
+        obstacle = "the layer is a convolution"
+    elif update.magnitude is not None:
+        obstacle = "DoRA rescales the merged weight"
     return AdaptedWeight(
-        _merged(base, update, dtype, name),
-        base,
-        down.transpose(_TURN),
-        b.transpose(_TURN),
-        update.is_transposed,
-        obstacle,
+        merged=_merged(base, update, dtype, name),
+        base=base,
+        a=down.transpose(_TRANSPOSED),
+        b=scaled_up.transpose(_TRANSPOSED),
+        is_in_out=update.is_transposed,
+        obstacle=obstacle,
     )
 
 
@@ -66,29 +64,38 @@ def merged_experts(base: LazyTensor, updates: list[LowRankUpdate], dtype: np.dty
 
 
 def _merged(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> LazyTensor:
+    """The lazy tensor `base + scale * left @ right`, with the factors in the order that gives the base's layout."""
     down, up = _matrices(update)
-    held = held_dtype(dtype)
-    is_transposed = update.is_transposed
-    left, right = (down.transpose(_TURN), up.transpose(_TURN)) if is_transposed else (up, down)
+    if update.is_transposed:
+        left, right = down.transpose(_TRANSPOSED), up.transpose(_TRANSPOSED)
+        input_axis, output_axis = 0, 1
+    else:
+        left, right = up, down
+        input_axis, output_axis = 1, 0
     shape = (left.shape[0], right.shape[1])
+    held = held_dtype(dtype)
     # The cast is lazy, so a dequantized base is not rounded on the way.
     inputs = [base.astype(held, name).reshape(shape), left.whole(), right.whole()]
-    outputs, grain = int(is_transposed), None
+    grain = None
     if update.magnitude is not None:
         inputs.append(update.magnitude.reshape(up.shape[:1]).whole())
-        grain = (shape[0], _COLUMNS) if is_transposed else (1, shape[1])
+        # DoRA takes the norm over all the inputs of an output, so a region must hold whole outputs.
+        grain = (shape[0], _COLUMNS) if update.is_transposed else (1, shape[1])
 
     def needs(region: Region) -> list[Region]:
-        return [region, region[:1], (slice(None), region[1]), (region[outputs],)][: len(inputs)]
+        rows, columns = region
+        regions: list[Region] = [region, (rows,), (slice(None), columns)]
+        if update.magnitude is not None:
+            regions.append((region[output_axis],))
+        return regions
 
     def compute(_: Region, weight: Array, rows: Array, columns: Array, magnitude: Array | None = None) -> Array:
         # In float64, the order of the sum does not show in the result, however it is cut into shards.
         values: Array = (rows.astype(np.float64) * update.scale) @ columns.astype(np.float64)
         values += weight
         if magnitude is not None:
-            values *= np.expand_dims(
-                magnitude.astype(np.float64) / np.linalg.norm(values, axis=1 - outputs), 1 - outputs
-            )
+            rescaling = magnitude.astype(np.float64) / np.linalg.norm(values, axis=input_axis)
+            values *= np.expand_dims(rescaling, input_axis)
         return values
 
     return regionwise(compute, inputs, shape, dtype, needs=needs, grain=grain, held=held, name=name).reshape(base.shape)
@@ -102,5 +109,6 @@ def recast(tensor: LazyTensor, dtype: np.dtype[Any], name: str) -> LazyTensor:
 
 
 def _matrices(update: LowRankUpdate) -> tuple[LazyTensor, LazyTensor]:
+    """The factors as `[rank, in]` and `[out, rank]`. A convolution's window counts as part of `in`."""
     down, up = update.down, update.up
     return down.reshape((down.shape[0], math.prod(down.shape[1:]))), up.reshape(up.shape[:2])

@@ -1,9 +1,8 @@
 """Replacing the stored tensors of quantized weights with dense ones."""
 
-from fluximport.checkpoint.names import NamedTensor, by_name
+from fluximport.checkpoint.names import NamedTensor, by_name, replaced
 from fluximport.checkpoint.quantized.config import QuantizationConfig
 from fluximport.checkpoint.quantized.weight import QuantizedWeight
-from fluximport.checkpoint.replacing import beside, replaced
 from fluximport.formats.dtypes import named
 
 
@@ -18,7 +17,18 @@ def dequantized(
     weights = {}
     for stored, weight in config.weights(tensors):
         codes = named_entries[stored.weight_names[0]]
-        dense = beside(codes, stored.name, weight.dense(dtype, stored.name))
+        dense = NamedTensor(stored.name, _original_name(stored.name, codes), weight.dense(dtype, stored.name))
         changes |= dict.fromkeys(stored.names.values())
-        changes[codes.name], weights[dense.original] = dense, weight
+        # The dense weight takes the place of its codes in the order of the tensors.
+        changes[codes.name] = dense
+        weights[dense.original] = weight
     return replaced(entries, changes), weights
+
+
+def _original_name(name: str, codes: NamedTensor) -> str:
+    """The name that a dense weight would have in the file: with the prefix and wrapper segments of its codes."""
+    module = name[: name.rfind(".") + 1]
+    leaf_of_codes = codes.name.removeprefix(module)
+    if not codes.original.endswith(leaf_of_codes):
+        return name
+    return codes.original.removesuffix(leaf_of_codes) + name.removeprefix(module)

@@ -66,19 +66,25 @@ def _frozen(archive: Archive, root: str, builder: TreeBuilder, reading: Reading)
 def _root(archive: Archive) -> str:
     """The folder that the members share. It is the name under which the file was first saved."""
     names = [name for name in archive.members if not name.startswith("__MACOSX/")]
+    _refuse_other_archives(names)
+    roots = [name.removesuffix("data.pkl") for name in names if name.rpartition("/")[2] == "data.pkl"]
+    if not roots:
+        raise Refusal(f"it is a zip archive with no data.pkl, so not a PyTorch checkpoint. It has {listing(names)}.")
+    # A pickle near the top of the zip is the checkpoint's own, whatever lies in deeper folders.
+    shallow = [root for root in roots if root.count("/") <= 1]
+    roots = shallow or roots
+    if len(roots) > 1:
+        raise Refusal(f"the zip holds several checkpoints: {listing(roots)}")
+    return roots[0]
+
+
+def _refuse_other_archives(names: list[str]) -> None:
+    """Refuse by name the zips that users may take for checkpoints."""
     for name in names:
         if name.count("/") <= 1 and (kind := _OTHER_ARCHIVES.get(name.rpartition("/")[2])):
             raise Refusal(f"it is {kind}")
-    roots = [name.removesuffix("data.pkl") for name in names if name.rpartition("/")[2] == "data.pkl"]
-    if len(roots) > 1:
-        roots = [root for root in roots if root.count("/") <= 1] or roots
-    if len(roots) == 1:
-        return roots[0]
-    if roots:
-        raise Refusal(f"the zip holds several checkpoints: {listing(roots)}")
     if names and all(name.endswith(".npy") for name in names):
         raise Refusal("it is a NumPy .npz archive. Pass np.load(path) as the source.")
-    raise Refusal(f"it is a zip archive with no data.pkl, so not a PyTorch checkpoint. It has {listing(names)}.")
 
 
 def _load(archive: Archive, root: str, record: str) -> Any:

@@ -1,4 +1,11 @@
-"""What the objects that checkpoints often hold amount to, as simpler nodes."""
+"""Objects that checkpoints often hold, turned into the plain values that they stand for.
+
+the pickle would call                   the result
+argparse.Namespace, with lr=0.1         {"lr": 0.1}
+torch.device("cuda", 0)                 "cuda:0"
+pathlib.PosixPath("runs", "1")          "runs/1"
+my.Config, with depth=2                 {"__class__": "my.Config", "depth": 2}
+"""
 
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
@@ -19,9 +26,16 @@ def simplify(call: PickledCall, file: str) -> Any:
     function = call.function
     if not isinstance(function, Global):
         return call
+    if function.is_from("torch"):
+        return _torch_value(function, call)
+    if function.is_from("omegaconf") and isinstance(call.state, Pairs):
+        fields = call.state.named()
+        return fields.get("_content", fields.get("_val", call))
+    return _standard_library_value(function, call)
+
+
+def _torch_value(function: Global, call: PickledCall) -> Any:
     match function.module, function.name, call.args:
-        case ("argparse", "Namespace", _) | ("types", "SimpleNamespace", _):
-            return call.state or Pairs([])
         case ("torch", "Size", (value,)) | ("torch.torch_version", "TorchVersion", (value,)):
             return value
         case "torch", "device", (str(kind), int(index)):
@@ -30,6 +44,13 @@ def simplify(call: PickledCall, file: str) -> Any:
             return value
         case "torch.jit._pickle", name, (value, *_) if name in (*_SCRIPT_WRAPPERS, "restore_type_tag"):
             return value
+    return call
+
+
+def _standard_library_value(function: Global, call: PickledCall) -> Any:
+    match function.module, function.name, call.args:
+        case ("argparse", "Namespace", _) | ("types", "SimpleNamespace", _):
+            return call.state or Pairs([])
         case "builtins", "complex", (float(real), float(imaginary)):
             return complex(real, imaginary)
         case ("builtins", "set" | "frozenset" | "list", ()) | ("collections", "deque", _):
@@ -39,10 +60,8 @@ def simplify(call: PickledCall, file: str) -> Any:
         case "collections", "UserDict" | "UserList", ():
             return attribute(call.state, "data")
     if function.is_from("pathlib") and len(call.args) < 256 and all(map(_is_path_part, call.args)):
-        return str((PureWindowsPath if "Windows" in function.name else PurePosixPath)(*call.args))
-    if function.is_from("omegaconf") and isinstance(call.state, Pairs):
-        fields = call.state.named()
-        return fields.get("_content", fields.get("_val", call))
+        path_class = PureWindowsPath if "Windows" in function.name else PurePosixPath
+        return str(path_class(*call.args))
     return call
 
 
