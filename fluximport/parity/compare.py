@@ -36,21 +36,38 @@ def compare_traces(
 ) -> Report:
     """Compare a PyTorch trace with a Flax one, and name the first layer that diverges.
 
-    An output passes if `max|a - b| <= atol + rtol * max|a|`. NaN never passes.
+    An output passes if `max|a - b| <= atol + rtol * max|a|`. NaN never passes. To learn whether a port is right, use
+    `verify_rules`: this function is for looking closer, and says nothing of the modules that it cannot pair.
+
+    Names pair up through the rules, as the weights did. A `stack` pairs layer `i` with turn `i` of the scan, and a
+    `split` or `concat` pairs each part with its share of the features. A module that is called several times is
+    compared call by call. Axes are arranged in whichever usual way agrees best, such as channels last. Two modules of
+    one name whose outputs are unrelated count as unmatched if the models go on to agree.
 
     Args:
-        a: The PyTorch trace, or any dict of arrays.
-        b: The Flax trace.
-        rules: The rules of the import, through which the names pair up.
-        names: For a PyTorch module or subtree, its name in the Flax trace, or else in the checkpoint.
-        rtol: By default 1e-4 for float32, 1e-2 for float16, 5e-2 for bfloat16, 1e-9 for float64 and 0 for
-            integers. With the defaults, an epsilon or an activation that is provably wrong fails at any size,
-            and the tolerance follows, up to tenfold, rounding that grows gradually through a deep model.
-        atol: By default 0.
+        a: The trace from `record_torch`, or any dict of arrays.
+        b: The trace from `record_flax`, or any dict of arrays.
+        rules: The rules of the import. The models' own outputs fail if one model lacks a layer of the other, unless
+            `fresh` or `skip` names that layer.
+        names: For a PyTorch module, subtree or pattern, its name in the Flax trace, or else in the checkpoint. One
+            leading prefix, such as `transformer`, is found without it.
+        rtol: The relative tolerance. By default it follows the coarsest dtype so far: 1e-9 for float64, 1e-4 for
+            float32, 1e-2 for float16, 5e-2 for bfloat16 and 0 for integers. With the defaults, an epsilon or an
+            activation that is provably wrong fails at any size. In float32 and float64 the default also follows
+            rounding that grows gradually through a deep model, up to tenfold. If `rtol` or `atol` is given, those
+            alone decide.
+        atol: The absolute tolerance, which is 0 by default.
 
-    >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
-    >>> report.ok, report.first, report.compared
-    (False, 'out', ['fc', 'out'])
+    Returns:
+        A report with a row for each compared output, the first that diverges, and often the cause.
+
+    Raises:
+        FluxImportError: No output of one trace pairs with any of the other.
+
+    Examples:
+        >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
+        >>> report.ok, report.first, report.compared
+        (False, 'out', ['fc', 'out'])
     """
     check_tolerances(rtol=rtol, atol=atol)
     first, second = recording_of(a), recording_of(b)

@@ -15,12 +15,21 @@ _WIDTH = 110
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `compare_traces` found. Print it to see a table and a verdict.
+    """What `compare_traces` found. Print it to see a table and a verdict. Its truth value is `ok`.
 
     Attributes:
-        rows: One `Row` for each compared output, in the order of execution.
-        input_agreed: Whether the first layer that diverges still had the right input. None if that is unknown.
+        rows: One row for each compared output, in the order of execution. A row has `module`, the PyTorch module;
+            `name` and `twin`, the array's names in the two traces; `absolute`, the largest difference; `relative`,
+            that over the largest magnitude in the first array; `tolerance`, the largest `relative` that passes;
+            `problem`, why the row fails; and `ok`.
+        input_agreed: Whether the first layer that diverges still had the right input. If True, the fault is in that
+            layer, and if False, it is in a function before it. It is None if that is unknown.
         hint: The likely cause of that divergence and its fix, if one is known.
+
+    Examples:
+        >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [4.0]}, {"fc": [1.0, 2.0], "out": [5.0]})
+        >>> [(row.name, row.relative, row.ok) for row in report.rows]
+        [('fc', 0.0, True), ('out', 0.25, False)]
     """
 
     rows: Sequence[Row]
@@ -31,7 +40,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether everything that was compared agrees."""
+        """Whether everything that was compared agrees. It says nothing of the `unmatched` modules."""
         return self.first is None
 
     @property
@@ -50,7 +59,12 @@ class Report:
         return list(dict.fromkeys(name for names in self._left_out.values() for name in names))
 
     def plot(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Draw relative error against depth, into a PNG, SVG or PDF file. It needs `fluximport[plot]`."""
+        """Draw each output's relative error against its depth. This needs matplotlib, from `fluximport[plot]`.
+
+        Args:
+            path: A local path or an fsspec URL. Its ending, such as `.png`, `.svg` or `.pdf`, gives the format.
+            storage_options: For a URL, the options of its fsspec file system.
+        """
         from fluximport.parity.plot import plot
 
         plot(self.rows, path, storage_options)
@@ -81,16 +95,25 @@ class Report:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """Plain padded text, so that no name is cut. The second name is left out where it adds nothing."""
-    has_twins = any(row.name != row.twin for row in rows)
-    lines = [("name", "twin" * has_twins, "absolute", "relative", "")]
-    for row in rows:
-        numbers = ("-" if math.isinf(row.absolute) else f"{value:.1e}" for value in (row.absolute, row.relative))
-        lines.append(
-            (printable(row.name), printable(row.twin) * has_twins, next(numbers), next(numbers), row.problem or "ok")
-        )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(c.ljust(w) for c, w in zip(line, widths, strict=True) if w).rstrip() for line in lines)
+    """The rows as padded text, in which no name is cut. The twins' names are left out where they add nothing."""
+    columns = [["name", *(printable(row.name) for row in rows)]]
+    if any(row.name != row.twin for row in rows):
+        columns.append(["twin", *(printable(row.twin) for row in rows)])
+    columns.append(["absolute", *(_number(row, row.absolute) for row in rows)])
+    columns.append(["relative", *(_number(row, row.relative) for row in rows)])
+    columns.append(["", *(row.problem or "ok" for row in rows)])
+    padded = [_padded(column) for column in columns]
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
+
+
+def _number(row: Row, error: float) -> str:
+    """One of a row's errors as text. Arrays of different shapes have none."""
+    return "-" if math.isinf(row.absolute) else f"{error:.1e}"
+
+
+def _padded(column: list[str]) -> list[str]:
+    width = max(map(len, column))
+    return [cell.ljust(width) for cell in column]
 
 
 def _wrapped(paragraphs: Sequence[str]) -> str:

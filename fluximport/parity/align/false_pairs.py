@@ -1,4 +1,8 @@
-"""Telling two modules that share only a name from a layer that is wrong."""
+"""Telling two modules that share only a name from a layer that is wrong.
+
+PyTorch's `block` may return `x + f(x)`, where Flax's `block` returns `f(x)` and its caller adds `x`. The two outputs
+are then unrelated, and yet the next layer gets the same input on both sides. Such a pair is no divergence.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +26,7 @@ def is_mispaired(pair: OutputPair, after: Sequence[OutputPair], passes: Passes) 
         return False
     if pair.output is None and pair.link.has_steps:
         return True
-    if any(_catches_up(pair, later, passes) for later in after[:NEARBY]):
+    if any(_agrees_just_after(pair, later, passes) for later in after[:NEARBY]):
         return True
     # A wrong layer can hide in a branch that counts for little, so the modules around it prove nothing about it.
     # They can if it was merely given its rows in another order, or another number of them.
@@ -32,14 +36,14 @@ def is_mispaired(pair: OutputPair, after: Sequence[OutputPair], passes: Passes) 
     return any(passes(outer, outer.output) for outer in _around(pair, after))
 
 
-def _catches_up(pair: OutputPair, later: OutputPair, passes: Passes) -> bool:
-    """One side does inside the module what the other does just after it, such as a scale or a residual."""
+def _agrees_just_after(pair: OutputPair, later: OutputPair, passes: Passes) -> bool:
+    """Whether one side does inside the module what the other does just after it, such as adding a residual."""
     if not passes(later, later.output):
         return False
-    meetings = [(later.a, later.b)]
+    agreeing = [(later.a, later.b)]
     if later.input is not None and passes(later, later.input):
-        meetings.append((later.a_call.inputs[0], later.input.b))
-    return any(np.array_equal(pair.a, a) or np.array_equal(pair.b, b) for a, b in meetings)
+        agreeing.append((later.a_call.inputs[0], later.input.b))
+    return any(np.array_equal(pair.a, a) or np.array_equal(pair.b, b) for a, b in agreeing)
 
 
 def _around(pair: OutputPair, after: Sequence[OutputPair]) -> Iterator[OutputPair]:

@@ -1,6 +1,8 @@
 """Which output features of which PyTorch layers a Flax layer holds, once `split` and `concat` have run.
 
-The rules themselves say so: they are run on stand-in weights that number each layer's features.
+The rules themselves say so: they are run on stand-in weights that number each layer's features. If `qkv` has six
+features, its stand-in is `[0, 1, 2, 3, 4, 5]`. A `split` in three leaves `[2, 3]` under the name of the key, so the
+Flax key layer is compared with features 2 and 3 of PyTorch's `qkv`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,8 +33,8 @@ class FeatureSubset(NamedTuple):
         return None
 
 
-def cut(indices: Array, width: int) -> FeatureSubset | None:
-    """None stands for all the features, as they are."""
+def _subset(indices: Array, width: int) -> FeatureSubset | None:
+    """The subset of these indices. It is None if they are all the features, in their own order."""
     return None if np.array_equal(indices, np.arange(width)) else FeatureSubset(indices, width)
 
 
@@ -61,4 +63,5 @@ class Features:
         owners = np.searchsorted(self._starts, numbers, side="right") - 1
         for owner in np.unique(owners):
             name, places = self._names[owner], np.flatnonzero(owners == owner)
-            yield name, cut(numbers[places] - self._starts[owner], self._widths[name]), cut(places, len(numbers))
+            own_indices = numbers[places] - self._starts[owner]
+            yield name, _subset(own_indices, self._widths[name]), _subset(places, len(numbers))

@@ -1,4 +1,12 @@
-"""From the names of live PyTorch modules to the names that the rules know them by."""
+"""From the names of live PyTorch modules to the names that the rules know them by.
+
+A trace has the live model's names, and the rules have the file's. These differ in three ways:
+
+    in the trace             in the file    why
+    _orig_mod.fc             fc             a wrapper, here torch.compile, adds a segment
+    transformer.h.0.mlp      h.0.mlp        transformers puts a base model under a prefix, which a file may lack
+    layers.0.mlp.fc1         anything       the user says so with names=
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,51 +19,82 @@ from fluximport.rules.moves import Move
 from fluximport.rules.rule import Rule
 from fluximport.text import listing
 
+_MOST_PREFIXES = 8
+
 
 def link_modules(
     a: TracedModel, b: TracedModel, rules: Sequence[Rule], names: Mapping[str, str]
 ) -> tuple[list[ModuleLink], str]:
-    """The links, and a note if it took a change of prefix to find them."""
-    linker = Linker(a, b, rules)
-    pairs = {name: twin for name, twin in names.items() if name in a.names and twin and b.find(twin)}
-    moves = [Move.of(old, names[old]) for old in sorted(names, key=len, reverse=True)]
-    spellings = {name: [name, *a.recording.module(name).aliases] for name in a.names}
-    for move in moves:
-        if not any(move.move(spelling) for group in spellings.values() for spelling in group):
-            warn(f"names= has {move.pattern.text!r}, which is not in the first trace. That has {listing(a.names)}.")
+    """Link the modules of two traces. The result has a note too, if it took a change of prefix to link them."""
+    linker = _RenamingLinker(a, b, rules, names)
+    links = linker.links()
+    layer_count = sum(a.is_layer(name) for name in a.names)
+    if 2 * _linked_layers(links) >= layer_count:
+        return links, ""
 
-    def attempt(drop: str = "", add: str = "") -> list[ModuleLink]:
-        def file_name(name: str) -> str:
-            moved = next((found[0] for move in moves if (found := move.move(name))), None)
-            plain = unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
-            return join(add, plain) if moved is None else moved
+    # Most layers have no twin. A change of prefix is taken if it more than doubles their number, and beats all others.
+    attempts = {}
+    for prefix in _first_segments(a.names):
+        attempts[f"without their prefix {prefix!r}"] = linker.links(drop=prefix)
+    for prefix in _first_segments([*(rule.pattern.text for rule in rules), *b.names]):
+        attempts[f"with the prefix {prefix!r} added"] = linker.links(add=prefix)
+    counts = {change: _linked_layers(found) for change, found in attempts.items()}
+    most = max(counts.values(), default=0)
+    best = [change for change, count in counts.items() if count == most]
+    if len(best) == 1 and most > 2 * _linked_layers(links):
+        return attempts[best[0]], f"The first trace's names were read {best[0]}."
+    return links, ""
 
-        links = linker.links({name: file_name(name) for name in a.names}, pairs)
+
+class _RenamingLinker:
+    """Links the modules of two traces, after applying the user's `names=` and a change of prefix to the first's."""
+
+    def __init__(self, a: TracedModel, b: TracedModel, rules: Sequence[Rule], names: Mapping[str, str]) -> None:
+        self._linker = Linker(a, b, rules)
+        # An entry of `names` gives a module's twin if the second trace has such a module, and else a name in the file.
+        self._given_twins = {name: twin for name, twin in names.items() if name in a.names and twin and b.find(twin)}
+        longest_first = sorted(names, key=len, reverse=True)
+        self._renames = [Move.of(old, names[old]) for old in longest_first]
         # A module that is registered under several names may go by any of them.
-        for turn in range(1, max(map(len, spellings.values()), default=0)):
+        self._spellings = {name: [name, *a.recording.module(name).aliases] for name in a.names}
+        self._warn_of_unused_renames()
+
+    def links(self, *, drop: str = "", add: str = "") -> list[ModuleLink]:
+        """Link each module by its first name, and those that are left by their second, and so on."""
+        file_names = {name: self._file_name(name, drop, add) for name in self._spellings}
+        links = self._linker.links(file_names, self._given_twins)
+        most_spellings = max(map(len, self._spellings.values()), default=0)
+        for number in range(1, most_spellings):
             linked = {link.a for link in links}
-            others = {n: file_name(group[turn]) for n, group in spellings.items() if group[turn:] and n not in linked}
-            links += [link for link in linker.links(others, {}) if link.a in others]
+            by_alias = {
+                name: self._file_name(spellings[number], drop, add)
+                for name, spellings in self._spellings.items()
+                if number < len(spellings) and name not in linked
+            }
+            links += [link for link in self._linker.links(by_alias, {}) if link.a in by_alias]
         return links
 
-    links, note = attempt(), ""
-    if 2 * _layers(links) < sum(map(a.is_layer, a.names)):
-        # transformers puts a base model under a prefix such as `transformer`, which its files may or may not have.
-        ours = _first_segments(a.names)
-        theirs = _first_segments([*(rule.pattern.text for rule in rules), *b.names])
-        attempts = [(attempt(drop=prefix), f"without their prefix {prefix!r}") for prefix in ours]
-        attempts += [(attempt(add=prefix), f"with the prefix {prefix!r} added") for prefix in theirs]
-        attempts.sort(key=lambda found: -_layers(found[0]))
-        counts = [_layers(found) for found, _ in attempts] + [0, 0]
-        if counts[0] > max(2 * _layers(links), counts[1]):
-            links, note = attempts[0][0], f"The first trace's names were read {attempts[0][1]}."
-    return links, note
+    def _file_name(self, name: str, drop: str, add: str) -> str:
+        for rename in self._renames:
+            if renamed := rename.move(name):
+                return renamed[0]
+        plain = unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
+        return join(add, plain)
+
+    def _warn_of_unused_renames(self) -> None:
+        every_name = [spelling for spellings in self._spellings.values() for spelling in spellings]
+        for rename in self._renames:
+            if not any(rename.move(name) for name in every_name):
+                modules = listing(list(self._spellings))
+                warn(f"names= has {rename.pattern.text!r}, which is not in the first trace. That has {modules}.")
 
 
-def _layers(links: Sequence[ModuleLink]) -> int:
+def _linked_layers(links: Sequence[ModuleLink]) -> int:
     return len({link.a for link in links if link.is_sure})
 
 
-def _first_segments(names: Sequence[str], most: int = 8) -> list[str]:
+def _first_segments(names: Sequence[str]) -> list[str]:
+    """The outermost modules that the names lie in: `encoder` for `encoder.fc`."""
     parents = (prefix for name in names if name != ROOT for prefix in prefixes(name))
-    return list(dict.fromkeys(prefix for prefix in parents if prefix and "." not in prefix and is_plain(prefix)))[:most]
+    outermost = [prefix for prefix in parents if prefix and "." not in prefix and is_plain(prefix)]
+    return list(dict.fromkeys(outermost))[:_MOST_PREFIXES]

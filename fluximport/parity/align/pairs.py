@@ -1,5 +1,14 @@
-"""From linked modules to pairs of arrays: which call meets which, and which part of a tuple."""
+"""From linked modules to pairs of arrays: which call meets which, and which part of a tuple.
 
+    PyTorch's calls        Flax's calls           the pairs
+    fc, fc#2               fc, fc#2               call by call
+    h.0.fc, h.1.fc         layers.fc, twice       each layer with one turn of the scan
+    lstm                   cell, at each step     the one call with all the others, stacked
+
+The parts of what two calls return are paired by name where they have names, and otherwise by their values.
+"""
+
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,48 +46,86 @@ class OutputPair:
 
     @cached_property
     def input(self) -> Match | None:
-        """The first input against its closest counterpart, or another that fares worse, as a key or a value may."""
-        found = []
-        for number, ours in enumerate(self.a_call.inputs):
+        """How well the two calls' inputs agree. It is None if the first input has no counterpart.
+
+        Of several inputs, such as a query, a key and a value, the one that agrees least counts.
+        """
+        if not self.a_call.inputs:
+            return None
+        first, *others = self.a_call.inputs
+        if (of_first := self._closest_input(first)) is None:
+            return None
+        matches = [of_first]
+        for array in others:
             # A mask may be boolean on one side and additive on the other, so later inputs count only as floats.
-            if number == 0 or (is_floating(ours.dtype) and ours.ndim == self.a_call.inputs[0].ndim):
-                theirs = (array for array in self.b_call.inputs if is_floating(array.dtype) == is_floating(ours.dtype))
-                matches = [m for array in theirs if (m := _line_up(ours, array, self.a_module, broadcast=True))]
-                found += sorted(matches, key=lambda match: match.error.rank)[:1]
-            if not found:
-                break
-        return max(found, key=lambda match: match.error.rank, default=None)
+            if is_floating(array.dtype) and array.ndim == first.ndim and (match := self._closest_input(array)):
+                matches.append(match)
+        return max(matches, key=lambda match: match.error.rank)
+
+    def _closest_input(self, ours: Array) -> Match | None:
+        matches = []
+        for theirs in self.b_call.inputs:
+            is_same_kind = is_floating(theirs.dtype) == is_floating(ours.dtype)
+            if is_same_kind and (match := _line_up(ours, theirs, self.a_module, broadcast=True)):
+                matches.append(match)
+        return min(matches, key=lambda match: match.error.rank, default=None)
 
 
 def pair_up(a: Recording, b: Recording, links: Sequence[ModuleLink]) -> tuple[list[OutputPair], dict[str, str]]:
-    """The pairs in the order of execution, and for each linked module that has none, why."""
+    """The pairs in the order of execution, and for each linked module that may have none, why."""
     places = {call: place for recording in (a, b) for place, call in enumerate(recording.calls)}
     a_calls, b_calls = _by_module(a), _by_module(b)
-    # The layers of a scan are one Flax module, called once for each. The parts of a `concat` share each call.
-    groups: dict[tuple[str, bytes], list[ModuleLink]] = defaultdict(list)
-    for link in links:
-        groups[link.b, link.b_cut.indices.tobytes() if link.b_cut else b""].append(link)
     pairs: list[OutputPair] = []
     reasons: dict[str, str] = {}
-    for (twin, _), group in groups.items():
-        stacks = max(link.stacks for link in group)
-        ours = [(call, link) for link in group if link.stacks == stacks for call in a_calls[link.a]]
-        ours.sort(key=lambda entry: places[entry[0]])
-        theirs = b_calls[twin]
+    for group in _grouped_by_twin(links):
+        twin = group[0].b
+        ours, theirs = _calls_in_order(group, a_calls, places), b_calls[twin]
         if len(ours) == len(theirs):
             for (call, link), other in zip(ours, theirs, strict=True):
-                pairs += _pairs(link, call, other, a.module(link.a), b.module(twin))
-        elif ours and theirs and len(theirs) % len(ours) == 0:
-            run = len(theirs) // len(ours)
-            for (call, link), end in zip(ours, range(run, len(theirs) + 1, run), strict=True):
-                if stacked := _stacked(theirs[end - run : end]):
-                    places[stacked] = places[theirs[end - 1]]
-                    pairs += [p for p in _pairs(link, call, stacked, a.module(link.a), b.module(twin)) if p.output]
-        if len(ours) != len(theirs):
-            reasons |= {link.a: f"{len(ours)} calls against {len(theirs)} of {twin}" for link in group}
-    by_b = b.is_ordered and not a.is_ordered
-    pairs.sort(key=lambda pair: places[pair.b_call if by_b else pair.a_call])
+                pairs += _pair_outputs(link, call, other, a.module(link.a), b.module(twin))
+            continue
+        for link in group:
+            reasons[link.a] = f"{len(ours)} calls against {len(theirs)} of {twin}"
+        for (call, link), batch in zip(ours, _equal_batches(theirs, len(ours)), strict=False):
+            if stacked := _stacked(batch):
+                places[stacked] = places[batch[-1]]
+                found = _pair_outputs(link, call, stacked, a.module(link.a), b.module(twin))
+                pairs += [pair for pair in found if pair.output]
+
+    if b.is_ordered and not a.is_ordered:
+        pairs.sort(key=lambda pair: places[pair.b_call])
+    else:
+        pairs.sort(key=lambda pair: places[pair.a_call])
     return pairs, reasons
+
+
+def _grouped_by_twin(links: Sequence[ModuleLink]) -> list[list[ModuleLink]]:
+    """Group the links whose PyTorch modules take turns at one Flax module, as the layers of a scan do.
+
+    The parts of a `concat` share each call of their twin, so each part is a group of its own.
+    """
+    groups: dict[tuple[str, bytes], list[ModuleLink]] = defaultdict(list)
+    for link in links:
+        features = link.b_features.indices.tobytes() if link.b_features else b""
+        groups[link.b, features].append(link)
+    return list(groups.values())
+
+
+def _calls_in_order(
+    group: list[ModuleLink], calls: Mapping[str, list[ModuleCall]], places: Mapping[ModuleCall, int]
+) -> list[tuple[ModuleCall, ModuleLink]]:
+    """The PyTorch calls of a group in the order of execution. Only the most deeply stacked modules count."""
+    stacks = max(link.stacks for link in group)
+    found = [(call, link) for link in group if link.stacks == stacks for call in calls[link.a]]
+    return sorted(found, key=lambda call_and_link: places[call_and_link[0]])
+
+
+def _equal_batches(calls: list[ModuleCall], count: int) -> list[list[ModuleCall]]:
+    """The calls in `count` batches of one length. There are none if the calls do not divide evenly."""
+    if not calls or not count or len(calls) % count:
+        return []
+    length = len(calls) // count
+    return [calls[start : start + length] for start in range(0, len(calls), length)]
 
 
 def _by_module(recording: Recording) -> dict[str, list[ModuleCall]]:
@@ -89,12 +136,15 @@ def _by_module(recording: Recording) -> dict[str, list[ModuleCall]]:
 
 
 def _stacked(calls: Sequence[ModuleCall]) -> ModuleCall | None:
-    """Calls on each example under `vmap`, or on each time step, as one call on them all."""
-    if len({tuple((key, array.shape) for key, array in call.outputs.items()) for call in calls}) != 1:
+    """Join calls on each example under `vmap`, or on each time step, into one. Their outputs must have one shape."""
+    output_shapes = {tuple((key, array.shape) for key, array in call.outputs.items()) for call in calls}
+    if len(output_shapes) != 1:
         return None
     outputs = {key: np.stack([call.outputs[key] for call in calls]) for key in calls[0].outputs}
-    is_regular = len({tuple(array.shape for array in call.inputs) for call in calls}) == 1
-    inputs = [np.stack(group) for group in zip(*(call.inputs for call in calls), strict=True)] if is_regular else []
+    input_shapes = {tuple(array.shape for array in call.inputs) for call in calls}
+    inputs = []
+    if len(input_shapes) == 1:
+        inputs = [np.stack(arrays) for arrays in zip(*(call.inputs for call in calls), strict=True)]
     return ModuleCall(calls[0].module, calls[0].label, outputs, inputs)
 
 
@@ -102,45 +152,61 @@ def _line_up(a: Array, b: Array, module: RecordedModule, *, broadcast: bool) -> 
     return line_up(a, b, channels_first=module.is_convolution, broadcast=broadcast)
 
 
-def _cut(outputs: Mapping[str, Array], cut: FeatureSubset | None, channels_first: bool = False) -> Mapping[str, Array]:
-    if cut is None:
+def _linked_features(
+    outputs: Mapping[str, Array], subset: FeatureSubset | None, *, channels_first: bool = False
+) -> Mapping[str, Array]:
+    """The outputs, cut down to a subset of their features. An output that has other features is left out."""
+    if subset is None:
         return outputs
-    return {
-        key: part
-        for key, array in outputs.items()
-        if (part := cut.of(array, channels_first=channels_first)) is not None
-    }
+    parts = {key: subset.of(array, channels_first=channels_first) for key, array in outputs.items()}
+    return {key: part for key, part in parts.items() if part is not None}
 
 
-def _pairs(
+def _pair_outputs(
     link: ModuleLink, a: ModuleCall, b: ModuleCall, a_module: RecordedModule, b_module: RecordedModule
 ) -> Iterator[OutputPair]:
-    ours, theirs = _cut(a.outputs, link.a_cut, a_module.is_convolution), _cut(b.outputs, link.b_cut)
-    broadcast = "Embed" in a_module.kind or not a_module.has_weights
-    # Tuples are ordered differently (PyTorch's LSTM cell gives h, c and Flax's c, h), so parts go by value,
-    # unless both sides have the same place for them.
-    is_alike = ours.keys() == theirs.keys() and link.a == ROOT
-    candidates = [
-        (x, y, match)
-        for x in ours
-        for y in theirs
-        if x == y or not (is_alike or _is_shared_name(x, theirs) or _is_shared_name(y, ours))
-        if (match := _line_up(ours[x], theirs[y], a_module, broadcast=broadcast))
-    ]
-    chosen: dict[str, tuple[str, Match | None]] = {}
-    for x, y, match in sorted(candidates, key=lambda candidate: candidate[2].error.rank):
-        if x not in chosen and all(y != taken for taken, _ in chosen.values()):
-            chosen[x] = y, match
-    for x in ours:
-        if x not in chosen and (_is_shared_name(x, theirs) or (is_alike and x in theirs)):
-            chosen[x] = x, None
-    if ours and theirs and not chosen:
-        chosen[next(iter(ours))] = next(iter(theirs)), None
-    for x in ours:
-        if x in chosen:
-            y, found = chosen[x]
-            yield OutputPair(link, a, b, a_module, b_module, x, y, ours[x], theirs[y], found)
+    """Pair the parts of what two calls returned."""
+    ours = _linked_features(a.outputs, link.a_features, channels_first=a_module.is_convolution)
+    theirs = _linked_features(b.outputs, link.b_features)
+    if link.a == ROOT and ours.keys() == theirs.keys():
+        paired_by_key = set(ours)
+    else:
+        # A place in a tuple says little: PyTorch's LSTM cell gives (h, c), and Flax's gives (c, h).
+        paired_by_key = {key for key in ours if key in theirs and _is_name(key)}
+
+    partners = _closest_partners(ours, theirs, paired_by_key, a_module)
+    # Outputs that must correspond are paired even where their shapes differ, so that the report shows it.
+    for key in paired_by_key:
+        partners.setdefault(key, (key, None))
+    if ours and theirs and not partners:
+        partners[next(iter(ours))] = (next(iter(theirs)), None)
+
+    for a_key in ours:
+        if a_key in partners:
+            b_key, match = partners[a_key]
+            yield OutputPair(link, a, b, a_module, b_module, a_key, b_key, ours[a_key], theirs[b_key], match)
 
 
-def _is_shared_name(key: str, others: Mapping[str, Array]) -> bool:
-    return key in others and key.rpartition(".")[2].isidentifier()
+def _closest_partners(
+    ours: Mapping[str, Array], theirs: Mapping[str, Array], paired_by_key: set[str], module: RecordedModule
+) -> dict[str, tuple[str, Match | None]]:
+    """For our outputs, the key of a partner among theirs and how the two agree. The closest are paired first."""
+    broadcast = "Embed" in module.kind or not module.has_weights
+    candidates = []
+    for a_key, b_key in itertools.product(ours, theirs):
+        may_pair = a_key == b_key or paired_by_key.isdisjoint((a_key, b_key))
+        if may_pair and (match := _line_up(ours[a_key], theirs[b_key], module, broadcast=broadcast)):
+            candidates.append((a_key, b_key, match))
+
+    partners: dict[str, tuple[str, Match | None]] = {}
+    taken = set()
+    for a_key, b_key, match in sorted(candidates, key=lambda candidate: candidate[2].error.rank):
+        if a_key not in partners and b_key not in taken:
+            partners[a_key] = (b_key, match)
+            taken.add(b_key)
+    return partners
+
+
+def _is_name(key: str) -> bool:
+    """Whether an output's key is a name, such as `logits`, and not a place in a tuple."""
+    return key.rpartition(".")[2].isidentifier()

@@ -15,6 +15,8 @@ _ROLES = {name: role for names in QKV_NAMES if len(names) == 3 for name, role in
 
 
 class Context(NamedTuple):
+    """The two traces that a pair of outputs comes from."""
+
     a: Recording
     b: Recording
     lone: Sequence[str]
@@ -23,46 +25,70 @@ class Context(NamedTuple):
 
 def about_surroundings(pairs: Sequence[OutputPair], input_agreed: bool | None, context: Context) -> str | None:
     """A hint about the last pair, from the modules before it and within it."""
-    *earlier, last = pairs
-    # Flax's own attention, and some of PyTorch's, hold the output projection too. Others end before it.
-    previous = next((pair for pair in reversed(earlier) if pair.link.is_sure), None)
-    follows_attention = not input_agreed and previous is not None and _role(previous.link.b) is not None
-    if hint := _attention(pairs, follows_attention, context):
+    last = pairs[-1]
+    follows_attention = not input_agreed and _follows_projections(pairs)
+    if hint := _about_attention(pairs, follows_attention, context):
         return hint
     if input_agreed is False and not is_reordered(last.input):
-        calls = context.a.calls
-        between = calls[calls.index(earlier[-1].a_call) if earlier else 0 : calls.index(last.a_call)]
-        if lone := [call.label for call in between if call.module in context.lone]:
-            return (
-                f"Just before it PyTorch runs {listing(lone, 3)}, which has weights and no twin. "
-                "The Flax model may lack that layer, or never call it."
-            )
-        if last.a_call is calls[0]:
-            return (
-                "This is the first layer, so check that both models were given the same input, channels last in Flax."
-            )
-    inside = (name for name in context.lone if last.link.a == ROOT or name.startswith(f"{last.link.a}."))
-    if input_agreed and not last.link.is_sure and (lone := list(inside)):
-        return (
-            f"It holds layers that have no twin, and were not compared: {listing(lone, 3)}. "
-            "If the Flax model has them, pass the rules of the import, or names=."
-        )
+        return _about_layers_before(pairs, context)
+    if input_agreed and not last.link.is_sure:
+        return _about_layers_inside(last, context)
     return None
 
 
+def _follows_projections(pairs: Sequence[OutputPair]) -> bool:
+    """Whether the last layer before the last pair is a query, key or value, so that attention lies between them.
+
+    Flax's own attention, and some of PyTorch's, hold the output projection too. Others end before it.
+    """
+    for pair in reversed(pairs[:-1]):
+        if pair.link.is_sure:
+            return _role(pair.link.b) is not None
+    return False
+
+
+def _about_layers_before(pairs: Sequence[OutputPair], context: Context) -> str | None:
+    """A hint on why the last pair's inputs differ, from what PyTorch ran since the pair before it."""
+    *earlier, last = pairs
+    calls = context.a.calls
+    start = calls.index(earlier[-1].a_call) if earlier else 0
+    between = calls[start : calls.index(last.a_call)]
+    if without_twin := [call.label for call in between if call.module in context.lone]:
+        return (
+            f"Just before it PyTorch runs {listing(without_twin, 3)}, which has weights and no twin. "
+            "The Flax model may lack that layer, or never call it."
+        )
+    if last.a_call is calls[0]:
+        return "This is the first layer, so check that both models were given the same input, channels last in Flax."
+    return None
+
+
+def _about_layers_inside(pair: OutputPair, context: Context) -> str | None:
+    """A hint if a container holds layers that were not compared."""
+    container = pair.link.a
+    inside = [name for name in context.lone if container == ROOT or name.startswith(f"{container}.")]
+    if not inside:
+        return None
+    return (
+        f"It holds layers that have no twin, and were not compared: {listing(inside, 3)}. "
+        "If the Flax model has them, pass the rules of the import, or names=."
+    )
+
+
 def _role(module: str) -> str | None:
+    """Whether a module's name is that of a query, a key or a value projection, and which."""
     return _ROLES.get(module.rpartition(".")[2])
 
 
-def _attention(pairs: Sequence[OutputPair], follows: bool, context: Context) -> str | None:
-    """`follows` says that the last pair is the first to take what attention made of its projections."""
+def _about_attention(pairs: Sequence[OutputPair], follows: bool, context: Context) -> str | None:
+    """A hint about heads or swapped projections. `follows` says that attention lies just before the last pair."""
     last = pairs[-1]
     if follows:
         before = pairs[-2]
-        ours = _heads(context.a, _with_parents(last.link.a, before.link.a))
-        theirs = _heads(context.b, _with_parents(last.link.b, before.link.b))
+        ours = heads_around(context.a, last.link.a, before.link.a)
+        theirs = heads_around(context.b, last.link.b, before.link.b)
     else:
-        ours, theirs = _heads(context.a, [last.link.a]), _heads(context.b, [last.link.b])
+        ours, theirs = last.a_module.heads, last.b_module.heads
     if ours and theirs and ours != theirs:
         return f"Attention has {ours} heads in PyTorch and {theirs} in Flax. Build the Flax model with {ours}."
     if not follows or is_reordered(last.input):
@@ -75,9 +101,10 @@ def _attention(pairs: Sequence[OutputPair], follows: bool, context: Context) -> 
     return about_attention(ours)
 
 
-def _with_parents(*modules: str) -> list[str]:
-    return [name for module in modules for name in (module, *prefixes(module))]
-
-
-def _heads(recording: Recording, names: Sequence[str]) -> int | None:
-    return next(filter(None, (recording.module(name or ROOT).heads for name in names)), None)
+def heads_around(recording: Recording, *modules: str) -> int | None:
+    """The number of heads of the nearest attention: that of one of these modules, or of a module around them."""
+    for module in modules:
+        for name in (module, *prefixes(module)):
+            if heads := recording.module(name or ROOT).heads:
+                return heads
+    return None

@@ -1,7 +1,14 @@
 """The first layer at which a JAX program differs from a PyTorch trace, with its lines in the JAX source.
 
-A layer is cleared if its output turns up in the JAX program, or if some later value that depends on it does: a port
-may fuse layers, and never have their outputs. The first layer that is not cleared is the one to look at.
+A layer counts as right if its output turns up in the JAX program, or if some later value that depends on it does. A
+port may fuse layers, and so never have their outputs. Take a trace of `conv`, `norm`, `fc1` and `fc2`:
+
+    conv   not found    right all the same, since norm's output depends on it
+    norm   found        right
+    fc1    not found    the first difference
+    fc2    not found
+
+Sets of PyTorch's tensors are held as bit masks, as in `TorchRun.tensors`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +22,7 @@ from fluximport.dataflow.graph import Node
 from fluximport.dataflow.source_lines import SourceLine, source_lines
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.program_hints import Evidence, likely_cause
-from fluximport.parity.diagnose.stretch import Stretch, find_stretch
+from fluximport.parity.diagnose.stretch import Stretch, find_stretch, union
 from fluximport.parity.recording import ROOT, ModuleCall, Recording
 from fluximport.text import printable
 
@@ -79,41 +86,52 @@ def first_difference(
         altered: The checkpoint's tensors whose values are not those of the recorded model.
     """
     calls = [call for call in recording.calls if call.module == ROOT or _is_within(call, reads)]
-    is_partial = any(not call.outputs and recording.module(call.module).has_weights for call in recording.calls)
     with np.errstate(all="ignore"):
         agreement = Agreement(calls, program, leaves, tolerance)
-        place = _first_uncleared(calls, agreement)
-        if is_partial and calls[place].module == ROOT:
+        place = _first_wrong_call(calls, agreement)
+        call = calls[place]
+        if call.module == ROOT and _leaves_out_layers(recording):
             return None
-        call, agreed = calls[place], [each for each in calls[:place] if _output_agrees(each, agreement)]
+        agreed = [earlier for earlier in calls[:place] if _output_agrees(earlier, agreement)]
 
-        upstream = own = _reads_of(call) & reads
-        for mask in (*call.input_reads, *(_reads_of(each) for each in agreed if each.module != call.module)):
-            own &= ~mask
+        upstream = _reads_of(call) & reads
+        own = upstream & ~_reads_before(call, agreed)
         stretch = find_stretch(agreement, leaf_reads, own, upstream)
         input_agreed = _input_agrees(call, recording, agreement, stretch)
         evidence = Evidence(recording, call, agreed, input_agreed, own, agreement, stretch, altered)
         cause, culprits = likely_cause(evidence)
 
-    # Where something is missing at the very end, the place to add it is after the last operation.
-    last = [agreement.graph.makers[value] for value in stretch.entering if value in agreement.graph.makers]
-    nodes = culprits or _suspects(stretch, input_agreed) or last
-    stacks = [stack for node in nodes if (stack := _lines_of(node, agreement))]
-    lines = list(dict.fromkeys(stack[0] for stack in stacks))[:_MOST_LINES]
-    kind, last_agreed = recording.module(call.module).kind, agreed[-1].label if agreed else None
+    lines, called_from = _lines_of(culprits or _suspects(evidence), agreement)
     return Difference(
-        call.label, call.module, kind, input_agreed, last_agreed, cause, lines, stacks[0][1:] if stacks else []
+        layer=call.label,
+        module=call.module,
+        kind=recording.module(call.module).kind,
+        input_agreed=input_agreed,
+        last_agreed=agreed[-1].label if agreed else None,
+        cause=cause,
+        lines=lines,
+        called_from=called_from,
     )
 
 
+def _leaves_out_layers(recording: Recording) -> bool:
+    """Whether `record_only` kept the outputs of some layer with weights out of the trace."""
+    return any(not call.outputs and recording.module(call.module).has_weights for call in recording.calls)
+
+
+def _reads_before(call: ModuleCall, agreed: Sequence[ModuleCall]) -> int:
+    """The tensors behind a call's inputs, and behind the other modules that agreed before it."""
+    of_others = [_reads_of(earlier) for earlier in agreed if earlier.module != call.module]
+    return union([*call.input_reads, *of_others])
+
+
 def _reads_of(call: ModuleCall) -> int:
-    union = 0
-    for mask in call.reads.values():
-        union |= mask
-    return union
+    """The tensors behind any of a call's outputs."""
+    return union(call.reads.values())
 
 
 def _is_within(call: ModuleCall, reads: int) -> bool:
+    """Whether some output of a call depends on no tensors but `reads`."""
     return any(not mask & ~reads for mask in call.reads.values())
 
 
@@ -129,29 +147,43 @@ def _input_agrees(call: ModuleCall, recording: Recording, agreement: Agreement, 
     return not (recording.module(call.module).kind == "Linear" and stretch.layer and stretch.before)
 
 
-def _first_uncleared(calls: Sequence[ModuleCall], agreement: Agreement) -> int:
-    """The place of the first call that no value of the JAX program vouches for. At worst it is the model's own."""
+def _first_wrong_call(calls: Sequence[ModuleCall], agreement: Agreement) -> int:
+    """The place of the first call that no value of the JAX program shows to be right. At worst it is the last."""
     outputs = {id(array) for call in calls if call.module != ROOT for array in call.outputs.values()}
-    first, cleared = len(calls) - 1, 0
+    first, known_right = len(calls) - 1, 0
     for place in reversed(range(len(calls))):
         call = calls[place]
         for key, array in call.outputs.items():
             if agreement.twin_of(array) is not None:
-                cleared |= call.reads.get(key, 0)
-        if activations_in(call.outputs.values()) and not _output_agrees(call, agreement) and _reads_of(call) & ~cleared:
+                known_right |= call.reads.get(key, 0)
+        is_missing = activations_in(call.outputs.values()) and not _output_agrees(call, agreement)
+        if is_missing and _reads_of(call) & ~known_right:
             first = place
         for array, mask in zip(call.inputs, call.input_reads, strict=False):
             # An input that is some layer's output counts at that layer's place.
             if id(array) not in outputs and agreement.twin_of(array) is not None:
-                cleared |= mask
+                known_right |= mask
     return first
 
 
-def _suspects(stretch: Stretch, input_agreed: bool) -> list[Node]:
-    if stretch.layer and input_agreed:
+def _suspects(evidence: Evidence) -> list[Node]:
+    """The operations to look at where the cause does not point to any, the likeliest first."""
+    stretch, makers = evidence.stretch, evidence.agreement.graph.makers
+    if stretch.layer and evidence.input_agreed:
         return [*stretch.following, *stretch.layer, *stretch.before]
-    return [*stretch.before, *stretch.following]
+    if stretch.before or stretch.following:
+        return [*stretch.before, *stretch.following]
+    # Where something is missing at the very end, the place to add it is after the last operation.
+    return [makers[value] for value in stretch.entering if value in makers]
 
 
-def _lines_of(node: Node, agreement: Agreement) -> list[SourceLine]:
-    return source_lines(node.equation, agreement.callers[node]) if node.equation else []
+def _lines_of(nodes: Sequence[Node], agreement: Agreement) -> tuple[list[SourceLine], list[SourceLine]]:
+    """The lines of source that made these operations, and the calls that lead to the first of those lines."""
+    stacks = []
+    for node in nodes:
+        if node.equation and (stack := source_lines(node.equation, agreement.callers[node])):
+            stacks.append(stack)
+    if not stacks:
+        return [], []
+    lines = list(dict.fromkeys(stack[0] for stack in stacks))
+    return lines[:_MOST_LINES], stacks[0][1:]

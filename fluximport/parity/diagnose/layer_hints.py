@@ -22,15 +22,25 @@ _FLOAT32_ROUNDING = rounding_of(np.dtype(np.float32))
 def wrong_function(pair: OutputPair, before: Sequence[OutputPair]) -> tuple[str, bool] | None:
     """A hint if the two sides provably apply different activations, and whether that is before the layer."""
     recent = [earlier.output for earlier in before[-3:] if earlier.output]
-    floor = max(_FLOAT32_ROUNDING, 3 * min((match.error.rank for match in recent), default=0))
-    for match, is_input in ((pair.input, True), (pair.output, False)):
-        if match is not None and match.error.rank > floor:
-            sources = [*recent, *([pair.input] if pair.input and not is_input else [])]
-            ours = activations.function_between([source.a for source in sources], match.a)
-            theirs = ours and activations.function_between([source.b for source in sources], match.b)
-            if ours and theirs and ours != theirs:
-                return activations.explain(ours, theirs), is_input
-    return None
+    # An error counts only if it stands out from the rounding that came before it.
+    least_error = max(_FLOAT32_ROUNDING, 3 * min((match.error.rank for match in recent), default=0))
+    if pair.input is not None:
+        if pair.input.error.rank > least_error and (hint := _about_activations(recent, pair.input)):
+            return hint, True
+        recent.append(pair.input)
+    if pair.output is None or not pair.output.error.rank > least_error:
+        return None
+    hint = _about_activations(recent, pair.output)
+    return (hint, False) if hint else None
+
+
+def _about_activations(sources: Sequence[Match], result: Match) -> str | None:
+    """A hint if the two sides make `result` from one of `sources` with different functions."""
+    ours = activations.function_between([source.a for source in sources], result.a)
+    if ours is None:
+        return None
+    theirs = activations.function_between([source.b for source in sources], result.b)
+    return activations.explain(ours, theirs) if theirs and theirs != ours else None
 
 
 def epsilons_differ(pair: OutputPair) -> bool:
@@ -53,9 +63,9 @@ def about_layer(pair: OutputPair, nearby: Sequence[OutputPair]) -> str | None:
         return f"The Flax {theirs.kind} is in training mode. Pass {flag}=True, or call model.eval() in NNX."
     if hint := about_training(ours):
         return hint
-    if ours.is_convolution and (hint := _precision(pair)):
-        return _bias(pair) or hint
-    return _swapped(pair, nearby) or about_values(pair) or _other(pair)
+    if ours.is_convolution and (hint := _about_precision(pair)):
+        return _about_bias(pair) or hint
+    return _about_swapped_layers(pair, nearby) or about_values(pair) or _about_kind_of_layer(pair)
 
 
 def about_training(module: RecordedModule) -> str | None:
@@ -68,10 +78,16 @@ def about_training(module: RecordedModule) -> str | None:
 def about_values(pair: OutputPair) -> str | None:
     """What a layer's input, output and settings show of why it differs."""
     if pair.output is None:
-        return _window(pair) or "The shapes differ. Check the layer's sizes, and the axes that it works on."
+        return _about_window(pair) or "The shapes differ. Check the layer's sizes, and the axes that it works on."
     if not np.isfinite(pair.output.error.absolute):
         return "There is a NaN or an infinity. Look for an overflow, a negative variance, or a fully masked row."
-    return _transposed(pair) or about_epsilon(pair) or _bias(pair) or about_factor(pair.output) or _window(pair)
+    return (
+        _about_transposed_kernel(pair)
+        or about_epsilon(pair)
+        or _about_bias(pair)
+        or about_factor(pair.output)
+        or _about_window(pair)
+    )
 
 
 def about_factor(match: Match) -> str | None:
@@ -103,7 +119,7 @@ def about_input(pair: OutputPair, a: Recording) -> str | None:
     maker = _maker(pair.a_call, a)
     if maker and "Pool" in (module := a.module(maker.module)).kind and module.window:
         return (
-            f"In PyTorch the input comes from {maker.label}, a {module.kind} with {_settings(module)}. Give the "
+            f"In PyTorch the input comes from {maker.label}, a {module.kind} with {_window_text(module)}. Give the "
             f"{pair.port} pool that stride and explicit padding: Flax's default stride is 1, "
             "and SAME pads unevenly under a stride."
         )
@@ -118,15 +134,16 @@ def _maker(call: ModuleCall, recording: Recording) -> ModuleCall | None:
     return maker if maker and not recording.module(maker.module).has_weights else None
 
 
-def _settings(module: RecordedModule) -> str:
+def _window_text(module: RecordedModule) -> str:
     return ", ".join(f"{name}={value}" for name, value in module.window.items())
 
 
-def _window(pair: OutputPair) -> str | None:
+def _about_window(pair: OutputPair) -> str | None:
+    """A hint on the stride, padding and dilation of a convolution."""
     ours, theirs = pair.a_module, pair.b_module
     if not ours.is_convolution or not theirs.window:
         return None
-    settings = f"PyTorch has {_settings(ours)}; {pair.port} has {_settings(theirs)}."
+    settings = f"PyTorch has {_window_text(ours)}; {pair.port} has {_window_text(theirs)}."
     if "Transpose" in ours.kind:
         padding = "Flax's padding on each side is dilation * (kernel - 1) - PyTorch's padding."
         flip = "The kernel may be unflipped: import it with fx.conv_transpose, and the layer's own transpose_kernel."
@@ -140,9 +157,12 @@ def _window(pair: OutputPair) -> str | None:
     return f"Compare the padding, strides and dilation, then the kernel's axes. {settings}"
 
 
-def _swapped(pair: OutputPair, nearby: Sequence[OutputPair]) -> str | None:
+def _about_swapped_layers(pair: OutputPair, nearby: Sequence[OutputPair]) -> str | None:
+    """A hint if this layer and one near it give each other's output."""
     for other in nearby:
-        matches = [line_up(pair.a, other.b), line_up(other.a, pair.b)] if other is not pair else [None]
+        if other is pair:
+            continue
+        matches = [line_up(pair.a, other.b), line_up(other.a, pair.b)]
         if all(match and match.error.is_within(default_rtol(pair.a.dtype, pair.b.dtype)) for match in matches):
             return (
                 f"{pair.b_call.label} and {other.b_call.label} give each other's output, so their weights are "
@@ -156,8 +176,11 @@ def _difference(pair: OutputPair) -> Array:
     return np.asarray(np.real(widened(pair.output.b) - widened(pair.output.a)))
 
 
-def _transposed(pair: OutputPair) -> str | None:
-    """x·(xW) equals x·(xWᵀ), so the error of a transposed kernel is at right angles to the input."""
+def _about_transposed_kernel(pair: OutputPair) -> str | None:
+    """A hint if a square kernel is the wrong way round.
+
+    x·(xW) equals x·(xWᵀ), so the error of a transposed kernel is at right angles to the input.
+    """
     if pair.input is None or pair.input.b.size != pair.b.size or not pair.b.ndim or not pair.b.size:
         return None
     x, error = np.real(widened(pair.input.b)), _difference(pair)
@@ -190,7 +213,8 @@ def about_epsilon(pair: OutputPair) -> str | None:
     return None
 
 
-def _bias(pair: OutputPair) -> str | None:
+def _about_bias(pair: OutputPair) -> str | None:
+    """A hint if the error is the same in every row."""
     error = _difference(pair)
     if error.ndim < 2 or error.size <= error.shape[-1]:
         return None
@@ -200,13 +224,14 @@ def _bias(pair: OutputPair) -> str | None:
     return "Each feature is off by a constant, so the bias is missing or wrong."
 
 
-def _precision(pair: OutputPair) -> str | None:
+def _about_precision(pair: OutputPair) -> str | None:
     if pair.output is None or not 1e-4 < pair.output.error.rank < 1e-2 or pair.a.dtype != np.float32:
         return None
     return "An error this small suggests reduced precision, such as weights cast to 16 bits. Import as float32."
 
 
-def _other(pair: OutputPair) -> str | None:
+def _about_kind_of_layer(pair: OutputPair) -> str | None:
+    """What to check in this kind of layer, where its values show no cause."""
     kind = pair.a_module.kind
     if not kind:
         return None
@@ -219,4 +244,4 @@ def _other(pair: OutputPair) -> str | None:
             "Compare the directions and the initial state. A recurrent layer can also amplify rounding, "
             "so try a few time steps, or float64."
         )
-    return _precision(pair)
+    return _about_precision(pair)

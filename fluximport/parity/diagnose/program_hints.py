@@ -17,9 +17,9 @@ from fluximport.parity.align.pairs import OutputPair
 from fluximport.parity.closeness import is_reordered, line_up
 from fluximport.parity.diagnose import activations, layer_hints, rotary
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
+from fluximport.parity.diagnose.context_hints import heads_around
 from fluximport.parity.diagnose.stretch import Stretch
 from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
-from fluximport.patterns import prefixes
 from fluximport.text import listing
 
 _RECENT_LAYERS = 3
@@ -49,9 +49,11 @@ class Evidence:
     def wrong(self) -> Array | None:
         """The first of the call's arrays that the JAX program lacks, or has and then goes on to change."""
         arrays = activations_in(self.call.outputs.values() if self.input_agreed else self.call.inputs)
-        lacking = [array for array in arrays if self.agreement.twin_of(array) is None]
+        for array in arrays:
+            if self.agreement.twin_of(array) is None:
+                return array
         changed = [array for array in arrays if self.agreement.twin_of(array) not in self.agreement.graph.outputs]
-        return next(iter(lacking or (changed if self.stretch.before else [])), None)
+        return changed[0] if changed and self.stretch.before else None
 
 
 class Cause(NamedTuple):
@@ -61,6 +63,7 @@ class Cause(NamedTuple):
 
 
 def likely_cause(evidence: Evidence) -> Cause:
+    """Try each diagnosis in turn, from the most certain to the most general."""
     if cause := _about_setup(evidence):
         return cause
     recent = _recent_twins(evidence)
@@ -74,6 +77,7 @@ def likely_cause(evidence: Evidence) -> Cause:
 
 
 def _about_setup(evidence: Evidence) -> Cause | None:
+    """The faults in how the trace was recorded: other weights, or training mode."""
     if evidence.altered:
         return Cause(
             f"The checkpoint's {listing(evidence.altered, 3)} differ from the weights that the trace was recorded "
@@ -86,7 +90,8 @@ def _about_setup(evidence: Evidence) -> Cause | None:
 def _recent_twins(evidence: Evidence) -> list[tuple[Array, int]]:
     """The last arrays that both models have, each with its value in the JAX program."""
     arrays = [array for call in evidence.agreed for array in activations_in(call.outputs.values())[:1]]
-    arrays += activations_in(evidence.call.inputs)[:1] if evidence.call.module != ROOT or not arrays else []
+    if evidence.call.module != ROOT or not arrays:
+        arrays += activations_in(evidence.call.inputs)[:1]
     twins = {twin: array for array in arrays if (twin := evidence.agreement.twin_of(array)) is not None}
     return [(array, twin) for twin, array in twins.items()][-_RECENT_LAYERS:]
 
@@ -103,6 +108,7 @@ def _candidates(evidence: Evidence) -> list[int]:
 
 
 def _values_to_look_at(evidence: Evidence, recent: Sequence[tuple[Array, int]]) -> list[int]:
+    """The values of the JAX program that some diagnosis needs. One more run collects them all."""
     stretch = evidence.stretch
     angles = [value for node in (*stretch.before, *stretch.layer) if (value := settings.angles_of(node)) is not None]
     last = [node.results[0] for node in stretch.layer[-1:]]
@@ -125,6 +131,7 @@ def _layer_inputs(evidence: Evidence) -> list[int]:
 
 
 def _about_rotation(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
+    """A cause if the JAX program's rotary angles have a base that none of PyTorch's have."""
     theirs = evidence.recording.run.rotary_bases if evidence.recording.run else []
     for node in (*evidence.stretch.before, *evidence.stretch.layer):
         angles = settings.angles_of(node)
@@ -139,47 +146,72 @@ def _about_rotation(evidence: Evidence, arrays: dict[int, Array]) -> Cause | Non
 def _about_activation(
     evidence: Evidence, recent: Sequence[tuple[Array, int]], arrays: dict[int, Array]
 ) -> Cause | None:
+    """A cause if the two sides apply different activation functions to an array that they share."""
     if evidence.wrong is None or (evidence.input_agreed and evidence.stretch.layer):
         return None
     theirs = activations.function_between([array for array, _ in recent], evidence.wrong)
+    if theirs is None:
+        return None
     earlier = [arrays[twin] for _, twin in recent if twin in arrays]
-    for value in _candidates(evidence) if theirs else []:
+    for value in _candidates(evidence):
         if value in arrays and (ours := activations.function_between(earlier, arrays[value])):
-            return Cause(activations.explain(theirs, ours, "JAX")) if theirs and ours != theirs else None
+            return Cause(activations.explain(theirs, ours, "JAX")) if ours != theirs else None
     return None
 
 
 def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
     """The diagnoses of one layer, from the values that enter and leave its operations."""
-    call, stretch, graph = evidence.call, evidence.stretch, evidence.agreement.graph
+    stretch, graph = evidence.stretch, evidence.agreement.graph
+    nodes = [*stretch.before, *stretch.layer] if evidence.input_agreed else stretch.layer
+    epsilons = {node: epsilon for node in nodes if (epsilon := settings.epsilon_of(graph, node)) is not None}
+    pair = _as_pair(evidence, arrays, epsilon=next(iter(epsilons.values()), None))
+    if pair is None:
+        return None
+
+    # Shapes that differ say something only of a convolution. A recurrent layer's operations show a single step.
+    is_comparable = pair.output is not None or evidence.module.is_convolution
+    if evidence.input_agreed and is_comparable and (hint := layer_hints.about_values(pair)):
+        if not layer_hints.epsilons_differ(pair):
+            return Cause(hint)
+        additions = [graph.makers[graph.origin(node.operands[0])] for node in epsilons]
+        return Cause(hint, [*additions, *stretch.following])
+    return _about_input(evidence, pair)
+
+
+def _as_pair(evidence: Evidence, arrays: dict[int, Array], epsilon: float | None) -> OutputPair | None:
+    """Pair the PyTorch call with the JAX operations that stand for it, as if those were a call of a module."""
+    call, stretch = evidence.call, evidence.stretch
     outputs = activations_in(call.outputs.values())
     if not stretch.layer or not outputs or stretch.layer[-1].results[0] not in arrays:
         return None
-    nodes = [*stretch.before, *stretch.layer] if evidence.input_agreed else stretch.layer
-    epsilons = {node: epsilon for node in nodes if (epsilon := settings.epsilon_of(graph, node)) is not None}
-    module = RecordedModule(
-        "layer", epsilon=next(iter(epsilons.values()), None), window=settings.window_of(stretch.following[0])
-    )
     result = arrays[stretch.layer[-1].results[0]]
-    twin = ModuleCall("", "", {"": result}, [arrays[value] for value in _layer_inputs(evidence) if value in arrays])
-    match = line_up(outputs[0], result, channels_first=evidence.module.is_convolution)
-    pair = OutputPair(
-        ModuleLink(call.module, ""), call, twin, evidence.module, module, "", "", outputs[0], result, match, "JAX"
+    inputs = [arrays[value] for value in _layer_inputs(evidence) if value in arrays]
+    return OutputPair(
+        link=ModuleLink(call.module, ""),
+        a_call=call,
+        b_call=ModuleCall("", "", {"": result}, inputs),
+        a_module=evidence.module,
+        b_module=RecordedModule("layer", epsilon=epsilon, window=settings.window_of(stretch.following[0])),
+        a_key="",
+        b_key="",
+        a=outputs[0],
+        b=result,
+        output=line_up(outputs[0], result, channels_first=evidence.module.is_convolution),
+        port="JAX",
     )
 
-    # Shapes that differ say something only of a convolution. A recurrent layer's operations show a single step.
-    is_comparable = match is not None or evidence.module.is_convolution
-    if evidence.input_agreed and is_comparable and (hint := layer_hints.about_values(pair)):
-        additions = [graph.makers[graph.origin(node.operands[0])] for node in epsilons]
-        return Cause(hint, [*additions, *stretch.following] if layer_hints.epsilons_differ(pair) else ())
-    if is_reordered(pair.input) or not (evidence.input_agreed or _has_attention(stretch.before)):
-        hint = (pair.input and layer_hints.about_factor(pair.input)) or layer_hints.about_input(
-            pair, evidence.recording
-        )
-        if hint and evidence.input_agreed:
-            hint += " If a rule states that order already, check the layer's weights."
-        return Cause(hint) if hint else None
-    return None
+
+def _about_input(evidence: Evidence, pair: OutputPair) -> Cause | None:
+    """The diagnoses of a layer's input: a wrong order, a scale, or the module that made it."""
+    if not is_reordered(pair.input) and (evidence.input_agreed or _has_attention(evidence.stretch.before)):
+        return None
+    hint = layer_hints.about_factor(pair.input) if pair.input else None
+    hint = hint or layer_hints.about_input(pair, evidence.recording)
+    if not hint:
+        return None
+    if evidence.input_agreed:
+        hint += " If a rule states that order already, check the layer's weights."
+    return Cause(hint)
 
 
 def _has_attention(nodes: Sequence[Node]) -> bool:
@@ -187,18 +219,24 @@ def _has_attention(nodes: Sequence[Node]) -> bool:
     return Kind.MATMUL in kinds and Kind.EXP in kinds
 
 
+def _about_scale(evidence: Evidence, arrays: dict[int, Array]) -> str | None:
+    """A hint if the JAX program has a multiple of the wrong array, between two layers."""
+    candidates = _candidates(evidence)
+    if evidence.stretch.layer or evidence.wrong is None or not candidates or candidates[0] not in arrays:
+        return None
+    match = line_up(evidence.wrong, arrays[candidates[0]])
+    return layer_hints.about_factor(match) if match else None
+
+
 def _about_code(evidence: Evidence, arrays: dict[int, Array]) -> Cause:
     """What to compare where no single layer's values tell."""
     call, stretch, wrong = evidence.call, evidence.stretch, evidence.wrong
     if evidence.own and not stretch.layer and call.module != ROOT:
         return Cause("The JAX model does not apply this layer's weights here. It may lack the layer, or never call it.")
-    for value in _candidates(evidence)[:1] if not stretch.layer else []:
-        match = line_up(wrong, arrays[value]) if wrong is not None and value in arrays else None
-        if match and (hint := layer_hints.about_factor(match)):
-            return Cause(hint)
+    if hint := _about_scale(evidence, arrays):
+        return Cause(hint)
     if _has_attention([*stretch.before, *stretch.layer]):
-        around = [evidence.recording.module(name or ROOT) for name in (call.module, *prefixes(call.module))]
-        heads = next((module.heads for module in around if module.heads), None)
+        heads = heads_around(evidence.recording, call.module)
         hint = layer_hints.about_attention(heads, is_inside=evidence.input_agreed)
         return Cause(f"{hint} Check that no two projections are swapped.")
     if wrong is None:

@@ -1,7 +1,16 @@
-"""The part of a JAX program that stands where a PyTorch layer differs."""
+"""The part of a JAX program that stands where a PyTorch layer differs.
 
+Say that `h` agrees with PyTorch, and that the output of `fc2` does not, in `y = gelu(h) @ fc2.kernel + fc2.bias`. Then:
+
+    before     the operations of gelu
+    entering   the value gelu(h)
+    layer      the product and the sum, since they apply the weights of fc2
+"""
+
+import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fluximport.dataflow.graph import Graph, Node
@@ -26,57 +35,79 @@ class Stretch:
 
 
 def find_stretch(agreement: Agreement, leaf_reads: Sequence[int], own: int, upstream: int) -> Stretch:
-    """`own` is a mask of the layer's tensors, `upstream` of all behind its output, and `leaf_reads` of each leaf's."""
-    graph = agreement.graph
-    reads, activations = _follow(graph, leaf_reads)
+    """Find the operations around a PyTorch layer's weights that no agreeing value depends on.
 
-    def applied_by(node: Node) -> int:
-        """The tensors that a node applies to an activation."""
-        mask = 0
-        for operand in node.operands if node.results[0] in activations else ():
-            mask |= 0 if operand in activations else reads.get(operand, 0)
-        return mask
+    Args:
+        leaf_reads: For each leaf, a mask of the tensors that fill it.
+        own: A mask of the layer's own tensors.
+        upstream: A mask of all the tensors behind the layer's output.
+    """
+    graph = agreement.graph
+    flow = _TensorReads(graph, leaf_reads)
 
     def is_confirmed(value: int) -> bool:
         return graph.makers.get(value) in agreement.confirmed
 
-    suspects = [node for node in graph.ancestors(graph.outputs, is_confirmed) if applied_by(node)]
-    # A stacked leaf is applied once in each turn of a loop, and only the first of these turns counts.
-    uses, left = [], own
-    for node in suspects:
-        if applied_by(node) & left:
-            uses.append(node)
-            left &= ~applied_by(node)
-    upstream &= _union(leaf_reads)
-    following = uses or [node for node in suspects if not upstream & ~reads[node.results[0]]][:1]
-
+    suspects = [node for node in graph.ancestors(graph.outputs, is_confirmed) if flow.applied_by(node)]
+    uses = flow.first_uses(suspects, own)
+    following = uses or flow.first_after(suspects, upstream & union(leaf_reads))
     if following:
-        entering = [operand for operand in following[0].operands if operand in activations]
+        entering = [operand for operand in following[0].operands if operand in flow.activations]
     else:
         entering = [value for value in graph.outputs if not is_confirmed(graph.origin(value))] or graph.outputs
+
     before = graph.ancestors(entering, is_confirmed)
     earlier = set(before)
-    layer = [node for node in graph.ancestors([use.results[0] for use in uses], is_confirmed) if node not in earlier]
+    behind_uses = graph.ancestors([use.results[0] for use in uses], is_confirmed)
+    layer = [node for node in behind_uses if node not in earlier]
     return Stretch(_computing(layer), _computing(before), following, entering)
 
 
-def _follow(graph: Graph, leaf_reads: Sequence[int]) -> tuple[dict[int, int], set[int]]:
-    """The tensors behind each value, and the values that depend on an array which is no leaf, as the input is."""
-    reads = dict(zip(graph.inputs, leaf_reads, strict=True))
-    activations = {value for value in graph.constants if math.prod(graph.shapes[value]) > 1}
-    for node in graph.nodes:
-        reads.update(dict.fromkeys(node.results, _union([reads.get(operand, 0) for operand in node.operands])))
-        if not activations.isdisjoint(node.operands):
-            activations.update(node.results)
-    return reads, activations
+class _TensorReads:
+    """Which of PyTorch's tensors lie behind each value of a JAX program."""
+
+    def __init__(self, graph: Graph, leaf_reads: Sequence[int]) -> None:
+        self._reads = dict(zip(graph.inputs, leaf_reads, strict=True))
+        self.activations = {value for value in graph.constants if math.prod(graph.shapes[value]) > 1}
+        """The values that depend on an array which is no leaf, as the model's input is."""
+        for node in graph.nodes:
+            self._reads.update(dict.fromkeys(node.results, self._behind(node.operands)))
+            if not self.activations.isdisjoint(node.operands):
+                self.activations.update(node.results)
+
+    def applied_by(self, node: Node) -> int:
+        """The tensors that a node applies to an activation."""
+        if node.results[0] not in self.activations:
+            return 0
+        return self._behind(operand for operand in node.operands if operand not in self.activations)
+
+    def first_uses(self, nodes: Sequence[Node], tensors: int) -> list[Node]:
+        """The first node that applies each tensor. A stacked leaf is applied again in every turn of a loop."""
+        uses = []
+        unused = tensors
+        for node in nodes:
+            applied = self.applied_by(node)
+            if applied & unused:
+                uses.append(node)
+                unused &= ~applied
+        return uses
+
+    def first_after(self, nodes: Sequence[Node], tensors: int) -> list[Node]:
+        """A list of the first node that has all these tensors behind it. It is empty if there is none."""
+        for node in nodes:
+            if not tensors & ~self._reads[node.results[0]]:
+                return [node]
+        return []
+
+    def _behind(self, values: Iterable[int]) -> int:
+        return union(self._reads.get(value, 0) for value in values)
 
 
-def _union(masks: Sequence[int]) -> int:
-    union = 0
-    for mask in masks:
-        union |= mask
-    return union
+def union(masks: Iterable[int]) -> int:
+    """The mask of the tensors that are in any of these masks."""
+    return functools.reduce(operator.or_, masks, 0)
 
 
 def _computing(nodes: list[Node]) -> list[Node]:
+    """The nodes without those that only move or slice values."""
     return [node for node in nodes if node.kind not in _MOVES]

@@ -1,4 +1,9 @@
-"""What each of PyTorch's rebuild functions would make, as a lazy tensor."""
+"""What each of PyTorch's rebuild functions would make, as a lazy tensor.
+
+A pickle holds a tensor as a call, such as `torch._utils._rebuild_tensor_v2(storage, 0, (2, 3), (3, 1), ...)`. Nothing
+is called here. The arguments are checked and become a view of the storage's bytes, with that offset, shape and
+strides. A tensor that the file has no values for becomes a placeholder, which says why when it is read.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +89,7 @@ class Rebuilder:
         return part if cause is None else unreadable(part.shape, part.dtype, cause)
 
     def _torch(self, call: PickledCall) -> Any:
+        """The tensor that a call of one of PyTorch's functions makes, or else the call itself."""
         name = call.function.name
         match name, call.args:
             case "_rebuild_tensor_v2", (storage, offset, shape, strides, _, _, *flags):
@@ -94,12 +100,7 @@ class Rebuilder:
                 return views.view(self.rebuild(storage), offset, shape, strides)
             case _, (tensor, *_) if name in _WRAPPERS:
                 return self.rebuild(tensor)
-            case "_rebuild_from_type" | "_rebuild_from_type_v2", (
-                Global() as function,
-                _,
-                tuple(args),
-                state,
-            ):
+            case "_rebuild_from_type" | "_rebuild_from_type_v2", (Global() as function, _, tuple(args), state):
                 return self.rebuild(PickledCall(function, args, state))
             case "_rebuild_qtensor", (storage, offset, shape, strides, tuple(scheme), *_):
                 return self._quantized(quantized.integers(self.rebuild(storage), offset, shape, strides), scheme)
@@ -107,38 +108,33 @@ class Rebuilder:
                 return self._sparse(layout.removeprefix("torch.sparse_"), data)
             case _, (data, Global() as dtype, *_) if name in _DEVICE_COPIES:
                 return self._device_copy(self._part(data), dtype)
-            case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
-                return views.absent(unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values")
             case "_rebuild_wrapper_subclass", (Global() as cls, dtype, shape, *_):
                 return self._wrapper(cls, dtype, unwrap_size(shape), call.state)
-            case "_rebuild_nested_tensor" | "_rebuild_njt", _:
-                return views.absent((), None, "it is a nested tensor, whose rows differ in length")
-            case "UninitializedParameter" | "UninitializedBuffer", _:
-                return views.absent((), None, "it is uninitialized: its lazy module was saved before any call")
             case "_load_from_bytes", (data,) if (embedded := as_bytes(data, self._file)) is not None:
                 return self._unpack(embedded)
-        if name.startswith("_rebuild_"):
-            if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            case "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", _:
                 raise Refusal(f"the pickle gives {name} the wrong arguments")
-            return views.absent((), None, f"it was saved through {call.function}, which is not supported")
-        return self._constructed(call) if name.endswith(("Parameter", "Variable", "Tensor")) else call
+        if (placeholder := _placeholder(call)) is not None:
+            return placeholder
+        return self._constructed(call)
 
     def _constructed(self, call: PickledCall) -> Any:
-        """Before PyTorch 0.4, tensors were pickled as ordinary objects."""
+        """Before PyTorch 0.4, tensors were pickled as ordinary objects. Any other object stays as it is."""
+        if not call.function.name.endswith(("Parameter", "Variable", "Tensor")):
+            return call
         match call.function.name, call.args, call.state:
             case "ShardedTensor", _, _:
                 return views.absent((), None, "it is a ShardedTensor, of which the file holds one rank's part")
             case _, _, (TorchStorage() as storage, offset, shape, strides):
                 return views.view(storage, offset, unwrap_size(shape), strides)
-            case ("Parameter" | "Variable" | "Tensor", _, (data, _, _, _, _)) | (
-                "Parameter" | "Variable",
-                (data, *_),
-                _,
-            ):
+            case "Parameter" | "Variable" | "Tensor", _, (data, _, _, _, _):
+                return self._tensor(data)
+            case "Parameter" | "Variable", (data, *_), _:
                 return self._tensor(data)
         return call
 
     def _typed(self, geometry: tuple[Any, Any, Any, Any], dtype: Global) -> LazyTensor:
+        """A tensor whose dtype has no storage class. `geometry` is its storage, offset, shape and strides."""
         if dtype.name == dtypes.TORCH_FLOAT4:
             unpacked = dtypes.unpack_float4(views.view(*geometry, dtypes.BYTE))
             return self._reading.note(unpacked, "4-bit floats, unpacked")
@@ -181,6 +177,7 @@ class Rebuilder:
         return computed(cast, [tensor], tensor.shape, target)
 
     def _wrapper(self, cls: Global, dtype: Any, shape: Any, state: Any) -> LazyTensor:
+        """A subclass that wraps other tensors. Of these, only a DTensor can be read."""
         if cls.name != "DTensor":
             return views.absent(shape, dtype, f"it is a {cls}, whose values only that class's code can work out")
         local = self.rebuild(attribute(state, "_local_tensor"))
@@ -198,6 +195,21 @@ class Rebuilder:
         if shard := _rank_shard(local, attribute(spec.state, "mesh"), placements):
             self._reading.rank_shards[tensor.identity] = shard
         return tensor
+
+
+def _placeholder(call: PickledCall) -> LazyTensor | None:
+    """A stand-in for a tensor whose values cannot be read. It is None for any other object."""
+    name = call.function.name
+    match name, call.args:
+        case "_rebuild_meta_tensor_no_storage", (dtype, shape, *_):
+            return views.absent(unwrap_size(shape), dtype, "it is a meta tensor, which was saved without values")
+        case "_rebuild_nested_tensor" | "_rebuild_njt", _:
+            return views.absent((), None, "it is a nested tensor, whose rows differ in length")
+        case "UninitializedParameter" | "UninitializedBuffer", _:
+            return views.absent((), None, "it is uninitialized: its lazy module was saved before any call")
+    if name.startswith("_rebuild_"):
+        return views.absent((), None, f"it was saved through {call.function}, which is not supported")
+    return None
 
 
 def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[PickledCall, ...]) -> RankShard | None:
