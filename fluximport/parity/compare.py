@@ -1,4 +1,8 @@
-"""Comparing two traces, and finding the first layer that diverges."""
+"""Comparing two traces, and finding the first layer that diverges.
+
+`align/` links the modules of the two traces and pairs their outputs. Each pair becomes a row of the report, which
+passes or fails by its tolerance. `diagnose/` then looks for the cause of the first row that fails.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +27,8 @@ from fluximport.parity.trace import recording_of
 from fluximport.patterns import prefixes
 from fluximport.rules.rule import Rule, checked_rules
 from fluximport.text import listing
+
+_FRAMEWORKS = {"torch": "PyTorch", "flax": "Flax"}
 
 
 def compare_traces(
@@ -74,73 +80,117 @@ def compare_traces(
     if (first.framework, second.framework) == ("flax", "torch"):
         first, second = second, first
     ours, theirs = TracedModel(first), TracedModel(second)
-    listed = checked_rules(rules)
-    links, note = link_modules(ours, theirs, listed, dict(names or {}))
+    rule_list = checked_rules(rules)
+    links, prefix_note = link_modules(ours, theirs, rule_list, dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
+
     judge = Judge(rtol, atol)
-    rows = [judge.row(pair) for pair in pairs]
-    for at in reversed(range(len(pairs))):
-        if not rows[at].ok and is_mispaired(pairs[at], pairs[at + 1 :], judge.passes):
-            reasons[pairs[at].link.a] = "a twin that computes something else"
-            del pairs[at], rows[at]
-    # Where the rules leave out or resize a layer, such as a head, the models' outputs need not have one shape.
-    has_lone_layers = any(side.is_layer(name) for side, left in _unpaired(ours, theirs, pairs) for name in left)
-    if has_lone_layers and _rules_change_a_layer(ours, pairs, links, listed):
-        kept = [at for at, pair in enumerate(pairs) if pair.link.a != ROOT or pair.output]
-        pairs, rows = [pairs[at] for at in kept], [rows[at] for at in kept]
+    rows = {pair: judge.row(pair) for pair in pairs}
+    pairs, false_pairs = _without_false_pairs(pairs, rows, judge)
+    for pair in false_pairs:
+        reasons[pair.link.a] = "a twin that computes something else"
+    layers_differ = _has_unpaired_layers(ours, theirs, pairs)
+    if layers_differ and _rules_change_a_layer(ours, pairs, links, rule_list):
+        # Where the rules leave out or resize a layer, such as a head, the models' outputs need not have one shape.
+        pairs = [pair for pair in pairs if not _is_misshapen_model_output(pair)]
     if not pairs:
         raise FluxImportError(
             f"the traces have nothing to compare. The first has {listing(list(a)) or 'no arrays'}; the second has "
             f"{listing(list(b)) or 'no arrays'}. Pass the rules of the import, or pair the modules with names=."
         )
-    paired = {pair.link.a for pair in pairs}
-    lone = [name for name in ours.names if name not in paired and ours.is_layer(name)]
+
+    context = Context(first, second, _layers_without_twin(ours, pairs))
     with np.errstate(all="ignore"):
-        report = _diagnose(pairs, rows, judge, Context(first, second, lone))
+        report = _diagnose(pairs, [rows[pair] for pair in pairs], judge, context)
         tolerance_note = _tolerance_note(pairs, report, judge)
-    if tolerance_note and not report.ok:
-        report, tolerance_note = replace(report, hint=tolerance_note), None
-    notes = [note, tolerance_note, *_notes(pairs, report, first, second)]
-    if has_lone_layers and any(pair.link.a == ROOT and pair.output is None for pair in pairs):
-        notes.append("If the port is meant to lack a layer, such as a head, pass rules that say so with fx.skip.")
-    if len(lone) > len(paired):
-        notes.append("Most layers have no twin, so this says little. Pass the rules of the import, or names=.")
-    return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=list(filter(None, notes)))
+    notes = [prefix_note] if prefix_note else []
+    if tolerance_note and report.ok:
+        notes.append(tolerance_note)
+    elif tolerance_note:
+        # The fault that the user's tolerance let pass comes before the row that failed, so it is the better hint.
+        report = replace(report, hint=tolerance_note)
+    notes += _notes_on_traces(pairs, report, first, second)
+    notes += _notes_on_unpaired_layers(pairs, context, layers_differ)
+    return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=notes)
+
+
+def _without_false_pairs(
+    pairs: Sequence[OutputPair], rows: Mapping[OutputPair, Row], judge: Judge
+) -> tuple[list[OutputPair], list[OutputPair]]:
+    """The true pairs, and the failed ones whose modules share only a name."""
+    kept: list[OutputPair] = []
+    false_pairs = []
+    # A pair is judged by the true pairs that follow it, so the last comes first.
+    for pair in reversed(pairs):
+        if not rows[pair].ok and is_mispaired(pair, kept[::-1], judge.passes):
+            false_pairs.append(pair)
+        else:
+            kept.append(pair)
+    return kept[::-1], false_pairs
+
+
+def _layers_without_twin(a: TracedModel, pairs: Sequence[OutputPair]) -> list[str]:
+    paired = {pair.link.a for pair in pairs}
+    return [name for name in a.names if name not in paired and a.is_layer(name)]
+
+
+def _has_unpaired_layers(a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair]) -> bool:
+    in_a, in_b = _unpaired(a, b, pairs)
+    return any(map(a.is_layer, in_a)) or any(map(b.is_layer, in_b))
+
+
+def _is_misshapen_model_output(pair: OutputPair) -> bool:
+    return pair.link.a == ROOT and pair.output is None
 
 
 def _rules_change_a_layer(
     a: TracedModel, pairs: Sequence[OutputPair], links: Sequence[ModuleLink], rules: Sequence[Rule]
 ) -> bool:
     """Whether the rules skip, or resize with steps of their own, a PyTorch layer that was not compared."""
-    paired = {pair.link.a for pair in pairs}
-    lone = [name for name in a.names if name not in paired and a.is_layer(name)]
+    lone = _layers_without_twin(a, pairs)
     is_resized = any(link.has_steps and link.a in lone for link in links)
     return is_resized or bool(skipped_names([f"{name}.weight" for name in lone], rules))
 
 
 def _diagnose(pairs: Sequence[OutputPair], rows: list[Row], judge: Judge, context: Context) -> Report:
+    """Report the first row that fails, with its likely cause.
+
+    Under the default tolerances, a row that passed fails after all if its activation or epsilon is provably wrong.
+    """
     for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
-        if row.ok and (not judge.has_defaults or _has_other_bounds(pair)):
+        if row.ok and (not judge.has_defaults or _begins_elsewhere(pair)):
             continue
-        if found := layer_hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at]):
+        if found := layer_hints.wrong_function(pair, _before(pairs, at)):
+            hint, is_before_the_layer = found
             rows[at] = replace(row, problem=row.problem or "wrong function")
-            return Report(rows, None if pair.input is None else not found[1], found[0])
-        if not layer_hints.epsilon_shows(pair):
-            if row.ok:
-                continue
-            if pair in judge.widened:
-                return Report(rows, None, layer_hints.ROUNDING)
-        rows[at] = replace(row, problem=row.problem or "wrong epsilon")
-        agreed = _input_agreed(pair, judge)
-        hint = about_surroundings(pairs[: at + 1], agreed, context)
-        if agreed is False:
-            return Report(rows, agreed, hint or layer_hints.about_input(pair, context.a))
-        return Report(rows, agreed, hint or layer_hints.about_layer(pair, pairs[max(at - NEARBY, 0) : at + NEARBY]))
+            input_agreed = None if pair.input is None else not is_before_the_layer
+            return Report(rows, input_agreed, hint)
+        if layer_hints.epsilon_shows(pair):
+            rows[at] = replace(row, problem=row.problem or "wrong epsilon")
+        elif row.ok:
+            continue
+        elif pair in judge.widened:
+            return Report(rows, None, layer_hints.ROUNDING)
+        input_agreed = _input_agreed(pair, judge)
+        return Report(rows, input_agreed, _likely_cause(pairs, at, input_agreed, context))
     return Report(rows)
 
 
-def _has_other_bounds(pair: OutputPair) -> bool:
-    """A right output from quite another input only shows that the layer's bounds are drawn differently."""
+def _likely_cause(pairs: Sequence[OutputPair], at: int, input_agreed: bool | None, context: Context) -> str | None:
+    """A hint on the pair at `at`: from the modules around it, or else from its input or its own values."""
+    if hint := about_surroundings(pairs[: at + 1], input_agreed, context):
+        return hint
+    if input_agreed is False:
+        return layer_hints.about_input(pairs[at], context.a)
+    return layer_hints.about_layer(pairs[at], pairs[max(at - NEARBY, 0) : at + NEARBY])
+
+
+def _before(pairs: Sequence[OutputPair], at: int) -> Sequence[OutputPair]:
+    return pairs[max(at - NEARBY, 0) : at]
+
+
+def _begins_elsewhere(pair: OutputPair) -> bool:
+    """Whether the two layers begin at different points, as a right output from an unrelated input shows."""
     return pair.input is not None and pair.input.error.rank > UNRELATED
 
 
@@ -153,51 +203,77 @@ def _tolerance_note(pairs: Sequence[OutputPair], report: Report, judge: Judge) -
     for at, (pair, row) in enumerate(zip(pairs, report.rows, strict=True)):
         if not row.ok:
             break
-        if not _has_other_bounds(pair):
-            found = layer_hints.wrong_function(pair, pairs[max(at - NEARBY, 0) : at])
-            if found or layer_hints.epsilon_shows(pair):
-                cause = found[0] if found else layer_hints.about_epsilon(pair)
-                return f"The tolerance lets a fault pass at {row.name}. {cause}"
+        if _begins_elsewhere(pair):
+            continue
+        found = layer_hints.wrong_function(pair, _before(pairs, at))
+        if found or layer_hints.epsilon_shows(pair):
+            cause = found[0] if found else layer_hints.about_epsilon(pair)
+            return f"The tolerance lets a fault pass at {row.name}. {cause}"
     return None
 
 
 def _input_agreed(pair: OutputPair, judge: Judge) -> bool | None:
+    """Whether a layer whose output fails still had the right input. It is None if the traces do not tell."""
     if pair.input is None:
         # Inputs of different sizes explain outputs of different sizes.
-        return False if pair.output is None and pair.a_call.inputs and pair.b_call.inputs else None
-    # An input that only just passes is no alibi for an output that only just fails.
-    return judge.passes(pair, pair.input) and (not pair.output or 3 * pair.input.error.rank <= pair.output.error.rank)
+        both_have_inputs = pair.a_call.inputs and pair.b_call.inputs
+        return False if pair.output is None and both_have_inputs else None
+    if not judge.passes(pair, pair.input):
+        return False
+    # An input that only just passes may be the whole cause of an output that only just fails.
+    return pair.output is None or 3 * pair.input.error.rank <= pair.output.error.rank
 
 
-def _unpaired(a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair]) -> Iterator[tuple[TracedModel, list[str]]]:
+def _unpaired(a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair]) -> tuple[list[str], list[str]]:
     """Each side's modules that no pair covers. One PyTorch layer, such as attention, covers all of its twin."""
-    ours, theirs = {pair.link.a for pair in pairs}, {pair.link.b for pair in pairs}
-    whole = {pair.link.b for pair in pairs if a.is_layer(pair.link.a)}
-    yield a, [name for name in a.names if name not in ours]
-    yield b, [name for name in b.names if name not in theirs and whole.isdisjoint(prefixes(name))]
+    paired_in_a, paired_in_b = {pair.link.a for pair in pairs}, {pair.link.b for pair in pairs}
+    twins_of_layers = {pair.link.b for pair in pairs if a.is_layer(pair.link.a)}
+    in_a = [name for name in a.names if name not in paired_in_a]
+    in_b = [name for name in b.names if name not in paired_in_b and twins_of_layers.isdisjoint(prefixes(name))]
+    return in_a, in_b
 
 
 def _left_out(
     a: TracedModel, b: TracedModel, pairs: Sequence[OutputPair], reasons: Mapping[str, str]
 ) -> dict[str, list[str]]:
+    """The modules that were not compared, under headings that say which trace they are in, and why."""
+    a_label, b_label = "the first trace", "the second trace"
+    if a.recording.framework != b.recording.framework:
+        a_label = _FRAMEWORKS.get(a.recording.framework, a_label)
+        b_label = _FRAMEWORKS.get(b.recording.framework, b_label)
+    in_a, in_b = _unpaired(a, b, pairs)
+    return _under_headings(a, in_a, a_label, reasons) | _under_headings(b, in_b, b_label, {})
+
+
+def _under_headings(
+    model: TracedModel, unpaired: Sequence[str], where: str, reasons: Mapping[str, str]
+) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
-    for (side, left), place in zip(_unpaired(a, b, pairs), ("first", "second"), strict=True):
-        which = {"torch": "PyTorch", "flax": "Flax"}.get(side.recording.framework)
-        where = which if a.recording.framework != b.recording.framework and which else f"the {place} trace"
-        for name in filter(side.output_shapes.__contains__, left):
-            what = "Layers with weights" if side.is_layer(name) and name in side.recording.modules else "Outputs"
-            why = f"with {reasons[name]}" if side is a and name in reasons else "without a twin"
+    for name in unpaired:
+        if name in model.output_shapes:
+            what = "Layers with weights" if model.is_layer(name) and name in model.recording.modules else "Outputs"
+            why = f"with {reasons[name]}" if name in reasons else "without a twin"
             groups.setdefault(f"{what} in {where} {why}", []).append(name)
-        groups[f"Layers with weights in {where} that were never called"] = side.recording.unreached
+    groups[f"Layers with weights in {where} that were never called"] = model.recording.unreached
     return groups
 
 
-def _notes(pairs: Sequence[OutputPair], report: Report, a: Recording, b: Recording) -> Iterable[str]:
-    if names := list(
-        dict.fromkeys(p.link.a for p in pairs if layer_hints.epsilons_differ(p) and p.link.a != report.first)
-    ):
+def _notes_on_traces(pairs: Sequence[OutputPair], report: Report, a: Recording, b: Recording) -> Iterator[str]:
+    other_epsilons = [pair.link.a for pair in pairs if layer_hints.epsilons_differ(pair)]
+    if names := [name for name in dict.fromkeys(other_epsilons) if name != report.first]:
         yield f"The two sides set another epsilon in {listing(names)}."
-    if ROOT not in report.compared and all(any(c.module == ROOT and c.outputs for c in r.calls) for r in (a, b)):
+    if ROOT not in report.compared and _has_model_output(a) and _has_model_output(b):
         yield "The models' own outputs were not compared, as one model has layers that the other lacks."
     if not report.ok and not a.is_ordered and not b.is_ordered:
         yield "Neither file records an order of execution, so the order is that of the first file's names."
+
+
+def _has_model_output(recording: Recording) -> bool:
+    return any(call.module == ROOT and call.outputs for call in recording.calls)
+
+
+def _notes_on_unpaired_layers(pairs: Sequence[OutputPair], context: Context, layers_differ: bool) -> Iterator[str]:
+    if layers_differ and any(map(_is_misshapen_model_output, pairs)):
+        yield "If the port is meant to lack a layer, such as a head, pass rules that say so with fx.skip."
+    if len(context.lone) > len({pair.link.a for pair in pairs}):
+        yield "Most layers have no twin, so this says little. Pass the rules of the import, or names=."
