@@ -33,7 +33,6 @@ from fluximport.discovery.state import SearchState
 from fluximport.discovery.weights import ModelWeight, mask_of
 
 _MOST_COST = 7
-_MOST_DEPTH = 400
 # An option of this cost or more is unlikely: its tensor or its layout goes against the evidence so far.
 _UNLIKELY = 2
 
@@ -86,10 +85,6 @@ class _Path:
         return len(self.choices)
 
 
-class _OutOfWork(Exception):
-    """Ends an attempt from any depth."""
-
-
 class _Backtracking:
     """The working memory of one attempt. It changes nothing that it is given."""
 
@@ -123,30 +118,44 @@ class _Backtracking:
         self._unfilled: ModelWeight | None = None
 
     def run(self, effort: float) -> Solution | NoSolution:
-        try:
-            for allowance in range(_MOST_COST + 1):
-                self._needs_more_allowance = False
-                if solution := self._descend(_Path(allowance, self._state.reached)):
-                    return solution
-                if not self._needs_more_allowance:
-                    break
-                if allowance == 0:
-                    first_round = self._trial.work
-                    self._work_limit = first_round + effort * max(_LEAST_WORK, _MOST_FIRST_ROUNDS * first_round)
-        except _OutOfWork:
-            return NoSolution(True, self._closest or (), self._unfilled)
-        return NoSolution(False, self._closest or (), self._unfilled)
+        for allowance in range(_MOST_COST + 1):
+            self._needs_more_allowance = False
+            if solution := self._search_round(allowance):
+                return solution
+            if self._is_out_of_work or not self._needs_more_allowance:
+                break
+            if allowance == 0:
+                first_round = self._trial.work
+                self._work_limit = first_round + effort * max(_LEAST_WORK, _MOST_FIRST_ROUNDS * first_round)
+        return NoSolution(self._is_out_of_work, self._closest or (), self._unfilled)
 
-    def _descend(self, path: _Path) -> Solution | None:
-        """Run the nodes at the end of the path, see whether a goal is met there, and else try each next choice."""
-        if self._trial.work > self._work_limit or path.depth > _MOST_DEPTH:
-            raise _OutOfWork
+    @property
+    def _is_out_of_work(self) -> bool:
+        return self._trial.work > self._work_limit
+
+    def _search_round(self, allowance: int) -> Solution | None:
+        """Visit every path that this allowance covers, depth first."""
+        # For each depth, the paths that are still to visit. A goal may lie behind more weights than Python can recurse.
+        stack = [iter([_Path(allowance, self._state.reached)])]
+        while stack and not self._is_out_of_work:
+            path = next(stack[-1], None)
+            if path is None:
+                stack.pop()
+                continue
+            outcome = self._visit(path)
+            if isinstance(outcome, Solution):
+                return outcome
+            stack.append(outcome)
+        return None
+
+    def _visit(self, path: _Path) -> Solution | Iterator[_Path]:
+        """Run the nodes at the end of a path. Return the solution if a goal is met there, and else the paths below."""
         level = self._levels.at(path.depth)
         path = self._run_level(level, path)
         if level.is_goal and not path.has_passed_a_goal:
             self._note_if_closest(level.weight, path)
         if level.weight is None:
-            return self._solution_at_outputs(path)
+            return self._solution_at_outputs(path) or iter(())
 
         matches = self._match_operand(level.weight)
         situation = Situation(self._taken, self._trial.recipes, path.reached, matches)
@@ -156,7 +165,7 @@ class _Backtracking:
             return solution
         if not options and self._closest is None:
             self._unfilled = level.weight
-        return self._try_each(level, options, path)
+        return self._enter_each(level, options, path)
 
     def _run_level(self, level: Level, path: _Path) -> _Path:
         """Run the level's nodes, and add to the path the modules that were given one of their results."""
@@ -169,7 +178,8 @@ class _Backtracking:
                     reached |= self._problem.activations.modules_given(self._trial.value(result), self._state.tolerance)
         return replace(path, reached=reached)
 
-    def _try_each(self, level: Level, options: Sequence[Option], path: _Path) -> Solution | None:
+    def _enter_each(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
+        """Yield each longer path while its last choice is in place in the trial."""
         # If no option is free at a goal, PyTorch did record the layer's input, and it differs from the operand.
         is_mismatch = level.is_goal and all(option.cost for option in options)
         for longer in self._longer_paths(level, options, path):
@@ -179,12 +189,10 @@ class _Backtracking:
             choice, work_before = longer.choices[-1], self._trial.work
             self._trial.fill(choice.weight, choice.recipe)
             self._take(choice.weight, choice.recipe)
-            if solution := self._descend(longer):
-                return solution
+            yield longer
             self._release(choice.recipe)
             if is_past_a_mismatch:
                 self._work_past_a_mismatch += self._trial.work - work_before
-        return None
 
     def _longer_paths(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
         """The path with each choice for the level's weight that its allowance covers, the likeliest first."""

@@ -39,11 +39,34 @@ RULE_FILE = OutputKind("a file of discovered rules", _holds_rules, check_loss=_r
 
 
 class Discovery:
-    """The outcome of `discover_rules`. Print it for the verdict, or for what stands in the way of one.
+    """The rules that `discover_rules` found, and the verdict on them.
+
+    Printing it gives a report, and then the rules as Python. A `Discovery` is true if `ok` is. Where it is not, the
+    report says which of these is the case:
+
+    - No layout was found for some leaves. That alone does not show that the models differ. Pass rules for those
+      leaves as `rules=`, and discovery finds the rest.
+    - The weights fit, and the two models compute something else. The report names the first layer that differs.
+    - The outputs agree, but the values leave a choice open, as when two tensors are equal. Record a richer trace.
 
     Attributes:
-        ok: whether `verify_rules` accepts the rules, and the values leave no choice open.
-        rules: a plain rule list, the same that `save` writes. Where `ok` is false, it is the best so far.
+        ok: Whether `verify_rules` accepts the rules, and the values leave no choice open.
+        rules: The rule list, for `import_torch_ckpt` and the other functions that take one. Your own rules come
+            first. Where `ok` is false, it is the best that was found, and may be incomplete.
+
+    Examples:
+        >>> import torch
+        >>> from flax import linen
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 4)).eval(), torch.randn(3, 4)
+        >>> like = fx.blueprint(linen.Dense(4), x.numpy())
+        >>> found = fx.discover_rules(model.state_dict(), fx.record_torch(model, x), like=like)
+        >>> found.ok, found.rules
+        (True, [linear('0', to='')])
+        >>> print(found)
+        Verified...
+        RULES = [
+            fx.linear("0", to=""),
+        ]
     """
 
     def __init__(self, ok: bool, draft: Draft, report: Sequence[str]) -> None:
@@ -53,7 +76,26 @@ class Discovery:
         self._report = [printable(line) for text in report for line in text.split("\n")]
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write a Python file that defines `RULES`. It replaces only a file that `save` wrote and nobody edited."""
+        """Write the rules as a Python file that defines `RULES`, to read, edit and keep with the model's code.
+
+        The file says so if the rules are not verified. A rule of your own that holds a function cannot be written, so
+        the file has a placeholder for it, and does not load until you have filled that in.
+
+        Args:
+            path: Where to write the file. An existing one is replaced only if `save` wrote it and nobody edited it.
+            storage_options: Settings for the file system of a remote `path`, as for `open_checkpoint`.
+
+        Examples:
+            >>> import runpy, tempfile, torch
+            >>> from flax import linen
+            >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 4)).eval(), torch.randn(3, 4)
+            >>> like = fx.blueprint(linen.Dense(4), x.numpy())
+            >>> found = fx.discover_rules(model.state_dict(), fx.record_torch(model, x), like=like)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     found.save(f"{folder}/rules.py")
+            ...     runpy.run_path(f"{folder}/rules.py")["RULES"]
+            [linear('0', to='')]
+        """
         imports = "import numpy as np\n\n" if "(np.float32)" in self._listing else ""
         imports += "import fluximport as fx\n"
         text = f"{_HEADING}\n{imports}\n{'' if self.ok else _UNVERIFIED}{self._listing}\n\n".encode()

@@ -12,7 +12,7 @@ from torch import nn as tn
 
 import fluximport as fx
 from tests.discovery.other_models import Net
-from tests.discovery.pair import Pair, compact, shapes_of
+from tests.discovery.pair import Pair, compact, shapes_of, tokens
 from tests.discovery.small_models import mlp, residual_blocks
 from tests.support import normal
 
@@ -53,6 +53,21 @@ def test_the_search_goes_on_behind_a_layer_with_no_layout_and_one_rule_finishes_
     assert found.rules[:2] == mine
     found.save(tmp_path / "rules.py")
     pair.check(runpy.run_path(tmp_path / "rules.py")["RULES"])
+
+
+def test_the_search_goes_on_behind_an_embedding_that_differs_although_the_head_shares_its_table():
+    module = Net(
+        lambda m, ids: m.blocks(m.table(ids)) @ m.table.weight.T, table=tn.Embedding(50, 6), blocks=residual_blocks(1)
+    )
+
+    def forward(w, ids):
+        x = w["table"][ids + 1]
+        return (x + plain(w, x)) @ w["table"].T
+
+    found = discover(Pair(module, (tokens() - 1,), shapes_of(table=(50, 6), a=(6, 10), b=(10, 6)), call=forward))
+    assert not found.ok
+    assert "Found no layout for table." in str(found)
+    assert "2 of the model's 3 weights have a rule" in str(found)
 
 
 def test_a_wrong_rule_of_the_users_is_kept_and_refused():
