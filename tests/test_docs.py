@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+OPTIONAL_PACKAGES = {"keras.md": "keras", "adapters.md": "qwix"}
 PUBLIC = [(package, name) for package in (fx, brainharmony, brainharmony.training) for name in package.__all__]
 
 
@@ -51,12 +52,13 @@ def run_page(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python") and page != TUTORIAL], ids=lambda page: page.name
 )
 def test_a_pages_examples_run_and_print_what_it_shows(page, run_page):
-    if page.name == "keras.md":
-        pytest.importorskip("keras")
+    if page.name in OPTIONAL_PACKAGES:
+        pytest.importorskip(OPTIONAL_PACKAGES[page.name])
     run_page(page)
 
 
