@@ -83,10 +83,15 @@ def _axis_order(weight: ModelWeight, shape: Shape, confirmed: Mapping[ModelWeigh
     if len({tuple(factor for factor in order if factor.size > 1) for order in orders}) == 1:
         return orders[0]
     leaf = weight.slot.path.rpartition("/")[2]
-    habits = {
-        tuple(factor.axis for factor in recipe.layout.order)
+    confirmed_orders = {
+        _stored_axes(recipe.layout.order)
         for other, recipe in confirmed.items()
         if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(weight.shape)
     }
-    usual = [order for order in orders if habits == {tuple(factor.axis for factor in order)}]
+    usual = [order for order in orders if confirmed_orders == {_stored_axes(order)}]
     return usual[0] if usual else None
+
+
+def _stored_axes(order: Factors) -> tuple[int, ...]:
+    """The leaf's axes as a tensor stores them. An axis that the model divides into heads still counts once."""
+    return tuple(axis for axis, _ in itertools.groupby(factor.axis for factor in order))

@@ -160,3 +160,20 @@ def test_a_leaf_that_never_runs_and_that_two_tensors_fit_is_left_open():
     found = discover(with_spare_leaves(z=(1, 6)))
     assert not found.ok
     assert "nothing shows whether or how mask_token, box_token fills it" in str(found)
+
+
+def test_a_square_matrix_that_never_runs_takes_the_layout_of_confirmed_ones_that_are_divided_into_heads():
+    def forward(w, x):
+        return jnp.tanh(x @ w["up"]["kernel"]).reshape(12, 2, 5).cumsum(1).reshape(12, 10) @ w["down"]["kernel"]
+
+    module = Net(
+        lambda m, x: m.down(m.up(x).tanh().reshape(12, 2, 5).cumsum(1).reshape(12, 10)),
+        up=tn.Linear(6, 10, False),
+        down=tn.Linear(10, 3, False),
+        pooler=tn.Linear(4, 4, False),
+    )
+    leaves = {"up": shapes_of(kernel=(6, 10)), "down": shapes_of(kernel=(10, 3)), "spare": shapes_of(kernel=(4, 4))}
+    pair = Pair(module, (X,), leaves, call=forward)
+    found = discover(pair)
+    assert found.ok, str(found)
+    np.testing.assert_array_equal(pair.check(found.rules)["spare"]["kernel"], module.pooler.weight.detach().T)
