@@ -62,8 +62,9 @@ def finetune(**options):
     return losses
 
 
-def test_a_brain_harmony_checkpoint():
-    model, variables = bh.load_classifier(RELEASED / "classifier.safetensors", heads=1)
+@pytest.mark.parametrize("name", ["classifier.safetensors", "0.3/classifier.pth"])
+def test_a_brain_harmony_checkpoint(name):
+    model, variables = bh.load_classifier(RELEASED / name, heads=1)
     assert (model.depth, model.classes) == (1, 2)
     assert_same_trees(variables, classifier_weights())
 
@@ -75,9 +76,10 @@ def test_a_training_run_that_paused_after_one_step(tmp_path):
     assert resumed == pytest.approx({2: 0.694710, 3: 0.693562}, abs=1e-5)
 
 
-def test_an_exported_folder():
-    model = transformers.AutoModelForCausalLM.from_pretrained(RELEASED / "export-folder", dtype="auto")
-    read = fx.read_state_dict(RELEASED / "export-folder")
+@pytest.mark.parametrize("folder", ["export-folder", "0.3/export-folder"])
+def test_an_exported_folder(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(RELEASED / folder, dtype="auto")
+    read = fx.read_state_dict(RELEASED / folder)
     assert model.dtype == torch.float32
     np.testing.assert_array_equal(read["transformer.wte.weight"], np.arange(8).reshape(4, 2))
     assert_same_trees(read, {name: model.state_dict()[name].numpy() for name in read})
@@ -105,3 +107,9 @@ def test_discovered_rules(tmp_path):
     found = fx.discover_rules(original.state_dict(), fx.record_torch(original, given), like=like)
     with pytest.raises(fx.CheckpointError, match="by hand"):
         found.save(shutil.copy(RELEASED / "discovered_rules.py", tmp_path))
+
+
+def test_an_export_under_a_key():
+    path = RELEASED / "0.3" / "export-under-a-key.pt"
+    assert_same_trees(fx.read_state_dict(path), {"fc.weight": WEIGHT, "fc.bias": WEIGHT[:, 1]})
+    np.testing.assert_array_equal(torch.load(path, weights_only=True)["model"]["fc.weight"], WEIGHT)

@@ -122,6 +122,22 @@ def assert_predicts_as_released(path):
         assert_close(float(ours[name]["p_patient"]), float(row["p_patient"]), 1e-4)
 
 
+@pytest.mark.slow
+def test_a_released_regression_study_resumes_and_predicts(tmp_path, monkeypatch):
+    """It has a cohort's scaling, and embeddings of sub-10 that are listed as excluded."""
+    monkeypatch.chdir(shutil.copytree(SAMPLE.parent / "0.3" / "study", tmp_path / "study"))
+    assert finetune("--label=age", harmonizer=SAMPLE / "harmonizer.safetensors") == 0
+    assert predict() == 0
+    for path in ("paused/predictions.tsv", "out.tsv"):
+        for name, row in read_tsv("finished/predictions.tsv").items():
+            assert_close(float(read_tsv(path)[name]["predicted"]), float(row["predicted"]), 1e-4)
+    assert "sub-10" not in read_tsv("out.tsv")
+    with np.load("embeddings/scaling.npz") as scaling:
+        centre, spread = scaling.values()
+    scan = (centre + spread)[:, None] + np.arange(2)
+    assert_close(bh.scale_scan(scan, "embeddings/scaling.npz")[:, 0], np.ones(12), 1e-3)
+
+
 def test_a_released_study_resumes_among_other_files_and_its_classifier_predicts(study, capsys, monkeypatch):
     for name in ("notes.txt", ".hidden", "study.json.old", "state/notes.txt", "state/best/_METADATA", "state/1.bak/a"):
         Path("paused", name).parent.mkdir(exist_ok=True)
