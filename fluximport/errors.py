@@ -51,6 +51,27 @@ LayoutCause = Literal[
 ]
 """Why a problem of the kind `layout` arose."""
 
+UnsuitedCause = Literal[
+    "counts_from_end",
+    "unkept_scheme",
+    "unkept_scales",
+    "shared_codes",
+    "adapter_on_codes",
+    "unkept_factors",
+    "shared_adapter",
+    "no_auxiliary_leaf",
+    "filled_auxiliary_leaf",
+    "factor_shape",
+    "other_lora_scale",
+    "unknown_lora_scale",
+    "unknown_lora_orientation",
+    "no_peft_factors",
+    "broken_tie",
+    "stale_copy",
+    "stale_transposed_copy",
+]
+"""Why a stage of an import or an export found a leaf or a rule unsuited."""
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -4,11 +4,15 @@ The modules that search for advice are imported where they are used, so that an 
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from fluximport.errors import Problem, ProblemKind, RuleError, warn
 from fluximport.name_groups import fold, folded_name
+from fluximport.rules.calls import Call
+from fluximport.rules.engine.agreement import are_equal
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
+from fluximport.rules.values import Value
 from fluximport.text import format_shape, listing, printable
 
 FOR_UNUSED = "Claim them with a rule, fx.skip them, or pass unused='ignore'"
@@ -34,7 +38,7 @@ _WORDING: Mapping[ProblemKind, str] = {
     "ambiguous_target": "{target} could be any of {choices}. Name one with to= or fx.rename.",
     "fresh_without_model": "{rule} keeps the initial values of like=, and none was given. Or use fx.skip.",
     "dropped_by_fresh": "{source} would be dropped, as the model shares {target} with a fresh layer. "
-    "Narrow that fx.fresh to keep it, or add fx.fresh({path!r}) to drop it.",
+    "Narrow that fx.fresh to keep it, or add {fresh} to drop it.",
     "unturned_weight": "{source} is renamed to kernel, which would copy it in PyTorch's layout. "
     "Drop that rename: a layer's rule, written or inferred, renames its weight as it rearranges it.",
     "lost_scale": "{source} is unused, and may hold the scale of the {dtype} tensor {codes}. Import it too, or pass "
@@ -60,12 +64,28 @@ def words(problem: Problem) -> str:
         facts["becomes"] = "" if facts["stored"] == facts["shape"] else f" becomes {format_shape(facts['shape'])},"
     if problem.kind == "idle_rule":
         facts["effect"] = _idle_effect(problem)
-    for key, value in facts.items():
-        if isinstance(value, tuple | list):
-            facts[key] = listing(value) if value and isinstance(value[0], str) else format_shape(value)
+    if problem.kind == "dropped_by_fresh":
+        facts["fresh"] = Call.of("fresh", facts["path"]).advice()
+    facts = {key: _fact_in_words(value) for key, value in facts.items()}
     facts["rule"] = facts.get("rule") or "inference"
     names = {"source": problem.source or "(top level)", "target": problem.target or "the model"}
     return _WORDING[problem.kind].format_map(facts | names)
+
+
+def _fact_in_words(value: object) -> object:
+    """Names and shapes as a sentence shows them. Any other fact is left to `str`."""
+    if not isinstance(value, tuple | list):
+        return value
+    return listing(value) if value and isinstance(value[0], str) else format_shape(value)
+
+
+def _with_reason(problem: Problem) -> Problem:
+    """A problem that has a `cause` gets the words for it, as the fact `reason`."""
+    if "cause" not in problem.facts:
+        return problem
+    from fluximport.diagnostics import layouts, reasons
+
+    return layouts.with_reason(problem) if problem.kind == "layout" else reasons.with_reason(problem)
 
 
 def _idle_effect(problem: Problem) -> str:
@@ -82,19 +102,32 @@ def _idle_effect(problem: Problem) -> str:
 def lines(problems: Iterable[Problem], advise: Callable[[Problem], str] = lambda problem: "") -> list[str]:
     """A line for each of the first groups of problems that differ only in their indices."""
     groups = fold({words(problem): problem for problem in problems}.items(), lambda item: item[0])
-    shown, given = [], set()
+    shown = []
+    given: set[str] = set()
     for group in groups[:_MOST_LINES]:
         text, first = group[0]
-        # The wording starts with the name that it is about.
-        is_about_source = _WORDING[first.kind].startswith("{source}")
-        names = ((problem.source if is_about_source else problem.target) or "" for _, problem in group)
-        alike = f" [{len(group)} alike: {folded_name(names)}]" if group[1:] else ""
-        advice = advise(first)
-        line = text + advice * (advice not in given) + alike if first.kind == "shape" else text + alike + advice
+        alike, advice = _alike([problem for _, problem in group]), advise(first)
+        if first.kind != "shape":
+            line = text + alike + advice
+        elif advice in given:
+            line = text + alike
+        else:
+            line = text + advice + alike
         given.add(advice)
         shown.append(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} ...")
-    rest = sum(map(len, groups[_MOST_LINES:]))
-    return shown + [f"and {rest} more, which `problems` lists on the error or the plan"] * bool(rest)
+    if rest := sum(map(len, groups[_MOST_LINES:])):
+        shown.append(f"and {rest} more, which `problems` lists on the error or the plan")
+    return shown
+
+
+def _alike(group: Sequence[Problem]) -> str:
+    """A note that one line stands for all of these problems."""
+    if len(group) == 1:
+        return ""
+    # The wording starts with the name that it is about.
+    is_about_source = _WORDING[group[0].kind].startswith("{source}")
+    names = [problem.source if is_about_source else problem.target for problem in group]
+    return f" [{len(group)} alike: {folded_name(name or '' for name in names)}]"
 
 
 def rule_error(heading: str, sections: Mapping[str, Sequence[str]], problems: Iterable[Problem] = ()) -> RuleError:
@@ -107,6 +140,7 @@ def rule_error(heading: str, sections: Mapping[str, Sequence[str]], problems: It
 
 def error_of(heading: str, problems: Sequence[Problem]) -> RuleError:
     """An error for problems that need no advice beyond their own words."""
+    problems = [_with_reason(problem) for problem in problems]
     return rule_error(heading, {"": lines(problems)}, problems)
 
 
@@ -130,28 +164,47 @@ def check(
         errors += NearNames(matching).misspelt_rules()
     if not (errors or sources or targets):
         return
+    faults = _Faults(
+        errors=[_with_reason(problem) for problem in errors],
+        unused=[problem for problem in _of_kind(matching.problems, "unused") if problem.source in sources],
+        missing=[problem for problem in _of_kind(matching.problems, "missing") if problem.target in targets],
+    )
+    if packed := _of_kind(faults.errors, "packed"):
+        # What a quantized file lacks or has to spare follows from that one cause.
+        sections = {"": lines(packed)}
+    else:
+        sections = _advised_sections(matching, faults, is_export, for_unused, for_missing)
+    unmatched = _of_kind(matching.problems, "unmatched_rule")
+    raise rule_error(heading, sections, [*faults.errors, *faults.unused, *faults.missing, *unmatched])
+
+
+class _Faults(NamedTuple):
+    """The problems that count against a matching, by the sections of the message."""
+
+    errors: list[Problem]
+    unused: list[Problem]
+    missing: list[Problem]
+
+
+def _of_kind(problems: Iterable[Problem], kind: ProblemKind) -> list[Problem]:
+    return [problem for problem in problems if problem.kind == kind]
+
+
+def _advised_sections(
+    matching: Matching, faults: _Faults, is_export: bool, for_unused: str, for_missing: str
+) -> dict[str, list[str]]:
     from fluximport.diagnostics.advice import Advice
     from fluximport.diagnostics.fixes import likely_fix
-    from fluximport.diagnostics.layouts import with_reason
 
-    errors = [with_reason(problem) if problem.kind == "layout" else problem for problem in errors]
-    # What a quantized file lacks or has to spare follows from that one cause.
-    packed = [problem for problem in errors if problem.kind == "packed"]
-    spare = [p for p in matching.problems if p.kind == "unused" and p.source in sources]
-    absent = [p for p in matching.problems if p.kind == "missing" and p.target in targets]
-    unmatched = [problem for problem in matching.problems if problem.kind == "unmatched_rule"]
-    problems = [*errors, *spare, *absent, *unmatched]
-    if packed:
-        raise rule_error(heading, {"": lines(packed)}, problems)
     advice = Advice(matching, is_export=is_export)
-    sections = {
-        "Likely fix:": [fix] if (spare or absent) and (fix := likely_fix(matching)) else [],
-        "These do not fit:": lines(errors, advice.about),
-        f"Unused tensors ({len(spare)}). {for_unused}:": lines(spare, advice.about),
-        f"Missing from the file ({len(absent)}). {for_missing}:": lines(absent, advice.about),
+    fix = likely_fix(matching) if faults.unused or faults.missing else None
+    return {
+        "Likely fix:": [fix] if fix else [],
+        "These do not fit:": lines(faults.errors, advice.about),
+        f"Unused tensors ({len(faults.unused)}). {for_unused}:": lines(faults.unused, advice.about),
+        f"Missing from the file ({len(faults.missing)}). {for_missing}:": lines(faults.missing, advice.about),
         "Rules that matched nothing:": unmatched_lines(matching),
     }
-    raise rule_error(heading, sections, problems)
 
 
 def unmatched_lines(matching: Matching) -> list[str]:
@@ -162,7 +215,21 @@ def unmatched_lines(matching: Matching) -> list[str]:
         f"{rule!r}. The nearest name is {name}." if (name := near.for_rule(rule)) else repr(rule)
         for rule in rules[:_MOST_LINES]
     ]
-    return shown + [f"and {len(rules) - len(shown)} more"] * (len(rules) > len(shown))
+    if len(rules) > len(shown):
+        shown.append(f"and {len(rules) - len(shown)} more")
+    return shown
+
+
+def check_agreement(pairs: Iterable[tuple[Value, Value]]) -> None:
+    """Raise an error if two values that stand for one parameter differ. This reads them."""
+    faults = [
+        f"{listing(first.sources())} and {listing(second.sources())} are one shared parameter in the model, "
+        "and their values differ in the file. Give the model two parameters, or fx.skip the one not wanted."
+        for first, second in pairs
+        if not are_equal(first.tensor, second.tensor)
+    ]
+    if faults:
+        raise RuleError("\n".join(faults))
 
 
 def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool) -> None:

@@ -1,4 +1,4 @@
-"""`export_adapter`."""
+"""`export_adapter`, which writes LoRA factors, and whatever else was trained, as a folder for PEFT."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 
 from fluximport.checkpoint import Source, choices_of
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
-from fluximport.errors import RuleError, unsuited
+from fluximport.errors import RuleError
 from fluximport.exporting import lora
 from fluximport.exporting.model_folder import ADAPTER, config_bytes
 from fluximport.exporting.pairing import Pairing, with_pairing
@@ -19,12 +19,11 @@ from fluximport.exporting.reverse import is_as_imported, reverse, tied_groups
 from fluximport.formats.safetensors_writer import write_safetensors_shards
 from fluximport.loading.arguments import Unused, check_choices
 from fluximport.rules import Rule
+from fluximport.rules.engine.matching import leaf_problem
 from fluximport.rules.values import Mismatch, Value
 from fluximport.storage.output import resolve_output
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing
-
-_MERGE = "With dense weights, fx.export_torch_ckpt can merge the factors into the base instead."
 
 
 def export_adapter(
@@ -89,9 +88,9 @@ def export_adapter(
 
 
 def _layers(pairing: Pairing) -> dict[str, AdaptedLayer]:
-    """By the names of the PyTorch modules."""
+    """The update of each PyTorch module that has one, by the module's name."""
     template, names = pairing.matching.tensors, pairing.names
-    parts: dict[str, list[lora.Update]] = {}
+    parts: dict[str, list[lora.WeightUpdate]] = {}
     kinds = {}
     problems = []
     for leaf in pairing.matching.leaves:
@@ -104,13 +103,13 @@ def _layers(pairing: Pairing) -> dict[str, AdaptedLayer]:
                     parts.setdefault(module, []).append(update)
                     kinds[module] = template[source].shape, leaf.keys[-1] == "embedding"
         except Mismatch as mismatch:
-            problems.append(unsuited(leaf.path, f"{mismatch}. {_MERGE}"))
+            problems.append(leaf_problem(leaf.path, "no_peft_factors", detail=str(mismatch)))
     layers = {}
     for module, updates in parts.items():
         try:
             layers[module] = AdaptedLayer(lora.joined(updates), *kinds[module])
         except Mismatch as mismatch:
-            problems.append(unsuited(module, f"{mismatch}. {_MERGE}"))
+            problems.append(leaf_problem(module, "no_peft_factors", detail=str(mismatch)))
     pairing.refuse(problems)
     return layers
 
@@ -133,10 +132,30 @@ def _module(layer: Value, source: str, names: Mapping[str, str]) -> str:
 
 def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
     """The base's tensors that the parameters have changed, not rounded to the base's dtype."""
+    sources = _sources_of_changed_leaves(pairing)
+    if not sources:
+        return {}
     matching, names = pairing.matching, pairing.names
+    changed, problems = reverse(matching, pairing.leaves)
+    pairing.refuse(problems)
+    for group in tied_groups(matching):
+        if sources.intersection(group):
+            sources.update(group)
+    trained = {}
+    for name, tensor in changed.items():
+        old = matching.tensors[name]
+        if name in sources and not is_as_imported(old, tensor):
+            # Arithmetic on the way back gives float64, which is more than the parameters held.
+            is_widened = tensor.dtype == np.float64 and old.dtype != np.float64
+            trained[names[name]] = tensor.astype(np.float32, name) if is_widened else tensor
+    return trained
+
+
+def _sources_of_changed_leaves(pairing: Pairing) -> set[str]:
+    """The names of the base's tensors behind each leaf that is no longer as an import would make it."""
     sources: set[str] = set()
     unknown = []
-    for leaf in matching.leaves:
+    for leaf in pairing.matching.leaves:
         if leaf.slot is None or leaf.slot not in pairing.leaves:
             continue
         if leaf.value.tensor.problem is not None:
@@ -148,16 +167,4 @@ def _trained(pairing: Pairing) -> dict[str, LazyTensor]:
             f"{pairing.heading} It has no values, so any training of {listing(unknown, 3)} cannot be seen, and would "
             "be left out. Pass the base's checkpoint as the template, or only the LoRA factors, with like=."
         )
-    if not sources:
-        return {}
-    changed, problems = reverse(matching, pairing.leaves)
-    pairing.refuse(problems)
-    sources.update(*(group for group in tied_groups(matching) if sources.intersection(group)))
-    trained = {}
-    for name, tensor in changed.items():
-        old = matching.tensors[name]
-        if name in sources and not is_as_imported(old, tensor):
-            # Arithmetic on the way back gives float64, which is more than the parameters held.
-            is_widened = tensor.dtype == np.float64 != old.dtype
-            trained[names[name]] = tensor.astype(np.float32, name) if is_widened else tensor
-    return trained
+    return sources

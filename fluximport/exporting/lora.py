@@ -1,26 +1,59 @@
-"""LoRA factors among the parameters: merged into their kernels, or put in the layout of the template's weights."""
+"""LoRA factors among the parameters: merged into their kernels, or put in the layout of the template's weights.
 
+With `split("qkv", ["q", "k", "v"])` and factors on `q` and `v` alone, PEFT gets one update for `qkv`:
+
+    down = [a of q]      up = [b of q   0     ]
+           [a of v]           [0        0     ]
+                              [0        b of v]
+
+`rules/auxiliary/low_rank.py` says where each part of a kernel came from, by the same path that an import takes.
+"""
+
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fluximport.errors import Problem
+from fluximport.rules.auxiliary.low_rank import KernelBlock, KernelMatrix, locate_weight
+from fluximport.rules.engine.lora_leaves import FactorFinder, matrix_shapes
+from fluximport.rules.engine.matching import Leaf, LeafRefusal, Matching
+from fluximport.rules.model import Slot
+from fluximport.rules.steps.affine import scale
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.values import Mismatch, Value
-from fluximport.tensors import LazyTensor, from_array, regionwise, stack
+from fluximport.tensors import LazyTensor, regionwise, stack
+from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape
 
 
-class Factors(NamedTuple):
-    """The layer computes with `kernel + a @ b`. Stacked layers have their axes here too."""
+class KernelFactors(NamedTuple):
+    """The layer adds `x @ a @ b` to its output. Stacked layers have their axes here too."""
 
     a: LazyTensor
     b: LazyTensor
+    is_outputs_first: bool
+    """Whether the kernel is `[out, in]`, as Equinox's is."""
+
+    def in_kernel_order(self) -> tuple[LazyTensor, LazyTensor]:
+        """Two factors whose product has its axes in the kernel's order."""
+        if not self.is_outputs_first:
+            return self.a, self.b
+        last_two_swapped = (*range(self.a.ndim - 2), self.a.ndim - 1, self.a.ndim - 2)
+        return self.b.transpose(last_two_swapped), self.a.transpose(last_two_swapped)
 
 
-class Update(NamedTuple):
+class FoundFactors(NamedTuple):
+    by_kernel: dict[Slot, KernelFactors]
+    slots: set[Slot]
+    """The leaves that are factors, with a known scale or not."""
+    problems: list[Problem]
+
+
+class WeightUpdate(NamedTuple):
     """What a pair of factors adds to one weight of the template, in PEFT's layout."""
 
     down: NDArray[Any]
@@ -31,70 +64,89 @@ class Update(NamedTuple):
     """Whether the weight is stored as [in, out], as an embedding and GPT-2's `Conv1D` are."""
 
 
-def merged(value: Value, kernel: LazyTensor, factors: Factors) -> LazyTensor:
+def scaled_factors(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> FoundFactors:
+    """The factors among `leaves`, which are the parameters, with their layer's scale folded in."""
+    finder = FactorFinder(matching.request, matching.leaves, by_path=not matching.request.infer)
+    found = FoundFactors({}, set(), [])
+    for leaf in matching.leaves:
+        places = finder.places(leaf)
+        if leaf.slot is None or places is None:
+            continue
+        slots = finder.slots(places)
+        if slots is None or not all(slot in leaves for slot in slots):
+            continue
+        found.slots.update(slots)
+        a, b = (leaves[slot] for slot in slots)
+        try:
+            found.by_kernel[leaf.slot] = _as_matrices(finder, leaf, a, _scaled(b, finder.scale(leaf, places)))
+        except LeafRefusal as refusal:
+            found.problems.append(refusal.problem)
+    return found
+
+
+def _scaled(factor: LazyTensor, number: float) -> LazyTensor:
+    if number == 1:
+        return factor
+    return scale(number).do(factor if factor.dtype.itemsize >= 4 else factor.astype(np.float32))
+
+
+def _as_matrices(finder: FactorFinder, leaf: Leaf, a: LazyTensor, b: LazyTensor) -> KernelFactors:
+    a_shape, b_shape = matrix_shapes(leaf.value.shape, a.shape, b.shape)
+    return KernelFactors(a.reshape(a_shape), b.reshape(b_shape), finder.is_outputs_first(leaf, a_shape, b_shape))
+
+
+def merged(value: Value, kernel: LazyTensor, factors: KernelFactors) -> LazyTensor:
     """The kernel with its update added. `value` is how the import makes that kernel."""
     if isinstance(value.operation, Stack):
-        layers = [merged(part, weight, Factors(a, b)) for part, weight, a, b in _unstacked(value, kernel, *factors)]
-        return stack(layers, value.operation.axis % kernel.ndim)
+        axis = value.operation.axis % len(value.shape)
+        entries = zip(value.inputs, _entries(kernel, value, axis), _factors_by_entry(factors, value, axis), strict=True)
+        return stack([merged(*entry) for entry in entries], axis)
     _check_shapes(kernel.shape, factors)
 
-    a, b = factors
+    a, b = factors.in_kernel_order()
     shape = (*a.shape[:-1], b.shape[-1])
-    dtype = np.result_type(np.float32, *(t.dtype for t in (kernel, a, b) if t.dtype.itemsize > 4))
+    dtype = np.result_type(np.float32, *(tensor.dtype for tensor in (kernel, a, b) if tensor.dtype.itemsize > 4))
 
     def needs(region: Sequence[slice]) -> list[Sequence[slice]]:
         return [region, region[:-1], (*region[:-2], slice(0, b.shape[-2]), region[-1])]
 
-    def add(_: object, weight: NDArray[Any], down: NDArray[Any], up: NDArray[Any]) -> Any:
-        return weight.astype(dtype) + down.astype(dtype) @ up.astype(dtype)
+    def add(_: object, weight: NDArray[Any], left: NDArray[Any], right: NDArray[Any]) -> Any:
+        return weight.astype(dtype) + left.astype(dtype) @ right.astype(dtype)
 
     inputs = [kernel.reshape(shape), a.whole(), b.whole()]
     return regionwise(add, inputs, shape, dtype, needs=needs, name="a merged weight").reshape(kernel.shape)
 
 
-def updates(value: Value, factors: Factors, template: Mapping[str, LazyTensor]) -> Iterator[tuple[Value, str, Update]]:
-    """For each layer of a stack, and each weight that its kernel is made from, the update of that weight.
-
-    The rules may have transposed, cut, joined or reordered the weights. Running them on tensors that hold their own
-    row and column numbers shows where each row and column of the kernel came from.
-    """
+def updates(
+    value: Value, factors: KernelFactors, template: Mapping[str, LazyTensor]
+) -> Iterator[tuple[Value, str, WeightUpdate]]:
+    """For each layer of a stack, and each weight that its kernel is made from: the layer, the name and its update."""
     if isinstance(value.operation, Stack):
-        for part, a, b in _unstacked(value, *factors):
-            yield from updates(part, Factors(a, b), template)
+        axis = value.operation.axis % len(value.shape)
+        for layer, own_factors in zip(value.inputs, _factors_by_entry(factors, value, axis), strict=True):
+            yield from updates(layer, own_factors, template)
         return
     _check_shapes(value.shape, factors)
     if factors.a.ndim != 2:
         raise Mismatch("its factors have a batch axis within one tensor of the template, which PEFT's layers lack")
-    a, b = factors.a.read(), factors.b.read()
-    names = value.sources()
-    shapes = {name: template[name].shape for name in names}
-    if any(len(shape) < 2 for shape in shapes.values()):
+    if any(template[name].ndim < 2 for name in value.sources()):
         raise Mismatch("its kernel is not made from matrices")
-    sources, rows, columns = (
-        _Probe(value, (len(a), b.shape[1]), numbers)
-        for numbers in (
-            lambda name: np.broadcast_to(np.int32(names.index(name) + 1), shapes[name]),
-            lambda name: _numbered(shapes[name], 0, 1),
-            lambda name: _numbered(shapes[name], 1, len(shapes[name])),
-        )
-    )
-    is_in_out = rows.along(1) is None or columns.along(0) is None
-    inputs, outputs = (rows.along(0), columns.along(1)) if is_in_out else (columns.along(0), rows.along(1))
-    homes = sources.along(1)
-    if inputs is None or outputs is None or homes is None:
-        raise Mismatch("the rules mix the inputs and the outputs of its weight, so the update has no factors there")
-    if a[inputs == 0].any() or b[:, outputs == 0].any():
-        raise Mismatch("its factors are not zero on the padding, for which the base model has no rows")
-    for number, name in enumerate(names, 1):
-        sizes = shapes[name][0], math.prod(shapes[name][1:])
-        width, height = sizes if is_in_out else sizes[::-1]
-        down = _scattered(a, inputs, width).T
-        yield value, name, Update(down, _scattered(b.T, np.where(homes == number, outputs, 0), height), is_in_out)
+
+    a, b = factors.a.read(), factors.b.read()
+    kernel = KernelMatrix(value, len(a), b.shape[1], factors.is_outputs_first)
+    weights = {name: locate_weight(kernel, name, template[name].shape) for name in value.sources()}
+    _check_zero_outside([block for weight in weights.values() for block in weight.blocks], a, b)
+    for name, weight in weights.items():
+        _check_no_repeats(weight.blocks)
+        for block in weight.blocks:
+            down = _scattered(a, block.inputs, weight.inputs).T
+            up = _scattered(b.T, block.outputs, weight.outputs)
+            yield value, name, WeightUpdate(down, up, weight.is_in_out)
 
 
-def joined(parts: list[Update]) -> Update:
+def joined(parts: Sequence[WeightUpdate]) -> WeightUpdate:
     """The sum of several updates of one weight, as from the q, k and v of a fused layer. Their ranks add up."""
-    kept: list[Update] = []
+    kept: list[WeightUpdate] = []
     for part in parts:
         if part.is_in_out != parts[0].is_in_out:
             raise Mismatch("one layer uses it transposed and another does not")
@@ -104,69 +156,66 @@ def joined(parts: list[Update]) -> Update:
             kept.append(part)
         else:
             kept[at] = part._replace(up=kept[at].up + part.up)
-    down, up = np.concatenate([part.down for part in kept]), np.concatenate([part.up for part in kept], 1)
-    return Update(down, up, parts[0].is_in_out)
+    down = np.concatenate([part.down for part in kept], axis=0)
+    up = np.concatenate([part.up for part in kept], axis=1)
+    return WeightUpdate(down, up, parts[0].is_in_out)
 
 
-def _are_parts_of_one(first: Update, second: Update) -> bool:
+def _are_parts_of_one(first: WeightUpdate, second: WeightUpdate) -> bool:
     return np.array_equal(first.down, second.down) and not ((first.up != 0) & (second.up != 0)).any()
 
 
-def _unstacked(value: Value, *tensors: LazyTensor) -> Iterator[Any]:
-    assert isinstance(value.operation, Stack)
-    axis = value.operation.axis % len(value.shape)
-    if any(tensor.ndim <= axis or tensor.shape[axis] != len(value.inputs) for tensor in tensors):
+def _entries(tensor: LazyTensor, stacked: Value, axis: int) -> list[LazyTensor]:
+    """The tensor's entry for each layer of a stacked kernel."""
+    count = len(stacked.inputs)
+    if tensor.ndim <= axis or tensor.shape[axis] != count:
         raise Mismatch(f"its LoRA factors are not stacked along axis {axis}, as the kernel is")
-    for at, part in enumerate(value.inputs):
-        layers = (t.narrow(axis, range(at, at + 1)).reshape(t.shape[:axis] + t.shape[axis + 1 :]) for t in tensors)
-        yield part, *layers
+    shape = tensor.shape[:axis] + tensor.shape[axis + 1 :]
+    return [tensor.narrow(axis, range(at, at + 1)).reshape(shape) for at in range(count)]
 
 
-def _check_shapes(kernel: tuple[int, ...], factors: Factors) -> None:
-    a, b = factors.a.shape, factors.b.shape
-    batch = a[:-2]
-    if len(a) == len(b) >= 2 and b[:-1] == (*batch, a[-1]) and kernel[: len(batch)] == batch:
+def _factors_by_entry(factors: KernelFactors, stacked: Value, axis: int) -> list[KernelFactors]:
+    pairs = zip(_entries(factors.a, stacked, axis), _entries(factors.b, stacked, axis), strict=True)
+    return [factors._replace(a=a, b=b) for a, b in pairs]
+
+
+def _check_shapes(kernel: Shape, factors: KernelFactors) -> None:
+    left, right = (factor.shape for factor in factors.in_kernel_order())
+    batch = left[:-2]
+    if len(left) == len(right) >= 2 and right[:-1] == (*batch, left[-1]) and kernel[: len(batch)] == batch:
         axes = kernel[len(batch) :]
-        if any((math.prod(axes[:at]), math.prod(axes[at:])) == (a[-2], b[-1]) for at in range(1, len(axes))):
+        as_matrices = [(math.prod(axes[:at]), math.prod(axes[at:])) for at in range(1, len(axes))]
+        if (left[-2], right[-1]) in as_matrices:
             return
     raise Mismatch(
-        f"its LoRA factors {format_shape(a)} and {format_shape(b)} do not multiply to the kernel's "
-        f"{format_shape(kernel)}"
+        f"its LoRA factors {format_shape(factors.a.shape)} and {format_shape(factors.b.shape)} do not multiply to "
+        f"the kernel's {format_shape(kernel)}"
     )
 
 
-def _numbered(shape: tuple[int, ...], start: int, stop: int) -> NDArray[np.int32]:
-    """Counts through the axes from `start` to `stop`. It starts at 1, since padding gives 0."""
-    sizes = [size if start <= axis < stop else 1 for axis, size in enumerate(shape)]
-    return np.broadcast_to(np.arange(1, math.prod(sizes) + 1, dtype=np.int32).reshape(sizes), shape)
+def _check_zero_outside(blocks: Sequence[KernelBlock], a: NDArray[Any], b: NDArray[Any]) -> None:
+    """Refuse an update that may be other than zero on a part of the kernel that comes from no weight."""
+    live_inputs, live_outputs = (a != 0).any(axis=1), (b != 0).any(axis=0)
+    # Blocks do not overlap in the kernel, so it is enough to count the elements that they cover.
+    covered = sum(
+        np.count_nonzero(block.inputs[live_inputs]) * np.count_nonzero(block.outputs[live_outputs]) for block in blocks
+    )
+    if covered < np.count_nonzero(live_inputs) * np.count_nonzero(live_outputs):
+        raise Mismatch("its factors are not zero on the padding, for which the base model has no rows")
 
 
-class _Probe:
-    """A few rows and columns of the kernel, had its weights held `numbers`."""
-
-    def __init__(self, value: Value, shape: tuple[int, int], numbers: Callable[[str], NDArray[np.int32]]) -> None:
-        try:
-            # Only pure rearrangements can carry an optimizer's moments, and the same holds for these numbers.
-            kernel = value.evaluate(lambda name: from_array(numbers(name)), moments=True).reshape(shape)
-        except Mismatch:
-            raise Mismatch(
-                "the rules compute its kernel, as fx.apply, fx.scale, a weight norm and unpacking do"
-            ) from None
-        picks = [sorted({0, 1 % size, size // 2, size - 1}) for size in shape]
-        self._lines = np.stack([kernel[:, at] for at in picks[1]]), np.stack([kernel[at] for at in picks[0]])
-
-    def along(self, axis: int) -> NDArray[np.int32] | None:
-        """The number at each index of an axis, or None if it depends on the other axis too."""
-        lines = self._lines[axis]
-        numbers: NDArray[np.int32] = lines.max(0)
-        return numbers if ((lines == numbers) | (lines == 0)).all() else None
+def _check_no_repeats(blocks: Sequence[KernelBlock]) -> None:
+    """Refuse a kernel that holds an element of one weight twice, since the two copies would get different updates."""
+    numbers = [(block.inputs[block.inputs > 0], block.outputs[block.outputs > 0]) for block in blocks]
+    is_repeated = any(len(np.unique(side)) < len(side) for sides in numbers for side in sides)
+    for (inputs, outputs), (other_inputs, other_outputs) in itertools.combinations(numbers, 2):
+        is_repeated |= bool(np.isin(inputs, other_inputs).any() and np.isin(outputs, other_outputs).any())
+    if is_repeated:
+        raise Mismatch("the rules use a row or a column of its weight twice")
 
 
 def _scattered(rows: NDArray[Any], numbers: NDArray[np.int32], count: int) -> NDArray[Any]:
-    """`count` rows: each of `rows` at its number, and zeros elsewhere."""
-    places = numbers[numbers > 0] - 1
-    if len(np.unique(places)) < len(places):
-        raise Mismatch("the rules use a row or a column of its weight twice")
+    """`count` rows: each of `rows` at its number, counted from 1, and zeros elsewhere."""
     result = np.zeros((count, rows.shape[1]), rows.dtype)
-    result[places] = rows[numbers > 0]
+    result[numbers[numbers > 0] - 1] = rows[numbers > 0]
     return result

@@ -12,8 +12,7 @@ import numpy as np
 from fluximport.checkpoint import Checkpoint, Source, lora_factors_of, open_checkpoint, packed_weights_of
 from fluximport.diagnostics.messages import check, error_of, report_warnings
 from fluximport.errors import Problem, RuleError, unsuited
-from fluximport.exporting.lora import Factors, merged
-from fluximport.exporting.lora_scales import scaled_factors
+from fluximport.exporting.lora import KernelFactors, merged, scaled_factors
 from fluximport.exporting.resize import resized_tensors
 from fluximport.loading.arguments import Unused, checked_reading_options
 from fluximport.loading.importer import match
@@ -39,7 +38,7 @@ class Pairing:
     """Under the names of the output, which have the prefix that `strip_prefix` dropped."""
     matching: Matching
     leaves: Mapping[Slot, LazyTensor]
-    factors: Mapping[Slot, Factors]
+    factors: Mapping[Slot, KernelFactors]
     """The LoRA factors of each kernel that has some."""
     heading: str
     params_files: Sequence[Storage] = ()

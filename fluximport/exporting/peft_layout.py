@@ -12,7 +12,7 @@ from fluximport.checkpoint.adapters.loaded_names import LoadedName, are_loaded_n
 from fluximport.checkpoint.adapters.peft import PEFT_ROOT
 from fluximport.errors import RuleError
 from fluximport.exporting.config import Config
-from fluximport.exporting.lora import Update
+from fluximport.exporting.lora import WeightUpdate
 from fluximport.exporting.model_folder import model_folder
 from fluximport.patterns import prefixes
 from fluximport.storage.local import LocalFolder
@@ -26,7 +26,7 @@ _HUB = re.compile(r"hf://(?:models/)?(?P<repository>[^/@]+(?:/[^/@]+)?)(?:@(?P<r
 
 
 class AdaptedLayer(NamedTuple):
-    update: Update
+    update: WeightUpdate
     shape: tuple[int, ...]
     """That of the layer's weight."""
     is_embedding: bool
@@ -47,33 +47,50 @@ def peft_files(
     tensors: dict[str, LazyTensor] = {}
     for module, layer in adapted.items():
         tensors |= {f"{PEFT_ROOT}{module}.{name}": tensor for name, tensor in _factors(layer).items()}
-    whole = {_changed_name(names, name): tensor for name, tensor in trained.items()}
+    changed = {_changed_name(names, name): tensor for name, tensor in trained.items()}
     loaded = {names[name].name: tensor for name, tensor in base.items()}
-    saved = _modules_to_save(loaded, {names[name].name for name in _tied_names(base, described)}, whole, adapted)
-    whole = {name: tensor for name, tensor in loaded.items() if name.rpartition(".")[0] in saved} | whole
-    for name, tensor in whole.items():
-        module, _, leaf = name.rpartition(".")
-        tensors[PEFT_ROOT + (f"{module}.base_layer.{leaf}" if module in adapted else name)] = tensor
+    tied = {names[name].name for name in _tied_names(base, described)}
+    saved = _modules_to_save(loaded, tied, changed, adapted)
+    tensors |= _whole_tensors(loaded, changed, saved, adapted)
 
-    ranks = {module: len(layer.update.down) for module, layer in adapted.items()}
-    rank = Counter(ranks.values()).most_common(1)[0][0]
-    others = {f"^{re.escape(module)}": size for module, size in ranks.items() if size != rank}
-    modules = {module for name in loaded for module in prefixes(name)} | ranks.keys()
     return tensors, {
         "peft_type": "LORA",
         **_task(architecture, described),
         **_address(base),
-        "target_modules": _targets(ranks.keys(), modules),
-        # Any scale is in the factors already, and alpha / r is PEFT's.
-        "r": rank,
-        "lora_alpha": rank,
-        "rank_pattern": others,
-        "alpha_pattern": others,
-        "fan_in_fan_out": any(layer.update.is_in_out and not layer.is_embedding for layer in layers.values()),
+        **_layer_settings(adapted, loaded),
         "modules_to_save": saved or None,
         "bias": "none",
         "lora_dropout": 0.0,
         "inference_mode": True,
+    }
+
+
+def _whole_tensors(
+    base: Mapping[str, LazyTensor], trained: Mapping[str, LazyTensor], saved: Collection[str], adapted: Collection[str]
+) -> dict[str, LazyTensor]:
+    """The trained tensors under PEFT's names, with the rest of each module that it keeps a copy of."""
+    copied = {name: tensor for name, tensor in base.items() if name.rpartition(".")[0] in saved}
+    tensors = {}
+    for name, tensor in {**copied, **trained}.items():
+        module, _, leaf = name.rpartition(".")
+        tensors[PEFT_ROOT + (f"{module}.base_layer.{leaf}" if module in adapted else name)] = tensor
+    return tensors
+
+
+def _layer_settings(adapted: Mapping[str, AdaptedLayer], base: Collection[str]) -> Config:
+    """The part of the config that says which layers have an update, and of what rank."""
+    ranks = {module: len(layer.update.down) for module, layer in adapted.items()}
+    usual_rank = Counter(ranks.values()).most_common(1)[0][0]
+    other_ranks = {f"^{re.escape(module)}": rank for module, rank in ranks.items() if rank != usual_rank}
+    modules = {module for name in base for module in prefixes(name)} | ranks.keys()
+    return {
+        "target_modules": _targets(ranks.keys(), modules),
+        # Any scale is in the factors already, and alpha / r is PEFT's.
+        "r": usual_rank,
+        "lora_alpha": usual_rank,
+        "rank_pattern": other_ranks,
+        "alpha_pattern": other_ranks,
+        "fan_in_fan_out": any(layer.update.is_in_out and not layer.is_embedding for layer in adapted.values()),
     }
 
 
@@ -126,7 +143,11 @@ def _modules_to_save(
     modules = {module for name in base for module in prefixes(name)}
     candidates = dict.fromkeys(name.rpartition(".")[0] for name in trained)
     # PEFT takes every module whose name contains one of these.
-    return [m for m in candidates if m not in excluded and not any(m in other for other in modules - {m})]
+    return [
+        module
+        for module in candidates
+        if module not in excluded and not any(module in other for other in modules - {module})
+    ]
 
 
 def _targets(adapted: Collection[str], modules: Collection[str]) -> list[str] | str:

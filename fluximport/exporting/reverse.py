@@ -20,12 +20,11 @@ from fluximport.errors import Problem, unsuited
 from fluximport.exporting.shared_bytes import SharedBytes
 from fluximport.loading.on_device import errors_naming
 from fluximport.rules.engine.agreement import are_equal
-from fluximport.rules.engine.matching import Matching
+from fluximport.rules.engine.matching import Matching, leaf_problem
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import Copier, LazyTensor, is_floating
 from fluximport.tensors.duplicates import find_duplicates
-from fluximport.text import listing, printable
 
 _SLAB_ELEMENTS = 1 << 22
 
@@ -167,11 +166,7 @@ def _broken_ties(
             value.put(tensor, again)
             if not all(compare(name, again[name], state[name]) for name in names):
                 group = [name for name, leader in leaders.items() if leader in contested[leaders[names[0]]]]
-                yield unsuited(
-                    path,
-                    "it differs from another leaf, or from another part of itself, and the template has one "
-                    f"tied tensor for both ({listing(group)}). Use a template whose weights are not tied.",
-                )
+                yield leaf_problem(path, "broken_tie", tensors=tuple(group))
 
 
 def _stale_copies(
@@ -200,12 +195,7 @@ def _stale_copies(
 
     for (name, form), twins in find_duplicates(copied, exported).items():
         if twin := next(filter(is_trained, twins), None):
-            fix = f"add fx.tie({name!r}, {twin!r})" if form == "as stored" else "let them share bytes in the template"
-            reason = (
-                f"it would be copied from the template, where it equals {twin}, which has changed since. "
-                f"If the two are tied, {fix}. If not, import it as a leaf of its own, and do not skip it."
-            )
-            yield unsuited(name, printable(reason))
+            yield leaf_problem(name, "stale_copy" if form == "as stored" else "stale_transposed_copy", original=twin)
 
 
 def _is_constant(tensor: LazyTensor) -> bool:

@@ -11,11 +11,11 @@ import jax
 
 from fluximport.checkpoint import Checkpoint, files_of
 from fluximport.collector import collector_paused
+from fluximport.diagnostics.messages import check_agreement
 from fluximport.loading.array_specs import ArraySpec, PlanRow, kept_values
 from fluximport.loading.placement import cost, local_bytes, place
 from fluximport.nesting import nest
 from fluximport.progress import byte_progress
-from fluximport.rules.engine.agreement import check_agreement
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
 from fluximport.storage.sources import StorageOptions

@@ -1,6 +1,6 @@
 """The rules that work on target paths: `rename`, `stack` and `fresh`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -30,6 +30,16 @@ class Position(NamedTuple):
 
 
 Positions = tuple[Position, ...]
+
+
+def entry_shape(shape: Sequence[int], positions: Positions) -> tuple[int, ...] | None:
+    """The shape of one entry of a stacked leaf, or None if the leaf lacks an axis of the stacks."""
+    sizes = list(shape)
+    for position in reversed(positions):
+        if not -len(sizes) <= position.axis < len(sizes):
+            return None
+        del sizes[position.axis]
+    return tuple(sizes)
 
 
 def dotted(path: str) -> str:

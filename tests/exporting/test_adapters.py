@@ -166,6 +166,52 @@ def test_reordered_inputs_and_outputs_are_put_back(tmp_path):
     )
 
 
+def test_a_layer_that_was_cut_and_joined_again_keeps_its_rank(tmp_path):
+    base = randomized(nn.ModuleDict({"fc": nn.Linear(4, 4)}))
+    rules = [fx.split("fc", ["x", "y"]), fx.concat(["y", "x"], "swapped")]
+    model = imported(base, rules, nnx.Dict(swapped=lora_linear(4, 4)))
+    expected = np.roll(model.swapped(X), 2, axis=1)
+    assert_both_ways_agree(base, model, rules, tmp_path, lambda module: module.fc(torch.tensor(X)), expected)
+    assert config_of(tmp_path / "adapter", "adapter_config.json")["r"] == 2
+
+
+def test_factors_follow_padding_and_an_offset_both_ways(tmp_path):
+    base = randomized(nn.ModuleDict({"fc": nn.Linear(4, 3, bias=False)}))
+    rules = [fx.layer("fc", {"weight": ("kernel", [fx.offset(1), fx.pad(5), fx.transpose()])})]
+    model = imported(base, rules, nnx.Dict(fc=lora_linear(4, 5, use_bias=False)))
+    model.fc.lora.lora_b[...] *= np.arange(5) < 3
+    fx.export_adapter(model, tmp_path, rules, template=base.state_dict())
+    theirs = peft_model(base, tmp_path).fc(torch.tensor(X)).detach()
+    np.testing.assert_allclose(theirs + torch.tensor(X).sum(1, keepdim=True), model.fc(X)[:, :3], atol=1e-4)
+    like = nnx.Dict(fc=lora_linear(4, 5, seed=1, use_bias=False))
+    again = fx.import_torch_ckpt(base.state_dict(), rules, like=like, adapter=tmp_path)
+    np.testing.assert_allclose(again.fc(X), model.fc(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("outputs", [4, 3])
+def test_the_update_of_a_kernel_that_has_its_outputs_first_is_turned(tmp_path, outputs):
+    import equinox as eqx
+
+    base = randomized(nn.ModuleDict({"fc": nn.Linear(4, outputs)}))
+    a, b = normal(4, 2, seed=1), normal(2, outputs, seed=2)
+
+    class Model(eqx.Module):
+        fc: eqx.nn.Linear
+        a: jax.Array
+        b: jax.Array
+
+    rules = [fx.lora("fc", a="../a", b="../b", scale=1)]
+    model = imported(base, rules, Model(eqx.nn.Linear(4, outputs, key=jax.random.key(0)), a, b))
+    expected = jax.vmap(model.fc)(X) + X @ a @ b
+    assert_both_ways_agree(base, model, rules, tmp_path, lambda module: module.fc(torch.tensor(X)), expected)
+
+
+def test_the_update_of_a_square_weight_that_no_rule_turns_is_refused():
+    params = {"fc": {"weight": normal(3, 3), "lora_a": normal(3, 2), "lora_b": normal(2, 3)}}
+    with pytest.raises(fx.RuleError, match="fits both ways round"):
+        fx.export_state_dict(params, [fx.param("fc.weight"), fx.lora("fc")], template={"fc.weight": normal(3, 3)})
+
+
 def test_a_patch_embedding_becomes_a_convolutions_adapter(tmp_path):
     base, images = randomized(nn.ModuleDict({"patch": nn.Conv2d(3, 4, 2, 2)})), normal(5, 2, 2, 3)
     model = imported(base, rules := [fx.patch_embed("patch")], nnx.Dict(patch=lora_linear(12, 4)))
@@ -230,8 +276,9 @@ def test_an_adapter_on_a_tied_head_cannot_be_merged_and_stays_on_the_head(tmp_pa
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
-        ([fx.apply(np.negative, np.negative)], "the rules compute its kernel"),
-        ([fx.rearrange("(a b) (c d) -> (a c) (b d)", a=2, c=2)], "mix the inputs and the outputs"),
+        ([fx.apply(np.negative, np.negative)], "does more than rearrange"),
+        ([fx.rearrange("(a b) (c d) -> (a c) (b d)", a=2, c=2)], "mix the weight's inputs with its outputs"),
+        ([fx.take([0, 1, 1, 3]), fx.transpose()], "a row or a column of its weight twice"),
         ([fx.take([0, 1, 2]), fx.pad(4), fx.transpose()], "not zero on the padding"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Weights that become several leaves: codes and their scales, or a base and its LoRA factors.
+"""Weights that become several leaves: codes with their scales, or a base with its LoRA factors.
 
-The rules see one weight. Whatever they did to it is then done again to a stand-in, which works out the other leaves.
+The rules see one weight. `tracking` then repeats what they did to it on its `scales`, or on its `low_rank` factors.
 """

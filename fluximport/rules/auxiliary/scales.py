@@ -1,4 +1,12 @@
-"""The scales of a quantized weight, while its codes are rearranged."""
+"""The scales of a quantized weight, while the rules rearrange its codes.
+
+Codes [4, 6] in tiles of [2, 3] have scales [2, 2]. A rule that keeps the columns 0 to 3 cuts through a tile:
+
+    the scale of each column, before    0 0 0 1 1 1
+    after                               0 0 0 1
+
+No tile but one of length 1 divides both runs, so the result has tiles [2, 1], and the scales 0, 0, 0 and 1.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,14 +25,16 @@ from fluximport.text import format_shape
 
 
 class TiledScales(AxisTracker):
-    """Stands for codes of `shape`. Each scale covers one `tile` of them.
+    """Tracks codes of `shape`. Each scale covers one `tile` of them.
 
     Where an operation cuts through tiles, they become smaller and their scales repeat. Tiles divide their axis, so
     that the shapes alone give their size, unless the file itself has a partial one at the end.
     """
 
     def __init__(self, shape: Shape, tile: Sequence[int], value: Value) -> None:
-        self.shape, self.dtype, self.value = shape, value.tensor.dtype, value
+        self.shape = shape
+        self.dtype = value.tensor.dtype
+        self.value = value
         self.tile = tuple(map(min, tile, shape))
 
     def transpose(self, axes: Sequence[int]) -> Self:
@@ -35,22 +45,30 @@ class TiledScales(AxisTracker):
         return self._with_axis(axis, indices // self.tile[axis], self.value, [self])
 
     def reshape(self, shape: Sequence[int]) -> Self:
-        shape, groups = tuple(shape), list(axis_groups(self.shape, tuple(shape)))
+        shape = tuple(shape)
+        groups = list(axis_groups(self.shape, shape))
+        # The scales get one axis for each group, so that a `take` can reorder and repeat them within it.
         value = _reshaped(self.value, tuple(math.prod(self.value.shape[old]) for old, _ in groups))
         tile: list[int] = []
         for axis, (old, new) in enumerate(groups):
             if self.shape[old] == shape[new]:
                 tile += self.tile[old]
                 continue
-            numbers = np.arange(value.shape[axis]).reshape(self.value.shape[old])
-            for inner, (size, step) in enumerate(zip(self.shape[old], self.tile[old], strict=True)):
-                numbers = numbers.take(np.arange(size) // step, inner)
-            numbers = numbers.reshape(shape[new])
+            numbers = self._scale_numbers(old).reshape(shape[new])
             steps = [math.gcd(_longest_step(numbers, inner), size) for inner, size in enumerate(numbers.shape)]
-            value = _taken(value, np.ravel(numbers[tuple(slice(None, None, step) for step in steps)]), axis)
+            first_of_each_tile = numbers[tuple(slice(None, None, step) for step in steps)]
+            value = _taken(value, np.ravel(first_of_each_tile), axis)
             tile += steps
-        counts = tuple(-(-size // step) for size, step in zip(shape, tile, strict=True))
+        counts = tuple(math.ceil(size / step) for size, step in zip(shape, tile, strict=True))
         return type(self)(shape, tile, _reshaped(value, counts))
+
+    def _scale_numbers(self, axes: slice) -> NDArray[Any]:
+        """For each code along these axes, the number of its scale among those along the same axes."""
+        counts = self.value.shape[axes]
+        numbers = np.arange(math.prod(counts)).reshape(counts)
+        for axis, (size, step) in enumerate(zip(self.shape[axes], self.tile[axes], strict=True)):
+            numbers = numbers.take(np.arange(size) // step, axis)
+        return numbers
 
     def joined(self, parts: Sequence[Self | None], sizes: Sequence[int], axis: int) -> Self:
         kept = [part for part in parts if part is not None]

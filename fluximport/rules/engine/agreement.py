@@ -1,14 +1,9 @@
 """Checking that two tensors which stand for one parameter hold the same values."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from fluximport.errors import RuleError
-from fluximport.rules.values import Value
 from fluximport.tensors import Copier, LazyTensor
 from fluximport.tensors.casts import common_dtype
-from fluximport.text import listing
 
 _SLAB_BYTES = 32 << 20
 
@@ -24,15 +19,3 @@ def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     with Copier(tensors) as copier:
         pairs = zip(*(copier.slabs(tensor, _SLAB_BYTES) for tensor in tensors), strict=True)
         return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
-
-
-def check_agreement(pairs: Iterable[tuple[Value, Value]]) -> None:
-    differing = [pair for pair in pairs if not are_equal(pair[0].tensor, pair[1].tensor)]
-    if differing:
-        raise RuleError(
-            "\n".join(
-                f"{listing(first.sources())} and {listing(second.sources())} are one shared parameter in the model, "
-                "and their values differ in the file. Give the model two parameters, or fx.skip the one not wanted."
-                for first, second in differing
-            )
-        )

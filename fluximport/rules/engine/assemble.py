@@ -7,7 +7,7 @@ from fluximport.errors import Problem, unsuited
 from fluximport.patterns import FROM_END
 from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.claim import Claimed, Failure, Item
-from fluximport.rules.engine.matching import Leaf, Request
+from fluximport.rules.engine.matching import Leaf, Request, leaf_problem
 from fluximport.rules.engine.stacks import Stacks
 from fluximport.rules.layers.kind import Layer
 from fluximport.rules.model import Model, Path, Slot, linen_path, spellings
@@ -83,7 +83,7 @@ class _LeafSorter:
             problems.append(Problem("empty_target", item.value.entries()[0]))
         elif self._model is None:
             if "{-" in path and FROM_END.search(path) and not FROM_END.search(item.value.entries()[0]):
-                problems.append(unsuited(path, "its number counts from the end of the model, so pass that as like=."))
+                problems.append(leaf_problem(path, "counts_from_end"))
             place = (item.collection, *linen_path(path))
             self.items.setdefault(place, []).append((place, item))
         elif len(slots := self._model.slots_at(path, item.collection)) > 1:

@@ -1,24 +1,28 @@
-"""The stage after assembly that adds scales and LoRA factors beside the leaves of their weights."""
+"""The stage after assembly that adds scales and LoRA factors beside the leaves of their weights.
+
+Until here, the rules have seen one weight: the codes of a quantized one, or a base with its adapter merged in.
+
+    before    fc/kernel = transpose(base + update)
+    after     fc/kernel = transpose(base),   fc/lora_a and fc/lora_b = the update's factors, after the same transpose
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fluximport.checkpoint.adapters.merged import AdaptedWeight
-from fluximport.errors import unsuited
 from fluximport.rules.auxiliary.low_rank import LowRank
 from fluximport.rules.auxiliary.rules import LoraRule, rule_for
-from fluximport.rules.auxiliary.tracking import Decoded, follow
+from fluximport.rules.auxiliary.tracking import follow
 from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.codes import KeptCodes
 from fluximport.rules.engine.lora_leaves import FactorFinder, matrix_shapes, slot_at
-from fluximport.rules.engine.matching import Leaf, Request
+from fluximport.rules.engine.matching import Leaf, LeafRefusal, Request, refusing
 from fluximport.rules.model import Path
 from fluximport.rules.steps.affine import scale
-from fluximport.rules.steps.arithmetic import Stack
+from fluximport.rules.steps.arithmetic import Decoded, Stack
 from fluximport.rules.steps.step import reshape
 from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import constant
-from fluximport.text import format_shape
 
 
 def add_auxiliary_leaves(request: Request, codes: KeptCodes | None, assembled: Assembled) -> Assembled:
@@ -32,93 +36,97 @@ def add_auxiliary_leaves(request: Request, codes: KeptCodes | None, assembled: A
         must_agree=list(assembled.must_agree),
         settled=set(assembled.settled),
     )
-    stage = _Stage(request, codes or KeptCodes(), result)
-    return replace(result, leaves=[new for leaf in assembled.leaves for new in stage.leaves_for(leaf)])
+    adder = _LeafAdder(request, codes or KeptCodes(), result)
+    return replace(result, leaves=[new for leaf in assembled.leaves for new in adder.leaves_for(leaf)])
 
 
-class _Stage:
+class _LeafAdder:
+    """Makes the auxiliary leaves, and notes in `result` which leaves they fill and what went wrong."""
+
     def __init__(self, request: Request, codes: KeptCodes, result: Assembled) -> None:
-        self._request, self._codes, self._result = request, codes, result
+        self._request = request
+        self._codes = codes
+        self._result = result
         self._taken = {leaf.keys for leaf in result.leaves}
         self._finder = FactorFinder(request, result.leaves)
 
     def leaves_for(self, leaf: Leaf) -> list[Leaf]:
+        """The weight's own leaf, followed by its scales and its factors if it has any."""
         adapted = [name for name in leaf.value.sources() if name in self._request.factors]
         try:
-            base, *factors = self._with_factors(leaf, adapted) if adapted else [leaf]
-        except Mismatch as mismatch:
-            return self._refuse(
-                leaf, f"its LoRA factors cannot stay apart: {mismatch}. A plain layer takes them merged."
-            )
-        try:
-            scaled = self._with_scales(base)
-            if len(scaled) > 1 and adapted and not factors:
-                raise Mismatch("it has an adapter, which cannot be merged into codes. Keep that apart with fx.lora")
-        except Mismatch as mismatch:
-            return self._refuse(leaf, f"it cannot stay quantized: {mismatch}.")
-        return [*scaled, *factors]
-
-    def _refuse(self, leaf: Leaf, reason: str) -> list[Leaf]:
-        self._result.problems.append(unsuited(leaf.path, reason))
-        return [leaf]
+            with refusing(leaf.path, "unkept_factors"):
+                base, *factors = self._with_factors(leaf, adapted) if adapted else [leaf]
+            with refusing(leaf.path, "unkept_scales"):
+                base, *scales = self._with_scales(base)
+            if scales and adapted and not factors:
+                raise LeafRefusal(leaf.path, "adapter_on_codes")
+        except LeafRefusal as refusal:
+            self._result.problems.append(refusal.problem)
+            return [leaf]
+        return [base, *scales, *factors]
 
     def _with_scales(self, leaf: Leaf) -> list[Leaf]:
         if not self._codes.scales or (scales := follow(leaf.value, self._codes.scales.get)) is None:
             return [leaf]
         rule = next(self._codes.rule_of[name] for name in leaf.value.sources() if name in self._codes.rule_of)
-        new = self._beside(leaf, rule.place(leaf.keys))
+        new = self._beside(leaf, rule.place(leaf.keys), "scales")
         value = scales.value if new.slot is None else scales.fitted(new.slot.shape)
         for twin in leaf.twins:
             if (other := follow(twin, self._codes.scales.get)) is None:
-                raise Mismatch("it is shared with a weight that does not stay quantized")
+                raise LeafRefusal(leaf.path, "shared_codes")
             self._result.must_agree.append((scales.value, other.value))
         return [leaf._replace(is_codes=True), new._replace(value=value, codes_path=leaf.path)]
 
     def _with_factors(self, leaf: Leaf, adapted: Sequence[str]) -> list[Leaf]:
-        factors, places = self._request.factors, self._finder.places(leaf)
+        weights, places = self._request.factors, self._finder.places(leaf)
         # Factors that are fresh start anew, on top of the merged weight.
         if places is None or all(slot_at(self._request, place) in self._result.settled for place in places):
             return [leaf]
-        if obstacle := next(filter(None, (factors[name].obstacle for name in adapted)), None):
-            raise Mismatch(obstacle)
+        for name in adapted:
+            if obstacle := weights[name].obstacle:
+                raise Mismatch(obstacle)
         updates = {layer: follow(layer, self._update_of) for layer in _layers(leaf.value)}
         if not any(updates.values()):
             return [leaf]
         if leaf.twins:
-            raise Mismatch("the weight is shared between layers")
-        added = [self._beside(leaf, place) for place in places]
-        leaves = [leaf._replace(value=_on_bases(leaf.value, factors))]
+            raise LeafRefusal(leaf.path, "shared_adapter")
+        return [leaf._replace(value=_on_bases(leaf.value, weights)), *self._factor_leaves(leaf, places, updates)]
+
+    def _factor_leaves(self, leaf: Leaf, places: Sequence[Path], updates: Mapping[Value, LowRank | None]) -> list[Leaf]:
+        added = [self._beside(leaf, place, "LoRA factors") for place in places]
         a, b = _stacked_factors(leaf.value, updates)
         if (layer_scale := self._finder.scale(leaf, places)) != 1:
             # The layer multiplies by it again.
             b = b.then(scale(1 / layer_scale))
         if slots := self._finder.slots(places):
-            shapes = slots[0].shape, slots[1].shape
-            if shapes != (a.shape, b.shape) == matrix_shapes(leaf.value.shape, *shapes):
-                a, b = a.then(reshape(shapes[0])), b.then(reshape(shapes[1]))
+            # The factors of an einsum keep the several axes of its kernel.
+            wanted = slots[0].shape, slots[1].shape
+            if wanted != (a.shape, b.shape) and matrix_shapes(leaf.value.shape, *wanted) == (a.shape, b.shape):
+                a, b = a.then(reshape(wanted[0])), b.then(reshape(wanted[1]))
         for new, value in zip(added, (a, b), strict=True):
             if new.slot is not None and new.slot.shape != value.shape:
-                found, wanted = format_shape(value.shape), format_shape(new.slot.shape)
-                raise Mismatch(f"the adapter gives {found} for {new.path}, which is {wanted} in the model")
-            leaves.append(new._replace(value=value))
-        return leaves
+                raise LeafRefusal(leaf.path, "factor_shape", factor=new.path, shape=value.shape, wanted=new.slot.shape)
+        return [added[0]._replace(value=a), added[1]._replace(value=b)]
 
     def _update_of(self, value: Value) -> LowRank | None:
-        factors = None if value.inputs else self._request.factors.get(value.entries()[0])
-        if factors is None and isinstance(value.operation, Decoded):
-            factors = self._request.factors.get(value.sources()[0])
-        return None if factors is None else LowRank.of(factors.a, factors.b, is_in_out=factors.is_in_out)
+        """The adapter's update of a tensor of the file, or of the codes that were decoded from one."""
+        if value.inputs and not isinstance(value.operation, Decoded):
+            return None
+        weight = self._request.factors.get(value.sources()[0])
+        return None if weight is None else LowRank.of(weight.a, weight.b, is_in_out=weight.is_in_out)
 
-    def _beside(self, leaf: Leaf, place: Path) -> Leaf:
+    def _beside(self, leaf: Leaf, place: Path, content: str) -> Leaf:
         """A leaf like `leaf` at another place, which must be free."""
-        slot = slot_at(self._request, place)
+        slot, path = slot_at(self._request, place), "/".join(place)
         if slot is None and self._request.model is not None:
-            raise Mismatch(f"the model has no leaf {'/'.join(place)}")
+            raise LeafRefusal(leaf.path, "no_auxiliary_leaf", place=path, content=content)
         if place in self._taken or slot in self._result.settled:
-            raise Mismatch(f"{'/'.join(place)} is fresh, or is filled by another tensor")
+            raise LeafRefusal(leaf.path, "filled_auxiliary_leaf", place=path, content=content)
         self._taken.add(place)
-        self._result.settled.update([slot] if slot else [])
-        return leaf._replace(path=slot.path if slot else "/".join(place), keys=place, slot=slot, twins=())
+        if slot is not None:
+            self._result.settled.add(slot)
+            path = slot.path
+        return leaf._replace(path=path, keys=place, slot=slot, twins=())
 
 
 def _layers(value: Value) -> Iterator[Value]:

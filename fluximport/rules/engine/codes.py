@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from fluximport.errors import Problem
 from fluximport.rules.auxiliary.rules import QuantizedRule, rule_for
 from fluximport.rules.auxiliary.scales import TiledScales
-from fluximport.rules.auxiliary.tracking import Decoded
 from fluximport.rules.edits import StateDict
 from fluximport.rules.engine.matching import Request
+from fluximport.rules.steps.arithmetic import Decoded
 from fluximport.rules.steps.step import reshape
 from fluximport.rules.values import Value
 from fluximport.tensors import LazyTensor
@@ -35,11 +35,7 @@ def keep_codes(request: Request, state: StateDict) -> KeptCodes:
             continue
         kept.matched.add(rule)
         if weight.codes is None:
-            reason = (
-                f"it is stored as {weight.scheme}, and only FP8 and symmetric integers in ordered groups can stay "
-                "quantized. Leave it out of the rule, and pass dequantize=True."
-            )
-            facts = {"rule": repr(rule), "reason": reason}
+            facts = {"rule": repr(rule), "cause": "unkept_scheme", "scheme": weight.scheme}
             kept.problems.append(Problem("unsuited_rule", name, facts=facts))
             continue
         stored = [state.entries.pop(source) for source in weight.stored]

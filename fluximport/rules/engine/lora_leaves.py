@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from fluximport.rules.auxiliary.rules import LoraRule, rule_for
-from fluximport.rules.engine.matching import Leaf, Request
+from fluximport.rules.engine.matching import Leaf, LeafRefusal, Request
+from fluximport.rules.layers.custom import CustomConversion
+from fluximport.rules.layers.linear import Linear
 from fluximport.rules.layers.lora import LoraLayer
 from fluximport.rules.model import LowRankUpdate, Path, Slot
-from fluximport.rules.values import Mismatch
+from fluximport.rules.moves import entry_shape
+from fluximport.rules.steps.step import Step
 from fluximport.tensors.shapes import Shape
 
 # A program that computes in bfloat16 holds its scale rounded to 8 bits.
@@ -42,9 +45,11 @@ class FactorFinder:
         if update := self._update_of(leaf):
             return [update.a.places[0], update.b.places[0]]
         usual = self._nnx_places(leaf)
-        if self.slots(_qwix_places(leaf)):
-            usual.append(_qwix_places(leaf))
-        return next((places for places in usual if self.slots(places)), usual[0] if usual else None)
+        for places in [*usual, _qwix_places(leaf)]:
+            if self.slots(places):
+                return places
+        # An NNX layer has factors even where something else fills them, and the caller reports that.
+        return usual[0] if usual else None
 
     def slots(self, places: Sequence[Path]) -> tuple[Slot, Slot] | None:
         """The two leaves at these paths, if the model has both and no tensor fills them."""
@@ -58,13 +63,28 @@ class FactorFinder:
         shown = update.scale if update and (update.a, update.b) == self.slots(places) else None
         if rule and rule.scale is not None:
             if shown is not None and not math.isclose(shown, rule.scale, rel_tol=_SCALE_TOLERANCE):
-                raise Mismatch(f"{rule!r} gives another scale than the model's program, which multiplies by {shown:g}")
+                raise LeafRefusal(leaf.path, "other_lora_scale", lora_rule=repr(rule), scale=shown)
             return rule.scale
         if shown is not None:
             return shown
         if self._has_no_scale(leaf, list(places)):
             return 1.0
-        raise Mismatch(self._unknown_scale(leaf, places, rule))
+        raise self._unknown_scale(leaf, places, rule)
+
+    def is_outputs_first(self, leaf: Leaf, a: Shape, b: Shape) -> bool:
+        """Whether a kernel with factors of these shapes is `[out, in]`. Its update is then `(a @ b).T`."""
+        kernel, left, right = (entry_shape(shape, leaf.positions) or () for shape in (leaf.value.shape, a, b))
+        if min(len(left), len(right)) < 2:
+            return False
+        inputs, outputs = left[-2], right[-1]
+        if inputs != outputs:
+            return kernel[-2:] == (outputs, inputs) and len(kernel) == len(left)
+        layer = self._request.model.layers.get(leaf.keys[:-1]) if self._request.model else None
+        if isinstance(layer, Linear):
+            return layer.stores_outputs_first
+        if layer is None and _is_copied(leaf) and self._update_of(leaf) is None:
+            raise LeafRefusal(leaf.path, "unknown_lora_orientation")
+        return False
 
     def _has_no_scale(self, leaf: Leaf, places: list[Path]) -> bool:
         layer = self._request.model.layers.get(places[0][:-1]) if self._request.model else None
@@ -74,20 +94,16 @@ class FactorFinder:
         is_bare_tree = not self._request.infer and self._flow is None
         return is_bare_tree and places != _qwix_places(leaf)
 
-    def _unknown_scale(self, leaf: Leaf, places: Sequence[Path], rule: LoraRule | None) -> str:
-        if rule is None:
-            module = leaf.value.sources()[0].rpartition(".")[0] or "**"
-            a, b = ("/".join(place[len(leaf.keys) - 1 :]) for place in places)
-            advice = f"add fx.lora({module!r}, a={a!r}, b={b!r}, scale=alpha / rank)"
-        else:
-            advice = f"give {rule!r} the layer's scale=alpha / rank, which is 1 if it has none"
-        if self._flow is None:
-            cause = "No leaf holds it. Pass like=fx.blueprint(model, example), from which it is read, or"
-        elif self._flow.failure:
-            cause = f"The blueprint cannot be traced ({self._flow.failure}). Mend that, or"
-        else:
-            cause = "The blueprint's program does not show it. If the layer adds scale * x @ a @ b to x @ kernel,"
-        return f"the scale of its LoRA update is unknown. {cause} {advice}"
+    def _unknown_scale(self, leaf: Leaf, places: Sequence[Path], rule: LoraRule | None) -> LeafRefusal:
+        return LeafRefusal(
+            leaf.path,
+            "unknown_lora_scale",
+            lora_rule=None if rule is None else repr(rule),
+            module=leaf.value.sources()[0].rpartition(".")[0],
+            factors=tuple("/".join(place[len(leaf.keys) - 1 :]) for place in places),
+            has_blueprint=self._flow is not None,
+            failure="" if self._flow is None else self._flow.failure,
+        )
 
     def _update_of(self, leaf: Leaf) -> LowRankUpdate | None:
         return self._updates.get(leaf.slot) if leaf.slot else None
@@ -108,6 +124,13 @@ class FactorFinder:
         layers = self._request.model.layers if self._request.model else {}
         known = [home for home in homes if self._by_path or isinstance(layers.get(home), LoraLayer)]
         return [[(*home, "lora_a"), (*home, "lora_b")] for home in known]
+
+
+def _is_copied(leaf: Leaf) -> bool:
+    """Whether a leaf has its weight's axes as they are stored, and no rule says which of them are the inputs."""
+    if leaf.rule is not None and not isinstance(leaf.rule.convert, CustomConversion):
+        return False
+    return not any(isinstance(step, Step) and step.moves_axes for step in leaf.value.operations())
 
 
 def _qwix_places(leaf: Leaf) -> list[Path]:

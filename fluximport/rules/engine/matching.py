@@ -1,17 +1,18 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from fluximport.errors import Problem
+from fluximport.errors import Problem, UnsuitedCause
 from fluximport.rules.edits import StateDict
 from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Model, Path, Slot
 from fluximport.rules.moves import Moves, Positions
 from fluximport.rules.rule import Rule
-from fluximport.rules.values import Value
+from fluximport.rules.values import Mismatch, Value
 from fluximport.tensors import LazyTensor
 
 if TYPE_CHECKING:
@@ -22,8 +23,32 @@ if TYPE_CHECKING:
 _TOLERABLE = {"unused", "missing", "unmatched_rule"}
 
 
+def leaf_problem(path: str, cause: UnsuitedCause, **facts: object) -> Problem:
+    """A leaf cannot be made or exported. `diagnostics/reasons.py` has the words for each cause."""
+    return Problem("unsuited_leaf", target=path, facts={"cause": cause, **facts})
+
+
+class LeafRefusal(Exception):
+    """Ends the work on one leaf. The stage that catches it reports the problem, and goes on to the next."""
+
+    def __init__(self, path: str, cause: UnsuitedCause, **facts: object) -> None:
+        super().__init__(path, cause)
+        self.problem = leaf_problem(path, cause, **facts)
+
+
+@contextmanager
+def refusing(path: str, cause: UnsuitedCause) -> Iterator[None]:
+    """Turn a `Mismatch` into the refusal of a leaf, with its text as the fact `detail`."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        raise LeafRefusal(path, cause, detail=str(mismatch)) from mismatch
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A checkpoint's tensors, the rules, and the model that they are to fill."""
+
     tensors: Mapping[str, LazyTensor]
     rules: Sequence[Rule]
     model: Model | None = None

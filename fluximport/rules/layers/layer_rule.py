@@ -12,7 +12,7 @@ from fluximport.errors import RuleError
 from fluximport.patterns import Captures, Pattern, Template, join
 from fluximport.rules.calls import Call
 from fluximport.rules.model import LayerTraits, Model
-from fluximport.rules.moves import Moves, Positions, dotted
+from fluximport.rules.moves import Moves, Positions, dotted, entry_shape
 from fluximport.rules.rule import Rule
 from fluximport.rules.steps.step import Step, fitted
 from fluximport.rules.values import Mismatch, Value
@@ -47,12 +47,9 @@ class Scope:
         moved = self.moves.follow(path)
         if len(slots := self.model.slots_at(moved.path)) != 1:
             return None
-        shape = list(slots[0][0].shape)
-        for position in reversed(self.positions + moved.positions):
-            if not -len(shape) <= position.axis < len(shape):
-                return None
-            del shape[position.axis]
-        return tuple(shape)
+        slot, _ = slots[0]
+        positions = self.positions + moved.positions
+        return entry_shape(slot.shape, positions) if positions else slot.shape
 
     def size_at(self, path: str) -> int | None:
         return None if (shape := self.shape_at(path)) is None else math.prod(shape)

@@ -1,4 +1,4 @@
-"""Operations that make one tensor from several."""
+"""The operations that are no steps: rules and layers use them, mostly to make one tensor from several."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -176,3 +176,25 @@ def _by_rows(
 
 def lengths_along(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
     return np.asarray(np.sqrt(np.square(np.abs(widened(values))).sum(axes, keepdims=True)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decoded(Operation):
+    """A tensor that the checkpoint worked out from the inputs. It cannot be made from others, or undone."""
+
+    tensor: LazyTensor
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        return self.tensor
+
+    def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+        raise Mismatch(
+            f"it is the {self.text} of a weight that the template stores otherwise, and cannot be written back"
+        )
+
+    def forward_moments(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        raise Mismatch(f"the optimizer has no moments for the {self.text} of a weight")
