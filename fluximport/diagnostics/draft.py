@@ -1,16 +1,18 @@
 """Writing a first rules file for a checkpoint, from its names and shapes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fluximport.diagnostics.guesses import Guess, guess_layers
 from fluximport.patterns import as_pattern, for_every_block
-from fluximport.rules.calls import Call
 from fluximport.rules.edits import StateDict
 from fluximport.rules.layers.layer_rule import Scope, TorchModule
 from fluximport.rules.reparametrizations import find_parts
 from fluximport.tensors import LazyTensor, is_floating
 
+_LAST_WORD_AND_INDEX = re.compile(r"(?<![^.])[^.*]*[^.*\d][^.*]*(\.\d+)?$")
 _HEADER = '''"""Rules for fluximport, drafted from names and shapes. Check each guess against the PyTorch model."""
 
 import fluximport as fx
@@ -46,35 +48,47 @@ def _guess_tensor(name: str, tensor: LazyTensor) -> Guess:
     return Guess("param", doubt="copied as it is; add steps if its layout differs" if tensor.ndim > 1 else "")
 
 
-def _patterns(name: str) -> list[str]:
-    """Patterns for `name`, from the widest to the narrowest."""
-    # A pattern cannot spell its own special characters, so a wildcard stands for them.
-    literal = ".".join(re.sub(r"[*{}]+", "*", segment) or "*" for segment in name.split(".")) if name else ""
-    last = re.search(r"(?<![^.])[^.*]*[^.*\d][^.*]*(\.\d+)?$", literal)
-    by_last = [f"**.{last[0]}"] if last else []
-    return [*by_last, for_every_block(literal), as_pattern(literal), literal]
+class _Patterns(NamedTuple):
+    """Patterns for one name, such as `blocks.3.mlp.0`."""
+
+    anywhere: str | None
+    """`**.mlp.0`, unless the name is all numbers."""
+    every_index: str
+    """`blocks.{i}.mlp.{j}`"""
+    every_block: str
+    """`blocks.{i}.mlp.0`"""
+    literal: str
+
+    @classmethod
+    def of(cls, name: str) -> "_Patterns":
+        # A pattern cannot spell its own special characters, so a wildcard stands for them.
+        literal = ".".join(re.sub(r"[*{}]+", "*", segment) or "*" for segment in name.split(".")) if name else ""
+        last = _LAST_WORD_AND_INDEX.search(literal)
+        return cls(f"**.{last[0]}" if last else None, for_every_block(literal), as_pattern(literal), literal)
+
+    def widest_first(self) -> list[str]:
+        return [pattern for pattern in self if pattern is not None]
 
 
 def _lines(guesses: Mapping[str, Guess], neighbours: list[str]) -> Iterator[str]:
     """The fewest rules that cover `guesses`, and none of `neighbours` that has another guess."""
-    found: dict[str, set[str | None]] = {}
-    folded: dict[str, set[str]] = {}
-    for name in dict.fromkeys([*guesses, *neighbours]):
-        patterns = _patterns(name)
-        for pattern in patterns:
-            found.setdefault(pattern, set()).add(repr(_call(guesses[name])) if name in guesses else None)
-            folded.setdefault(pattern, set()).add(patterns[-3])
-    chosen: dict[tuple[str, str], str] = {}
+    patterns = {name: _Patterns.of(name) for name in [*guesses, *neighbours]}
+    rules_under: dict[str, set[str | None]] = defaultdict(set)
+    lines_saved: dict[str, set[str]] = defaultdict(set)
+    for name, own in patterns.items():
+        rule = guesses[name].text("") if name in guesses else None
+        for pattern in own.widest_first():
+            rules_under[pattern].add(rule)
+            lines_saved[pattern].add(own.every_index)
+
+    def is_worthwhile(pattern: str) -> bool:
+        # `**` hides where a layer is, so it must stand for at least three lines.
+        return len(rules_under[pattern]) == 1 and (not pattern.startswith("**") or len(lines_saved[pattern]) >= 3)
+
+    doubts: dict[tuple[str, str], str] = {}
     for name, guess in guesses.items():
-        patterns = _patterns(name)
-        # `**` hides where a layer is, so it must save at least two lines.
-        worthwhile = (p for p in patterns if len(found[p]) == 1 and (p[:2] != "**" or len(folded[p]) > 2))
-        pattern = next(worthwhile, patterns[-1])
-        key = (pattern, _call(guess).named(pattern).text())
-        chosen[key] = chosen.get(key) or guess.doubt
-    for (_, text), doubt in sorted(chosen.items(), key=lambda item: item[0][0]):
+        pattern = next(filter(is_worthwhile, patterns[name].widest_first()), patterns[name].literal)
+        line = (pattern, guess.text(pattern))
+        doubts[line] = doubts.get(line) or guess.doubt
+    for (_, text), doubt in sorted(doubts.items(), key=lambda item: item[0][0]):
         yield f"{text},  # guess: {doubt}" if doubt else f"{text},"
-
-
-def _call(guess: Guess) -> Call:
-    return Call(guess.rule, (), guess.options)

@@ -1,4 +1,9 @@
-"""Finding the one change of prefix, or the one rule, that would make a failed import match."""
+"""Finding the one change of prefix, or the one rule, that would make a failed import match.
+
+If the file's `model.layers.0.fc.weight` is unused and the model's `layers/0/fc/kernel` is missing, the candidates are
+`strip_prefix="model."`, `fx.rename("model", "")` and others. Each is tried by planning again, and the one that leaves
+the fewest problems is offered.
+"""
 
 import difflib
 import itertools
@@ -33,6 +38,7 @@ class _Fix(NamedTuple):
 def likely_fix(matching: Matching) -> str | None:
     """Try the likely fixes by planning again with each, and describe the best if it is worth having."""
     before = _faults(matching)
+    # A fix must settle a quarter of the problems to be worth a mention.
     fewest, best = before * 3 // 4 + 1, None
     trials = min(_MOST_TRIALS, max(1, _TRIAL_TENSORS // max(1, len(matching.tensors))))
     for fix in itertools.islice(_fixes(matching), trials):
@@ -42,7 +48,9 @@ def likely_fix(matching: Matching) -> str | None:
             fewest, best = faults, fix
             if not faults:
                 return f"{fix.text} makes everything match.{fix.caveat}"
-    return best and f"{best.text} settles {before - fewest} of the {before} problems.{best.caveat}"
+    if best is None:
+        return None
+    return f"{best.text} settles {before - fewest} of the {before} problems.{best.caveat}"
 
 
 def _faults(matching: Matching) -> int:
@@ -70,41 +78,61 @@ def _is_safe(trial: Matching, matching: Matching) -> bool:
 
 
 def _fixes(matching: Matching) -> Iterator[_Fix]:
-    request, tensors = matching.request, matching.tensors
-
-    def with_rule(rule: Rule) -> _Fix:
-        others = [other for other in request.rules if other != rule]
-        written = rule.call.advice()
-        text = f"Adding {written}" if len(others) == len(request.rules) else f"Moving {written} to the end"
-        return _Fix(text, replace(request, rules=[*others, rule]))
-
+    """The candidates, with the likeliest first."""
+    request = matching.request
     prefixes = _common_prefixes(matching.unused)
-    for prefix in prefixes[:2]:
-        stripped = {name.removeprefix(f"{prefix}."): tensor for name, tensor in tensors.items()}
-        if len(stripped) == len(tensors):
-            yield _Fix(f"Passing strip_prefix={prefix + '.'!r}", replace(request, tensors=stripped, ties={}))
+    yield from _stripped_prefixes(request, prefixes[:2])
+
     bound = [matching.destination(name) for name in matching.unused]
     wanted = [spellings(slot.places[0])[-1] for slot in matching.missing]
-    # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
-    near = NearNames(matching)
-    renames = [
-        with_rule(rename(old, new))._replace(caveat=_caveat_of_rename(old, new))
-        for old, new in _prefix_pairs(bound, wanted)[:3]
-        if (_are_alike(old, new) or _is_bulk(old, bound, len(tensors))) and not near.are_separate_parts(old, new)
-    ]
+    renames = list(_renames(matching, bound, wanted))
     yield from renames[:1]
     for rule in _attention_rules(matching):
         yield _Fix(f"Putting {rule.call.advice()} first", replace(request, rules=[rule, *request.rules]))
     yield from renames[1:]
+    yield from _selections(request, prefixes)
+    yield from _stacks(request, bound, wanted)
+
+
+def _with_last_rule(request: Request, rule: Rule, caveat: str = "") -> _Fix:
+    written = rule.call.advice()
+    text = f"Moving {written} to the end" if rule in request.rules else f"Adding {written}"
+    others = [other for other in request.rules if other != rule]
+    return _Fix(text, replace(request, rules=[*others, rule]), caveat)
+
+
+def _stripped_prefixes(request: Request, prefixes: Sequence[str]) -> Iterator[_Fix]:
     for prefix in prefixes:
-        kept = {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
-        if left_out := [name for name in tensors if not name.startswith(f"{prefix}.")]:
+        stripped = {name.removeprefix(f"{prefix}."): tensor for name, tensor in request.tensors.items()}
+        if len(stripped) == len(request.tensors):
+            yield _Fix(f"Passing strip_prefix={prefix + '.'!r}", replace(request, tensors=stripped, ties={}))
+
+
+def _selections(request: Request, prefixes: Sequence[str]) -> Iterator[_Fix]:
+    for prefix in prefixes:
+        start = f"{prefix}."
+        kept = {name.removeprefix(start): tensor for name, tensor in request.tensors.items() if name.startswith(start)}
+        if left_out := [name for name in request.tensors if not name.startswith(start)]:
             caveat = f" It leaves out {listing(left_out, 3)}."
             yield _Fix(f"Passing select={prefix!r}", replace(request, tensors=kept, ties={}), caveat)
-    indexed = Counter(parent for path in bound for parent in _before_first_index(path))
-    for parent, _ in indexed.most_common(1):
+
+
+def _renames(matching: Matching, bound: Sequence[str], wanted: Sequence[str]) -> Iterator[_Fix]:
+    """`bound` has the paths that the unused tensors are bound for, and `wanted` those of the missing leaves."""
+    near = NearNames(matching)
+    for old, new in _prefix_pairs(bound, wanted)[:3]:
+        # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
+        is_plausible = _are_alike(old, new) or _is_bulk(old, bound, len(matching.tensors))
+        if is_plausible and not near.are_separate_parts(old, new):
+            yield _with_last_rule(matching.request, rename(old, new), _caveat_of_rename(old, new))
+
+
+def _stacks(request: Request, bound: Sequence[str], wanted: Sequence[str]) -> Iterator[_Fix]:
+    """Stacks of the list that has the most unused tensors, in its own place or under a prefix that is missing."""
+    lists = Counter(parent for path in bound for parent in _before_first_index(path))
+    for parent, _ in lists.most_common(1):
         for target in dict.fromkeys([parent, *_common_prefixes(wanted)[:2]]):
-            yield with_rule(stack(f"{parent}.{{i}}", target))
+            yield _with_last_rule(request, stack(f"{parent}.{{i}}", target))
 
 
 def _caveat_of_rename(old: str, new: str) -> str:

@@ -4,7 +4,7 @@ Each `_as_...` function takes the module's tensors and returns its guess, if the
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from fluximport.diagnostics.projections import separate_projections
@@ -13,12 +13,13 @@ from fluximport.rules.calls import Call
 from fluximport.rules.layers.layer_rule import TorchModule
 from fluximport.rules.layers.norm import COUNTER, STATISTICS
 from fluximport.rules.layers.recurrent import cell_tensors, gate_count
+from fluximport.tensors.shapes import Shape
 
-Shape = tuple[int, ...]
 _EMBEDDING_NAMES = re.compile(r"emb|wte|wpe|^shared$|^tok|attention_bias|lookup", re.IGNORECASE)
 _TRANSPOSED_NAMES = re.compile(r"deconv|transpos|conv_?t(?![a-z])|convtr|(?<![a-z])up", re.IGNORECASE)
 _NORM_NAMES = re.compile("norm|ln", re.IGNORECASE)
 _USUAL_HEAD_SIZE = 64
+_FLATTEN_DOUBT = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
 _RULES_BY_GATES = {4: "lstm", 3: "gru"}
 
 
@@ -28,6 +29,10 @@ class Guess(NamedTuple):
     rule: str
     options: Mapping[str, Any] = {}
     doubt: str = ""
+
+    def text(self, pattern: str) -> str:
+        """The rule for this pattern, as it stands in a rule file."""
+        return Call(self.rule, (pattern,), self.options).text()
 
 
 def guess_layers(modules: Mapping[str, TorchModule]) -> dict[str, Guess]:
@@ -111,24 +116,28 @@ def _as_linear(module: TorchModule, is_mixed: bool) -> Guess | None:
 
 def _as_norm(module: TorchModule) -> Guess | None:
     weight, bias = _shapes(module)
-    has_weight = module.peek("weight") is not None
-    has_norms_shapes = bool(weight) and (bias == weight or (len(weight) == 1 and bias is None))
-    if has_weight and not has_norms_shapes:
-        return None
-    module.weight_and_bias()
-    # Files that began in TensorFlow say `gamma` and `beta`.
-    has_gamma = not has_weight and module.peek("gamma") is not None and module.peek("beta") is not None
-    if has_gamma:
+    guess = None
+    if module.peek("weight") is not None:
+        is_bare_vector = len(weight) == 1 and bias is None
+        if not weight or not (bias == weight or is_bare_vector):
+            return None
+        module.weight_and_bias()
+        is_sure = bias is not None or _NORM_NAMES.search(last_word(module.name))
+        guess = Guess("norm", doubt="" if is_sure else "or PReLU, or a plain scale")
+    elif module.peek("gamma") is not None and module.peek("beta") is not None:
+        # Files that began in TensorFlow have these names.
         module.take("gamma")
         module.take("beta")
-    if module.peek("running_mean") is not None:
-        for tensor in (*STATISTICS, COUNTER):
-            module.take(tensor)
-        return Guess("batch_norm")
-    if not has_weight:
-        return Guess("norm") if has_gamma else None
-    is_sure = bias is not None or _NORM_NAMES.search(last_word(module.name))
-    return Guess("norm", doubt="" if is_sure else "or PReLU, or a plain scale")
+        guess = Guess("norm")
+    return _as_batch_norm(module) or guess
+
+
+def _as_batch_norm(module: TorchModule) -> Guess | None:
+    if module.peek("running_mean") is None:
+        return None
+    for tensor in (*STATISTICS, COUNTER):
+        module.take(tensor)
+    return Guess("batch_norm")
 
 
 def _as_recurrent(module: TorchModule) -> Guess | None:
@@ -144,17 +153,26 @@ def _as_recurrent(module: TorchModule) -> Guess | None:
 
 def _marked_flattens(modules: Mapping[str, TorchModule], guesses: Mapping[str, Guess]) -> dict[str, Guess]:
     """The linear layers whose input is as wide as no layer's output, but could be a convolution's, flattened."""
-    shapes = {name: weight.shape for name in guesses if (weight := modules[name].peek("weight")) and weight.shape}
-    channels = {shape[0] for name, shape in shapes.items() if guesses[name].rule == "conv"}
-    widths = {shape[1] if guesses[name].rule == "embedding" else shape[0] for name, shape in shapes.items()}
-    doubt = 'if Flax flattens a feature map into it, add layout="o (c s) -> (s c) o", c=CHANNELS'
-    marked = {}
-    for name, shape in shapes.items():
-        if guesses[name].rule != "linear" or guesses[name].options or shape[1] in widths:
+    channels, widths = set(), set()
+    plain_linear_inputs = {}
+    for name, guess in guesses.items():
+        weight = modules[name].peek("weight")
+        if weight is None or not weight.shape:
             continue
-        if any(count > 1 and shape[1] % count == 0 for count in channels):
-            marked[name] = guesses[name]._replace(doubt=doubt)
-    return marked
+        widths.add(weight.shape[1] if guess.rule == "embedding" else weight.shape[0])
+        if guess.rule == "conv" and weight.shape[0] > 1:
+            channels.add(weight.shape[0])
+        elif guess.rule == "linear" and not guess.options:
+            plain_linear_inputs[name] = weight.shape[1]
+    return {
+        name: guesses[name]._replace(doubt=_FLATTEN_DOUBT)
+        for name, inputs in plain_linear_inputs.items()
+        if _may_be_flattened(inputs, channels, widths)
+    }
+
+
+def _may_be_flattened(inputs: int, channels: Set[int], widths: Set[int]) -> bool:
+    return inputs not in widths and any(inputs % count == 0 for count in channels)
 
 
 def _marked_queries(guesses: Mapping[str, Guess]) -> dict[str, Guess]:

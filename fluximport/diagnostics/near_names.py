@@ -3,11 +3,11 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from fluximport.errors import Problem
-from fluximport.patterns import for_every_block, last_word, prefixes
+from fluximport.patterns import Pattern, for_every_block, last_word, prefixes
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Slot, spellings
@@ -67,7 +67,28 @@ def _nearest_to_pattern(pattern: str, names: Iterable[str]) -> str | None:
     return best if best is not None and scores[best] >= _LEAST_LIKENESS else None
 
 
+class _InferredNames:
+    """The names in the file of what inference took, by their paths after the moves."""
+
+    def __init__(self, by_path: Mapping[str, str]) -> None:
+        self._by_path = by_path
+        self._patterns = _patterns(by_path.values())
+
+    def of_modules(self) -> "_InferredNames":
+        """The same for the modules that hold these tensors."""
+        pairs = self._by_path.items()
+        return _InferredNames({path.rpartition(".")[0]: name.rpartition(".")[0] for path, name in pairs})
+
+    def nearest_to(self, pattern: Pattern) -> str | None:
+        # A common slip is to write a layer rule for the name that a module has after a rename.
+        matches = pattern.select(self._by_path)
+        renamed = self._by_path[matches[0][0]] if matches else None
+        return renamed or _nearest_to_pattern(pattern.text, self._patterns)
+
+
 class NearNames:
+    """Compares the names that a matching left over, in the file, in the model and in the rules."""
+
     def __init__(self, matching: Matching) -> None:
         self._matching = matching
 
@@ -87,6 +108,7 @@ class NearNames:
         return beside if len(beside) > 1 else []
 
     def _leaf_likeness(self, wanted: str, other: str) -> float:
+        """How alike two names are, from 0 to 1. The very same name gets 2, so that no other is as likely."""
         if other == wanted:
             return 2
         numbers = _NUMBER.findall(wanted)
@@ -107,11 +129,8 @@ class NearNames:
         """Whether two paths branch into parts that one side has both of, such as `encoder` and `decoder`."""
         ours, theirs = in_file.split("."), in_model.split(".")
         # A path that only has more segments in front is the same part in a wrapper.
-        if (
-            f".{in_file}".endswith(f".{in_model}")
-            or f".{in_model}".endswith(f".{in_file}")
-            or "" in (in_file, in_model)
-        ):
+        shorter, longer = sorted((in_file, in_model), key=len)
+        if not shorter or f".{longer}".endswith(f".{shorter}"):
             return False
         for depth, (our_segment, their_segment) in enumerate(zip(ours, theirs, strict=False), 1):
             if our_segment != their_segment:
@@ -123,7 +142,7 @@ class NearNames:
 
     @cached_property
     def _modules_in_file(self) -> set[str]:
-        """By the paths that they are bound for."""
+        """The file's modules, by the paths that they are bound for."""
         paths = map(self._matching.destination, self._matching.state.entries)
         return {module for path in paths for module in prefixes(path)}
 
@@ -133,23 +152,19 @@ class NearNames:
 
     def misspelt_rules(self) -> Iterator[Problem]:
         """The layer rules that matched nothing, and nearly name a layer that inference filled in its own way."""
-        matching = self._matching
         # Rules that differ only in their indices are one mistake.
-        rules = {
-            for_every_block(rule.pattern.text): rule
-            for rule in reversed(matching.unmatched_rules)
-            if isinstance(rule, LayerRule) and rule.differs_from_inference
-        }
-        inferred = [name for leaf in matching.leaves if leaf.inferred for name in leaf.value.entries()] if rules else []
-        if not inferred:
+        suspects: dict[str, LayerRule] = {}
+        for rule in self._matching.unmatched_rules:
+            if isinstance(rule, LayerRule) and rule.differs_from_inference:
+                suspects.setdefault(for_every_block(rule.pattern.text), rule)
+        if not suspects:
             return
-        moved = {True: {matching.destination(name): name for name in inferred}}
-        moved[False] = {path.rpartition(".")[0]: name.rpartition(".")[0] for path, name in moved[True].items()}
-        patterns = {is_tensor: _patterns(names.values()) for is_tensor, names in moved.items()}
-        for rule in list(reversed(rules.values()))[:_MOST_SUSPECTS]:
-            names = moved[rule.matches_tensors]
-            near = next((names[path] for path, _ in rule.pattern.select(names)), None)
-            if near := near or _nearest_to_pattern(rule.pattern.text, patterns[rule.matches_tensors]):
+        inferred = [name for leaf in self._matching.leaves if leaf.inferred for name in leaf.value.entries()]
+        tensors = _InferredNames({self._matching.destination(name): name for name in inferred})
+        modules = tensors.of_modules()
+        for rule in list(suspects.values())[:_MOST_SUSPECTS]:
+            names = tensors if rule.matches_tensors else modules
+            if near := names.nearest_to(rule.pattern):
                 yield Problem("idle_rule", near, facts={"rule": repr(rule)})
 
     @cached_property

@@ -1,6 +1,6 @@
 """Recognising attention by the names of its linear layers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from fluximport.patterns import join
@@ -23,12 +23,19 @@ def separate_projections(layers: Collection[str]) -> Iterator[Projections]:
         for depth in range(1, min(len(segments), 2) + 1):
             below.setdefault(".".join(segments[:-depth]), []).append(".".join(segments[-depth:]))
     for module, children in below.items():
-        for qkv in (list(names) for names in QKV_NAMES if len(names) == 3 and set(names) <= set(children)):
-            # BERT and its heirs keep the three in a module of their own, beside another for the output.
-            parent, _, inner = module.rpartition(".")
-            nested = [join(inner, name) for name in qkv]
-            for found, names in ((module, qkv), (parent, nested)):
-                others = [name for name in below[found] if name not in names]
-                if len(outs := [name for name in others if name in OUT_NAMES] or others) == 1:
-                    yield Projections(found, names, outs[0])
-                    break
+        for qkv in QKV_NAMES:
+            if len(qkv) == 3 and set(qkv) <= set(children) and (found := _with_output(module, list(qkv), below)):
+                yield found
+
+
+def _with_output(module: str, qkv: list[str], below: Mapping[str, list[str]]) -> Projections | None:
+    """The three projections with their output projection, if just one layer can be that."""
+    # BERT and its heirs keep the three in a module of their own, beside another for the output.
+    parent, _, inner = module.rpartition(".")
+    nested = [join(inner, name) for name in qkv]
+    for attention, names in ((module, qkv), (parent, nested)):
+        others = [name for name in below[attention] if name not in names]
+        outputs = [name for name in others if name in OUT_NAMES] or others
+        if len(outputs) == 1:
+            return Projections(attention, names, outputs[0])
+    return None

@@ -12,9 +12,7 @@ Names that are tied share one entry of that copy. Where several leaves write to 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from functools import cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from fluximport.errors import Problem, unsuited
 from fluximport.exporting.shared_bytes import SharedBytes
@@ -30,12 +28,15 @@ _SLAB_ELEMENTS = 1 << 22
 
 
 class _TiedTensors(MutableMapping[str, LazyTensor]):
-    """A state dict in which the names of a tied group are one entry."""
+    """A state dict in which the names of a tied group are one entry. A group's first name is its leader."""
 
     def __init__(self, tensors: Mapping[str, LazyTensor], leaders: Mapping[str, str]) -> None:
         self._base = tensors
         self._leaders = leaders
         self.changed: dict[str, LazyTensor] = {}
+
+    def has_changed(self, name: str) -> bool:
+        return self._leaders[name] in self.changed
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self.changed.get(self._leaders[name]) or self._base[name]
@@ -79,12 +80,7 @@ def reverse(
     groups = tied_groups(matching)
     leaders = {name: group[0] for group in groups for name in group}
     state = _TiedTensors(start, leaders)
-    writes = [
-        _Write(leaf.path, value, leaves[leaf.slot])
-        for leaf in matching.leaves
-        for value in (leaf.value, *leaf.twins)
-        if leaf.slot in leaves and leaf.slot is not None
-    ]
+    writes = _writes(matching, leaves)
     # One `derive` rule may change a tensor that the inverse of another reads, so their leaves are written twice.
     derived_from = {name for value in matching.state.derived_from.values() for name in value.sources()}
     derived = [write for write in writes if not derived_from.isdisjoint(write.value.sources())]
@@ -93,16 +89,28 @@ def reverse(
 
     views = SharedBytes({group[0]: start[group[0]] for group in groups})
     state.changed |= views.updated(state.changed)
-    tied = {group[0] for group in groups if len(group) > 1} | {leaders[name] for name in matching.state.tied_sources}
-    contested = _contested(writes, leaders, tied | {leaders[name] for name in derived_from}, views)
+    shared = {*matching.state.tied_sources, *derived_from, *(name for _, *others in groups for name in others)}
+    contested = _contested(writes, leaders, shared, views)
     problems = list(_broken_ties(writes, state, leaders, contested, compare))
-    # The model may have only one side of a tie, and the file both.
+    _update_unused_twins(matching, state)
+    problems += _stale_copies(start, leaders, state.changed, writes)
+    return {name: state[name] for name in start if state.has_changed(name)}, problems
+
+
+def _writes(matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> list[_Write]:
+    """A write for each given leaf, and for each further path of a shared one."""
+    writes = []
+    for leaf in matching.leaves:
+        if leaf.slot is not None and leaf.slot in leaves:
+            writes += [_Write(leaf.path, value, leaves[leaf.slot]) for value in (leaf.value, *leaf.twins)]
+    return writes
+
+
+def _update_unused_twins(matching: Matching, state: _TiedTensors) -> None:
+    """Where the model has only one side of a tie and the file has both, give the other side the new values too."""
     for spare, twin in matching.must_agree:
-        if spare.shape == twin.shape and not any(leaders[name] in state.changed for name in spare.sources()):
+        if spare.shape == twin.shape and not any(map(state.has_changed, spare.sources())):
             spare.put(twin.evaluate(state.__getitem__), state)
-    leaf_dtypes = {name: write.tensor.dtype for write in writes for name in write.value.sources()}
-    problems += _stale_copies(start, leaders, state.changed, leaf_dtypes)
-    return {name: state[name] for name in start if leaders[name] in state.changed}, problems
 
 
 def tied_groups(matching: Matching) -> list[list[str]]:
@@ -140,10 +148,11 @@ def _put_all(writes: list[_Write], state: _TiedTensors) -> list[Problem]:
 
 
 def _contested(
-    writes: list[_Write], leaders: Mapping[str, str], tied: set[str], views: SharedBytes
+    writes: list[_Write], leaders: Mapping[str, str], shared: set[str], views: SharedBytes
 ) -> dict[str, list[str]]:
     """For each entry whose values more than one write may set, the entries that share those values."""
     writers = Counter(leaders[name] for write in writes for name in write.value.sources())
+    tied = {leaders[name] for name in shared}
     contested = {leader: [leader] for leader in tied if writers[leader] > 1}
     for leader, others in views.overlaps.items():
         if any(writers[other] for other in others):
@@ -173,18 +182,14 @@ def _stale_copies(
     template: Mapping[str, LazyTensor],
     leaders: Mapping[str, str],
     changed: Mapping[str, LazyTensor],
-    leaf_dtypes: Mapping[str, np.dtype[Any]],
+    writes: list[_Write],
 ) -> Iterator[Problem]:
     """A file that stores tied weights as two copies does not say that they are tied.
 
     If training has moved one and the other is skipped, a tied model would load the old copy over the new.
     """
-    copied = {}
-    for name, tensor in template.items():
-        if leaders[name] not in changed and is_floating(tensor.dtype) and tensor.size > 1:
-            copied[name, "as stored"] = tensor
-            if tensor.ndim == 2:
-                copied[name, "transposed"] = tensor.transpose([1, 0])
+    copied = _both_ways_round({name: tensor for name, tensor in template.items() if leaders[name] not in changed})
+    leaf_dtypes = {name: write.tensor.dtype for write in writes for name in write.value.sources()}
     exported = {name: template[name] for name in leaf_dtypes}
 
     @cache
@@ -196,6 +201,17 @@ def _stale_copies(
     for (name, form), twins in find_duplicates(copied, exported).items():
         if twin := next(filter(is_trained, twins), None):
             yield leaf_problem(name, "stale_copy" if form == "as stored" else "stale_transposed_copy", original=twin)
+
+
+def _both_ways_round(tensors: Mapping[str, LazyTensor]) -> dict[tuple[str, str], LazyTensor]:
+    """Each tensor that could be a weight as it is stored, and each matrix transposed as well."""
+    forms = {}
+    for name, tensor in tensors.items():
+        if is_floating(tensor.dtype) and tensor.size > 1:
+            forms[name, "as stored"] = tensor
+            if tensor.ndim == 2:
+                forms[name, "transposed"] = tensor.transpose([1, 0])
+    return forms
 
 
 def _is_constant(tensor: LazyTensor) -> bool:

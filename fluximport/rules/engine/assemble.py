@@ -1,4 +1,11 @@
-"""Stage 5: find each claim's leaf in the model, and make one value of everything that is bound for it."""
+"""Stage 5: find each claim's leaf in the model, and make one value of everything that is bound for it.
+
+    claims, after the moves                     the leaf
+    layers.fc.kernel, entry 0 of a stack        params/layers/fc/kernel = stack(entry 0, entry 1)
+    layers.fc.kernel, entry 1 of that stack
+
+Two claims for one leaf that are not entries of one stack are a collision, unless the rules tie them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +26,8 @@ from fluximport.rules.values import Mismatch, Value
 
 @dataclass(frozen=True)
 class Assembled:
+    """The leaves, and what the next stage needs to account for every tensor."""
+
     used: set[str]
     matched: set[Rule]
     problems: list[Problem]
@@ -31,18 +40,20 @@ class Assembled:
 
 def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
     result = Assembled(set(claimed.used), set(claimed.matched), list(claimed.problems))
-    placement = _LeafSorter(request, state, result)
+    sorter = _LeafSorter(request, state, result)
     for failure in claimed.failures:
-        placement.report(failure)
-    result.used.update(name for item in claimed.left if placement.is_fresh(item.path) for name in item.value.entries())
+        sorter.report(failure)
+    for item in claimed.left:
+        if sorter.is_fresh(item.path):
+            result.used.update(item.value.entries())
     for item in claimed.items:
-        placement.add(item)
-    placed = (item for bound in placement.items.values() for _, item in bound if item.positions)
+        sorter.add(item)
+    placed = (item for bound in sorter.items.values() for _, item in bound if item.positions)
     joiner = _Joiner(state, Stacks(request, placed), result)
-    for path, *values in claimed.rivals:
-        if not placement.is_fresh(path):
+    for path, *values in claimed.collisions:
+        if not sorter.is_fresh(path):
             joiner.collide(path, values)
-    for key, bound in placement.items.items():
+    for key, bound in sorter.items.items():
         joiner.add_leaf(key, bound)
     if request.model is not None:
         _complete(request.model, result)
@@ -54,7 +65,9 @@ class _LeafSorter:
 
     def __init__(self, request: Request, state: StateDict, result: Assembled) -> None:
         self.items: dict[Slot | Path, list[tuple[Path, Item]]] = {}
-        self._model, self._state, self._result = request.model, state, result
+        self._model = request.model
+        self._state = state
+        self._result = result
         self._fresh_slots: set[Slot] = set()
         fresh = FreshRules(request.rules)
         if self._model is None:
@@ -71,6 +84,7 @@ class _LeafSorter:
         return bool(self._fresh.rules and self._fresh.covering([path, ".".join(linen_path(path))]))
 
     def report(self, failure: Failure) -> None:
+        """Report a module that did not suit its rule, unless the model has no use for it."""
         nodes = self._model.find(failure.path) if self._model else []
         is_spare = failure.entries and self._state.optional.issuperset(failure.entries) and not nodes
         if not is_spare and not self.is_fresh(failure.path):
@@ -78,35 +92,47 @@ class _LeafSorter:
             self._result.settled.update(slot for top in nodes for node in top.walk() for slot in node.slots)
 
     def add(self, item: Item) -> None:
-        problems, path = self._result.problems, item.path
-        if not path:
-            problems.append(Problem("empty_target", item.value.entries()[0]))
+        if not item.path:
+            self._result.problems.append(Problem("empty_target", item.value.entries()[0]))
         elif self._model is None:
-            if "{-" in path and FROM_END.search(path) and not FROM_END.search(item.value.entries()[0]):
-                problems.append(leaf_problem(path, "counts_from_end"))
-            place = (item.collection, *linen_path(path))
-            self.items.setdefault(place, []).append((place, item))
-        elif len(slots := self._model.slots_at(path, item.collection)) > 1:
+            self._add_without_model(item)
+        else:
+            self._add_to_slot(item, self._model.slots_at(item.path, item.collection))
+
+    def _add_without_model(self, item: Item) -> None:
+        if "{-" in item.path and FROM_END.search(item.path) and not FROM_END.search(item.value.entries()[0]):
+            self._result.problems.append(leaf_problem(item.path, "counts_from_end"))
+        place = (item.collection, *linen_path(item.path))
+        self.items.setdefault(place, []).append((place, item))
+
+    def _add_to_slot(self, item: Item, slots: Sequence[tuple[Slot, Path]]) -> None:
+        if len(slots) > 1:
             self._result.settled.update(slot for slot, _ in slots)
-            choices = [slot.path for slot, _ in slots]
-            problems.append(Problem("ambiguous_target", item.value.entries()[0], path, {"choices": choices}))
-        elif not slots:
-            if not self.is_fresh(path):
-                self._result.unplaced.update(dict.fromkeys(item.value.entries(), path))
-        elif slots[0][0] not in self._fresh_slots:
-            self._result.settled.add(slots[0][0])
-            self.items.setdefault(slots[0][0], []).append((slots[0][1], item))
-        elif not self._fresh.covering(spellings(slots[0][1])) and not self._state.optional.issuperset(
-            item.value.entries()
-        ):
-            problems.append(Problem("dropped_by_fresh", item.value.entries()[0], slots[0][0].path, {"path": path}))
+            facts = {"choices": [slot.path for slot, _ in slots]}
+            self._result.problems.append(Problem("ambiguous_target", item.value.entries()[0], item.path, facts))
+            return
+        if not slots:
+            if not self.is_fresh(item.path):
+                self._result.unplaced.update(dict.fromkeys(item.value.entries(), item.path))
+            return
+        slot, place = slots[0]
+        if slot not in self._fresh_slots:
+            self._result.settled.add(slot)
+            self.items.setdefault(slot, []).append((place, item))
+            return
+        # A shared parameter may be fresh under another of its paths than the one that the item is bound for.
+        entries = item.value.entries()
+        if not self._fresh.covering(spellings(place)) and not self._state.optional.issuperset(entries):
+            self._result.problems.append(Problem("dropped_by_fresh", entries[0], slot.path, {"path": item.path}))
 
 
 class _Joiner:
     """Stacks the items of a leaf, and notes those that compete for it."""
 
     def __init__(self, state: StateDict, stacks: Stacks, result: Assembled) -> None:
-        self._ties, self._stacks, self._result = set(state.ties), stacks, result
+        self._ties = set(state.ties)
+        self._stacks = stacks
+        self._result = result
 
     def add_leaf(self, key: Slot | Path, bound: list[tuple[Path, Item]]) -> None:
         slot, path = (key, key.path) if isinstance(key, Slot) else (None, "/".join(key))
@@ -133,21 +159,31 @@ class _Joiner:
             self._result.problems.append(Problem("collision", names[0], path, {"sources": names}))
 
     def _value(self, path: str, items: list[Item]) -> Value | None:
+        """The one value of the items that are bound for a leaf, or None if a problem with it was reported."""
         if len(items) == 1 and not items[0].positions:
             return items[0].value
         stacks = {item.positions[-1].stack if item.positions else None for item in items}
         if None in stacks or len(stacks) > 1:
             self.collide(path, [item.value for item in items])
             return items[0].value
-        position, members = items[0].positions[-1], dict[int, list[Item]]()
+        return self._stacked(path, items)
+
+    def _stacked(self, path: str, items: list[Item]) -> Value | None:
+        """The value of items whose outermost stack is the same, or None if that has a problem."""
+        position = items[0].positions[-1]
+        members: dict[int, list[Item]] = {}
         for item in items:
-            members.setdefault(item.positions[-1].number, []).append(item._replace(positions=item.positions[:-1]))
+            *inner, outermost = item.positions
+            members.setdefault(outermost.number, []).append(item._replace(positions=tuple(inner)))
         if (gap := self._stacks.gap(path, position, members)) is not None:
             self._result.problems.append(gap)
             return None
         values = [self._value(path, members[number]) for number in sorted(members)]
+        entries = [value for value in values if value is not None]
+        if len(entries) < len(values):
+            return None
         try:
-            return None if None in values else Value.of(Stack(position.axis), [value for value in values if value])
+            return Value.of(Stack(position.axis), entries)
         except Mismatch as mismatch:
             self._result.problems.append(unsuited(path, str(mismatch)))
             return None
@@ -167,13 +203,12 @@ def _complete(model: Model, result: Assembled) -> None:
             completed |= layer.complete(path, model, values)
         except Mismatch as mismatch:
             result.problems.append(unsuited("/".join(path), str(mismatch)))
-    if completed:
-        result.leaves[:] = [
-            leaf._replace(value=completed.pop(leaf.slot)) if leaf.slot in completed else leaf for leaf in result.leaves
-        ]
-        result.leaves.extend(
-            Leaf(slot.path, slot.places[0], slot, value, None)
-            for slot, value in completed.items()
-            if slot not in result.settled
-        )
-        result.settled.update(completed)
+    if not completed:
+        return
+    for at, leaf in enumerate(result.leaves):
+        if leaf.slot in completed:
+            result.leaves[at] = leaf._replace(value=completed.pop(leaf.slot))
+    for slot, value in completed.items():
+        if slot not in result.settled:
+            result.leaves.append(Leaf(slot.path, slot.places[0], slot, value, None))
+            result.settled.add(slot)

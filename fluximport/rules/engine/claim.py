@@ -43,7 +43,7 @@ class Claimed:
     """The entries that are accounted for, with or without a leaf."""
     matched: set[Rule] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)
-    rivals: list[tuple[str, Value, Value]] = field(default_factory=list)
+    collisions: list[tuple[str, Value, Value]] = field(default_factory=list)
     """Pairs of unclaimed tensors that were moved to one path."""
     left: list[Item] = field(default_factory=list)
     """The tensors that inference found no leaf for."""
@@ -55,7 +55,7 @@ class Claimed:
             self.used | other.used,
             self.matched | other.matched,
             self.problems + other.problems,
-            self.rivals + other.rivals,
+            self.collisions + other.collisions,
             self.left + other.left,
         )
 

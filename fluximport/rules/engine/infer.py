@@ -14,12 +14,15 @@ from fluximport.rules.values import Value
 
 
 def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
-    inferred, blocks = Claimed(), dict[Positions, dict[str, Value]]()
+    inferred = Claimed()
+    # The entries of a stack have one path, so each is inferred as a block of its own.
+    blocks: dict[Positions, dict[str, Value]] = {}
     for item in unclaimed:
-        if (first := blocks.setdefault(item.positions, {}).setdefault(item.path, item.value)) is not item.value:
+        first = blocks.setdefault(item.positions, {}).setdefault(item.path, item.value)
+        if first is not item.value:
             # The next stage reports the two as a collision, unless they are tied or their leaf is fresh.
             inferred.used.update(item.value.entries())
-            inferred.rivals.append((item.path, first, item.value))
+            inferred.collisions.append((item.path, first, item.value))
     containers = [kind for kind in all_kinds() if "infer_below" in vars(kind)]
     for positions, values in blocks.items():
         scope = Scope(values, request.model, positions=positions)
@@ -35,11 +38,9 @@ def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
 
 
 def _modules(values: Mapping[str, Value]) -> dict[str, None]:
-    return {
-        prefix: None
-        for parent in {path.rpartition(".")[0]: None for path in values}
-        for prefix in (parent, *prefixes(parent))
-    }
+    """Every path that has values below it."""
+    parents = dict.fromkeys(path.rpartition(".")[0] for path in values)
+    return dict.fromkeys(prefix for parent in parents for prefix in (parent, *prefixes(parent)))
 
 
 def _infer_below(kinds: Iterable[type[Layer]], module: TorchModule) -> Iterator[Claim]:
@@ -54,7 +55,8 @@ def _infer_tensor(scope: Scope, path: str, value: Value, inferred: Claimed) -> N
     if layer is not None and leaf == "kernel" and value.sources()[0].endswith("weight") and not value.in_out:
         inferred.problems.append(Problem("unturned_weight", value.sources()[0], path))
     if scope.shape_at(path) is None:
-        if layer is not None or leaf != "weight" or len(value.shape) != 1 or not scope.shape_at(join(parent, "scale")):
+        may_be_scale = layer is None and leaf == "weight" and len(value.shape) == 1
+        if not (may_be_scale and scope.shape_at(join(parent, "scale"))):
             inferred.left.append(Item(path, value, "params", None))
             return
         path = join(parent, "scale")

@@ -22,7 +22,6 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
     expectations = [rule for rule in request.rules if isinstance(rule, ExpectHeadSize)]
     matched = {*edited.matched, *assembled.matched, *expectations}
     unmatched = [rule for rule in request.rules if rule not in matched]
-    statistics = {problem.source: problem for problem in lost_statistics(request, state, unused)}
     problems = [
         *(problem for rule in expectations for problem in rule.problems(request.model)),
         *edited.problems,
@@ -31,11 +30,7 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
         *_subtree_clashes(leaves),
         *_wrong_shapes(state, leaves),
         *_layout_problems(request, leaves),
-        *(list(packed_weights(request, state, leaves, unused)) or lost_scales(state, leaves, unused)),
-        *(
-            statistics.get(name) or Problem("unused", name, unplaced.get(name), {"shape": state.entries[name].shape})
-            for name in unused
-        ),
+        *_unused_problems(request, state, assembled, unused),
         *(Problem("missing", target=slot.path, facts={"shape": slot.shape}) for slot in missing),
         *(Problem("unmatched_rule", facts={"rule": repr(rule)}) for rule in unmatched),
     ]
@@ -52,6 +47,20 @@ def _unused(state: StateDict, used: set[str]) -> tuple[list[str], list[tuple[Val
         used = used | spares.keys()
         must_agree += [(entries[spare], entries[twin]) for spare, twin in spares.items()]
     return [name for name in entries if name not in used and name not in state.optional], must_agree
+
+
+def _unused_problems(request: Request, state: StateDict, assembled: Assembled, unused: Sequence[str]) -> list[Problem]:
+    """A problem for each unused entry, after those for the weights that would be wrong without one."""
+    problems = list(packed_weights(request, state, assembled.leaves, unused))
+    if not problems:
+        problems += lost_scales(state, assembled.leaves, unused)
+    statistics = {problem.source: problem for problem in lost_statistics(request, state, unused)}
+    for name in unused:
+        if name in statistics:
+            problems.append(statistics[name])
+        else:
+            problems.append(Problem("unused", name, assembled.unplaced.get(name), {"shape": state.entries[name].shape}))
+    return problems
 
 
 def _idle_fresh_rules(request: Request, unmatched: Sequence[Rule]) -> list[Problem]:

@@ -31,27 +31,28 @@ class WeightNormWrapper(Layer):
 
     @classmethod
     def of(cls, module: Any) -> Self:
-        axes, chosen = np.atleast_1d(() if module.feature_axes is None else module.feature_axes), module.variable_filter
+        axes = tuple(np.atleast_1d(() if module.feature_axes is None else module.feature_axes).tolist())
+        chosen = module.variable_filter
+        # NNX chooses the leaves by a function, and linen by words in their paths.
         if callable(chosen):
-            return cls(tuple(axes.tolist()), module.use_scale, lambda path: bool(chosen(path, None)), None)
+            return cls(axes, module.use_scale, lambda path: bool(chosen(path, None)), None)
         inner = tuple(module.layer_instance.path) if module.layer_instance.scope else None
         words = list(chosen or [""])
-        return cls(tuple(axes.tolist()), module.use_scale, lambda path: any(w in "/".join(path) for w in words), inner)
+        return cls(axes, module.use_scale, lambda path: any(word in "/".join(path) for word in words), inner)
 
     def complete(self, path: Path, model: Model, values: Mapping[Slot, Value]) -> Mapping[Slot, Value]:
         """Give each scale the lengths of its kernel, so that the wrapper leaves the kernel as it is."""
         inner = self.inner or (*path, self.wrapped_child)
-        scales = {node.path[len(path) :]: slot for node in model.node(path).walk() for slot in node.slots}
+        in_wrapper = dict(_slots_below(model, path))
         completed = {}
-        for node in model.node(inner).walk():
-            within = node.path[len(inner) :]
-            keys = tuple(int(key) if key.isdigit() else key for key in within)
-            scale = scales.get(("scales", str(keys))) or scales.get((inner[-1], *within, "scale"))
-            for slot in (slot for slot in node.slots if slot in values and values[slot].shape == slot.shape):
-                if scale is not None and scale not in values:
-                    completed[scale] = values[slot].then(_Lengths(self._axes(slot), len(slot.shape) - len(scale.shape)))
-                elif not self.use_scale and self.normalises(within):
-                    completed[slot] = values[slot].then(_UnitLength(self._axes(slot)))
+        for within, slot in _slots_below(model, inner):
+            if slot not in values or values[slot].shape != slot.shape:
+                continue
+            scale = in_wrapper.get(_nnx_scale_path(within)) or in_wrapper.get((inner[-1], *within, "scale"))
+            if scale is not None and scale not in values:
+                completed[scale] = values[slot].then(_Lengths(self._axes(slot), len(slot.shape) - len(scale.shape)))
+            elif not self.use_scale and self.normalises(within):
+                completed[slot] = values[slot].then(_UnitLength(self._axes(slot)))
         return completed
 
     def _axes(self, slot: Slot) -> tuple[int, ...]:
@@ -62,11 +63,20 @@ class WeightNormWrapper(Layer):
         )
 
 
+def _slots_below(model: Model, path: Path) -> list[tuple[Path, Slot]]:
+    """Each leaf below a path, with its own path from there."""
+    return [(node.path[len(path) :], slot) for node in model.node(path).walk() for slot in node.slots]
+
+
+def _nnx_scale_path(kernel: Path) -> Path:
+    """NNX keeps the scales in a dict, whose keys are the kernels' paths as tuples."""
+    return "scales", str(tuple(int(key) if key.isdigit() else key for key in kernel))
+
+
 def _rescaled(kernel: NDArray[Any], axes: tuple[int, ...], wanted: Any) -> NDArray[Any]:
     lengths = lengths_along(kernel, axes)
-    return np.asarray(
-        widened(kernel) * np.broadcast_to(wanted, lengths.size).reshape(lengths.shape) / np.where(lengths, lengths, 1)
-    )
+    new_lengths = np.broadcast_to(wanted, lengths.size).reshape(lengths.shape)
+    return np.asarray(widened(kernel) * new_lengths / np.where(lengths, lengths, 1))
 
 
 @dataclass(frozen=True)
@@ -110,12 +120,8 @@ class _UnitLength(Operation):
         return "unit_length"
 
     def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
-        if not np.allclose(
-            lengths_along(inputs[0].read(), self.axes),
-            1,
-            rtol=0,
-            atol=_UNIT_TOLERANCE * (inputs[0].dtype.itemsize < 4) + 1e-5,
-        ):
+        rounding = _UNIT_TOLERANCE if inputs[0].dtype.itemsize < 4 else 0
+        if not np.allclose(lengths_along(inputs[0].read(), self.axes), 1, rtol=0, atol=rounding + 1e-5):
             raise Mismatch(
                 "Flax's WeightNorm has use_scale=False, so it would rescale this kernel to length 1, and the file's "
                 "has other lengths. Pass use_scale=True, or drop the wrapper."
