@@ -16,7 +16,7 @@ import numpy as np
 
 from fluximport.dataflow.graph import Graph, Node
 from fluximport.dataflow.primitives import Kind
-from fluximport.rules.model import LowRankUpdate, Slot
+from fluximport.rules.model import KernelUpdate, Slot
 
 _KERNEL, _A, _B = frozenset({"kernel"}), frozenset({"a"}), frozenset({"b"})
 _UPDATE = _A | _B
@@ -34,7 +34,7 @@ class _Product(NamedTuple):
     """For a weight, a number for each axis. They rise from its inputs to its outputs, however it was transposed."""
 
 
-def low_rank_updates(graph: Graph, slots: Sequence[Slot], spare: Set[Slot]) -> dict[Slot, LowRankUpdate]:
+def low_rank_updates(graph: Graph, slots: Sequence[Slot], spare: Set[Slot]) -> dict[Slot, KernelUpdate]:
     """Each kernel that the program uses only as `kernel + scale * a @ b`, where `a` and `b` are among `spare`.
 
     The graph has one input for each of `slots`.
@@ -48,7 +48,7 @@ def low_rank_updates(graph: Graph, slots: Sequence[Slot], spare: Set[Slot]) -> d
         for b in sorted(partners & factors - {a}):
             for kernel in sorted(summands & kernels):
                 if (scale := _update_scale(graph, kernel, a, b)) is not None:
-                    found[matrices[kernel]] = LowRankUpdate(matrices[a], matrices[b], scale)
+                    found[matrices[kernel]] = KernelUpdate(matrices[a], matrices[b], scale)
     return found
 
 

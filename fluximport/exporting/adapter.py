@@ -40,6 +40,10 @@ def export_adapter(
 
     Any other leaf that differs from the base, such as a trained head, is written whole, so no training is lost.
 
+    The factors go back through the rules: a fused layer gets one update from those of its parts, whose ranks add up.
+    A kernel that the rules compute, as `scale` and `apply` do, or whose inputs they mix with its outputs, is refused.
+    `export_torch_ckpt` can merge such factors into the base.
+
     Args:
         params: A module, a pytree of arrays, or the path of what `save_params` wrote. With `like`, it may leave
             out the frozen base.
@@ -48,14 +52,15 @@ def export_adapter(
         template: The base model's checkpoint. A folder or a Hub repository is named in the adapter's config.
         like: The `like` of the import, where that inferred rules and `params` is not a module itself.
         unused: What to do about tensors of the base that no rule claims.
-        reading_options: How to read the base, as for `open_checkpoint`. `storage_options` serves `params` and
+        **reading_options: How to read the base, as for `open_checkpoint`. `storage_options` serves `params` and
             `folder` too.
 
-    >>> from flax import nnx
-    >>> model = nnx.Dict(fc=nnx.LoRALinear(3, 2, lora_rank=1, use_bias=False, rngs=nnx.Rngs(0)))
-    >>> fx.export_adapter(model, "adapter", template={"fc.weight": model.fc.kernel[...].T})
-    >>> list(fx.read_state_dict("adapter"))
-    ['base_model.model.fc.lora_A.weight', 'base_model.model.fc.lora_B.weight']
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Dict(fc=nnx.LoRALinear(3, 2, lora_rank=1, use_bias=False, rngs=nnx.Rngs(0)))
+        >>> fx.export_adapter(model, "adapter", template={"fc.weight": model.fc.kernel[...].T})
+        >>> list(fx.read_state_dict("adapter"))
+        ['base_model.model.fc.lora_A.weight', 'base_model.model.fc.lora_B.weight']
     """
     check_choices(unused, "error")
     output = resolve_output(folder, reading_options.get("storage_options"))

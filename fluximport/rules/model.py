@@ -42,7 +42,7 @@ class LayerTraits:
     """Set for a convolution or a norm whose feature maps have their channels last, where PyTorch has them first."""
 
 
-class LowRankUpdate(NamedTuple):
+class KernelUpdate(NamedTuple):
     """The model computes with `kernel + scale * a @ b` wherever it uses the kernel."""
 
     a: Slot
@@ -53,7 +53,7 @@ class LowRankUpdate(NamedTuple):
 class Traced(NamedTuple):
     uses: Mapping[Slot, Use]
     head_sizes: Set[int]
-    low_rank_updates: Callable[[Set[Slot]], Mapping[Slot, LowRankUpdate]]
+    low_rank_updates: Callable[[Set[Slot]], Mapping[Slot, KernelUpdate]]
 
 
 class Untraceable(Exception):
@@ -78,7 +78,7 @@ class Flow:
     def head_sizes(self) -> Set[int]:
         return self._traced.head_sizes
 
-    def low_rank_updates(self, spare: Set[Slot]) -> Mapping[Slot, LowRankUpdate]:
+    def low_rank_updates(self, spare: Set[Slot]) -> Mapping[Slot, KernelUpdate]:
         """The update of each kernel that has one whose factors are among the `spare` leaves."""
         return self._traced.low_rank_updates(spare)
 

@@ -12,7 +12,7 @@ from fluximport.rules.engine.matching import Leaf, LeafRefusal, Request
 from fluximport.rules.layers.custom import CustomConversion
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.layers.lora import LoraLayer
-from fluximport.rules.model import LowRankUpdate, Path, Slot
+from fluximport.rules.model import KernelUpdate, Path, Slot
 from fluximport.rules.moves import entry_shape
 from fluximport.rules.steps.step import Step
 from fluximport.tensors.shapes import Shape
@@ -105,11 +105,11 @@ class FactorFinder:
             failure="" if self._flow is None else self._flow.failure,
         )
 
-    def _update_of(self, leaf: Leaf) -> LowRankUpdate | None:
+    def _update_of(self, leaf: Leaf) -> KernelUpdate | None:
         return self._updates.get(leaf.slot) if leaf.slot else None
 
     @cached_property
-    def _updates(self) -> Mapping[Slot, LowRankUpdate]:
+    def _updates(self) -> Mapping[Slot, KernelUpdate]:
         # Tracing takes time, and is of no use unless two leaves are left that could be factors.
         matrices = {slot for slot in self._spare if len(slot.shape) >= 2 and slot.places}
         return self._flow.low_rank_updates(matrices) if self._flow and len(matrices) >= 2 else {}
