@@ -1,8 +1,10 @@
 """Recognising attention, by a product of two activations that leads to a softmax.
 
-scores = einsum("qnh,knh->nqk", q, k)    # sums over a head, so it shows the head's size
-probabilities = softmax(scores * scale + mask)
-result = einsum("nqk,knh->qnh", probabilities, v)
+This is the one finder of head sizes, for the layout checks and for discovery alike:
+
+    scores = einsum("qnh,knh->nqk", q, k)    # sums over a head, so it shows the head's size
+    probabilities = softmax(scores * scale + mask)
+    result = einsum("nqk,knh->qnh", probabilities, v)
 """
 
 import itertools
@@ -11,6 +13,7 @@ from collections.abc import Iterator, Set
 
 from fluximport.dataflow.graph import Graph, Node
 from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import operand_axes
 
 _MOST_STEPS_FROM_WEIGHT = 60
 _MOST_STEPS_FROM_SOFTMAX = 16
@@ -55,9 +58,9 @@ class Attention:
         return found
 
     def _summed_size(self, product: Node) -> int:
-        (summed, _), _ = product.params["dimension_numbers"]
+        left, _ = operand_axes(self._graph, product)
         shape = self._graph.shapes[product.operands[0]]
-        return math.prod(shape[axis] for axis in summed)
+        return math.prod(shape[axis] for axis in left.summed)
 
     def _takers(self, start: Node) -> Iterator[tuple[Node, int]]:
         """The nodes after this one, up to and including the next products, each with the value that it takes."""

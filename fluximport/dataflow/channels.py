@@ -17,7 +17,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from fluximport.dataflow.graph import Graph, Node, Shape
-from fluximport.dataflow.primitives import INPUT_NAME, Kind
+from fluximport.dataflow.primitives import Kind
 
 _IMAGE_RANK = 4
 """A batch, two axes of positions, and the channels."""
@@ -32,10 +32,20 @@ class MapAxes(NamedTuple):
     """One axis, or two while a group norm has the groups apart."""
 
 
+def convolution_maps(node: Node) -> tuple[MapAxes, MapAxes]:
+    """The axes of the map that a convolution takes, and of the one that it gives."""
+    numbers = node.params["dimension_numbers"]
+    # Each spec has the axis of the batch, that of the channels, and then those of the positions.
+    taken, given = (MapAxes(tuple(spec[2:]), (spec[1],)) for spec in (numbers.lhs_spec, numbers.out_spec))
+    return taken, given
+
+
 def maps_without_convolution(graph: Graph) -> dict[int, MapAxes]:
     """The values that something other than a convolution shows to be channels-last maps."""
-    images = _images(graph)
-    deviations = _deviations(graph, _activations(graph))
+    examples = _examples(graph)
+    images = _images(graph, examples)
+    layers = [node.results[0] for node in graph.nodes if node.is_product or node.kind is Kind.LOOKUP]
+    deviations = _deviations(graph, activations=graph.descendants([*examples, *layers]))
     found = {}
     for node in graph.nodes:
         result = node.results[0]
@@ -47,9 +57,9 @@ def maps_without_convolution(graph: Graph) -> dict[int, MapAxes]:
     return found
 
 
-def _inputs(graph: Graph) -> set[int]:
+def _examples(graph: Graph) -> set[int]:
     """The model's example arrays. One that could not be marked is a constant, like a mask or a table."""
-    marked = {node.results[0] for node in graph.nodes if node.primitive == "name" and node.params["name"] == INPUT_NAME}
+    marked = {node.results[0] for node in graph.nodes if node.is_example}
     return marked or {value for value in graph.constants if len(_long_axes(graph.shapes[value])) > 1}
 
 
@@ -57,31 +67,19 @@ def _long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size > 1]
 
 
-def _activations(graph: Graph) -> set[int]:
-    """The values that come from an input, a product or a lookup, and not from weights and numbers alone."""
-    found = _inputs(graph)
-    for node in graph.nodes:
-        if node.is_product or node.kind is Kind.LOOKUP or not found.isdisjoint(node.operands):
-            found.update(node.results)
-    return found
-
-
-def _images(graph: Graph) -> dict[int, Shape]:
+def _images(graph: Graph, examples: Set[int]) -> dict[int, Shape]:
     """The values that come from an input image through no layer that mixes features, each with the input's shape."""
-    inputs = _inputs(graph)
-    from_leaves = set(graph.inputs)
-    mixed: set[int] = set()
-    found = {value: graph.shapes[value] for value in inputs if _is_image(graph.shapes[value])}
+    from_leaves = graph.descendants(graph.inputs)
+    products = [node.results[0] for node in graph.nodes if node.is_product]
+    mixed = graph.descendants(from_leaves.intersection(products))
+    found = {value: graph.shapes[value] for value in examples if _is_image(graph.shapes[value])}
     for node in graph.nodes:
         result = node.results[0]
-        if not from_leaves.isdisjoint(node.operands):
-            from_leaves.update(node.results)
-        images = [found[operand] for operand in node.operands if operand in found]
-        if (node.is_product and result in from_leaves) or not mixed.isdisjoint(node.operands):
-            mixed.update(node.results)
-        elif images:
+        if result in mixed:
+            continue
+        if images := [found[operand] for operand in node.operands if operand in found]:
             found.update(dict.fromkeys(node.results, images[0]))
-        elif node.primitive == "reshape" and node.operands[0] in inputs and _is_image(graph.shapes[result]):
+        elif node.primitive == "reshape" and node.operands[0] in examples and _is_image(graph.shapes[result]):
             found[result] = graph.shapes[result]  # An image may come in as one long vector.
     return found
 

@@ -6,13 +6,14 @@ copy of each candidate weight. Any other primitive runs in JAX, on one device an
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import COPIES
 from fluximport.dataflow.views import Array
 from fluximport.errors import RuleError
@@ -106,21 +107,20 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "integer_pow": lambda x, *, y: functools.reduce(np.multiply, [x] * y) if 0 < y < 5 else x**y,
     # A loop may run over random keys, which only JAX can hold.
-    "entry": lambda x, *, index, loop: [x[index, ...]],
+    "entry": lambda x, *, index, scan: [x[index, ...]],
     "pile": lambda *arrays: [(np if isinstance(arrays[0], np.ndarray) else jax.numpy).stack(arrays)],
     "reduce_sum": lambda x, *, axes, **_: x.sum(tuple(axes)),
     "reduce_max": lambda x, *, axes, **_: x.max(tuple(axes)),
 }
 
 
-def runner(primitive: str, params: Mapping[str, Any], equation: JaxprEqn | None) -> Callable[..., list[Any]]:
-    """A function from an operation's operands to its results."""
-    function = _IN_NUMPY.get(primitive)
+def runner(node: Node) -> Callable[..., list[Any]]:
+    """A function from a node's operands to its results."""
+    function, params = _IN_NUMPY.get(node.primitive), node.params
     dtype = None
-    if equation is not None:
+    if (equation := node.equation) is not None:
         dtypes = [getattr(variable.aval, "dtype", None) for variable in (*equation.invars, *equation.outvars)]
-        copies_several = primitive in COPIES and len(equation.invars) > 1
-        if function is None or copies_several or not all(isinstance(each, np.dtype) for each in dtypes):
+        if function is None or not all(isinstance(each, np.dtype) for each in dtypes):
             return _jax_runner(equation)
         dtype = working_dtype(dtypes[-1])
     assert function is not None

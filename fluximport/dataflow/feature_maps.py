@@ -1,49 +1,40 @@
-"""Following the axes of feature maps, forwards and backwards from each operation that shows one.
+"""Finding the flattened feature maps whose channels are last, where PyTorch has them first.
 
-A spatial axis has its number for a role, and the channels have `_CHANNELS`.
+`channels.py` says which arrays are maps. Their axes are followed forwards, to find a flatten, and backwards, to find a
+vector that is reshaped into a map. Here a factor's `axis` is the number of an axis of positions, or `_CHANNELS`.
+
+    y = conv(x)                   [8, 3, 3, 4]    -, 0, 1, channels
+    y = y.reshape(8, 36)          [8, 36]         -, (0, 1, channels)            a map [3, 3, 4] along axis 1
+    y = concatenate([z, y], 1)    [8, 41]         -, -                           the same, from index 5 on
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fluximport.dataflow import labels
-from fluximport.dataflow.axes import Array, Step, dot_axes
-from fluximport.dataflow.channels import MapAxes
-from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.labels import Label, Labels, pieces_of, plain, role_of, roles_in
+from fluximport.dataflow.channels import MapAxes, convolution_maps, maps_without_convolution
+from fluximport.dataflow.factors import (
+    NO_AXIS,
+    Factor,
+    Factors,
+    Labels,
+    axes_in,
+    flat,
+    follow_loosely,
+    labelled,
+    size_of,
+    sole_axis,
+)
+from fluximport.dataflow.graph import Graph, Node, Shape
+from fluximport.dataflow.links import Link, links_of
+from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.shuffles import shuffled_channels
 
-_CHANNELS = -1
+_CHANNELS = -2
 
 
-class _Origin(Enum):
-    CONV = auto()
-    """A channels-last convolution, whose twin in PyTorch is channels first."""
-    OTHER = auto()
-    """Pooling, a norm or the like, which may not show the first axis of positions."""
-    DENSE = auto()
-    """A dense layer at each position, whose twin in PyTorch is channels last unless it is a 1x1 convolution."""
-    UNCLEAR = auto()
-    """Both of those, or a map that the model itself has had channels first."""
-
-
-class _Map(NamedTuple):
-    labels: Labels
-    origin: _Origin
-
-    def is_whole(self) -> bool:
-        roles = set(roles_in(label for axis in self.labels for label in (axis, *dict(pieces_of(axis)).values())))
-        return _CHANNELS in roles and len(roles) > 1
-
-    def is_flat(self) -> bool:
-        runs = (set(roles_in([run])) for label in self.labels for _, run in pieces_of(label))
-        return any(_CHANNELS in roles and len(roles) > 1 for roles in runs)
-
-
-class Found(NamedTuple):
-    """A channels-last map along some axes of an array."""
+class FoundMap(NamedTuple):
+    """A channels-last map along some axes of an array. The fields are those of `rules.uses.FeatureMap`."""
 
     axes: tuple[int, ...]
     shape: Shape
@@ -52,144 +43,242 @@ class Found(NamedTuple):
     is_row_major: bool = True
 
 
-class FeatureMaps:
-    def __init__(self, steps: Sequence[Step], shown: Mapping[int, MapAxes]) -> None:
-        self._shown = dict(shown)
-        self._after: dict[Array, _Map] = {}
-        self._before: dict[Array, _Map] = {}
-        has_convolution = any(step.name == "conv_general_dilated" for step in steps)
-        self._shuffled = shuffled_channels(steps) if has_convolution else {}
-        if has_convolution or shown:
-            for step in steps:
-                self._forward(step)
-            for step in reversed(steps):
-                self._backward(step)
-            # Whatever is made from a flat vector that is later reshaped into a map has that order too.
-            if any(known.is_flat() for known in self._before.values()):
-                for step in steps:
-                    self._forward(step)
+class _ShownBy(Enum):
+    """What last showed the axes of a map, which says how PyTorch's model has them."""
 
-    def along(self, array: Array, axes: Sequence[int]) -> list[Found]:
-        """The maps along these axes, going by how the array is made, or else by how it is used."""
-        last_axis = len(array.shape) - 1
-        if (shuffle := self._shuffled.get(array)) and last_axis in axes:
-            return [Found((last_axis,), shuffle.block, 0, is_shuffle=True, is_row_major=shuffle.is_row_major)]
-        for known in (self._after.get(array), self._before.get(array)):
-            if known and (found := list(_found(known, axes))):
+    CONVOLUTION = auto()
+    """A channels-last convolution, whose twin in PyTorch is channels first."""
+    POOLING_OR_NORM = auto()
+    """Anything else that PyTorch does channels first. It may not show the first axis of positions."""
+    DENSE = auto()
+    """A dense layer at each position, whose twin in PyTorch is channels last unless it is a 1x1 convolution."""
+    UNCLEAR = auto()
+    """Several of those, or a map that the model itself has had channels first."""
+
+
+class _Stretch(NamedTuple):
+    """Several axes that were flattened into one axis of an array, or into a part of that axis."""
+
+    axis: int
+    start: int
+    factors: Factors
+
+
+class _MapLabels(NamedTuple):
+    """Where the axes of feature maps lie in an array."""
+
+    labels: Labels
+    shown_by: _ShownBy
+    parts: tuple[_Stretch, ...] = ()
+    """The stretches that share their axis with other features, after a concatenation."""
+
+    @classmethod
+    def of(cls, shape: Shape, axes: MapAxes, shown_by: _ShownBy) -> "_MapLabels":
+        names = {axis: number for number, axis in enumerate(axes.positions)} | dict.fromkeys(axes.channels, _CHANNELS)
+        is_channels_last = min(axes.channels) > max(axes.positions, default=-1)
+        return cls(labelled(shape, names), shown_by if is_channels_last else _ShownBy.UNCLEAR)
+
+    @property
+    def stretches(self) -> list[_Stretch]:
+        whole_axes = [_Stretch(axis, 0, label) for axis, label in enumerate(self.labels) if len(label) > 1]
+        return [*whole_axes, *self.parts]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the array has both the channels and some positions of a map."""
+        return _has_map(flat([*self.labels, *(part.factors for part in self.parts)]))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has both along one axis."""
+        return any(_has_map(stretch.factors) for stretch in self.stretches)
+
+    def after(self, link: Link) -> "_MapLabels":
+        labels = list(follow_loosely(self.labels, link))
+        parts = []
+        for stretch in self.stretches:
+            moved = _moved_stretch(stretch, link)
+            if moved is None:
+                continue
+            if size_of(moved.factors) == link.target_shape[moved.axis]:
+                labels[moved.axis] = moved.factors
+            else:
+                parts.append(moved)
+        return _MapLabels(tuple(labels), self.shown_by, tuple(parts))
+
+
+def _has_map(factors: Factors) -> bool:
+    axes = set(axes_in(factors))
+    return _CHANNELS in axes and len(axes) > 1
+
+
+def _moved_stretch(stretch: _Stretch, link: Link) -> _Stretch | None:
+    """Where a stretch lies in the link's target, if all of it is there."""
+    if link.axes is None:
+        keeps_last_axis = link.source_shape[stretch.axis :] == link.target_shape[-1:]
+        return stretch._replace(axis=len(link.target_shape) - 1) if keeps_last_axis else None
+    start = stretch.start + link.shifts.get(stretch.axis, 0)
+    if stretch.axis not in link.axes or not 0 <= start <= link.size_after(stretch.axis) - size_of(stretch.factors):
+        return None
+    return _Stretch(link.axes[stretch.axis], start, stretch.factors)
+
+
+class FeatureMapFinder:
+    """The feature maps in each value of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._shown = maps_without_convolution(graph)
+        self._as_made: dict[int, _MapLabels] = {}
+        self._as_used: dict[int, _MapLabels] = {}
+        has_convolution = any(node.kind is Kind.CONVOLUTION for node in graph.nodes)
+        self._shuffled = shuffled_channels(graph) if has_convolution else {}
+        if not has_convolution and not self._shown:
+            return
+        for node in graph.nodes:
+            self._forward(node)
+        for node in reversed(graph.nodes):
+            self._backward(node)
+        # Whatever is made from a flat vector that is later reshaped into a map has that order too.
+        if any(known.is_flat for known in self._as_used.values()):
+            for node in graph.nodes:
+                self._forward(node)
+
+    def along(self, value: int, axes: Sequence[int]) -> list[FoundMap]:
+        """The maps along these axes, going by how the value is made, or else by how it is used."""
+        last_axis = len(self._graph.shapes[value]) - 1
+        if (shuffle := self._shuffled.get(value)) and last_axis in axes:
+            return [FoundMap((last_axis,), shuffle.block, 0, is_shuffle=True, is_row_major=shuffle.is_row_major)]
+        for known in (self._as_made.get(value), self._as_used.get(value)):
+            if known and (found := list(_maps_along(known, axes))):
                 return found
         return []
 
-    def _forward(self, step: Step) -> None:
-        shape = step.result.shape
-        if step.name == "conv_general_dilated":
-            self._after[step.result] = _of_convolution(shape, step.params["dimension_numbers"].out_spec)
+    def _forward(self, node: Node) -> None:
+        result = node.results[0]
+        if node.kind is Kind.CONVOLUTION:
+            _, axes = convolution_maps(node)
+            self._as_made[result] = _MapLabels.of(self._graph.shapes[result], axes, _ShownBy.CONVOLUTION)
             return
-        options = []
-        for number, link in enumerate(step.links):
-            if known := _known(self._after, self._before, link.operand):
-                moved = _Map(labels.forward(known.labels, link, shape), known.origin)
-                options.append(_through(step, number, known, moved, is_forward=True))
-        _note(self._after, step.result, options)
-        if (axes := self._shown.get(step.result.value)) is None:
+        arriving: dict[int, list[_MapLabels]] = {}
+        for link in links_of(self._graph, node):
+            if known := _best_known(link.source, self._as_made, self._as_used):
+                arriving.setdefault(link.target, []).append(_through(node, link, known))
+        for value, options in arriving.items():
+            _note(self._as_made, value, options)
+
+        if result not in self._shown:
             return
-        known = self._after.get(step.result)
-        if known and known.is_whole() and known.origin is not _Origin.DENSE:
-            del self._shown[step.result.value]  # What made the map knows its axes better.
+        known = self._as_made.get(result)
+        if known and known.is_whole and known.shown_by is not _ShownBy.DENSE:
+            del self._shown[result]  # What made the map knows its axes better.
         else:
-            self._after[step.result] = _of_axes(shape, axes)
+            self._as_made[result] = self._as_shown(result)
 
-    def _backward(self, step: Step) -> None:
-        later = self._before.get(step.result)
-        if (axes := self._shown.get(step.result.value)) and not (later and later.is_whole()):
-            self._before[step.result] = _of_axes(step.result.shape, axes)
-        for number, link in enumerate(step.links):
-            if step.name == "conv_general_dilated" and number == 0:
-                option = _of_convolution(link.operand.shape, step.params["dimension_numbers"].lhs_spec)
-            elif known := _known(self._before, self._after, step.result):
-                moved = _Map(labels.backward(known.labels, link, step.result.shape), known.origin)
-                option = _through(step, number, known, moved, is_forward=False)
-            else:
-                continue
-            earlier = self._before.get(link.operand)
-            _note(self._before, link.operand, [earlier, option] if earlier else [option])
+    def _backward(self, node: Node) -> None:
+        result = node.results[0]
+        if node.kind is Kind.CONVOLUTION:
+            axes, _ = convolution_maps(node)
+            operand = node.operands[0]
+            self._note_use(operand, _MapLabels.of(self._graph.shapes[operand], axes, _ShownBy.CONVOLUTION))
+            return
+        later = self._as_used.get(result)
+        if result in self._shown and not (later and later.is_whole):
+            self._as_used[result] = self._as_shown(result)
+        for link in links_of(self._graph, node):
+            if known := _best_known(link.target, self._as_used, self._as_made):
+                self._note_use(link.source, _through(node, link.reversed(), known))
 
+    def _as_shown(self, value: int) -> _MapLabels:
+        return _MapLabels.of(self._graph.shapes[value], self._shown[value], _ShownBy.POOLING_OR_NORM)
 
-def _known(own: Mapping[Array, _Map], other: Mapping[Array, _Map], array: Array) -> _Map | None:
-    """What one direction knows of an array. It takes over a flattened map that only the other has found."""
-    known, rival = own.get(array), other.get(array)
-    return rival if rival and rival.is_flat() and not (known and known.is_whole()) else known
-
-
-def _of_convolution(shape: Shape, spec: Sequence[int]) -> _Map:
-    _, channels, *space = spec
-    roles = {axis: number for number, axis in enumerate(space)} | {channels: _CHANNELS}
-    origin = _Origin.CONV if channels > max(space, default=-1) else _Origin.UNCLEAR
-    return _Map(tuple(plain(size, roles.get(axis)) for axis, size in enumerate(shape)), origin)
+    def _note_use(self, value: int, use: _MapLabels) -> None:
+        earlier = self._as_used.get(value)
+        _note(self._as_used, value, [earlier, use] if earlier else [use])
 
 
-def _of_axes(shape: Shape, axes: MapAxes) -> _Map:
-    roles = {axis: number for number, axis in enumerate(axes.positions)} | dict.fromkeys(axes.channels, _CHANNELS)
-    return _Map(tuple(plain(size, roles.get(axis)) for axis, size in enumerate(shape)), _Origin.OTHER)
+def _best_known(value: int, own: Mapping[int, _MapLabels], other: Mapping[int, _MapLabels]) -> _MapLabels | None:
+    """What one direction knows of a value. It takes over a flattened map that only the other has found."""
+    known, from_other = own.get(value), other.get(value)
+    if from_other and from_other.is_flat and not (known and known.is_whole):
+        return from_other
+    return known
 
 
-def _note(maps: dict[Array, _Map], array: Array, options: Sequence[_Map]) -> None:
-    whole = [option for option in options if option.is_whole()]
-    if options := [*whole, *(option for option in options if option not in whole)]:
-        origin = _Origin.UNCLEAR if len({option.origin for option in whole}) > 1 else options[0].origin
-        result = labels.merged([option.labels for option in options])
-        if any(factor.role is not None or factor.pieces for label in result for factor in label):
-            maps[array] = _Map(result, origin)
-
-
-def _replaced_axis(step: Step, number: int) -> tuple[int, int] | None:
-    """An axis of an operand that the step consumes, and the one axis of the result that takes its place."""
-    link = step.links[number]
-    if step.name == "dot_general":
-        consumed = dot_axes(step.params, [each.operand for each in step.links])[number].contracted
-    elif step.name == "gather":
-        consumed = step.params["dimension_numbers"].collapsed_slice_dims
-    else:
-        return None
-    new = [axis for axis in range(len(step.result.shape)) if axis not in (link.axes or {}).values()]
-    return (consumed[0], new[0]) if len(consumed) == len(new) == 1 else None
-
-
-def _through(step: Step, number: int, known: _Map, moved: _Map, *, is_forward: bool) -> _Map:
-    """`moved`, with what the step means for a map beyond moving its axes."""
-    if step.name == "transpose" and moved.is_whole() and next(roles_in(moved.labels), None) == _CHANNELS:
-        return moved._replace(origin=_Origin.UNCLEAR)
-    if (pair := _replaced_axis(step, number)) is None or not known.is_whole():
+def _through(node: Node, link: Link, known: _MapLabels) -> _MapLabels:
+    """The labels after a link, in either direction, with what the node means for a map beyond moving its axes."""
+    moved = known.after(link)
+    if link.transposes and moved.is_whole and axes_in(flat(moved.labels))[:1] == [_CHANNELS]:
+        return moved._replace(shown_by=_ShownBy.UNCLEAR)
+    if node.kind not in (Kind.MATMUL, Kind.GROUPED_MATMUL, Kind.LOOKUP) or not known.is_whole:
         return moved
-    source, axis = pair if is_forward else pair[::-1]
-    if (role := role_of(known.labels[source])) is None:
+
+    # Resizing puts a new axis in the place of an axis of positions, and a dense layer in that of the channels.
+    kept = link.axes or {}
+    consumed = set(range(len(link.source_shape))) - set(kept)
+    new = set(range(len(link.target_shape))) - set(kept.values())
+    name = sole_axis(known.labels[consumed.pop()]) if len(consumed) == len(new) == 1 else None
+    if name is None:
         return moved
-    # Resizing replaces a spatial axis, and a dense layer replaces the channels.
-    size = (step.result if is_forward else step.links[number].operand).shape[axis]
-    is_dense = role == _CHANNELS and step.name == "dot_general"
-    result = (*moved.labels[:axis], plain(size, role), *moved.labels[axis + 1 :])
-    return _Map(result, _Origin.DENSE if is_dense else moved.origin)
+    labels, place = list(moved.labels), new.pop()
+    labels[place] = (Factor(name, 1, link.target_shape[place]),)
+    is_dense = name == _CHANNELS and node.kind is not Kind.LOOKUP
+    return _MapLabels(tuple(labels), _ShownBy.DENSE if is_dense else moved.shown_by, moved.parts)
 
 
-def _found(known: _Map, axes: Sequence[int]) -> Iterator[Found]:
-    runs: list[tuple[tuple[int, ...], int, Label]] = [
-        ((axis,), start, run) for axis in axes for start, run in pieces_of(known.labels[axis])
+def _note(maps: dict[int, _MapLabels], value: int, options: Sequence[_MapLabels]) -> None:
+    """Note what all the options say of a value, if they say anything."""
+    merged = options[0] if len(options) == 1 else _merged(options)
+    if merged.parts or axes_in(flat(merged.labels)):
+        maps[value] = merged
+
+
+def _merged(options: Sequence[_MapLabels]) -> _MapLabels:
+    """For each axis, the label that says most. In a tie, a whole map wins, and then the earlier option."""
+    whole = [option for option in options if option.is_whole]
+    ranked = [*whole, *options]
+    labels = [
+        max(of_axis, key=lambda label: len(set(axes_in(label))))
+        for of_axis in zip(*(option.labels for option in ranked), strict=True)
     ]
-    separate = tuple(axis for axis in sorted(axes) if role_of(known.labels[axis]) is not None)
-    runs.append((separate, 0, tuple(known.labels[axis][0] for axis in separate)))
-    for along, start, run in runs:
-        roles = list(roles_in([run]))
-        is_known = all(factor.role is not None for factor in run[1:])
-        if not is_known or len(roles) < 2 or roles != [*sorted(set(roles) - {_CHANNELS}), _CHANNELS]:
-            continue
-        # Part of an axis, as in patches and windows, is cut out by the same code in both frameworks.
-        if not set(roles).isdisjoint(roles_in(label for axis, label in enumerate(known.labels) if axis not in along)):
-            continue
-        # A sequence of vectors from a dense layer is laid out alike in both.
-        if known.origin is _Origin.DENSE and len(roles) == 2:
-            continue
-        shape = tuple(factor.size for factor in run)
-        if run[0].role is not None or known.origin is _Origin.OTHER:
-            yield Found(along, shape, start)
-        else:
-            # The maps of several frames or views lie one after another.
-            yield from (Found(along, shape[1:], start + frame * math.prod(shape[1:])) for frame in range(shape[0]))
+    parts = {(part.axis, part.start): part for option in options for part in option.parts}
+    for axis, _ in parts:
+        labels[axis] = (Factor(NO_AXIS, 1, size_of(labels[axis])),)
+    is_unclear = len({option.shown_by for option in whole}) > 1
+    return _MapLabels(tuple(labels), _ShownBy.UNCLEAR if is_unclear else ranked[0].shown_by, tuple(parts.values()))
+
+
+def _maps_along(known: _MapLabels, axes: Sequence[int]) -> Iterator[FoundMap]:
+    """The maps that are flattened along one of these axes, and the map that has several of them as its own."""
+    for stretch in known.stretches:
+        if stretch.axis in axes and _is_channels_last(known, [stretch.axis], stretch.factors):
+            yield from _maps_in(stretch, known.shown_by)
+    own = tuple(axis for axis in sorted(axes) if sole_axis(known.labels[axis]) is not None)
+    factors = flat(known.labels[axis] for axis in own)
+    if _is_channels_last(known, own, factors):
+        yield FoundMap(own, tuple(factor.size for factor in factors), 0)
+
+
+def _is_channels_last(known: _MapLabels, axes: Sequence[int], factors: Factors) -> bool:
+    """Whether these factors, which lie along some axes of the array, are a map that PyTorch has in another order."""
+    names = axes_in(factors)
+    positions = sorted(set(names) - {_CHANNELS})
+    if not positions or names != [*positions, _CHANNELS] or any(factor.axis == NO_AXIS for factor in factors[1:]):
+        return False
+    # Part of an axis, as in patches and windows, is cut out by the same code in both frameworks.
+    elsewhere = axes_in(flat(label for axis, label in enumerate(known.labels) if axis not in axes))
+    if not set(names).isdisjoint(elsewhere):
+        return False
+    # A sequence of vectors from a dense layer is laid out alike in both.
+    return known.shown_by is not _ShownBy.DENSE or len(positions) > 1
+
+
+def _maps_in(stretch: _Stretch, shown_by: _ShownBy) -> Iterator[FoundMap]:
+    shape = tuple(factor.size for factor in stretch.factors)
+    if stretch.factors[0].axis != NO_AXIS or shown_by is _ShownBy.POOLING_OR_NORM:
+        yield FoundMap((stretch.axis,), shape, stretch.start)
+        return
+    # The maps of several frames or views lie one after another.
+    size = size_of(stretch.factors[1:])
+    for frame in range(shape[0]):
+        yield FoundMap((stretch.axis,), shape[1:], stretch.start + frame * size)

@@ -1,74 +1,129 @@
 """Where a model divides the features that a weight gives: into heads, rotary pairs or a feature map.
 
-Each element is replaced by the number of its feature, and the model's own reshapes and slices are run on those numbers.
-For 8 features, `y.reshape(2, 4)[:, ::2]` gives [[0, 2], [4, 6]], whose steps of 4 and 2 show two heads of two pairs.
+The features are numbered, and followed through the model's own reshapes and slices. For 8 features,
+`y.reshape(2, 4)[:, ::2]` has the runs [0, 4] and [0, 2] along its two axes, which show two heads of two pairs.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from fluximport.dataflow.graph import Node
-from fluximport.dataflow.primitives import COPIES, Kind
-from fluximport.dataflow.products import ProductAxes
+from fluximport.dataflow.factors import NO_AXIS, Factor, Factors, Labels, follow, labelled
+from fluximport.dataflow.graph import Graph, Node
+from fluximport.dataflow.links import Link, links_of, looked_up_indices
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.dataflow.views import LeafView
 
-Numbers = NDArray[np.int32]
+_FEATURES = 0
+"""The `axis` of the factors that count features."""
 _MOVES = (Kind.REARRANGEMENT, Kind.SLICE, Kind.LOOKUP)
 _MOST_VALUES = 48
 
 
-def numbered_outputs(graph: UnrolledGraph, node: Node, axes: ProductAxes) -> Numbers:
-    """The result of a product, with the number of the output feature in place of each element."""
-    shape = graph.shapes[node.results[0]]
-    sizes = [size if axis in axes.outputs else 1 for axis, size in enumerate(shape)]
-    return np.broadcast_to(np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes), shape)
+class _Numbered(NamedTuple):
+    """Which feature each element of an array belongs to."""
+
+    labels: Labels
+    first: int = 0
+    """The feature of its first element."""
+
+    def run(self, axis: int) -> list[int]:
+        """The features along an axis, at the start of every other axis."""
+        return [self.first + offset for offset in _offsets(self.labels[axis])]
+
+    def after(self, link: Link) -> "_Numbered":
+        skipped = [_offsets(self.labels[axis])[-shift] for axis, shift in link.shifts.items() if shift < 0]
+        return _Numbered(follow(self.labels, link), self.first + sum(skipped))
 
 
-def feature_runs(graph: UnrolledGraph, value: int, numbers: Numbers) -> Iterator[list[int]]:
-    """The features along each axis of each array near `value`, whose own features are `numbers`."""
-    for array in _follow(graph, value, numbers):
-        for axis, size in enumerate(array.shape):
-            if size > 1:
-                yield array[tuple(slice(None) if other == axis else 0 for other in range(array.ndim))].tolist()
+def _offsets(label: Factors) -> list[int]:
+    """For each entry of an axis, how many features it lies after the first."""
+    offsets = [0]
+    for factor in label:
+        stride = 0 if factor.axis == NO_AXIS else factor.stride
+        offsets = [offset + index * stride for offset in offsets for index in range(factor.size)]
+    return offsets
 
 
-def _follow(graph: UnrolledGraph, start: int, numbers: Numbers) -> Iterator[Numbers]:
-    found, waiting = {start: numbers}, [start]
-    for value in itertools.islice(waiting, _MOST_VALUES):
-        numbers = found[value]
-        if not numbers.size:
-            continue
-        yield numbers
-        for other, others in (*_forwards(graph, value, numbers), *_backwards(graph, value, numbers)):
-            if other not in found and other not in graph.views:
-                found[other] = others
-                waiting.append(other)
-
-
-def _forwards(graph: UnrolledGraph, value: int, numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
-    for node in graph.users.get(value, ()):
-        first, *others = node.operands
-        if node.kind not in _MOVES:
-            is_elementwise = not node.is_product and graph.shapes[node.results[0]] == numbers.shape
-            if is_elementwise:
-                yield node.results[0], numbers
-        elif first == value and all(other in graph.constants for other in others):
-            moved = graph.run(node, [numbers, *(graph.constants[other] for other in others)])
-            for result, array in zip(node.results, moved, strict=True):
-                yield result, np.nan_to_num(array).astype(np.int32, copy=False)
-
-
-def _backwards(graph: UnrolledGraph, value: int, numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
-    """A norm may come after the flatten that ordered its features."""
-    maker = graph.makers.get(value)
-    if maker is None or maker.is_product:
+def runs_after_product(graph: UnrolledGraph, node: Node, weight: int) -> Iterator[list[int]]:
+    """The output features of a matrix or a kernel, as they lie along each axis of the arrays near its product."""
+    axes = product_axes(graph, node, weight)
+    if axes is None:
         return
-    for operand in maker.operands:
-        shape = graph.shapes[operand]
-        is_elementwise = shape == numbers.shape and (maker.kind not in _MOVES or maker.primitive in COPIES)
-        if is_elementwise or maker.primitive == "reshape":
-            yield operand, numbers.reshape(shape)
+    shape = graph.shapes[node.results[0]]
+    labels, stride = list(labelled(shape, {})), 1
+    for axis in sorted(axes.outputs, reverse=True):
+        labels[axis] = (Factor(_FEATURES, stride, shape[axis]),)
+        stride *= shape[axis]
+    yield from _runs(graph, node.results[0], _Numbered(tuple(labels)))
+
+
+def runs_after_elementwise(graph: UnrolledGraph, node: Node, weight: int, box: Sequence[range]) -> Iterator[list[int]]:
+    """The same for a weight that meets an activation element by element. Its features are the elements of `box`."""
+    view, result = graph.views[weight], node.results[0]
+    shape = graph.shapes[result]
+    if len(view.shape) == len(shape) and all(own in (1, size) for own, size in zip(view.shape, shape, strict=True)):
+        broadcast = Link(weight, result, view.shape, shape, {axis: axis for axis in range(len(shape))})
+        yield from _runs(graph, result, _numbered_elements(view, box).after(broadcast))
+
+
+def _numbered_elements(view: LeafView, box: Sequence[range]) -> _Numbered:
+    """The elements of a view, numbered in the order of a box of the leaf that holds it."""
+    strides = [math.prod(map(len, box[axis + 1 :])) for axis in range(len(box))]
+
+    def numbered(factor: Factor) -> Factor:
+        if factor.axis == NO_AXIS:
+            return factor
+        return Factor(_FEATURES, factor.stride * strides[factor.axis], factor.size)
+
+    first = sum((own.start - held.start) * stride for own, held, stride in zip(view.box, box, strides, strict=True))
+    return _Numbered(tuple(tuple(map(numbered, label)) for label in view.axes), first)
+
+
+def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[list[int]]:
+    found, waiting = {start: numbered}, [start]
+    for value in itertools.islice(waiting, _MOST_VALUES):
+        shape = graph.shapes[value]
+        yield from (found[value].run(axis) for axis, size in enumerate(shape) if size > 1)
+        yield from _looked_up_runs(graph, value, found[value])
+        for link in (*_forwards(graph, value), *_backwards(graph, value)):
+            if link.target not in found and link.target not in graph.views and 0 not in link.target_shape:
+                found[link.target] = found[value].after(link)
+                waiting.append(link.target)
+
+
+def _looked_up_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list[int]]:
+    """The features that lists of indices pick from a value. No factor can describe those."""
+    for node in graph.users.get(value, ()):
+        lookup = looked_up_indices(graph, node)
+        if lookup is None:
+            continue
+        axis, indices = lookup
+        run = numbered.run(axis)
+        if len(indices) > 1 and all(0 <= index < len(run) for index in indices):
+            yield [run[index] for index in indices]
+
+
+def _forwards(graph: Graph, value: int) -> Iterator[Link]:
+    """The links on from a value, through what moves its elements or works on each of them."""
+    for node in graph.users.get(value, ()):
+        for link in links_of(graph, node):
+            if link.source == value and (node.kind in _MOVES or _is_elementwise(node, link)):
+                yield link
+
+
+def _backwards(graph: Graph, value: int) -> Iterator[Link]:
+    """The links back from a value, since a norm may come after the flatten that ordered its features."""
+    node = graph.makers.get(value)
+    if node is None:
+        return
+    for link in links_of(graph, node):
+        if link.target == value and (link.axes is None or _is_elementwise(node, link)):
+            yield link.reversed()
+
+
+def _is_elementwise(node: Node, link: Link) -> bool:
+    return not node.is_product and not link.transposes and link.source_shape == link.target_shape

@@ -10,15 +10,20 @@ Four operations are not JAX's own. `entry` takes one turn's entry of an array th
 what the turns gave. `join` stands for any one of its operands, and `resize` for one device's share of an array.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from fluximport.dataflow.primitives import KINDS, Kind
+from fluximport.dataflow.primitives import INPUT_NAME, KINDS, Kind
 
+Program = ClosedJaxpr
+"""What `jax.make_jaxpr` gives. Other packages only hand it on."""
 Shape = tuple[int, ...]
 
 
@@ -32,6 +37,8 @@ class Node:
     results: Sequence[int]
     equation: JaxprEqn | None = None
     """The equation that it comes from, unless it is part of how a loop, a branch or a `shard_map` was flattened."""
+    callers: Sequence[JaxprEqn] = ()
+    """The calls and loops around it, outermost first. Only an `Evaluation` notes them."""
 
     @cached_property
     def kind(self) -> Kind:
@@ -41,6 +48,11 @@ class Node:
     def is_product(self) -> bool:
         """Whether the node is a plain matrix product or a convolution."""
         return self.kind in (Kind.MATMUL, Kind.CONVOLUTION)
+
+    @property
+    def is_example(self) -> bool:
+        """Whether the node gives one of the model's example arrays, as `uses.as_input` marks them."""
+        return self.primitive == "name" and self.params["name"] == INPUT_NAME
 
 
 class Graph:
@@ -74,10 +86,12 @@ class Graph:
     ) -> list[int]:
         """Append an operation whose results have these shapes, and return the results."""
         results = [self.add_value(shape) for shape in shapes]
-        node = Node(primitive, params, operands, results, equation)
-        self.nodes.append(node)
-        self.makers.update(dict.fromkeys(results, node))
+        self._append(Node(primitive, params, operands, results, equation))
         return results
+
+    def _append(self, node: Node) -> None:
+        self.nodes.append(node)
+        self.makers.update(dict.fromkeys(node.results, node))
 
     @cached_property
     def users(self) -> dict[int, list[Node]]:
@@ -100,8 +114,38 @@ class Graph:
                 waiting += node.operands
         return sorted(found, key=lambda node: node.results[0])
 
+    def descendants(self, values: Iterable[int]) -> set[int]:
+        """These values, and all that depend on any of them."""
+        found = set(values)
+        for node in self.nodes:
+            if not found.isdisjoint(node.operands):
+                found.update(node.results)
+        return found
+
     def origin(self, value: int) -> int:
         """The value before the rearrangements that made this one."""
         while (node := self.makers.get(value)) and node.kind is Kind.REARRANGEMENT:
             value = node.operands[0]
         return value
+
+    def number(self, value: int) -> float | None:
+        """The real number that a value is, or that it repeats, if that is a constant."""
+        origin = self.origin(value)
+        constant = self.constants.get(origin)
+        if constant is None or math.prod(self.shapes[origin]) != 1 or isinstance(constant, jax.core.Tracer):
+            return None
+        dtype = getattr(constant, "dtype", np.dtype(float))
+        is_real = isinstance(dtype, np.dtype) and dtype.kind != "c"
+        return float(np.asarray(constant).item()) if is_real else None
+
+    def epsilon_before(self, node: Node) -> float | None:
+        """The number that is added just before a node, if the node is a square root."""
+        addition = self.makers.get(self.origin(node.operands[0])) if node.kind is Kind.ROOT else None
+        if addition is None or addition.kind is not Kind.ADD:
+            return None
+        return self._smallest_addend(addition)
+
+    def _smallest_addend(self, addition: Node) -> float | None:
+        # With one token, a constant variance is a single number too.
+        numbers = [number for number in map(self.number, addition.operands) if number is not None]
+        return float(f"{min(numbers):.3g}") if numbers else None

@@ -1,6 +1,6 @@
 """Finding LoRA factors in a program, with their scale, the layer's `alpha / rank`. No leaf holds that number.
 
-Each value that comes from a kernel and two factors is followed as a product: a number, some leaves and an input.
+Each value that comes from a kernel and two factors is followed as a term: a number, some leaves and an input.
 
     x @ kernel + bias      1 * x * kernel
     (4 * x) @ a @ b        4 * x * a * b
@@ -12,10 +12,10 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-import numpy as np
-
 from fluximport.dataflow.graph import Graph, Node
+from fluximport.dataflow.links import links_of
 from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import OperandAxes, operand_axes
 from fluximport.rules.model import KernelUpdate, Slot
 
 _KERNEL, _A, _B = frozenset({"kernel"}), frozenset({"a"}), frozenset({"b"})
@@ -25,7 +25,9 @@ _SUM = _KERNEL | _UPDATE
 _MOST_SUMS = 3
 
 
-class _Product(NamedTuple):
+class _Term(NamedTuple):
+    """A number, times some of the three leaves, times some activations."""
+
     number: float
     leaves: frozenset[str]
     inputs: tuple[int, ...] = ()
@@ -98,40 +100,43 @@ def _passed_on(graph: Graph, node: Node) -> int | None:
 
 def _update_scale(graph: Graph, kernel: int, a: int, b: int) -> float | None:
     """The number by which the program multiplies `a @ b` wherever it uses `kernel`. None if it does not show."""
-    products = {
-        value: _Product(1, leaves, order=tuple(range(len(graph.shapes[value]))))
+    terms = {
+        value: _Term(1, leaves, order=tuple(range(len(graph.shapes[value]))))
         for leaves, value in ((_KERNEL, kernel), (_A, a), (_B, b))
     }
-    scales = set()
-    updated_inputs = set()
-    for node in _nodes_after(graph, products):
-        followed = [products[value] for value in node.operands if value in products]
-        known = {product.leaves: product for product in followed}
-        result: _Product | None
-        if node.kind is Kind.ADD and known.keys() == {_KERNEL, _UPDATE}:
-            base, update = known[_KERNEL], known[_UPDATE]
-            if base.inputs != update.inputs or _ranking(base.order) != _ranking(update.order):
-                return None
-            scales.add(update.number / base.number)
-            updated_inputs.add(base.inputs)
-            result = base._replace(leaves=_SUM)
-        else:
-            result = _result_of(graph, node, products)
-        if result is None:
-            if any(not product.inputs for product in followed):
-                # A weight has another use, which a merged kernel would change.
-                return None
-        elif result.leaves != _SUM or not result.inputs:
-            products.update(dict.fromkeys(node.results, result))
-
-    kernel_inputs = {product.inputs[:1] for product in products.values() if product.leaves == _KERNEL}
-    is_always_updated = kernel_inputs - {()} <= {inputs[:1] for inputs in updated_inputs}
-    return scales.pop() if len(scales) == 1 and is_always_updated else None
+    sums: list[tuple[_Term, _Term]] = []
+    for node in _nodes_after(graph, terms):
+        followed = [terms[value] for value in node.operands if value in terms]
+        by_leaves = {term.leaves: term for term in followed}
+        if node.kind is Kind.ADD and by_leaves.keys() == {_KERNEL, _UPDATE}:
+            base = by_leaves[_KERNEL]
+            sums.append((base, by_leaves[_UPDATE]))
+            if not base.inputs:  # The sum is still a weight.
+                terms[node.results[0]] = base._replace(leaves=_SUM)
+            continue
+        result = _result_of(graph, node, terms)
+        if result is None and any(not term.inputs for term in followed):
+            return None  # A weight has another use, which a merged kernel would change.
+        if result is not None and not (result.leaves == _SUM and result.inputs):
+            terms.update(dict.fromkeys(node.results, result))
+    return _common_scale(sums, [term for term in terms.values() if term.leaves == _KERNEL and term.inputs])
 
 
-def _nodes_after(graph: Graph, products: Mapping[int, _Product]) -> Iterator[Node]:
-    """The nodes that take a followed value, in the order in which they run. The caller adds to `products` meanwhile."""
-    waiting = [node.results[0] for value in products for node in graph.users.get(value, ())]
+def _common_scale(sums: Sequence[tuple[_Term, _Term]], kernel_uses: Sequence[_Term]) -> float | None:
+    """The one ratio of update to kernel in all their sums, if every input of the kernel gets the update too."""
+    for base, update in sums:
+        if base.inputs != update.inputs or _ranking(base.order) != _ranking(update.order):
+            return None
+    updated_inputs = {base.inputs[:1] for base, _ in sums}
+    if any(use.inputs[:1] not in updated_inputs for use in kernel_uses):
+        return None
+    scales = {update.number / base.number for base, update in sums}
+    return scales.pop() if len(scales) == 1 else None
+
+
+def _nodes_after(graph: Graph, terms: Mapping[int, _Term]) -> Iterator[Node]:
+    """The nodes that take a followed value, in the order in which they run. The caller adds to `terms` meanwhile."""
+    waiting = [node.results[0] for value in terms for node in graph.users.get(value, ())]
     heapq.heapify(waiting)
     visited = set()
     while waiting:
@@ -141,7 +146,7 @@ def _nodes_after(graph: Graph, products: Mapping[int, _Product]) -> Iterator[Nod
         visited.add(node)
         yield node
         for value in node.results:
-            if value in products:
+            if value in terms:
                 for user in graph.users.get(value, ()):
                     heapq.heappush(waiting, user.results[0])
 
@@ -150,70 +155,82 @@ def _ranking(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _result_of(graph: Graph, node: Node, products: Mapping[int, _Product]) -> _Product | None:
-    """The node's result as a product, or None if it is none."""
+def _result_of(graph: Graph, node: Node, terms: Mapping[int, _Term]) -> _Term | None:
+    """The node's result as a term, or None if it is none."""
     if node.kind in (Kind.REARRANGEMENT, Kind.SLICE):
-        product = products.get(node.operands[0])
-        return _rearranged(graph, node, product) if product and not product.inputs else product
+        term = terms.get(node.operands[0])
+        return _rearranged(graph, node, term) if term and not term.inputs else term
     if node.kind is Kind.ADD:
-        first, *others = (products[value] for value in node.operands if value in products)
-        is_bias = not others and bool(first.inputs) and first.leaves in (_KERNEL, _UPDATE)
-        return first if is_bias else None
+        return _with_bias([terms[value] for value in node.operands if value in terms])
     if scaling := _scaling(graph, node):
         operand, number = scaling
-        return products[operand]._replace(number=products[operand].number * number)
+        return terms[operand]._replace(number=terms[operand].number * number)
     if node.kind is Kind.MATMUL:
-        return _multiplied(node, [products.get(value) or _input(graph, value) for value in node.operands])
+        left, right = (terms.get(value) or _input(graph, value) for value in node.operands)
+        return _multiplied(left, right, *operand_axes(graph, node))
     return None
 
 
-def _rearranged(graph: Graph, node: Node, weight: _Product) -> _Product | None:
-    before, after = graph.shapes[node.operands[0]], graph.shapes[node.results[0]]
-    if node.primitive == "transpose":
-        return weight._replace(order=tuple(weight.order[axis] for axis in node.params["permutation"]))
-    if node.primitive == "entry":
-        return weight._replace(order=weight.order[1:])
-    if node.primitive == "reshape" and node.params.get("dimensions") is not None:
-        return None
-    if before == after:
-        return weight
-    is_in_order = list(weight.order) == sorted(weight.order)
-    return weight._replace(order=tuple(range(len(after)))) if is_in_order else None
+def _with_bias(addends: Sequence[_Term]) -> _Term | None:
+    """The one followed term of a sum, if it is a layer's output, to which a bias or a residual may be added."""
+    term = addends[0]
+    return term if len(addends) == 1 and term.inputs and term.leaves in (_KERNEL, _UPDATE) else None
 
 
-def _multiplied(node: Node, operands: Sequence[_Product]) -> _Product | None:
+def _rearranged(graph: Graph, node: Node, weight: _Term) -> _Term | None:
+    link = links_of(graph, node)[0]
+    rank = len(link.target_shape)
+    if link.axes is not None and len(link.axes) == rank:
+        sources = sorted(link.axes, key=link.axes.__getitem__)
+        return weight._replace(order=tuple(weight.order[axis] for axis in sources))
+    # After a reshape, the order is known only if the axes still had the leaf's own.
+    is_in_order = link.only_moves and list(weight.order) == sorted(weight.order)
+    return weight._replace(order=tuple(range(rank))) if is_in_order else None
+
+
+def _multiplied(left: _Term, right: _Term, left_axes: OperandAxes, right_axes: OperandAxes) -> _Term | None:
     """A matrix product, if it is a step of `x @ kernel` or of `x @ a @ b`. A square matrix would also fit turned."""
-    left, right = operands
     if not left.leaves.isdisjoint(right.leaves):
         return None
-    contracted, batch = node.params["dimension_numbers"]
-    free_orders = []
-    for side, (own, other) in enumerate([(left, right), (right, left)]):
+    order = [-1] * len(left_axes.batch)
+    for own, other, own_axes, other_axes in [
+        (left, right, left_axes, right_axes),
+        (right, left, right_axes, left_axes),
+    ]:
         if own.inputs:
             continue
-        if other.leaves != (_A if own.leaves == _B else frozenset()) and (own.leaves, other.leaves) != (_A, _B):
+        free = _free_order(own, other, own_axes, other_axes)
+        if free is None:
             return None
-        inner = [own.order[axis] for _, axis in sorted(zip(contracted[1 - side], contracted[side], strict=True))]
-        free = [number for axis, number in enumerate(own.order) if axis not in (*contracted[side], *batch[side])]
-        # `a` meets `b` with its outputs. Otherwise a weight is met at its inputs.
-        first, last = (free, inner) if other.leaves == _B else (inner, free)
-        if inner != sorted(inner) or (first and last and max(first) > min(last)):
-            return None
-        # In `a @ b`, the axes that are left of `b` come after those of `a`.
-        offset = max(other.order, default=0) + 1 if own.leaves == _B else 0
-        free_orders += [number + offset for number in free]
-
+        order += free
     inputs = left.inputs + right.inputs
-    order = () if inputs else (*[-1] * len(batch[0]), *free_orders)
-    return _Product(left.number * right.number, left.leaves | right.leaves, inputs, order)
+    return _Term(left.number * right.number, left.leaves | right.leaves, inputs, () if inputs else tuple(order))
 
 
-def _input(graph: Graph, value: int) -> _Product:
+def _free_order(weight: _Term, other: _Term, axes: OperandAxes, other_axes: OperandAxes) -> list[int] | None:
+    """The order of a weight's axes that a product leaves, or None if the weight is not used as a LoRA layer's is."""
+    if weight.leaves == _B:
+        is_expected = other.leaves == _A
+    else:
+        is_expected = not other.leaves or (weight.leaves, other.leaves) == (_A, _B)
+    summed = [weight.order[axis] for _, axis in sorted(zip(other_axes.summed, axes.summed, strict=True))]
+    free = [weight.order[axis] for axis in axes.free]
+    # `a` meets `b` with its outputs. Otherwise a weight is met at its inputs.
+    inputs, outputs = (free, summed) if other.leaves == _B else (summed, free)
+    is_turned = bool(inputs and outputs) and max(inputs) > min(outputs)
+    if not is_expected or is_turned or summed != sorted(summed):
+        return None
+    # In `a @ b`, the axes that are left of `b` come after those of `a`.
+    offset = max(other.order, default=0) + 1 if weight.leaves == _B else 0
+    return [number + offset for number in free]
+
+
+def _input(graph: Graph, value: int) -> _Term:
     """An activation, with the numbers that it was just multiplied by set apart."""
     total, value = 1.0, graph.origin(value)
     while (node := graph.makers.get(value)) and (scaling := _scaling(graph, node)):
         total, value = total * scaling[1], graph.origin(scaling[0])
-    return _Product(total, frozenset(), (value,))
+    return _Term(total, frozenset(), (value,))
 
 
 def _scaling(graph: Graph, node: Node) -> tuple[int, float] | None:
@@ -221,14 +238,8 @@ def _scaling(graph: Graph, node: Node) -> tuple[int, float] | None:
     if node.kind not in (Kind.MULTIPLY, Kind.DIVIDE):
         return None
     left, right = node.operands
-    if number := _number(graph, right):
+    if number := graph.number(right):
         return left, number if node.kind is Kind.MULTIPLY else 1 / number
-    if node.kind is Kind.MULTIPLY and (number := _number(graph, left)):
+    if node.kind is Kind.MULTIPLY and (number := graph.number(left)):
         return right, number
     return None
-
-
-def _number(graph: Graph, value: int) -> float | None:
-    origin = graph.origin(value)
-    constant = graph.constants.get(origin)
-    return float(np.asarray(constant)) if constant is not None and not graph.shapes[origin] else None

@@ -15,14 +15,17 @@ class Kind(Enum):
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()
+    MAXIMUM = auto()
     ROOT = auto()
     """A square root, its inverse, or another real power."""
     EXP = auto()
+    COSINE = auto()
     SELECT = auto()
     CONCATENATE = auto()
     REARRANGEMENT = auto()
     """It keeps every element of its one operand, and may move or repeat it."""
     SLICE = auto()
+    """It takes one or more parts of its first operand."""
     OTHER = auto()
 
 
@@ -37,11 +40,13 @@ COPIES = frozenset(
         "device_put",
         "layout_constraint",
         "name",
+        "optimization_barrier",
         "pbroadcast",
         "pvary",
         "reshard",
         "sharding_constraint",
         "stop_gradient",
+        "with_memory_space_constraint",
     }
 )
 """The primitives that leave every element where it is."""
@@ -55,10 +60,12 @@ KINDS = {
     "sub": Kind.SUBTRACT,
     "mul": Kind.MULTIPLY,
     "div": Kind.DIVIDE,
+    "max": Kind.MAXIMUM,
     "exp": Kind.EXP,
+    "cos": Kind.COSINE,
     "select_n": Kind.SELECT,
     "concatenate": Kind.CONCATENATE,
     **dict.fromkeys(["sqrt", "rsqrt", "pow"], Kind.ROOT),
     **dict.fromkeys([*COPIES, "reshape", "transpose", "squeeze", "broadcast_in_dim"], Kind.REARRANGEMENT),
-    **dict.fromkeys(["slice", "split", "entry"], Kind.SLICE),
+    **dict.fromkeys(["slice", "dynamic_slice", "split", "unstack", "entry"], Kind.SLICE),
 }

@@ -9,15 +9,16 @@ The convolution that makes those channels then needs its outputs in another orde
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fluximport.dataflow import labels
-from fluximport.dataflow.axes import Array, Link, Step
-from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.labels import Factor, Labels, plain
+from fluximport.dataflow.factors import Factor, Labels, follow_loosely
+from fluximport.dataflow.graph import Graph, Node, Shape
+from fluximport.dataflow.links import Link, links_of
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import group_count
 
-_CHANNELS = -1
+_CHANNELS = -2
 _LONGEST_SHUFFLE = 6
 """In reshapes and transposes."""
 
@@ -29,95 +30,97 @@ class Shuffle(NamedTuple):
     """Whether the pixels of a block are in the usual order."""
 
 
-def shuffled_channels(steps: Sequence[Step]) -> dict[Array, Shuffle]:
-    """The arrays, between a convolution and a shuffle, whose last axis holds blocks of pixels with channels last."""
-    producers = {step.result: step for step in steps}
-    consumers: dict[Array, list[Step]] = {}
-    for step in steps:
-        for link in step.links:
-            consumers.setdefault(link.operand, []).append(step)
-
-    found: dict[Array, Shuffle] = {}
-    for step in steps:
-        for chain in _chains_ending_in(step, producers):
-            first, last = chain[0].links[0].operand, step.result
-            if shuffle := _shuffle(first, last, chain, is_forward=True):
-                found |= dict.fromkeys(_back_to_convolutions(first, producers), shuffle)
-            elif shuffle := _shuffle(last, first, chain, is_forward=False):
-                found |= dict.fromkeys(_on_to_convolutions(last, consumers), shuffle)
+def shuffled_channels(graph: Graph) -> dict[int, Shuffle]:
+    """The values, between a convolution and a shuffle, whose last axis holds blocks of pixels with channels last."""
+    found: dict[int, Shuffle] = {}
+    for node in graph.nodes:
+        for chain in _chains_ending_in(graph, node):
+            if shuffle := _shuffle(chain):
+                found |= dict.fromkeys(_back_to_convolutions(graph, chain[0].source), shuffle)
+            elif shuffle := _shuffle([link.reversed() for link in reversed(chain)]):
+                found |= dict.fromkeys(_on_to_convolutions(graph, chain[-1].target), shuffle)
     return found
 
 
-def _chains_ending_in(last: Step, producers: Mapping[Array, Step]) -> Iterator[list[Step]]:
-    """Each run of reshapes and transposes that ends with this step, and has a transpose."""
-    chain: list[Step] = []
-    step: Step | None = last
-    while step is not None and step.name in ("reshape", "transpose") and len(chain) < _LONGEST_SHUFFLE:
-        chain = [step, *chain]
-        if any(each.name == "transpose" for each in chain):
+def _chains_ending_in(graph: Graph, last: Node) -> Iterator[list[Link]]:
+    """Each run of reshapes and transposes that ends with this node, and has a transpose."""
+    chain: list[Link] = []
+    node: Node | None = last
+    while node is not None and node.kind is Kind.REARRANGEMENT and len(chain) < _LONGEST_SHUFFLE:
+        chain = [links_of(graph, node)[0], *chain]
+        if any(link.transposes for link in chain):
             yield chain
-        step = producers.get(step.links[0].operand)
+        node = graph.makers.get(node.operands[0])
 
 
-def _shuffle(coarse: Array, fine: Array, chain: Sequence[Step], *, is_forward: bool) -> Shuffle | None:
-    """The shuffle between these two maps, if the chain is one that has its channels last."""
-    if len(coarse.shape) != len(fine.shape) or len(fine.shape) < 2 or 0 in fine.shape:
-        return None
-    channels = fine.shape[-1]
-    sides = list(zip(coarse.shape[:-1], fine.shape[:-1], strict=True))
+def _enlargements(coarse: Shape, fine: Shape) -> dict[int, int]:
+    """By how much each axis of positions grows, if a shuffle can lead from one shape to the other."""
+    if len(coarse) != len(fine) or len(fine) < 3 or 0 in fine or fine[-1] == 1:
+        return {}
+    sides = list(zip(coarse[:-1], fine[:-1], strict=True))
+    if any(large % small for small, large in sides):
+        return {}
     factors = {axis: large // small for axis, (small, large) in enumerate(sides) if large != small}
-    is_shuffle = all(large % small == 0 for small, large in sides) and len(factors) > 1
-    if not is_shuffle or channels == 1 or coarse.shape[-1] != math.prod(factors.values()) * channels:
+    return factors if len(factors) > 1 and coarse[-1] == math.prod(factors.values()) * fine[-1] else {}
+
+
+def _shuffle(chain: Sequence[Link]) -> Shuffle | None:
+    """The shuffle that a chain is, if it leads from a coarse map to a fine one with the channels last."""
+    coarse, fine = chain[0].source_shape, chain[-1].target_shape
+    enlargements = _enlargements(coarse, fine)
+    if not enlargements:
         return None
 
     # Label the coarse map as depth-to-space reads it, and see whether the labels arrive where they then should.
-    rank = len(fine.shape)
-    pixels = {axis: plain(factor, rank + axis) for axis, factor in factors.items()}
-    outer = [plain(size, axis) for axis, size in enumerate(coarse.shape[:-1])]
-    block = (*(factor for label in pixels.values() for factor in label), Factor(channels, _CHANNELS))
-    arrived: Labels = (*outer, block)
-    for step in chain if is_forward else reversed(chain):
-        move = labels.forward if is_forward else labels.backward
-        arrived = move(arrived, step.links[0], step.result.shape)
-    if arrived[-1] != plain(channels, _CHANNELS):
+    blocks = [(Factor(axis, 1, size),) if size > 1 else () for axis, size in enumerate(coarse[:-1])]
+    pixels = {axis: Factor(len(fine) + axis, 1, size) for axis, size in enlargements.items()}
+    channels = Factor(_CHANNELS, 1, fine[-1])
+    labels: Labels = (*blocks, (*pixels.values(), channels))
+    for link in chain:
+        labels = follow_loosely(labels, link)
+    if labels[-1] != (channels,):
         return None
-    expected = tuple(label + pixels.get(axis, ()) for axis, label in enumerate(outer))
-    return Shuffle((*factors.values(), channels), is_row_major=arrived[:-1] == expected)
+    expected = tuple((*label, pixels[axis]) if axis in pixels else label for axis, label in enumerate(blocks))
+    return Shuffle((*enlargements.values(), channels.size), is_row_major=labels[:-1] == expected)
 
 
-def _keeps_channels(step: Step, link: Link) -> bool:
-    """Whether each channel of the operand stays the same channel of the result."""
-    before, after = link.operand.shape, step.result.shape
-    if before[-1:] != after[-1:] or len(before) != len(after) or step.name == "dot_general":
-        return False
-    if step.name == "conv_general_dilated":
-        return link is step.links[0] and bool(step.params["feature_group_count"] == after[-1])
-    return link.axes is None or link.axes.get(len(before) - 1) == len(after) - 1
-
-
-def _back_to_convolutions(start: Array, producers: Mapping[Array, Step]) -> set[Array]:
-    """The arrays that have the channels of `start` before it does. There are none unless a convolution makes them."""
-    seen, pending, has_convolution = {start}, [start], False
-    while pending:
-        step = producers.get(pending.pop())
-        if step is None:
+def _channel_links(graph: Graph, node: Node) -> Iterator[Link]:
+    """The node's links along which each channel stays the same channel."""
+    for link in links_of(graph, node):
+        before, after = link.source_shape, link.target_shape
+        if not before or before[-1:] != after[-1:] or len(before) != len(after):
             continue
-        has_convolution |= step.name == "conv_general_dilated"
-        earlier = {link.operand for link in step.links if _keeps_channels(step, link)} - seen
+        if node.kind is Kind.CONVOLUTION:
+            keeps_channels = link.source == node.operands[0] and group_count(node) == after[-1]
+        else:
+            last = len(after) - 1
+            keeps_channels = node.kind is not Kind.MATMUL and (link.axes is None or link.axes.get(last) == last)
+        if keeps_channels:
+            yield link
+
+
+def _back_to_convolutions(graph: Graph, start: int) -> set[int]:
+    """The values that have the channels of `start` before it does. There are none unless a convolution makes them."""
+    seen, waiting, has_convolution = {start}, [start], False
+    while waiting:
+        node = graph.makers.get(waiting.pop())
+        if node is None:
+            continue
+        has_convolution |= node.kind is Kind.CONVOLUTION
+        earlier = {link.source for link in _channel_links(graph, node)} - seen
         seen |= earlier
-        pending += earlier
+        waiting += earlier
     return seen if has_convolution else set()
 
 
-def _on_to_convolutions(start: Array, consumers: Mapping[Array, Sequence[Step]]) -> set[Array]:
-    """The arrays that have the channels of `start` after it does. There are none unless a convolution takes them."""
-    seen, pending, has_convolution = {start}, [start], False
-    while pending:
-        array = pending.pop()
-        for step in consumers.get(array, ()):
-            has_convolution |= step.name == "conv_general_dilated" and step.links[0].operand is array
-            keeps = any(link.operand is array and _keeps_channels(step, link) for link in step.links)
-            if keeps and step.result not in seen:
-                seen.add(step.result)
-                pending.append(step.result)
+def _on_to_convolutions(graph: Graph, start: int) -> set[int]:
+    """The values that have the channels of `start` after it does. There are none unless a convolution takes them."""
+    seen, waiting, has_convolution = {start}, [start], False
+    while waiting:
+        value = waiting.pop()
+        for node in graph.users.get(value, ()):
+            has_convolution |= node.kind is Kind.CONVOLUTION and node.operands[0] == value
+            later = {link.target for link in _channel_links(graph, node) if link.source == value} - seen
+            seen |= later
+            waiting += later
     return seen if has_convolution else set()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
+from fluximport.dataflow.graph import Node
 
 # A model may itself be an installed package, so only the libraries that models are built from are passed over.
 _LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "keras", "haiku", "einops", "jaxtyping", "qwix"}
@@ -26,14 +26,12 @@ class SourceLine(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
-def source_lines(equation: JaxprEqn, callers: Sequence[JaxprEqn]) -> list[SourceLine]:
-    """The user's line that made an equation, and then the lines that called it.
-
-    `callers` are the equations of the calls and loops around it, outermost first.
-    """
+def source_lines(node: Node) -> list[SourceLine]:
+    """The user's line that made a node of an `Evaluation`, and then the lines that called it."""
     lines: list[SourceLine] = []
-    for each in (equation, *reversed(callers)):
-        traceback = each.source_info.traceback
+    own = [node.equation] if node.equation else []
+    for equation in (*own, *reversed(node.callers)):
+        traceback = equation.source_info.traceback
         frames: Sequence[Any] = traceback.frames if traceback else []
         for frame in frames:
             # What lies beyond the start of a trace is whoever traced that function first, which JAX has cached.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.dataflow.execution import as_working
-from fluximport.dataflow.views import Factors
+from fluximport.dataflow.factors import Factors
 from fluximport.discovery.rows import RowMatch, Rows, match_rows, may_match, row_error
 from fluximport.discovery.weights import Product
 from fluximport.parity.recording import ROOT, Array, Recording

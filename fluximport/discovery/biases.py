@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fluximport.dataflow.views import Factors, flat, in_leaf_order, regroup, size_of
+from fluximport.dataflow.factors import Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Combined, Layout, Piece, Recipe, Source, mapped
 from fluximport.discovery.weights import ModelWeight

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fluximport.dataflow.features import feature_runs, numbered_outputs
+from fluximport.dataflow.factors import size_of
+from fluximport.dataflow.features import runs_after_elementwise, runs_after_product
 from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.products import product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import size_of
 from fluximport.discovery.weights import ModelWeight
 
 _MOST_USES = 4
@@ -77,11 +76,7 @@ def rotary_pairs(graph: UnrolledGraph, weight: ModelWeight) -> list[RotaryPairs]
 def _runs(graph: UnrolledGraph, weight: ModelWeight) -> Iterator[list[int]]:
     """The weight's features as they lie along each axis of the activations near its first uses."""
     for node, value in weight.uses[:_MOST_USES]:
-        result = node.results[0]
         if weight.product is None:
-            shape = graph.shapes[result]
-            numbers = graph.views[value].of(np.arange(weight.size, dtype=np.int32).reshape(weight.shape), weight.box)
-            if numbers.ndim == len(shape) and all(a in (1, b) for a, b in zip(numbers.shape, shape, strict=True)):
-                yield from feature_runs(graph, result, np.broadcast_to(numbers, shape))
-        elif axes := product_axes(graph, node, value):
-            yield from feature_runs(graph, result, numbered_outputs(graph, node, axes))
+            yield from runs_after_elementwise(graph, node, value, weight.box)
+        else:
+            yield from runs_after_product(graph, node, value)

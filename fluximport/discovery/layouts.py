@@ -10,9 +10,9 @@ import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
+from fluximport.dataflow.factors import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
-from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.recipes import Layout, Scale
 from fluximport.discovery.weights import ModelWeight, Product
 

@@ -13,9 +13,9 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
+from fluximport.dataflow.factors import size_of
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import size_of
 from fluximport.discovery import sources
 from fluximport.discovery.biases import bias_for
 from fluximport.discovery.features import feature_shape, rotary_pairs

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import View
+from fluximport.dataflow.views import LeafView
 from fluximport.dataflow.widening import widen
 from fluximport.discovery.activations import RecordedActivations
 from fluximport.discovery.evaluation import Evaluator
@@ -60,7 +60,7 @@ def build_problem(
 
     program, structure = trace_model(target, model_state, {slot: _type_of(slot, target) for slot in slots})
     program = widen(program, recording.constants)
-    graph = UnrolledGraph(program, [View.whole(number, slot.shape) for number, slot in enumerate(slots)])
+    graph = UnrolledGraph(program, [LeafView.whole(number, slot.shape) for number, slot in enumerate(slots)])
     dtypes = [result.dtype for result in program.out_avals]
     outputs = ComparedOutputs(graph, structure, dtypes, require_verifiable(recording), picker)
     graph.keep_only(outputs.values)

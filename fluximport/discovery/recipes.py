@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fluximport.dataflow.factors import Factors, in_leaf_order
 from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.views import Factors, in_leaf_order
 from fluximport.discovery.functions import FUNCTIONS
 from fluximport.discovery.segments import Segment, indices_of
 from fluximport.parity.recording import Array

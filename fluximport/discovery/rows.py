@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fluximport.dataflow.views import Factors, flat, regroup, size_of
+from fluximport.dataflow.factors import Factors, flat, regroup, size_of
 from fluximport.discovery.segments import Segment, indices_of, place_columns, place_parts
 from fluximport.parity.recording import Array
 

@@ -14,7 +14,7 @@ from fluximport.dataflow.attention import Attention
 from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import View
+from fluximport.dataflow.views import LeafView
 from fluximport.rules.model import Slot
 
 _MOST_NODES_TO_ACTIVATION = 8
@@ -88,7 +88,7 @@ def _axes_in_series(graph: UnrolledGraph) -> set[LeafAxis]:
     return found
 
 
-def _all_but_axis(view: View, axis: int) -> Hashable:
+def _all_but_axis(view: LeafView, axis: int) -> Hashable:
     """What the views that differ only along this axis have in common."""
     return view.leaf, axis, view.box[:axis], view.box[axis + 1 :]
 

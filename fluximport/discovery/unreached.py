@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fluximport.dataflow.factors import Factors
 from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.views import Factors
 from fluximport.discovery.inventory import Tensor
 from fluximport.discovery.recipes import Layout, Recipe
 from fluximport.discovery.weights import ModelWeight

@@ -19,11 +19,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fluximport.dataflow.attention import Attention
+from fluximport.dataflow.factors import NO_AXIS, Factor, Factors, flat, in_leaf_order, size_of
 from fluximport.dataflow.graph import Node, Shape
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.products import joined_sizes, product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.dataflow.views import BROADCAST, Factor, Factors, View, flat, in_leaf_order, size_of
+from fluximport.dataflow.views import LeafView
 from fluximport.discovery.stacked_axes import mask_of_first_activation, spread_masks, stacked_axes
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
@@ -257,15 +258,15 @@ def _product_of(weight: ModelWeight, graph: UnrolledGraph) -> Product | None:
     return Product(axes.operand, summed, in_leaf_order(inputs), outputs, window, axes.groups, parts)
 
 
-def _own_factors(weight: ModelWeight, view: View, axes: Iterable[int]) -> Factors | None:
+def _own_factors(weight: ModelWeight, view: LeafView, axes: Iterable[int]) -> Factors | None:
     """The weight's factors along these axes of the view, or None if the view has only a slice of one of them."""
     factors = flat(view.axes[axis] for axis in axes)
-    own = tuple(factor for factor in factors if factor.axis not in (BROADCAST, *weight.stacked))
+    own = tuple(factor for factor in factors if factor.axis not in (NO_AXIS, *weight.stacked))
     are_whole = all(view.box[factor.axis] == weight.box[factor.axis] for factor in own)
     return own if are_whole else None
 
 
-def _other_factors(weight: ModelWeight, view: View, taken: Factors) -> Factors:
+def _other_factors(weight: ModelWeight, view: LeafView, taken: Factors) -> Factors:
     """What is left of the weight: its other axes, and the rest of any axis that the view divides."""
     taken_axes = {factor.axis for factor in taken}
     other_axes = [factor for factor in weight.factors if factor.axis not in taken_axes]

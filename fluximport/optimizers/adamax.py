@@ -1,18 +1,19 @@
 """Telling optax's Adamax from its Adam. They share a state class, so only the update shows which it is."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
+from fluximport.dataflow.graph import Graph
+from fluximport.dataflow.outline import outline
+from fluximport.dataflow.primitives import Kind
 from fluximport.errors import RuleError
 from fluximport.optimizers.optax_state import fields_of
 from fluximport.targets.trees import Keys
 
-_SCALING = ("mul", "convert_element_type")
+_SCALING = (Kind.MULTIPLY, Kind.REARRANGEMENT, Kind.SLICE)
 
 
 def adamax_parameters(transformation: Any, params: Any) -> set[Keys]:
@@ -26,33 +27,27 @@ def adamax_parameters(transformation: Any, params: Any) -> set[Keys]:
 
     try:
         state = jax.eval_shape(transformation.init, params)
-        jaxpr = jax.make_jaxpr(update)(state, params).jaxpr
+        program = jax.make_jaxpr(update)(state, params)
     except Exception as error:  # The transformation's code may raise anything.
         raise RuleError(
             f"one update of optimizer= could not be traced ({type(error).__name__}: {error}), and only that tells "
             "Adam from Adamax. If it needs more arguments, give examples of them for this call: "
             "optimizer=optax.GradientTransformation(tx.init, functools.partial(tx.update, name=example))."
         ) from error
-    moments = {
-        variable: field.below
-        for variable, field in zip(jaxpr.invars, fields_of(state), strict=False)
-        if field.is_moment("Adam") and field.name == "nu"
+    graph = outline(program)
+    # The program's first inputs are the leaves of the state.
+    return {
+        field.below
+        for value, field in zip(graph.inputs, fields_of(state), strict=False)
+        if field.is_moment("Adam") and field.name == "nu" and _is_maximized(graph, value)
     }
-    return set(_maximized(jaxpr, moments))
 
 
-def _maximized(jaxpr: Jaxpr, moments: dict[Var, Keys]) -> Iterator[Keys]:
-    """The moments that go into a maximum with nothing but a decay on the way."""
-    for equation in jaxpr.eqns:
-        inputs = [moments.get(each) if isinstance(each, Var) else None for each in equation.invars]
-        found = [keys for keys in inputs if keys is not None]
-        if not found:
-            continue
-        if equation.primitive.name == "max":
-            yield from found
-        elif equation.primitive.name in _SCALING:
-            moments[equation.outvars[0]] = found[0]
-        for inner in jaxprs_in_params(equation.params):
-            # A branch's index comes before the operands, so the two lists agree at their ends.
-            pairs = zip(inner.invars[::-1], inputs[::-1], strict=False)
-            yield from _maximized(inner, {variable: keys for variable, keys in pairs if keys is not None})
+def _is_maximized(graph: Graph, moment: int) -> bool:
+    """Whether a moment goes into a maximum with nothing but a decay on the way."""
+    for node in graph.users.get(moment, ()):
+        if node.kind is Kind.MAXIMUM:
+            return True
+        if node.kind in _SCALING and any(_is_maximized(graph, result) for result in node.results):
+            return True
+    return False

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, Sharding
 
 from fluximport.collector import collector_paused
@@ -21,6 +20,9 @@ from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.leaves import is_array, is_scalar, require_no_weights
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape, printable
+
+if TYPE_CHECKING:
+    from fluximport.dataflow.graph import Program
 
 _WEIGHT_COLLECTIONS = ("params", "batch_stats")
 _RUNTIME_STATE = ("RngState", "Cache", "Intermediate", "Perturbation")
@@ -118,8 +120,7 @@ class Target:
 
     def _uses(self) -> Traced:
         # Most imports never read the data flow, and so do not load these.
-        from fluximport.dataflow.leaf_uses import as_input
-        from fluximport.dataflow.uses import uses_in
+        from fluximport.dataflow.uses import as_input, uses_in
 
         def marked(leaf: Any) -> Any:
             return as_input(leaf) if is_array(leaf) else leaf
@@ -132,7 +133,7 @@ class Target:
                 failure = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
             else:
                 # A failure to read the program is our own, and must not pass for the model's.
-                return uses_in(program.jaxpr, list(self.entries))
+                return uses_in(program, list(self.entries))
         raise Untraceable(failure)
 
     def tree(self, leaves: Mapping[Slot, Any], numbers: Mapping[str, Any] | None = None) -> Any:
@@ -164,7 +165,7 @@ class Target:
 
     def trace(
         self, args: Sequence[Any] | None = None, *, prepare: Callable[[Any], Any] = _unchanged
-    ) -> tuple[ClosedJaxpr, Any]:
+    ) -> tuple["Program", Any]:
         """The program of `forward`, with one input for each slot of `entries`, and the shapes of its output."""
         shapes = [
             jax.ShapeDtypeStruct(entry.leaf.shape, entry.leaf.dtype)

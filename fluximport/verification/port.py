@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
 from fluximport.dataflow.evaluation import evaluate, inputs_behind
+from fluximport.dataflow.graph import Program
 from fluximport.dataflow.widening import Widening, is_narrow
 from fluximport.errors import FluxImportError
 from fluximport.loading.importer import match, plan_import
@@ -105,7 +105,7 @@ class Port:
 
 def trace_model(
     target: Target, leaves: Mapping[Slot, Any], types: Mapping[Slot, jax.ShapeDtypeStruct]
-) -> tuple[ClosedJaxpr, Any]:
+) -> tuple[Program, Any]:
     """The model's program, and its output's containers with the number of a result in place of each array.
 
     The program's inputs are the slots of `types`. Any other slot has its value in `leaves`, or else the model's own.

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fluximport.dataflow.views import size_of
+from fluximport.dataflow.factors import size_of
 from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Piece, names_in
 from fluximport.discovery.writing.edits import layer_and_kind

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from fluximport.dataflow.views import size_of
+from fluximport.dataflow.factors import size_of
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.links import shared_start
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in

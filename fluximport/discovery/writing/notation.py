@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fluximport.dataflow.factors import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.dataflow.graph import Shape
-from fluximport.dataflow.views import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.recipes import Layout, Scale
 from fluximport.discovery.segments import Segment, indices_of
 from fluximport.discovery.weights import ModelWeight

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from fluximport.dataflow.evaluation import Evaluation
+from fluximport.dataflow.graph import Program
 from fluximport.dataflow.primitives import Kind
 from fluximport.parity.recording import Array, ModuleCall
 from fluximport.tensors import is_floating
@@ -26,13 +26,10 @@ class Agreement:
 
     Attributes:
         graph: The program's operations.
-        callers: The calls around each of them.
         confirmed: The nodes behind a value that PyTorch also had, which are therefore right.
     """
 
-    def __init__(
-        self, calls: Sequence[ModuleCall], program: ClosedJaxpr, leaves: Sequence[Any], tolerance: float
-    ) -> None:
+    def __init__(self, calls: Sequence[ModuleCall], program: Program, leaves: Sequence[Any], tolerance: float) -> None:
         self._program, self._leaves, self._tolerance = program, leaves, tolerance
         arrays = {
             id(array): array for call in calls for array in activations_in([*call.inputs, *call.outputs.values()])
@@ -44,7 +41,7 @@ class Agreement:
         self._agreeing: list[int] = []
 
         evaluation = Evaluation(program, leaves, self._watch)
-        self.graph, self.callers = evaluation.graph, evaluation.callers
+        self.graph = evaluation.graph
         evaluation.run()
         for value, constant in self.graph.constants.items():
             if math.prod(self.graph.shapes[value]) > 1:

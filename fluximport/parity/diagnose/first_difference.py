@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
-from fluximport.dataflow.graph import Node
+from fluximport.dataflow.graph import Node, Program
 from fluximport.dataflow.source_lines import SourceLine, source_lines
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.program_hints import Evidence, likely_cause
@@ -72,7 +71,7 @@ class Difference:
 def first_difference(
     recording: Recording,
     reads: int,
-    program: ClosedJaxpr,
+    program: Program,
     leaves: Sequence[Any],
     leaf_reads: Sequence[int],
     tolerance: float,
@@ -101,7 +100,7 @@ def first_difference(
         evidence = Evidence(recording, call, agreed, input_agreed, own, agreement, stretch, altered)
         cause, culprits = likely_cause(evidence)
 
-    lines, called_from = _lines_of(culprits or _suspects(evidence), agreement)
+    lines, called_from = _lines_of(culprits or _suspects(evidence))
     return Difference(
         layer=call.label,
         module=call.module,
@@ -177,11 +176,11 @@ def _suspects(evidence: Evidence) -> list[Node]:
     return [makers[value] for value in stretch.entering if value in makers]
 
 
-def _lines_of(nodes: Sequence[Node], agreement: Agreement) -> tuple[list[SourceLine], list[SourceLine]]:
+def _lines_of(nodes: Sequence[Node]) -> tuple[list[SourceLine], list[SourceLine]]:
     """The lines of source that made these operations, and the calls that lead to the first of those lines."""
     stacks = []
     for node in nodes:
-        if node.equation and (stack := source_lines(node.equation, agreement.callers[node])):
+        if stack := source_lines(node):
             stacks.append(stack)
     if not stacks:
         return [], []

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fluximport.dataflow import settings
 from fluximport.dataflow.graph import Node
 from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.products import window_settings
 from fluximport.parity.align.links import ModuleLink
 from fluximport.parity.align.pairs import OutputPair
 from fluximport.parity.closeness import is_reordered, line_up
@@ -110,7 +110,7 @@ def _candidates(evidence: Evidence) -> list[int]:
 def _values_to_look_at(evidence: Evidence, recent: Sequence[tuple[Array, int]]) -> list[int]:
     """The values of the JAX program that some diagnosis needs. One more run collects them all."""
     stretch = evidence.stretch
-    angles = [value for node in (*stretch.before, *stretch.layer) if (value := settings.angles_of(node)) is not None]
+    angles = [node.operands[0] for node in (*stretch.before, *stretch.layer) if node.kind is Kind.COSINE]
     last = [node.results[0] for node in stretch.layer[-1:]]
     return [
         *angles,
@@ -134,7 +134,7 @@ def _about_rotation(evidence: Evidence, arrays: dict[int, Array]) -> Cause | Non
     """A cause if the JAX program's rotary angles have a base that none of PyTorch's have."""
     theirs = evidence.recording.run.rotary_bases if evidence.recording.run else []
     for node in (*evidence.stretch.before, *evidence.stretch.layer):
-        angles = settings.angles_of(node)
+        angles = node.operands[0] if node.kind is Kind.COSINE else None
         ours = rotary.base_of_angles(arrays[angles]) if angles in arrays else None
         if ours and theirs and not any(math.isclose(ours, base, rel_tol=0.02) for base in theirs):
             table = evidence.agreement.graph.ancestors(node.results)
@@ -163,7 +163,7 @@ def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
     """The diagnoses of one layer, from the values that enter and leave its operations."""
     stretch, graph = evidence.stretch, evidence.agreement.graph
     nodes = [*stretch.before, *stretch.layer] if evidence.input_agreed else stretch.layer
-    epsilons = {node: epsilon for node in nodes if (epsilon := settings.epsilon_of(graph, node)) is not None}
+    epsilons = {node: epsilon for node in nodes if (epsilon := graph.epsilon_before(node)) is not None}
     pair = _as_pair(evidence, arrays, epsilon=next(iter(epsilons.values()), None))
     if pair is None:
         return None
@@ -191,7 +191,7 @@ def _as_pair(evidence: Evidence, arrays: dict[int, Array], epsilon: float | None
         a_call=call,
         b_call=ModuleCall("", "", {"": result}, inputs),
         a_module=evidence.module,
-        b_module=RecordedModule("layer", epsilon=epsilon, window=settings.window_of(stretch.following[0])),
+        b_module=RecordedModule("layer", epsilon=epsilon, window=window_settings(stretch.following[0])),
         a_key="",
         b_key="",
         a=outputs[0],
