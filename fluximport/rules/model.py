@@ -63,8 +63,10 @@ class Untraceable(Exception):
 class Flow:
     """A model's data flow. It is read on first use, since tracing takes time and most imports need none."""
 
-    def __init__(self, read: Callable[[], Traced]) -> None:
+    def __init__(self, read: Callable[[], Traced], *, may_take_map: bool) -> None:
         self._read = read
+        self.may_take_map = may_take_map
+        """Whether an example argument has enough axes to be a batch of feature maps."""
         self.failure = ""
         """Set once `uses` has been asked for, if it is empty because the user's model could not be traced.
         Whatever needed the flow must then refuse."""

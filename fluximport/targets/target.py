@@ -116,7 +116,8 @@ class Target:
         runs_with_init = example is not None and is_linen(example.module, "Module")
         if example is None or not (runs_with_init or example.args or example.kwargs or example.call):
             return None
-        return Flow(self._uses)
+        arrays = filter(is_array, jax.tree.leaves((example.args, dict(example.kwargs))))
+        return Flow(self._uses, may_take_map=any(len(array.shape) >= 3 for array in arrays))
 
     def _uses(self) -> Traced:
         # Most imports never read the data flow, and so do not load these.

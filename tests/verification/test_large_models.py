@@ -122,7 +122,7 @@ def test_a_right_port_is_verified_within_its_shards_and_one_layer(original, forw
     peaks, before, add = [], held(), evaluation.Evaluation._add
     monkeypatch.setattr(evaluation.Evaluation, "_add", measuring)
     verdict = verify(original, forward)
-    assert verdict and verdict.error < 1e-5, verdict
+    assert verdict and verdict.error < 1e-5, str(verdict)
     elements_of_a_layer = 2 * WIDTH * HIDDEN // DEVICES
     activations = 8 * X.shape[0] * HIDDEN * 4 // DEVICES
     assert max(peaks) - before <= elements_of_a_layer * (2 * LAYERS + 4) + activations

@@ -60,7 +60,7 @@ def _doubts(request: Request, origins: Sequence[Origin]) -> list[Doubt]:
     origins = [origin for origin in origins if origin not in misplaced]
 
     turned = list(turned_matrices(origins, request.mixed_layouts))
-    maps = list(reordered_maps(origins, turned))
+    maps = list(reordered_maps(origins, turned, request.model.flow if request.model else None))
     # The rules for a map also turn its weight, so a module with both doubts is reported once.
     with_map = {module for doubt in maps for module in doubt.origin.modules}
     only_turned = [doubt for doubt in turned if with_map.isdisjoint(doubt.origin.modules)]

@@ -13,7 +13,9 @@ from fluximport.errors import LayoutCause
 from fluximport.rules.calls import Call, Expression
 from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit_with, entries_in, split_name
 from fluximport.rules.engine.layouts.widths import is_text_model
+from fluximport.rules.layers.conv import Conv
 from fluximport.rules.layers.linear import Linear
+from fluximport.rules.model import Flow
 from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.uses import FeatureMap
 from fluximport.rules.values import Value
@@ -39,10 +41,10 @@ class _Meeting(NamedTuple):
         return math.prod(self.entry.shape[axis] for axis in self.axes) != math.prod(self.map.shape)
 
 
-def reordered_maps(origins: Sequence[Origin], turned: Sequence[Doubt]) -> Iterator[Doubt]:
+def reordered_maps(origins: Sequence[Origin], turned: Sequence[Doubt], flow: Flow | None) -> Iterator[Doubt]:
     """One doubt for each module that meets a channels-last map. `turned` are the doubts about square weights."""
-    if is_text_model(origins):
-        return  # Tracing takes time.
+    if flow is None or not _may_have_maps(origins, flow):
+        return
     by_module: dict[str, list[_Meeting]] = {}
     for origin in origins:
         if origin.states_order or (use := origin.use) is None:
@@ -54,6 +56,16 @@ def reordered_maps(origins: Sequence[Origin], turned: Sequence[Doubt]) -> Iterat
     for meetings in by_module.values():
         if not _is_table_of_positions(meetings):
             yield _doubt(meetings, is_turned=any(meeting.origin in turned_origins for meeting in meetings))
+
+
+def _may_have_maps(origins: Sequence[Origin], flow: Flow) -> bool:
+    """Whether to look for maps in the data flow. If so, a model that cannot be traced is refused."""
+    if any(len(origin.entry.shape) > 2 or isinstance(origin.layer, Conv) for origin in origins):
+        return True
+    if is_text_model(origins):
+        return False  # Tracing takes time.
+    # A model of plain vectors may need a mesh to be traced, and nothing suggests that it has a map.
+    return flow.may_take_map or bool(flow.uses)
 
 
 def _meetings(origin: Origin, feature_map: FeatureMap) -> Iterator[_Meeting]:

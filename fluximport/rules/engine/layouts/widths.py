@@ -63,9 +63,7 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
 
 
 def is_text_model(origins: Sequence[Origin]) -> bool:
-    """Whether the model has no convolution, and the input of each linear layer follows from an embedding's width."""
-    if any(len(origin.entry.shape) > 2 or isinstance(origin.layer, Conv) for origin in origins):
-        return False
+    """Whether the input of each linear layer follows from the width of an embedding, so that none can be a flatten."""
     linears, tables = _matrices(origins)
     explained = _reachable(tables, {(link.inputs, part) for link in linears for part in _parts(link.outputs)})
     return bool(tables) and all(link.inputs in explained for link in linears)
