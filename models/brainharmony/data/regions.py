@@ -41,55 +41,105 @@ def by_region(
     table: Table, regions: int | Geometry, rows: Rows | None, place: ScanPath, atlas_file: Source | None
 ) -> Table:
     """The table with a row for each of the model's regions, in its order. A region that the table lacks is NaN."""
-    count = regions.regions if isinstance(regions, Geometry) else regions
-    own_names = regions.region_names if isinstance(regions, Geometry) else ()
-    rows = rows if table.tr is None else "regions"
-    ways = [way for axis, way in (("regions", table), ("time", table.transposed())) if rows in (None, axis)]
-    # With no geometry, the model may have learnt any order, so a table of the right size is taken as it is.
-    has_other_size = count not in table.values.shape or _COMBINED_SIZE in table.values.shape
-    is_schaefer = count == schaefer.PARCELS and (isinstance(regions, Geometry) or has_other_size)
-    named = [(way, names) for way in ways for names in way.row_labels]
-    # Words go first, since numbers may count the volumes.
-    named.sort(key=lambda candidate: is_numbering(candidate[1]))
+    if isinstance(regions, Geometry):
+        count, own_names = regions.regions, regions.region_names
+    else:
+        count, own_names = regions, ()
+    if table.tr is not None:
+        rows = "regions"  # A CIFTI file says so itself.
+    orientations = _orientations(table, rows)
+    is_schaefer = _wants_schaefer_order(table, regions)
 
-    picks: Picks | None
-    for way, names in named:
-        if not is_numbering(own_names) and (picks := _places(own_names, names)) and None not in picks:
-            return way.take(picks, names)
+    if found := _by_model_names(orientations, own_names):
+        return found
     atlas = None if atlas_file is None else _read_atlas(atlas_file, count)
-    for way, names in named:
-        if atlas and (picks := _places_by_atlas(atlas, names)):
-            return way.take(picks, names)
-        if is_schaefer and (picks := schaefer.order_by_names(names)):
-            return way.take(picks, names)
+    if found := _by_atlas_names(orientations, atlas, is_schaefer):
+        return found
 
+    # The table's names do not place its regions, so its size must show which way round it is.
     if atlas:
-        way = _only_way(table, ways, len(atlas.names), rows, f"{atlas_file} lists")
-        if not is_numbering(way.row_names):
-            raise ContentError(f"its regions, from {way.row_names[0]!r}, are not those of {atlas_file}")
-        return way.take(atlas.picks, atlas.names)
-    if is_schaefer and place.entities.get("atlas", "").lower() == _COMBINED and _COMBINED_SIZE in table.values.shape:
-        # HALFpipe writes a row for each volume, which settles a run of 434 volumes.
-        way = _only_way(table, ways[-1:] if len(ways[-1].values) == _COMBINED_SIZE else ways, _COMBINED_SIZE, rows)
-        return way.take(list(range(count)), way.row_names)
+        oriented = _with_row_count(table, orientations, len(atlas.names), rows, f"{atlas_file} lists")
+        if not is_numbering(oriented.row_names):
+            raise ContentError(f"its regions, from {oriented.row_names[0]!r}, are not those of {atlas_file}")
+        return oriented.take(atlas.picks, atlas.names)
     if is_schaefer:
+        if place.entities.get("atlas", "").lower() == _COMBINED and _COMBINED_SIZE in table.values.shape:
+            return _from_combined_atlas(table, orientations, rows)
         schaefer.refuse_other_order(place)
-    way = _only_way(table, ways, count, rows)
-    for names in way.row_labels:
+    return _in_own_order(_with_row_count(table, orientations, count, rows), own_names)
+
+
+def _orientations(table: Table, rows: Rows | None) -> list[Table]:
+    """The table in each way round that may have a region in each row."""
+    if rows is None:
+        return [table, table.transposed()]
+    return [table if rows == "regions" else table.transposed()]
+
+
+def _wants_schaefer_order(table: Table, regions: int | Geometry) -> bool:
+    """Whether the model's regions are taken to be the Schaefer atlas's parcels, in the order of its 17 networks."""
+    if isinstance(regions, Geometry):
+        return regions.regions == schaefer.PARCELS
+    # With no geometry, the model may have learnt any order, so a table of the right size is taken as it is.
+    has_other_size = regions not in table.values.shape or _COMBINED_SIZE in table.values.shape
+    return regions == schaefer.PARCELS and has_other_size
+
+
+def _row_labels(orientations: list[Table]) -> list[tuple[Table, Names]]:
+    """Each orientation with each of its columns of labels. Words come first, since numbers may count the volumes."""
+    labelled = [(oriented, names) for oriented in orientations for names in oriented.row_labels]
+    return sorted(labelled, key=lambda candidate: is_numbering(candidate[1]))
+
+
+def _by_model_names(orientations: list[Table], own_names: Names) -> Table | None:
+    """The model's regions, if the table has every one of them under the name that the geometry gives it."""
+    if is_numbering(own_names):
+        return None
+    for oriented, names in _row_labels(orientations):
+        picks = _places(own_names, names)
+        if picks and None not in picks:
+            return oriented.take(picks, names)
+    return None
+
+
+def _by_atlas_names(orientations: list[Table], atlas: _Atlas | None, is_schaefer: bool) -> Table | None:
+    """The model's regions, if the table has the names of the given atlas, or the Schaefer atlas's own."""
+    for oriented, names in _row_labels(orientations):
+        if atlas and (picks := _places_by_atlas(atlas, names)):
+            return oriented.take(picks, names)
+        if is_schaefer and (parcels := schaefer.order_by_names(names)):
+            return oriented.take(parcels, names)
+    return None
+
+
+def _from_combined_atlas(table: Table, orientations: list[Table], rows: Rows | None) -> Table:
+    """The Schaefer parcels, which come first in HALFpipe's combined atlas."""
+    if len(orientations[-1].values) == _COMBINED_SIZE:
+        # HALFpipe writes a row for each volume, which settles a run of 434 volumes.
+        orientations = orientations[-1:]
+    oriented = _with_row_count(table, orientations, _COMBINED_SIZE, rows)
+    return oriented.take(list(range(schaefer.PARCELS)), oriented.row_names)
+
+
+def _in_own_order(table: Table, own_names: Names) -> Table:
+    """A table with the right number of rows, as it is, unless its labels are the model's in another order."""
+    for names in table.row_labels:
         if names != own_names and sorted(names) == sorted(own_names) and (picks := _places(own_names, names)):
-            return way.take(picks, names)
-    if way.is_text:
-        axes.refuse_time_as_region(way)
-    axes.refuse_text_order(way.row_names)
-    return way
+            return table.take(picks, names)
+    if table.is_text:
+        axes.refuse_time_as_region(table)
+    axes.refuse_text_order(table.row_names)
+    return table
 
 
 def _places(wanted: Names, names: Names) -> Picks:
+    """The place among `names` of each wanted name. There are none if `names` repeats itself."""
     places = {name: at for at, name in enumerate(names)}
     return [places.get(name) for name in wanted] if len(places) == len(names) else []
 
 
 def _places_by_atlas(atlas: _Atlas, names: Names) -> Picks:
+    """The place among `names` of each of the model's regions. There are none if these are not the atlas's names."""
     # Numbers could as well count the volumes, unless they are all of the atlas's.
     could_be_regions = len(names) == len(atlas.names) or (is_word(names[0]) and not is_numbering(names))
     for spelling in atlas.spellings:
@@ -100,12 +150,15 @@ def _places_by_atlas(atlas: _Atlas, names: Names) -> Picks:
     return []
 
 
-def _only_way(table: Table, ways: list[Table], count: int, rows: Rows | None, who: str = "the model needs") -> Table:
-    fits = [way for way in ways if len(way.values) == count]
+def _with_row_count(
+    table: Table, orientations: list[Table], count: int, rows: Rows | None, who: str = "the model needs"
+) -> Table:
+    """The one orientation of the table that has `count` rows. `who` says in an error who wants that many."""
+    fits = [oriented for oriented in orientations if len(oriented.values) == count]
     if not fits:
-        for way in ways:
-            if len(way.values) == count + 1:
-                axes.refuse_time_as_region(way)
+        for oriented in orientations:
+            if len(oriented.values) == count + 1:
+                axes.refuse_time_as_region(oriented)
         told = f", with {rows} as its rows" if rows else ""
         told += f"; {table.hole}" if table.hole else ""
         if max(table.values.shape) > count:
@@ -134,7 +187,7 @@ def _read_atlas(path: Source, count: int) -> _Atlas:
 
 
 def _in_index_order(records: NamedColumns) -> NamedColumns:
-    """Without the background, whose index is 0."""
+    """The rows sorted by their index, without the background, whose index is 0."""
     indices = {line: parse_number(cell, ".") for line, cell in zip(records.rows, records.column("index"), strict=True)}
     if len(set(indices.values())) < len(indices):
         raise ContentError("two of its rows have the same index")
@@ -152,6 +205,7 @@ def _has_distinct_words(column: Names) -> bool:
 
 
 def _atlas_picks(columns: dict[str, Names], names: Names, count: int) -> Picks:
+    """The atlas's row for each of the model's regions."""
     if _ORDER_COLUMN in columns:
         numbers = [parse_number(cell.replace(",", "."), ".") for cell in columns[_ORDER_COLUMN]]
         ranked = sorted((number, row) for row, number in enumerate(numbers) if not math.isnan(number))

@@ -1,9 +1,17 @@
-"""Choosing a study's scans among the files that pipelines write, and telling kinds of scan apart."""
+"""Choosing a study's scans among the files that pipelines write, and telling kinds of scan apart.
+
+A pipeline writes one scan in several forms, and only one of them is wanted:
+
+    sub-01_task-rest_run-1_seg-4S456Parcels_stat-mean_timeseries.tsv    taken
+    sub-01_task-rest_run-1_seg-Gordon_stat-mean_timeseries.tsv          passed over, since it is of another atlas
+    sub-01_task-rest_run-1_desc-confounds_timeseries.tsv                no scan at all
+    sub-01_task-nback_run-1_seg-4S456Parcels_stat-mean_timeseries.tsv   an error, until a filter chooses the task
+"""
 
 import filecmp
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,24 +47,37 @@ class Selection:
 
 def select(paths: Sequence[Path], filters: Filters, t1_filters: Filters | None, regions: int | None) -> Selection:
     """Choose among these files, and those in these folders. With no `t1_filters`, folders give no T1 volumes."""
-    given, found = [], set()
-    for path in paths:
-        files = _subject_files(path.expanduser()) if path.expanduser().is_dir() else []
-        scans = [file for file in files if _is_series(file) or (t1_filters is not None and _is_volume(file))]
-        given += scans or [path]
-        found.update(scans)
-    given = list(dict.fromkeys(given))
-    subjects = {key: value for key, value in filters.items() if _entity_key(key) == "sub"}
+    given, found = _expand_folders(paths, with_volumes=t1_filters is not None)
+    t1_filters = t1_filters or {}
+    subject_filters = _subject_filters(filters)
     series = _filtered([file for file in given if not _is_volume(file)], filters, "--filter")
-    volumes = _filtered(list(filter(_is_volume, given)), {**subjects, **(t1_filters or {})}, "--t1-filter")
-    # A file that the user named is taken whatever else there is.
-    kept = {file for file in series + volumes if file not in found}
+    volumes = _filtered([file for file in given if _is_volume(file)], {**subject_filters, **t1_filters}, "--t1-filter")
+
     found_series = _preferred_series([file for file in series if file in found], regions)
     found_volumes = _preferred_volumes([file for file in volumes if file in found])
     _require_one_kind(found_series, filters, "series")
-    _require_one_kind(found_volumes, t1_filters or {}, "volumes")
-    kept.update(found_series, found_volumes)
+    _require_one_kind(found_volumes, t1_filters, "volumes")
+    # A file that the user named is taken whatever else there is.
+    named = {*series, *volumes} - found
+    kept = named.union(found_series, found_volumes)
     return Selection([file for file in given if file in kept], [file for file in given if file not in kept])
+
+
+def _expand_folders(paths: Sequence[Path], *, with_volumes: bool) -> tuple[list[Path], set[Path]]:
+    """The paths with each folder replaced by its scans; and those scans, which the user did not name."""
+    given, found = [], set()
+    for path in paths:
+        folder = path.expanduser()
+        files = _subject_files(folder) if folder.is_dir() else []
+        scans = [file for file in files if _is_series(file) or (with_volumes and _is_volume(file))]
+        given += scans or [path]
+        found.update(scans)
+    return list(dict.fromkeys(given)), found
+
+
+def _subject_filters(filters: Filters) -> Filters:
+    """The filters that choose subjects, which apply to T1 volumes too."""
+    return {key: value for key, value in filters.items() if _entity_key(key) == "sub"}
 
 
 def _subject_files(folder: Path) -> list[Path]:
@@ -90,39 +111,52 @@ def _filtered(files: Sequence[Path], filters: Filters, option: str) -> list[Path
 
 def _preferred_series(files: Sequence[Path], regions: int | None) -> list[Path]:
     """Leave out the atlases that the model cannot take, and second copies of a run."""
+    if regions == PARCELS:
+        files = _without(files, _of_other_atlases(files), "are of other atlases than the Schaefer atlas of 400 parcels")
+    files = _without(files, _cifti_copies(files), "are CIFTI copies of a table beside them")
+    return _without(files, _joined_runs(files), "join runs that are embedded apart")
+
+
+def _of_other_atlases(files: Sequence[Path]) -> list[Path]:
+    """The series that name another atlas than Schaefer's, if any series is of Schaefer's."""
     places = {file: ScanPath.of(file) for file in files}
-    if regions == PARCELS and any(ATLAS_NAME.search(place.stem) for place in places.values()):
-        others = [
-            file for file in files if "atlas" in places[file].entities and not ATLAS_NAME.search(places[file].stem)
-        ]
-        files = _without(files, others, "are of other atlases than the Schaefer atlas of 400 parcels")
+    of_schaefer = {file for file, place in places.items() if ATLAS_NAME.search(place.stem)}
+    if not of_schaefer:
+        return []
+    return [file for file, place in places.items() if "atlas" in place.entities and file not in of_schaefer]
 
-    def scan_of(file: Path, *ignored: str) -> tuple[object, ...]:
-        return file.parent, *sorted(item for item in places[file].entities.items() if item[0] not in ignored)
 
-    tables = {scan_of(file, "den") for file in files if ".ptseries" not in file.name}
-    copies = [file for file in files if ".ptseries" in file.name and scan_of(file, "den") in tables]
-    files = _without(files, copies, "are CIFTI copies of a table beside them")
+def _cifti_copies(files: Sequence[Path]) -> list[Path]:
+    """The CIFTI series that have a table of the same scan beside them. Only their names state a density."""
+    tables = {_scan_key(file, ignoring=("den",)) for file in files if ".ptseries" not in file.name}
+    return [file for file in files if ".ptseries" in file.name and _scan_key(file, ignoring=("den",)) in tables]
 
-    # XCP-D can also join a subject's runs into one more file, which has no run or direction in its name.
-    runs, whole = defaultdict(list), []
-    for file in files:
-        if places[file].entities.keys() & {"run", "dir"}:
-            runs[scan_of(file, "run", "dir")].append(file)
-        else:
-            whole.append(file)
-    return _without(
-        files, [file for file in whole if len(runs[scan_of(file)]) > 1], "join runs that are embedded apart"
-    )
+
+def _joined_runs(files: Sequence[Path]) -> list[Path]:
+    """The files in which XCP-D joined several runs that are also there. They have no run or direction in their name."""
+    runs = {file for file in files if ScanPath.of(file).entities.keys() & {"run", "dir"}}
+    run_counts = Counter(_scan_key(file, ignoring=("run", "dir")) for file in runs)
+    return [file for file in files if file not in runs and run_counts[_scan_key(file)] > 1]
+
+
+def _scan_key(file: Path, ignoring: tuple[str, ...] = ()) -> Hashable:
+    """A value that is equal for the files of one folder whose entities differ only in those that are ignored."""
+    entities = ScanPath.of(file).entities
+    return file.parent, frozenset((key, value) for key, value in entities.items() if key not in ignoring)
 
 
 def _preferred_volumes(files: Sequence[Path]) -> list[Path]:
     """Keep the volumes in the space nearest to FSL's 1 mm MNI152 grid, and one of each that two pipelines share."""
 
     def rank(file: Path) -> tuple[bool, ...]:
+        """The ways in which a volume falls short, the worst first. So the best volume has the least rank."""
         entities = ScanPath.of(file).entities
-        space, is_coarse = entities.get("space", ""), _plain(entities.get("res", "1")) not in ("1", "1mm")
-        return space not in ("MNI152NLin6Asym", "MNI152"), not space.startswith("MNI"), not space, is_coarse
+        space = entities.get("space", "")
+        is_not_fsls = space not in ("MNI152NLin6Asym", "MNI152")
+        is_not_mni = not space.startswith("MNI")
+        is_native = not space
+        is_coarse = _plain(entities.get("res", "1")) not in ("1", "1mm")
+        return is_not_fsls, is_not_mni, is_native, is_coarse
 
     best = min(map(rank, files), default=())
     files = _without(files, [file for file in files if rank(file) != best], "are in another space or resolution")
@@ -143,7 +177,7 @@ def _preferred_volumes(files: Sequence[Path]) -> list[Path]:
 
 
 def _require_one_kind(files: Sequence[Path], filters: Filters, scans: Scans) -> None:
-    """A subject's scans are averaged, so they may differ only as repeats do."""
+    """Refuse scans that differ otherwise than repeats do, since a subject's scans are averaged."""
     places = {file: ScanPath.of(file) for file in files}
     if mixed := kinds_mixed(((place.subject, kind_of(place, filters)) for place in places.values()), scans):
         raise InputError(mixed)
@@ -169,26 +203,36 @@ def kind_of(place: ScanPath, filters: Filters) -> ScanKind:
 
 def kinds_mixed(scans: Iterable[tuple[str, ScanKind]], noun: Scans = "series") -> str:
     """A sentence on the first entity that makes these scans unlike, if any does. Each is a subject and a kind."""
-    keyword, option = ("filters", "--filter") if noun == "series" else ("t1_filters", "--t1-filter")
     by_subject = defaultdict(list)
     for subject, kind in scans:
         by_subject[subject].append(kind)
-    everyone = [kind for kinds in by_subject.values() for kind in kinds]
-    for key in dict.fromkeys(key for kind in everyone for key in kind):
-        groups = [{kind.get(key, "") for kind in kinds} for kinds in by_subject.values()]
-        if key in _STUDY_WIDE:
-            groups.insert(0, {kind[key] for kind in everyone if key in kind})
-        for values in map(sorted, groups):
-            if len(values) > 1:
-                return (
-                    f"the {noun} differ in their {key}: {listing(value or 'none' for value in values)}. Embed one "
-                    f"kind with {keyword}= ({option} {key}={values[-1]}), or pool them with {option} "
-                    f"{key}={','.join(values)}"
-                )
+    keys = dict.fromkeys(key for kinds in by_subject.values() for kind in kinds for key in kind)
+    for key in keys:
+        if values := _conflicting_values(key, list(by_subject.values())):
+            keyword, option = ("filters", "--filter") if noun == "series" else ("t1_filters", "--t1-filter")
+            return (
+                f"the {noun} differ in their {key}: {listing(value or 'none' for value in values)}. Embed one "
+                f"kind with {keyword}= ({option} {key}={values[-1]}), or pool them with {option} "
+                f"{key}={','.join(values)}"
+            )
     return ""
 
 
+def _conflicting_values(key: str, subjects: list[list[ScanKind]]) -> list[str]:
+    """An entity's values, if it has several where it must have one: in one subject's scans, or in the whole study."""
+    if key in _STUDY_WIDE:
+        in_study = {kind[key] for kinds in subjects for kind in kinds if key in kind}
+        if len(in_study) > 1:
+            return sorted(in_study)
+    for kinds in subjects:
+        in_subject = {kind.get(key, "") for kind in kinds}
+        if len(in_subject) > 1:
+            return sorted(in_subject)
+    return []
+
+
 def _without(files: Sequence[Path], unwanted: Sequence[Path], reason: str) -> list[Path]:
+    """The files without the unwanted ones, which a note names along with the reason."""
     if unwanted:
         note(f"{listing((file.name for file in unwanted), 2)}: these {reason}, and are passed over")
     dropped = set(unwanted)
@@ -204,5 +248,7 @@ def _entity_key(key: str) -> str:
 
 
 def _plain(value: str) -> str:
-    """`run-01` and `run-1` are one run."""
-    return value.lstrip("0") or "0" if value.isdecimal() else value
+    """An entity's value without leading zeros, since `run-01` and `run-1` are one run."""
+    if not value.isdecimal():
+        return value
+    return value.lstrip("0") or "0"

@@ -45,38 +45,20 @@ def region_names(metadata: Mapping[str, str], file: str) -> Names:
 
 
 class Cohort:
-    """Embeddings that are all alike: `settings` has the checkpoint and the settings of each modality."""
+    """The embeddings in a folder, once they are known to be all alike.
+
+    Attributes:
+        metadata: That of each embedding, by its file's name.
+        settings: For each modality, the checkpoint and the settings that made its embeddings.
+        subjects: The subjects by their keys, in sorted order.
+        modalities: Those that the folder has, in the order of the harmonizer's input.
+    """
 
     def __init__(self, folder: Output, *, assume_alike: bool = False) -> None:
         self.folder = folder
-        found, damaged = list_embeddings(folder)
-        excluded = read_exclusions(folder)
-        self.metadata = {name: stored for name, stored in found.items() if name not in excluded}
-        if left_out := [name for name in found if name in excluded]:
-            note(f"{listing(left_out)}: these embeddings are left out; {folder / EXCLUDED} says why")
-        if damaged:
-            raise InputError(f"{folder}: {listing(damaged)} cannot be read; remove them, and embed those scans again")
-        if not self.metadata:
-            raise InputError(f"{folder}: it holds no embeddings; make them with `brainharmony embed`")
-        self.subjects: dict[str, Subject] = {}
-        self.settings: dict[str, dict[str, Any]] = {}
-        first_of_modality: dict[str, str] = {}
-        first_of_scan: dict[tuple[str, str], str] = {}
-        for name, stored in self.metadata.items():
-            modality, settings = stored.get("modality", "fmri"), _settings(stored, name)
-            first = first_of_modality.setdefault(modality, name)
-            if changes := differences(self.settings.setdefault(modality, settings), settings):
-                raise InputError(
-                    f"{folder}: it mixes unlike embeddings. From {first} to {name}: {changes}. "
-                    "Embed all scans alike, or keep each kind in its own folder"
-                )
-            stem = name.removesuffix(".safetensors")
-            subject = stored.get("subject") or ScanPath.of(f"/{name}").subject or stem
-            if (first := first_of_scan.setdefault((subject, stored.get("place_id", name)), name)) != name:
-                raise InputError(f"{folder}: {first} and {name} claim to be one scan of {subject}; remove one")
-            entry = self.subjects.setdefault(subject_key(subject), Subject(subject, defaultdict(list)))
-            entry.files[modality].append(name)
-        self.subjects = dict(sorted(self.subjects.items()))
+        self.metadata = _usable_embeddings(folder)
+        self.settings = _common_settings(folder, self.metadata)
+        self.subjects = _by_subject(folder, self.metadata)
         self.modalities = [modality for modality in _MODALITIES if modality in self.settings]
         self._orders = {name: region_names(stored, name) for name, stored in self.metadata.items()}
         for name, problem in out_of_order(self._orders).items():
@@ -90,7 +72,7 @@ class Cohort:
     def write_features(self, table: TableFile) -> None:
         """Write each subject's pooled vectors, averaged over its scans. An absent modality is `n/a`."""
         pooled = {name: read_embedding(self.folder / name).pooled for name in self.metadata}
-        widths = {self.metadata[name].get("modality", "fmri"): len(vector) for name, vector in pooled.items()}
+        widths = {_modality(self.metadata[name]): len(vector) for name, vector in pooled.items()}
         rows = []
         for subject in self.subjects.values():
             row: list[Any] = [subject.name]
@@ -180,6 +162,55 @@ class Cohort:
         for modality in self.modalities:
             if lacking := [subject.name for subject in self.subjects.values() if not subject.files[modality]]:
                 note(f"{listing(lacking)}: these subjects have no {modality} embedding, and {outcome}")
+
+
+def _usable_embeddings(folder: Output) -> dict[str, Mapping[str, str]]:
+    """The metadata of each embedding that is not excluded, by its file's name."""
+    found, damaged = list_embeddings(folder)
+    excluded = read_exclusions(folder)
+    if left_out := [name for name in found if name in excluded]:
+        note(f"{listing(left_out)}: these embeddings are left out; {folder / EXCLUDED} says why")
+    if damaged:
+        raise InputError(f"{folder}: {listing(damaged)} cannot be read; remove them, and embed those scans again")
+    usable = {name: stored for name, stored in found.items() if name not in excluded}
+    if not usable:
+        raise InputError(f"{folder}: it holds no embeddings; make them with `brainharmony embed`")
+    return usable
+
+
+def _common_settings(folder: Output, metadata: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, Any]]:
+    """The settings of each modality, which all its embeddings must share."""
+    common: dict[str, dict[str, Any]] = {}
+    first_file: dict[str, str] = {}
+    for name, stored in metadata.items():
+        modality, settings = _modality(stored), _settings(stored, name)
+        if modality not in common:
+            common[modality], first_file[modality] = settings, name
+        if changes := differences(common[modality], settings):
+            raise InputError(
+                f"{folder}: it mixes unlike embeddings. From {first_file[modality]} to {name}: {changes}. "
+                "Embed all scans alike, or keep each kind in its own folder"
+            )
+    return common
+
+
+def _by_subject(folder: Output, metadata: Mapping[str, Mapping[str, str]]) -> dict[str, Subject]:
+    """Group the embeddings by subject. One that names no subject is a subject of its own."""
+    subjects: dict[str, Subject] = {}
+    file_of_scan: dict[tuple[str, str], str] = {}
+    for name, stored in metadata.items():
+        subject = stored.get("subject") or ScanPath.of(f"/{name}").subject or name.removesuffix(".safetensors")
+        scan = (subject, stored.get("place_id", name))
+        if scan in file_of_scan:
+            raise InputError(f"{folder}: {file_of_scan[scan]} and {name} claim to be one scan of {subject}; remove one")
+        file_of_scan[scan] = name
+        entry = subjects.setdefault(subject_key(subject), Subject(subject, defaultdict(list)))
+        entry.files[_modality(stored)].append(name)
+    return dict(sorted(subjects.items()))
+
+
+def _modality(stored: Mapping[str, str]) -> str:
+    return stored.get("modality", "fmri")
 
 
 def _kind(stored: Mapping[str, str], subject: str, file: str) -> ScanKind:

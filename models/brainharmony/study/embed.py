@@ -19,6 +19,7 @@ from brainharmony.data.scans import WINDOWS, patch_size_for
 from brainharmony.data.selection import Filters, select
 from brainharmony.data.volumes import Orientation
 from brainharmony.errors import InputError
+from brainharmony.files import TableFile
 from brainharmony.nn.encoder import Encoder
 from brainharmony.nn.network import ComputeOptions
 from brainharmony.study.cohort import Cohort, feature_table
@@ -98,26 +99,20 @@ def embed(
         >>> [path.name for path in written.values()]
         ['sub-01.safetensors']
     """
+    # Every option and both outputs are checked before any scan or checkpoint is read.
     if tr is not None:
         patch_size_for(tr)
     scaling = "cohort" if scale == "cohort" else resolve_scale(scale)
-    if orientation not in (None, *get_args(Orientation)):
-        raise InputError(f"orientation is {orientation!r}, but must be 'LAS' or 'RAS'")
-    if (gradients is None) != (eigenmodes is None):
-        raise InputError("give both geometry tables, gradients and eigenmodes, or neither")
-    folder = resolve_output(out, storage_options)
-    if not folder.is_folder():
-        folder.check_file(OutputKind("a folder", lambda _: False))
-    features = None if table is None else feature_table(resolve_output(table, storage_options))
-    if features:
-        features.check()
+    _check_options(orientation, gradients, eigenmodes)
+    folder, features = _checked_outputs(out, table, storage_options)
 
     geometry = None if gradients is None or eigenmodes is None else read_geometry(gradients, eigenmodes)
-    paths = list(map(Path, [scans] if isinstance(scans, str | os.PathLike) else scans))
-    volume_filters = None if t1_checkpoint is None and not t1_filters else t1_filters or {}
-    job = Job(folder, select(paths, filters or {}, volume_filters, geometry.regions if geometry else regions))
+    filters = filters or {}
+    volume_filters = _volume_filters(t1_checkpoint, t1_filters)
+    job = Job(folder, select(_as_paths(scans), filters, volume_filters, geometry.regions if geometry else regions))
+
     fmri = t1 = None
-    if any(not scan.is_volume for scan in job.scans):
+    if job.has_series:
         model, variables = load_encoder(checkpoint, geometry, part, heads, **options)
         fmri = FmriEmbedder(
             model=model,
@@ -130,36 +125,87 @@ def embed(
             scale=scaling,
             mask_missing=mask_missing,
             atlas=atlas,
-            filters=filters or {},
+            filters=filters,
             crop=crop,
             interpolate=interpolate,
         )
-    if any(scan.is_volume for scan in job.scans) and (t1_checkpoint or not fmri):
-        try:
-            t1 = T1Embedder(*load_t1_encoder(t1_checkpoint or checkpoint, heads, **options), orientation)
-        except fx.CheckpointError as error:
-            raise fx.CheckpointError(f"NIfTI volumes need the T1 encoder (--t1-checkpoint): {error}") from None
+    if job.has_volumes and (t1_checkpoint or not fmri):
+        t1 = _t1_embedder(t1_checkpoint or checkpoint, heads, orientation, options)
 
-    shown = sys.stderr.isatty() if progress is None else progress
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
+    with _progress_bar(progress) as bar:
         if fmri:
             job.settle_scaling(fmri, bar)
         written = job.run(fmri, t1, bar)
     if features:
         Cohort(folder).write_features(features)
-    return {path: file.location if "://" in file.location else _as_given(file) for path, file in written.items()}
+    return {path: _as_given(file) for path, file in written.items()}
 
 
-def _as_given(file: Output) -> Path:
-    """The path as the caller spelt it, where that leads to the file."""
-    return Path(file.name if os.path.exists(file.name) and os.path.samefile(file.name, file) else file.location)  # noqa: PTH110, PTH121
+def _check_options(orientation: Orientation | None, gradients: Source | None, eigenmodes: Source | None) -> None:
+    if orientation not in (None, *get_args(Orientation)):
+        raise InputError(f"orientation is {orientation!r}, but must be 'LAS' or 'RAS'")
+    if (gradients is None) != (eigenmodes is None):
+        raise InputError("give both geometry tables, gradients and eigenmodes, or neither")
+
+
+def _checked_outputs(
+    out: Source, table: Source | None, storage_options: StorageOptions
+) -> tuple[Output, TableFile | None]:
+    """The folder of embeddings and the table of features, once it is known that they may be written."""
+    folder = resolve_output(out, storage_options)
+    if not folder.is_folder():
+        # No file counts as this kind, so any file in the folder's place is refused.
+        folder.check_file(OutputKind("a folder", lambda _: False))
+    if table is None:
+        return folder, None
+    features = feature_table(resolve_output(table, storage_options))
+    features.check()
+    return folder, features
+
+
+def _as_paths(scans: Source | Iterable[Source]) -> list[Path]:
+    if isinstance(scans, str | os.PathLike):
+        return [Path(scans)]
+    return [Path(scan) for scan in scans]
+
+
+def _volume_filters(t1_checkpoint: Source | None, t1_filters: Filters | None) -> Filters | None:
+    """The filters for the T1 volumes in folders. They are None, which takes no volume, unless a T1 option is given."""
+    if t1_filters:
+        return t1_filters
+    return None if t1_checkpoint is None else {}
+
+
+def _t1_embedder(
+    checkpoint: Source, heads: int | None, orientation: Orientation | None, options: ComputeOptions
+) -> T1Embedder:
+    try:
+        return T1Embedder(*load_t1_encoder(checkpoint, heads, **options), orientation)
+    except fx.CheckpointError as error:
+        raise fx.CheckpointError(f"NIfTI volumes need the T1 encoder (--t1-checkpoint): {error}") from None
+
+
+def _progress_bar(is_shown: bool | None) -> Progress:
+    if is_shown is None:
+        is_shown = sys.stderr.isatty()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), disable=not is_shown)
+
+
+def _as_given(file: Output) -> Path | str:
+    """A file's URL, or else its path, spelt as the caller did where that leads to the file."""
+    if "://" in file.location:
+        return file.location
+    # Unlike Path.exists, os.path.exists never raises.
+    if os.path.exists(file.name) and Path(file.name).samefile(file):  # noqa: PTH110
+        return Path(file.name)
+    return Path(file.location)
 
 
 def _expected_regions(
     checkpoint: Source, model: Encoder, geometry: Geometry | None, given: int | None
 ) -> int | Geometry:
-    """A wrong count would transpose a scan, so it is never guessed."""
+    """The regions that each scan must have. A wrong count would transpose a scan, so it is never guessed."""
     if geometry is not None and given not in (None, geometry.regions):
         raise InputError(f"regions is {given}, but the geometry has {geometry.regions}")
     if geometry is None and model.regions and given not in (None, model.regions):

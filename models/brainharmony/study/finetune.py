@@ -1,9 +1,15 @@
-"""Fine-tuning a classifier on a cohort's embeddings, and scoring it on held-out subjects."""
+"""Fine-tuning a classifier on a cohort's embeddings, and scoring it on held-out subjects.
+
+1. The subjects' labels are read, and the subjects are split into training, validation and held-out sets.
+2. `study.json` records the study, or shows that the folder holds this same study, which then resumes.
+3. The classifier is trained, and the step that validates best is kept.
+4. The classifier, and its predictions and scores for the held-out subjects, are written.
+"""
 
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import numpy as np
@@ -15,11 +21,12 @@ from brainharmony.checkpoints.saving import write_checkpoint
 from brainharmony.data.participants import read_labels
 from brainharmony.errors import InputError
 from brainharmony.messages import listing, note
+from brainharmony.nn.harmonizer import Classifier
 from brainharmony.nn.network import ComputeOptions
-from brainharmony.study.cohort import Cohort
+from brainharmony.study.cohort import Cohort, Sample
 from brainharmony.study.digests import arrays_id, text_id
 from brainharmony.study.metrics import Scores
-from brainharmony.study.predict import predicted, scores_of, write_predictions
+from brainharmony.study.predict import Outputs, predicted, scores_of, write_predictions
 from brainharmony.study.splits import SubjectSplit, dealt_split, given_split
 from brainharmony.study.study_folder import StudyFolder
 from brainharmony.study.targets import PredictionTarget, Task, study_target
@@ -58,51 +65,35 @@ def finetune(
     """Train, keep the step that validates best, and return its scores on the held-out subjects. A pause has none."""
     folder = StudyFolder(resolve_output(out))
     if folder.is_of_an_earlier_release:
-        # Such a study ends as it began.
+        # Those releases had no regression and no validation set, and a study resumes as it began.
         task, no_validation = task or "classification", True
     cohort = Cohort(resolve_output(embeddings), assume_alike=assume_alike)
     samples = cohort.samples()
-    labels = _labels_of(cohort, list(samples), participants, label)
-    sets = None if split is None else _labels_of(cohort, list(labels), participants, split, note_absent=False)
-    labels = {subject: value for subject, value in labels.items() if sets is None or subject in sets}
+    labels, sets = _labels_and_sets(cohort, list(samples), participants, label, split)
     target = study_target(labels, task, participants, label)
     groups = None if group is None else _groups_of(cohort, list(labels), participants, group)
-    if sets is not None and fold != 1:
+    if sets is None:
+        subjects = dealt_split(target.strata(), groups, folds, fold, seed)
+    elif fold == 1:
+        subjects = given_split(sets, groups)
+    else:
         raise InputError("--split leaves no folds to choose among; leave out --fold")
-    subjects = dealt_split(target.strata(), groups, folds, fold, seed) if sets is None else given_split(sets, groups)
     subjects = _checked_split(subjects, target, cohort, validates=not no_validation, is_given=sets is not None)
 
     classes = len(target.classes) or 1
     model, variables = start_classifier(*load_harmonizer(harmonizer, heads, **options), classes=classes, seed=seed)
     model = model.clone(class_names=target.classes, regression=not target.classes)
-    # A quantity is learnt in standard units, which suit the head's small start and the learning rate.
-    known = [target.truth[subject] for subject in subjects.trained]
-    mean, deviation = (0.0, 1.0) if target.classes else (float(np.mean(known)), float(np.std(known)))
-    inputs = [(one, (target.truth[name] - mean) / deviation) for name in subjects.trained for one in samples[name]]
+    study = _Study(model, cohort, samples, labels, target, subjects)
     # A harmonizer that does not fit the embeddings is refused before anything is written.
-    cohort.read([inputs[0][0]], model)
+    cohort.read([study.examples[0].sample], model)
     settings = {
         "label": label,
         "fold": f"{fold} of {folds}" if split is None else f"the column {split}",
         "seed": seed,
         "harmonizer": arrays_id({**variables["params"], "head": None}),
-        "embeddings": text_id(json.dumps([cohort.settings, *map(cohort.contents, labels)])),
-        "labels": text_id(json.dumps(labels)),
     }
-    record = {"settings": settings, "classes": list(target.classes), "embeddings": cohort.settings}
-    record |= {name: cohort.names(members) for name, members in subjects._asdict().items()}
+    record = study.record(settings)
     folder.begin(record)
-
-    def batches(step: int) -> dict[str, Any]:
-        # Each pass over the data has its own order, which only the seed decides.
-        places = (divmod(at, len(inputs)) for at in range(step * batch_size, (step + 1) * batch_size))
-        picked = [inputs[np.random.default_rng([seed, turn]).permutation(len(inputs))[at]] for turn, at in places]
-        return {**cohort.read([sample for sample, _ in picked], model), "labels": np.array([y for _, y in picked])}
-
-    def validate(variables: Variables) -> float:
-        chosen = {subject: samples[subject] for subject in subjects.validation}
-        scores = scores_of(predicted(model, _in_label_units(variables, mean, deviation), cohort, chosen), target)
-        return float(scores["f1"] if target.classes else -scores["mae"])
 
     devices = jax.local_devices()[: math.gcd(jax.local_device_count(), batch_size)]
     run = Run(
@@ -117,55 +108,136 @@ def finetune(
     variables = finetune_classifier(
         model,
         variables,
-        batches,
+        lambda step: study.batch(step, batch_size, seed),
         run,
         learning_rate=learning_rate,
         label_smoothing=_LABEL_SMOOTHING,
-        validate=validate if subjects.validation else None,
-        validate_every=math.ceil(len(inputs) / batch_size),
+        validate=study.validation_score if subjects.validation else None,
+        validate_every=math.ceil(len(study.examples) / batch_size),
     )
     if (stop_after or steps) < steps:
         return {}
 
-    variables = _in_label_units(variables, mean, deviation)
-    seen = [*subjects.trained, *subjects.validation]
-    origin = _origin(cohort, seen)
-    if groups is not None:
-        origin["trained_groups"] = {group: sorted({text_id(groups[subject]) for subject in seen})}
-    write_checkpoint(model, variables, folder.classifier, origin)
-    outputs = predicted(model, variables, cohort, {subject: samples[subject] for subject in subjects.held_out})
+    variables = study.in_label_units(variables)
+    write_checkpoint(model, variables, folder.classifier, _training_record(cohort, subjects, group, groups))
+    outputs = study.outputs(variables, subjects.held_out)
     write_predictions(folder.predictions, model, cohort, outputs, labels, dict.fromkeys(outputs, "yes"))
-    scores = scores_of(outputs, target)
-    with Snapshots(folder.state) as snapshots:
-        if snapshots.best is not None:
-            measure = "validation_f1" if target.classes else "validation_mae"
-            scores |= {"best_step": snapshots.best["step"], measure: abs(snapshots.best["score"])}
+    scores = scores_of(outputs, target) | _best_validation(folder, target)
     folder.finish(record, scores)
     return scores
 
 
-def _in_label_units(variables: Variables, mean: float, deviation: float) -> Variables:
-    """Fold the labels' mean and deviation into the head, so that the saved model needs neither."""
-    head = variables["params"]["head"]
-    rescaled = {"kernel": head["kernel"] * deviation, "bias": head["bias"] * deviation + mean}
-    return {"params": {**variables["params"], "head": rescaled}}
+class _Example(NamedTuple):
+    sample: Sample
+    label: float
+    """The number of a class, or a quantity in standard units."""
 
 
-def _origin(cohort: Cohort, seen: Sequence[str]) -> dict[str, Any]:
+class _Study:
+    """A classifier and the subjects that it learns from: their batches, and its outputs for them."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        cohort: Cohort,
+        samples: Mapping[str, list[Sample]],
+        labels: Mapping[str, str],
+        target: PredictionTarget,
+        subjects: SubjectSplit,
+    ) -> None:
+        self._model, self._cohort, self._samples = model, cohort, samples
+        self._labels, self._target, self._subjects = labels, target, subjects
+        self._mean, self._deviation = 0.0, 1.0
+        if not target.classes:
+            # A quantity is learnt in standard units, which suit the head's small start and the learning rate.
+            known = [target.truth[subject] for subject in subjects.trained]
+            self._mean, self._deviation = float(np.mean(known)), float(np.std(known))
+        self.examples = [
+            _Example(sample, (target.truth[subject] - self._mean) / self._deviation)
+            for subject in subjects.trained
+            for sample in samples[subject]
+        ]
+
+    def record(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The contents of `study.json`, by which a later call tells whether it resumes this study."""
+        cohort = self._cohort
+        digests = {
+            "embeddings": text_id(json.dumps([cohort.settings, *map(cohort.contents, self._labels)])),
+            "labels": text_id(json.dumps(self._labels)),
+        }
+        return {
+            "settings": {**settings, **digests},
+            "classes": list(self._target.classes),
+            "embeddings": cohort.settings,
+            "trained": cohort.names(self._subjects.trained),
+            "validation": cohort.names(self._subjects.validation),
+            "held_out": cohort.names(self._subjects.held_out),
+        }
+
+    def batch(self, step: int, size: int, seed: int) -> dict[str, Any]:
+        """A step's batch. Each epoch has its own order, which only the seed decides, so a resumed run repeats it."""
+        picked = []
+        for position in range(step * size, (step + 1) * size):
+            epoch, place = divmod(position, len(self.examples))
+            order = np.random.default_rng([seed, epoch]).permutation(len(self.examples))
+            picked.append(self.examples[order[place]])
+        inputs = self._cohort.read([example.sample for example in picked], self._model)
+        return {**inputs, "labels": np.array([example.label for example in picked])}
+
+    def validation_score(self, variables: Variables) -> float:
+        """The F1 score on the validation set, or minus the mean absolute error, so that higher is better."""
+        outputs = self.outputs(self.in_label_units(variables), self._subjects.validation)
+        scores = scores_of(outputs, self._target)
+        return float(scores["f1"] if self._target.classes else -scores["mae"])
+
+    def outputs(self, variables: Variables, subjects: Sequence[str]) -> Outputs:
+        samples = {subject: self._samples[subject] for subject in subjects}
+        return predicted(self._model, variables, self._cohort, samples)
+
+    def in_label_units(self, variables: Variables) -> Variables:
+        """Fold the labels' mean and deviation into the head, so that the saved model needs neither."""
+        head = variables["params"]["head"]
+        rescaled = {"kernel": head["kernel"] * self._deviation, "bias": head["bias"] * self._deviation + self._mean}
+        return {"params": {**variables["params"], "head": rescaled}}
+
+
+def _best_validation(folder: StudyFolder, target: PredictionTarget) -> Scores:
+    """The step that validated best, and its score. A study with no validation set has neither."""
+    with Snapshots(folder.state) as snapshots:
+        best = snapshots.best
+    if best is None:
+        return {}
+    measure = "validation_f1" if target.classes else "validation_mae"
+    return {"best_step": best["step"], measure: abs(best["score"])}
+
+
+def _training_record(
+    cohort: Cohort, subjects: SubjectSplit, group_column: str | None, groups: Mapping[str, str] | None
+) -> dict[str, Any]:
     """What `predict` needs to tell unlike embeddings, and subjects that were not held out."""
-    return {
+    seen = [*subjects.trained, *subjects.validation]
+    record: dict[str, Any] = {
         "embeddings": cohort.settings,
         "conditions": cohort.conditions(),
-        "trained_scans": sorted({content for subject in seen for content in cohort.content_ids(subject)}),
-        "trained_volumes": sorted({content for subject in seen for content in cohort.content_ids(subject, "t1")}),
+        "trained_scans": sorted(_scans_of(cohort, seen)),
+        "trained_volumes": sorted(_scans_of(cohort, seen, "t1")),
         "region_names": cohort.region_order(),
         "trained_subjects": sorted(map(text_id, seen)),
     }
+    if groups is not None:
+        record["trained_groups"] = {group_column: sorted({text_id(groups[subject]) for subject in seen})}
+    return record
+
+
+def _scans_of(cohort: Cohort, subjects: Sequence[str], modality: str | None = None) -> set[str]:
+    """The digests of these subjects' scans."""
+    return {content for subject in subjects for content in cohort.content_ids(subject, modality)}
 
 
 def _checked_split(
     subjects: SubjectSplit, target: PredictionTarget, cohort: Cohort, *, validates: bool, is_given: bool
 ) -> SubjectSplit:
+    """The split, once it is known to be fit for training. A validation set that cannot be spared is trained on."""
     trained, validation, held_out = subjects
     is_enough = target.can_learn_from(trained) and len({target.truth[subject] for subject in validation}) > 1
     if not validates or not (is_given or is_enough):
@@ -175,19 +247,35 @@ def _checked_split(
     if not target.can_learn_from(trained):
         lacking = "some class" if target.classes else "a second value of the label"
         raise InputError(f"the training subjects, {listing(cohort.names(trained))}, lack {lacking}; use another split")
-    scans = {content for subject in trained for content in cohort.content_ids(subject)}
-    for members in (validation, held_out):
-        if copies := cohort.names(subject for subject in members if cohort.content_ids(subject) & scans):
-            raise InputError(
-                f"{cohort.folder}: {listing(copies)} would be held out, but a training subject has the same scan"
-            )
-        scans |= {content for subject in members for content in cohort.content_ids(subject)}
+    _refuse_shared_scans(cohort, seen=trained, unseen=validation)
+    _refuse_shared_scans(cohort, seen=[*trained, *validation], unseen=held_out)
     return SubjectSplit(trained, validation, held_out)
+
+
+def _refuse_shared_scans(cohort: Cohort, seen: Sequence[str], unseen: Sequence[str]) -> None:
+    """Refuse one scan under two subjects' names, if that would let it be scored after it was learnt."""
+    scans = _scans_of(cohort, seen)
+    if copies := cohort.names(subject for subject in unseen if cohort.content_ids(subject) & scans):
+        raise InputError(
+            f"{cohort.folder}: {listing(copies)} would be held out, but a training subject has the same scan"
+        )
+
+
+def _labels_and_sets(
+    cohort: Cohort, subjects: list[str], participants: Source, label: str, split: str | None
+) -> tuple[dict[str, str], dict[str, str] | None]:
+    """Each subject's label, and its set if the column `split` gives sets. A subject that lacks either is left out."""
+    labels = _labels_of(cohort, subjects, participants, label)
+    if split is None:
+        return labels, None
+    sets = _labels_of(cohort, list(labels), participants, split, note_absent=False)
+    return {subject: labels[subject] for subject in sets}, sets
 
 
 def _labels_of(
     cohort: Cohort, subjects: list[str], participants: Source, column: str, *, note_absent: bool = True
 ) -> dict[str, str]:
+    """The subjects' values in one column. Notes name the subjects that have no value, or no embeddings."""
     listed = read_labels(participants, column)
     labels = {subject: listed[subject] for subject in subjects if subject in listed}
     unlabelled = listing(cohort.names(subject for subject in subjects if subject not in listed))

@@ -50,6 +50,14 @@ class Job:
     def scans(self) -> list[ScanFile]:
         return [scan for scan in self._files.values() if scan.path not in self._problems]
 
+    @property
+    def has_series(self) -> bool:
+        return any(not scan.is_volume for scan in self.scans)
+
+    @property
+    def has_volumes(self) -> bool:
+        return any(scan.is_volume for scan in self.scans)
+
     def settle_scaling(self, fmri: FmriEmbedder, bar: Progress) -> None:
         """Turn `"cohort"` into the folder's scaling, fitting it if there is none, and keep any scaling there."""
         if fmri.scale != "cohort" and not isinstance(fmri.scale, CohortScaling):

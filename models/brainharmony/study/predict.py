@@ -1,8 +1,9 @@
 """Each subject's class or quantity, from a fine-tuned classifier."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import jax
 import numpy as np
@@ -49,86 +50,95 @@ def predict(
     table.check()
     listed = {} if participants is None or label is None else read_labels(participants, label)
     model, variables = load_classifier(classifier, heads, **options)
-    with fx.open_checkpoint(classifier) as checkpoint:
-        stored = stored_facts(checkpoint)
-    model = _with_task(model, task, stored, classifier)
+    training = _TrainingRecord.read(classifier)
+    model = _with_task(model, task, training)
+
     cohort = Cohort(resolve_output(embeddings), assume_alike=assume_alike)
-    _require_alike(cohort, stored, classifier)
+    _require_alike(cohort, training)
     if not assume_alike:
-        _require_same_conditions(cohort, stored, classifier)
+        _require_same_conditions(cohort, training)
     samples = cohort.samples()
     labels = {subject: listed[subject] for subject in samples if subject in listed}
     target = known_target(class_names(model), labels, participants or "")
-
-    held_out = _held_out(cohort, samples, stored, classifier)
-    if new_subjects:
-        held_out = {subject: "no" if answer == "no" else "yes" for subject, answer in held_out.items()}
-    if doubtful := cohort.names(subject for subject in samples if held_out[subject] == "unknown"):
-        cause = "subjects of these names were trained on, with other scans"
-        cause = cause if "trained_subjects" in stored else f"{classifier} does not record its training subjects"
-        note(f"{listing(doubtful)}: {cause}, so they are not scored. If it never saw these people, pass --new-subjects")
-    if participants is not None and not new_subjects:
-        unseen = [subject for subject in samples if held_out[subject] == "yes"]
-        held_out |= dict.fromkeys(_in_trained_groups(cohort, unseen, participants, stored, classifier), "unknown")
-    if listed and (unlabelled := cohort.names(subject for subject in samples if subject not in labels)):
-        note(f"{listing(unlabelled)}: these subjects have no {label} in {participants}, and are not scored")
-    scored = [subject for subject in labels if held_out[subject] == "yes"]
-    if listed and not scored:
-        note(f"{participants} labels no subject that was held out, so there are no scores")
+    held_out = _held_out(cohort, list(samples), training, participants, new_subjects=new_subjects)
+    scored = _subjects_to_score(cohort, held_out, labels, participants, label) if listed else []
 
     outputs = predicted(model, variables, cohort, samples)
     write_predictions(table, model, cohort, outputs, labels, held_out)
-    return scores_of({subject: outputs[subject] for subject in scored}, target) if scored else {}
+    if not scored:
+        return {}
+    return scores_of({subject: outputs[subject] for subject in scored}, target)
 
 
-def _with_task(model: Classifier, task: Task | None, stored: Mapping[str, str], file: Source) -> Classifier:
+@dataclass(frozen=True)
+class _TrainingRecord:
+    """What a classifier's file says of the embeddings and the subjects that it learnt from. It may say nothing."""
+
+    file: Source
+    facts: Mapping[str, str]
+
+    @classmethod
+    def read(cls, file: Source) -> Self:
+        with fx.open_checkpoint(file) as checkpoint:
+            return cls(file, stored_facts(checkpoint))
+
+    def list_of(self, key: str) -> list[Any]:
+        return stored_json(self.facts, key, list, self.file)
+
+    def dict_of(self, key: str) -> dict[str, Any]:
+        return stored_json(self.facts, key, dict, self.file)
+
+
+def _with_task(model: Classifier, task: Task | None, training: _TrainingRecord) -> Classifier:
     """One output may be a quantity or the log odds of a class, and only a file of ours says which."""
-    if model.classes == 1 and not model.class_names and "regression" not in stored:
+    if model.classes == 1 and not model.class_names and "regression" not in training.facts:
         if task is None:
-            raise InputError(f"{file}: it has one output; pass --task regression or --task classification")
+            raise InputError(f"{training.file}: it has one output; pass --task regression or --task classification")
         return model.clone(regression=task == "regression")
     if task is not None and model.regression != (task == "regression"):
-        raise InputError(f"{file}: it was not trained for {task}; leave out --task")
+        raise InputError(f"{training.file}: it was not trained for {task}; leave out --task")
     return model
 
 
-def _require_alike(cohort: Cohort, stored: Mapping[str, str], classifier: Source) -> None:
-    if trained_on := stored_json(stored, "embeddings", dict, classifier):
+def _require_alike(cohort: Cohort, training: _TrainingRecord) -> None:
+    """Refuse embeddings of other modalities, settings or order of regions than the classifier learnt from."""
+    if trained_on := training.dict_of("embeddings"):
         if trained_on.keys() != cohort.settings.keys():
             changes = f"the modalities were {listing(trained_on)} and are now {listing(cohort.modalities)}"
         else:
             changes = "; ".join(filter(None, (differences(old, cohort.settings[m]) for m, old in trained_on.items())))
         if changes:
             raise InputError(
-                f"{cohort.folder}: these are unlike the embeddings that {classifier} learnt from: {changes}. Embed "
+                f"{cohort.folder}: these are unlike the embeddings that {training.file} learnt from: {changes}. Embed "
                 "with the same options and --orientation, and give --scale the training cohort's scaling.npz, if any"
             )
-    learnt = tuple(stored_json(stored, "region_names", list, classifier))
-    for problem in out_of_order({classifier: learnt, cohort.folder: cohort.region_order()}).values():
+    learnt = tuple(training.list_of("region_names"))
+    for problem in out_of_order({training.file: learnt, cohort.folder: cohort.region_order()}).values():
         raise InputError(f"{cohort.folder}: {problem}")
 
 
-def _require_same_conditions(cohort: Cohort, stored: Mapping[str, str], classifier: Source) -> None:
-    learnt = stored_json(stored, "conditions", dict, classifier)
+def _require_same_conditions(cohort: Cohort, training: _TrainingRecord) -> None:
+    """Refuse series of a task or a denoising that the classifier did not learn from."""
+    learnt = training.dict_of("conditions")
     for key, values in cohort.conditions().items():
         if key in learnt and not set(values) <= set(learnt[key]):
             raise InputError(
-                f"{cohort.folder}: its series have the {key} {listing(values)}, but {classifier} learnt from "
+                f"{cohort.folder}: its series have the {key} {listing(values)}, but {training.file} learnt from "
                 f"{listing(learnt[key])}. Embed that kind with --filter, or pass --assume-alike"
             )
 
 
 def _in_trained_groups(
-    cohort: Cohort, subjects: list[str], participants: Source, stored: Mapping[str, str], classifier: Source
+    cohort: Cohort, subjects: list[str], participants: Source, training: _TrainingRecord
 ) -> list[str]:
     """The subjects who may share a family, or whatever `--group` kept together, with one that was trained on."""
     related = []
-    for column, trained in stored_json(stored, "trained_groups", dict, classifier).items():
+    for column, trained in training.dict_of("trained_groups").items():
         try:
             groups = read_labels(participants, column)
         except InputError as error:
             raise InputError(
-                f"{error}. {classifier} was trained with --group {column}; give that column, or pass --new-subjects"
+                f"{error}. {training.file} was trained with --group {column}; give that column, or pass --new-subjects"
             ) from None
         related += [subject for subject in subjects if subject not in groups or text_id(groups[subject]) in trained]
         if related:
@@ -139,23 +149,75 @@ def _in_trained_groups(
     return related
 
 
-def _held_out(cohort: Cohort, subjects: Iterable[str], stored: Mapping[str, str], classifier: Source) -> dict[str, str]:
-    """For each subject: `yes`, `no`, or `unknown` where only its name matches, since every cohort has a sub-01."""
-    keys = ("trained_scans", "trained_volumes", "trained_subjects")
-    scans, volumes, names = (set(stored_json(stored, key, list, classifier)) for key in keys)
-    answers = {}
-    for subject in subjects:
-        is_namesake = text_id(subject) in names
-        if cohort.content_ids(subject) & scans or (is_namesake and cohort.content_ids(subject, "t1") & volumes):
-            answers[subject] = "no"
-        else:
-            answers[subject] = "unknown" if is_namesake or not names else "yes"
+def _held_out(
+    cohort: Cohort, subjects: list[str], training: _TrainingRecord, participants: Source | None, *, new_subjects: bool
+) -> dict[str, str]:
+    """For each subject, whether it was held out from training: `yes`, `no` or `unknown`.
+
+    `new_subjects` is the user's word that the classifier never saw these people. A scan that it did see overrules that.
+    """
+    seen = _trained_on(cohort, subjects, training)
+    answers = {subject: "no" if subject in seen else "yes" for subject in subjects}
+    if new_subjects:
+        return answers
+    unseen = [subject for subject in subjects if subject not in seen]
+    answers |= dict.fromkeys(_with_trained_names(cohort, unseen, training), "unknown")
+    if participants is not None:
+        unseen = [subject for subject in unseen if answers[subject] == "yes"]
+        answers |= dict.fromkeys(_in_trained_groups(cohort, unseen, participants, training), "unknown")
     return answers
 
 
+def _trained_on(cohort: Cohort, subjects: list[str], training: _TrainingRecord) -> set[str]:
+    """The subjects that have a scan which was trained on, or both the name and the T1 volume of a training subject."""
+    scans = set(training.list_of("trained_scans"))
+    volumes = set(training.list_of("trained_volumes"))
+    names = set(training.list_of("trained_subjects"))
+    seen = set()
+    for subject in subjects:
+        has_trained_scan = cohort.content_ids(subject) & scans
+        has_trained_volume = text_id(subject) in names and cohort.content_ids(subject, "t1") & volumes
+        if has_trained_scan or has_trained_volume:
+            seen.add(subject)
+    return seen
+
+
+def _with_trained_names(cohort: Cohort, subjects: list[str], training: _TrainingRecord) -> list[str]:
+    """The subjects whose names may have been trained on. A name proves nothing, since every cohort has a sub-01."""
+    names = set(training.list_of("trained_subjects"))
+    doubtful = [subject for subject in subjects if not names or text_id(subject) in names]
+    if doubtful:
+        cause = "subjects of these names were trained on, with other scans"
+        if "trained_subjects" not in training.facts:
+            cause = f"{training.file} does not record its training subjects"
+        note(
+            f"{listing(cohort.names(doubtful))}: {cause}, so they are not scored. "
+            "If it never saw these people, pass --new-subjects"
+        )
+    return doubtful
+
+
+def _subjects_to_score(
+    cohort: Cohort,
+    held_out: Mapping[str, str],
+    labels: Mapping[str, str],
+    participants: Source | None,
+    column: str | None,
+) -> list[str]:
+    """The subjects that have a label and were held out. A note names those that have no label."""
+    if unlabelled := cohort.names(subject for subject in held_out if subject not in labels):
+        note(f"{listing(unlabelled)}: these subjects have no {column} in {participants}, and are not scored")
+    scored = [subject for subject in labels if held_out[subject] == "yes"]
+    if not scored:
+        note(f"{participants} labels no subject that was held out, so there are no scores")
+    return scored
+
+
 def class_names(model: Classifier) -> tuple[str, ...]:
-    """Empty for a regression."""
-    return () if model.regression else model.class_names or tuple(map(str, range(max(model.classes, 2))))
+    """The names of the model's classes, or else their numbers. A regression has none."""
+    if model.regression:
+        return ()
+    return model.class_names or tuple(str(number) for number in range(max(model.classes, 2)))
 
 
 @partial(jax.jit, static_argnames="model")
@@ -197,8 +259,10 @@ def write_predictions(
     labels: Mapping[str, str],
     held_out: Mapping[str, str],
 ) -> None:
-    classes, rows = class_names(model), []
+    classes = class_names(model)
+    rows = []
     for subject, output in outputs.items():
-        guess, chances = (classes[output.argmax()], list(output)) if classes else (output[0], [])
+        guess = classes[output.argmax()] if classes else output[0]
+        chances = list(output) if classes else []
         rows.append([cohort.subjects[subject].name, guess, labels.get(subject, "n/a"), held_out[subject], *chances])
     table.write([f"p_{name}" for name in classes], rows)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from brainharmony.training.snapshots import Snapshots
 
 # The authors' value. It starts every logit near zero.
 _HEAD_DEVIATION = 2e-5
+_LATENT_PARTS = ("latent_tokens", "enc_latent_token_positional_embedding", "pre_map")
 
 
 def start_classifier(
@@ -121,47 +123,60 @@ def finetune_classifier(
         "validate_every": None if validate is None else validate_every,
         "latent rate": "full",
     }
+    rate_shares = {name: _rate_share(name, model.depth, layer_decay) for name in variables["params"]}
 
     def update(state: Any, batch: Batch, step: jax.Array, key: jax.Array) -> tuple[Any, jax.Array]:
-        def mean_loss(params: Any) -> jax.Array:
-            inputs = {name: array for name, array in batch.items() if name != "labels"}
-            outputs = model.apply({"params": params}, **inputs, train=True, rngs={"dropout": key})
-            logits = jnp.asarray(outputs, jnp.float32)
-            if model.regression:
-                return jnp.mean(jnp.square(logits[:, 0] - batch["labels"]))
-            return _cross_entropy(logits, batch["labels"], label_smoothing)
-
-        loss, gradients = jax.value_and_grad(mean_loss)(state["params"])
+        loss, gradients = jax.value_and_grad(_mean_loss)(state["params"], model, batch, key, label_smoothing)
         updates, moments = optimizer.update(gradients, state["optimizer"], state["params"])
-        scaled = {name: optax.tree.scale(shares[name], part) for name, part in updates.items()}
+        scaled = {name: optax.tree.scale(rate_shares[name], part) for name, part in updates.items()}
         return {**state, "params": optax.apply_updates(state["params"], scaled), "optimizer": moments}, loss
 
-    def keep_the_best(done: int, state: Any) -> Any:
-        if validate is None or (done % validate_every and done < run.steps):
-            return state
-        score = float(validate({"params": state["params"]}))
-        if math.isnan(score):
-            raise InputError(f"the validation score is NaN at step {done}")
-        if snapshots.best is not None and score < snapshots.best["score"]:
-            return state
-        snapshots.best = {"step": done, "score": score}
-        return {**state, "best": jax.tree.map(jnp.copy, state["params"])}
-
-    shares = {name: _rate_share(name, model.depth, layer_decay) for name in variables["params"]}
     with Snapshots(run.directory) as snapshots:
-        if snapshots.saved_settings is not None and "latent rate" not in snapshots.saved_settings:
+        if _is_of_an_earlier_release(snapshots):
             # That release drew another head, and gave these parts the class token's rate.
             note(f"{run.directory} holds a run of an earlier release, which goes on with that release's rates")
             del settings["latent rate"]
             snapshots.forget_starting_layer(state, "head")
-            for name in ("latent_tokens", "enc_latent_token_positional_embedding", "pre_map"):
-                shares[name] = shares["cls_token"]
-        state = fit(update, state, lambda step: _checked(batches(step), model), run, settings, snapshots, keep_the_best)
+            rate_shares |= dict.fromkeys(_LATENT_PARTS, rate_shares["cls_token"])
+        after_step = None if validate is None else partial(_keep_the_best, validate, validate_every, run, snapshots)
+        state = fit(update, state, lambda step: _checked(batches(step), model), run, settings, snapshots, after_step)
     is_finished = (run.stop_after or run.steps) >= run.steps
-    return {"params": state["best" if validate is not None and is_finished else "params"]}
+    if validate is not None and is_finished:
+        return {"params": state["best"]}
+    return {"params": state["params"]}
+
+
+def _is_of_an_earlier_release(snapshots: Snapshots) -> bool:
+    return snapshots.saved_settings is not None and "latent rate" not in snapshots.saved_settings
+
+
+def _mean_loss(params: Any, model: Classifier, batch: Batch, key: jax.Array, label_smoothing: float) -> jax.Array:
+    inputs = {name: array for name, array in batch.items() if name != "labels"}
+    outputs = model.apply({"params": params}, **inputs, train=True, rngs={"dropout": key})
+    logits = jnp.asarray(outputs, jnp.float32)
+    if model.regression:
+        return jnp.mean(jnp.square(logits[:, 0] - batch["labels"]))
+    return _cross_entropy(logits, batch["labels"], label_smoothing)
+
+
+def _keep_the_best(
+    validate: Callable[[Variables], float], every: int, run: Run, snapshots: Snapshots, steps_done: int, state: Any
+) -> Any:
+    """Validate if it is time to, and return the state with a copy of the weights under `best` if they score best."""
+    is_due = steps_done % every == 0 or steps_done >= run.steps
+    if not is_due:
+        return state
+    score = float(validate({"params": state["params"]}))
+    if math.isnan(score):
+        raise InputError(f"the validation score is NaN at step {steps_done}")
+    if snapshots.best is not None and score < snapshots.best["score"]:
+        return state
+    snapshots.best = {"step": steps_done, "score": score}
+    return {**state, "best": jax.tree.map(jnp.copy, state["params"])}
 
 
 def _checked(batch: Batch, model: Classifier) -> Batch:
+    """The batch with its labels in the dtype that the loss takes, once they are known to fit the model."""
     labels = np.asarray(batch["labels"])
     if model.regression:
         if labels.ndim != 1 or not np.isfinite(labels).all():

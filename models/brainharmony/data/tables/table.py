@@ -84,4 +84,5 @@ def _misnumbered(names: Names) -> bool:
     if len(found) != len(names) or len({match[1] for match in found}) != 1:
         return False
     numbers = [int(match[2]) for match in found]
-    return numbers != sorted(numbers) == list(range(min(numbers), min(numbers) + len(numbers)))
+    counting_up = list(range(min(numbers), min(numbers) + len(numbers)))
+    return sorted(numbers) == counting_up and numbers != counting_up
