@@ -21,7 +21,7 @@ DIMENSIONS = {
     Size.TOY: Dimensions(layers=2, width=32, heads=4, key_heads=2, hidden=48, vocabulary=50),
     Size.LARGER: Dimensions(layers=3, width=96, heads=8, key_heads=2, hidden=80, vocabulary=72),
 }
-POSITIONS = 40
+POSITIONS = 128
 MEL_BINS = 10
 FRAMES = 24
 IMAGE_SIZE = 32
