@@ -28,6 +28,7 @@ from .rules.derivation import derive as derive
 from .rules.edits import edit as edit
 from .rules.edits import skip as skip
 from .rules.edits import tie as tie
+from .rules.expectations import expect as expect
 from .rules.expectations import expect_head_size as expect_head_size
 from .rules.fusion import add as add
 from .rules.fusion import concat as concat
@@ -49,6 +50,7 @@ from .rules.moves import rename as rename
 from .rules.moves import stack as stack
 from .rules.reparametrizations import weight_norm as weight_norm
 from .rules.rule import Rule as Rule
+from .rules.sizes import size as size
 from .rules.steps.affine import offset as offset
 from .rules.steps.affine import scale as scale
 from .rules.steps.apply import apply as apply

@@ -1,7 +1,8 @@
 """Dotted name patterns, and the targets that their captures fill."""
 
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from fluximport.errors import RuleError
@@ -12,7 +13,10 @@ _ANY_SEGMENTS = re.compile(r"\*\*|\{(\w+)\*\*\}")
 _FIELD = re.compile(r"\{(\w+)(?:\*\*)?\}")
 _FIELD_OR_SUM = re.compile(r"\{(?:(\d+) ?\* ?)?(\w+)(?:\*\*| ?([+-]) ?(\d+))?\}")
 FROM_END = re.compile(r"\{-([1-9]\d*)\}(?![^.])")
-"""In a target, a number that counts from the highest that the model has. Filling a target leaves it in place."""
+"""A number that counts from the highest: the model's in a target, and the checkpoint's in a pattern.
+
+Filling a target leaves it in place, and a pattern that has one matches nothing until the engine has replaced it.
+"""
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _INDEX_FIELDS = "ijklmn"
 
@@ -28,6 +32,12 @@ def prefixes(name: str) -> Iterator[str]:
     while name:
         name = name.rpartition(".")[0]
         yield name
+
+
+def shared_start(sequences: Iterable[Sequence[str]]) -> list[str]:
+    """The segments, or the characters, that all the sequences begin with."""
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))
+    return [column[0] for column in columns]
 
 
 def is_index(segment: str) -> bool:
@@ -116,6 +126,8 @@ class Pattern:
     def _translate(self, segment: str) -> str:
         if spanning := _ANY_SEGMENTS.fullmatch(segment):
             return self._capture(spanning[1], r"(?:\.[^.]*)*?")
+        if FROM_END.fullmatch(segment):
+            return "(?!)"
         parts = _WILDCARD.split(segment)
         if not segment or "**" in segment or any(brace in "".join(parts[::2]) for brace in "{}"):
             raise RuleError(

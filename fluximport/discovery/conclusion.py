@@ -17,8 +17,8 @@ from fluximport.discovery.state import UnmatchedWeights
 from fluximport.discovery.ties import vectors_without_effect
 from fluximport.discovery.unreached import Placement, place_unreached
 from fluximport.discovery.weights import ModelWeight
-from fluximport.discovery.writing.drafts import Draft, best_draft, plain_draft
-from fluximport.discovery.writing.rule_file import Contents
+from fluximport.discovery.writing.rule_file import Draft, best_draft, plain_draft
+from fluximport.discovery.writing.rule_list import Findings
 from fluximport.rules.model import Slot
 from fluximport.targets import Target
 from fluximport.text import format_shape, listing
@@ -43,13 +43,13 @@ class Conclusion:
     def _judged(self) -> Discovery:
         recipes = self._search.recipes
         placement = self._placement(recipes)
-        contents = self._contents(recipes, placement)
-        draft, verdict = self._verdict(contents)
+        findings = self._findings(recipes, placement)
+        draft, verdict = self._verdict(findings)
         if not verdict.ok and (stored := self._stored_constants(verdict.dropped)):
-            contents = self._contents({**recipes, **stored}, placement)
-            draft, verdict = self._verdict(contents)
+            findings = self._findings({**recipes, **stored}, placement)
+            draft, verdict = self._verdict(findings)
         if not verdict.ok:
-            draft = self._draft(replace(contents, skipped=self._safe_to_skip(contents.skipped, verdict)))
+            draft = self._draft(replace(findings, skipped=self._safe_to_skip(findings.skipped, verdict)))
 
         open_choices = list(ambiguities.equal_tensors(recipes, self._inventory))
         open_choices = open_choices or list(ambiguities.undecided_ties(self._search))
@@ -72,7 +72,7 @@ class Conclusion:
         else:
             report += self._with_guesses()
             report.append(f"This alone does not show that the models differ. {_GIVE_A_RULE}")
-        return Discovery(False, plain_draft(Contents(recipes), self._target, self._evaluator), report)
+        return Discovery(False, plain_draft(Findings(recipes), self._target, self._evaluator), report)
 
     def _with_guesses(self) -> list[str]:
         """What the checker says once the gaps have their likeliest recipes."""
@@ -81,7 +81,7 @@ class Conclusion:
             confirmed
         )
         if len(guessed) == len(self._evaluator.weights.all):
-            _, verdict = self._verdict(self._contents(guessed, self._placement(guessed)))
+            _, verdict = self._verdict(self._findings(guessed, self._placement(guessed)))
             if not verdict.compared and not verdict.import_error:
                 return list(verdict.problems)
             if verdict.difference:
@@ -105,19 +105,19 @@ class Conclusion:
         usable = set(self._inventory.usable)
         return place_unreached(slots, [tensor for tensor in self._spare(recipes) if tensor in usable], recipes)
 
-    def _contents(self, recipes: Mapping[ModelWeight, Recipe], placement: Placement) -> Contents:
+    def _findings(self, recipes: Mapping[ModelWeight, Recipe], placement: Placement) -> Findings:
         recipes = {**recipes, **placement.recipes}
         filled = {weight.slot for weight, recipe in recipes.items() if recipe.source} | self._inventory.given.slots
         fresh = [slot for slot in self._target.entries if slot.required and slot not in filled]
-        return Contents(recipes, [tensor.name for tensor in self._spare(recipes)], fresh)
+        return Findings(recipes, [tensor.name for tensor in self._spare(recipes)], fresh)
 
-    def _draft(self, contents: Contents) -> Draft:
-        draft = best_draft(contents, self._checkpoint, self._target, self._evaluator)
+    def _draft(self, findings: Findings) -> Draft:
+        draft = best_draft(findings, self._checkpoint, self._target, self._evaluator)
         # If no style works, the checker says what is wrong with the first.
-        return draft or plain_draft(contents, self._target, self._evaluator)
+        return draft or plain_draft(findings, self._target, self._evaluator)
 
-    def _verdict(self, contents: Contents) -> tuple[Draft, Verdict]:
-        draft = self._draft(contents)
+    def _verdict(self, findings: Findings) -> tuple[Draft, Verdict]:
+        draft = self._draft(findings)
         self._evaluator.forget()
         verdict = check(
             self._checkpoint, draft.rules(), self._recording, self._target, own_rules=draft.given, outputs=self._picker

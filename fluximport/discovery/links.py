@@ -1,12 +1,12 @@
 """The recorded model's name for each of the checkpoint's tensors."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from fluximport.parity.recording import Array, Recording, sampled
-from fluximport.patterns import prefixes
+from fluximport.patterns import prefixes, shared_start
 from fluximport.tensors import LazyTensor
 
 # A checkpoint may be a 16-bit copy of the model that was recorded.
@@ -61,8 +61,3 @@ class Links:
 
 def sample_of(tensor: LazyTensor) -> Array:
     return np.asarray(tensor.reshape([tensor.size])[sampled(tensor.size)], np.float64)
-
-
-def shared_start(sequences: Iterable[Sequence[str]]) -> list[str]:
-    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))
-    return [column[0] for column in columns]

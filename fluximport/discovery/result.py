@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import textwrap
 from collections.abc import Sequence
 
-from fluximport.discovery.writing.drafts import Draft
+from fluximport.discovery.writing.rule_file import Draft
 from fluximport.rules import Rule
 from fluximport.storage.output import Output, OutputKind, StorageOptions, resolve_output
 from fluximport.text import printable
@@ -14,7 +13,6 @@ _HEADING = '"""Rules found by fluximport from the values in a trace."""\n'
 _UNVERIFIED = "# These rules are not verified, and may be incomplete. The report that came with them says why.\n"
 _CHECKSUM = "# fluximport replaces this file only while the text above has this checksum: "
 _LONGEST_FILE = 64 << 20
-_WIDTH = 115
 
 
 def _checksum_line(text: bytes) -> bytes:
@@ -72,7 +70,7 @@ class Discovery:
     def __init__(self, ok: bool, draft: Draft, report: Sequence[str]) -> None:
         self.ok = ok
         self.rules: list[Rule] = draft.rules()
-        self._listing = _listing(draft)
+        self._listing = draft.text()
         self._report = [printable(line) for text in report for line in text.split("\n")]
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
@@ -110,20 +108,3 @@ class Discovery:
 
     def __repr__(self) -> str:
         return f"<Discovery of {len(self.rules)} rules, {'verified' if self.ok else 'not verified'}>"
-
-
-def _listing(draft: Draft) -> str:
-    rows = []
-    for rule in draft.given:
-        if not rule.call.holds_function:
-            rows.append(f"{rule.call.text(_WIDTH)},")
-        else:
-            # An undefined name stops the file from loading. Without the rule, an import might guess a layout.
-            rows += [f"# This rule of yours holds a function, so copy it here: {printable(repr(rule))}", "YOUR_RULE,"]
-    comment = ""
-    for line in draft.lines:
-        if line.comment not in ("", comment):
-            rows.append(f"# {line.comment}")
-        rows.append(f"{line.call.text(_WIDTH)},")
-        comment = line.comment
-    return "\n".join(["RULES = [", *(textwrap.indent(row, "    ") for row in rows), "]"])

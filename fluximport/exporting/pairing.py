@@ -163,7 +163,7 @@ def _pair(
     unused: Unused,
     resize: bool,
 ) -> Pairing:
-    rules = [rule for rule in listed if not isinstance(rule, Fresh | ExpectHeadSize)]
+    rules = [rule for rule in listed if _applies_to_export(rule)]
     checkpoint = open_checkpoint(whole, strip_prefix=prefix)
     matching = match(checkpoint, rules, target, keep_factors=False)
     if _needs_dense(checkpoint, matching, leaves):
@@ -193,6 +193,11 @@ def _pair(
     pairing = Pairing(whole, matching, leaves, factors.by_kernel, heading)
     pairing.refuse(factors.problems)
     return pairing
+
+
+def _applies_to_export(rule: Rule) -> bool:
+    """A fresh leaf has been trained since, and must not be lost. One that the model never uses can stay behind."""
+    return rule.if_unused if isinstance(rule, Fresh) else not isinstance(rule, ExpectHeadSize)
 
 
 def _needs_dense(checkpoint: Checkpoint, matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> bool:

@@ -25,6 +25,7 @@ from fluximport.parity.row import Row
 from fluximport.parity.skips import skipped_names
 from fluximport.parity.trace import recording_of
 from fluximport.patterns import prefixes
+from fluximport.rules.engine.resolve import with_default_sizes
 from fluximport.rules.rule import Rule, checked_rules
 from fluximport.text import listing
 
@@ -80,7 +81,7 @@ def compare_traces(
     if (first.framework, second.framework) == ("flax", "torch"):
         first, second = second, first
     ours, theirs = TracedModel(first), TracedModel(second)
-    rule_list = checked_rules(rules)
+    rule_list = with_default_sizes(checked_rules(rules))
     links, prefix_note = link_modules(ours, theirs, rule_list, dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
 

@@ -1,13 +1,96 @@
-"""A rule that changes nothing, and keeps a rule list from a model that its numbers do not suit."""
+"""The rules that change nothing, and keep a rule list from a model that it does not suit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fluximport.errors import Problem, RuleError
-from fluximport.patterns import Pattern
+from fluximport.patterns import Pattern, prefixes
 from fluximport.rules.calls import Call
 from fluximport.rules.model import Model
 from fluximport.rules.rule import Rule
+from fluximport.rules.values import Value
+from fluximport.tensors import LazyTensor
+from fluximport.text import format_shape, listing
+
+_FOR_ANOTHER_MODEL = (
+    "The rules may be wrong for this model. Discover them on a toy that is like it in this respect, or check them "
+    "with fx.verify_rules after you remove this rule."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Expect(Rule):
+    shape: tuple[int | None, ...] | None
+    count: int | None
+    inferred: bool
+
+    @property
+    def call(self) -> Call:
+        inferred = None if self.inferred else False
+        return Call.of("expect", self.pattern.text, shape=self.shape, count=self.count, inferred=inferred)
+
+    def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[Problem]:
+        """How the checkpoint differs from what the rule expects. The first tensor that differs stands for the rest."""
+        if self.count is not None:
+            count = len(self.pattern.select({module for name in tensors for module in (name, *prefixes(name))}))
+            if count != self.count:
+                yield self.problem(self.pattern.text, f"the checkpoint has {count} of these.")
+        if self.shape is not None:
+            shapes = {name: tensors[name].shape for name, _ in self.pattern.select(tensors)}
+            differing = [name for name, shape in shapes.items() if not _fits(shape, self.shape)]
+            if differing:
+                yield self.problem(differing[0], f"it is {format_shape(shapes[differing[0]])}.")
+            elif not shapes:
+                yield self.problem(self.pattern.text, "the checkpoint has no such tensor.")
+
+    def problem(self, source: str, finding: str) -> Problem:
+        return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": f"{finding} {_FOR_ANOTHER_MODEL}"})
+
+
+def _fits(shape: Sequence[int], expected: Sequence[int | None]) -> bool:
+    pairs = zip(shape, expected, strict=False)
+    return len(shape) == len(expected) and all(wanted in (None, length) for length, wanted in pairs)
+
+
+def forbidden_inference(rules: Iterable[Rule], inferred: Sequence[Value]) -> Iterator[Problem]:
+    """A problem for each rule that allows no inference where some of these values come from."""
+    for rule in rules:
+        if isinstance(rule, Expect) and not rule.inferred:
+            sources = dict.fromkeys(name for value in inferred for name in value.sources())
+            if names := [name for name in sources if rule.pattern.match_start(name)]:
+                yield rule.problem(rule.pattern.text, f"no rule claims {listing(names, 3)}.")
+
+
+def expect(
+    name: str, *, shape: Sequence[int | None] | None = None, count: int | None = None, inferred: bool = True
+) -> Rule:
+    """Refuse a checkpoint that the other rules were not made for.
+
+    The rule changes nothing. Discovery writes it wherever a toy did not show what is right for a larger model.
+
+    Args:
+        name: A pattern for tensors or modules, by their names in the checkpoint.
+        shape: The shape that each matching tensor must have, with None for any length. At least one must match.
+        count: How many tensors or modules must match, as the blocks of a list do for `"layers.*"`.
+        inferred: False if every tensor at or below `name` needs a rule, so that no layout is inferred there.
+
+    Returns:
+        A rule that checks the checkpoint.
+
+    Examples:
+        >>> weights = {"layers.0.w": np.ones((8, 3)), "layers.1.w": np.ones((8, 3))}
+        >>> rules = [fx.param("**"), fx.expect("layers.*.w", shape=(8, None))]
+        >>> sorted(fx.import_torch_ckpt(weights, rules)["params"])
+        ['layers_0', 'layers_1']
+        >>> fx.import_torch_ckpt(weights, [*rules, fx.expect("layers.*", count=12)])
+        Traceback (most recent call last):
+        fluximport.errors.RuleError: ...the checkpoint has 2 of these...
+    """
+    if shape is not None and not isinstance(shape, list | tuple):
+        raise RuleError(f"expect({name!r}): shape= is a tuple of lengths, with None for any length")
+    if shape is None and count is None and inferred:
+        raise RuleError(f"expect({name!r}) checks nothing. Pass shape=, count= or inferred=False.")
+    return Expect(Pattern(name), None if shape is None else tuple(shape), count, inferred)
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,6 +15,7 @@ from fluximport.patterns import Captures, Pattern, Template
 from fluximport.rules.calls import Call
 from fluximport.rules.edits import Edit, EditResult, SizeInModel, StateDict
 from fluximport.rules.rule import Rule, Stored, is_in_out, stored_option
+from fluximport.rules.sizes import ModelSize
 from fluximport.rules.steps.arithmetic import BiasSum, Concat
 from fluximport.rules.steps.resize import take
 from fluximport.rules.steps.step import reshape
@@ -52,7 +53,8 @@ class _FusionRule(Edit):
         return call if self.groups == 1 else replace(call, options={**call.options, "groups": self.groups})
 
     def _check_options(self, parts: int) -> None:
-        if self.sizes is not None and (len(self.sizes) != parts or min(self.sizes) < 1):
+        numbers = [size for size in self.sizes or () if not isinstance(size, ModelSize)]
+        if self.sizes is not None and (len(self.sizes) != parts or min(numbers, default=1) < 1):
             raise RuleError(f"{self!r}: sizes= has one positive size for each name")
         if not isinstance(self.groups, str | None) and self.groups < 1:
             raise RuleError(f"{self!r}: groups= must be at least 1")
@@ -276,12 +278,15 @@ class _ConcatRule(_FusionRule):
         return self._call_with_options("concat", names, self.into.text)
 
     def edit(self, state: StateDict, size_in_model: SizeInModel) -> EditResult:
-        layers = self._layers(state)
+        blocks = {}
+        for first, captures in self._layers(state):
+            blocks[first, *(template.fill(captures) for template in self.others)] = self.into.fill(captures)
+        # Some kinds of block may lack a layer. If all do, its name is wrong, and joining them says so.
+        whole = [names for names in blocks if all(_tensors_of(state, name) for name in names)]
         problems: list[Problem] = []
-        for first, captures in layers:
-            names = [first, *(template.fill(captures) for template in self.others)]
-            problems += self._join_layers(state, names, self.into.fill(captures), size_in_model)
-        return EditResult(bool(layers), problems)
+        for names in whole or blocks:
+            problems += self._join_layers(state, names, blocks[names], size_in_model)
+        return EditResult(bool(blocks), problems)
 
     def _join_layers(
         self, state: StateDict, names: Sequence[str], into: str, size_in_model: SizeInModel
@@ -323,6 +328,8 @@ def concat(
     axis: int | None = None,
 ) -> Rule:
     """Fuse layers, weights and biases, into one along their output axis. It is the opposite of `split`.
+
+    A block that lacks one of the layers altogether is passed over, as long as another block has them all.
 
     Args:
         names: The layers, or single tensors. The first is a pattern, and the others may use its captures.

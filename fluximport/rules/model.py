@@ -80,6 +80,11 @@ class Flow:
     def head_sizes(self) -> Set[int]:
         return self._traced.head_sizes
 
+    def flattened_channels(self, slot: Slot) -> set[int]:
+        """The number of channels of each feature map that lies flattened along one axis of the leaf."""
+        use = self.uses.get(slot)
+        return {each.shape[-1] for each in use.maps if len(each.axes) == 1} if use else set()
+
     def low_rank_updates(self, spare: Set[Slot]) -> Mapping[Slot, KernelUpdate]:
         """The update of each kernel that has one whose factors are among the `spare` leaves."""
         return self._traced.low_rank_updates(spare)

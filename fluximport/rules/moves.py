@@ -1,6 +1,8 @@
 """The rules that work on target paths: `rename`, `stack` and `fresh`."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +11,10 @@ from fluximport.errors import RuleError
 from fluximport.patterns import Pattern, Template, is_index, join
 from fluximport.rules.calls import Call
 from fluximport.rules.indexes import PatternIndex
+from fluximport.rules.model import Model
 from fluximport.rules.rule import Rule
+
+_COUNTER = re.compile(r"\{\w+\}")
 
 
 class Position(NamedTuple):
@@ -90,6 +95,29 @@ class Move(Rule):
         return [name for name in self.pattern.captures if name not in self.to.fields]
 
 
+@dataclass(frozen=True, repr=False)
+class MoveToPlaces(Move):
+    """A `rename` with a list of targets. It moves nothing until `engine/resolve.py` has set its `places`."""
+
+    targets: tuple[str, ...] = ()
+    places: tuple[str, ...] = ()
+    """The path for each number that the pattern captures."""
+
+    @property
+    def call(self) -> Call:
+        return Call.of("rename", self.pattern.text, list(self.targets))
+
+    def move(self, path: str, order: int = 0) -> tuple[str, Positions] | None:
+        found = self.pattern.match_start(path)
+        if found is None:
+            return None
+        captures, rest = found
+        (number,) = captures.values()
+        return (
+            (join(self.places[int(number)], rest), ()) if is_index(number) and int(number) < len(self.places) else None
+        )
+
+
 class Moved(NamedTuple):
     path: str
     positions: Positions = ()
@@ -125,7 +153,46 @@ class Moves:
         return Moved(path, positions, applied)
 
 
-def rename(pattern: str, to: str) -> Rule:
+def places_in_order(targets: Iterable[str], later: Moves, model: Model) -> list[str]:
+    """Every path of the model that the targets give, as their counters run up from 0, the last one fastest.
+
+    `later` are the moves that those paths go through next, which may make them the entries of a stack.
+    """
+
+    def counted(target: str) -> Iterator[str]:
+        if not _COUNTER.search(target):
+            yield from [target] if _is_in_model(target, later, model) else []
+            return
+        for number in itertools.count():
+            places = list(counted(_COUNTER.sub(str(number), target, count=1)))
+            if not places:
+                return
+            yield from places
+
+    return [place for target in targets for place in counted(target)]
+
+
+def _is_in_model(place: str, later: Moves, model: Model) -> bool:
+    """Whether the model has leaves at this place, which are long enough if the place is an entry of a stack."""
+    has_leaves = False
+    for top in model.find(later.follow(place).path):
+        for node in top.walk():
+            positions = later.follow(join(place, ".".join(node.path[len(top.path) :]))).positions
+            if not all(_has_entry(slot.shape, positions) for slot in node.slots):
+                return False
+            has_leaves |= bool(node.slots)
+    return has_leaves
+
+
+def _has_entry(shape: Sequence[int], positions: Positions) -> bool:
+    lengths = list(shape)
+    for position in reversed(positions):
+        if not -len(lengths) <= position.axis < len(lengths) or position.number >= lengths.pop(position.axis):
+            return False
+    return True
+
+
+def rename(pattern: str, to: str | list[str]) -> Rule:
     """Move a subtree or a leaf to another path.
 
     It sees the paths that the layer rules made, and the PyTorch names of the tensors that none claimed. Each move sees
@@ -134,6 +201,9 @@ def rename(pattern: str, to: str) -> Rule:
     Args:
         pattern: A pattern for the subtree or the leaf. `""` moves everything.
         to: The new path, which may use the pattern's captures. `""` lifts a subtree to the root.
+            A list deals numbered blocks out in order: `rename("h.{i}", ["dense.{n}", "moe.{n}"])` gives the first
+            target as many blocks as `like` has there, and the next target those that follow. Each field of such a
+            target counts from 0, and the last one counts fastest. A later `stack` may join the blocks of each.
 
     Returns:
         A rule that moves paths.
@@ -144,7 +214,12 @@ def rename(pattern: str, to: str) -> Rule:
         >>> params["blocks_0"]["fc"]["kernel"].shape
         (3, 2)
     """
-    return Move.of(pattern, to)
+    if not isinstance(to, list | tuple):
+        return Move.of(pattern, to)
+    parsed = Pattern(pattern)
+    if len(parsed.captures) != 1 or not to or not all(isinstance(target, str) for target in to):
+        raise RuleError(f"rename({pattern!r}) with a list of paths needs a pattern that captures one number")
+    return MoveToPlaces(parsed, Template("", parsed), targets=tuple(map(dotted, to)))
 
 
 def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
@@ -172,9 +247,11 @@ def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
 
 @dataclass(frozen=True, repr=False)
 class Fresh(Rule):
+    if_unused: bool = False
+
     @property
     def call(self) -> Call:
-        return Call.of("fresh", self.pattern.text)
+        return Call.of("fresh", self.pattern.text, if_unused=self.if_unused or None)
 
 
 class FreshRules:
@@ -190,7 +267,7 @@ class FreshRules:
         return [rule for rule, path in candidates if rule.pattern.match_start(path) is not None]
 
 
-def fresh(target: str) -> Rule:
+def fresh(target: str, *, if_unused: bool = False) -> Rule:
     """Keep the initial values of `like` for a subtree, as for a new head.
 
     The tensors that other rules, or inference, send there are dropped. It is an error if the rule matches no leaf. If
@@ -198,6 +275,8 @@ def fresh(target: str) -> Rule:
 
     Args:
         target: A pattern for the path of a module or a leaf of the model.
+        if_unused: Whether to keep only the leaves that the blueprint's forward pass does not use, such as the keys of
+            layers that share an earlier layer's. Then the rule may match nothing.
 
     Returns:
         A rule that applies to the model.
@@ -210,4 +289,4 @@ def fresh(target: str) -> Rule:
         >>> params["head"]["kernel"].shape, params["norm"]["scale"].tolist()
         ((4, 2), [1.0, 1.0, 1.0, 1.0])
     """
-    return Fresh(Pattern(dotted(target.removeprefix("params/"))))
+    return Fresh(Pattern(dotted(target.removeprefix("params/"))), if_unused)

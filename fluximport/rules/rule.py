@@ -24,7 +24,7 @@ class Rule(ABC):
     2. The layer rules, such as `linear` and `conv`, claim tensors and say which leaves they become. The first claim
        on a tensor wins. A rule passes over a module that lacks its tensors, and refuses a weight of the wrong rank.
     3. `rename` and `stack` move paths.
-    4. `fresh`, `quantized`, `lora` and `expect_head_size` meet the model, and rules are inferred for what is left.
+    4. `fresh`, `quantized`, `lora` and the expectations meet the model, and rules are inferred for what is left.
 
     So the first two stages see the file's names, after `select` and `strip_prefix` and before any `rename`.
 
@@ -38,6 +38,7 @@ class Rule(ABC):
     | `**` | Zero or more segments |
     | `{i}`, `{path**}` | The same, and captures it for use in a target |
     | `{2*i+1}` | The numbers 1, 3, 5 and so on, and captures 0, 1, 2 as `i` |
+    | `layers.{-1}` | The highest number that the checkpoint has under that name; `{-2}` is the one before |
     | `""` | The top level |
 
     | In a target | Stands for |

@@ -385,13 +385,12 @@ def qwen3_tiled(s):
     )
 
 
-def falcon(s, is_flat=False):
+def falcon(s):
     """PyTorch interleaves unequal queries, keys and values by key head."""
 
     def block(self, x):
         h, m = nn.LayerNorm(1e-5)(x), nn.LayerNorm(1e-5)(x)
-        shapes = (n * s.head if is_flat else (n, s.head) for n in (s.heads, s.kv_heads, s.kv_heads))
-        q, k, v = (nn.DenseGeneral(shape, use_bias=False)(h).reshape(*x.shape[:2], -1, s.head) for shape in shapes)
+        q, k, v = (nn.DenseGeneral((n, s.head), use_bias=False)(h) for n in (s.heads, s.kv_heads, s.kv_heads))
         x += nn.DenseGeneral(s.width, axis=(-2, -1), use_bias=False)(attend(rotate(q), rotate(k), v))
         return x + nn.Dense(s.width, use_bias=False)(exact_gelu(nn.Dense(4 * s.width, use_bias=False)(m)))
 

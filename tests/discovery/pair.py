@@ -28,7 +28,6 @@ class Size(NamedTuple):
 TOY = Size(layers=2, width=32, heads=4, kv_heads=2, head=8, hidden=48, vocab=50, experts=4)
 # Other heads of another size, for rules that can read both from the model.
 LARGE = Size(layers=3, width=72, heads=6, kv_heads=3, head=12, hidden=40, vocab=61, experts=5)
-SAME_HEAD = LARGE._replace(width=48, head=8)
 
 
 def tokens(batch=2, length=9):

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import fluximport as fx
 from tests.discovery import language_models as language
 from tests.discovery import other_models as other
-from tests.discovery.pair import LARGE, SAME_HEAD, TOY
+from tests.discovery.pair import LARGE, TOY
 
 # The code of tunix calls what JAX has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -35,7 +35,7 @@ PAIRS = {
     other.whisper: 9,
     other.resnet: 12,
     other.unet: 7,
-    other.vae_decoder: 5,
+    other.vae_decoder: 6,
     other.equinox_encoder: 11,
     other.equinox_cnn: 21,
     other.joined_inputs: 3,
@@ -45,8 +45,6 @@ PAIRS = {
     other.experts: 7,
     other.towers: 14,
 }
-# Their kernels are flat, so no shape gives the size of a head.
-HOLD_A_HEAD_SIZE = (language.phi3, language.fused_llama, language.llama_by_head)
 
 
 @pytest.mark.parametrize("make", PAIRS, ids=lambda make: make.__name__)
@@ -55,12 +53,7 @@ def test_rules_from_a_toy_serve_a_larger_model(make, tmp_path):
     assert found.ok, found
     assert len(found.rules) <= PAIRS[make], found
 
-    assert ("expect_head_size" in str(found)) == (make in HOLD_A_HEAD_SIZE), found
-    if make in HOLD_A_HEAD_SIZE:
-        with pytest.raises(fx.RuleError, match=f"heads of size {TOY.head}, and the model's have {LARGE.head}"):
-            make(LARGE).check(found.rules)
-
-    large = make(SAME_HEAD if make in HOLD_A_HEAD_SIZE else LARGE)
+    large = make(LARGE)
     assert_exports(large.check(found.rules), found.rules, large, tmp_path)
 
 
@@ -71,14 +64,6 @@ def assert_exports(params, rules, large, tmp_path):
         # A sum of two biases, and a merged weight norm, come back as other terms with the same result.
         if "bias_ih" not in name and "bias_hh" not in name and "parametrizations" not in name:
             np.testing.assert_allclose(array, state[name], atol=1e-6, err_msg=name)
-
-
-def test_groups_of_heads_that_no_shape_shows_are_not_guessed_for_another_model():
-    found = language.falcon(TOY, is_flat=True).discover()
-    assert found.ok, found
-    assert "Check sizes= and groups=" in str(found)
-    with pytest.raises(fx.RuleError, match="do not add up"):
-        language.falcon(TOY._replace(width=48, head=12), is_flat=True).check(found.rules)
 
 
 def test_rules_from_a_toy_import_onto_a_mesh_and_export_from_it(tmp_path):
@@ -96,10 +81,9 @@ def test_rules_from_a_toy_import_onto_a_mesh_and_export_from_it(tmp_path):
 
 
 @pytest.mark.parametrize("is_decoder", [False, True])
-def test_rules_that_hold_the_size_of_a_feature_map_refuse_another(is_decoder):
+def test_rules_read_the_size_of_a_feature_map_from_the_model(is_decoder):
     found = other.flattening(4, 6, is_decoder).discover()
     assert found.ok, found
     with warnings.catch_warnings(action="error", category=UserWarning):
         other.flattening(4, 10, is_decoder).check(found.rules)
-    with pytest.raises(fx.RuleError, match="channels last, and the model's feature map"):
         other.flattening(8, 6, is_decoder).check(found.rules)

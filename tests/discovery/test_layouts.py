@@ -15,7 +15,7 @@ from torch import nn as tn
 import fluximport as fx
 from tests.discovery.other_models import Net
 from tests.discovery.pair import Pair, shapes_of
-from tests.discovery.small_models import attention, mlp, residual_blocks
+from tests.discovery.small_models import attention, mlp
 from tests.support import normal
 
 
@@ -169,35 +169,3 @@ def test_a_mesh_with_explicit_axes():
     with jax.set_mesh(mesh):
         found = port(mlp(), forward, a=leaf((6, 10), None, "d"), b=leaf((10, 3), "d", None)).discover()
     assert found.ok, str(found)
-
-
-def test_a_scan_over_a_cycle_of_layers_carries_over_to_a_deeper_model():
-    def pair(cycles):
-        def turn(x, w):
-            for name in ("layers_0", "layers_1", "layers_2"):
-                x = x + jnp.tanh(x @ w[name]["a"]) @ w[name]["b"]
-            return x, None
-
-        leaves = {f"layers_{n}": shapes_of(a=(cycles, 6, 10), b=(cycles, 10, 6)) for n in range(3)}
-        return port(residual_blocks(3 * cycles), lambda w, x: jax.lax.scan(turn, x, w)[0], **leaves)
-
-    found = pair(2).discover()
-    assert found.ok, str(found)
-    pair(3).check(found.rules)
-
-
-def test_rules_from_a_toy_with_one_head_refuse_more_heads():
-    def pair(heads):
-        def theirs(m, x):
-            q, k, v = m.qkv(x).unflatten(-1, (heads, 3, 4)).permute(2, 1, 0, 3)
-            return tn.functional.scaled_dot_product_attention(q, k, v).transpose(0, 1)
-
-        def ours(w, x):
-            return jax.nn.dot_product_attention(*(jnp.einsum("td,dnh->tnh", x, w[name]) for name in "qkv"))
-
-        return port(Net(theirs, qkv=tn.Linear(6, 12 * heads, False)), ours, **dict.fromkeys("qkv", (6, heads, 4)))
-
-    found = pair(1).discover()
-    assert found.ok, str(found)
-    with pytest.raises(fx.RuleError, match="do not add up"):
-        pair(3).check(found.rules)

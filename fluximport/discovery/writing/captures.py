@@ -1,231 +1,450 @@
 """Merging the rules of numbered blocks into one rule with a pattern.
 
 Lines that differ only in their numbers form a table, with a column for each number. Each column of a target is then
-fitted as a multiple of a column of the pattern, plus a constant:
+fitted as a multiple of a column of the pattern, plus a constant. Where nothing fits, the table is divided.
 
-    linear("h.0.fc", to="Dense_1")
-    linear("h.1.fc", to="Dense_3")    become    linear("h.{i}.fc", to="Dense_{2*i+1}")
+    linear("h.0.fc", to="Dense_0")
+    linear("h.1.fc", to="Dense_1")    become    linear("h.{i}.fc", to="Dense_{i}")
+    linear("h.2", to="Dense_2")                 linear("h.{-1}", to="Dense_{-1}")
 
-Where nothing fits, the table is divided, and each part is tried by itself.
+A pattern is a claim about blocks that the toy does not have, so it needs evidence:
+
+- A list with a single block keeps its number, and a deeper model is an error.
+- Where blocks differ in a way that no pattern gives, `irregular` names the list, and a guard fixes its length.
 """
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from fluximport.discovery.writing.lines import Line
+from fluximport.patterns import Pattern, Template, prefixes
 
 _NUMBER = re.compile(r"((?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9]))")
 _HOLDS_A_DEPTH = "These numbers run across several lists of blocks, so they fit only this model's depths."
 _FIELDS = "ijklmpqrstuvw"
+# A recurrent rule fills these fields of its target by itself.
+_RECURRENT_FIELDS = {"layer": "{layer}", "direction": "{direction}"}
 
 
-class Place(NamedTuple):
-    """A number in one of a line's names."""
+class NumberedName(NamedTuple):
+    """A name taken apart: `h.0.fc2` has the texts `h.`, `.fc` and an empty one, and the numbers 0 and 2."""
+
+    texts: tuple[str, ...]
+    numbers: tuple[int, ...]
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def of(name: str) -> "NumberedName":
+        parts = _NUMBER.split(name)
+        return NumberedName(tuple(parts[::2]), tuple(map(int, parts[1::2])))
+
+    def with_fields(self, fields: Mapping[int, str]) -> str:
+        """The name with other text in the place of some of its numbers."""
+        numbers = [fields.get(at, str(number)) for at, number in enumerate(self.numbers)]
+        return "".join(text + number for text, number in zip(self.texts, [*numbers, ""], strict=True))
+
+    def before(self, at: int) -> str:
+        """The name up to this number."""
+        return NumberedName(self.texts[: at + 1], self.numbers[:at]).with_fields({})
+
+    def through(self, at: int) -> str:
+        return f"{self.before(at)}{self.numbers[at]}"
+
+    def list_at(self, at: int) -> str:
+        """What this number's list has in common with its counterpart in another block, such as `h.#.experts.`."""
+        return "#".join(self.texts[: at + 1])
+
+    def ends_segment(self, at: int) -> bool:
+        after = self.texts[at + 1]
+        return after.startswith(".") or (not after and at == len(self.numbers) - 1)
+
+    def is_segment(self, at: int) -> bool:
+        return self.before(at)[-1:] in ("", ".") and self.ends_segment(at)
+
+
+def formula_text(times: int, field: str, plus: int) -> str:
+    """A field of a pattern or a target, such as `{2*i+1}`."""
+    factor = f"{times}*" if times != 1 else ""
+    constant = f"{plus:+}" if plus else ""
+    return f"{{{factor}{field}{constant}}}"
+
+
+class _Column(NamedTuple):
+    """One of the numbers in one of a line's names. Name 0 is the pattern."""
 
     name: int
     at: int
 
 
-class Formula(NamedTuple):
-    """A number of a target, from a number of the pattern."""
+class _Fit(NamedTuple):
+    """A column as `times * i + plus`, where `i` is what the pattern captures at the column `capture`."""
 
-    source: Place
+    capture: _Column
     times: int = 1
     plus: int = 0
 
 
-def _split(line: Line) -> list[list[str]]:
-    """Each name as text and numbers in turn."""
-    return [_NUMBER.split(name) for name in line.names]
+@dataclass(frozen=True)
+class _Table:
+    """Lines that differ only in their numbers, and the columns that have been fitted."""
+
+    lines: Sequence[Line]
+    fits: Mapping[_Column, _Fit]
+
+    @cached_property
+    def names(self) -> list[NumberedName]:
+        """The names of the first line."""
+        return [NumberedName.of(name) for name in self.lines[0].names]
+
+    @cached_property
+    def columns(self) -> dict[_Column, list[int]]:
+        columns: dict[_Column, list[int]] = {}
+        for line in self.lines:
+            for position, name in enumerate(line.names):
+                for at, number in enumerate(NumberedName.of(name).numbers):
+                    columns.setdefault(_Column(position, at), []).append(number)
+        return columns
+
+    @property
+    def varying(self) -> list[_Column]:
+        return [column for column, numbers in self.columns.items() if len(set(numbers)) > 1]
+
+    @property
+    def captures(self) -> list[_Column]:
+        return sorted(column for column in self.fits if column.name == 0)
+
+    def fields(self, name: int) -> dict[int, str]:
+        """The text for each fitted number of one name."""
+        letters = dict(zip(self.captures, _FIELDS, strict=False))
+        fits = {column.at: fit for column, fit in self.fits.items() if column.name == name}
+        return {at: formula_text(fit.times, letters[fit.capture], fit.plus) for at, fit in fits.items()}
+
+    def text(self, name: int) -> str:
+        return self.names[name].with_fields(self.fields(name))
+
+    def others_among(self, names: Set[str]) -> set[str]:
+        """The names that the table's pattern matches, and that none of its lines has."""
+        if not self.fits:
+            return set()
+        pattern, own = Pattern(self.text(0)), {line.names[0] for line in self.lines}
+        others = {name: captures for name, captures in pattern.select(names) if name not in own}
+        if self.lines[0].function == "concat":
+            # A concatenation passes over a block that lacks one of its parts.
+            parts = [Template(self.text(position), pattern) for position in range(1, len(self.names) - 1)]
+            return {name for name, captures in others.items() if all(part.fill(captures) in names for part in parts)}
+        return set(others)
+
+    def apart(self) -> list["_Table"]:
+        return [_Table([line], {}) for line in self.lines]
 
 
 class Merger:
-    """`paths` are the model's leaves, which show how far its automatic numbers run."""
+    """Merges one kind of line after another. The claims come first, since they show which numbers count blocks.
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._highest: dict[str, int] = {}
-        for path in paths:
-            parts = _NUMBER.split(path)
-            for at in range(1, len(parts), 2):
-                before = "".join(parts[:at])
-                self._highest[before] = max(self._highest.get(before, 0), int(parts[at]))
-        self._blocks: set[str] = set()
-        self._pairs: set[tuple[str, str]] = set()
-        self._counted: dict[str, int] = {}
-        self._runs: dict[str, set[str]] = {}
-        """For each run of numbers in the model, the lists of blocks that feed it."""
-        self._names: list[list[str]] = []
+    Attributes:
+        irregular: Patterns for the blocks of each list whose rules are right only at its present length.
+    """
 
-    def merge(self, lines: Sequence[Line], *, are_claims: bool = False) -> list[tuple[Line, list[Line]]]:
-        """Lines with patterns, each with the lines that it stands for. Claims go first, as they show the blocks."""
-        groups: dict[object, list[Line]] = {}
-        for line in lines:
-            groups.setdefault((line.form, *(tuple(parts[::2]) for parts in _split(line))), []).append(line)
-        solved = [found for group in groups.values() for found in self._solve(group, are_claims)]
-        for members, formulas in solved if are_claims else ():
-            self._learn(members, formulas)
-        guesses_blocks = are_claims and not self._blocks
-        self._names = [_NUMBER.split(line.names[0]) for line in lines]
-        for members, formulas in solved:
-            self._add_lone_blocks(members, formulas, are_claims, guesses_blocks)
-        for members, formulas in solved if guesses_blocks else ():
-            self._learn(members, formulas)
-        position = {id(line): at for at, line in enumerate(lines)}
-        solved.sort(key=lambda found: position[id(found[0][0])])
-        return [(self._written(members[0], formulas, are_claims), members) for members, formulas in solved]
-
-    def _solve(self, lines: list[Line], are_claims: bool) -> Iterator[tuple[list[Line], dict[Place, Formula]]]:
-        splits = [_split(line) for line in lines]
-        places = [Place(name, at) for name, parts in enumerate(splits[0]) for at in range(1, len(parts), 2)]
-        columns = {place: [int(split[place.name][place.at]) for split in splits] for place in places}
-        varying = [place for place in places if len(set(columns[place])) > 1]
-        sources = [place for place in varying if place.name == 0]
-        blocks = [place for place in sources if _numbers_blocks(splits[0][0], place.at, lines[0].function)]
-        formulas = {place: Formula(place) for place in blocks}
-        for place in (place for place in varying if place.name):
-            fits = [formula for source in blocks if (formula := _fit(source, columns[source], columns[place]))]
-            if fits and (are_claims or fits[0][1:] == (1, 0)):
-                formulas[place] = fits[0]
-        used = {formula.source for place, formula in formulas.items() if place.name}
-        loose = [place for place in sources if place not in (used if are_claims else blocks)]
-        if not loose and len(formulas) == len(varying):
-            yield lines, formulas
-        elif are_claims and len(sources) == len(blocks) == 1 and (cycle := _as_cycle(lines, blocks[0], columns)):
-            yield from cycle
-        elif not sources:
-            yield from (([line], {}) for line in lines)
-        else:
-            # Blocks whose targets agree stay together, as all but a ResNet's first do.
-            unexplained = [place for place in varying if place.name and place not in formulas]
-            parts: dict[int, list[Line]] = {}
-            for line, number in zip(lines, columns[(loose or unexplained)[-1]], strict=True):
-                parts.setdefault(number, []).append(line)
-            for part in parts.values():
-                yield from self._solve(part, are_claims)
-
-    def _learn(self, members: list[Line], formulas: dict[Place, Formula]) -> None:
-        split = _split(members[-1])
-        for place, formula in formulas.items():
-            if place.name:
-                self._blocks.add(_skeleton(split[0], formula.source.at))
-                before = "".join(split[place.name][: place.at])
-                self._runs.setdefault(before, set()).add("".join(split[0][: formula.source.at]))
-                highest = max(int(_split(member)[place.name][place.at]) for member in members)
-                self._counted[before] = max(self._counted.get(before, 0), highest)
-                if formula[1:] == (1, 0):
-                    self._pairs.add((_skeleton(split[0], formula.source.at), _skeleton(split[place.name], place.at)))
-
-    def _add_lone_blocks(
-        self, members: list[Line], formulas: dict[Place, Formula], are_claims: bool, guess: bool
+    def __init__(
+        self, tensors: Set[str], paths: Set[str], offsets: Mapping[tuple[str, str], int], model_blocks: Iterable[str]
     ) -> None:
-        """Capture the number of a block that is the only one of its kind, as a deeper model may have more."""
-        pattern, *others = _split(members[0])
-        for at in range(1, len(pattern), 2):
-            source, skeleton = Place(0, at), _skeleton(pattern, at)
-            same = [
-                Place(name, other)
-                for name, parts in enumerate(others, 1)
-                for other in range(1, len(parts), 2)
-                if parts[other] == pattern[at] and Place(name, other) not in formulas
-            ]
-            if not are_claims:
-                fits = [place for place in same if others[place.name - 1][: place.at] == pattern[:at]]
-                is_block = skeleton in self._blocks or any(skeleton == target for _, target in self._pairs)
+        """
+        Args:
+            tensors: The names in the checkpoint.
+            paths: The model's leaves.
+            offsets: For lists of the two sides that are known to correspond, what to add to PyTorch's numbers.
+            model_blocks: Paths that are known to end in the number of a block, such as the entries of stacks.
+        """
+        self.irregular: dict[str, None] = {}
+        self._offsets = dict(offsets)
+        self._in_file, self._in_model = _siblings(tensors), _siblings(paths)
+        self._file_lists: set[str] = set()
+        """The lists of blocks that claims capture, by `list_at`."""
+        self._model_lists = {name.list_at(len(name.numbers) - 1) for name in map(NumberedName.of, model_blocks)}
+        self._last_in_file: dict[str, int] = {}
+        """The highest number that a claim captures, by the text before it."""
+        self._last_in_model: dict[str, int] = {}
+        self._feeders: dict[str, set[str]] = {}
+        """For each run of numbers in the model, the lists of blocks that feed it."""
+
+    def claims(self, lines: Sequence[Line], modules: Set[str]) -> list[Line]:
+        """The claims with patterns. `modules` are the tensors that are claimed, and the modules that hold them."""
+        tables = _tables(lines, are_claims=True)
+        for table in tables:
+            self._learn_offsets(table)
+        names = modules | {line.names[0] for line in lines}
+        tables = [_safest([self._with_known_lists(table), table], names) for table in tables]
+        tables, exceptions = self._with_exceptions(tables, names)
+        for table in tables:
+            self._learn_lists(table)
+        # The first claim on a tensor wins, so an exception stands before the pattern that would catch it.
+        position = {line: at for at, line in enumerate(lines)}
+        tables.sort(key=lambda table: (table.lines[0] not in exceptions, position[table.lines[0]]))
+        return [self._written_claim(table) for table in tables]
+
+    def edits(self, lines: Sequence[Line], names: Set[str]) -> list[Line]:
+        """Lines that name only the file's tensors, with patterns that reach no more of `names` than the lines do."""
+        tables = self._exact_tables(lines, names, self._file_lists)
+        for table in tables:
+            self._note_fixed_blocks(table)
+        return _distinct(self._written(table, len(table.names)) for table in tables)
+
+    def moves(self, lines: Sequence[Line], paths: Set[str]) -> list[Line]:
+        """Lines that name only the model's paths, with patterns that reach no more of `paths` than the lines do."""
+        tables = self._exact_tables(lines, paths, self._model_lists)
+        if any(table.lines[0].function == "fresh" and _fixed_numbers(table, self._model_lists) for table in tables):
+            # In a deeper model, the same number would leave another block at its initial values.
+            self.irregular.update({f"{before}*": None for before in self._last_in_file})
+        return _distinct(self._written(table, 0) for table in tables)
+
+    # Learning from the claims.
+
+    def _learn_offsets(self, table: _Table) -> None:
+        for column, fit in table.fits.items():
+            if column.name and fit.times == 1 and table.fits[fit.capture].times == 1:
+                self._offsets[table.names[0].list_at(fit.capture.at), table.names[1].list_at(column.at)] = fit.plus
+
+    def _learn_lists(self, table: _Table) -> None:
+        for column, fit in table.fits.items():
+            name, highest = table.names[column.name], max(table.columns[column])
+            lists = self._model_lists if column.name else self._file_lists
+            lists.add(name.list_at(column.at))
+            if column.name:
+                self._feeders.setdefault(name.before(column.at), set()).add(table.names[0].before(fit.capture.at))
+            if column.at == min(table.fields(column.name)):
+                lasts = self._last_in_model if column.name else self._last_in_file
+                lasts[name.before(column.at)] = max(highest, lasts.get(name.before(column.at), 0))
+
+    def _with_known_lists(self, table: _Table) -> _Table:
+        """Also capture the number of a block that is the only one of its kind, in a list that has others."""
+        source, target = table.names
+        fits = dict(table.fits)
+        for at, to in itertools.product(range(len(source.numbers)), range(len(target.numbers))):
+            capture, column = _Column(0, at), _Column(1, to)
+            offset = self._offsets.get((source.list_at(at), target.list_at(to)))
+            is_free = capture not in fits and column not in fits
+            if is_free and offset == target.numbers[to] - source.numbers[at] and "." in source.texts[at + 1]:
+                fits |= {capture: _Fit(capture), column: _Fit(capture, 1, offset)}
+        return _Table(table.lines, fits)
+
+    def _with_exceptions(self, tables: Sequence[_Table], names: Set[str]) -> tuple[list[_Table], set[Line]]:
+        """The tables, and the lines that another's pattern catches. Of two that clash, the longer or later stays."""
+        kept: list[_Table] = []
+        caught: dict[str, _Table] = {}
+        for table in sorted(tables, key=lambda table: len(table.lines))[::-1]:
+            if any(_catcher(line, caught) for line in table.lines):
+                kept += table.apart()
             else:
-                fits = [p for p in same if (skeleton, _skeleton(others[p.name - 1], p.at)) in self._pairs]
-                if guess and at == 1 and pattern[at] == "0" and pattern[at + 1][:1] == "." and pattern[0][-1:] == ".":
-                    whole = [p for p in same if others[0][p.at - 1][-1:] in ("", ".")]
-                    fits = whole[:1] or [p for p in same if "." in others[0][p.at + 1]][-1:]
-                if not fits and self._is_whole_list(pattern, at):
-                    fits = _first_inner_number(same, others, formulas)
-                is_block = bool(fits)
-            rest = pattern[:at], pattern[at + 1 :]
-            is_last = not any(
-                (n[:at], n[at + 1 :]) == rest and int(n[at]) > int(pattern[at]) for n in self._names if len(n) > at
-            )
-            if is_block and is_last and source not in formulas:
-                formulas.update(dict.fromkeys([source, *fits], Formula(source)))
+                kept.append(table)
+                caught |= dict.fromkeys(table.others_among(names), table)
+        exceptions = set()
+        for line in (line for table in kept for line in table.lines):
+            if catcher := _catcher(line, caught):
+                exceptions.add(line)
+                self._note_if_only_layout_differs(line, catcher)
+        return kept, exceptions
 
-    def _is_whole_list(self, pattern: list[str], at: int) -> bool:
-        """Whether this number is the 0 of a list that holds a single block."""
-        is_inner_segment = pattern[at] == "0" and pattern[at - 1].endswith(".") and pattern[at + 1].startswith(".")
-        return is_inner_segment and all(
-            name[at] == "0" for name in self._names if name[:at] == pattern[:at] and name[at:]
-        )
+    def _note_if_only_layout_differs(self, line: Line, catcher: _Table) -> None:
+        """An import notices a block that goes to the wrong place, but not one that gets the wrong layout."""
+        pattern = Pattern(catcher.text(0))
+        found = pattern.match_start(line.names[0])
+        target = Template(catcher.text(1), pattern, _RECURRENT_FIELDS)
+        if found is None or f"{line.names[1]}.".startswith(f"{target.fill({**_RECURRENT_FIELDS, **found[0]})}."):
+            name = NumberedName.of(line.names[0])
+            self.irregular.update({f"{name.before(capture.at)}*": None for capture in catcher.captures})
 
-    def _written(self, line: Line, formulas: dict[Place, Formula], are_claims: bool) -> Line:
-        fields = dict(zip(sorted(place for place in formulas if not place.name), _FIELDS, strict=False))
-        names = []
-        for name, parts in enumerate(_split(line)):
-            written = list(parts)
-            for at in range(1, len(parts), 2):
-                before = "".join(parts[:at])
-                if formula := formulas.get(Place(name, at)):
-                    times, plus = f"{formula.times}*" * (formula.times != 1), f"{formula.plus:+}" * bool(formula.plus)
-                    written[at] = f"{{{times}{fields[formula.source]}{plus}}}"
-                elif are_claims and name and before.endswith("_") and int(parts[at]) > self._counted.get(before, 1e9):
-                    # It comes after the blocks in one run of automatic numbers, so it is counted from the end.
-                    written[at] = f"{{{int(parts[at]) - self._highest.get(before, 0) - 1}}}"
-            names.append("".join(written))
-        is_tied = are_claims and self._holds_a_depth(_split(line), formulas)
-        return replace(line, names=tuple(names), comment=f"{line.comment} {_HOLDS_A_DEPTH * is_tied}".strip())
+    # The other kinds of line.
 
-    def _holds_a_depth(self, split: list[list[str]], formulas: dict[Place, Formula]) -> bool:
-        """Whether its target's number also counts blocks that its pattern does not capture."""
-        pattern = split[0]
-        for place, formula in formulas.items():
-            if place.name and formula[1:] != (1, 0):
-                inner = (at for at in range(formula.source.at + 2, len(pattern), 2) if Place(0, at) not in formulas)
-                is_unrolled = any(pattern[at - 1].endswith(".") and pattern[at + 1].startswith(".") for at in inner)
-                if is_unrolled or len(self._runs.get("".join(split[place.name][: place.at]), ())) > 1:
-                    return True
+    def _exact_tables(self, lines: Sequence[Line], names: Set[str], lists: Set[str]) -> list[_Table]:
+        tables = []
+        for table in _tables(lines, are_claims=False):
+            table = _safest([_with_lone_blocks(table, lists), table], names)
+            tables += table.apart() if table.others_among(names) else [table]
+        position = {line: at for at, line in enumerate(lines)}
+        return sorted(tables, key=lambda table: position[table.lines[0]])
+
+    def _note_fixed_blocks(self, table: _Table) -> None:
+        """An edit for one block of several would be missing from the blocks that a deeper model adds."""
+        name = table.names[0]
+        for at in _fixed_numbers(table, self._file_lists):
+            if name.numbers[at] <= self._last_in_file.get(name.before(at), name.numbers[at]):
+                self.irregular[f"{name.before(at)}*"] = None
+
+    # Writing.
+
+    def _written(self, table: _Table, names_in_file: int) -> Line:
+        """The table as one line. Its first `names_in_file` names are the checkpoint's."""
+        texts = []
+        for position, name in enumerate(table.names):
+            fields = table.fields(position)
+            if position < names_in_file:
+                fields |= _from_end(name, fields, self._last_in_file, self._in_file, whole_segments=True)
+            texts.append(name.with_fields(fields))
+        return replace(table.lines[0], names=tuple(texts))
+
+    def _written_claim(self, table: _Table) -> Line:
+        line = self._written(table, 1)
+        target, fields = table.names[1], table.fields(1)
+        fields |= _from_end(target, fields, self._last_in_model, self._in_model, whole_segments=False)
+        comment = f"{line.comment} {_HOLDS_A_DEPTH}".strip() if self._holds_a_depth(table) else line.comment
+        return replace(line, names=(line.names[0], target.with_fields(fields)), comment=comment)
+
+    def _holds_a_depth(self, table: _Table) -> bool:
+        """Whether a number of the target also counts blocks that the pattern does not capture."""
+        source, target = table.names
+        for column, fit in table.fits.items():
+            if column.name == 0 or (fit.times, fit.plus) == (1, 0):
+                continue
+            inner = [at for at in range(fit.capture.at + 1, len(source.numbers)) if _Column(0, at) not in table.fits]
+            has_inner_block = any(source.is_segment(at) and source.texts[at + 1] for at in inner)
+            if has_inner_block or len(self._feeders[target.before(column.at)]) > 1:
+                return True
         return False
 
 
-def _first_inner_number(places: list[Place], targets: list[list[str]], formulas: dict[Place, Formula]) -> list[Place]:
-    """The first of the places that numbers a module around others, and lies after all that are captured already."""
-    start = max((place.at for place in formulas if place.name), default=0)
-    inner = [place for place in places if place.at > start and "." in targets[place.name - 1][place.at + 1]]
-    return inner[:1]
+def _tables(lines: Iterable[Line], *, are_claims: bool) -> list[_Table]:
+    groups: dict[object, list[Line]] = {}
+    for line in lines:
+        groups.setdefault((line.form, *(NumberedName.of(name).texts for name in line.names)), []).append(line)
+    return [table for group in groups.values() for table in _fitted(_Table(group, {}), are_claims)]
 
 
-def _skeleton(parts: list[str], at: int) -> str:
-    return "#".join(parts[:at:2])
+def _fitted(table: _Table, are_claims: bool) -> Iterator[_Table]:
+    """The table with every varying column fitted, or else the parts of it that can be."""
+    sources = [column for column in table.varying if column.name == 0]
+    captures = [column for column in sources if _may_count_blocks(table, column.at)]
+    fits = _target_fits(table, captures, same_numbers=not are_claims)
+    # A claim's capture must reach its target, or two blocks would fill one leaf.
+    useful = {fit.capture for fit in fits.values()} if are_claims else set(captures)
+    loose = [column for column in sources if column not in useful]
+    unfitted = [column for column in table.varying if column.name and column not in fits]
+    if not loose and not unfitted:
+        yield _Table(table.lines, fits | {column: _Fit(column) for column in captures})
+    elif are_claims and sources == captures and (cycle := _every_nth(table)):
+        yield cycle
+    elif not sources:
+        yield from table.apart()
+    else:
+        # Blocks whose targets agree stay together, as all but a ResNet's first do.
+        has_one_block_number = len(sources) == len(captures) == 1
+        divider = unfitted if unfitted and (has_one_block_number or not loose) else loose
+        parts: dict[int, list[Line]] = {}
+        for line, number in zip(table.lines, table.columns[divider[-1]], strict=True):
+            parts.setdefault(number, []).append(line)
+        for part in parts.values():
+            yield from _fitted(_Table(part, {}), are_claims)
 
 
-def _numbers_blocks(parts: list[str], at: int, function: str) -> bool:
-    """Whether the number may count blocks. That of `fc2` tells a layer from its neighbours instead."""
-    before, after = "".join(parts[:at]), "".join(parts[at + 1 :])
-    is_segment = before[-1:] in ("", ".") and after[:1] in ("", ".")
-    return is_segment or after.count(".") > (function == "param")
+def _may_count_blocks(table: _Table, at: int) -> bool:
+    """Whether this number of the pattern may count blocks. That of `fc2` tells a layer from its neighbours instead."""
+    name = table.names[0]
+    later_segments = "".join(name.texts[at + 1 :]).count(".")
+    names_a_tensor = table.lines[0].function in ("param", "expect")
+    return name.is_segment(at) or later_segments > names_a_tensor
 
 
-def _as_cycle(
-    lines: list[Line], block: Place, columns: dict[Place, list[int]]
-) -> list[tuple[list[Line], dict[Place, Formula]]]:
-    """Lines whose blocks take turns among several lists, as `h.{2*i+1}` goes to `full.{i}`. Empty if they do not."""
-    varying = [place for place, numbers in columns.items() if place.name and len(set(numbers)) > 1]
-    for counter in varying:
-        # The target's other numbers say which of the lists it is.
-        turns: dict[tuple[int, ...], list[int]] = {}
-        for row in range(len(lines)):
-            turns.setdefault(tuple(columns[place][row] for place in varying if place != counter), []).append(row)
-        solved = []
-        for rows in turns.values():
-            counts, blocks = ([columns[place][row] for row in rows] for place in (counter, block))
-            formula = _fit(block, counts, blocks) if len(set(counts)) > 1 else None
-            if formula and formula.times > 1 and formula.plus >= 0:
-                solved.append(([lines[row] for row in rows], {block: formula, counter: Formula(block)}))
-        if len(solved) == len(turns):
-            return solved
-    return []
+def _target_fits(table: _Table, captures: Sequence[_Column], *, same_numbers: bool) -> dict[_Column, _Fit]:
+    """Each varying column of the targets that follows from one of the captures."""
+    fits = {}
+    for column in (column for column in table.varying if column.name):
+        for capture in captures:
+            line = _straight_line(table.columns[capture], table.columns[column])
+            if line and (line == (1, 0) or not same_numbers):
+                fits[column] = _Fit(capture, *line)
+                break
+    return fits
 
 
-def _fit(source: Place, xs: list[int], ys: list[int]) -> Formula | None:
+def _straight_line(xs: Sequence[int], ys: Sequence[int]) -> tuple[int, int] | None:
+    """The whole numbers `times` and `plus` with which `ys` rise with `xs`, if there are any."""
     other = next(at for at, x in enumerate(xs) if x != xs[0])
     times = (ys[other] - ys[0]) // (xs[other] - xs[0])
     plus = ys[0] - times * xs[0]
     fits = times > 0 and all(times * x + plus == y for x, y in zip(xs, ys, strict=True))
-    return Formula(source, times, plus) if fits else None
+    return (times, plus) if fits else None
+
+
+def _every_nth(table: _Table) -> _Table | None:
+    """The table with a pattern such as `h.{2*i+1}`, if its one varying number in the pattern goes in equal steps."""
+    sources = [column for column in table.varying if column.name == 0]
+    if len(sources) != 1:
+        return None
+    (capture,) = sources
+    turn_of = {number: turn for turn, number in enumerate(sorted(set(table.columns[capture])))}
+    turns = [turn_of[number] for number in table.columns[capture]]
+    fits = {}
+    for column in table.varying:
+        if (line := _straight_line(turns, table.columns[column])) is None:
+            return None
+        fits[column] = _Fit(capture, *line)
+    # Any two layers of a `Sequential` are some steps apart. That is a cycle only if they fill a list of their own.
+    is_layer = not table.names[0].texts[capture.at + 1]
+    is_chance = is_layer and len(turn_of) < 3 and any(fit.times > 1 for column, fit in fits.items() if column.name)
+    return _Table(table.lines, fits) if fits[capture].times > 1 and not is_chance else None
+
+
+def _safest(tables: Sequence[_Table], names: Set[str]) -> _Table:
+    """The first of the tables whose pattern catches nothing else. Failing that the last, narrowed if that helps."""
+    narrowed = _every_nth(tables[-1]) if tables[-1].fits else None
+    candidates = [*tables, narrowed] if narrowed else tables
+    return next((table for table in candidates if not table.others_among(names)), tables[-1])
+
+
+def _with_lone_blocks(table: _Table, lists: Set[str]) -> _Table:
+    """Also capture each fixed number that belongs to one of these lists of blocks."""
+    fits, pattern = dict(table.fits), table.names[0]
+    for at in _fixed_numbers(table, lists):
+        for position, name in enumerate(table.names):
+            if len(name.numbers) > at and name.through(at) == pattern.through(at):
+                fits[_Column(position, at)] = _Fit(_Column(0, at))
+    return _Table(table.lines, fits)
+
+
+def _fixed_numbers(table: _Table, lists: Set[str]) -> list[int]:
+    """The numbers of the pattern that pick one block from one of these lists."""
+    name = table.names[0]
+    return [at for at in range(len(name.numbers)) if _Column(0, at) not in table.fits and name.list_at(at) in lists]
+
+
+def _catcher(line: Line, caught: Mapping[str, _Table]) -> _Table | None:
+    """The table whose pattern also reaches this line's module or tensor."""
+    name = line.names[0]
+    relatives = [name, name.rpartition(".")[0]] if line.function == "param" else [name, f"{name}.weight"]
+    return next((caught[relative] for relative in relatives if relative in caught), None)
+
+
+def _siblings(names: Iterable[str]) -> dict[str, list[int]]:
+    """The numbers that end a segment in these names, in order, by the text before them."""
+    found: dict[str, set[int]] = {}
+    for module in {prefix for name in names for prefix in (name, *prefixes(name))}:
+        name = NumberedName.of(module)
+        if name.numbers and not name.texts[-1]:
+            found.setdefault(name.before(len(name.numbers) - 1), set()).add(name.numbers[-1])
+    return {before: sorted(numbers) for before, numbers in found.items()}
+
+
+def _from_end(
+    name: NumberedName,
+    fields: Mapping[int, str],
+    last_block: Mapping[str, int],
+    siblings: Mapping[str, list[int]],
+    *,
+    whole_segments: bool,
+) -> dict[int, str]:
+    """A field such as `{-1}` for a number that comes after the blocks of its list, and so moves with their count."""
+    for at, number in enumerate(name.numbers):
+        if at in fields:
+            break
+        before = name.before(at)
+        has_place = name.is_segment(at) if whole_segments else name.ends_segment(at)
+        if has_place and number > last_block.get(before, number) and number in siblings.get(before, ()):
+            return {at: f"{{{siblings[before].index(number) - len(siblings[before])}}}"}
+    return {}
+
+
+def _distinct(lines: Iterable[Line]) -> list[Line]:
+    return list({line.call.text(): line for line in lines}.values())

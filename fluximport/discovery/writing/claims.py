@@ -1,29 +1,37 @@
 """The rules that claim tensors: a layer's own rule where one says the same, and otherwise steps.
 
-A [out, in] weight that fills the leaf `kernel` transposed, with its bias beside it, is `fx.linear("fc")`. If the weight
-is also scaled, no layer's rule says so, and it is `fx.layer("fc", {"weight": ("kernel", [...]), "bias": "bias"})`.
+    weight [out, in] -> kernel, transposed, and bias -> bias      fx.linear("fc")
+    the same, with the weight also scaled                         fx.layer("fc", {"weight": ("kernel", [...]), ...})
+    one tensor by itself                                          fx.param("fc.weight", [...])
+    four projections that fill Flax's attention layer             fx.attention("attn", qkv=[...])
+
+The choice only has to be likely: `rule_file.best_draft` checks that the rules give the weights which were found.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fluximport.dataflow.factors import size_of
-from fluximport.discovery.links import shared_start
-from fluximport.discovery.recipes import Piece, names_in
+from fluximport.discovery.recipes import Piece
 from fluximport.discovery.writing.edits import layer_and_kind
 from fluximport.discovery.writing.entries import Entry
-from fluximport.discovery.writing.lines import Line, Name
+from fluximport.discovery.writing.lines import Line, NameAt
 from fluximport.discovery.writing.notation import Notation
-from fluximport.patterns import join
+from fluximport.patterns import join, shared_start
 from fluximport.rules.layers import equinox
 from fluximport.rules.layers.attention import PROJECTIONS
 from fluximport.rules.layers.norm import STATISTICS
 from fluximport.rules.model import Model
 
+# The module, the layer's number and the direction, in a name such as `rnn.weight_ih_l0_reverse`.
 _RECURRENT = re.compile(r"(?:(.*)\.)?(?:weight|bias)_[ih]h(?:_l(\d+))?(_reverse)?", re.DOTALL)
-_EQUINOX: dict[type, str] = {
+# The submodules of Flax's recurrent cells: `ir`, `hn` and the like.
+_GATE = re.compile(r"[ih][ifgorzn]|if_|dense_[ih]")
+# The names of `torch.nn.MultiheadAttention` go without saying.
+_ATTENTION_DEFAULTS = (("qkv", "in_proj"), ("out", "out_proj"))
+_RULE_BY_GATE_COUNT = {4: "lstm", 3: "gru"}
+_RULE_BY_EQUINOX_LAYER: Mapping[type, str] = {
     equinox.EquinoxLinear: "linear",
     equinox.EquinoxConv: "conv",
     equinox.EquinoxConvTranspose: "conv_transpose",
@@ -31,75 +39,77 @@ _EQUINOX: dict[type, str] = {
     equinox.EquinoxNorm: "norm",
     equinox.EquinoxRMSNorm: "norm",
 }
-_GATES = {
-    "ii",
-    "if",
-    "if_",
-    "ig",
-    "io",
-    "hi",
-    "hf",
-    "hg",
-    "ho",
-    "ir",
-    "iz",
-    "in",
-    "hr",
-    "hz",
-    "hn",
-    "dense_i",
-    "dense_h",
-}
 
 
-def _line(function: str, name: str, to: str, *arguments: Any, comment: str = "", **options: Any) -> Line:
-    shown = {"to": Name(1)} | {key: value for key, value in options.items() if value is not None}
-    return Line(function, (name, to), (Name(0), *arguments), tuple(shown.items()), comment)
+class ClaimLine(NamedTuple):
+    """A rule, with the entries that it stands for."""
+
+    line: Line
+    entries: Sequence[Entry]
 
 
-def whole_layers(entries: Sequence[Entry]) -> Iterator[tuple[Line, list[Entry]]]:
-    """The rules that fill several of the model's layers at once, each with the entries that it stands for."""
+def _line(function: str, name: str, to: str, /, *arguments: Any, comment: str = "", **options: Any) -> Line:
+    given = {key: value for key, value in options.items() if value is not None}
+    return Line(function, (name, to), (NameAt(0), *arguments), {"to": NameAt(1), **given}, comment)
+
+
+# Rules that fill several of the model's layers at once.
+
+
+def whole_layers(entries: Sequence[Entry]) -> Iterator[ClaimLine]:
+    """The attention and recurrent layers. Their rules cut fused tensors by themselves, so they need no edits."""
     attentions: dict[str, list[Entry]] = {}
-    recurrent: dict[str, list[Entry]] = {}
+    recurrents: dict[str, list[Entry]] = {}
     for entry in entries:
-        if found := _RECURRENT.fullmatch(names_in(entry.source)[0]):
-            recurrent.setdefault(found[1] or "", []).append(entry)
-        elif entry.path[-2:-1] and entry.path[-2] in PROJECTIONS and entry.path[-1] in ("kernel", "bias"):
+        if found := _RECURRENT.fullmatch(entry.first_tensor):
+            recurrents.setdefault(found[1] or "", []).append(entry)
+        elif len(entry.path) > 1 and entry.path[-2] in PROJECTIONS and entry.path[-1] in ("kernel", "bias"):
             attentions.setdefault(".".join(entry.path[:-2]), []).append(entry)
-    for groups, rule in ((attentions, _attention), (recurrent, _recurrent)):
-        yield from ((line, members) for key, members in groups.items() if (line := rule(key, members)))
+    for to, members in attentions.items():
+        if line := _attention(to, members):
+            yield ClaimLine(line, members)
+    for module, members in recurrents.items():
+        if line := _recurrent(module, members):
+            yield ClaimLine(line, members)
 
 
-def _attention(to: str, entries: list[Entry]) -> Line | None:
-    kernels = {entry.path[-2]: entry for entry in entries if entry.path[-1] == "kernel"}
-    if len(kernels) != 4 or not all(map(_is_plain_projection, entries)):
+def _attention(to: str, entries: Sequence[Entry]) -> Line | None:
+    kernels = _kernels_by_head(entries)
+    if not kernels:
         return None
-    ordered = [kernels[projection] for projection in PROJECTIONS]
-    in_out = ordered[0].notation.layout.in_out
-    inward, outward = ("i (n h) -> i n h", "(n h) o -> n h o") if in_out else ("(n h) i -> i n h", "o (n h) -> n h o")
-    if [entry.notation.pattern() for entry in ordered] != [inward, inward, inward, outward]:
-        return None
-
-    pieces = [next(entry.source.pieces()) for entry in ordered]
-    layers, kinds = zip(*(layer_and_kind(piece.name) for piece in pieces), strict=True)
+    in_out = kernels[0].notation.layout.in_out
+    pieces = [next(kernel.source.pieces()) for kernel in kernels]
     is_fused = _are_thirds(pieces[:3], axis=int(in_out))
-    is_cut_otherwise = bool(pieces[3].cuts) or (not is_fused and any(piece.cuts for piece in pieces))
-    if set(kinds) != {".weight"} or is_cut_otherwise:
+    whole_tensors = pieces[3:] if is_fused else pieces
+    layers = [layer_and_kind(piece.name)[0] for piece in pieces]
+    if any(piece.cuts for piece in whole_tensors) or not _are_layers_with_their_biases(layers, entries):
         return None
-    for bias in (entry for entry in entries if entry not in ordered):
-        if not bias.follows or layer_and_kind(names_in(bias.source)[0])[0] not in layers:
-            return None
 
     module = ".".join(shared_start(layer.split(".") for layer in layers))
-    within = [layer.removeprefix(module).removeprefix(".") for layer in layers]
-    if not all(within):
+    query, key, value, out = (layer.removeprefix(module).removeprefix(".") for layer in layers)
+    if "" in (query, key, value, out):
         return None
-    # The names of `torch.nn.MultiheadAttention` go without saying.
-    qkv: str | list[str] | None = within[:3]
-    if is_fused:
-        qkv = None if within[0] == "in_proj" else within[0]
-    out = None if within[3] == "out_proj" else within[3]
-    return _line("attention", module, to, qkv=qkv, out=out, stored="in_out" if in_out else None)
+    options = {"qkv": query if is_fused else [query, key, value], "out": out, "stored": _stored(in_out)}
+    stated = {name: text for name, text in options.items() if (name, text) not in _ATTENTION_DEFAULTS}
+    return _line("attention", module, to, **stated)
+
+
+def _kernels_by_head(entries: Sequence[Entry]) -> list[Entry]:
+    """The kernels of the four projections in order, if the entries do no more than give the heads an axis."""
+    by_name = {entry.path[-2]: entry for entry in entries if entry.path[-1] == "kernel"}
+    if len(by_name) != len(PROJECTIONS) or not all(map(_is_only_cut_and_rearranged, entries)):
+        return []
+    kernels = [by_name[projection] for projection in PROJECTIONS]
+    if kernels[0].notation.layout.in_out:
+        patterns = ["i (n h) -> i n h"] * 3 + ["(n h) o -> n h o"]
+    else:
+        patterns = ["(n h) i -> i n h"] * 3 + ["o (n h) -> n h o"]
+    return kernels if [kernel.notation.pattern() for kernel in kernels] == patterns else []
+
+
+def _is_only_cut_and_rearranged(entry: Entry) -> bool:
+    source = entry.source
+    return isinstance(source, Piece) and not source.reindex and not source.functions and entry.notation.only_rearranges
 
 
 def _are_thirds(pieces: Sequence[Piece], axis: int) -> bool:
@@ -111,133 +121,177 @@ def _are_thirds(pieces: Sequence[Piece], axis: int) -> bool:
     return True
 
 
-def _is_plain_projection(entry: Entry) -> bool:
-    source = entry.source
-    if not isinstance(source, Piece) or source.reindex or source.functions or (source.cuts and entry.hides_head_order):
-        return False
-    return entry.notation.only_rearranges
-
-
-def _recurrent(module: str, entries: list[Entry]) -> Line | None:
-    paths: dict[tuple[str, str], set[str]] = {}
+def _are_layers_with_their_biases(layers: Sequence[str], entries: Sequence[Entry]) -> bool:
+    """Whether each kernel comes from a layer's `weight`, and each bias from the same layer as its kernel."""
     for entry in entries:
-        found = _RECURRENT.fullmatch(names_in(entry.source)[0])
-        if found is None or len(entry.path) < 2 or entry.path[-2] not in _GATES:
+        layer, kind = layer_and_kind(entry.first_tensor)
+        is_right = kind == ".weight" if entry.path[-1] == "kernel" else entry.follows and layer in layers
+        if not is_right:
+            return False
+    return True
+
+
+def _recurrent(module: str, entries: Sequence[Entry]) -> Line | None:
+    cells: dict[tuple[str, str], str] = {}
+    for entry in entries:
+        found = _RECURRENT.fullmatch(entry.first_tensor)
+        if found is None or len(entry.path) < 2 or not _GATE.fullmatch(entry.path[-2]):
             return None
-        paths.setdefault((found[2] or "0", "backward" if found[3] else "forward"), set()).add(".".join(entry.path[:-2]))
-    hidden = next((piece for e in entries for piece in e.source.pieces() if "weight_hh" in piece.name), None)
-    function = {4: "lstm", 3: "gru"}.get(hidden.whole[0] // hidden.whole[1]) if hidden else None
-    if function is None or any(len(found) > 1 for found in paths.values()) or ("0", "forward") not in paths:
+        layer_and_direction = (found[2] or "0", "backward" if found[3] else "forward")
+        cell = ".".join(entry.path[:-2])
+        if cells.setdefault(layer_and_direction, cell) != cell:
+            return None
+    function, to = _RULE_BY_GATE_COUNT.get(_gate_count(entries)), _template_of_cells(cells)
+    return None if function is None or to is None else _line(function, module, to)
+
+
+def _gate_count(entries: Sequence[Entry]) -> int:
+    """PyTorch's `weight_hh` is a square matrix for each gate."""
+    for entry in entries:
+        for piece in entry.source.pieces():
+            if "weight_hh" in piece.name:
+                return piece.whole[0] // piece.whole[1]
+    return 0
+
+
+def _template_of_cells(cells: Mapping[tuple[str, str], str]) -> str | None:
+    """A target with `{layer}` and `{direction}` that gives the path of the cell for each layer and direction."""
+    first = cells.get(("0", "forward"))
+    if first is None:
         return None
-    (first,) = paths["0", "forward"]
-    layered = (f"{first[: at.start()]}{{layer}}{first[at.end() :]}" for at in re.finditer("0", first))
-    for template in itertools.chain([first], layered):
+    layered = [f"{first[: zero.start()]}{{layer}}{first[zero.end() :]}" for zero in re.finditer("0", first)]
+    for template in (first, *layered):
         for to in (template, template.replace("forward", "{direction}")):
-            filled = {key: {to.replace("{layer}", key[0]).replace("{direction}", key[1])} for key in paths}
-            if filled == paths:
-                return _line(function, module, to)
+            if cells == {key: to.replace("{layer}", key[0]).replace("{direction}", key[1]) for key in cells}:
+                return to
     return None
 
 
-def claim_lines(entries: Sequence[Entry], model: Model, *, is_idiomatic: bool) -> Iterator[tuple[Line, list[Entry]]]:
+# Rules for one module.
+
+
+def claim_lines(entries: Sequence[Entry], model: Model, *, is_idiomatic: bool) -> Iterator[ClaimLine]:
+    """The rules for entries that have their edited names. Unless `is_idiomatic`, they spell out every step."""
     modules: dict[tuple[str, str], dict[str, Entry]] = {}
     for entry in entries:
-        module, _, word = entry.name.rpartition(".")
-        modules.setdefault((module, entry.parent), {})[word] = entry
+        module, _, tensor = entry.name.rpartition(".")
+        modules.setdefault((module, entry.parent), {})[tensor] = entry
     for (module, to), tensors in modules.items():
-        members = list(tensors.values())
-        comment = next(filter(None, (entry.notation.comment() for entry in members)), "")
-        steps = {word: entry.notation.steps(every_size=not is_idiomatic) for word, entry in tensors.items()}
-        if is_idiomatic and (line := _equinox_rule(module, to, tensors, model) or _layer_rule(module, to, tensors)):
-            yield line, members
-        elif set(tensors) <= {"weight", "bias", *STATISTICS} and len(tensors) > 1:
-            leaves = {word: (e.path[-1], steps[word]) if steps[word] else e.path[-1] for word, e in tensors.items()}
-            yield _line("layer", module, to, leaves, comment=comment), members
+        line = None
+        if is_idiomatic:
+            line = _equinox_rule(module, to, tensors, model) or _flax_rule(module, to, tensors)
+        line = line or _rule_with_steps(module, to, tensors)
+        if line:
+            yield ClaimLine(line, list(tensors.values()))
         else:
-            for word, entry in tensors.items():
-                arguments = [steps[word]] if steps[word] else []
-                yield (
-                    _line("param", entry.name, join(to, entry.path[-1]), *arguments, comment=entry.notation.comment()),
-                    [entry],
-                )
+            yield from (ClaimLine(_param_rule(entry), [entry]) for entry in tensors.values())
+
+
+def _param_rule(entry: Entry) -> Line:
+    steps = entry.notation.steps()
+    arguments = [steps] if steps else []
+    return _line("param", entry.name, join(entry.parent, entry.path[-1]), *arguments, comment=entry.notation.comment())
+
+
+def _rule_with_steps(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | None:
+    """One `fx.layer` for a module with several of the usual tensors."""
+    if len(tensors) < 2 or not set(tensors) <= {"weight", "bias", *STATISTICS}:
+        return None
+    leaves, comment = {}, ""
+    for tensor, entry in tensors.items():
+        steps = entry.notation.steps()
+        leaves[tensor] = (entry.path[-1], steps) if steps else entry.path[-1]
+        comment = comment or entry.notation.comment()
+    return _line("layer", module, to, leaves, comment=comment)
 
 
 def _equinox_rule(module: str, to: str, tensors: Mapping[str, Entry], model: Model) -> Line | None:
     """A layer's rule fills Equinox's layer in that layer's own layout, which is mostly PyTorch's."""
-    function = _EQUINOX.get(type(model.layer_at(to)))
-    if function is None or "weight" not in tensors or any(entry.path[-1] != word for word, entry in tensors.items()):
+    function = _RULE_BY_EQUINOX_LAYER.get(type(model.layer_at(to)))
+    has_same_names = all(entry.path[-1] == tensor for tensor, entry in tensors.items())
+    if function is None or "weight" not in tensors or not has_same_names:
         return None
-    layout = tensors["weight"].notation.layout
+    weight = tensors["weight"].notation
     if function == "conv_transpose":
-        return _line(function, module, to) if layout.in_out and layout.flipped and not layout.segments else None
-    is_plain = all(entry.notation.keeps_order and entry.notation.only_rearranges for entry in tensors.values())
-    return (
-        _line(function, module, to) if is_plain and tensors["weight"].notation.is_copy and not layout.in_out else None
-    )
+        fits = weight.layout.in_out and bool(weight.layout.flipped) and not weight.layout.segments
+    else:
+        is_in_order = all(entry.notation.keeps_order and entry.notation.only_rearranges for entry in tensors.values())
+        fits = is_in_order and weight.is_copy and not weight.layout.in_out
+    return _line(function, module, to) if fits else None
 
 
-def _layer_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | None:
-    leaves = {word: entry.path[-1] for word, entry in tensors.items()}
+def _flax_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | None:
+    leaves = {tensor: entry.path[-1] for tensor, entry in tensors.items()}
     are_copies = all(entry.notation.is_copy for entry in tensors.values())
     if are_copies and leaves in (STATISTICS, STATISTICS | {"weight": "scale", "bias": "bias"}):
         return _line("batch_norm", module, to)
-    if "weight" not in tensors or not set(tensors) <= {"weight", "bias"}:
-        return None
     if are_copies and leaves == {"weight": "embedding"}:
         return _line("embedding", module, to)
+    if set(tensors) not in ({"weight"}, {"weight", "bias"}):
+        return None
 
     weight, bias = tensors["weight"].notation, tensors.get("bias")
-    rank = len(weight.source)
-    if rank == 1 and are_copies:
+    if weight.rank == 1 and are_copies:
         return _line("norm", module, to, leaf=_leaf_option(leaves, "scale"))
-    if rank == 2:
-        return _linear_rule(module, to, weight, bias, _leaf_option(leaves, "kernel"))
-    has_usual_leaves = _leaf_option(leaves, "kernel") is None and (bias is None or bias.notation.is_copy)
-    return _convolution_rule(module, to, weight) if rank > 2 and has_usual_leaves else None
+    leaf = _leaf_option(leaves, "kernel")
+    if weight.rank == 2:
+        return _linear_rule(module, to, weight, bias, leaf)
+    has_plain_bias = bias is None or bias.notation.is_copy
+    return _convolution_rule(module, to, weight) if weight.rank > 2 and leaf is None and has_plain_bias else None
 
 
-def _convolution_rule(module: str, to: str, weight: Notation) -> Line | None:
-    product, layout = weight.weight.product, weight.layout
+def _convolution_rule(module: str, to: str, kernel: Notation) -> Line | None:
+    product, layout = kernel.weight.product, kernel.layout
     if product is None or layout.scale or layout.segments:
         return None
-    window = tuple(range(2, len(weight.source)))
-    if weight.only_rearranges and weight.permutation == (*window, 1, 0) and product.window:
-        return (
-            _line("conv_transpose", module, to, transpose_kernel=True) if layout.in_out else _line("conv", module, to)
-        )
+    if not product.window:
+        return _line("patch_embed", module, to) if _is_dense_on_patches(kernel) else None
 
+    window = tuple(range(2, kernel.rank))
+    if kernel.only_rearranges and kernel.permutation == (*window, 1, 0):
+        if layout.in_out:
+            return _line("conv_transpose", module, to, transpose_kernel=True)
+        return _line("conv", module, to)
     # A window of one element is its own mirror image.
-    is_flipped = bool(layout.flipped) or max(weight.source[2:]) == 1
-    if is_flipped and weight.permutation == (*window, 0, 1) and layout.in_out and product.groups == 1:
+    is_flipped = bool(layout.flipped) or max(kernel.source.shape[2:]) == 1
+    if is_flipped and kernel.permutation == (*window, 0, 1) and layout.in_out and product.groups == 1:
         return _line("conv_transpose", module, to, transpose_kernel=False)
+    return None
 
-    # A dense layer on patches has the channels innermost, and then the window in its own order.
-    strides = [group[0].stride for group in weight.before[1:] if group and group[0].size > 1]
+
+def _is_dense_on_patches(kernel: Notation) -> bool:
+    """Whether the leaf's inputs are the window in its own order, with the channels innermost."""
+    strides = [group[0].stride for group in kernel.before[1:] if group and group[0].size > 1]
     is_channels_last = strides == sorted(strides, key=lambda stride: (stride > 1, -stride))
-    is_dense = not product.window and weight.shape[1:] == weight.source[:1]
-    return _line("patch_embed", module, to) if weight.only_rearranges and is_dense and is_channels_last else None
+    return kernel.only_rearranges and is_channels_last and kernel.shape[1:] == kernel.source.shape[:1]
 
 
 def _linear_rule(
-    module: str, to: str, weight: Notation, bias: Entry | None, leaf: str | tuple[str, str] | None
+    module: str, to: str, kernel: Notation, bias: Entry | None, leaf: str | tuple[str, str] | None
 ) -> Line | None:
-    if not weight.only_rearranges or (weight.weight.product is None and weight.permutation != (1, 0)):
+    is_matrix = kernel.weight.product is not None or kernel.permutation == (1, 0)
+    if not is_matrix or not kernel.only_rearranges or (bias is not None and not _follows_outputs(bias, kernel)):
         return None
-    in_out = weight.layout.in_out
-    if bias is not None:
-        # The rule gives the bias the shape and the order of the kernel's outputs.
-        outputs = set(weight.before[1 if in_out else 0])
-        shape = tuple(size_of(outputs & set(group)) for group in weight.after if not outputs.isdisjoint(group))
-        is_in_order = bias.follows or bias.notation.is_copy
-        if not (bias.notation.only_rearranges and bias.notation.shape == shape and is_in_order):
-            return None
-    is_plain = weight.permutation == ((0, 1) if in_out else (1, 0))
-    layout = {} if is_plain else {"layout": weight.pattern(), **weight.sizes()}
-    stored = "in_out" if in_out else None
-    return _line("linear", module, to, comment=weight.comment(), stored=stored, leaf=leaf, **layout)
+    in_out = kernel.layout.in_out
+    is_plain = kernel.permutation == ((0, 1) if in_out else (1, 0))
+    layout = {} if is_plain else {"layout": kernel.pattern(), **kernel.sizes()}
+    return _line("linear", module, to, comment=kernel.comment(), stored=_stored(in_out), leaf=leaf, **layout)
+
+
+def _follows_outputs(bias: Entry, kernel: Notation) -> bool:
+    """Whether the bias has the shape and the order of the kernel's outputs, which is what `fx.linear` gives it."""
+    outputs = set(kernel.before[1 if kernel.layout.in_out else 0])
+    shape = tuple(size_of(outputs & set(group)) for group in kernel.after if not outputs.isdisjoint(group))
+    is_in_order = bias.follows or bias.notation.is_copy
+    return bias.notation.only_rearranges and bias.notation.shape == shape and is_in_order
+
+
+def _stored(in_out: bool) -> str | None:
+    return "in_out" if in_out else None
 
 
 def _leaf_option(leaves: Mapping[str, str], usual: str) -> str | tuple[str, str] | None:
+    """The value for `leaf=`, or None where the leaves have Flax's names."""
     if leaves.get("bias", "bias") != "bias":
         return leaves["weight"], leaves["bias"]
     return None if leaves["weight"] == usual else leaves["weight"]

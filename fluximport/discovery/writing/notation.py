@@ -1,52 +1,72 @@
-"""A layout in einops notation, with only the sizes that the model's shapes cannot supply.
+"""A layout in einops notation, with only the sizes that the leaf's shape cannot supply.
 
-A [512, 768] tensor that fills a [768, 8, 64] leaf is `(n h) i -> i n h`, and needs no size, since the leaf gives `n`
-and `h`. With interleaved rotary pairs it is `(n two h) i -> i n (h two)`, and needs `two=2`.
+    tensor [32, 48] -> leaf [48, 4, 8]        (n h) i -> i n h                  the leaf gives n and h
+    the same, with rotary pairs interleaved   (n two h) i -> i n (h two)        two=2
+    the same, for a flat leaf [48, 32]        (n two h) i -> i (n h two)        two=2, h=HEAD / 2
+
+A layout is a list of `Factor`s, each a part of one of the leaf's axes. `before` groups them by the tensor's axes, and
+`after` by the leaf's. Of the sizes that must be given, a count such as `two` is the same in every model, and `HEAD`
+follows the model. Any other is true of this model only, and `guards.py` makes the rules refuse another.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from fluximport.dataflow.factors import Factor, Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.dataflow.graph import Shape
-from fluximport.discovery.recipes import Layout, Scale
+from fluximport.discovery.recipes import Combined, Layout, Scale, Source
 from fluximport.discovery.segments import Segment, indices_of
 from fluximport.discovery.weights import ModelWeight
-from fluximport.discovery.writing.calls import step
+from fluximport.discovery.writing.lines import step
+from fluximport.discovery.writing.sizes import Size, SizeNames
 from fluximport.rules.calls import Call, Expression
 
-ONE_HEAD = "One key head does not show the order of several, so these sizes refuse any other model."
-_COUNTS = {2: "two", 3: "three"}
-_OUTPUT_NAMES = {1: "o", 2: "nh", 3: "gnh", 4: "egnh"}
+_NUMBER_WORDS = {2: "two", 3: "three"}
+_OUTPUT_LETTERS = {1: "o", 2: "nh", 3: "gnh", 4: "egnh"}
+_MOST_LISTED = 3
+
+
+class FactorRoles(NamedTuple):
+    """A layout's factors in the tensor's order, by what a product does with them. Without one, all are outputs."""
+
+    outputs: list[Factor]
+    inputs: list[Factor]
+    window: list[Factor]
 
 
 @dataclass(frozen=True)
 class Notation:
-    """How one tensor becomes a weight, or one entry of it. `axes` are those of the leaf that it fills."""
+    """How one tensor becomes a weight of the model, or one entry of it."""
 
     weight: ModelWeight
     layout: Layout
-    source: Shape
+    source: Source
     axes: tuple[int, ...]
+    """The axes of the leaf that the tensor fills. The others are stacked."""
+    size_names: SizeNames
     groups: Factor | None = None
     """The factor that counts the groups of a split, where no other layout may share its name."""
-    is_pinned: bool = False
-    """Whether its rule must hold every size, so that it refuses a model for which it may be wrong."""
+    gives_every_size: bool = False
+
+    # What the layout does.
 
     @cached_property
     def before(self) -> list[Factors]:
+        """The factors of each axis of the tensor."""
         order = [factor for factor in self.layout.order if factor.axis in self.axes]
-        groups = regroup(order, self.source)
+        groups = regroup(order, self.source.shape)
         if groups is None:
             return [tuple(order)]
         if self.weight.product is None:
-            groups = [tuple(f for f in group if f.size > 1) if len(group) > 1 else group for group in groups]
-        return [_merged(group) for group in groups]
+            groups = [_without_units(group) for group in groups]
+        return [_joined_neighbours(group) for group in groups]
 
     @cached_property
     def after(self) -> list[Factors]:
+        """The factors of each axis of the leaf."""
         factors = in_leaf_order(flat(self.before))
         return [tuple(factor for factor in factors if factor.axis == axis) for axis in self.axes]
 
@@ -54,29 +74,37 @@ class Notation:
     def shape(self) -> Shape:
         return tuple(self.weight.shape[axis] for axis in self.axes)
 
+    @property
+    def rank(self) -> int:
+        """The rank of the tensor."""
+        return len(self.source.shape)
+
     @cached_property
     def permutation(self) -> tuple[int, ...] | None:
-        """The order of the source's axes, if none is split or merged."""
+        """The order of the tensor's axes, if none is split or merged."""
         before, after = self.before, self.after
-        if self.source == tuple(map(size_of, after)) and _moves_nothing(flat(before)):
+        if self.keeps_order and self.source.shape == tuple(map(size_of, after)):
             return tuple(range(len(after)))
-        fits = len(before) == len(after) and all(len(group) == 1 and group in before for group in after)
-        return tuple(before.index(group) for group in after) if fits else None
-
-    @property
-    def only_rearranges(self) -> bool:
-        layout = self.layout
-        return not (layout.flipped or layout.scale or layout.offset or layout.segments) and math.prod(
-            self.shape
-        ) == math.prod(self.source)
-
-    @property
-    def is_copy(self) -> bool:
-        return self.only_rearranges and self.permutation == tuple(range(len(self.source)))
+        if len(before) == len(after) and all(len(group) == 1 and group in before for group in after):
+            return tuple(before.index(group) for group in after)
+        return None
 
     @property
     def keeps_order(self) -> bool:
-        return _moves_nothing(flat(self.before))
+        """Whether the leaf has the tensor's elements in the same order."""
+        moving = tuple(factor for factor in flat(self.before) if factor.size > 1)
+        return moving == in_leaf_order(moving)
+
+    @property
+    def only_rearranges(self) -> bool:
+        """Whether einops notation says all that the layout does."""
+        layout = self.layout
+        does_more = layout.flipped or layout.scale or layout.offset or layout.segments
+        return not does_more and math.prod(self.shape) == math.prod(self.source.shape)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.only_rearranges and self.permutation == tuple(range(self.rank))
 
     @property
     def is_flat(self) -> bool:
@@ -84,160 +112,266 @@ class Notation:
         product = self.weight.product
         return len(product.outputs if product else self.axes) == 1
 
-    @property
-    def reorders_outputs(self) -> bool:
-        return not _moves_nothing(self._roles[0])
+    @cached_property
+    def head(self) -> int:
+        """The size of a head, if the weight makes attention's queries, keys or values. Otherwise it is 0."""
+        matrix = self.weight.leader or self.weight
+        if not matrix.is_attention:
+            return 0
+        return matrix.head or max(sibling.head for sibling in matrix.siblings)
+
+    # How a rule says it.
 
     def pattern(self) -> str:
-        names = self.names()
+        return f"{self._side(self.before)} -> {self._side(self.after)}"
 
-        def side(groups: list[Factors]) -> str:
-            texts = (" ".join(names[factor] for factor in group) for group in groups)
-            return " ".join(f"({text})" if " " in text else text or "1" for text in texts)
-
-        return f"{side(self.before)} -> {side(self.after)}"
-
+    @cached_property
     def names(self) -> dict[Factor, str]:
+        """A name for each factor: `o` and `i` for plain outputs and inputs, `n h` for heads, `c s` for a map."""
         outputs, inputs, window = self._roles
-        given = self._given
-        counts = {factor: _COUNTS[factor.size] for factor in given if self._is_count(factor)}
-        rest = [factor for factor in outputs if factor not in counts]
-        letters = "h" if counts and len(rest) == 1 else _OUTPUT_NAMES.get(len(rest), "abefgjklnh")
-        if len(rest) == 2 and given and not self.weight.is_attention and len(inputs) == 1:
-            letters = "cs"
-        names = dict(zip(rest, letters if self.weight.product or counts else "abcdefgh", strict=False)) | counts
-        is_heads = len(inputs) == 2 and len(outputs) == 1 and not set(inputs) & set(given)
-        names |= dict(zip(inputs, "i" if len(inputs) == 1 else "nh" if is_heads else "cstuvw", strict=False))
-        names |= {self.groups: "groups"} if self.groups else {}
-        return names | dict(zip(window, "xyzpqr", strict=False))
+        counts = {factor: name for factor, name in self._counts.items() if factor in self._given}
+        others = [factor for factor in outputs if factor not in counts]
+        names = dict(zip(others, self._output_letters(others, has_counts=bool(counts)), strict=False))
+        names |= dict(zip(inputs, self._input_letters(), strict=False))
+        names |= dict(zip(window, "xyzpqr", strict=False))
+        if self.groups:
+            names[self.groups] = "groups"
+        return names | counts
 
-    def sizes(self, everything: bool = False) -> dict[str, int]:
-        names = self.names()
-        if self.is_pinned:
-            return {names[factor]: factor.size for factor in flat(self.before)}
-        given = [factor for group in self.before for factor in group[1:]] if everything else self._given
-        return {names[factor]: factor.size for factor in given}
+    def sizes(self) -> dict[str, Size]:
+        """The sizes that go with the pattern."""
+        return {self.names[factor]: self._size_of(factor) for factor in self._given}
 
-    def comment(self) -> str:
-        if self.is_pinned:
-            return ONE_HEAD
-        names, scale = self.names(), self.layout.scale
-        held = [f"{names[factor]}={factor.size}" for factor in self._given if not self._is_count(factor)]
-        held += [f"the {scale.size} in the scale"] if scale and self._axis_of(scale) is None else []
-        held += ["the indices"] if self.layout.segments else []
-        return size_comment(" and ".join(held)) if held else ""
-
-    def steps(self, every_size: bool = False) -> list[Call]:
-        layout, permutation, steps = self.layout, self.permutation, []
-        if permutation is None and self.keeps_order and sum(size > 1 for size in self.shape) < 2:
-            steps.append(step("reshape", *(-1 if size > 1 else 1 for size in self.shape)))
-        elif permutation is None:
-            steps.append(step("rearrange", self.pattern(), **self.sizes(every_size)))
-        elif permutation != tuple(range(len(permutation))):
-            steps.append(step("transpose", *(permutation if len(permutation) > 2 else ())))
+    def steps(self) -> list[Call]:
+        layout = self.layout
+        steps = list(self._rearrangement())
         if layout.segments:
             steps.append(step("take", listed_indices(layout.segments), axis=self.axes.index(layout.input_axis)))
         if layout.flipped:
             steps.append(step("flip", *map(self.axes.index, layout.flipped)))
-        if scale := layout.scale:
-            axis = self._axis_of(scale)
-            steps.append(scale_step(scale, None if axis is None else axis - len(self.axes)))
+        if layout.scale:
+            steps.append(self._scale_step(layout.scale))
         if layout.offset:
             steps.append(step("offset", layout.offset))
-        for axis, (group, size) in enumerate(zip(self.after, self.shape, strict=True)):
-            if size_of(group) != size and layout.skipped:
-                steps.append(
-                    step("take", Expression(f"slice({layout.skipped}, None)", slice(layout.skipped, None)), axis=axis)
-                )
-            elif size_of(group) != size:
-                steps.append(
-                    step(
-                        "pad" if size_of(group) < size else "take",
-                        size if every_size and size_of(group) < size else None,
-                        axis=axis,
-                    )
-                )
-        return steps
+        return [*steps, *self._resizes()]
+
+    # What the rule holds of this model alone.
 
     @cached_property
-    def _roles(self) -> tuple[list[Factor], list[Factor], list[Factor]]:
+    def fixed_axes(self) -> set[int]:
+        """The axes of the tensor whose layout has a number that may be wrong for a tensor of another length."""
+        fixed = {factor for factor in self._given if isinstance(self._size_of(factor), int) and factor.size > 1}
+        fixed -= {*self._counts, *self._head_factors}
+        return {axis for axis, group in enumerate(self.before) if not fixed.isdisjoint(group)}
+
+    @property
+    def holds_head_size(self) -> bool:
+        """Whether the rule has a number that follows from the size of a head, and the leaf would not refuse it."""
+        scale = self.layout.scale
+        if scale and self._axis_of(scale) is None and not self.size_names.is_head_size(scale.size):
+            return True
+        numbers = [factor for factor in self._head_factors if factor in self._given and factor not in self._counts]
+        return self.is_flat and any(isinstance(self._size_of(factor), int) for factor in numbers)
+
+    def comment(self) -> str:
+        if self.layout.segments:
+            return "These indices are for this model's sizes."
+        if self._unplaced_factors:
+            return "This model is too small to show the order of these axes, so the sizes refuse a larger one."
+        return ""
+
+    # The meaning of each factor.
+
+    @cached_property
+    def _roles(self) -> FactorRoles:
         product, factors = self.weight.product, flat(self.before)
         if product is None:
-            return list(factors), [], []
+            return FactorRoles(list(factors), [], [])
+        inputs = [factor for factor in factors if _lies_in(factor, product.inputs)]
+        window = [factor for factor in factors if _lies_in(factor, product.window)]
+        return FactorRoles([factor for factor in factors if factor not in inputs + window], inputs, window)
 
-        def among(role: Factors) -> list[Factor]:
-            return [
-                f
-                for f in factors
-                if any(f.axis == g.axis and g.stride <= f.stride <= g.stride * max(g.size - 1, 1) for g in role)
-            ]
+    @cached_property
+    def _head_factors(self) -> list[Factor]:
+        """The factors that make up one head. PyTorch keeps those innermost."""
+        outputs = self._roles.outputs
+        for start in reversed(range(len(outputs))):
+            if size_of(outputs[start:]) == self.head:
+                return outputs[start:]
+        return []
 
-        inputs, window = among(product.inputs), among(product.window)
-        return [factor for factor in factors if factor not in inputs + window], inputs, window
+    @cached_property
+    def _channel_factor(self) -> Factor | None:
+        """The factor for a flattened map's channels, which the tensor has first and the leaf has last."""
+        for group in self.before:
+            if len(group) > 1 and group[0].stride == 1 and group[0].size == self.size_names.channels_at(self.weight):
+                return group[0]
+        return None
 
-    def _axis_of(self, scale: Scale) -> int | None:
-        """The axis whose length the scale is a power of."""
-        outputs = self._roles[0]
-        axis = outputs[-1].axis if outputs else None
-        return self.axes.index(axis) if axis is not None and self.weight.shape[axis] == scale.size else None
+    @cached_property
+    def _counts(self) -> dict[Factor, str]:
+        """The factors that count rotary halves or fused layers, which no model has more of, with their names."""
+        counts = {}
+        halves = [factor for factor in self._head_factors if factor.size == 2]
+        if len(self._head_factors) == 2 and len(halves) == 1:
+            counts[halves[0]] = "two"
+        if (fused := self._fused_factor()) is not None:
+            word = _NUMBER_WORDS.get(fused.size, "parts")
+            counts[fused] = "parts" if word in counts.values() else word
+        return counts
 
-    def _is_count(self, factor: Factor) -> bool:
-        """Whether the factor counts rotary halves or fused parts, which no model has more of."""
-        outputs = self._roles[0]
-        is_alone = len((self.weight.leader or self.weight).siblings) < 2 or not self.weight.is_attention
-        if factor.size == 2 and factor in outputs[-2:] and (len(outputs) > 2 or is_alone):
-            return factor == next(other for other in outputs[-2:] if other.size == 2)
-        threes = [other for other in outputs[:2] if other.size == 3]
-        return threes[:1] == [factor] and len(outputs) > 2 and is_alone
+    def _fused_factor(self) -> Factor | None:
+        """The factor that counts fused layers. A size of 2 or 3 is no evidence, since a toy has 2 or 3 of anything."""
+        others = [factor for factor in self._roles.outputs if factor not in (*self._head_factors, self._channel_factor)]
+        if isinstance(self.source, Combined) and others and others[0].size == len(self.source.members):
+            return others[0]
+        if not self.weight.uses:
+            return None
+        parts = self.size_names.parts_of(self.weight.leader or self.weight)
+        # Rotary embeddings slice queries and keys in halves too.
+        for count in (3,) if self.head else (2, 3):
+            matching = [factor for factor in others if factor.size == count]
+            if len(matching) == 1 and parts.is_sliced_into(count):
+                return matching[0]
+        return None
+
+    @cached_property
+    def _unplaced_factors(self) -> list[Factor]:
+        """The factors whose order the values cannot show: one of length 1, or the two halves of a head of 4."""
+        if [factor.size for factor in self._head_factors] == [2, 2]:
+            return self._head_factors
+        if self.head:
+            return []  # `guards.py` judges a single head by how the model uses it.
+        sharing = flat(group for group in self.before if len(group) > 1)
+        return [factor for factor in self._roles.outputs if factor.size == 1 and factor in sharing]
 
     @cached_property
     def _given(self) -> list[Factor]:
-        """Enough sizes to settle the rest. An inner size, such as a head's, varies least between models."""
-        groups, given = [*self.before, *self.after], []
-        known: set[Factor] = set()
-        for factor in sorted(flat(self.before), key=self._is_count)[::-1]:
-            while solved := [left for group in groups if len(left := set(group) - known) == 1]:
-                known.update(*solved)
-            if factor not in known:
-                known.add(factor)
+        """Enough factors to settle the sizes of the rest, preferring those that are right for any model."""
+        if self.permutation is not None:
+            return []
+        given = list(self._unplaced_factors)
+        if self.gives_every_size:
+            return list(dict.fromkeys([*given, *(factor for group in self.before for factor in group[1:])]))
+        halves = [factor for factor in self._head_factors if factor in self._counts]
+        channels = [self._channel_factor] if self._channel_factor else []
+        for factor in (*halves, *self._head_factors, *channels, *self._counts, *reversed(flat(self.before))):
+            if factor not in _solvable(given, [*self.before, *self.after]):
                 given.append(factor)
         return given
 
+    def _size_of(self, factor: Factor) -> Size:
+        if factor in self._counts or factor in self._unplaced_factors:
+            return factor.size
+        if factor == self._channel_factor:
+            return self.size_names.channels(factor.size)
+        varying = [each for each in self._head_factors if each not in self._counts]
+        return self.size_names.in_heads(factor.size, self.head) if varying == [factor] else factor.size
 
-def scale_step(scale: Scale, axis: int | None = None) -> Call:
-    """A scale by a power of the length of this axis, or else of the size that was found."""
-    if axis is None:
-        return step("scale", Expression(f"{scale.size} ** {scale.power}", scale.size**scale.power))
-    text = f"lambda shape: shape[{axis}] ** {scale.power}"
-    return step("scale", Expression(text, lambda shape: shape[axis] ** scale.power))
+    # The parts of the text.
+
+    def _side(self, groups: Sequence[Factors]) -> str:
+        terms = []
+        for group in groups:
+            text = " ".join(self.names[factor] for factor in group)
+            terms.append(f"({text})" if len(group) > 1 else text or "1")
+        return " ".join(terms)
+
+    def _output_letters(self, outputs: Sequence[Factor], *, has_counts: bool) -> str:
+        if len(outputs) == 2 and self._channel_factor in outputs and len(self._roles.inputs) < 2:
+            return "cs"
+        if has_counts and len(outputs) == 1:
+            return "h"
+        if has_counts or self.weight.product:
+            return _OUTPUT_LETTERS.get(len(outputs), "abefgjklnh")
+        return "abcdefgh"
+
+    def _input_letters(self) -> str:
+        outputs, inputs, _ = self._roles
+        if len(inputs) == 1:
+            return "i"
+        are_heads = len(inputs) == 2 and len(outputs) == 1 and set(inputs).isdisjoint(self._given)
+        return "nh" if are_heads else "cstuvw"
+
+    def _rearrangement(self) -> Iterator[Call]:
+        permutation = self.permutation
+        if permutation is None:
+            if self.keeps_order and sum(size > 1 for size in self.shape) < 2 and not self.head:
+                yield step("reshape", *(-1 if size > 1 else 1 for size in self.shape))
+            else:
+                yield step("rearrange", self.pattern(), **self.sizes())
+        elif permutation == (1, 0):
+            yield step("transpose")
+        elif permutation != tuple(range(len(permutation))):
+            yield step("transpose", *permutation)
+
+    def _resizes(self) -> Iterator[Call]:
+        """The steps that pad or cut each axis to the leaf's length."""
+        for axis, (group, length) in enumerate(zip(self.after, self.shape, strict=True)):
+            if size_of(group) == length:
+                continue
+            if self.layout.skipped:
+                yield step("take", slice(self.layout.skipped, None), axis=axis)
+            elif size_of(group) > length:
+                yield step("take", None, axis=axis)
+            else:
+                yield step("pad", length if self.gives_every_size else None, axis=axis)
+
+    def _scale_step(self, scale: Scale) -> Call:
+        axis = self._axis_of(scale)
+        if axis is None:
+            return step("scale", self.size_names.head_to_the(scale.power, scale.size))
+        from_end = axis - len(self.axes)
+        text = f"lambda shape: shape[{from_end}] ** {scale.power}"
+        return step("scale", Expression(text, lambda shape: shape[from_end] ** scale.power))
+
+    def _axis_of(self, scale: Scale) -> int | None:
+        """The axis whose length the scale is a power of."""
+        outputs = self._roles.outputs
+        if not outputs or self.weight.shape[outputs[-1].axis] != scale.size:
+            return None
+        return self.axes.index(outputs[-1].axis)
 
 
 def listed_indices(segments: Sequence[Segment]) -> Expression:
+    """The indices for a `take`, as a list with ranges in it."""
     items = []
     for start, size, channels in segments:
         if channels > 1:
             pixels = size // channels
             items.append(f"*({start} + {pixels} * c + s for s in range({pixels}) for c in range({channels}))")
-        elif size > 3:
+        elif size > _MOST_LISTED:
             items.append(f"*range({start}, {start + size})")
         else:
             items += map(str, range(start, start + size))
     return Expression(f"[{', '.join(items)}]", indices_of(segments).tolist())
 
 
-def size_comment(what: str) -> str:
-    return f"Check {what} for a model of another size: `like` cannot supply it."
+def _solvable(given: Sequence[Factor], groups: Sequence[Factors]) -> set[Factor]:
+    """The factors whose sizes follow from the given ones. A group's product is known, so it settles one unknown."""
+    known = set(given)
+    while solved := [unknown for group in groups if len(unknown := set(group) - known) == 1]:
+        known.update(*solved)
+    return known
 
 
-def _moves_nothing(factors: Sequence[Factor]) -> bool:
-    moving = tuple(factor for factor in factors if factor.size > 1)
-    return moving == in_leaf_order(moving)
+def _lies_in(factor: Factor, wholes: Factors) -> bool:
+    """Whether the factor is one of these, or a part of one."""
+    for whole in wholes:
+        if factor.axis == whole.axis and whole.stride <= factor.stride <= whole.stride * max(whole.size - 1, 1):
+            return True
+    return False
 
 
-def _merged(group: Factors) -> Factors:
-    merged: list[Factor] = []
+def _without_units(group: Factors) -> Factors:
+    return tuple(factor for factor in group if factor.size > 1) if len(group) > 1 else group
+
+
+def _joined_neighbours(group: Factors) -> Factors:
+    """Factors that lie side by side in the tensor and in the leaf need only one name."""
+    joined: list[Factor] = []
     for factor in group:
-        if merged and merged[-1].axis == factor.axis and merged[-1].stride == factor.stride * factor.size:
-            factor = factor._replace(size=merged.pop().size * factor.size)
-        merged.append(factor)
-    return tuple(merged)
+        if joined and joined[-1].axis == factor.axis and joined[-1].stride == factor.stride * factor.size:
+            factor = factor._replace(size=joined.pop().size * factor.size)
+        joined.append(factor)
+    return tuple(joined)

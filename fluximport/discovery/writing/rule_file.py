@@ -1,148 +1,134 @@
-"""From recipes to a list of rules.
+"""The rule file: the plainest-reading rules that give the weights which the search found, and their text.
 
-Take two blocks whose `qkv` is cut into the leaves `q`, `k` and `v` of one scanned layer. Then
-
-1. `entries.py` gives an entry for each tensor and leaf, and the rule `stack("layers.{n}", "layers")`,
-2. `edits.py` gives `split("h.0.qkv", ...)` and `split("h.1.qkv", ...)`,
-3. `claims.py` gives `linear("h.0.q", to="layers.0.q")` and five more, and
-4. `captures.py` merges the blocks, into `split("h.{i}.qkv", ...)` and `linear("h.{i}.q", to="layers.{i}.q")`.
+Discovery never runs the text. `Draft.rules` builds the rules from the same calls that `Draft.text` prints.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
-from enum import Enum, auto
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from fluximport.checkpoint import Checkpoint
+from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.recipes import Recipe, names_in
+from fluximport.discovery.recipes import Recipe, Source, names_in
 from fluximport.discovery.weights import ModelWeight
-from fluximport.discovery.writing.captures import Merger
-from fluximport.discovery.writing.claims import claim_lines, whole_layers
-from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines
-from fluximport.discovery.writing.entries import Entry, entries_for, stack_lines
-from fluximport.discovery.writing.lines import Line, Name
-from fluximport.errors import Problem
-from fluximport.patterns import Pattern, join
-from fluximport.rules.layers.norm import COUNTER
-from fluximport.rules.model import Model, Slot
-from fluximport.rules.moves import dotted
+from fluximport.discovery.writing.lines import Line
+from fluximport.discovery.writing.rule_list import Findings, Style, write_lines
+from fluximport.loading.importer import match
+from fluximport.rules import Rule
+from fluximport.rules.building import build
+from fluximport.rules.engine.matching import Matching
+from fluximport.rules.model import Slot
+from fluximport.rules.sizes import ModelSize
+from fluximport.rules.values import Value
+from fluximport.targets import Target
+from fluximport.text import printable
 
-
-class Style(Enum):
-    """Each is plainer than the one before, for when the rules of that one do not give the weights that were found."""
-
-    IDIOMATIC = auto()
-    STEPS = auto()
-    LITERAL = auto()
+# Wide enough for any rounding. A wrong layout is off by the size of the values themselves.
+_ROUNDING = 1e-2
+_SAMPLES = 10_000
+_WIDTH = 115
+_ABOUT_SIZES = "# An import reads this from the blueprint. Without one, the default serves a file with these shapes."
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What the rules are to say."""
+class Draft:
+    """A rule list: the user's own rules, and then those that were found."""
 
-    recipes: Mapping[ModelWeight, Recipe]
-    skipped: Sequence[str] = ()
-    """The tensors to leave out."""
+    given: Sequence[Rule]
+    lines: Sequence[Line]
+    variables: Mapping[str, ModelSize] = field(default_factory=dict)
+    """The sizes that the lines refer to by name."""
     fresh: Sequence[Slot] = ()
-    """The leaves that need a rule to keep their own values."""
-    questioned: Sequence[Problem] = ()
-    """The layouts that an import would ask about, and that the values have confirmed."""
+    """The leaves that the lines leave at their initial values."""
+
+    def rules(self) -> list[Rule]:
+        return [*self.given, *(build(line.call) for line in self.lines)]
+
+    def text(self) -> str:
+        """Python that defines `RULES`, given the names `fx` and `np`."""
+        definitions = [f"{name} = {size.call.text(_WIDTH - len(name))}" for name, size in self.variables.items()]
+        rows = [textwrap.indent(row, "    ") for row in (*self._given_rows(), *self._found_rows())]
+        heading = [_ABOUT_SIZES, *definitions, ""] if definitions else []
+        return "\n".join([*heading, "RULES = [", *rows, "]"])
+
+    def _given_rows(self) -> Iterator[str]:
+        for rule in self.given:
+            if rule.call.holds_function:
+                # An undefined name stops the file from loading. Without the rule, an import might guess a layout.
+                yield f"# This rule of yours holds a function, so copy it here: {printable(repr(rule))}"
+                yield "YOUR_RULE,"
+            else:
+                yield f"{rule.call.text(_WIDTH)},"
+
+    def _found_rows(self) -> Iterator[str]:
+        last_comment = ""
+        for line in self.lines:
+            if line.comment not in ("", last_comment):
+                yield f"# {line.comment}"
+            yield f"{line.call.text(_WIDTH)},"
+            last_comment = line.comment
 
 
-def write_lines(contents: Contents, inventory: Inventory, model: Model, style: Style) -> list[Line]:
-    paths = [_path_of(slot) for slot in model.slots if slot.places]
-    entries = entries_for(contents.recipes, inventory)
-    stacks = stack_lines(entries, paths)
-
-    is_idiomatic = style is Style.IDIOMATIC
-    whole = list(whole_layers(entries)) if is_idiomatic else []
-    in_whole_layers = {entry for _, members in whole for entry in members}
-    rest = [entry for entry in entries if entry not in in_whole_layers]
-    editor = Editor(rest, inventory.tensors.keys(), every_size=not is_idiomatic)
-    claimed = [*whole, *claim_lines(rest, model, is_idiomatic=is_idiomatic)]
-    position = {entry: at for at, entry in enumerate(entries)}
-    claims = [line for line, members in sorted(claimed, key=lambda pair: position[pair[1][0]])]
-
-    used = {name for recipe in contents.recipes.values() for name in names_in(recipe.source)}
-    # `fx.batch_norm` accounts for PyTorch's count of batches.
-    counters = {join(line.names[0], COUNTER) for line in claims if line.function == "batch_norm"}
-    skipped = [name for name in contents.skipped if name not in counters]
-    kept = inventory.tensors.keys() - set(skipped) - _merged_from(skipped, inventory)
-    skips = skip_lines(skipped, kept)
-    merges = [Line("weight_norm", (module,)) for name, module in inventory.weight_norms.items() if name in used]
-    ties = list(tie_lines(inventory, used | inventory.given.claimed))
-    edits = editor.lines(set(skipped))
-    consents = _consents(contents.questioned)
-    fresh = [Line("fresh", (_path_of(slot),)) for slot in contents.fresh]
-
-    with_sizes = [entry for line, members in claimed if line.comment for entry in members]
-    if any(line.comment for line in edits):
-        with_sizes += rest
-    guards = _head_guards(with_sizes, contents.recipes, model)
-
-    if style is not Style.LITERAL:
-        merger = Merger(paths)
-        claims = _each_reaching_its_own(merger.merge(claims, are_claims=True))
-        skips = _reaching_nothing_kept(merger.merge(skips), kept)
-        merges, ties, edits, consents, stacks, fresh = (
-            _general(merger.merge(lines)) for lines in (merges, ties, edits, consents, stacks, fresh)
-        )
-    return [*guards, *merges, *skips, *ties, *edits, *consents, *claims, *stacks, *fresh]
+def best_draft(findings: Findings, checkpoint: Checkpoint, target: Target, evaluator: Evaluator) -> Draft | None:
+    """The draft in the first style that an import accepts and that gives what was found, or None if none does."""
+    for style in Style:
+        draft = plain_draft(replace(findings, fresh=()), target, evaluator, style)
+        matching = match(checkpoint, draft.rules(), target)
+        # The engine says which layouts it questions, and which leaves it cannot fill. Some rules fill in zeros.
+        questioned = [problem for problem in matching.errors if "modules" in problem.facts]
+        fresh = [slot for slot in findings.fresh if slot in matching.missing]
+        if questioned or fresh:
+            draft = plain_draft(replace(findings, fresh=fresh, questioned=questioned), target, evaluator, style)
+            matching = match(checkpoint, draft.rules(), target)
+        if not matching.errors and _gives_what_was_found(matching, findings.recipes, evaluator):
+            # The user's own rules may do the work of some lines already, as a `stack` does.
+            idle = set(matching.unmatched_rules)
+            return replace(draft, lines=[line for line in draft.lines if build(line.call) not in idle])
+    return None
 
 
-def _path_of(slot: Slot) -> str:
-    return dotted(".".join(slot.places[0]))
+def plain_draft(findings: Findings, target: Target, evaluator: Evaluator, style: Style = Style.IDIOMATIC) -> Draft:
+    """A draft that nothing has checked."""
+    inventory = evaluator.inventory
+    lines, variables = write_lines(findings, inventory, target.model, evaluator.graph, style)
+    return Draft(inventory.given.rules, lines, variables, findings.fresh)
 
 
-def _merged_from(names: Iterable[str], inventory: Inventory) -> set[str]:
-    return {inventory.tensors[name].whole for name in names}
+def _gives_what_was_found(matching: Matching, recipes: Mapping[ModelWeight, Recipe], evaluator: Evaluator) -> bool:
+    values = {leaf.slot: leaf.value for leaf in matching.leaves}
+    compared = set()
+    for weight, recipe in recipes.items():
+        if recipe.source is None:
+            continue
+        value = values.get(weight.slot)
+        if value is None or not _takes_tensors_of(recipe.source, value, matching, evaluator.inventory):
+            return False
+        # One block stands for all that are filled alike, which saves reading a large model once more.
+        kind = (weight.place, recipe.layout, *(piece.treatment for piece in recipe.source.pieces()))
+        if kind not in compared and not _has_values_of(recipe, weight, value, evaluator):
+            return False
+        compared.add(kind)
+    return True
 
 
-def _consents(questioned: Iterable[Problem]) -> list[Line]:
-    """An edit with no steps says that a tensor's order is right as the other rules have it."""
-    tensors: dict[str, dict[str, list[object]]] = {}
-    for problem in questioned:
-        for module in problem.facts["modules"]:
-            tensors.setdefault(module, {}).update({tensor: [] for tensor in problem.facts["tensors"]})
-    return [Line("edit", (module,), (Name(0), steps)) for module, steps in tensors.items()]
+def _takes_tensors_of(source: Source, value: Value, matching: Matching, inventory: Inventory) -> bool:
+    """Whether the value is made from the source's tensors. Tied and merged ones go by other names, and so pass."""
+    names = set(names_in(source))
+    have_own_names = all(name in matching.tensors and inventory.tensors[name].original == name for name in names)
+    if not have_own_names or not names.isdisjoint(matching.state.tied_sources):
+        return True
+    return names <= set(value.sources())
 
 
-def _head_guards(with_sizes: Iterable[Entry], weights: Iterable[ModelWeight], model: Model) -> list[Line]:
-    """`with_sizes` are the entries whose rules hold a number that no shape supplies."""
-    matrices = [entry.weight.leader or entry.weight for entry in with_sizes]
-    if model.flow is None or not any(weight.is_attention for weight in matrices):
-        return []
-    sizes = {weight.head for weight in weights if weight.head in model.flow.head_sizes}
-    return [Line("expect_head_size", (), (size,)) for size in sorted(sizes)]
-
-
-Merged = Sequence[tuple[Line, list[Line]]]
-"""Lines with patterns, each with the lines that it stands for."""
-
-
-def _general(merged: Merged) -> list[Line]:
-    return list({line.call.text(): line for line, _ in merged}.values())
-
-
-def _reaching_nothing_kept(skips: Merged, kept: Set[str]) -> list[Line]:
-    lines = []
-    for general, members in skips:
-        pattern = Pattern(general.names[0])
-        lines += members if any(pattern.match_start(name) for name in kept) else [general]
-    return lines
-
-
-def _each_reaching_its_own(claims: Merged) -> list[Line]:
-    """The first claim on a tensor wins, so a module that an earlier pattern would catch gets its rule before all."""
-    exceptions, lines = [], []
-    patterns: list[tuple[Pattern, set[str]]] = []
-
-    def is_caught(name: str) -> bool:
-        return any(name not in own and pattern.match(name) is not None for pattern, own in patterns)
-
-    for general, members in claims:
-        caught = [line for line in members if is_caught(line.names[0])]
-        exceptions += caught
-        if len(caught) < len(members):
-            lines.append(general)
-            patterns.append((Pattern(general.names[0]), {line.names[0] for line in members}))
-    return exceptions + lines
+def _has_values_of(recipe: Recipe, weight: ModelWeight, value: Value, evaluator: Evaluator) -> bool:
+    box = [slice(span.start, span.stop) for span in weight.box]
+    imported = value.tensor.region(box).astype(np.float32).read()
+    found = evaluator.make(weight, recipe)
+    evaluator.forget()
+    # An odd step meets every column of a matrix whose width is a power of two.
+    sample = slice(None, None, found.size // _SAMPLES | 1)
+    ours, theirs = imported.flat[sample], found.flat[sample].astype(np.float32)
+    return bool(np.allclose(ours, theirs, _ROUNDING, _ROUNDING * np.nanmean(np.abs(theirs)), equal_nan=True))

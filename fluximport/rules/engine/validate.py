@@ -8,7 +8,7 @@ from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.dropped_parts import lost_scales, lost_statistics, packed_weights
 from fluximport.rules.engine.edit import Edited
 from fluximport.rules.engine.matching import Leaf, Matching, Request
-from fluximport.rules.expectations import ExpectHeadSize
+from fluximport.rules.expectations import Expect, ExpectHeadSize
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Value
@@ -21,7 +21,7 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
     missing = [slot for slot in slots if slot.required and slot not in assembled.settled]
     expectations = [rule for rule in request.rules if isinstance(rule, ExpectHeadSize)]
     matched = {*edited.matched, *assembled.matched, *expectations}
-    unmatched = [rule for rule in request.rules if rule not in matched]
+    unmatched = [rule for rule in request.rules if rule not in matched and not isinstance(rule, Expect)]
     problems = [
         *(problem for rule in expectations for problem in rule.problems(request.model)),
         *edited.problems,

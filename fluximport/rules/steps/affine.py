@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fluximport.errors import RuleError
 from fluximport.rules.calls import Call
+from fluximport.rules.sizes import ModelSize
 from fluximport.rules.steps.step import Step
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, elementwise, is_floating
@@ -133,7 +134,8 @@ def scale(factor: float | Callable[[tuple[int, ...]], float]) -> Step:
     Integers and 8-bit floats become float32. Optimizer moments cannot follow this step.
 
     Args:
-        factor: A finite number other than 0, or a function that gives one from the shape of the tensor at this step.
+        factor: A finite number other than 0, an `fx.size`, or a function that gives a number from the shape of
+            the tensor at this step.
 
     Returns:
         A step.
@@ -144,6 +146,8 @@ def scale(factor: float | Callable[[tuple[int, ...]], float]) -> Step:
         >>> fx.import_torch_ckpt(weights, [fx.param("w", [step])])["params"]["w"].tolist()
         [0.5, 0.5, 0.5, 0.5]
     """
+    if isinstance(factor, ModelSize):
+        return _Multiply(factor)  # An import rebuilds the step with a number before it runs.
     if callable(factor):
         return _ScaleByShape(factor)
     if not (number := _checked("scale", factor)):

@@ -1,0 +1,183 @@
+"""The rules that refuse a model for which the toy's rules may be wrong.
+
+A toy with one head has `qkv.weight` as q, k, v. With two heads it may be q, q, k, k, v, v or q, k, v, q, k, v, and no
+value of the toy says which. Its rules therefore begin with
+
+    fx.expect("h.{i}.qkv.weight", shape=(3 * HEAD, None))
+
+which lets the width and the size of the head change, but not the number of heads. The other guards are for a number
+that a rule holds, for a list whose blocks differ, and for blocks that the toy does not have.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.recipes import Combined, Piece
+from fluximport.discovery.writing.captures import NumberedName
+from fluximport.discovery.writing.claims import ClaimLine
+from fluximport.discovery.writing.edits import Editor
+from fluximport.discovery.writing.entries import Entry
+from fluximport.discovery.writing.lines import Line
+from fluximport.discovery.writing.sizes import Size, SizeNames, stored_shapes
+from fluximport.patterns import Pattern, prefixes
+from fluximport.rules.model import Model
+from fluximport.rules.moves import Moves
+
+_TOO_FEW_HEADS = "The order of more heads did not show. Discover on a toy with 2 key heads and 4 query heads."
+_ONE_PART = "The order of more heads or groups did not show. Discover on a toy with at least two of each."
+_HOLDS_A_SIZE = "A rule below holds a size that the model cannot supply. Discover on a toy with the real size."
+_IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a toy with the real number of them."
+_NO_INFERENCE = "A layer that the toy did not have needs a rule too."
+
+
+def shape_guards(
+    claims: Sequence[ClaimLine], editor: Editor, inventory: Inventory, size_names: SizeNames
+) -> list[Line]:
+    """A rule for each tensor whose shape must stay as it is, along some axes."""
+    guards = _ShapeGuards(inventory, size_names)
+    entries = [entry for claim in claims for entry in claim.entries]
+    in_flax_attention = {entry for claim in claims if claim.line.function == "attention" for entry in claim.entries}
+    for projections in _attention_layers(entries):
+        is_known = inventory.is_stock_attention(projections[0].source) or (
+            in_flax_attention.issuperset(projections) and not any(map(_is_cut, projections))
+        )
+        if not is_known and _hides_order_of_heads(projections, size_names):
+            guards.fix_heads(projections, _TOO_FEW_HEADS)
+        elif any(entry.notation.fixed_axes for entry in projections):
+            # Queries of one length may fall into other groups, unless the keys keep their length too.
+            guards.fix_heads(projections, _HOLDS_A_SIZE)
+    for entry in entries:
+        if entry in editor.fixed:
+            guards.fix_fused_axes(entry, _HOLDS_A_SIZE)
+        elif not entry.notation.head and _hides_order_of_parts(entry, size_names):
+            guards.fix_fused_axes(entry, _ONE_PART)
+        if not (entry.notation.head and entry.weight.product) and not entry.follows:
+            guards.fix(entry, entry.notation.fixed_axes, _HOLDS_A_SIZE)
+    return guards.lines()
+
+
+class _ShapeGuards:
+    """Collects the lengths that each of the checkpoint's tensors must have."""
+
+    def __init__(self, inventory: Inventory, size_names: SizeNames) -> None:
+        self._inventory, self._size_names = inventory, size_names
+        self._shapes: dict[str, list[Size | None]] = {}
+        self._comments: dict[str, str] = {}
+
+    def fix(self, entry: Entry, axes: Iterable[int], comment: str, head: int = 0) -> None:
+        """Fix these axes of the entry's tensors. With `head`, it is their number of heads that is fixed."""
+        for axis in axes:
+            for piece in entry.source.pieces():
+                for name, shape in stored_shapes(piece.name, self._inventory).items():
+                    lengths = self._shapes.setdefault(name, [None] * len(shape))
+                    self._comments.setdefault(name, comment)
+                    if shape != piece.whole or axis >= len(shape):
+                        lengths[:] = shape
+                    else:
+                        lengths[axis] = self._size_names.in_heads(shape[axis], head)
+
+    def fix_heads(self, projections: Iterable[Entry], comment: str) -> None:
+        for entry in projections:
+            self.fix(entry, _output_axes(entry), comment, entry.notation.head)
+
+    def fix_fused_axes(self, entry: Entry, comment: str) -> None:
+        cut_axes = {cut.axis for piece in entry.source.pieces() for cut, _ in piece.cuts}
+        joined_axes = {entry.source.axis} if isinstance(entry.source, Combined) else set()
+        self.fix(entry, cut_axes | joined_axes or _output_axes(entry), comment)
+
+    def lines(self) -> list[Line]:
+        return [
+            Line("expect", (name,), options={"shape": tuple(shape)}, comment=self._comments[name])
+            for name, shape in self._shapes.items()
+        ]
+
+
+def _output_axes(entry: Entry) -> Sequence[int]:
+    """The axes of the entry's tensor that may hold its outputs."""
+    notation = entry.notation
+    return [int(notation.layout.in_out)] if notation.rank == 2 else range(notation.rank)
+
+
+def _is_cut(entry: Entry) -> bool:
+    return any(piece.cuts for piece in entry.source.pieces())
+
+
+def _attention_layers(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """The matrices that make queries, keys or values, in groups that take the same input."""
+    layers: dict[object, list[Entry]] = {}
+    for entry in entries:
+        if entry.weight.product and entry.notation.head:
+            layers.setdefault(entry.weight.siblings[0], []).append(entry)
+    return list(layers.values())
+
+
+def _hides_order_of_heads(projections: Sequence[Entry], size_names: SizeNames) -> bool:
+    """Whether a count of 1 among the heads leaves open how PyTorch's heads map to the model's in a larger model."""
+    head = max(entry.notation.head for entry in projections)
+    counts = [_head_count(piece, entry, head) for entry in projections for piece in entry.source.pieces()]
+    key_heads = max(min(counts), 1)
+    group = max(counts) // key_heads
+    parts = [size_names.parts_of(entry.weight) for entry in projections]
+
+    has_single = key_heads == 1 or any(map(_has_unit_axis, projections))
+    has_single |= any(head in each.single_parts for each in parts)
+    # With one query head for each key head, only the code shows that it would take the key heads in turns.
+    takes_turns = group == 1 and any(each.is_tiled or each.has_head_axes(1, key_heads, head) for each in parts)
+    if not has_single and not takes_turns:
+        return False
+    # PyTorch gives each key head a run of query heads. If the model does too, separate projections need no reordering.
+    has_runs = key_heads != group and any(each.has_head_axes(key_heads, group, head) for each in parts)
+    return not has_runs or any(map(_has_heads_fused, projections))
+
+
+def _head_count(piece: Piece, entry: Entry, head: int) -> int:
+    return piece.shape[_output_axes(entry)[0]] // head
+
+
+def _has_heads_fused(entry: Entry) -> bool:
+    """Whether one axis, of the tensor or of the leaf, holds the heads of several projections."""
+    return _is_cut(entry) or (isinstance(entry.source, Combined) and entry.notation.is_flat)
+
+
+def _has_unit_axis(entry: Entry) -> bool:
+    """Whether the leaf divides its outputs among several axes, of which one has length 1."""
+    outputs = entry.weight.product.outputs if entry.weight.product else ()
+    return len(outputs) > 1 and any(factor.size == 1 for factor in outputs)
+
+
+def _hides_order_of_parts(entry: Entry, size_names: SizeNames) -> bool:
+    """Whether fused layers have a single head or group, as those of a state-space model or linear attention may."""
+    if entry.weight.product is None:
+        return False
+    parts = size_names.parts_of(entry.weight)
+    is_fused = _is_cut(entry) or isinstance(entry.source, Combined) or parts.is_sliced
+    has_single = bool(parts.single_parts) or (_is_cut(entry) and entry.notation.rank == 2 and _has_unit_axis(entry))
+    return is_fused and has_single
+
+
+def head_size_guards(entries: Sequence[Entry], editor: Editor, model: Model) -> list[Line]:
+    """The rules for numbers that follow from the size of a head and cannot be written with `HEAD`."""
+    heads = {entry.weight.head for entry in entries}
+    # A head of 2 is one rotary pair, which both ways of pairing put in the same order.
+    is_needed = 2 in heads or editor.holds_head_size or any(entry.notation.holds_head_size for entry in entries)
+    if not is_needed or model.flow is None:
+        return []
+    return [Line("expect_head_size", (), (size,)) for size in sorted(heads & model.flow.head_sizes)]
+
+
+def depth_guards(irregular: Iterable[str], tensors: Iterable[str]) -> Iterator[Line]:
+    """A rule for each of these patterns of blocks, with the number of blocks that the checkpoint has."""
+    modules = {module for name in tensors for module in (name, *prefixes(name))}
+    for blocks in irregular:
+        yield Line("expect", (blocks,), options={"count": len(Pattern(blocks).select(modules))}, comment=_IRREGULAR)
+
+
+def inference_guards(entries: Iterable[Entry], moves: Moves, model: Model) -> list[Line]:
+    """A rule for each list of blocks that has PyTorch's name in the model, where an import would guess a layout."""
+    lists: dict[str, None] = {}
+    for name in dict.fromkeys(NumberedName.of(entry.first_tensor) for entry in entries):
+        if name.numbers and "." in "".join(name.texts[1:]):
+            rest_of_segment = name.texts[1].partition(".")[0]
+            if model.find(moves.follow(name.through(0) + rest_of_segment).path):
+                lists[f"{name.before(0)}*"] = None
+    return [Line("expect", (blocks,), options={"inferred": False}, comment=_NO_INFERENCE) for blocks in lists]

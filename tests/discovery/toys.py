@@ -1,0 +1,236 @@
+"""Families of small models whose sizes can be chosen freely, so that a toy can hide what a larger one shows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from flax import linen as nn
+from torch import nn as tn
+
+from tests.discovery.other_models import Net
+from tests.discovery.pair import Pair, compact, shapes_of
+from tests.discovery.small_models import TOKENS, rotate
+from tests.support import normal
+
+WIDTH = 6
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+
+
+def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None, is_fused=False, is_scaled=False):
+    """One attention layer.
+
+    Args:
+        stored: PyTorch's projections: "apart", "fused" one after another, or fused "by head".
+        sharing: Whether JAX gives each key head "runs" of query heads, as PyTorch does, or takes them in "turns".
+        is_flat: Whether JAX's kernels have no axis for the heads.
+        pairs: Which side, "torch" or "jax", pairs neighbouring features for rotation. The other pairs halves.
+        is_fused: Whether JAX has one flat kernel for the three projections.
+        is_scaled: Whether JAX has the scale of attention folded into the queries.
+    """
+    n, k, h = heads
+    group, turned = n // k, slice(0, h if pairs else 0)
+
+    def theirs(m, x):
+        if stored == "apart":
+            parts = m.q(x), m.k(x), m.v(x)
+        else:
+            turns = k if stored == "by head" else 1
+            parts = m.qkv(x).unflatten(-1, (turns, -1)).split([count * h // turns for count in (n, k, k)], -1)
+        q, key, v = (part.reshape(TOKENS, -1, h) for part in parts)
+        q, key = (rotate(y, turned, torch, pairs_neighbours=pairs == "torch") for y in (q, key))
+        y = tn.functional.scaled_dot_product_attention(*(y.transpose(0, 1) for y in (q, key, v)), enable_gqa=True)
+        return m.o(y.transpose(0, 1).flatten(1))
+
+    def ours(w, x):
+        parts = (
+            jnp.split(x @ w["a"], [n * h, (n + k) * h], -1) if is_fused else [jnp.tensordot(x, w[c], 1) for c in "abc"]
+        )
+        q, key, v = (part.reshape(TOKENS, -1, h) for part in parts)
+        q, key = (rotate(y, turned, jnp, pairs_neighbours=pairs == "jax") for y in (q, key))
+        key, v = (jnp.repeat(y, group, 1) if sharing == "runs" else jnp.tile(y, (1, group, 1)) for y in (key, v))
+        scores = jnp.einsum("tnh,snh->nts", q, key) * (1 if is_scaled else h**-0.5)
+        return jnp.einsum("nts,snh->tnh", jax.nn.softmax(scores), v).reshape(TOKENS, -1) @ w["d"]
+
+    counts = {"q": n, "k": k, "v": k} if stored == "apart" else {"qkv": n + 2 * k}
+    layers = {name: tn.Linear(WIDTH, count * h, False) for name, count in counts.items()}
+    counts = {"a": n + 2 * k} if is_fused else {"a": n, "b": k, "c": k}
+    leaves = {name: (WIDTH, count * h) if is_flat else (WIDTH, count, h) for name, count in counts.items()}
+    module = Net(theirs, **layers, o=tn.Linear(n * h, WIDTH, False))
+    return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(**leaves, d=(n * h, WIDTH)), call=ours)
+
+
+def gated_groups(groups, size=5):
+    """A fused layer with no attention, which PyTorch stores group by group, and JAX as two flat kernels."""
+
+    def theirs(m, x):
+        gate, value = m.fused(x).unflatten(-1, (groups, 2, size)).unbind(-2)
+        return m.out((gate.softmax(-1) * value).flatten(1))
+
+    def ours(w, x):
+        gate, value = ((x @ w[name]).reshape(TOKENS, groups, size) for name in "ab")
+        return (jax.nn.softmax(gate) * value).reshape(TOKENS, -1) @ w["c"]
+
+    inner = groups * size
+    module = Net(theirs, fused=tn.Linear(WIDTH, 2 * inner, False), out=tn.Linear(inner, WIDTH, False))
+    return Pair(
+        module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, inner), b=(WIDTH, inner), c=(inner, WIDTH)), call=ours
+    )
+
+
+def transposed_groups(groups, size=5):
+    """PyTorch has the groups of a layer's outputs outermost, and JAX has them innermost."""
+    inner = groups * size
+    module = Net(lambda m, x: m.fc(x).unflatten(-1, (groups, size)).tanh().sum(1), fc=tn.Linear(WIDTH, inner, False))
+
+    def ours(w, x):
+        return jnp.tanh(x @ w["a"]).reshape(TOKENS, size, groups).sum(2)
+
+    return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, inner)), call=ours)
+
+
+def torch_block(has_gate=False):
+    layers = {"fc": tn.Linear(WIDTH, WIDTH, False)} | ({"gate": tn.Linear(WIDTH, WIDTH, False)} if has_gate else {})
+    return Net(lambda m, x: x + m.fc(x).tanh() * (m.gate(x).sigmoid() if has_gate else 1), **layers)
+
+
+def block(x, w):
+    return x + jnp.tanh(x @ w["w"]) * (jax.nn.sigmoid(x @ w["g"].T) if "g" in w else 1)
+
+
+def block_leaves(*stacked, has_gate=False):
+    return shapes_of(**dict.fromkeys("wg" if has_gate else "w", (*stacked, WIDTH, WIDTH)))
+
+
+def scan(x, w, step=block):
+    return jax.lax.scan(lambda x, w: (step(x, w), None), x, w)[0]
+
+
+def in_turn(x, blocks):
+    for w in blocks:
+        x = block(x, w)
+    return x
+
+
+def sequence(blocks, leaves, forward):
+    return Pair(tn.Sequential(*blocks), (normal(TOKENS, WIDTH),), leaves, call=forward)
+
+
+def two_stacks(first, second, *, have_gates=True, is_scanned=True):
+    """One list in PyTorch, and two in JAX, as with DeepSeek's dense layers and then its experts."""
+    blocks = [torch_block() for _ in range(first)] + [torch_block(have_gates) for _ in range(second)]
+    if is_scanned:
+        leaves = {"dense": block_leaves(first), "moe": block_leaves(second, has_gate=have_gates)}
+        return sequence(blocks, leaves, lambda w, x: scan(scan(x, w["dense"]), w["moe"]))
+    leaves = {"dense": [block_leaves()] * first, "moe": [block_leaves(has_gate=have_gates)] * second}
+    return sequence(blocks, leaves, lambda w, x: in_turn(x, w["dense"] + w["moe"]))
+
+
+def cycle(turns, names, rest=0):
+    """A scan over a cycle of layers, and then the layers that do not fill a turn, as with Gemma 3."""
+    leaves = {"scan": {name: block_leaves(turns) for name in names}, "rest": [block_leaves()] * rest}
+
+    def forward(w, x):
+        return in_turn(scan(x, w["scan"], lambda x, w: in_turn(x, [w[name] for name in names])), w["rest"])
+
+    return sequence([torch_block() for _ in range(turns * len(names) + rest)], leaves, forward)
+
+
+def unscanned_cycle(turns):
+    """Two lists in JAX, whose blocks take turns."""
+    leaves = {"local": [block_leaves()] * turns, "full": [block_leaves()] * turns}
+
+    def forward(w, x):
+        return in_turn(x, [each for pair in zip(w["local"], w["full"], strict=True) for each in pair])
+
+    return sequence([torch_block() for _ in range(2 * turns)], leaves, forward)
+
+
+def reversed_list(depth):
+    leaves = {"blocks": [block_leaves()] * depth}
+    return sequence([torch_block() for _ in range(depth)], leaves, lambda w, x: in_turn(x, w["blocks"][::-1]))
+
+
+def with_head(depth):
+    """Blocks, a norm and a head in one `Sequential`."""
+    blocks = [*(torch_block() for _ in range(depth)), tn.RMSNorm(WIDTH, 1e-6), tn.Linear(WIDTH, WIDTH, False)]
+
+    def forward(w, x):
+        x = scan(x, w["blocks"])
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w["norm"] @ w["head"]
+
+    return sequence(blocks, shapes_of(blocks=block_leaves(depth), norm=(WIDTH,), head=(WIDTH, WIDTH)), forward)
+
+
+def plain_layers_with_head(depth):
+    """The head is the same kind of layer as the others, and has the same shape."""
+    layers = [layer for _ in range(depth) for layer in (tn.Linear(WIDTH, WIDTH), tn.Tanh())]
+
+    def model(_, x):
+        for number in range(depth):
+            x = nn.tanh(nn.Dense(WIDTH, name=f"hidden_{number}")(x))
+        return nn.Dense(WIDTH, name="head")(x)
+
+    return Pair(tn.Sequential(*layers, tn.Linear(WIDTH, WIDTH)), (normal(TOKENS, WIDTH),), compact(model))
+
+
+def turned_blocks(depth, is_turned):
+    """JAX stores the kernel of some blocks the other way round."""
+
+    def forward(w, x):
+        return in_turn(x, [{"w": each["w"].T if is_turned(at) else each["w"]} for at, each in enumerate(w["blocks"])])
+
+    return sequence([torch_block() for _ in range(depth)], {"blocks": [block_leaves()] * depth}, forward)
+
+
+def same_names(depth):
+    """The names agree, so an import could infer a block, and would miss that PyTorch stores each scale less 1."""
+
+    def torch_norm():
+        return Net(
+            lambda m, x: tn.functional.rms_norm(x, (WIDTH,), 1 + m.weight, 1e-6), weight=tn.Parameter(torch.ones(WIDTH))
+        )
+
+    def theirs(m, x):
+        for each in m.norms:
+            x = each(x).tanh()
+        return x
+
+    def model(_, x):
+        for number in range(depth):
+            x = nn.tanh(nn.RMSNorm(name=f"norms_{number}")(x))
+        return x
+
+    return Pair(
+        Net(theirs, norms=tn.ModuleList(torch_norm() for _ in range(depth))), (normal(TOKENS, WIDTH),), compact(model)
+    )
+
+
+def shared_gates(depth, own):
+    """Only the first blocks have a gate, though JAX has the leaf in all, as with layers that share earlier keys."""
+    leaves = {"blocks": [block_leaves(has_gate=True)] * depth}
+    leaves = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), leaves)
+
+    def forward(w, x):
+        return in_turn(x, [each if at < own else {"w": each["w"]} for at, each in enumerate(w["blocks"])])
+
+    return sequence([torch_block(at < own) for at in range(depth)], leaves, forward)
+
+
+def fused_in_some(gated):
+    """JAX fuses a block's two layers where it has two."""
+
+    def forward(w, x):
+        for each in w["blocks"]:
+            halves = dict(zip("wg", jnp.split(x @ each["both"], 2, -1), strict=True)) if "both" in each else None
+            x = x + jnp.tanh(halves["w"]) * jax.nn.sigmoid(halves["g"]) if halves else block(x, each)
+        return x
+
+    leaves = {"blocks": [shapes_of(both=(WIDTH, 2 * WIDTH)) if has_gate else block_leaves() for has_gate in gated]}
+    return sequence([torch_block(has_gate) for has_gate in gated], leaves, forward)
