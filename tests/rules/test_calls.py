@@ -49,6 +49,9 @@ RULES = [
     fx.quantized("**", scale="s"),
     fx.lora("**"),
     fx.lora("**", a="../{module}_a", b="up", scale=2),
+    fx.expect("h.{i}.k.weight", shape=(2 * fx.size("head", default=8, shapes={"k": (8, 3)}), None), count=2),
+    fx.rename("h.{i}", ["a.{n}", "b.{n}"]),
+    fx.fresh("h.*.k", if_unused=True),
     fx.expect_head_size(64),
 ]
 STEPS = [
