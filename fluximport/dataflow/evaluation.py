@@ -5,15 +5,18 @@ a float32 copy, which lasts until that operation ends. A `scan` over a stack of 
 that only one of them is ever widened.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from fluximport.dataflow.graph import Graph, Program, Shape
+from fluximport.dataflow.outline import outline
 from fluximport.dataflow.walking import Walker
 from fluximport.dataflow.widening import is_narrow
 
@@ -43,6 +46,14 @@ def inputs_behind(program: Program, outputs: Sequence[bool]) -> list[bool]:
     equations = [equation for equation in program.jaxpr.eqns if equation.outvars]
     _, is_used = dce_jaxpr(program.jaxpr.replace(eqns=equations), list(outputs))
     return list(is_used)
+
+
+def constants_behind(program: Program, outputs: Sequence[bool]) -> list[Any]:
+    """The arrays of numbers that a program holds itself, and that any of the marked outputs depends on."""
+    graph = outline(program)
+    nodes = graph.ancestors(itertools.compress(graph.outputs, outputs))
+    arrays = [graph.constants.get(value) for value in {operand for node in nodes for operand in node.operands}]
+    return [array for array in arrays if isinstance(getattr(array, "dtype", None), np.dtype)]
 
 
 class _Computed(NamedTuple):

@@ -17,7 +17,7 @@ from fluximport.rules.edits import StateDict
 from fluximport.rules.reparametrizations import find_parts, merge
 from fluximport.rules.values import Mismatch
 from fluximport.tensors import LazyTensor, is_floating
-from fluximport.verification.tensors import Twins
+from fluximport.verification.twins import Twins
 
 
 @dataclass(eq=False)

@@ -3,10 +3,11 @@
 A port is verified only if all of these hold:
 
 1. The rules import (`port.py`).
-2. Each output of the JAX model stands for one of PyTorch's (`outputs.py`, `backbones.py`, or `picked.py`).
+2. Run on PyTorch's input (`inputs.py`), the JAX model gives outputs that each stand for one of PyTorch's (`outputs.py`,
+   `backbones.py` for a port without the head, or `picked.py` for the user's own choice).
 3. With both models in float32, each agrees within a fixed limit (`limits.py`).
-4. Each tensor that PyTorch read on the way there reaches a leaf that the JAX outputs depend on, or the user's own
-   rule skips it (`tensors.py`).
+4. The JAX outputs depend on each tensor that PyTorch read on the way there, unless the user's own rule skips it
+   (`tensors.py`, with `twins.py` to find those tensors in the checkpoint).
 
 The search for the first layer that differs only explains a refusal, and has no say in it.
 """
@@ -23,22 +24,22 @@ from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.loading.importer import match
 from fluximport.parity.containers import leaves_in
-from fluximport.parity.diagnose.first_difference import Difference, first_difference
+from fluximport.parity.diagnose.first_difference import first_difference
 from fluximport.parity.recording import ROOT, RecordedOutput, Recording, TorchRun
 from fluximport.parity.trace import recording_of
-from fluximport.rules.engine.matching import Matching
 from fluximport.rules.rule import Rule, checked_rules
 from fluximport.targets import Blueprint, Target, target_of
 from fluximport.targets.shardings import mesh_of
-from fluximport.text import listing, string_literal
+from fluximport.text import listing
 from fluximport.verification.backbones import pair_with_backbone, reads_of
 from fluximport.verification.inputs import examples_to_try
 from fluximport.verification.limits import LIMIT, LIMIT_WITH_ROUNDED_CONSTANTS, is_inexact, relative_error
 from fluximport.verification.outputs import ADVICE, Pair, Unpaired, pair_outputs
 from fluximport.verification.picked import Paired, Picker, pick
 from fluximport.verification.port import Port, import_leaves
-from fluximport.verification.tensors import Twins, cut_short, skipped_by, sources_of
-from fluximport.verification.verdict import Comparison, Verdict, folded, sentence
+from fluximport.verification.tensors import TensorAccount
+from fluximport.verification.twins import Twins
+from fluximport.verification.verdict import Comparison, Verdict, sentence
 
 
 def verify_rules(
@@ -55,6 +56,10 @@ def verify_rules(
 
     Both models compute in float32 at full precision, whatever their dtypes and devices. PyTorch is not needed.
 
+    The port is verified if each of its outputs is within a relative error of 1e-4 of PyTorch's, and if it uses every
+    tensor that PyTorch read on the way there. Only your own `skip` excuses a tensor, or a constant of the JAX model
+    that has its values. Where a model holds constants that were rounded to 16 bits, the limit rises to at most 3e-3.
+
     Args:
         source: Anything that `open_checkpoint` takes.
         rules: The rules of the import, written by hand or discovered.
@@ -63,17 +68,24 @@ def verify_rules(
         sharding: As for `import_torch_ckpt`. The model runs on those shards.
         outputs: A function `(ours, theirs) -> (ours, theirs)` that picks what to compare, where the outputs do not
             pair by key or position. It gets both whole outputs, as NumPy arrays in their containers.
-        reading_options: As for `open_checkpoint`.
+        **reading_options: As for `open_checkpoint`.
 
     Returns:
         A `Verdict`, with `ok` and `error`. A wrong port is no error, even if its rules do not import: print the result.
 
-    >>> import torch
-    >>> from flax import linen
-    >>> model, x = torch.nn.Linear(4, 4).eval(), torch.randn(3, 4)
-    >>> like = fx.blueprint(linen.Dense(4), x.numpy())
-    >>> fx.verify_rules(model.state_dict(), [], fx.record_torch(model, x), like=like).ok
-    True
+    Examples:
+        >>> import torch
+        >>> from flax import linen
+        >>> model, x = torch.nn.Linear(4, 4).eval(), torch.randn(3, 4)
+        >>> trace = fx.record_torch(model, x)
+        >>> fx.verify_rules(model.state_dict(), [], trace, like=fx.blueprint(linen.Dense(4), x.numpy())).ok
+        True
+
+        A square weight fits either way round, and only a run shows which is right:
+
+        >>> turned = [fx.edit("", {"weight": [fx.transpose()]})]
+        >>> fx.verify_rules(model.state_dict(), turned, trace, like=fx.blueprint(linen.Dense(4), x.numpy())).ok
+        False
     """
     recording = recording_of(trace)
     require_verifiable(recording)
@@ -134,34 +146,29 @@ def check(
         matching, leaves = import_leaves(checkpoint, all_rules, target, sharding, twins.held_as)
     except RuleError as error:
         return Verdict([f"The rules do not import. {error}"], import_error=error)
-    own = all_rules if own_rules is None else checked_rules(own_rules)
-    skipped = skipped_by(matching if own_rules is None else match(checkpoint, own, target))
-    judge = _Judge(recording, run, twins, matching, own, skipped, outputs)
+    if own_rules is None:
+        account = TensorAccount(run, twins, matching, all_rules, matching)
+    else:
+        own = checked_rules(own_rules)
+        account = TensorAccount(run, twins, matching, own, match(checkpoint, own, target))
+    checker = _Checker(recording, run, account, outputs)
 
     filled = {leaf.slot for leaf in matching.leaves if leaf.slot}
     for example in examples_to_try(target.example, run):
         port = Port(target, example, leaves, filled, recording.constants)
-        verdict, reads = judge.verdict(port)
+        verdict, reads = checker.verdict(port)
         if verdict.compared and all(comparison.ok for comparison in verdict.compared):
             return verdict
-    difference = judge.difference(port, reads, verdict.limit) if diagnose else None
-    # If the outputs do not pair and every layer agrees, the models need not differ at all.
-    if difference is None or (difference.module == ROOT and not verdict.compared):
-        return verdict
-    return replace(verdict, difference=difference)
+    return checker.with_difference(verdict, port, reads, twins.altered) if diagnose else verdict
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _Checker:
     """All that a verdict rests on, apart from the JAX model's run."""
 
     recording: Recording
     run: TorchRun
-    twins: Twins
-    matching: Matching
-    own_rules: Sequence[Rule]
-    skipped: set[str]
-    """The checkpoint's tensors that the user's own rules skip."""
+    account: TensorAccount
     picker: Picker | None
 
     def verdict(self, port: Port) -> tuple[Verdict, int]:
@@ -173,66 +180,65 @@ class _Judge:
             problem = sentence(str(reason) if self.picker else f"{reason} {ADVICE}")
             return Verdict([problem], inputs=inputs), reads_of(self.run.output)
 
-        rounded = [f"{what} in JAX" for what in port.widening.still_rounded]
-        rounded += [f"{what} in PyTorch" for what in self.run.rounded]
-        limit = LIMIT
-        compared = [_compare(pair, limit) for pair in paired.pairs]
-        if rounded and LIMIT < max(comparison.error for comparison in compared) <= LIMIT_WITH_ROUNDED_CONSTANTS:
-            limit = self._limit_with_rounded_constants(port, paired)
-            compared = [_compare(pair, limit) for pair in paired.pairs]
-        problems = [str(comparison) for comparison in compared if not comparison.ok]
-        if not any(view.theirs.any() for pair in paired.pairs for view in pair.views):
-            problems.append("PyTorch's output is empty or all zeros, which shows nothing. Record a trained model.")
-
+        compared, limit = self._compare(port, paired)
         reads = reads_of(paired.their_outputs)
-        read = self.run.names(reads)
         live = port.slots_behind(paired.our_places)
-        dropped, absent = self.twins.lost(read, sources_of(self.matching, live) | self.skipped, self.own_rules)
-        problems += self._about_lost_tensors(dropped, absent)
-
+        tensors = self.account.findings(reads, live, port.constants_behind(paired.our_places))
         verdict = Verdict(
-            problems,
+            [*_problems_with_outputs(paired, compared), *tensors.problems],
             compared,
             limit,
             inputs,
             paired.backbone,
-            dropped=[*dropped, *absent],
-            unreached_tensors=self.twins.unread(read, self.matching.tensors),
+            dropped=tensors.dropped,
+            unreached_tensors=tensors.unreached,
             unreached_leaves=[slot.path for slot in port.slots if slot not in live],
-            notes=[*self._notes(read, dropped), *_about_rounding(rounded, compared)],
+            notes=[*tensors.notes, *_notes_on_rounding(self._still_rounded(port), compared)],
         )
         return verdict, reads
 
-    def difference(self, port: Port, reads: int, limit: float) -> Difference | None:
-        """The first layer that differs, among those whose tensors are in the mask `reads`."""
-        sources = {leaf.slot: set(leaf.value.sources()) for leaf in self.matching.leaves}
-        bits = {name: 1 << bit for bit, recorded in enumerate(self.run.tensors) for name in self.twins.of(recorded)}
-        masks = [sum({bits.get(name, 0) for name in sources.get(slot, ())}) for slot in port.slots]
+    def with_difference(self, verdict: Verdict, port: Port, reads: int, altered: Sequence[str]) -> Verdict:
+        """The verdict with the first layer that differs, among those whose tensors are in the mask `reads`."""
+        program, masks = port.widening.program, self.account.masks_of(port.slots)
         with port.target.context():
-            return first_difference(
-                self.recording, reads, port.widening.program, port.arrays, masks, limit, self.twins.altered
-            )
+            difference = first_difference(self.recording, reads, program, port.arrays, masks, verdict.limit, altered)
+        # If the outputs do not pair and every layer agrees, the models need not differ at all.
+        if difference is None or (difference.module == ROOT and not verdict.compared):
+            return verdict
+        return replace(verdict, difference=difference)
 
     def _pair(self, ours: Any) -> Paired:
         if self.picker is not None:
             return pick(self.picker, ours, self.run.output)
         if not any(leaves_in(ours)):
             raise Unpaired("the JAX model returns no array.")
-        skipped = self._mask_of(self.skipped)
 
         def is_wanted(output: RecordedOutput) -> bool:
-            return not output.reads & skipped
+            return not output.reads & self.account.skipped_mask
 
         backbone = None
         try:
             pairs = pair_outputs(ours, self.run.output, is_wanted)
         except Unpaired:
-            imported = self._mask_of({name for leaf in self.matching.leaves for name in leaf.value.sources()})
-            found = pair_with_backbone(ours, self.recording, self.run, is_wanted, imported)
+            found = pair_with_backbone(ours, self.recording, self.run, is_wanted, self.account.imported_mask)
             if found is None:
                 raise
             backbone, pairs = found
         return Paired(pairs, [pair.place for pair in pairs], [pair.output for pair in pairs], backbone)
+
+    def _compare(self, port: Port, paired: Paired) -> tuple[list[Comparison], float]:
+        """A comparison for each pair, and the limit that they were held to."""
+        compared = [_comparison(pair, LIMIT) for pair in paired.pairs]
+        error = max(comparison.error for comparison in compared)
+        if not self._still_rounded(port) or not LIMIT < error <= LIMIT_WITH_ROUNDED_CONSTANTS:
+            return compared, LIMIT
+        limit = self._limit_with_rounded_constants(port, paired)
+        return [_comparison(pair, limit) for pair in paired.pairs], limit
+
+    def _still_rounded(self, port: Port) -> list[str]:
+        """A few words for each thing in either model that has the rounding of 16 bits."""
+        in_jax = [f"{what} in JAX" for what in port.widening.still_rounded]
+        return in_jax + [f"{what} in PyTorch" for what in self.run.rounded]
 
     def _limit_with_rounded_constants(self, port: Port, paired: Paired) -> float:
         if self.run.rounded or port.widening.computes_narrow:
@@ -245,44 +251,22 @@ class _Judge:
         ]
         return min(LIMIT + max(effects), LIMIT_WITH_ROUNDED_CONSTANTS)
 
-    def _mask_of(self, names: set[str]) -> int:
-        """The mask of the recorded tensors that are among these of the checkpoint."""
-        return sum(1 << bit for bit, name in enumerate(self.run.tensors) if names.intersection(self.twins.of(name)))
 
-    def _about_lost_tensors(self, dropped: Sequence[str], absent: Sequence[str]) -> Iterator[str]:
-        imported = {name for leaf in self.matching.leaves for name in leaf.value.sources()}
-        reasons = {
-            "no leaf takes that": [name for name in dropped if name not in imported],
-            "the JAX output does not depend on all of that": [name for name in dropped if name in imported],
-            "the checkpoint lacks that": absent,
-        }
-        for reason, names in reasons.items():
-            if names:
-                yield (
-                    f"PyTorch read {folded(names)} on the way to the output, and {reason}. Add what is missing or, "
-                    f"if the JAX model rightly does without, say so with the rule fx.skip({string_literal(names[0])})."
-                )
-
-    def _notes(self, read: Sequence[str], dropped: Sequence[str]) -> Iterator[str]:
-        if rows := {name: self.run.rows[name] for name in read if name in self.run.rows}:
-            parts = [f"{total - count} of the {total} in {name}" for name, (count, total) in rows.items()]
-            yield f"Rows that the run did not reach: {listing(parts, 4)}."
-        if cut := cut_short(self.matching):
-            yield f"The rules import only a part of {folded(cut)}."
-        if skipped := [name for recorded in read for name in self.twins.of(recorded) if name in self.skipped]:
-            yield f"PyTorch read {folded(skipped)}, which your rules skip."
-        if unused := [name for name in self.matching.unused if name not in dropped]:
-            yield f"No leaf takes {folded(unused)}, so an import needs fx.skip for that, or unused='ignore'."
-
-
-def _about_rounding(rounded: Sequence[str], compared: Sequence[Comparison]) -> Iterator[str]:
-    if rounded and any(comparison.error > LIMIT for comparison in compared):
-        yield f"The rounding of 16 bits remains in {listing(rounded, 3)}. Build that in float32 for a closer check."
-
-
-def _compare(pair: Pair, limit: float) -> Comparison:
+def _comparison(pair: Pair, limit: float) -> Comparison:
     errors = [relative_error(view.ours, view.theirs) for view in pair.views]
-    error, view = min(zip(errors, pair.views, strict=True), key=lambda scored: scored[0])
+    error = min(errors)
+    view = pair.views[errors.index(error)]
     are_inexact = is_inexact(view.ours) and is_inexact(view.theirs)
     is_ok = error <= limit if are_inexact else np.array_equal(view.ours, view.theirs)
     return Comparison(pair.place, pair.output.name, view.theirs.shape, view.how, error, is_ok)
+
+
+def _problems_with_outputs(paired: Paired, compared: Sequence[Comparison]) -> Iterator[str]:
+    yield from (str(comparison) for comparison in compared if not comparison.ok)
+    if not any(view.theirs.any() for pair in paired.pairs for view in pair.views):
+        yield "PyTorch's output is empty or all zeros, which shows nothing. Record a trained model."
+
+
+def _notes_on_rounding(rounded: Sequence[str], compared: Sequence[Comparison]) -> Iterator[str]:
+    if rounded and any(comparison.error > LIMIT for comparison in compared):
+        yield f"The rounding of 16 bits remains in {listing(rounded, 3)}. Build that in float32 for a closer check."

@@ -4,6 +4,7 @@ A blueprint may hold that input, or only stand-ins for it: shapes, zeros, or oth
 verify a wrong port, since the outputs would differ.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,30 +44,40 @@ def examples_to_try(example: Blueprint, run: TorchRun) -> list[Blueprint]:
         return [example]
     leaves = jax.tree.leaves((example.args, dict(example.kwargs)))
     arrays = {place: leaf for place, leaf in enumerate(leaves) if is_array(leaf) and not is_random_key(leaf)}
-    left = list(run.inputs.values())
-
-    genuine: dict[int, Array] = {}
-    for place, leaf in arrays.items():
-        number = next((number for number, array in enumerate(left) if _has_values_of(leaf, array)), None)
-        if number is not None:
-            genuine[place] = _unrounded(leaf, left.pop(number))
-    # Beside the real input, a mask of ones is meant as it is.
-    has_real_input = not all(_is_placeholder(arrays[place]) for place in genuine)
-
-    replaced: dict[int, Array] = {}
-    for place, leaf in arrays.items():
-        if place in genuine or (has_real_input and not isinstance(leaf, jax.ShapeDtypeStruct)):
-            continue
-        for number, array in enumerate(left):
-            if (fitted := _in_layout_of(leaf, array)) is not None:
-                replaced[place] = fitted
-                del left[number]
-                break
+    genuine, left = _recorded_among(arrays, list(run.inputs.values()))
+    stand_ins = {place: leaf for place, leaf in arrays.items() if place not in genuine}
+    if not all(_is_placeholder(arrays[place]) for place in genuine):
+        # Beside the real input, a mask of ones is meant as it is.
+        stand_ins = {place: leaf for place, leaf in stand_ins.items() if isinstance(leaf, jax.ShapeDtypeStruct)}
+    replaced = _replacements(stand_ins, left)
 
     filled = _with_arrays(example, genuine | replaced)
     if not replaced or any(_is_placeholder(arrays[place]) for place in replaced):
         return [filled]
     return [_with_arrays(example, genuine), filled]
+
+
+def _recorded_among(arrays: Mapping[int, Any], recorded: Sequence[Array]) -> tuple[dict[int, Array], list[Array]]:
+    """The example's arrays that are recorded inputs, by place, and the recorded inputs that are left."""
+    genuine, left = {}, list(recorded)
+    for place, leaf in arrays.items():
+        for number, array in enumerate(left):
+            if _has_values_of(leaf, array):
+                genuine[place] = _unrounded(leaf, left.pop(number))
+                break
+    return genuine, left
+
+
+def _replacements(stand_ins: Mapping[int, Any], recorded: Sequence[Array]) -> dict[int, Array]:
+    """For each stand-in, the first recorded input that fits it and that no other has taken."""
+    replaced, left = {}, list(recorded)
+    for place, leaf in stand_ins.items():
+        for number, array in enumerate(left):
+            if (fitted := _in_layout_of(leaf, array)) is not None:
+                replaced[place] = fitted
+                del left[number]
+                break
+    return replaced
 
 
 def _with_arrays(example: Blueprint, arrays: dict[int, Array]) -> Blueprint:

@@ -27,7 +27,7 @@ class Unpaired(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class AlignedArrays:
     """Two outputs, brought to one shape. `how` says in words what that took."""
 
     ours: Array
@@ -41,7 +41,7 @@ class Pair:
 
     place: str
     output: RecordedOutput
-    views: list[View]
+    views: list[AlignedArrays]
     """One for each way in which the shapes can be read. There are two for `[2, 1, 8]` of `[2, 5, 8]`: either end."""
 
 
@@ -61,16 +61,21 @@ def pair_outputs(ours: Any, theirs: Any, is_wanted: Callable[[RecordedOutput], b
         inner = join(place, str(key))
         if key in twins:
             pairs += pair_outputs(child, twins[key], is_wanted, inner)
-            continue
-        # With neither a key nor a position to go by, it must be the only thing that the rest could be.
-        taken = [*twins.values(), *(pair.output for pair in pairs)]
-        rest = {name: other for name, other in _present(theirs).items() if not any(other is each for each in taken)}
-        if not rest:
-            raise Unpaired(f"PyTorch's output has nothing for {describe(inner)}.")
-        pairs += pair_outputs(child, next(iter(rest.values())) if len(rest) == 1 else rest, is_wanted, inner)
+        else:
+            # With neither a key nor a position to go by, it must be the only thing that the rest could be.
+            rest = _rest(theirs, [*twins.values(), *(pair.output for pair in pairs)], inner)
+            pairs += pair_outputs(child, rest, is_wanted, inner)
     if pairs and _is_ordered(ours) and _is_ordered(theirs):
         _require_every_state(pairs, _present(theirs), is_wanted, place)
     return pairs
+
+
+def _rest(theirs: Any, taken: list[Any], place: str) -> Any:
+    """The children of PyTorch's container that are not taken, or the child itself if there is just one."""
+    rest = {key: child for key, child in _present(theirs).items() if not any(child is each for each in taken)}
+    if not rest:
+        raise Unpaired(f"PyTorch's output has nothing for {describe(place)}.")
+    return next(iter(rest.values())) if len(rest) == 1 else rest
 
 
 def _require_every_state(
@@ -120,16 +125,22 @@ def _choose(
     ours: Array, theirs: Mapping[Key, Any], is_wanted: Callable[[RecordedOutput], bool], place: str, is_ordered: bool
 ) -> RecordedOutput:
     """The output for a bare array, among the children of one container."""
-    outputs = [child for child in theirs.values() if isinstance(child, RecordedOutput)]
-    fitting = [output for output in outputs if any(_views(ours, output))]
-    fitting = [output for output in fitting if is_wanted(output)] or fitting
-    fitting = [output for output in fitting if _same_shape(ours, output.array)] or fitting
+    fitting = _best_fitting(ours, [child for child in theirs.values() if isinstance(child, RecordedOutput)], is_wanted)
     if fitting and _is_clearly_first(fitting, is_ordered and fitting[0] is theirs.get(0)):
         return fitting[0]
     if fitting:
         raise Unpaired(f"{describe(place)} could stand for any of {listing([output.name for output in fitting])}.")
     offered = [f"{output.name} {format_shape(output.array.shape)}" for _, output in leaves_in(dict(theirs))]
     raise Unpaired(f"{describe(place)} is {format_shape(ours.shape)}, and PyTorch has {listing(offered) or 'none'}.")
+
+
+def _best_fitting(
+    ours: Array, outputs: list[RecordedOutput], is_wanted: Callable[[RecordedOutput], bool]
+) -> list[RecordedOutput]:
+    """The outputs that an array may stand for. Those that are wanted go first, and then those of just its shape."""
+    fitting = [output for output in outputs if any(_views(ours, output))]
+    wanted = [output for output in fitting if is_wanted(output)] or fitting
+    return [output for output in wanted if _same_shape(ours, output.array)] or wanted
 
 
 def _is_clearly_first(fitting: list[RecordedOutput], is_at_position_zero: bool) -> bool:
@@ -150,35 +161,35 @@ def _same_shape(ours: Array, theirs: Array) -> bool:
     return _squeezed(ours.shape) == _squeezed(theirs.shape)
 
 
-def _views(ours: Array, output: RecordedOutput) -> Iterator[View]:
+def _views(ours: Array, output: RecordedOutput) -> Iterator[AlignedArrays]:
     """The ways in which an array may stand for an output. Axes of size 1 do not count."""
     theirs = output.array
     if _same_shape(ours, theirs):
-        yield View(ours.reshape(theirs.shape), theirs)
+        yield AlignedArrays(ours.reshape(theirs.shape), theirs)
     if output.is_feature_map:
         channels_last = np.moveaxis(theirs, 1, -1)
         if _same_shape(ours, channels_last):
-            yield View(ours.reshape(channels_last.shape), channels_last, "with channels last")
+            yield AlignedArrays(ours.reshape(channels_last.shape), channels_last, "with channels last")
     elif ours.size < theirs.size and theirs.ndim == 3:
         yield from _some_tokens(ours, theirs)
     elif ours.size > theirs.size > 0 and ours.ndim and theirs.ndim:
         yield from _without_padding(ours, theirs)
 
 
-def _some_tokens(ours: Array, theirs: Array) -> Iterator[View]:
+def _some_tokens(ours: Array, theirs: Array) -> Iterator[AlignedArrays]:
     batch, length, width = theirs.shape
     count = ours.size // (batch * width)
     if count and ours.shape[-1:] == (width,) and _squeezed(ours.shape) == _squeezed((batch, count, width)):
         tokens = ours.reshape(batch, count, width)
-        yield View(tokens, theirs[:, -count:], f"for the last {count} of its {length} tokens")
-        yield View(tokens, theirs[:, :count], f"for the first {count} of its {length} tokens")
+        yield AlignedArrays(tokens, theirs[:, -count:], f"for the last {count} of its {length} tokens")
+        yield AlignedArrays(tokens, theirs[:, :count], f"for the first {count} of its {length} tokens")
 
 
-def _without_padding(ours: Array, theirs: Array) -> Iterator[View]:
+def _without_padding(ours: Array, theirs: Array) -> Iterator[AlignedArrays]:
     """A vocabulary may be padded to a round size, with logits that are all one number."""
     width = theirs.shape[-1]
     padding = ours[..., width:]
     is_only_wider = _squeezed(ours.shape[:-1]) == _squeezed(theirs.shape[:-1])
     if is_only_wider and padding.size > 1 and (padding == padding.flat[0]).all():
         how = f"apart from {padding.shape[-1]} entries of padding on the last axis, which are {padding.flat[0]:g}"
-        yield View(ours[..., :width].reshape(theirs.shape), theirs, how)
+        yield AlignedArrays(ours[..., :width].reshape(theirs.shape), theirs, how)

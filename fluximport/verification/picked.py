@@ -10,7 +10,7 @@ from fluximport.errors import FluxImportError
 from fluximport.parity.containers import as_plain, entries_in, leaves_in
 from fluximport.parity.recording import ROOT, Array, RecordedOutput
 from fluximport.text import format_shape
-from fluximport.verification.outputs import Pair, Unpaired, View
+from fluximport.verification.outputs import AlignedArrays, Pair, Unpaired
 
 Picker = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -67,7 +67,7 @@ def _pairs(ours: dict[str, Array], theirs: dict[str, Array], name: str) -> list[
         if array.squeeze().shape != other.squeeze().shape:
             shapes = f"{format_shape(array.shape)} of JAX's, and {format_shape(other.shape)} of PyTorch's"
             raise Unpaired(f"outputs= gives {shapes}.")
-        view = View(array.reshape(other.shape), other, "as outputs= picks them")
+        view = AlignedArrays(array.reshape(other.shape), other, "as outputs= picks them")
         pairs.append(Pair(place, RecordedOutput(name, other, 0, False), [view]))
     return pairs
 

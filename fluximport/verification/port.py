@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
-from fluximport.dataflow.evaluation import evaluate, inputs_behind
+from fluximport.dataflow.evaluation import constants_behind, evaluate, inputs_behind
 from fluximport.dataflow.graph import Program
 from fluximport.dataflow.widening import Widening, is_narrow
 from fluximport.errors import FluxImportError
@@ -98,9 +98,17 @@ class Port:
 
     def slots_behind(self, places: Iterable[str]) -> set[Slot]:
         """The leaves that the outputs at these places depend on."""
-        wanted = set(places)
-        is_used = inputs_behind(self.widening.program, [place in wanted for place, _ in leaves_in(self._structure)])
+        is_used = inputs_behind(self.widening.program, self._marked(places))
         return {slot for slot, used in zip(self.slots, is_used, strict=True) if used}
+
+    def constants_behind(self, places: Iterable[str]) -> Iterator[Any]:
+        """The program's own arrays that the outputs at these places depend on. They are sought only on demand."""
+        yield from constants_behind(self.widening.program, self._marked(places))
+
+    def _marked(self, places: Iterable[str]) -> list[bool]:
+        """For each result of the program, whether it is at one of these places in the output."""
+        wanted = set(places)
+        return [place in wanted for place, _ in leaves_in(self._structure)]
 
 
 def trace_model(

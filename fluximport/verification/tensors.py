@@ -1,148 +1,163 @@
 """Accounting for the tensors that PyTorch read. Outputs alone miss a block whose effect is smaller than rounding.
 
-The trace has the live model's names, and the rules have the checkpoint's. A few values of each tensor link the two.
+A tensor that PyTorch read on the way to a compared output is accounted for in one of three ways:
+
+- It reaches a leaf that the JAX outputs depend on.
+- One of the user's own rules skips it.
+- No leaf takes it, and the JAX program holds it as a constant, as it may a table of sines.
+
+A set of recorded tensors is a mask, in which bit `n` stands for `run.tensors[n]`.
 """
 
-import itertools
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from fluximport.checkpoint import Checkpoint
-from fluximport.parity.recording import Array, Sample, sampled
+from fluximport.parity.recording import Sample, TorchRun, sampled
 from fluximport.parity.skips import skipped_names
+from fluximport.rules.calls import Call
 from fluximport.rules.engine.matching import Matching
 from fluximport.rules.model import Slot
 from fluximport.rules.rule import Rule
-from fluximport.tensors import LazyTensor, is_floating
+from fluximport.text import listing
+from fluximport.verification.twins import Twins
+from fluximport.verification.verdict import folded
 
-# Either may be a 16-bit copy of the other.
-_ROUNDING = 1e-2
+# Two programs that compute one table differ by no more than this share of its values.
+_SAME_TABLE = 1e-5
 
 
-class Twins:
-    """Which of the checkpoint's tensors each tensor of the recorded model is.
+class TensorFindings(NamedTuple):
+    """The parts of a `Verdict` that are about tensors."""
 
-    Attributes:
-        altered: The checkpoint's tensors whose values are not quite those that PyTorch computed with.
-        held_as: For each one that PyTorch held in 16 bits though the file has more, that dtype.
+    problems: list[str]
+    notes: list[str]
+    dropped: list[str]
+    unreached: list[str]
+
+
+class TensorAccount:
+    """What the rules do with the tensors of a recorded run.
+
+    Args:
+        matching: What all the rules do.
+        own_rules: The rules that the user wrote.
+        own_matching: What those do by themselves.
     """
 
-    def __init__(self, checkpoint: Checkpoint, samples: Mapping[str, Sample]) -> None:
-        self.altered: list[str] = []
-        self.held_as: dict[str, Any] = {}
-        self._checkpoint, self._samples = checkpoint, samples
-        self._in_file: dict[str, list[str]] = defaultdict(list)
-        self._strangers: list[str] = []
-        """The checkpoint's tensors that the recorded model does not have in that form."""
-        self._link()
+    def __init__(
+        self, run: TorchRun, twins: Twins, matching: Matching, own_rules: Sequence[Rule], own_matching: Matching
+    ) -> None:
+        self._run, self._twins, self._matching, self._own_rules = run, twins, matching, own_rules
+        self._imported = {name for leaf in matching.leaves for name in leaf.value.sources()}
+        left = {name for value in own_matching.state.entries.values() for name in value.sources()}
+        self._skipped = own_matching.tensors.keys() - left
+        self.imported_mask = self._mask_of(self._imported)
+        self.skipped_mask = self._mask_of(self._skipped)
 
-    def of(self, recorded: str) -> list[str]:
-        """The checkpoint's names for a recorded tensor. A tied one may have several."""
-        if recorded not in self._samples and recorded in self._checkpoint:
-            return [recorded]
-        return self._in_file.get(recorded, [])
+    def masks_of(self, slots: Iterable[Slot]) -> list[int]:
+        """For each leaf, the recorded tensors that fill it."""
+        sources = {leaf.slot: leaf.value.sources() for leaf in self._matching.leaves}
+        bits = {name: 1 << bit for bit, recorded in enumerate(self._run.tensors) for name in self._twins.of(recorded)}
+        return [sum({bits.get(name, 0) for name in sources.get(slot, ())}) for slot in slots]
 
-    def lost(self, read: Sequence[str], accounted: set[str], own_rules: Sequence[Rule]) -> tuple[list[str], list[str]]:
-        """Of the tensors that were `read`, the checkpoint's that are not `accounted` for, and those that it lacks."""
-        dropped = [names[0] for names in map(self.of, read) if names and accounted.isdisjoint(names)]
-        absent = [name for name in read if not self.of(name)]
-        skipped = skipped_names(absent, own_rules)
+    def findings(self, reads: int, live: Set[Slot], constants: Iterable[Any]) -> TensorFindings:
+        """Account for the tensors in the mask `reads`, given the leaves and constants behind the JAX outputs."""
+        read = self._run.names(reads)
+        accounted = self._sources_of(live) | self._skipped
+        missed = [name for name in read if accounted.isdisjoint(self._twins.of(name))]
+        built_in = self._held_as_constants(missed, constants)
+        dropped, absent = self._lost([name for name in missed if name not in built_in], accounted)
+        problems = list(self._problems(dropped, absent))
+        notes = list(self._notes(read, dropped, built_in))
+        return TensorFindings(problems, notes, [*dropped, *absent], self._unreached(read))
+
+    def _mask_of(self, names: Set[str]) -> int:
+        """The recorded tensors that are among these of the checkpoint."""
+        return sum(1 << bit for bit, name in enumerate(self._run.tensors) if not names.isdisjoint(self._twins.of(name)))
+
+    def _sources_of(self, slots: Set[Slot]) -> set[str]:
+        """The checkpoint's tensors that reach these leaves, or that the import found equal to one that does."""
+        matching = self._matching
+        names = {name for leaf in matching.leaves if leaf.slot in slots for name in leaf.value.sources()}
+        for first, second in matching.must_agree:
+            both = {*first.sources(), *second.sources()}
+            if both & names:
+                names |= both
+        # A tensor that a rule splits has not arrived while one of its parts has no leaf.
+        return names - {source for name in matching.unused for source in matching.state.entries[name].sources()}
+
+    def _held_as_constants(self, recorded: Sequence[str], constants: Iterable[Any]) -> list[str]:
+        """Those of the recorded tensors that no leaf takes, and that are among the JAX program's constants."""
+        samples = self._twins.samples
+        # A model that has a leaf for a tensor, and uses a copy of its own, would ignore what is imported.
+        without_leaf = [
+            name for name in recorded if name in samples and self._imported.isdisjoint(self._twins.of(name))
+        ]
+        arrays = list(constants) if without_leaf else []
+        return [name for name in without_leaf if any(_is_sample_of(samples[name], array) for array in arrays)]
+
+    def _lost(self, missed: Sequence[str], accounted: Set[str]) -> tuple[list[str], list[str]]:
+        """Of recorded tensors that are not accounted for: their names in the checkpoint, and those that it lacks."""
+        dropped = [names[0] for names in map(self._twins.of, missed) if names]
+        absent = [name for name in missed if not self._twins.of(name)]
+        skipped = skipped_names(absent, self._own_rules)
         absent = [name for name in absent if name not in skipped]
         if not absent:
             return dropped, []
         # The file may store these in another form, as with experts that the model fuses. Then nothing says which
         # of its other tensors they are, so all of those must be accounted for, and must be large enough together.
-        dropped += [name for name in self._strangers if name not in accounted]
-        needed = sum(math.prod(self._samples[name].shape) for name in absent if name in self._samples)
-        is_stored = self._strangers and sum(map(self._capacity, self._strangers)) >= needed
-        return dropped, [] if is_stored else absent
+        dropped += [name for name in self._twins.unlinked if name not in accounted]
+        return dropped, [] if self._twins.may_store(absent) else absent
 
-    def unread(self, read: Iterable[str], among: Iterable[str]) -> list[str]:
-        """Those of the checkpoint's tensors `among` that stand for none of the tensors that were `read`."""
-        names = [self.of(name) for name in read]
-        reached = {name for group in names for name in group}.union([] if all(names) else self._strangers)
-        return [name for name in among if name not in reached]
+    def _unreached(self, read: Sequence[str]) -> list[str]:
+        """The checkpoint's tensors that stand for none of the tensors that were read."""
+        twins = [self._twins.of(name) for name in read]
+        reached = {name for names in twins for name in names}
+        if not all(twins):
+            reached.update(self._twins.unlinked)
+        return [name for name in self._matching.tensors if name not in reached]
 
-    def _capacity(self, name: str) -> int:
-        """How many of the recorded model's numbers one of the checkpoint's tensors can stand for."""
-        tensor = self._checkpoint[name]
-        if factors := self._checkpoint._factors.get(name):
-            return tensor.size + factors.a.size + factors.b.size + max(tensor.shape)
-        return tensor.size if is_floating(tensor.dtype) else tensor.nbytes * 4  # Codes have 2 bits or more.
+    def _problems(self, dropped: Sequence[str], absent: Sequence[str]) -> Iterator[str]:
+        reasons = {
+            "no leaf takes that": [name for name in dropped if name not in self._imported],
+            "the JAX output does not depend on all of that": [name for name in dropped if name in self._imported],
+            "the checkpoint lacks that": absent,
+        }
+        for reason, names in reasons.items():
+            if names:
+                yield (
+                    f"PyTorch read {folded(names)} on the way to the output, and {reason}. Add what is missing or, "
+                    f"if the JAX model rightly does without, say so with the rule {Call.of('skip', names[0]).text()}."
+                )
 
-    def _link(self) -> None:
-        by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        for name, sample in self._samples.items():
-            if len(sample.values) == len(range(math.prod(sample.shape))[sampled(math.prod(sample.shape))]):
-                by_shape[sample.shape].append(name)
-        tables = {shape: np.array([self._samples[name].values for name in names]) for shape, names in by_shape.items()}
-        taken: set[str] = set()
-        # Names only choose among equal values, such as two biases of zeros. A tensor that kept its name chooses first.
-        for name in sorted(self._checkpoint, key=lambda name: name not in self._samples):
-            tensor = self._checkpoint[name]
-            names = by_shape.get(tensor.shape, [])
-            if not names or tensor.problem is not None or tensor.dtype.kind == "c":
-                self._strangers.append(name)
-                continue
-            values = np.asarray(tensor.reshape([tensor.size])[sampled(tensor.size)], np.float64)
-            equal = [names[row] for row in _nearest_rows(tables[tensor.shape], values)]
-            candidates = [other for other in equal if other not in taken] or equal or [name] * (name in names)
-            if not candidates:
-                self._strangers.append(name)
-                continue
-            twin = max(candidates, key=lambda other: _shared_ending(other, name))
-            taken.add(twin)
-            self._in_file[self._samples[twin].same_as or twin].append(name)
-            self._note_rounding(name, tensor, values, np.array(self._samples[twin].values))
-
-    def _note_rounding(self, name: str, tensor: LazyTensor, in_file: Array, recorded: Array) -> None:
-        if np.array_equal(in_file, recorded, equal_nan=True):
-            return
-        for dtype in (ml_dtypes.bfloat16, np.float16) if is_floating(tensor.dtype) else ():
-            with np.errstate(over="ignore"):
-                if np.array_equal(in_file.astype(dtype).astype(np.float64), recorded):
-                    self.held_as[name] = dtype
-                    return
-        self.altered.append(name)
+    def _notes(self, read: Sequence[str], dropped: Sequence[str], built_in: Sequence[str]) -> Iterator[str]:
+        if rows := {name: self._run.rows[name] for name in read if name in self._run.rows}:
+            parts = [f"{total - count} of the {total} in {name}" for name, (count, total) in rows.items()]
+            yield f"Rows that the run did not reach: {listing(parts, 4)}."
+        if cut := _cut_short(self._matching):
+            yield f"The rules import only a part of {folded(cut)}."
+        if built_in:
+            yield f"The JAX model has its own constant for {folded(built_in)}, which no import changes."
+        if skipped := [name for recorded in read for name in self._twins.of(recorded) if name in self._skipped]:
+            yield f"PyTorch read {folded(skipped)}, which your rules skip."
+        if unused := [name for name in self._matching.unused if name not in dropped]:
+            yield f"No leaf takes {folded(unused)}, so an import needs fx.skip for that, or unused='ignore'."
 
 
-def _nearest_rows(table: Array, values: Array) -> list[int]:
-    """The rows that are closest to `values`, if they are within rounding of them."""
-    table, values = np.nan_to_num(table, posinf=1e38, neginf=-1e38), np.nan_to_num(values, posinf=1e38, neginf=-1e38)
-    errors = np.abs(table - values).max(axis=1, initial=0)
-    is_near = errors <= _ROUNDING * np.abs(values).max(initial=0)
-    return np.flatnonzero(is_near & (errors == errors.min())).tolist()
+def _is_sample_of(sample: Sample, array: Any) -> bool:
+    """Whether an array has a recorded tensor's shape and values. Values that are all one number show nothing."""
+    if [size for size in sample.shape if size != 1] != [size for size in array.shape if size != 1]:
+        return False
+    values, theirs = np.asarray(array).ravel()[sampled(array.size)], np.array(sample.values)
+    if len(set(sample.values)) < 2 or values.shape != theirs.shape:
+        return False
+    return bool(np.abs(values - theirs).max() <= _SAME_TABLE * np.abs(theirs).max())
 
 
-def _shared_ending(first: str, second: str) -> int:
-    """How many characters two names have in common at their ends."""
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-def skipped_by(matching: Matching) -> set[str]:
-    """The checkpoint's tensors of which the rules leave nothing."""
-    return matching.tensors.keys() - {source for value in matching.state.entries.values() for source in value.sources()}
-
-
-def sources_of(matching: Matching, slots: Iterable[Slot]) -> set[str]:
-    """The checkpoint's tensors that reach these leaves, or that the import found equal to one that does."""
-    wanted = set(slots)
-    names = {name for leaf in matching.leaves if leaf.slot in wanted for name in leaf.value.sources()}
-    for first, second in matching.must_agree:
-        both = {*first.sources(), *second.sources()}
-        if both & names:
-            names |= both
-    # A tensor that a rule splits has not arrived while one of its parts has no leaf.
-    return names - {source for name in matching.unused for source in matching.state.entries[name].sources()}
-
-
-def cut_short(matching: Matching) -> list[str]:
+def _cut_short(matching: Matching) -> list[str]:
     """The checkpoint's tensors of which the leaves hold only a part, such as the first rows of a vocabulary."""
     sizes: Counter[str] = Counter()
     for leaf in matching.leaves:

@@ -55,6 +55,17 @@ class Verdict:
         difference: Where the models first differ, if their outputs do: its `layer`, `cause` and JAX `lines`.
         import_error: Why the rules do not import, if so.
         notes: Further sentences on what the run did not show.
+
+    Examples:
+        >>> import torch
+        >>> from flax import linen
+        >>> model, x = torch.nn.Linear(4, 2).eval(), torch.randn(3, 4)
+        >>> like = fx.blueprint(linen.Dense(2), x.numpy())
+        >>> verdict = fx.verify_rules(model.state_dict(), [], fx.record_torch(model, x), like=like)
+        >>> verdict.ok, verdict.error < 1e-5
+        (True, True)
+        >>> str(verdict).splitlines()[0]
+        'Verified: on one input ([3, 4]), with both models in float32 and a limit of 1.0e-04.'
     """
 
     problems: Sequence[str]

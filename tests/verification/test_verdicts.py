@@ -377,3 +377,31 @@ def test_a_step_that_changes_the_input_in_place_is_missed_in_the_port():
 
     assert verdict(1 / 255).ok
     assert not verdict(1).ok
+
+
+SINES = np.sin(np.arange(80, dtype=np.float32)).reshape(10, 8)
+
+
+def with_table(table=SINES):
+    model = model_of(lambda m, x: m.a(x + m.table.weight[:6]), a=nn.Linear(8, 4), table=nn.Embedding(10, 8))
+    model.table.weight.data = torch.tensor(table)
+    return model
+
+
+def with_constant(w, x):
+    return fc(w["a"], x + jnp.asarray(SINES)[:6])
+
+
+@pytest.mark.parametrize("is_in_file", [True, False])
+def test_a_table_that_the_jax_model_holds_as_a_constant_is_accounted_for(is_in_file):
+    model = with_table()
+    file = {name: tensor for name, tensor in model.state_dict().items() if is_in_file or "table" not in name}
+    verdict = verify(model, with_constant, without=["table"], file=file)
+    assert verdict and "its own constant for table.weight" in str(verdict)
+
+
+def test_a_constant_does_not_excuse_a_leaf_that_is_ignored_or_a_tensor_of_zeros():
+    assert verify(with_table(), with_constant).dropped == ["table.weight"]
+    zeros = np.zeros_like(SINES)
+    verdict = verify(with_table(zeros), lambda w, x: fc(w["a"], x + jnp.asarray(zeros)[:6]), without=["table"])
+    assert verdict.dropped == ["table.weight"]
