@@ -79,7 +79,9 @@ def test_every_public_rule_and_step_is_among_the_samples():
 
 @pytest.mark.parametrize("item", RULES + STEPS, ids=lambda item: item.call.function)
 def test_each_printed_form_makes_an_equal_rule_or_step(item):
-    names = {"fx": fx} | {each.call.function: getattr(fx, each.call.function) for each in RULES + STEPS}
+    names = {"fx": fx, "size": fx.size} | {
+        each.call.function: getattr(fx, each.call.function) for each in RULES + STEPS
+    }
     texts = [repr(item), item.call.advice(), item.call.text(), item.call.text(width=10)]
     for again in [*(eval(text, names) for text in texts), pickle.loads(pickle.dumps(item))]:
         assert (again, hash(again), repr(again)) == (item, hash(item), repr(item))
