@@ -21,6 +21,8 @@ _FEATURES = 0
 """The `axis` of the factors that count features."""
 _MOVES = (Kind.REARRANGEMENT, Kind.SLICE, Kind.LOOKUP)
 _MOST_VALUES = 48
+# How many elementwise operations, such as a bias and an activation, may lie between a product and its split.
+_MOST_STEPS_BEFORE_A_SPLIT = 6
 
 
 class _Numbered(NamedTuple):
@@ -33,6 +35,11 @@ class _Numbered(NamedTuple):
     def run(self, axis: int) -> list[int]:
         """The features along an axis, at the start of every other axis."""
         return [self.first + offset for offset in _offsets(self.labels[axis])]
+
+    def features(self) -> set[int]:
+        """The features that the array has."""
+        counting = tuple(factor for label in self.labels for factor in label if factor.axis != NO_AXIS)
+        return {self.first + offset for offset in _offsets(counting)}
 
     def after(self, link: Link) -> "_Numbered":
         skipped = [_offsets(self.labels[axis])[-shift] for axis, shift in link.shifts.items() if shift < 0]
@@ -50,15 +57,20 @@ def _offsets(label: Factors) -> list[int]:
 
 def runs_after_product(graph: UnrolledGraph, node: Node, weight: int) -> Iterator[list[int]]:
     """The output features of a matrix or a kernel, as they lie along each axis of the arrays near its product."""
+    if numbered := _numbered_outputs(graph, node, weight):
+        yield from _runs(graph, node.results[0], numbered)
+
+
+def _numbered_outputs(graph: UnrolledGraph, node: Node, weight: int) -> _Numbered | None:
     axes = product_axes(graph, node, weight)
     if axes is None:
-        return
+        return None
     shape = graph.shapes[node.results[0]]
     labels, stride = list(labelled(shape, {})), 1
     for axis in sorted(axes.outputs, reverse=True):
         labels[axis] = (Factor(_FEATURES, stride, shape[axis]),)
         stride *= shape[axis]
-    yield from _runs(graph, node.results[0], _Numbered(tuple(labels)))
+    return _Numbered(tuple(labels))
 
 
 def runs_after_elementwise(graph: UnrolledGraph, node: Node, weight: int, box: Sequence[range]) -> Iterator[list[int]]:
@@ -81,6 +93,40 @@ def _numbered_elements(view: LeafView, box: Sequence[range]) -> _Numbered:
 
     first = sum((own.start - held.start) * stride for own, held, stride in zip(view.box, box, strides, strict=True))
     return _Numbered(tuple(tuple(map(numbered, label)) for label in view.axes), first)
+
+
+class PartialUse(NamedTuple):
+    """A computation with only some of a weight's features."""
+
+    node: Node
+    operand: int
+    features: set[int]
+
+
+def partial_uses_of_product(graph: UnrolledGraph, node: Node, weight: int) -> Iterator[PartialUse]:
+    """The first computations with each part that the model takes of a product's output features."""
+    if numbered := _numbered_outputs(graph, node, weight):
+        yield from _partial_uses(graph, node.results[0], numbered, len(numbered.features()))
+
+
+def partial_uses_of_elements(graph: UnrolledGraph, weight: int, box: Sequence[range]) -> Iterator[PartialUse]:
+    """The same for a view of a weight that is no matrix. Its features are the elements of `box`."""
+    return _partial_uses(graph, weight, _numbered_elements(graph.views[weight], box), math.prod(map(len, box)))
+
+
+def _partial_uses(
+    graph: UnrolledGraph, value: int, numbered: _Numbered, count: int, steps: int = _MOST_STEPS_BEFORE_A_SPLIT
+) -> Iterator[PartialUse]:
+    features = numbered.features()
+    for node in graph.users.get(value, ()):
+        links = [link for link in links_of(graph, node) if link.source == value and 0 not in link.target_shape]
+        if node.kind in (Kind.REARRANGEMENT, Kind.SLICE):
+            for link in links:
+                yield from _partial_uses(graph, link.target, numbered.after(link), count, steps)
+        elif len(features) < count:
+            yield PartialUse(node, value, features)
+        elif steps and links and _is_elementwise(node, links[0]):
+            yield from _partial_uses(graph, links[0].target, numbered, count, steps - 1)
 
 
 def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[list[int]]:

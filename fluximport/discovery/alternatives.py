@@ -18,6 +18,7 @@ from fluximport.dataflow.primitives import Kind
 from fluximport.discovery.biases import bias_for
 from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.inventory import Inventory
+from fluximport.discovery.joins import Join
 from fluximport.discovery.options import Option
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.solution import Solution, WeightChoice
@@ -118,8 +119,14 @@ def _other_recipes(
                 yield from _other_layouts(choice, option)
         elif other is not None and option.cost <= 1 and _are_interchangeable(ours, other, inventory):
             is_reordered = isinstance(other, Combined) and set(names_in(other)) == set(names_in(ours))
-            if is_reordered or not _is_in_use(other, recipes):
+            if is_reordered or not _is_in_use(other, recipes, inventory):
                 yield OtherRecipes({weight: replace(choice.recipe, source=other)}, may_be_equivalent=is_reordered)
+    if isinstance(ours, Combined) and ours.how == "concat":
+        # The options have only the orders that the search could pay for.
+        listed = {option.source for option in choice.options if option.cost <= 1}
+        for swaps, other in Join(ours).reordered(most_swaps=1):
+            if swaps == 1 and other not in listed and _are_interchangeable(ours, other, inventory):
+                yield OtherRecipes({weight: replace(choice.recipe, source=other)}, may_be_equivalent=True)
 
 
 def _other_layouts(choice: WeightChoice, option: Option) -> Iterator[OtherRecipes]:
@@ -144,9 +151,11 @@ def _swapped(first: WeightChoice, second: WeightChoice) -> OtherRecipes:
     return OtherRecipes(recipes, may_be_equivalent=True)
 
 
-def _is_in_use(source: Source, recipes: Mapping[ModelWeight, Recipe]) -> bool:
-    """Whether one of the recipes takes some of the source already."""
+def _is_in_use(source: Source, recipes: Mapping[ModelWeight, Recipe], inventory: Inventory) -> bool:
+    """Whether one of the recipes takes some of the source already, in this form or another."""
     used = [piece for recipe in recipes.values() if recipe.source for piece in recipe.source.pieces()]
+    if any(other.name in inventory.other_forms(piece.name) for piece in source.pieces() for other in used):
+        return True
     return any(piece.name == other.name and piece.overlaps(other) for piece in source.pieces() for other in used)
 
 

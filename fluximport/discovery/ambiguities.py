@@ -9,11 +9,11 @@ import numpy as np
 from fluximport.discovery.alternatives import Noise, OtherRecipes
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.inventory import Inventory, Tensor
-from fluximport.discovery.links import sample_of
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.search import SearchResult
 from fluximport.discovery.ties import ambiguous_ties
 from fluximport.discovery.weights import ModelWeight
+from fluximport.parity.recorded_names import sample_of
 from fluximport.rules.model import Slot
 from fluximport.text import listing
 

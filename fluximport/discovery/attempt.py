@@ -24,11 +24,12 @@ from fluximport.discovery import goals
 from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.layouts import Assumptions
 from fluximport.discovery.levels import Level, Levels
-from fluximport.discovery.options import Option, Situation
+from fluximport.discovery.options import Option
 from fluximport.discovery.problem import Goal, SearchProblem
 from fluximport.discovery.recipes import Piece, Recipe, Source
 from fluximport.discovery.rows import RowMatch
 from fluximport.discovery.solution import GoalMatch, NoSolution, Solution, WeightChoice
+from fluximport.discovery.sources import Situation
 from fluximport.discovery.state import SearchState
 from fluximport.discovery.weights import ModelWeight, mask_of
 
@@ -158,7 +159,7 @@ class _Backtracking:
             return self._solution_at_outputs(path) or iter(())
 
         matches = self._match_operand(level.weight)
-        situation = Situation(self._taken, self._trial.recipes, path.reached, matches)
+        situation = Situation(self._taken, self._trial.recipes, path.reached, matches, path.allowance)
         options = self._problem.options.of(level.weight, situation)
         self._trial.work += len(options)
         if level.is_goal and (solution := self._solution_at_operand(level.weight, options, matches, path)):

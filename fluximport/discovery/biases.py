@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fluximport.dataflow.factors import Factors, flat, in_leaf_order, regroup, size_of
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.recipes import Combined, Layout, Piece, Recipe, Source, mapped
+from fluximport.discovery.recipes import Layout, Piece, Recipe, Source
 from fluximport.discovery.weights import ModelWeight
 
 
@@ -15,16 +15,25 @@ def bias_for(weight: ModelWeight, matrix: Recipe, inventory: Inventory) -> Recip
     if matrix.source is None:
         return None
     output_axis = int(matrix.layout.in_out)
-    source = mapped(matrix.source, lambda piece: _bias_piece(piece, output_axis, inventory))
+    source = _bias_source(matrix.source, output_axis, inventory)
     if source is None:
         return None
-    source = _along_first_axis(source)
     axes = {factor.axis for factor in weight.leader.product.outputs}
     outputs = tuple(factor for factor in matrix.layout.order if factor.axis in axes)
     order = _order_in(weight, outputs)
     if order is None or math.prod(source.shape) != size_of(outputs):
         return None
     return Recipe(source, Layout(order, scale=matrix.layout.scale), follows=True)
+
+
+def _bias_source(matrix: Source, output_axis: int, inventory: Inventory) -> Source | None:
+    if isinstance(matrix, Piece):
+        return _bias_piece(matrix, output_axis, inventory)
+    members = [bias for member in matrix.members if (bias := _bias_source(member, output_axis, inventory))]
+    if matrix.how == "concat" and matrix.axis != output_axis:
+        # Matrices that are joined along their inputs give one sum. Any bias stands for it, and `sums.py` adds the rest.
+        return members[0] if members else None
+    return replace(matrix, axis=0, members=tuple(members)) if len(members) == len(matrix.members) else None
 
 
 def _bias_piece(weight: Piece, output_axis: int, inventory: Inventory) -> Piece | None:
@@ -36,12 +45,6 @@ def _bias_piece(weight: Piece, output_axis: int, inventory: Inventory) -> Piece 
     cuts = tuple((cut._replace(axis=0), index) for cut, index in weight.cuts)
     reindex = weight.reindex._replace(axis=0) if weight.reindex else None
     return Piece(tensor.name, tensor.data.shape, cuts, weight.scale, reindex)
-
-
-def _along_first_axis(source: Source) -> Source:
-    if isinstance(source, Combined):
-        return replace(source, axis=0, members=tuple(map(_along_first_axis, source.members)))
-    return source
 
 
 def _order_in(weight: ModelWeight, outputs: Factors) -> Factors | None:

@@ -64,7 +64,7 @@ class Conclusion:
         recipes, weights, gaps = self._search.recipes, self._evaluator.weights.all, self._search.unmatched
         report = [f"Not verified: {len(recipes)} of the model's {len(weights)} weights have a rule."]
         report += _about_gaps(gaps)
-        if altered := self._inventory.links.altered:
+        if altered := self._inventory.replaced:
             report.append(
                 f"The checkpoint's {listing(altered, 3)} differ from the weights that the trace was recorded with. "
                 "Record the model that this checkpoint holds."
@@ -142,8 +142,8 @@ class Conclusion:
         """Those that PyTorch did not read on the way to the outputs. Only the user may skip the others."""
         if verdict.compared:
             return [name for name in names if name in verdict.unreached_tensors]
-        read, links = set(require_verifiable(self._recording).tensors), self._inventory.links
-        return [name for name in names if name in links.names and links.names[name] not in read]
+        read, recorded = set(require_verifiable(self._recording).tensors), self._inventory.recorded_names
+        return [name for name in names if name in recorded and recorded[name] not in read]
 
     def _leaves_without_tensors(self, draft: Draft) -> Iterator[Ambiguity]:
         """A table that the model computes for itself is confirmed by the outputs. Zeros and ones are only neutral."""

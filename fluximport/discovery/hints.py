@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fluximport.dataflow.primitives import Kind
-from fluximport.discovery.recipes import Combined, Piece, Source
+from fluximport.discovery.recipes import Piece, Source
 from fluximport.discovery.weights import ModelWeight
 from fluximport.patterns import numbers_in
 
@@ -32,15 +32,6 @@ def _role_in(name: str) -> str:
 
 def is_recurrent(source: Source) -> bool:
     return bool(_RECURRENT.search(next(source.pieces()).name))
-
-
-def is_usual_sum(source: Source) -> bool:
-    """Whether each sum in the source, if it has any, adds up the two biases of one recurrent layer."""
-    if isinstance(source, Piece):
-        return True
-    if source.how != "sum":
-        return all(map(is_usual_sum, source.members))
-    return len({_RECURRENT.sub(r"\2", piece.name) for piece in source.pieces()}) == 1
 
 
 def unlikeness(weight: ModelWeight, source: Source | None, taken: Taken) -> tuple[int, ...]:
@@ -76,9 +67,6 @@ def _recurrent_misfit(weight: ModelWeight, source: Source, taken: Taken) -> int:
     kind, layer = _RECURRENT.findall(piece.name)[0]
     uses = [(other.bit, name) for name, pieces in taken.items() if _RECURRENT.search(name) for _, other in pieces]
     is_other_layer = bool(uses and _RECURRENT.findall(max(uses)[1])[0][1] != layer)
-    if isinstance(source, Combined) and source.how == "sum":
-        # The reset gate of a GRU multiplies one of its last two biases, so those stay apart.
-        return 4 * any((len(cut.sizes), index) == (3, 2) for cut, index in piece.cuts) - 2 + is_other_layer
     # A cell that runs once does not show which operand is its state, but each matrix has just one.
     sharers = [other for _, other in taken.get(piece.name, ())]
     is_for_strangers = (

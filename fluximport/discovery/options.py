@@ -1,79 +1,70 @@
-"""What may fill a weight at one point of the search, the likeliest first.
+"""What may fill a weight at one point of the search: each source with its layouts and its cost, the likeliest first.
 
 Say that the weight is a [16, 48] matrix, whose operand equals what PyTorch gave to `q`, `k` and `v`, each [16, 16].
-Then the options are the concatenations of those three, each with the layouts that fit. `q, k, v` costs nothing, the
-other orders cost 1, and a [48, 16] tensor of a module that has not run yet costs 4.
 
-Names and PyTorch's order of calls only order the options. Values decide among them.
+    cost 0   q, k and v joined, in the order in which the two programs use them
+    cost 1   the same with two of them swapped
+    cost 4   a [48, 16] tensor of a module that the search has not reached
+
+The likeliest option is free, and any other costs at least 1. Names only break ties in that order, and values decide.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fluximport.dataflow.factors import size_of
-from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.discovery import sources
+from fluximport.discovery import heads
 from fluximport.discovery.biases import bias_for
-from fluximport.discovery.features import feature_shape, rotary_pairs
-from fluximport.discovery.hints import Taken, is_recurrent, is_usual_sum, role_of, unlikeness
+from fluximport.discovery.features import rotary_pairs
+from fluximport.discovery.hints import Taken, role_of, unlikeness
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.layouts import Variant, layouts
-from fluximport.discovery.recipes import Combined, Cut, Layout, Piece, Recipe, Scale, Source
+from fluximport.discovery.recipes import Combined, Layout, Piece, Source
 from fluximport.discovery.rows import RowMatch
+from fluximport.discovery.sources import Situation, SourceCandidate, SourceFinder
 from fluximport.discovery.weights import ModelWeight
-from fluximport.parity.recording import ROOT
-from fluximport.patterns import prefixes
 
-# How many modules are tried that no value so far vouches for.
-_UNREADY_MODULES = 3
+# How many modules are tried whose input no JAX value equals so far.
+_MOST_UNREACHED_MODULES = 3
+# The costs of going against the evidence.
+_OTHER_OPERAND = 2
+_NOT_THE_LAYERS_BIAS = 2
+_UNREACHED_VECTOR, _UNREACHED_MATRIX = 2, 3
+_OWN_VALUES = 2
+
 _AS_IT_IS: list[Variant] = [(frozenset(), Layout(()))]
 
 
 @dataclass(frozen=True)
 class Option:
-    """A source, with the layouts that it may take. `cost` says how unlikely it is."""
+    """A source, with the layouts that it may take. Without a source, the weight keeps the model's own values."""
 
     source: Source | None
     variants: Sequence[Variant]
     cost: int = 0
+    """How unlikely it is."""
     match: RowMatch | None = None
     """Set if the source's module was given the very operand that the weight is applied to."""
     follows: bool = False
+    """Set on a bias that comes from the same layer as its matrix."""
+
+    def assuming(self, assumption: Hashable) -> "Option":
+        return replace(self, variants=[(assumptions | {assumption}, layout) for assumptions, layout in self.variants])
 
 
-@dataclass(frozen=True)
-class Situation:
-    """What the search knows when it comes to a weight."""
-
-    taken: Taken
-    recipes: Mapping[ModelWeight, Recipe]
-    ready: Set[str]
-    """The modules that have an input which some JAX value equals."""
-    seen: Mapping[str, RowMatch]
-    """The modules whose input is the weight's operand."""
-
-    def has_reached(self, tensor: Tensor) -> bool:
-        return tensor.owner in self.ready or tensor.owner in self.seen
-
-    def is_free(self, source: Source) -> bool:
-        return not any(
-            piece.overlaps(other) for piece in source.pieces() for other, _ in self.taken.get(piece.name, ())
-        )
+_Judged = tuple[Option, SourceCandidate]
+"""An option, and the candidate that it was made from."""
 
 
-class Options:
+class OptionFinder:
     def __init__(self, graph: UnrolledGraph, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._features = functools.cache(lambda weight: feature_shape(graph, weight))
-        self._rotary_pairs = functools.cache(lambda weight: rotary_pairs(graph, weight))
-        self._layouts = functools.cache(
-            lambda weight, *rest: layouts(weight, rest[0], self._features(weight), *rest[1:])
-        )
-        self._parts = functools.cache(self._parts_of)
+        self._sources = SourceFinder(graph, inventory)
+        self._rotary_pairs = functools.cache(functools.partial(rotary_pairs, graph))
+        self._layouts = functools.cache(layouts)
         self._available: list[Tensor] = []
         self._matrices: list[Tensor] = []
 
@@ -83,7 +74,7 @@ class Options:
         self._matrices = [tensor for tensor in self._available if tensor.data.ndim > 1]
 
     def _is_used_up(self, tensor: Tensor, taken: Taken) -> bool:
-        if tensor.whole in taken or any(part in taken for part in tensor.parts):
+        if any(name in taken for name in self._inventory.other_forms(tensor.name)):
             return True
         return sum(piece.stored_size for piece, _ in taken.get(tensor.name, ())) >= tensor.size
 
@@ -92,29 +83,17 @@ class Options:
         return list(dict.fromkeys(tensor.owner for tensor in (*self._matrices, *self._inventory.given_matrices)))
 
     def of(self, weight: ModelWeight, situation: Situation) -> list[Option]:
+        """The options for a weight, the likeliest first."""
         if weight.slot in self._inventory.given.slots:
-            return [Option(None, _AS_IT_IS, 0, next(iter(situation.seen.values()), None))]
+            return [Option(None, _AS_IT_IS, match=next(iter(situation.matches.values()), None))]
         pool = self._pool(weight)
-        others = [*self._of_reached_modules(weight, pool, situation), *self._of_other_modules(weight, pool, situation)]
-        others.sort(key=lambda option: self._rank(weight, option, situation))
-        found = list(self._following(weight, situation))
-        surcharge = 2 if found else 0
-        for rank, option in enumerate(others):
-            found.append(replace(option, cost=option.cost + surcharge + min(rank, 1)))
-        return self._with_own_values(weight, found, situation) if weight.slot.has_initial else found
+        judged = self._of_reached_modules(weight, pool, situation)
+        judged += self._of_unreached_modules(weight, pool, situation)
+        judged.sort(key=lambda pair: self._rank(weight, *pair, situation))
 
-    def _rank(self, weight: ModelWeight, option: Option, situation: Situation) -> tuple[int, ...]:
-        assert option.source is not None
-        tensor = self._inventory.tensors[next(option.source.pieces()).name]
-        # A module with many matrices, such as one of experts, vouches less for each than a plain layer does.
-        is_one_of_many = option.match is not None and not tensor.is_layer
-        return option.cost, option.match is None, *unlikeness(weight, option.source, situation.taken), is_one_of_many
-
-    def _with_own_values(self, weight: ModelWeight, found: list[Option], situation: Situation) -> list[Option]:
-        """Add the choice of keeping the model's initial values, which comes first for state and for tables."""
-        if not weight.slot.required or not weight.is_float or self._lacks_bias(weight, situation.recipes):
-            return [Option(None, _AS_IT_IS), *(replace(option, cost=option.cost + 1) for option in found)]
-        return found if weight.product else [*found, Option(None, _AS_IT_IS, 2)]
+        biases = self._biases_of_its_matrix(weight, situation)
+        options = biases + _priced(judged, _NOT_THE_LAYERS_BIAS if biases else 0, situation.allowance)
+        return self._with_own_values(weight, options, situation) if weight.slot.has_initial else options
 
     def _pool(self, weight: ModelWeight) -> list[Tensor]:
         """The tensors of the weight's sort."""
@@ -123,114 +102,92 @@ class Options:
         # A weight's length and direction are never applied as they are.
         return [tensor for tensor in pool if not tensor.whole] if weight.product else pool
 
-    def _of_other_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[Option]:
-        """Whole tensors of the modules that PyTorch ran next, though no JAX value equals their input."""
-        fitting = [t for t in pool if t.size == weight.size and not situation.has_reached(t)]
-        free = [tensor for tensor in fitting if situation.is_free(tensor.piece)]
-        owners = list(dict.fromkeys(tensor.owner for tensor in free))[:_UNREADY_MODULES]
-        for tensor in free:
-            if tensor.owner in owners and (variants := self._layouts(weight, tensor.data.shape, None, False)):
-                yield Option(tensor.piece, variants, 3 if weight.product else 2)
+    def _rank(
+        self, weight: ModelWeight, option: Option, candidate: SourceCandidate, situation: Situation
+    ) -> tuple[int, ...]:
+        """A key that puts the likelier of two options first."""
+        assert option.source is not None
+        by_names = unlikeness(weight, option.source, situation.taken)
+        # A module with many matrices, such as one of experts, says less about each than a plain layer does.
+        is_one_of_many = option.match is not None and not self._first_tensor(option.source).is_layer
+        return option.cost, option.match is None, -candidate.preference, *by_names, is_one_of_many
 
-    def _of_reached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> list[Option]:
+    def _first_tensor(self, source: Source) -> Tensor:
+        return self._inventory.tensors[next(source.pieces()).name]
+
+    def _of_reached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> list[_Judged]:
+        candidates = self._sources.candidates(weight, pool, situation)
+        # Scaling the keys gives the same scores as scaling the queries, and ports do the latter.
+        queries = [each for each in candidates if role_of(each.source) == "q"] or candidates[:1]
+        found: list[_Judged] = []
+        for candidate in candidates:
+            options = self._options_for(weight, candidate, situation, is_query=candidate in queries)
+            found += [(option, candidate) for option in options]
+        has_exact_fit = any(option.match and not option.cost for option, _ in found)
+
         near = [tensor for tensor in pool if situation.has_reached(tensor)]
-        exact = self._vectors(weight, near) if weight.is_vector else self._arrays(weight, near, pool, situation)
-        queries = [source for source in exact if role_of(source) == "q"] or exact[:1]
-        found: list[Option] = []
-        for source in filter(situation.is_free, exact):
-            found += self._options_for(weight, source, situation, is_query=source in queries)
-        has_exact_fit = any(option.match and not option.cost for option in found)
-
-        found += [variant for option in found for variant in self._with_other_pairs(weight, option)]
-        for source in filter(situation.is_free, self._repeated(weight, near, situation)):
-            for option in self._options_for(weight, source, situation):
-                found.append(_departing(option, source, "repeated heads"))
+        for piece in self._sources.with_repeated_heads(weight, near, situation):
+            candidate = SourceCandidate(piece)
+            for option in self._options_for(weight, candidate, situation):
+                found.append((_reindexed(option, piece, "repeated heads"), candidate))
+        for option, candidate in list(found):
+            found += [(paired, replace(candidate, join=None)) for paired in self._with_other_pairs(weight, option)]
         if not has_exact_fit and not weight.is_vector:
-            for tensor in near:
-                if situation.is_free(tensor.piece) and (tensor.size != weight.size):
-                    found += self._options_for(weight, tensor.piece, situation)
+            found += self._of_other_sizes(weight, near, situation)
         return found
 
-    def _whole_tensors(self, weight: ModelWeight, near: list[Tensor]) -> list[Piece]:
-        return [piece for tensor in near if tensor.size == weight.size for piece in self._inventory.forms_of(tensor)]
+    def _of_other_sizes(self, weight: ModelWeight, near: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+        """The tensors that fit once they are padded or cut short."""
+        for tensor in near:
+            if tensor.size != weight.size and tensor.derived is None and self._sources.is_free(tensor.piece, situation):
+                candidate = SourceCandidate(tensor.piece)
+                for option in self._options_for(weight, candidate, situation):
+                    yield option, candidate
 
-    def _vectors(self, weight: ModelWeight, near: list[Tensor]) -> list[Source]:
-        """The sources of exactly the size of a weight that is a vector."""
-        pieces = self._whole_tensors(weight, near)
-        if weight.node.kind is Kind.MULTIPLY:
-            return [*pieces]
-        pieces += [part for tensor in near if tensor.data.ndim == 1 for part in self._parts(weight, tensor)]
-        totals = dict.fromkeys(total for piece in pieces for total in self._sums(piece))
-        return [*totals, *pieces]
-
-    def _sums(self, piece: Piece) -> list[Combined]:
-        return [*sources.sums(piece, self._inventory), *sources.gated_sums(piece, self._inventory)]
-
-    def _arrays(
-        self, weight: ModelWeight, near: list[Tensor], pool: list[Tensor], situation: Situation
-    ) -> list[Source]:
-        """The sources of exactly the size of any other weight."""
-        found: list[Source] = [*self._whole_tensors(weight, near)]
-        found += [part for tensor in near for part in self._parts(weight, tensor)]
-        # An expert's own input is only some of the tokens, so the module around the experts vouches for it.
-        inside = [t for t in pool if t.size < weight.size and not situation.ready.isdisjoint(_parents(t.owner))]
-        vouched = {tensor.name: tensor for tensor in near + inside}
-        found += sources.stacks(list(vouched.values()), weight, self._inventory)
-        if weight.product:
-            joinable = [tensor for tensor in near if tensor.owner in situation.seen or not tensor.is_layer]
-            found += sources.concatenations(joinable, weight.size, sources.head_counts(self._features(weight)))
-        return found
-
-    def _parts_of(self, weight: ModelWeight, tensor: Tensor) -> list[Piece]:
-        siblings = weight.siblings if weight.product else []
-        counts = [count for sibling in siblings for count in sources.head_counts(self._features(sibling))]
-        # Attention's parts take turns by key head, if at all.
-        if keys := [size_of(other.product.outputs) // other.head for other in siblings if other.product and other.head]:
-            counts = [max(min(keys), 1)]
-        return list(
-            sources.parts(tensor.piece, weight.size, weight.alike, [sibling.size for sibling in siblings], counts)
-        )
-
-    def _repeated(self, weight: ModelWeight, near: list[Tensor], situation: Situation) -> Iterator[Piece]:
-        head = max(sibling.head for sibling in weight.siblings)
-        if weight.product and weight.is_attention and head:
-            for tensor in near:
-                if tensor.owner in situation.seen:
-                    yield from sources.repeated_heads(tensor.piece, weight.size, size_of(weight.product.inputs), head)
-
-    def _with_other_pairs(self, weight: ModelWeight, option: Option) -> Iterator[Option]:
-        """The option with rotary features paired otherwise, where those are only part of a head."""
-        if weight.head and option.source and not option.cost:
-            features = size_of(weight.product.outputs) if weight.product else weight.size
-            for pairs in self._rotary_pairs(weight):
-                for source in sources.with_other_pairs(option.source, features, pairs):
-                    yield _departing(option, source, ("rotary pairs", pairs.number, pairs.are_adjacent))
+    def _of_unreached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+        """Whole tensors of the modules that PyTorch ran next, though no JAX value equals their input."""
+        fitting = [tensor for tensor in pool if tensor.size == weight.size and not situation.has_reached(tensor)]
+        free = [tensor for tensor in fitting if self._sources.is_free(tensor.piece, situation)]
+        owners = list(dict.fromkeys(tensor.owner for tensor in free))[:_MOST_UNREACHED_MODULES]
+        for tensor in free:
+            if tensor.owner in owners and (variants := self._variants(weight, tensor.piece, None, may_scale=False)):
+                cost = _UNREACHED_MATRIX if weight.product else _UNREACHED_VECTOR
+                preference = -1 if tensor.derived else 0
+                yield Option(tensor.piece, variants, cost), SourceCandidate(tensor.piece, preference=preference)
 
     def _options_for(
-        self, weight: ModelWeight, source: Source, situation: Situation, *, is_query: bool = False
+        self, weight: ModelWeight, candidate: SourceCandidate, situation: Situation, *, is_query: bool = False
     ) -> list[Option]:
         """The option of one source, if any layout fits, and those in which its queries are scaled."""
-        tensors = [self._inventory.tensors[piece.name] for piece in source.pieces()]
-        match = next((situation.seen[tensor.owner] for tensor in tensors if tensor.owner in situation.seen), None)
-        is_exact = math.prod(source.shape) == weight.size
-        is_fused = weight.head > 0 and _may_be_fused(weight, source)
-        variants = self._variants(weight, source, match, is_query and not is_fused)
-        if not variants or (weight.product and not is_exact and match is None):
+        source = candidate.source
+        match = self._match_of(source, situation)
+        is_fused = heads.may_be_fused(weight, source)
+        variants = self._variants(weight, source, match, may_scale=weight.head > 0 and not is_fused)
+        is_resized_matrix = weight.product is not None and math.prod(source.shape) != weight.size
+        if not variants or (is_resized_matrix and match is None):
             return []
-        cost = _cost(weight, source, tensors[0], match)
-        if cost:
-            return [Option(source, variants, cost)]
-        # Only a vocabulary is commonly padded, and a matrix over the vocabulary comes last.
-        is_unusually_padded = not is_exact and weight.product is not None and not weight.is_last
-        if is_unusually_padded:
-            variants = [(tags | {"padding"}, layout) for tags, layout in variants]
-        found = [Option(source, variants, 0, match)]
-        if is_fused and match:
-            found += [Option(scaled, variants, 1, match) for scaled in _with_scaled_queries(weight, source)]
-        return found
+        if weight.head and not is_query:
+            variants = [(tags | {"scaled keys"} if layout.scale else tags, layout) for tags, layout in variants]
 
-    def _variants(self, weight: ModelWeight, source: Source, match: RowMatch | None, is_query: bool) -> list[Variant]:
-        variants = self._layouts(weight, source.shape, match and match.inputs, is_query)
+        mismatch = _cost_of_mismatch(weight, source, self._first_tensor(source), match)
+        option = Option(source, variants, candidate.cost + mismatch, None if mismatch else match)
+        if candidate.assumption:
+            option = option.assuming(candidate.assumption)
+        # Only a vocabulary is commonly padded, and a matrix over the vocabulary comes last.
+        if is_resized_matrix and not weight.is_last:
+            option = option.assuming("padding")
+        if not (is_fused and option.match):
+            return [option]
+        scaled = heads.with_scaled_queries(source, weight.head)
+        return [option, *(replace(option, source=other, cost=option.cost + 1) for other in scaled)]
+
+    def _match_of(self, source: Source, situation: Situation) -> RowMatch | None:
+        owners = (self._inventory.tensors[piece.name].owner for piece in source.pieces())
+        return next((situation.matches[owner] for owner in owners if owner in situation.matches), None)
+
+    def _variants(self, weight: ModelWeight, source: Source, match: RowMatch | None, may_scale: bool) -> list[Variant]:
+        features = self._sources.feature_shape(weight)
+        variants = self._layouts(weight, source.shape, features, match.inputs if match else None, may_scale)
         if match and match.segments:
             # Such an order could also make up for a wrong choice in the layers before, so it counts twice.
             axis, assumptions = match.inputs[0].axis, {"listed inputs", ("listed inputs", weight)}
@@ -243,71 +200,80 @@ class Options:
             variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
         return variants
 
-    def _lacks_bias(self, weight: ModelWeight, recipes: Mapping[ModelWeight, Recipe]) -> bool:
-        source = recipes[weight.leader].source if weight.leader and weight.leader in recipes else None
-        return source is not None and not any(self._inventory.bias_of(piece.name) for piece in source.pieces())
+    def _with_other_pairs(self, weight: ModelWeight, option: Option) -> Iterator[Option]:
+        """The option with rotary features paired otherwise, where those are only part of a head."""
+        if weight.head and option.source and not option.cost:
+            features = size_of(weight.product.outputs) if weight.product else weight.size
+            for pairs in self._rotary_pairs(weight):
+                for source in heads.with_other_pairs(option.source, features, pairs):
+                    yield _reindexed(option, source, ("rotary pairs", pairs.number, pairs.are_adjacent))
 
-    def _following(self, weight: ModelWeight, situation: Situation) -> Iterator[Option]:
+    def _biases_of_its_matrix(self, weight: ModelWeight, situation: Situation) -> list[Option]:
         """The bias of the layer that the weight's matrix came from. Values cannot place a key's bias, but this does."""
         if weight.leader is None or weight.leader not in situation.recipes:
-            return
+            return []
         recipe = bias_for(weight, situation.recipes[weight.leader], self._inventory)
         if recipe is None or recipe.source is None:
-            return
-        totals = self._sums(recipe.source) if isinstance(recipe.source, Piece) else []
-        found: list[Source] = [source for source in (*totals, recipe.source) if situation.is_free(source)]
-        found.sort(key=lambda source: (not is_usual_sum(source), unlikeness(weight, source, situation.taken)))
-        for rank, source in enumerate(found):
-            yield Option(source, [(frozenset(), recipe.layout)], min(rank, 2), follows=True)
+            return []
+        sums = self._sources.sums_with(recipe.source)
+        if self._sources.is_only_leaf_in_its_sum(weight):
+            sources = [*sums[:1], recipe.source, *sums[1:]]
+        else:
+            sources = [recipe.source, *sums]
+        free = [source for source in sources if self._sources.is_free(source, situation)]
+        variants: list[Variant] = [(frozenset(), recipe.layout)]
+        return [Option(source, variants, min(rank, 2), follows=True) for rank, source in enumerate(free)]
+
+    def _with_own_values(self, weight: ModelWeight, options: list[Option], situation: Situation) -> list[Option]:
+        """Add the choice of keeping the model's initial values, which comes first for state and for tables."""
+        if not weight.slot.required or not weight.is_float or self._lacks_bias(weight, situation):
+            return [Option(None, _AS_IT_IS), *(replace(option, cost=option.cost + 1) for option in options)]
+        return options if weight.product else [*options, Option(None, _AS_IT_IS, _OWN_VALUES)]
+
+    def _lacks_bias(self, weight: ModelWeight, situation: Situation) -> bool:
+        """Whether the weight is the bias of a matrix that has none in PyTorch."""
+        if weight.leader is None or weight.leader not in situation.recipes:
+            return False
+        source = situation.recipes[weight.leader].source
+        return source is not None and not any(self._inventory.bias_of(piece.name) for piece in source.pieces())
 
 
-def _departing(option: Option, source: Source, assumption: Hashable) -> Option:
+def _priced(ranked: Sequence[_Judged], surcharge: int, allowance: int) -> list[Option]:
+    """The options with their final costs, and then the other orders of the joins that the allowance covers."""
+    options: list[Option] = []
+    reordered: dict[Source, Option] = {}
+    for option, candidate in ranked:
+        cost = option.cost + surcharge
+        if options and candidate.is_next_in_storage:
+            option = option.assuming("parts in stored order")
+        elif options:
+            cost += 1
+        options.append(replace(option, cost=cost))
+        if candidate.join and option.source == candidate.source:
+            # The first swap is what any option but the likeliest pays anyway.
+            base = option.cost + surcharge
+            for swaps, source in candidate.join.reordered(allowance - base):
+                reordered.setdefault(source, replace(option, source=source, cost=base + swaps))
+    listed = {option.source for option in options}
+    return options + [option for source, option in reordered.items() if source not in listed]
+
+
+def _reindexed(option: Option, source: Source, assumption: Hashable) -> Option:
     """The option with a reindexed source, in the layouts that take the reindexed axis for the outputs."""
     axis = next(piece.reindex.axis for piece in source.pieces() if piece.reindex)
-    variants = [(tags | {assumption}, layout) for tags, layout in option.variants if layout.in_out == axis]
-    return replace(option, source=source, variants=variants)
+    variants = [(tags, layout) for tags, layout in option.variants if layout.in_out == axis]
+    return replace(option, source=source, variants=variants).assuming(assumption)
 
 
-@functools.lru_cache(maxsize=4096)
-def _parents(module: str) -> tuple[str, ...]:
-    """The nearest modules around a numbered one."""
-    return tuple(prefix or ROOT for prefix in itertools.islice(prefixes(module), 3))
-
-
-def _cost(weight: ModelWeight, source: Source, tensor: Tensor, match: RowMatch | None) -> int:
-    """The cost of a source whose module is ready."""
-    if isinstance(source, Combined) and source.how == "stack":
+def _cost_of_mismatch(weight: ModelWeight, source: Source, tensor: Tensor, match: RowMatch | None) -> int:
+    """What it costs that a matrix is used otherwise in JAX than the source's first tensor is in PyTorch."""
+    is_stack = isinstance(source, Combined) and source.how == "stack"
+    if weight.product is None or is_stack or not tensor.is_layer:
         return 0
-    if not is_usual_sum(source):
-        return 1
-    is_part = isinstance(source, Piece) and bool(source.cuts)
-    if weight.product is None:
-        return int(is_part and (weight.is_vector or tensor.is_layer) and not is_recurrent(source))
     if match is None:
-        # A plain layer applies its weight to its input, so another operand speaks against it, but for patches.
+        # A plain layer applies its weight to its input. Only a convolution on patches may become a dense layer.
         is_same_sort = (len(source.shape) > 2) == bool(weight.product.window)
-        return 2 if tensor.is_layer and is_same_sort else 0
+        return _OTHER_OPERAND if is_same_sort else 0
     # The other parts of a fused layer must have somewhere to go.
-    return int(is_part and tensor.is_layer and sum(sibling.size for sibling in weight.siblings) < tensor.size)
-
-
-def _may_be_fused(weight: ModelWeight, source: Source) -> bool:
-    """Whether the weight may make queries, keys and values at once."""
-    if weight.product is None or len(source.shape) != 2:
-        return False
-    if any(sibling.is_attention for sibling in weight.siblings if sibling is not weight):
-        return False
-    if isinstance(source, Combined):
-        return len(source.members) == 3
-    return max(source.shape) == 3 * min(source.shape) and source.reindex is None
-
-
-def _with_scaled_queries(weight: ModelWeight, source: Source) -> Iterator[Source]:
-    if isinstance(source, Piece):
-        axis = source.shape.index(max(source.shape))
-        cut = Cut(axis, (source.shape[axis] // 3,) * 3)
-        source = Combined("concat", tuple(source.part(cut, index) for index in range(3)), axis)
-    query, *rest = source.members
-    if isinstance(query, Piece):
-        for power in (-0.5, 0.5):
-            yield replace(source, members=(replace(query, scale=Scale(weight.head, power)), *rest))
+    is_part = isinstance(source, Piece) and bool(source.cuts)
+    return int(is_part and sum(sibling.size for sibling in weight.siblings) < tensor.size)

@@ -15,7 +15,7 @@ from fluximport.discovery.activations import RecordedActivations
 from fluximport.discovery.evaluation import Evaluator
 from fluximport.discovery.given import Given
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.options import Options
+from fluximport.discovery.options import OptionFinder
 from fluximport.discovery.outputs import ComparedOutputs
 from fluximport.discovery.weights import ModelWeight, ModelWeights
 from fluximport.rules.model import Slot
@@ -36,7 +36,7 @@ class SearchProblem:
     graph: UnrolledGraph
     weights: ModelWeights
     inventory: Inventory
-    options: Options
+    options: OptionFinder
     activations: RecordedActivations
     outputs: ComparedOutputs
     evaluator: Evaluator
@@ -67,7 +67,7 @@ def build_problem(
 
     weights = ModelWeights(graph, slots)
     evaluator = Evaluator(graph, weights, inventory, partial(_own_values, target, given, model_state))
-    return SearchProblem(graph, weights, inventory, Options(graph, inventory), activations, outputs, evaluator)
+    return SearchProblem(graph, weights, inventory, OptionFinder(graph, inventory), activations, outputs, evaluator)
 
 
 def _is_constant(slot: Slot, target: Target) -> bool:

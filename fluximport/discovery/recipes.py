@@ -1,18 +1,31 @@
-"""How a weight is made from the checkpoint's tensors."""
+"""How a weight is made from the checkpoint's tensors: a source, and a layout for it.
+
+The search compares and counts these descriptions. They compute nothing themselves: each stands for the operations and
+steps of `rules`, which an import runs too. The queries of a fused [48, 16] layer, as a [16, 2, 8] kernel, are
+
+    source   Piece("qkv.weight", (48, 16), cuts=((Cut(0, (16, 16, 16)), 0),))     take(slice(0, 16), axis=0)
+    layout   Layout(order=(heads, features, inputs))                              reshape(2, 8, 16), transpose(2, 0, 1)
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fluximport.dataflow.factors import Factors, in_leaf_order
 from fluximport.dataflow.graph import Shape
-from fluximport.discovery.functions import FUNCTIONS
 from fluximport.discovery.segments import Segment, indices_of
 from fluximport.parity.recording import Array
+from fluximport.rules.fusion import add_values, join_values, split_value
+from fluximport.rules.steps.affine import offset, scale
+from fluximport.rules.steps.arithmetic import Stack
+from fluximport.rules.steps.resize import pad, take
+from fluximport.rules.steps.step import Step, flip, reshape, transpose
+from fluximport.rules.values import Value
+from fluximport.tensors import LazyTensor, MemoryStorage, Strided, from_array
 
 Read = Callable[[str], Array]
 
@@ -24,6 +37,22 @@ class Cut(NamedTuple):
     sizes: tuple[int, ...]
     groups: int = 1
 
+    def part(self, value: Value, index: int) -> Value:
+        # The parts before and after count as one each, so that a cut into many parts costs no more.
+        sizes = [sum(self.sizes[:index]), self.sizes[index], sum(self.sizes[index + 1 :])]
+        parts = split_value(value, self.axis, [size // self.groups for size in sizes if size], self.groups)
+        return parts[1 if index else 0]
+
+
+class Scale(NamedTuple):
+    """A factor that is a power of a size, such as that of a head."""
+
+    size: int
+    power: float
+
+    def step(self) -> Step:
+        return scale(self.size**self.power)
+
 
 class Reindex(NamedTuple):
     """The same choice of entries from each head along an axis. An entry may be taken twice."""
@@ -31,6 +60,11 @@ class Reindex(NamedTuple):
     axis: int
     head: int
     indices: tuple[int, ...]
+
+    def steps(self, shape: Shape) -> list[Step]:
+        before, after = shape[: self.axis], shape[self.axis + 1 :]
+        by_head = reshape(*before, -1, self.head, *after)
+        return [by_head, take(self.indices, self.axis + 1), reshape(*before, -1, *after)]
 
 
 @dataclass(frozen=True)
@@ -40,11 +74,9 @@ class Piece:
     name: str
     whole: Shape
     cuts: tuple[tuple[Cut, int], ...] = ()
-    scale: "Scale | None" = None
+    scale: Scale | None = None
     """Set only on the queries among the members of a concatenation."""
     reindex: Reindex | None = None
-    functions: tuple[str, ...] = ()
-    """What PyTorch computes from the tensor, in order, where the model stores the result."""
 
     @cached_property
     def shape(self) -> Shape:
@@ -63,7 +95,7 @@ class Piece:
     @property
     def treatment(self) -> Hashable:
         """All that is done to the tensor."""
-        return self.cuts, self.scale, self.reindex, self.functions
+        return self.cuts, self.scale, self.reindex
 
     def pieces(self) -> Iterator["Piece"]:
         yield self
@@ -78,25 +110,20 @@ class Piece:
                 return cut != other_cut
         return True
 
-    def read(self, read: Read) -> Array:
-        array = read(self.name)
-        for (axis, sizes, groups), index in self.cuts:
-            start = sum(sizes[:index]) // groups
-            part = (*[slice(None)] * (axis + 1), slice(start, start + sizes[index] // groups))
-            array = _regrouped(_regrouped(array, axis, 1, groups, -1)[part], axis, 2, -1)
-        for function in self.functions:
-            array = FUNCTIONS[function].forward.compute(array)
+    def value(self, read: Read) -> Value:
+        value = Value(from_array(read(self.name)), self.name)
+        for cut, index in self.cuts:
+            value = cut.part(value, index)
         if self.reindex:
-            axis, head, indices = self.reindex
-            array = _regrouped(_regrouped(array, axis, 1, -1, head).take(indices, axis + 1), axis, 2, -1)
-        return array * self.scale.size**self.scale.power if self.scale else array
+            value = value.then(*self.reindex.steps(value.shape))
+        return value.then(self.scale.step()) if self.scale else value
 
 
 @dataclass(frozen=True)
 class Combined:
-    """Several sources as one. `how` is "concat", along `axis` and in turns if there are groups, "stack" or "sum"."""
+    """Several sources as one. A concatenation is along `axis`, and its members take turns `groups` times."""
 
-    how: str
+    how: Literal["concat", "stack", "sum"]
     members: tuple["Piece | Combined", ...]
     axis: int = 0
     groups: int = 1
@@ -112,19 +139,14 @@ class Combined:
         for member in self.members:
             yield from member.pieces()
 
-    def read(self, read: Read) -> Array:
-        arrays = [member.read(read) for member in self.members]
-        if self.how != "concat":
-            return np.stack(arrays) if self.how == "stack" else np.asarray(np.sum(arrays, axis=0))
-        joined = np.concatenate([_regrouped(array, self.axis, 1, self.groups, -1) for array in arrays], self.axis + 1)
-        return joined.reshape(self.shape)
+    def value(self, read: Read) -> Value:
+        values = [member.value(read) for member in self.members]
+        if self.how == "concat":
+            return join_values(values, self.axis, self.groups)
+        return Value.of(Stack(0), values) if self.how == "stack" else add_values(values)
 
 
 Source = Piece | Combined
-
-
-def _regrouped(array: Array, axis: int, count: int, *sizes: int) -> Array:
-    return array.reshape(*array.shape[:axis], *sizes, *array.shape[axis + count :])
 
 
 def mapped(source: Source, change: Callable[[Piece], Source | None]) -> Source | None:
@@ -137,13 +159,6 @@ def mapped(source: Source, change: Callable[[Piece], Source | None]) -> Source |
 
 def names_in(source: Source | None) -> list[str]:
     return list(dict.fromkeys(piece.name for piece in source.pieces())) if source else []
-
-
-class Scale(NamedTuple):
-    """A factor that is a power of a size, such as that of a head."""
-
-    size: int
-    power: float
 
 
 @dataclass(frozen=True)
@@ -165,10 +180,34 @@ class Layout:
     def shape(self, rank: int) -> Shape:
         return tuple(math.prod(f.size for f in self.order if f.axis == axis) for axis in range(rank))
 
+    def steps(self, shape: Shape) -> list[Step]:
+        """The steps that turn a source into a weight of this shape."""
+        stored = [factor for factor in self.order if factor.size > 1]
+        unpadded = self.shape(len(shape))
+        steps = [
+            reshape([factor.size for factor in stored]),
+            transpose([stored.index(factor) for factor in in_leaf_order(stored)]),
+            reshape(unpadded),
+        ]
+        if self.flipped:
+            steps.append(flip(self.flipped))
+        if self.segments:
+            steps.append(take(indices_of(self.segments), self.input_axis))
+        if self.scale:
+            steps.append(self.scale.step())
+        if self.offset:
+            steps.append(offset(self.offset))
+        for axis, (size, wanted) in enumerate(zip(unpadded, shape, strict=True)):
+            if size > wanted:
+                steps.append(take(slice(self.skipped, self.skipped + wanted), axis))
+            elif size < wanted:
+                steps.append(pad(wanted, axis))
+        return steps
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe without a source keeps the model's own values."""
+    """How one weight is made. A recipe without a source keeps the model's own values."""
 
     source: Source | None = None
     layout: Layout = Layout(())
@@ -176,22 +215,13 @@ class Recipe:
     """Set on a bias that comes from the same layer as its matrix."""
 
     def make(self, shape: Shape, read: Read) -> Array:
+        """The values of a weight of this shape."""
         assert self.source is not None
-        layout = self.layout
-        order = [factor for factor in layout.order if factor.size > 1]
-        array = self.source.read(read).reshape([factor.size for factor in order])
-        array = array.transpose([order.index(factor) for factor in in_leaf_order(order)])
-        array = np.flip(array.reshape(layout.shape(len(shape))), layout.flipped)
-        if layout.segments:
-            array = array.take(indices_of(layout.segments), layout.input_axis)
-        if layout.scale:
-            array = array * layout.scale.size**layout.scale.power
-        if layout.offset:
-            array = array + layout.offset
-        if array.shape != shape:
-            array = array[
-                tuple(slice(layout.skipped * (a != b), None) for a, b in zip(array.shape, shape, strict=True))
-            ]
-            array = array[tuple(map(slice, shape))]
-            array = np.pad(array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)])
-        return np.asarray(array)
+        return _as_array(self.source.value(read).then(*self.layout.steps(shape)).tensor)
+
+
+def _as_array(tensor: LazyTensor) -> Array:
+    """The values of a tensor. Most recipes only rearrange an array that is in memory, and those copy nothing."""
+    if isinstance(tensor, Strided) and isinstance(tensor.storage, MemoryStorage):
+        return np.ndarray(tensor.shape, tensor.dtype, tensor.storage.data, tensor.offset, tensor.strides)
+    return tensor.read()

@@ -94,7 +94,7 @@ class Discovery:
             ...     runpy.run_path(f"{folder}/rules.py")["RULES"]
             [linear('0', to='')]
         """
-        imports = "import numpy as np\n\n" if "(np.float32)" in self._listing else ""
+        imports = "import numpy as np\n\n" if "np." in self._listing else ""
         imports += "import fluximport as fx\n"
         text = f"{_HEADING}\n{imports}\n{'' if self.ok else _UNVERIFIED}{self._listing}\n\n".encode()
         with resolve_output(path, storage_options).write(RULE_FILE) as file:

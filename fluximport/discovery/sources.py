@@ -1,196 +1,266 @@
-"""The tensors, parts of tensors and combinations of tensors that have as many elements as a weight.
+"""The sources that have as many elements as a weight, among the tensors that the search has come to.
 
-Parts may come in any number and any order. Where the orders are too many to try, those nearest to the order of use
-come first, and the rest are left out.
+For a [16, 48] matrix whose operand is the input of PyTorch's `q`, `k` and `v`, each [16, 16], the one candidate is the
+join of the three. For a bias of 16 it is each vector of 16, each third of one of 48, and each sum that PyTorch made of
+those. What PyTorch's operations show comes first, and `options.py` adds the layouts and the costs.
 """
 
+import functools
 import itertools
-import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 
+from fluximport.dataflow.factors import size_of
 from fluximport.dataflow.graph import Shape
-from fluximport.discovery.features import RotaryPairs
+from fluximport.dataflow.primitives import Kind
+from fluximport.dataflow.unrolled import UnrolledGraph
+from fluximport.discovery import cuts, heads, joins, usage
+from fluximport.discovery.derived import DerivedFrom
+from fluximport.discovery.features import feature_shape
+from fluximport.discovery.hints import Taken
 from fluximport.discovery.inventory import Inventory, Tensor
-from fluximport.discovery.recipes import Combined, Cut, Piece, Reindex, Source, mapped
+from fluximport.discovery.recipes import Combined, Piece, Recipe, Source
+from fluximport.discovery.rows import RowMatch
+from fluximport.discovery.sums import sums_with
 from fluximport.discovery.weights import ModelWeight
-from fluximport.patterns import numbers_in
-
-T = TypeVar("T", bound=Hashable)
-# How many selections and orders of parts are offered for one weight. It bounds the work, and not the number of parts.
-_ARRANGEMENTS = 240
+from fluximport.parity.recording import ROOT
+from fluximport.patterns import prefixes
 
 
-def orders(items: Sequence[T]) -> Iterator[tuple[T, ...]]:
-    """Each distinct order of the items, by how many swaps it takes to reach."""
-    waiting = [tuple(items)]
-    seen = set(waiting)
-    yield waiting[0]
-    for order in waiting:
-        for first, second in itertools.combinations(range(len(order)), 2):
-            swapped = list(order)
-            swapped[first], swapped[second] = order[second], order[first]
-            if tuple(swapped) not in seen:
-                seen.add(tuple(swapped))
-                waiting.append(tuple(swapped))
-                yield waiting[-1]
+@dataclass(frozen=True)
+class Situation:
+    """What the search knows when it comes to a weight."""
+
+    taken: Taken
+    recipes: Mapping[ModelWeight, Recipe]
+    reached: Set[str]
+    """The modules that have an input which some JAX value equals."""
+    matches: Mapping[str, RowMatch]
+    """The modules whose input is the weight's operand."""
+    allowance: int = 0
+    """The cost that the search can still pay. Of the orders of parts that cost more, only one is listed."""
+
+    def has_reached(self, tensor: Tensor) -> bool:
+        return tensor.owner in self.reached or tensor.owner in self.matches
 
 
-def _selections(sizes: Sequence[int], total: int) -> Iterator[list[int]]:
-    """The positions, in order, of each choice of sizes that adds up to the total."""
-    # The sums that the sizes from each position on can make, which keep the walk out of dead ends.
-    reachable = [{0}]
-    for size in reversed(sizes):
-        reachable.insert(0, reachable[0] | {made + size for made in reachable[0] if made + size <= total})
-    waiting: list[tuple[int, int, list[int]]] = [(0, total, [])]
-    while waiting:
-        position, left, chosen = waiting.pop()
-        if left == 0:
-            yield chosen
-        elif left in reachable[position]:
-            waiting.append((position + 1, left, chosen))
-            waiting.append((position + 1, left - sizes[position], [*chosen, position]))
+@dataclass(frozen=True)
+class SourceCandidate:
+    """A source for a weight, with what the two programs say for or against it."""
+
+    source: Source
+    cost: int = 0
+    preference: int = 0
+    """Among candidates of one cost, those with more are tried first."""
+    assumption: Hashable = None
+    """What it takes for granted. A search pays for that only once, however many weights need it."""
+    join: joins.Join | None = None
+    """The source as a concatenation, whose other orders are candidates too."""
+    is_next_in_storage: bool = False
+    """Set on the first free part of a tensor, where the order of use suggests another."""
 
 
-def _arrangements(items: Sequence[T], sizes: Sequence[int], total: int) -> list[tuple[T, ...]]:
-    """Two or more of the items whose sizes add up to the total, in each order."""
-    choices = itertools.islice(_selections(sizes, total), _ARRANGEMENTS)
-    selections = dict.fromkeys(tuple(items[at] for at in chosen) for chosen in choices if len(chosen) > 1)
-    each = _ARRANGEMENTS // max(len(selections), 1)
-    return list(dict.fromkeys(order for chosen in selections for order in itertools.islice(orders(chosen), each)))
+class SourceFinder:
+    def __init__(self, graph: UnrolledGraph, inventory: Inventory) -> None:
+        self._graph = graph
+        self._inventory = inventory
+        self._has_running_variances = usage.has_running_variances(graph)
+        # A search comes back to a weight many times, and these do not change.
+        self.feature_shape = functools.cache(functools.partial(feature_shape, graph))
+        self.is_only_leaf_in_its_sum = functools.cache(functools.partial(usage.is_only_leaf_in_its_sum, graph))
+        self.sums_with = functools.cache(lambda source: sums_with(source, inventory))
+        self._spans = functools.cache(lambda weight: tuple(usage.spans_in_order_of_use(graph, weight)))
+        self._is_scaled = functools.cache(functools.partial(usage.is_followed_by_a_scale, graph))
+        self._wanted_part = functools.cache(self._find_wanted_part)
+        self._parts = functools.cache(self._find_parts)
+        self._joins = functools.cache(self._find_joins)
+
+    def is_free(self, source: Source, situation: Situation) -> bool:
+        """Whether no weight has taken any of the source, in this form or another."""
+        for piece in source.pieces():
+            if any(piece.overlaps(other) for other, _ in situation.taken.get(piece.name, ())):
+                return False
+            if any(situation.taken.get(name) for name in self._inventory.other_forms(piece.name)):
+                return False
+        return True
+
+    def candidates(self, weight: ModelWeight, pool: Sequence[Tensor], situation: Situation) -> list[SourceCandidate]:
+        """The free sources of exactly the weight's size. `pool` has the tensors of the weight's sort."""
+        near = [tensor for tensor in pool if situation.has_reached(tensor)]
+        found = [self._whole(weight, tensor) for tensor in near if tensor.size == weight.size]
+        for tensor in near:
+            if tensor.size > weight.size:
+                found += self._parts_of(weight, tensor, situation)
+        if not weight.is_vector:
+            found += map(SourceCandidate, self._stacks(weight, near, pool, situation))
+        elif weight.node.kind is not Kind.MULTIPLY:
+            found = [*self._sums(weight, found), *found]
+        for group in self._groups_to_join(weight, near, pool, situation):
+            found += self._joins(weight, tuple(tensor for tensor in group if self.is_free(tensor.piece, situation)))
+
+        unique: dict[Source, SourceCandidate] = {}
+        for candidate in found:
+            if self.is_free(candidate.source, situation):
+                unique.setdefault(candidate.source, candidate)
+        return [*unique.values(), *(other for each in unique.values() for other in self._in_other_orders(weight, each))]
+
+    def with_repeated_heads(self, weight: ModelWeight, near: Sequence[Tensor], situation: Situation) -> Iterator[Piece]:
+        """The smaller tensors, and the parts that PyTorch took of fused ones, that fit once each head is repeated."""
+        head = max(sibling.head for sibling in weight.siblings)
+        if not (weight.product and weight.is_attention and head):
+            return
+        for tensor in (tensor for tensor in near if tensor.owner in situation.matches):
+            pieces = [tensor.piece]
+            for split in self._inventory.uses.splits(tensor.name):
+                pieces += joins.in_parts(tensor.piece, split).pieces()
+            for piece in pieces:
+                if self.is_free(piece, situation):
+                    yield from heads.repeated_heads(piece, weight.size, size_of(weight.product.inputs), head)
+
+    def _whole(self, weight: ModelWeight, tensor: Tensor) -> SourceCandidate:
+        return self._judged(weight, SourceCandidate(tensor.piece), tensor)
+
+    def _judged(self, weight: ModelWeight, candidate: SourceCandidate, tensor: Tensor) -> SourceCandidate:
+        """The candidate, with how likely it is that the model stores the function of weights that its tensor is."""
+        if tensor.derived is None:
+            return candidate
+        origin = tensor.derived.origin
+        if origin is DerivedFrom.FOLD and weight.product:
+            is_likely = not self._is_scaled(weight)
+        else:
+            is_likely = origin is DerivedFrom.BATCH_NORM and not self._has_running_variances
+        if is_likely:
+            return replace(candidate, preference=1)
+        # A function that PyTorch computed is plausible. A fold is not, in a model that still has the norm.
+        return replace(candidate, cost=int(origin is not DerivedFrom.FUNCTION), preference=-1, assumption=origin)
+
+    def _parts_of(self, weight: ModelWeight, tensor: Tensor, situation: Situation) -> list[SourceCandidate]:
+        taken = [piece for piece, _ in situation.taken.get(tensor.name, ()) if piece.cuts]
+        found = [part for part in self._parts(weight, tensor, situation.allowance) if not (taken and part.swaps)]
+        if taken:
+            # The cut is settled, and paid for.
+            cut = taken[0].cuts[0][0]
+            siblings = [tensor.piece.part(cut, index) for index in range(len(cut.sizes))]
+            found += [cuts.TensorPart(piece) for piece in siblings if piece.stored_size == weight.size]
+
+        free = [part for part in found if self.is_free(part.piece, situation)]
+        next_in_storage = min((part.piece for part in free if part.is_recorded), key=_index_of_part, default=None)
+        candidates = []
+        for piece, is_recorded, swaps in free:
+            is_odd = weight.product is None and not is_recorded and (weight.is_vector or tensor.is_layer)
+            cost = max(swaps - 1, 0) + is_odd
+            candidate = SourceCandidate(piece, cost, is_next_in_storage=piece == next_in_storage != free[0].piece)
+            candidates.append(self._judged(weight, candidate, tensor))
+        return candidates
+
+    def _find_parts(self, weight: ModelWeight, tensor: Tensor, most_swaps: int) -> list[cuts.TensorPart]:
+        splits, wanted = self._inventory.uses.splits(tensor.name), self._wanted_part(weight)
+        if weight.is_vector and (tensor.data.ndim > 1 or weight.node.kind is Kind.MULTIPLY):
+            return list(cuts.recorded_parts(tensor.piece, splits, wanted))
+        return cuts.parts(tensor.piece, splits, wanted, most_swaps)
+
+    def _find_wanted_part(self, weight: ModelWeight) -> cuts.WantedPart:
+        if weight.product is None:
+            return cuts.WantedPart(weight.size, weight.alike)
+        counts = [count for sibling in weight.siblings for count in _head_counts(self.feature_shape(sibling))]
+        attention = [
+            size_of(each.product.outputs) // each.head for each in weight.siblings if each.product and each.head
+        ]
+        if attention:
+            # Attention's parts take turns by key head, if at all.
+            counts = [max(min(attention), 1)]
+        alike = [sibling for sibling in weight.siblings if sibling.size == weight.size]
+        alike.sort(key=lambda sibling: usage.time_of_first_use(self._graph, sibling))
+        sizes = tuple(sibling.size for sibling in weight.siblings)
+        return cuts.WantedPart(weight.size, weight.alike, sizes, tuple(counts), alike.index(weight))
+
+    def _sums(self, weight: ModelWeight, terms: Sequence[SourceCandidate]) -> Iterator[SourceCandidate]:
+        is_alone = self.is_only_leaf_in_its_sum(weight)
+        for term in terms:
+            for rank, source in enumerate(self.sums_with(term.source)):
+                is_likely = is_alone and rank == 0
+                yield SourceCandidate(source, term.cost + (not is_likely), preference=int(is_likely))
+
+    def _stacks(
+        self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor], situation: Situation
+    ) -> Iterator[Combined]:
+        # An expert's own input is only some of the tokens, so it counts once the module around the experts is reached.
+        inside = [t for t in pool if t.size < weight.size and not situation.reached.isdisjoint(_parents(t.owner))]
+        return joins.stacks(list(dict.fromkeys([*near, *inside])), weight, self._inventory)
+
+    def _groups_to_join(
+        self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor], situation: Situation
+    ) -> list[list[Tensor]]:
+        """The groups of tensors of which a port may join some, each in PyTorch's order of use."""
+        inventory = self._inventory
+        smaller = [tensor for tensor in near if tensor.size < weight.size]
+        if not smaller:
+            return []
+        available = {tensor.name: tensor for tensor in pool}
+        recorded = dict.fromkeys(group for tensor in smaller for group in inventory.uses.joins(tensor.name))
+        groups = [[available[name] for name in group if name in available] for group in recorded]
+        if weight.product is None:
+            return [*groups, self._vectors_to_join(weight, near, pool)]
+
+        # Equal values show more than operations do: inputs that were computed twice, and tensors in another form.
+        others: dict[Hashable, list[Tensor]] = {}
+        for tensor in smaller:
+            is_unknown = not inventory.uses.knows(tensor.name) and tensor.derived is None
+            if tensor.owner in situation.matches and (tensor.is_layer or is_unknown):
+                others.setdefault(tensor.derived and tensor.derived.origin, []).append(tensor)
+            elif is_unknown and not tensor.is_layer:
+                others.setdefault(tensor.owner, []).append(tensor)
+        return [*groups, *others.values()]
+
+    def _vectors_to_join(self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor]) -> list[Tensor]:
+        """The next vectors that PyTorch read, if the model takes the weight apart into vectors of their sizes."""
+        if weight.node.kind is Kind.LOOKUP:
+            return []
+        sizes = [len(span) for span in self._spans(weight)]
+        vectors = [t for t in pool if t.data.ndim == 1 and t.size in sizes and t.derived is None]
+        vectors.sort(key=lambda tensor: self._inventory.uses.time_of_reading(tensor.name))
+        reached = [position for position, tensor in enumerate(vectors) if tensor in near]
+        return vectors[reached[0] : reached[0] + 2 * len(sizes)] if reached else []
+
+    def _find_joins(self, weight: ModelWeight, group: tuple[Tensor, ...]) -> list[SourceCandidate]:
+        if len(group) < 2:
+            return []
+        inventory = self._inventory
+        by_call = sorted(group, key=lambda tensor: inventory.position[tensor.name])
+        by_definition = sorted(group, key=lambda tensor: inventory.place_in_state_dict(tensor.name))
+        orders = [[tensor.piece for tensor in order] for order in (group, by_call, by_definition)]
+        counts = _head_counts(self.feature_shape(weight)) if weight.product else []
+        found = joins.concatenations(orders, joins.WantedJoin(weight.size, self._spans(weight), tuple(counts)))
+        return [self._judged(weight, SourceCandidate(join.source, join=join), group[0]) for join in found]
+
+    def _in_other_orders(self, weight: ModelWeight, candidate: SourceCandidate) -> Iterator[SourceCandidate]:
+        """The candidate with the parts that PyTorch took of it in another order, as Keras has the gates of a GRU."""
+        source = candidate.source
+        pieces = list(source.pieces())
+        if any(piece.cuts for piece in pieces) or (isinstance(source, Combined) and source.how == "stack"):
+            return
+        for split in self._inventory.uses.splits(pieces[0].name):
+            if any(piece.whole[split.axis] != source.shape[split.axis] for piece in pieces):
+                continue
+            stored = joins.in_parts(source, split)
+            likely = [joins.in_order_of_use(stored, split, self._spans(weight))]
+            likely += [other for _, other in joins.Join(stored).reordered(0)]
+            # Equal parts that take turns come apart by a layout alone.
+            is_layout = split.groups == 1 or len(set(split.sizes)) == 1
+            other = next(each for each in likely if each != stored or not is_layout)
+            yield replace(candidate, source=other, join=joins.Join(other), preference=-2, assumption="reordered parts")
 
 
-def parts(
-    piece: Piece, size: int, takers: int, sibling_sizes: Sequence[int] = (), head_counts: Sequence[int] = ()
-) -> Iterator[Piece]:
-    """The parts of this size.
-
-    Args:
-        takers: How many parts of this size the model has room for.
-        sibling_sizes: The sizes of the weights that take the same operand, which unequal parts must have.
-        head_counts: The numbers of times that the parts may take turns.
-    """
-    total = math.prod(piece.shape)
-    if total <= size:
-        return
-    shares = [share for share in _arrangements(sibling_sizes, sibling_sizes, total) if size in share]
-    # A model may leave out some parts, but hardly most of them.
-    if total % size == 0 and total // size <= 2 * takers + 1:
-        shares.append((size,) * (total // size))
-    # PyTorch puts the queries, which are the largest part, first.
-    for share in sorted(dict.fromkeys(shares), key=lambda share: (len(set(share)) == 1, -share[0])):
-        for cut in _cuts(piece.shape, share, head_counts):
-            yield from (piece.part(cut, index) for index, part in enumerate(share) if part == size)
-    if len(piece.shape) == 3 and piece.shape[0] > 1 and not piece.cuts:
-        # A part of one expert, in a tensor that holds them all.
-        experts = Cut(0, (1,) * piece.shape[0])
-        for index in range(piece.shape[0]):
-            yield from parts(piece.part(experts, index), size, takers // piece.shape[0])
+def _index_of_part(piece: Piece) -> list[int]:
+    return [index for _, index in piece.cuts]
 
 
-def _cuts(shape: Shape, share: Sequence[int], head_counts: Sequence[int]) -> Iterator[Cut]:
-    """The ways to cut a tensor into parts with these numbers of elements."""
-    total = math.prod(shape)
-    # A convolution's window is never cut.
-    for axis, length in enumerate(shape[:2] if len(shape) > 3 else shape):
-        if any(part * length % total for part in share):
-            continue
-        sizes = tuple(part * length // total for part in share)
-        entry_by_entry = sizes[:1] if len(sizes) == 2 else ()
-        for groups in dict.fromkeys([1, *head_counts, *entry_by_entry]):
-            if not any(part % groups for part in sizes):
-                yield Cut(axis, sizes, groups)
-
-
-def concatenations(tensors: Sequence[Tensor], size: int, head_counts: Sequence[int]) -> Iterator[Combined]:
-    """Tensors of one block, joined along their first or second axis."""
-    joinable: dict[tuple[int, Shape, tuple[int, ...]], list[Piece]] = {}
-    for tensor in tensors:
-        if tensor.size < size:
-            shape = tensor.piece.shape
-            block = tuple(numbers_in(".".join(tensor.name.split(".")[:-2])))
-            for axis in range(min(len(shape), 2)):
-                joinable.setdefault((axis, shape[:axis] + shape[axis + 1 :], block), []).append(tensor.piece)
-    for (axis, _, _), pieces in joinable.items():
-        for members in _arrangements(pieces, [math.prod(piece.shape) for piece in pieces], size):
-            lengths = {member.shape[axis] for member in members}
-            # Equal parts that take turns are only another layout.
-            for groups in dict.fromkeys([1, *(head_counts if len(lengths) > 1 else ())]):
-                if not any(length % groups for length in lengths):
-                    yield Combined("concat", members, axis, groups)
-
-
-def sums(piece: Piece, inventory: Inventory) -> Iterator[Combined]:
-    """A vector added to another of its module, as where PyTorch has two biases and JAX has one."""
-    for partner in inventory.vectors_beside(piece.name):
-        terms = sorted([piece, replace(piece, name=partner.name)], key=lambda term: inventory.position[term.name])
-        yield Combined("sum", tuple(terms))
-
-
-def gated_sums(piece: Piece, inventory: Inventory) -> Iterator[Combined]:
-    """One bias for a GRU's three gates. The last gate's second bias stays out, as the reset gate multiplies it."""
-    if piece.cuts or len(piece.shape) != 1 or piece.shape[0] % 3:
-        return
-    thirds = Cut(0, (piece.shape[0] // 3,) * 3)
-    reset, update, new = (piece.part(thirds, index) for index in range(3))
-    for first, second in zip(sums(reset, inventory), sums(update, inventory), strict=True):
-        if first.members[0] == reset:
-            yield Combined("concat", (first, second, new))
-
-
-def stacks(tensors: Sequence[Tensor], weight: ModelWeight, inventory: Inventory) -> Iterator[Combined]:
-    """Numbered modules, such as experts, as one tensor."""
-    found: dict[tuple[str, int], dict[str, list[Tensor]]] = {}
-    offered = set(tensors)
-    for tensor in tensors:
-        for before, family in inventory.families(tensor):
-            # A product takes modules that run side by side. Only the vectors of all layers are ever used at once.
-            is_at_hand = weight.product is None or offered.issuperset(family)
-            if is_at_hand and weight.size % len(family) == 0:
-                found.setdefault((before, len(family)), {})[family[0].name] = family
-    for (_, count), families in sorted(found.items(), key=lambda item: -len(item[0][0])):
-        size, firsts = weight.size // count, [family[0] for family in families.values()]
-        members: list[Source] = [tensor.piece for tensor in firsts if tensor.size == size]
-        if count not in (factor.size for factor in weight.factors):
-            if weight.product:  # Heads that are modules of their own, for a flat kernel.
-                whole = (families[tensor.name] for tensor in firsts if tensor.size == size)
-                yield from (Combined("concat", tuple(tensor.piece for tensor in family)) for family in whole)
-            continue
-        members += [part for tensor in firsts for part in parts(tensor.piece, size, weight.alike)]
-        for member in (*members, *concatenations(firsts, size, ())):
-            entries = [_entry(member, families, index) for index in range(count)]
-            yield Combined("stack", tuple(entry for entry in entries if entry))
-
-
-def _entry(first: Source, families: dict[str, list[Tensor]], index: int) -> Source | None:
-    return mapped(first, lambda piece: replace(piece, name=families[piece.name][index].name))
-
-
-def repeated_heads(piece: Piece, size: int, width: int, head: int) -> Iterator[Piece]:
-    """A matrix of `width` inputs with each head repeated, as a server does where shards outnumber key heads."""
-    times, remainder = divmod(size, math.prod(piece.shape))
-    if len(piece.shape) == 2 and times > 1 and not remainder:
-        for axis in (0, 1):
-            if piece.shape[1 - axis] == width and piece.shape[axis] % head == 0:
-                yield replace(piece, reindex=Reindex(axis, head, tuple(range(head)) * times))
-
-
-def with_other_pairs(source: Source, features: int, pairs: RotaryPairs) -> Iterator[Source]:
-    """The source with the rotary features of each head paired in the other of the two usual ways."""
-    if isinstance(source, Piece):
-        for axis, length in enumerate(source.shape):
-            if length == features and source.reindex is None:
-                yield replace(source, reindex=Reindex(axis, pairs.head, pairs.order()))
-    elif source.how == "concat" and len(source.members) == 3:
-        queries, keys, values = source.members
-        if isinstance(queries, Piece) and isinstance(keys, Piece):
-            reindex = Reindex(source.axis, pairs.head, pairs.order())
-            if not (queries.shape[source.axis] % pairs.head or keys.shape[source.axis] % pairs.head):
-                members = (replace(queries, reindex=reindex), replace(keys, reindex=reindex), values)
-                yield replace(source, members=members)
-
-
-def head_counts(features: Shape) -> list[int]:
+def _head_counts(features: Shape) -> list[int]:
     return list(itertools.accumulate(features[:-1], operator.mul))
+
+
+@functools.lru_cache(maxsize=4096)
+def _parents(module: str) -> tuple[str, ...]:
+    """The nearest modules around a numbered one."""
+    return tuple(prefix or ROOT for prefix in itertools.islice(prefixes(module), 3))

@@ -94,6 +94,9 @@ class SearchState:
 def initial_state(problem: SearchProblem, tolerance: float) -> SearchState:
     """Every weight is open. The modules that take the model's input, or no activation at all, are reached."""
     reached = set(problem.activations.modules_without_input)
+    # A scan over the input leaves only its slices in the graph, so no constant would equal a recurrent layer's input.
+    calls = problem.activations.recording.calls
+    reached |= {call.module for call in calls if call.input_reads and not any(call.input_reads)}
     for constant in problem.graph.constants.values():
         reached |= problem.activations.modules_given(constant, LIMIT)
     return SearchState(tolerance, frozenset(reached))

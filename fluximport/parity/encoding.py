@@ -1,6 +1,7 @@
 """A recording as JSON, for the metadata of a trace's file. Arrays go by their names in that file.
 
-Version 2 added `run`, `constants`, and the masks at the end of each call. A file of version 1 opens without them.
+Version 2 added `run`, `constants`, `weight_uses` and the masks at the end of each call. A file of version 1 opens
+without them.
 """
 
 import json
@@ -10,6 +11,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from fluximport.parity.containers import Fields, children_of, named_tuple
+from fluximport.parity.formulas import Formula
 from fluximport.parity.recording import (
     ROOT,
     Array,
@@ -20,6 +22,7 @@ from fluximport.parity.recording import (
     Sample,
     TorchRun,
 )
+from fluximport.parity.weight_uses import Fold, RecordedSplit, Term, WeightUses
 
 T = TypeVar("T")
 
@@ -45,6 +48,7 @@ def encode(recording: Recording) -> tuple[str, dict[str, Array]]:
         "modules": {name: asdict(module) for name, module in recording.modules.items()},
         "calls": [_encode_call(call, names) for call in recording.calls],
         "samples": {name: asdict(sample) for name, sample in recording.samples.items()},
+        "weight_uses": _encode_weight_uses(recording.weight_uses),
         "run": None if recording.run is None else _encode_run(recording.run, names),
     }
     return json.dumps(data), names.extra
@@ -62,6 +66,14 @@ def _encode_run(run: TorchRun, names: _ArrayNames) -> dict[str, Any]:
         "inputs": {key: names.of(array, f"{ROOT}:<argument {key}>") for key, array in run.inputs.items()},
         "output": _encode_output(run.output, names),
         "backbones": {module: _encode_output(output, names) for module, output in run.backbones.items()},
+    }
+
+
+def _encode_weight_uses(uses: WeightUses) -> dict[str, Any]:
+    return vars(uses) | {
+        "formulas": [formula.to_json() for formula in uses.formulas],
+        "folds": {name: [weight.to_json(), bias and bias.to_json()] for name, (weight, bias) in uses.folds.items()},
+        "norm_formulas": [formula.to_json() for formula in uses.norm_formulas],
     }
 
 
@@ -94,10 +106,7 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
         is_ordered=_a(bool, data["is_ordered"]),
         samples={name: _decode_sample(entry) for name, entry in _a(dict, data.get("samples", {})).items()},
         constants=_all(float, data.get("constants", [])),
-        weight_functions={
-            name: [tuple(_all(str, chain)) for chain in _a(list, chains)]
-            for name, chains in _a(dict, data.get("weight_functions", {})).items()
-        },
+        weight_uses=_decode_weight_uses(data["weight_uses"]) if "weight_uses" in data else WeightUses(),
         run=run,
     )
 
@@ -142,6 +151,34 @@ def _decode_run(entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> TorchR
         rounded=_all(str, entry["rounded"]),
         rotary_bases=_all(float, entry["rotary_bases"]),
     )
+
+
+def _decode_weight_uses(entry: Any) -> WeightUses:
+    return WeightUses(
+        splits={name: list(map(_decode_split, splits)) for name, splits in _a(dict, entry["splits"]).items()},
+        joins=[_all(str, names) for names in entry["joins"]],
+        sums=[list(map(_decode_term, terms)) for terms in entry["sums"]],
+        formulas=list(map(Formula.from_json, entry["formulas"])),
+        folds={
+            name: Fold(Formula.from_json(weight), None if bias is None else Formula.from_json(bias))
+            for name, (weight, bias) in _a(dict, entry["folds"]).items()
+        },
+        norm_formulas=list(map(Formula.from_json, entry["norm_formulas"])),
+    )
+
+
+def _decode_split(entry: Any) -> RecordedSplit:
+    axis, sizes, groups, order = entry
+    split = RecordedSplit(_a(int, axis), tuple(_all(int, sizes)), _a(int, groups), tuple(_all(int, order)))
+    are_parts = groups > 0 and len(sizes) > 1 and all(size > 0 and size % groups == 0 for size in sizes)
+    if axis < 0 or not are_parts or sorted(order) != list(range(len(sizes))):
+        raise ValueError(f"{entry} is no split of a tensor")
+    return split
+
+
+def _decode_term(entry: Any) -> Term:
+    name, start, stop = entry
+    return Term(_a(str, name), _a(int, start), _a(int, stop))
 
 
 def _decode_output(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -> Any:

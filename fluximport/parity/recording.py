@@ -5,6 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fluximport.parity.weight_uses import WeightUses
+
 Array = NDArray[Any]
 
 ROOT = "<model>"
@@ -117,8 +119,7 @@ class Recording:
     """By name in the state dict. Older traces have none."""
     constants: list[float] = field(default_factory=list)
     """The single numbers that PyTorch computed with, such as a scale or an epsilon."""
-    weight_functions: dict[str, list[tuple[str, ...]]] = field(default_factory=dict)
-    """For each tensor, the runs of functions that PyTorch applied to it alone, such as `("exp", "neg")`."""
+    weight_uses: WeightUses = field(default_factory=WeightUses)
     run: TorchRun | None = None
     """Only a trace from `record_torch` has this, from version 2 on."""
 

@@ -141,7 +141,10 @@ PORTS = {
 
 @pytest.mark.parametrize("name", PORTS)
 def test_a_right_port_is_found_and_exports_again(name, tmp_path):
-    pair = PORTS[name]()
+    assert_found_and_exported(PORTS[name](), tmp_path)
+
+
+def assert_found_and_exported(pair, tmp_path):
     found = pair.discover()
     assert found.ok, str(found)
     found.save(tmp_path / "rules.py")

@@ -13,9 +13,6 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from fluximport.discovery.functions import FUNCTIONS, Formula, Function
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Combined, Cut, Piece, Reindex, Source
 from fluximport.discovery.segments import segments_of
@@ -24,7 +21,7 @@ from fluximport.discovery.writing.lines import Line, NameAt, step
 from fluximport.discovery.writing.notation import listed_indices
 from fluximport.discovery.writing.sizes import SizeNames
 from fluximport.patterns import is_plain, join, prefixes
-from fluximport.rules.calls import Call, Expression
+from fluximport.rules.calls import Call
 
 # Names for the parts of a split. They only help a reader, and decide nothing.
 _LABELS_BY_COUNT = {2: ["first", "second"], 3: ["q", "k", "v"]}
@@ -150,8 +147,8 @@ class Editor:
     # Edits of one tensor.
 
     def _steps_of(self, piece: Piece) -> list[Call]:
-        """The steps that compute a function of the tensor, reindex its heads, or scale it."""
-        steps = [_function_step(FUNCTIONS[function]) for function in piece.functions]
+        """The steps that reindex the tensor's heads, or scale it."""
+        steps = []
         if piece.reindex:
             steps += self._reindexing(piece.reindex)
         if piece.scale:
@@ -246,16 +243,6 @@ def _labels(layer: str, cut: Cut) -> list[str]:
     if are_experts or count > len(string.ascii_lowercase):
         return [str(number) for number in range(count)]
     return _LABELS_BY_COUNT.get(count, list(string.ascii_lowercase[:count]))
-
-
-def _function_step(function: Function) -> Call:
-    """A function gets the file's dtype, which may have 16 bits."""
-
-    def in_float32(formula: Formula) -> Expression:
-        text = f"lambda w: {formula.text.format('w.astype(np.float32)')}"
-        return Expression(text, lambda w: formula.compute(w.astype(np.float32)))
-
-    return step("apply", in_float32(function.forward), inverse=in_float32(function.inverse))
 
 
 def _name_groups(fusion: _SplitOrConcat) -> str:

@@ -23,6 +23,7 @@ from fluximport.discovery.writing import guards
 from fluximport.discovery.writing.blocks import BlockWriter
 from fluximport.discovery.writing.captures import Merger, NumberedName
 from fluximport.discovery.writing.claims import ClaimLine, claim_lines, whole_layers
+from fluximport.discovery.writing.derivations import derive_lines
 from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines
 from fluximport.discovery.writing.entries import Entry, StackWriter, entries_for, path_of
 from fluximport.discovery.writing.lines import Line, NameAt
@@ -99,11 +100,13 @@ def write_lines(
     used = {name for recipe in findings.recipes.values() for name in names_in(recipe.source)}
     skipped = _without_counters(findings.skipped, claims)
     kept = inventory.tensors.keys() - skipped - {inventory.tensors[name].whole for name in skipped}
+    kept -= {name for name, tensor in inventory.tensors.items() if tensor.derived and name not in used}
+    parts = {part for name in used for part in inventory.tensors[name].parts}
     sections = _Sections(
         merges=[Line("weight_norm", (module,)) for name, module in inventory.weight_norms.items() if name in used],
         skips=skip_lines(skipped, kept),
-        ties=list(tie_lines(inventory, used | inventory.given.claimed)),
-        edits=editor.lines(set(skipped)),
+        ties=list(tie_lines(inventory, used | parts | inventory.given.claimed)),
+        edits=[*derive_lines(inventory, used), *editor.lines(set(skipped))],
         consents=_consents(findings.questioned),
         claims=[claim.line for claim in claims],
         renames=blocks.lines,

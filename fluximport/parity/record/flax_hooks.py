@@ -32,7 +32,7 @@ class _Running:
     is_wrapper: bool = False
 
 
-class Watcher:
+class FlaxWatcher:
     """`send` carries traced arrays to the host: `in_program_order` or `in_data_order`."""
 
     def __init__(self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], send: Send) -> None:

@@ -14,7 +14,7 @@ from flax import errors, linen, nnx, traverse_util
 
 from fluximport.errors import FluxImportError, warn
 from fluximport.parity.record.callbacks import in_data_order, in_program_order, wait_for
-from fluximport.parity.record.flax_hooks import METHODS, Watcher, dotted_path
+from fluximport.parity.record.flax_hooks import METHODS, FlaxWatcher, dotted_path
 from fluximport.parity.trace import Trace
 from fluximport.text import listing
 
@@ -58,12 +58,12 @@ def record_flax(model: Any, /, *args: Any, record_only: str | Sequence[str] | No
     return trace
 
 
-def _run_linen(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> Watcher:
+def _run_linen(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> FlaxWatcher:
     module, variables = model.unbind()
     weights = [path[1:] for path in traverse_util.flatten_dict(variables) if path[0] in ("params", "batch_stats")]
 
-    def run(mutable: Any) -> Watcher:
-        watcher = Watcher(only, weights, in_data_order)
+    def run(mutable: Any) -> FlaxWatcher:
+        watcher = FlaxWatcher(only, weights, in_data_order)
 
         def intercept(function: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             module, method = context.module, context.method_name
@@ -85,10 +85,10 @@ def _run_linen(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | N
         return run(linen.DenyList("params"))
 
 
-def _run_nnx(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> Watcher:
+def _run_nnx(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | None) -> FlaxWatcher:
     weights = [path for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param | nnx.BatchStat)]
     try:
-        return _watch_nnx(model, args, kwargs, Watcher(only, weights, in_program_order))
+        return _watch_nnx(model, args, kwargs, FlaxWatcher(only, weights, in_program_order))
     except ValueError as error:
         if "ordered effects" not in str(error):
             raise
@@ -96,10 +96,10 @@ def _run_nnx(model: Any, args: Any, kwargs: Any, only: str | Sequence[str] | Non
     # There, NNX takes a NumPy carry for an object that may not change.
     args = tuple(jnp.asarray(arg) if isinstance(arg, np.ndarray) else arg for arg in args)
     with jax.disable_jit():
-        return _watch_nnx(model, args, kwargs, Watcher(only, weights, in_program_order))
+        return _watch_nnx(model, args, kwargs, FlaxWatcher(only, weights, in_program_order))
 
 
-def _watch_nnx(model: Any, args: Any, kwargs: Any, watcher: Watcher) -> Watcher:
+def _watch_nnx(model: Any, args: Any, kwargs: Any, watcher: FlaxWatcher) -> FlaxWatcher:
     copy = nnx.clone(model)
     # Transforms rebuild a module, but keep its static attributes. A new value also gets past the caches of `jit`.
     paths: dict[str, str] = {}

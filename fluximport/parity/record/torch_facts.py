@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from fluximport.parity.diagnose.rotary import base_of_angles, base_of_frequencies
-from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, Operation, is_plain, tensors_in
+from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, TorchOperation, is_plain, tensors_in
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
 _MOST_CONSTANTS = 1000
 
 
-def _is_product(operation: Operation) -> bool:
+def _is_product(operation: TorchOperation) -> bool:
     return operation.name in _PRODUCTS or "attention" in operation.name
 
 
-class FeatureMaps:
+class ChannelAxes:
     """An observer of operations that follows the channel axis of each convolution's result.
 
     It keeps the stride of that axis for each storage, so a view finds its channels wherever a transpose has put them.
@@ -34,7 +34,7 @@ class FeatureMaps:
         axes = (axis for axis, size in enumerate(tensor.shape) if size > 1 and tensor.stride(axis) == stride)
         return next(axes, None)
 
-    def __call__(self, operation: Operation) -> None:
+    def __call__(self, operation: TorchOperation) -> None:
         results = [tensor for tensor in tensors_in(operation.result) if is_plain(tensor) and tensor.ndim >= 3]
         if operation.is_view or not results or _is_product(operation):
             return
@@ -92,11 +92,11 @@ class Constants:
         for tensor in exact:
             self._examined.set(tensor, True)
 
-    def __call__(self, operation: Operation) -> None:
+    def __call__(self, operation: TorchOperation) -> None:
         if operation.is_view:
             return
         arguments = [*operation.args, *operation.kwargs.values()]
-        tensors = [tensor for tensor in tensors_in(*arguments) if is_plain(tensor) and not tensor.is_meta]
+        tensors = [tensor for tensor in operation.tensors if is_plain(tensor) and not tensor.is_meta]
         for tensor in tensors:
             if tensor.dtype in NARROW_DTYPES and not self._is_weight(tensor):
                 self._note_if_rounded(tensor)

@@ -9,6 +9,7 @@ PyTorch keeps the classes for this in private modules, so no other file may use 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
+COPIES = ("_to_copy", "clone")
+RECURRENT_GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+"""The kinds of recurrent layer. Each device runs them by other operations, so observers also get the whole call."""
+_RECURRENT_FUNCTIONS = {
+    **dict.fromkeys([torch.lstm, torch.lstm_cell], "lstm"),
+    **dict.fromkeys([torch.gru, torch.gru_cell], "gru"),
+    **dict.fromkeys([torch.rnn_tanh, torch.rnn_relu, torch.rnn_tanh_cell, torch.rnn_relu_cell], "rnn"),
+}
 _GET_DTYPE = torch.Tensor.dtype.__get__
 # These choose their epsilon and their kernel by the dtypes of their arguments.
 _GO_BY_DTYPE = (torch.rms_norm, torch.nn.functional.rms_norm)
@@ -24,7 +33,7 @@ _LEAVES_PYTORCH = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array
 
 
 @dataclass(frozen=True)
-class Operation:
+class TorchOperation:
     """One operation of PyTorch's, after it has run."""
 
     name: str
@@ -37,6 +46,12 @@ class Operation:
     """Whether it only gives another view of its first argument, and reads no values."""
     written: Sequence[Any] = ()
     """The arguments that it changed in place."""
+    is_elementwise: bool = False
+
+    @cached_property
+    def tensors(self) -> list[Any]:
+        """The tensors among its arguments."""
+        return tensors_in(*self.args, *self.kwargs.values())
 
 
 def tensors_in(*values: Any) -> list[Any]:
@@ -74,9 +89,9 @@ class ByStorage:
 
 
 class Operations(TorchDispatchMode):  # type: ignore[misc]
-    """Inside `running()`, PyTorch computes in float32, and each observer is called with each `Operation`."""
+    """Inside `running()`, PyTorch computes in float32, and each observer is called with each `TorchOperation`."""
 
-    def __init__(self, observers: Sequence[Callable[[Operation], None]]) -> None:
+    def __init__(self, observers: Sequence[Callable[[TorchOperation], None]]) -> None:
         super().__init__()
         self._observers = observers
         self.is_paused = False
@@ -121,10 +136,12 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         name = function.overloadpacket.__name__
         with self.paused():
             if function.is_view or torch.Tag.inplace_view in function.tags:
-                operation = Operation(name, args, kwargs, function(*args, **kwargs), is_view=True)
+                operation = TorchOperation(name, args, kwargs, function(*args, **kwargs), is_view=True)
             else:
                 written = _written_by(function, args, kwargs)
-                operation = Operation(name, args, kwargs, self._run(function, args, kwargs, written), written=written)
+                result = self._run(function, args, kwargs, written)
+                is_elementwise = torch.Tag.pointwise in function.tags
+                operation = TorchOperation(name, args, kwargs, result, written=written, is_elementwise=is_elementwise)
         self.observe(operation)
         return operation.result
 
@@ -139,7 +156,7 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
             return written[0] if written[0].dtype in NARROW_DTYPES else result
         return result
 
-    def observe(self, operation: Operation) -> None:
+    def observe(self, operation: TorchOperation) -> None:
         if self.is_paused:
             return
         with self.paused():
@@ -168,6 +185,8 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self._operations.is_paused:
             return function(*args, **kwargs)
+        if function in _RECURRENT_FUNCTIONS:
+            self._operations.observe(TorchOperation(_RECURRENT_FUNCTIONS[function], args, kwargs, None))
         if function in _GO_BY_DTYPE:
             args, kwargs = _cast(args), _cast(kwargs)
         try:
@@ -180,7 +199,7 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
             result = function(*_cast(args), **_cast(kwargs))
         if function in _LEAVES_PYTORCH:
             # Such as a router's choices in `tolist()`.
-            self._operations.observe(Operation("to_python", args[:1], {}, result))
+            self._operations.observe(TorchOperation("to_python", args[:1], {}, result))
         # A model's own code compares dtypes too, so it must see the one that it computes in.
         return torch.float32 if function == _GET_DTYPE and result in NARROW_DTYPES else result
 

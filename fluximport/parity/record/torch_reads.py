@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fluximport.parity.record.torch_operations import ByStorage, Operation, is_plain, tensors_in
+from fluximport.parity.record.torch_operations import ByStorage, TorchOperation, is_plain, tensors_in
 from fluximport.parity.recording import Array
 
 # These take a tensor only for its shape, dtype or device.
@@ -81,8 +81,8 @@ class Reads:
         counts = {weight.name: (int(weight.rows_read.sum()), len(weight.rows_read)) for weight in self._read}
         return {name: (read, total) for name, (read, total) in counts.items() if 0 < read < total}
 
-    def __call__(self, operation: Operation) -> None:
-        operands = tensors_in(*operation.args, *operation.kwargs.values())
+    def __call__(self, operation: TorchOperation) -> None:
+        operands = operation.tensors
         results = tensors_in(operation.result)
         if operation.name in _READ_NO_VALUES:
             return
@@ -124,7 +124,7 @@ def _extent(tensor: Any) -> range:
     return range(start, start + (last + 1) * tensor.element_size())
 
 
-def _rows_taken(operation: Operation, view: Any, weight: _Weight) -> Any:
+def _rows_taken(operation: TorchOperation, view: Any, weight: _Weight) -> Any:
     """An index for the rows of `weight` that an operation reads through `view`."""
     row_count = len(weight.rows_read)
     if not weight.extent or not weight.tensor.is_contiguous():
@@ -139,7 +139,7 @@ def _rows_taken(operation: Operation, view: Any, weight: _Weight) -> Any:
     return slice(first, last + 1)
 
 
-def _row_indices(operation: Operation) -> Any:
+def _row_indices(operation: TorchOperation) -> Any:
     """The indices, if the operation looks up rows of its first argument."""
     match operation.name, operation.args:
         case "embedding", (_, indices, *_):

@@ -34,7 +34,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
         raise FluxImportError(f"record_torch takes a torch.nn.Module, not a {type(module).__name__}")
     import torch
 
-    from fluximport.parity.record.torch_watcher import Watcher
+    from fluximport.parity.record.torch_watcher import TorchWatcher
 
     if isinstance(module, torch.jit.ScriptModule):
         raise FluxImportError("TorchScript runs no hooks, so it cannot be recorded. Pass the module it was made from.")
@@ -48,7 +48,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     tables = {id(child.weight): names[0] for child, names in paths.items() if isinstance(child, torch.nn.Embedding)}
     state, same_as = _state(torch, module)
     arguments = dict(arrays_in({**dict(enumerate(args)), **kwargs}))
-    watcher = Watcher(module, {name: state[name] for name in state if name not in same_as}, recorder, arguments)
+    watcher = TorchWatcher(module, {name: state[name] for name in state if name not in same_as}, recorder, arguments)
     with ExitStack() as stack:
         stack.enter_context(_leaving_no_mark(torch, module))
         stack.enter_context(_restoring(torch, arguments.values()))
@@ -69,7 +69,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     recording = recording_of(trace)
     recording.samples = _samples(torch, state, same_as)
     recording.constants = list(watcher.constants.numbers)
-    recording.weight_functions = watcher.weight_functions.chains
+    recording.weight_uses = watcher.weight_uses.found()
     recording.run = run
     return trace
 

@@ -10,10 +10,10 @@ import torch
 
 from fluximport.parity.containers import as_plain, entries_in
 from fluximport.parity.record.recorder import Recorder, arrays_in, inputs_in
-from fluximport.parity.record.torch_facts import Constants, FeatureMaps, unrounded
+from fluximport.parity.record.torch_facts import ChannelAxes, Constants, unrounded
 from fluximport.parity.record.torch_operations import Operations
 from fluximport.parity.record.torch_reads import Reads
-from fluximport.parity.record.torch_weight_functions import WeightFunctions
+from fluximport.parity.record.uses.observer import WeightUseObserver
 from fluximport.parity.recording import ROOT, Array, RecordedModule, RecordedOutput, TorchRun
 
 
@@ -26,20 +26,20 @@ class _Entered:
     may_be_backbone: bool
 
 
-class Watcher:
+class TorchWatcher:
     """Runs a model once. `state` has each tensor of the model once, under its name in the state dict."""
 
     def __init__(self, model: Any, state: Mapping[str, Any], recorder: Recorder, arguments: Mapping[str, Any]) -> None:
         self._recorder = recorder
         self._reads = Reads(state)
-        self._maps = FeatureMaps()
+        self._maps = ChannelAxes()
         buffers = {name: buffer for name, buffer in model.named_buffers() if not self._reads.is_weight(buffer)}
         widths = sorted({tensor.shape[-1] for tensor in state.values() if tensor.ndim})
         restored = {buffer: values for buffer in buffers.values() if (values := unrounded(buffer, widths)) is not None}
         given = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
         self.constants = Constants(buffers, self._reads.is_weight, [*given, *restored])
-        self.weight_functions = WeightFunctions(state)
-        self.operations = Operations([self._reads, self._maps, self.constants, self.weight_functions])
+        self.weight_uses = WeightUseObserver(state)
+        self.operations = Operations([self._reads, self._maps, self.constants, self.weight_uses])
         for buffer, values in restored.items():
             self.operations.compute_with(buffer, values)
             if len(values) == 1:
