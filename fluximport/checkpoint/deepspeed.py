@@ -17,7 +17,9 @@ def mark_placeholders(tree: Any, file: str) -> None:
         case _:
             return
     for group in (*groups, tree.get("frozen_param_shapes")):
-        for name, shape in group.items() if isinstance(group, dict) else ():
+        if not isinstance(group, dict):
+            continue
+        for name, shape in group.items():
             tensor = state.get(name)
             if isinstance(tensor, LazyTensor) and tensor.shape == (0,) and shape != (0,):
                 message = about(file, f"cannot read {name}: {_CAUSE}")

@@ -26,7 +26,7 @@ def refuse_unapplied_adapter(folder: Folder, chosen: str) -> None:
 
 
 def refuse_other_model(opened: Opened) -> None:
-    """Many folders hold one model in two formats. But where a later save chose the other format, they differ."""
+    """Refuse a folder whose weights in another format differ, as when a later save chose that format."""
     assert opened.folder is not None and opened.file is not None
     if opened.folder.reads_whole_files:
         return

@@ -1,4 +1,11 @@
-"""Finding the weights among everything else that a file holds."""
+"""Finding the weights among everything else that a file holds.
+
+the file's top level                             the path of the weights
+{"fc.weight": ...}                               ()
+{"epoch": 7, "model": {...}, "optimizer": ...}   ("model",)
+{"encoder": {...}, "predictor": {...}}           (), so that both keys become prefixes
+{"model": {...}, "state_dict": {...}}            none, until key= chooses
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -86,11 +93,13 @@ def _is_lone_average(tree: dict[Any, Any], key: Any) -> bool:
 
 def follow_key(tree: Any, key: str) -> Path:
     """The path of the dict that a dotted `key` names. The file's own keys may have dots in them too."""
-    for path, node in _matches(tree, key):
-        if not isinstance(node, dict | list | tuple) or not holds_tensors(node):
-            raise Refusal(f"key={key!r} is not a dict of tensors. {_choices(tree, key)}")
-        return path
-    raise Refusal(f"it has no key={key!r}. {_choices(tree, key)}")
+    found = next(_matches(tree, key), None)
+    if found is None:
+        raise Refusal(f"it has no key={key!r}. {_choices(tree, key)}")
+    path, node = found
+    if not isinstance(node, dict | list | tuple) or not holds_tensors(node):
+        raise Refusal(f"key={key!r} is not a dict of tensors. {_choices(tree, key)}")
+    return path
 
 
 def _matches(node: Any, key: str) -> Iterator[tuple[Path, Any]]:

@@ -75,7 +75,7 @@ def named(name: str) -> DType:
 
 @lru_cache(maxsize=256)
 def name_of(dtype: DType) -> str:
-    """`dtype.name`, for stand-ins too."""
+    """The name of a dtype, or of the stand-in for one that NumPy lacks."""
     return dtype.names[0] if dtype.names else dtype.name
 
 

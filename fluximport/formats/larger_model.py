@@ -89,6 +89,6 @@ def _check_by_names(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -
 
 
 def _is_weight_matrix(tensor: LazyTensor) -> bool:
-    """Buffers that come and go between releases of a model are vectors, integers, or masks such as [1, 1, n, n]."""
+    """Whether a tensor is surely a weight. Buffers are vectors, integers, or masks such as [1, 1, n, n]."""
     is_matrix = tensor.ndim == 2 or (tensor.ndim > 2 and tensor.shape[0] > 1)
     return is_matrix and is_floating(tensor.dtype)

@@ -31,12 +31,7 @@ def find_orbax_folder(source: str | os.PathLike[str], storage_options: StorageOp
         return folder
     inner = [name for name, is_folder in entries.items() if is_folder and not is_temporary(name)]
     if "_CHECKPOINT_METADATA" in entries or list(entries) == inner == ["default"]:
-        trees = [name for name in inner if (folder / name / "_METADATA").exists()]
-        if len(trees) == 1:
-            return folder / trees[0]
-        if trees:
-            raise folder.error(f"this step holds several trees, {listing(trees)}. Name one, as in {folder / trees[0]}")
-        raise folder.error("this Orbax folder holds no tree of arrays, or its save did not finish")
+        return _only_tree(folder, inner)
     # A training run's folder may have weights of its own beside its steps.
     if not any(name.endswith(".safetensors") for name in entries):
         for step in sorted(filter(str.isdecimal, inner), key=int, reverse=True):
@@ -45,12 +40,23 @@ def find_orbax_folder(source: str | os.PathLike[str], storage_options: StorageOp
     return None
 
 
+def _only_tree(step: Output, subfolders: list[str]) -> Output:
+    """The one subfolder of a `CheckpointManager`'s step that holds a tree of arrays."""
+    trees = [name for name in subfolders if (step / name / "_METADATA").exists()]
+    if not trees:
+        raise step.error("this Orbax folder holds no tree of arrays, or its save did not finish")
+    if len(trees) > 1:
+        raise step.error(f"this step holds several trees, {listing(trees)}. Name one, as in {step / trees[0]}")
+    return step / trees[0]
+
+
 def orbax_files(folder: Output) -> list[str]:
     """The checkpoint's files by relative path, without any that a user has put among them."""
     arrays, found = _zarr_folders(folder), []
     for name, is_folder in folder.entries().items():
         if not is_folder:
-            found += [name] if _FILE.fullmatch(name) else []
+            if _FILE.fullmatch(name):
+                found.append(name)
         elif name in arrays:
             found += [f"{name}/{inner}" for inner in (folder / name).walk() if _ZARR_FILE.fullmatch(inner)]
         elif _FOLDER.fullmatch(name):

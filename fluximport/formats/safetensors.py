@@ -25,7 +25,7 @@ _PACKED_BITS = {"F4": 4} | dict.fromkeys(_FLOAT6, 6)
 
 
 def read_safetensors(file: Storage, head: bytes, reading: Reading) -> FileContents:
-    """`head` is at least the file's first 8 bytes."""
+    """Parse a safetensors header into lazy tensors. `head` is at least the file's first 8 bytes."""
     length = int.from_bytes(head[:8], "little")
     if length > limits.HEADER_BYTES:
         raise Refusal(

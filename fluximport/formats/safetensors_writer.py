@@ -95,7 +95,7 @@ def _group(tensors: Tensors, max_bytes: int) -> list[dict[str, LazyTensor]]:
 
 
 def _data_order(tensors: Tensors) -> list[str]:
-    """Widest elements first, which keeps every tensor aligned. The header keeps the caller's order."""
+    """The order of the tensors' data: widest elements first, which keeps every tensor aligned."""
     return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
 
 

@@ -66,7 +66,7 @@ class Window(Storage):
 
 
 class RawStream(io.RawIOBase):
-    """Reads no byte that it is not asked for."""
+    """A storage as a file object, which reads no byte that it is not asked for."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

@@ -14,7 +14,7 @@ _EXTENSION_BYTES = 4096
 
 
 def tar_members(file: Storage) -> Iterator[tuple[str, Storage]]:
-    """Walks the headers one by one: `tarfile.open` would also parse extensions of any size."""
+    """The name and the bytes of each file in a tar. `tarfile.open` would also parse extensions of any size."""
     offset, extended_size = 0, None
     for _ in range(limits.TAR_HEADERS):
         if not any(block := read_exactly(file, offset, tarfile.BLOCKSIZE)):

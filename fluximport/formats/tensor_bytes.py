@@ -23,7 +23,7 @@ def check_tensors(path: str | os.PathLike[str], tensors: Mapping[str, LazyTensor
         if tensor.dtype.name == dtypes.FLOAT4 and (not tensor.shape or tensor.shape[-1] % 2):
             cause = f"{name} holds 4-bit floats, which are stored in pairs, but its last axis is odd"
             raise CheckpointError(about(str(path), cause))
-        if any("\ud800" <= char <= "\udfff" for char in ("" if name.isascii() else name)):
+        if not name.isascii() and any("\ud800" <= char <= "\udfff" for char in name):
             raise CheckpointError(about(str(path), f"the name {name} is not valid Unicode"))
 
 

@@ -77,9 +77,7 @@ def compare_traces(
         (False, 'out', ['fc', 'out'])
     """
     check_tolerances(rtol=rtol, atol=atol)
-    first, second = recording_of(a), recording_of(b)
-    if (first.framework, second.framework) == ("flax", "torch"):
-        first, second = second, first
+    first, second = _pytorch_first(recording_of(a), recording_of(b))
     ours, theirs = TracedModel(first), TracedModel(second)
     rule_list = with_default_sizes(checked_rules(rules))
     links, prefix_note = link_modules(ours, theirs, rule_list, dict(names or {}))
@@ -88,8 +86,7 @@ def compare_traces(
     judge = Judge(rtol, atol)
     rows = {pair: judge.row(pair) for pair in pairs}
     pairs, false_pairs = _without_false_pairs(pairs, rows, judge)
-    for pair in false_pairs:
-        reasons[pair.link.a] = "a twin that computes something else"
+    reasons |= dict.fromkeys(false_pairs, "a twin that computes something else")
     layers_differ = _has_unpaired_layers(ours, theirs, pairs)
     if layers_differ and _rules_change_a_layer(ours, pairs, links, rule_list):
         # Where the rules leave out or resize a layer, such as a head, the models' outputs need not have one shape.
@@ -115,16 +112,20 @@ def compare_traces(
     return replace(report, _left_out=_left_out(ours, theirs, pairs, reasons), _notes=notes)
 
 
+def _pytorch_first(a: Recording, b: Recording) -> tuple[Recording, Recording]:
+    return (b, a) if (a.framework, b.framework) == ("flax", "torch") else (a, b)
+
+
 def _without_false_pairs(
     pairs: Sequence[OutputPair], rows: Mapping[OutputPair, Row], judge: Judge
-) -> tuple[list[OutputPair], list[OutputPair]]:
-    """The true pairs, and the failed ones whose modules share only a name."""
+) -> tuple[list[OutputPair], list[str]]:
+    """The true pairs, and the PyTorch modules that failed only because they share a name with another module."""
     kept: list[OutputPair] = []
     false_pairs = []
     # A pair is judged by the true pairs that follow it, so the last comes first.
     for pair in reversed(pairs):
         if not rows[pair].ok and is_mispaired(pair, kept[::-1], judge.passes):
-            false_pairs.append(pair)
+            false_pairs.append(pair.link.a)
         else:
             kept.append(pair)
     return kept[::-1], false_pairs

@@ -13,7 +13,7 @@ def note(message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Text from a file, or a file's name, must not drive the terminal."""
+    """The text with its control characters escaped, so that nothing from a file can drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 

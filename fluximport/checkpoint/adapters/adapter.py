@@ -9,7 +9,7 @@ from fluximport.text import format_shape
 
 
 @dataclass(frozen=True)
-class LowRankUpdate:
+class AdapterUpdate:
     """The change to one weight: `scale * up @ down`, or its transpose."""
 
     label: str
@@ -68,7 +68,7 @@ class FusedExperts:
 class Adapter:
     """What an adapter changes. Its keys are the names of the base's tensors, up to a prefix, as `spell` writes them."""
 
-    updates: dict[str, LowRankUpdate] = field(default_factory=dict)
+    updates: dict[str, AdapterUpdate] = field(default_factory=dict)
     replacements: dict[str, Replacement] = field(default_factory=dict)
     extra_prefixes: Callable[[str], list[str]] = lambda name: []
     """Gives the prefixes of a key that the base's names may lack."""

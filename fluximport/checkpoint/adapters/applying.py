@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fluximport.checkpoint.adapters.adapter import Adapter, LowRankUpdate, Replacement
+from fluximport.checkpoint.adapters.adapter import Adapter, AdapterUpdate, Replacement
 from fluximport.checkpoint.adapters.base_names import base_names
 from fluximport.checkpoint.adapters.experts import expert_updates
 from fluximport.checkpoint.adapters.kohya import is_kohya, read_kohya
@@ -147,7 +147,7 @@ def _replaced_tensors(
 
 def _updates_by_name(
     adapter: Adapter, names: Mapping[str, str], entries: Mapping[str, NamedTensor], loaded: Mapping[str, LoadedName]
-) -> tuple[dict[str, list[LowRankUpdate]], set[str]]:
+) -> tuple[dict[str, list[AdapterUpdate]], set[str]]:
     """The updates of each weight, and the names of the weights that belong to experts.
 
     A weight has one update, unless it holds all the experts of a module. Then it has one for each expert.

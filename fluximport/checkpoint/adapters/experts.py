@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fluximport.checkpoint.adapters.adapter import ExpertFactors, FusedExperts, LowRankUpdate
+from fluximport.checkpoint.adapters.adapter import AdapterUpdate, ExpertFactors, FusedExperts
 from fluximport.checkpoint.adapters.loaded_names import LoadedName
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
@@ -37,12 +37,12 @@ class _Fused:
 
 def expert_updates(
     experts: FusedExperts, base: Mapping[str, LazyTensor], loaded: Mapping[str, LoadedName]
-) -> dict[str, list[LowRankUpdate]]:
+) -> dict[str, list[AdapterUpdate]]:
     """For each of the file's tensors that changes, its update, or one for each expert if it holds them all."""
     by_module: dict[str, list[_Fused]] = {}
     for fused in _fused_tensors(base, loaded):
         by_module.setdefault(fused.name.rpartition(".")[0], []).append(fused)
-    updates: dict[str, list[LowRankUpdate]] = {}
+    updates: dict[str, list[AdapterUpdate]] = {}
     for module, pairs in experts.factors.items():
         candidates = {f"{module}.{fused.name.rpartition('.')[2]}": fused for fused in _find_module(module, by_module)}
         targeted = {name: fused for name, fused in candidates.items() if experts.is_target(name)}
@@ -56,6 +56,7 @@ def expert_updates(
 
 
 def _fused_tensors(base: Mapping[str, LazyTensor], loaded: Mapping[str, LoadedName]) -> Iterator[_Fused]:
+    """The loaded model's tensors that hold all experts, whether the file has them whole or one expert at a time."""
     stacked: dict[str, dict[tuple[int, int], str]] = {}
     for stored, (name, is_converted, expert) in loaded.items():
         if stored not in base or is_converted:
@@ -66,13 +67,20 @@ def _fused_tensors(base: Mapping[str, LazyTensor], loaded: Mapping[str, LoadedNa
         elif len(shape) == 3 and all(shape):
             yield _Fused(name, shape, [[(stored, shape[1])] for _ in range(shape[0])])
     for name, by_place in stacked.items():
-        parts: dict[int, list[tuple[str, int]]] = {}
-        for (number, _), stored in sorted(by_place.items()):
-            parts.setdefault(number, []).append((stored, base[stored].shape[0]))
-        heights = {sum(rows for _, rows in of_expert) for of_expert in parts.values()}
-        widths = {base[stored].shape[1] for stored in by_place.values()}
-        if list(parts) == list(range(len(parts))) and len(heights) == len(widths) == 1:
-            yield _Fused(name, (len(parts), heights.pop(), widths.pop()), list(parts.values()))
+        if fused := _stack_of(name, by_place, base):
+            yield fused
+
+
+def _stack_of(name: str, by_place: Mapping[tuple[int, int], str], base: Mapping[str, LazyTensor]) -> _Fused | None:
+    """The tensor that the file's matrices make on loading. It is None if an expert is missing or of another size."""
+    parts: dict[int, list[tuple[str, int]]] = {}
+    for (expert, _), stored in sorted(by_place.items()):
+        parts.setdefault(expert, []).append((stored, base[stored].shape[0]))
+    heights = {sum(rows for _, rows in of_expert) for of_expert in parts.values()}
+    widths = {base[stored].shape[1] for stored in by_place.values()}
+    if list(parts) != list(range(len(parts))) or len(heights) > 1 or len(widths) > 1:
+        return None
+    return _Fused(name, (len(parts), heights.pop(), widths.pop()), list(parts.values()))
 
 
 def _find_module(module: str, by_module: Mapping[str, list[_Fused]]) -> list[_Fused]:
@@ -91,8 +99,8 @@ def _find_module(module: str, by_module: Mapping[str, list[_Fused]]) -> list[_Fu
 def _pair_up(module: str, pairs: list[ExpertFactors], tensors: Mapping[str, _Fused]) -> tuple[tuple[str, ...], bool]:
     """The tensor that each pair is for, and whether the module stores its experts as `[in, out]`."""
     ways = []
-    for names in itertools.permutations(tensors) if len(pairs) == len(tensors) <= _MOST_TENSORS else ():
-        for is_transposed in (False, True):
+    if len(pairs) == len(tensors) and len(tensors) <= _MOST_TENSORS:
+        for names, is_transposed in itertools.product(itertools.permutations(tensors), (False, True)):
             if all(_fits(pair, tensors[name], is_transposed) for pair, name in zip(pairs, names, strict=True)):
                 ways.append((names, is_transposed))
     if len(ways) == 1:
@@ -111,7 +119,8 @@ def _fits(pair: ExpertFactors, fused: _Fused, is_transposed: bool) -> bool:
 
 def _split(
     pair: ExpertFactors, fused: _Fused, scale: float, is_transposed: bool
-) -> Iterator[tuple[str, LowRankUpdate]]:
+) -> Iterator[tuple[str, AdapterUpdate]]:
+    """Cut one pair of factors into an update for each part of each expert, under the name of the stored tensor."""
     count = fused.shape[0]
     rank = pair.down.shape[0] // count
     # Each factor is read once, and not once for every expert.
@@ -123,5 +132,5 @@ def _split(
             down, up = up.transpose(_TRANSPOSED), down.transpose(_TRANSPOSED)
         start = 0
         for stored, rows in parts:
-            yield stored, LowRankUpdate(pair.label, down, up.narrow(0, range(start, start + rows)), scale)
+            yield stored, AdapterUpdate(pair.label, down, up.narrow(0, range(start, start + rows)), scale)
             start += rows

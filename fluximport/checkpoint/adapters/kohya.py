@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from fluximport.checkpoint.adapters.adapter import Adapter, LowRankUpdate, rank_of
+from fluximport.checkpoint.adapters.adapter import Adapter, AdapterUpdate, rank_of
 from fluximport.formats.reading import Refusal
 from fluximport.tensors import LazyTensor
 
@@ -38,14 +38,14 @@ def one_model_advice(label: str) -> str:
     )
 
 
-def _update(label: str, factors: dict[str, LazyTensor]) -> LowRankUpdate:
+def _update(label: str, factors: dict[str, LazyTensor]) -> AdapterUpdate:
     for role in ("lora_down.weight", "lora_up.weight"):
         if role not in factors:
             raise Refusal(f"{label}.{role} is missing")
     down, up = factors["lora_down.weight"], factors["lora_up.weight"]
     rank = rank_of(label, down, up)
     if (stored := factors.get("alpha")) is None:
-        return LowRankUpdate(label, down, up, 1.0)
+        return AdapterUpdate(label, down, up, 1.0)
     if stored.size != 1 or stored.dtype.kind == "c" or not math.isfinite(alpha := float(stored.read().item())):
         raise Refusal(f"{label}.alpha is not one finite number")
-    return LowRankUpdate(label, down, up, alpha / rank)
+    return AdapterUpdate(label, down, up, alpha / rank)

@@ -20,6 +20,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# These kinds of change move values, and not only names.
+_CONVERSIONS = ("experts", "convert")
 _DEEPEST_NESTING = 8
 # Some of the expressions take quadratic time, and no model's names are this long.
 _LONGEST_NAME = 512
@@ -60,26 +62,31 @@ def loaded_names(names: Iterable[str], config: Mapping[str, Any], *, outer_only:
     `outer_only` leaves the names within the inner models alone, as late releases of transformers 4 did.
     """
     changes = list(_changes_for(config, outer_only))
+    conversions = [change for change in changes if change.kind in _CONVERSIONS]
+    renamings = [change for change in changes if change.kind not in _CONVERSIONS]
+    renamed, unknown = _renamed(names, renamings)
+    return {
+        name: LoadedName(new, is_converted=True) if name in unknown else _converted(new, conversions)
+        for name, new in renamed.items()
+    }
+
+
+def _renamed(names: Iterable[str], renamings: list[_Change]) -> tuple[dict[str, str], set[str]]:
+    """Each name after all the renamings, and the names to which a change of an unknown kind applies."""
     current = {name: name for name in names if len(name) <= _LONGEST_NAME}
     unknown: set[str] = set()
-    for change in changes:
-        if change.kind in ("experts", "convert"):
-            continue
+    for change in renamings:
         results = {name: result for name, now in current.items() if (result := change.apply(now))}
         if change.kind == "unknown":
             unknown.update(results)
         # A group's first name shows that the file has the old names. Without it, the others mean something else.
         elif change.kind == "rename" or any(number == 0 for _, number in results.values()):
             current |= {name: changed for name, (changed, _) in results.items()}
-    conversions = [change for change in changes if change.kind in ("experts", "convert")]
-    return {
-        name: LoadedName(now, is_converted=True) if name in unknown else _converted(now, conversions)
-        for name, now in current.items()
-    }
+    return current, unknown
 
 
 def are_loaded_names_certain(config: Mapping[str, Any]) -> bool:
-    """False for a model in which `loaded_names` may miss the changes of an inner model."""
+    """Whether `loaded_names` knows the changes of every model inside this one."""
     return _outer_class(config) not in _table()["unbuilt"]
 
 

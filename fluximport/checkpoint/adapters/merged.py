@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fluximport.checkpoint.adapters.adapter import LowRankUpdate
+from fluximport.checkpoint.adapters.adapter import AdapterUpdate
 from fluximport.checkpoint.precision import held_dtype
 from fluximport.tensors import LazyTensor, Region, elementwise, regionwise, stack
 
@@ -34,7 +34,7 @@ class AdaptedWeight:
     """Why the factors cannot stand for the update, if so."""
 
 
-def adapted_weight(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> AdaptedWeight:
+def adapted_weight(base: LazyTensor, update: AdapterUpdate, dtype: np.dtype[Any], name: str) -> AdaptedWeight:
     down, up = _matrices(update)
     scaled_up = elementwise(
         lambda values: values.astype(np.float64) * update.scale, [up], up.dtype, held=held_dtype(up.dtype), name=name
@@ -54,7 +54,7 @@ def adapted_weight(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any]
     )
 
 
-def merged_experts(base: LazyTensor, updates: list[LowRankUpdate], dtype: np.dtype[Any], name: str) -> LazyTensor:
+def merged_experts(base: LazyTensor, updates: list[AdapterUpdate], dtype: np.dtype[Any], name: str) -> LazyTensor:
     """A weight whose first axis counts experts, with an update for each."""
     experts = []
     for expert, update in enumerate(updates):
@@ -63,7 +63,7 @@ def merged_experts(base: LazyTensor, updates: list[LowRankUpdate], dtype: np.dty
     return stack(experts, 0)
 
 
-def _merged(base: LazyTensor, update: LowRankUpdate, dtype: np.dtype[Any], name: str) -> LazyTensor:
+def _merged(base: LazyTensor, update: AdapterUpdate, dtype: np.dtype[Any], name: str) -> LazyTensor:
     """The lazy tensor `base + scale * left @ right`, with the factors in the order that gives the base's layout."""
     down, up = _matrices(update)
     if update.is_transposed:
@@ -108,7 +108,7 @@ def recast(tensor: LazyTensor, dtype: np.dtype[Any], name: str) -> LazyTensor:
     return elementwise(lambda values: values, [tensor], dtype, held=tensor.dtype, name=name)
 
 
-def _matrices(update: LowRankUpdate) -> tuple[LazyTensor, LazyTensor]:
+def _matrices(update: AdapterUpdate) -> tuple[LazyTensor, LazyTensor]:
     """The factors as `[rank, in]` and `[out, rank]`. A convolution's window counts as part of `in`."""
     down, up = update.down, update.up
     return down.reshape((down.shape[0], math.prod(down.shape[1:]))), up.reshape(up.shape[:2])

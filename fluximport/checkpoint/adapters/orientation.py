@@ -11,7 +11,7 @@ shapes decide, and a square weight follows the layers around it:
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fluximport.checkpoint.adapters.adapter import LowRankUpdate
+from fluximport.checkpoint.adapters.adapter import AdapterUpdate
 from fluximport.checkpoint.adapters.tied_layers import is_output_layer
 from fluximport.formats.reading import Refusal
 from fluximport.patterns import is_index, prefixes
@@ -19,7 +19,7 @@ from fluximport.tensors import LazyTensor
 from fluximport.text import format_shape
 
 
-def oriented(updates: Mapping[str, LowRankUpdate], base: Mapping[str, LazyTensor]) -> dict[str, LowRankUpdate]:
+def oriented(updates: Mapping[str, AdapterUpdate], base: Mapping[str, LazyTensor]) -> dict[str, AdapterUpdate]:
     """The updates, by the names of their weights, with `is_transposed` set to what each weight needs."""
     fits = {name: _fitting_orientations(name, update, base) for name, update in updates.items()}
     is_transposed = {name: orientations[0] for name, orientations in fits.items()}
@@ -33,14 +33,14 @@ def oriented(updates: Mapping[str, LowRankUpdate], base: Mapping[str, LazyTensor
     return {name: replace(update, is_transposed=is_transposed[name]) for name, update in updates.items()}
 
 
-def _is_inner_linear_layer(name: str, update: LowRankUpdate) -> bool:
-    """Embeddings, convolutions and output layers are stored in one way in every model. Other layers are not."""
+def _is_inner_linear_layer(name: str, update: AdapterUpdate) -> bool:
+    """Whether a layer may be stored either way round, as an embedding, a convolution or an output layer cannot."""
     return update.down.ndim == 2 and not update.is_embedding and not is_output_layer(name)
 
 
 def _is_square_transposed(
     name: str,
-    update: LowRankUpdate,
+    update: AdapterUpdate,
     base: Mapping[str, LazyTensor],
     in_blocks: Mapping[str, set[bool]],
     of_adapted: set[bool],
@@ -83,7 +83,7 @@ def _orientations_in_blocks(base: Mapping[str, LazyTensor]) -> dict[str, set[boo
     return found
 
 
-def _fitting_orientations(name: str, update: LowRankUpdate, base: Mapping[str, LazyTensor]) -> list[bool]:
+def _fitting_orientations(name: str, update: AdapterUpdate, base: Mapping[str, LazyTensor]) -> list[bool]:
     """Whether the update is transposed, for each way in which it fits the weight."""
     weight, bias = base[name].shape, _bias(name, base)
     shape = (update.up.shape[0], *update.down.shape[1:])

@@ -7,9 +7,9 @@ from typing import Any
 
 from fluximport.checkpoint.adapters.adapter import (
     Adapter,
+    AdapterUpdate,
     ExpertFactors,
     FusedExperts,
-    LowRankUpdate,
     Replacement,
     rank_of,
 )
@@ -59,7 +59,7 @@ def read_one_file(tensors: Mapping[str, LazyTensor], header: str) -> Adapter:
 
 
 def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any], where: str) -> Adapter:
-    """`where` names the config in a refusal."""
+    """Read an adapter from its tensors and its config. `where` names the config in a refusal."""
     settings = JsonObject(config, where)
     _check_options(settings)
     is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
@@ -169,22 +169,23 @@ class _LoraScales:
 
 def _update(
     module: str, factors: dict[str, LazyTensor], settings: JsonObject, scales: _LoraScales, target: str
-) -> LowRankUpdate:
-    """`target` is the name that the config's patterns are matched against."""
+) -> AdapterUpdate:
+    """The update of one layer. `target` is the name that the config's patterns are matched against."""
     is_embedding = any(role.startswith("lora_embedding") for role in factors)
     roles = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A.weight", "lora_B.weight"]
     if settings.flag("use_dora"):
         roles.append("lora_magnitude_vector")
     down, up, magnitude = _checked_factors(module, factors, roles)
     is_transposed = is_embedding or (settings.flag("fan_in_fan_out") and down.ndim == 2)
-    return LowRankUpdate(module, down, up, scales.of(target, down.shape[0]), is_transposed, is_embedding, magnitude)
+    return AdapterUpdate(module, down, up, scales.of(target, down.shape[0]), is_transposed, is_embedding, magnitude)
 
 
 def _checked_factors(
     module: str, factors: dict[str, LazyTensor], roles: list[str]
 ) -> tuple[LazyTensor, LazyTensor, LazyTensor | None]:
     """The two factors, and DoRA's magnitudes if `roles` has them."""
-    for role in sorted(factors.keys() ^ set(roles)):
+    if factors.keys() != set(roles):
+        role = min(factors.keys() ^ set(roles))
         fault = "is missing" if role in roles else f"is there, but {ADAPTER_CONFIG} does not call for it (see use_dora)"
         raise Refusal(f"{module}.{role} {fault}")
     down, up, magnitude = factors[roles[0]], factors[roles[1]], factors.get("lora_magnitude_vector")

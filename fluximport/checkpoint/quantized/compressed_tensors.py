@@ -146,7 +146,8 @@ class _Group:
 
     def _floats(self, stored: StoredWeight) -> QuantizedWeight:
         is_nvfp4 = self._format.startswith("nvfp4")
-        stored.allow("weight_packed", "weight_scale", *["weight_global_scale"] * is_nvfp4)
+        scale_names = ["weight_scale", "weight_global_scale"] if is_nvfp4 else ["weight_scale"]
+        stored.allow("weight_packed", *scale_names)
         pairs = stored.matrix("weight_packed", ["uint8"])
         codes = Packed(pairs, 4, (pairs.shape[0], 2 * pairs.shape[1]))
         tile, (grid, *_) = self._tiling(codes.shape)

@@ -91,7 +91,10 @@ class QuantizationConfig:
 def _without_config(
     found: list[StoredWeight], tensors: Mapping[str, LazyTensor]
 ) -> list[tuple[StoredWeight, QuantizedWeight]]:
-    """FP8 codes with one scale, or one for each row, can mean only one thing. Diffusion models come as such files."""
+    """Read FP8 weights that have no config, as diffusion models come.
+
+    Codes with one scale, or with one for each row, can mean only one thing.
+    """
     scheme = Fp8(JsonObject({"weight_block_size": None}, ""))
     weights = []
     for stored in found:

@@ -25,7 +25,7 @@ class KeptWeight(NamedTuple):
 def kept_weights(
     config: QuantizationConfig, tensors: Mapping[str, LazyTensor], current: Mapping[str, str]
 ) -> dict[str, KeptWeight]:
-    """`tensors` have their full names. `current` gives the names, after any narrowing, of those that are left."""
+    """The codes and scales of the weights in `tensors`. `current` maps their full names to those after `select`."""
     kept = {}
     for stored, weight in config.weights(tensors):
         if all(name in current for name in stored.names.values()):

@@ -1,4 +1,7 @@
-"""Small integers that are packed into words along one axis."""
+"""Small integers that are packed into words along one axis.
+
+The first value has the lowest bits, so the byte 0x21 holds the 4-bit values 1 and 2, in that order.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,8 +51,11 @@ class Packed:
             values &= (1 << self.bits) - 1
             values = values.reshape(*words.shape[:-2], -1, words.shape[-1])
         else:
-            data = words.view(BYTE)
-            values = data if self.bits == 8 else _nibbles(data) if self.bits == 4 else unpack_bits(data, self.bits)
+            values = words.view(BYTE)
+            if self.bits == 4:
+                values = _nibbles(values)
+            elif self.bits != 8:
+                values = unpack_bits(values, self.bits)
             if self.order is not None:
                 values = values.reshape(-1, len(self.order)).take(self.order, 1)
             values = values.reshape(*words.shape[:-1], -1)
@@ -75,7 +81,7 @@ def tiles_under(region: Region, tile: Sequence[int]) -> Region:
 
 
 def _nibbles(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Much faster than `unpack_bits`, since every loop is long and contiguous."""
+    """Split each byte into two 4-bit values. It is much faster than `unpack_bits`, as its loops are contiguous."""
     pairs = data.astype("<u2")
     pairs |= pairs << 4
     pairs &= 0x0F0F

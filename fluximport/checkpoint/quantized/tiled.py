@@ -1,4 +1,7 @@
-"""The form to which every scheme reduces: `(value of the code - zero) * scale`, with a zero and a scale per tile."""
+"""The form to which every scheme reduces: `(value of the code - zero) * scale`, with a zero and a scale per tile.
+
+A matrix of `[4, 256]` with one scale for each group of 128 inputs has tiles of `(1, 128)`, and scales of `[4, 2]`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

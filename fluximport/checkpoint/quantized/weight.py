@@ -51,7 +51,11 @@ class QuantizedWeight:
             else matrix.dense(np.dtype(np.int8), name, is_scaled=False)
             for matrix in self.matrices
         ]
-        tile = (1,) * self.is_stacked + self.matrices[0].tile[:: -1 if self.is_transposed else 1]
+        tile: tuple[int, ...] = self.matrices[0].tile
+        if self.is_transposed:
+            tile = tile[::-1]
+        if self.is_stacked:
+            tile = (1, *tile)
         return Codes(self._assembled(codes), self._assembled([matrix.scales for matrix in self.matrices]), tile)
 
     def _assembled(self, matrices: Sequence[LazyTensor]) -> LazyTensor:
@@ -60,7 +64,7 @@ class QuantizedWeight:
 
 
 class Scheme(Protocol):
-    """It is built from a `quantization_config`, and refuses a variant that it cannot read."""
+    """A way to quantize. It is built from a `quantization_config`, and refuses a variant that it cannot read."""
 
     description: str
 

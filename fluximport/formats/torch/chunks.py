@@ -1,4 +1,10 @@
-"""Putting a tensor together from rectangular chunks."""
+"""Putting a tensor together from rectangular chunks.
+
+The chunks are cut apart along one axis, wherever no chunk crosses, and each band is then put together in the same way:
+
+    A A B      The rows are cut into the bands (A, B) and (C), and the first band's columns into A and B.
+    C C C      The result is concatenate([concatenate([A, B], 1), C], 0), which copies nothing until it is read.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +30,9 @@ def assemble(chunks: list[Chunk], shape: Shape, dtype: DType) -> LazyTensor | No
 def _fill(chunks: list[Chunk], corner: Shape, shape: Shape, cuts_left: int) -> LazyTensor | None:
     if len(chunks) == 1 and (chunks[0].corner, chunks[0].tensor.shape) == (corner, shape):
         return chunks[0].tensor
-    for axis in range(len(shape) if cuts_left else 0):
+    if not cuts_left:
+        return None
+    for axis in range(len(shape)):
         if len(bands := _bands(chunks, axis)) < 2:
             continue
         parts = []

@@ -151,7 +151,7 @@ class _DataFiles:
                 yield corner, sizes
 
     def _record(self, key: str, corner: Shape | None) -> Storage | None:
-        """None for a record that is compressed."""
+        """The bytes of one chunk or object. It is None if they are compressed."""
         if (place := self._places.get((key, corner))) is None:
             raise Refusal("the metadata does not say where its data is")
         if _field(place, "transform_descriptors"):
@@ -217,7 +217,7 @@ def _insert(tree: dict[Any, Any], path: Any, key: str, value: Any, branches: set
 
 
 def _with_lists(node: Any, branches: set[int]) -> Any:
-    """In a flattened path, integers are list positions."""
+    """Turn the dicts whose keys are 0, 1, 2 and so on back into the lists that were flattened."""
     if id(node) not in branches:
         return node
     items = {step: _with_lists(child, branches) for step, child in node.items()}

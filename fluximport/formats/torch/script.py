@@ -18,7 +18,7 @@ _ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|.)")
 
 
 class ScriptClasses:
-    """Searches the code as text. None of it is parsed or run."""
+    """The parameters and buffers of TorchScript's classes, found by searching their code as text. None of it is run."""
 
     def __init__(self, archive: Archive, root: str) -> None:
         self._archive = archive
@@ -60,6 +60,6 @@ class ScriptClasses:
 
 
 def _unescape(text: str) -> str:
-    """TorchScript writes each byte outside ASCII in octal."""
+    """Undo the escapes in a string of TorchScript, which writes each byte outside ASCII in octal."""
     data = text.encode("utf-8", "surrogateescape")
     return decode(_ESCAPE.sub(lambda found: bytes([int(found[1], 8)]) if found[1][1:] else found[1], data))

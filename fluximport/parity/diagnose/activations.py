@@ -51,7 +51,7 @@ def function_between(earlier: Sequence[Array], result: Array) -> str | None:
 
 
 def explain(ours: str, theirs: str, port: str = "Flax") -> str:
-    """`ours` is PyTorch's function, and `theirs` that of the `port`."""
+    """A hint on two different activations. `ours` is PyTorch's function, and `theirs` that of the `port`."""
     if ours.startswith("gelu") and theirs.startswith("gelu"):
         forms = ("exact", "tanh") if "False" in ours else ("tanh", "exact")
         default = f", which is {port}'s default" if "True" in theirs else ""

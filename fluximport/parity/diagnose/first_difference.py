@@ -21,7 +21,7 @@ from fluximport.dataflow.graph import Node, Program
 from fluximport.dataflow.source_lines import SourceLine, source_lines
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.program_hints import Evidence, likely_cause
-from fluximport.parity.diagnose.stretch import Stretch, find_stretch, union
+from fluximport.parity.diagnose.subgraph import Subgraph, find_subgraph, union
 from fluximport.parity.recording import ROOT, ModuleCall, Recording
 from fluximport.text import printable
 
@@ -95,9 +95,9 @@ def first_difference(
 
         upstream = _reads_of(call) & reads
         own = upstream & ~_reads_before(call, agreed)
-        stretch = find_stretch(agreement, leaf_reads, own, upstream)
-        input_agreed = _input_agrees(call, recording, agreement, stretch)
-        evidence = Evidence(recording, call, agreed, input_agreed, own, agreement, stretch, altered)
+        subgraph = find_subgraph(agreement, leaf_reads, own, upstream)
+        input_agreed = _input_agrees(call, recording, agreement, subgraph)
+        evidence = Evidence(recording, call, agreed, input_agreed, own, agreement, subgraph, altered)
         cause, culprits = likely_cause(evidence)
 
     lines, called_from = _lines_of(culprits or _suspects(evidence))
@@ -138,12 +138,12 @@ def _output_agrees(call: ModuleCall, agreement: Agreement) -> bool:
     return any(agreement.twin_of(array) is not None for array in activations_in(call.outputs.values())[:1])
 
 
-def _input_agrees(call: ModuleCall, recording: Recording, agreement: Agreement, stretch: Stretch) -> bool:
+def _input_agrees(call: ModuleCall, recording: Recording, agreement: Agreement, subgraph: Subgraph) -> bool:
     inputs = activations_in(call.inputs)
     if inputs and agreement.twin_of(inputs[0]) is None:
         return False
     # The JAX model may have the right input and then change it. A linear layer does nothing before its product.
-    return not (recording.module(call.module).kind == "Linear" and stretch.layer and stretch.before)
+    return not (recording.module(call.module).kind == "Linear" and subgraph.layer and subgraph.before)
 
 
 def _first_wrong_call(calls: Sequence[ModuleCall], agreement: Agreement) -> int:
@@ -167,13 +167,13 @@ def _first_wrong_call(calls: Sequence[ModuleCall], agreement: Agreement) -> int:
 
 def _suspects(evidence: Evidence) -> list[Node]:
     """The operations to look at where the cause does not point to any, the likeliest first."""
-    stretch, makers = evidence.stretch, evidence.agreement.graph.makers
-    if stretch.layer and evidence.input_agreed:
-        return [*stretch.following, *stretch.layer, *stretch.before]
-    if stretch.before or stretch.following:
-        return [*stretch.before, *stretch.following]
+    subgraph, makers = evidence.subgraph, evidence.agreement.graph.makers
+    if subgraph.layer and evidence.input_agreed:
+        return [*subgraph.following, *subgraph.layer, *subgraph.before]
+    if subgraph.before or subgraph.following:
+        return [*subgraph.before, *subgraph.following]
     # Where something is missing at the very end, the place to add it is after the last operation.
-    return [makers[value] for value in stretch.entering if value in makers]
+    return [makers[value] for value in subgraph.entering if value in makers]
 
 
 def _lines_of(nodes: Sequence[Node]) -> tuple[list[SourceLine], list[SourceLine]]:

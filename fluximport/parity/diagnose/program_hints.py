@@ -18,7 +18,7 @@ from fluximport.parity.closeness import is_reordered, line_up
 from fluximport.parity.diagnose import activations, layer_hints, rotary
 from fluximport.parity.diagnose.agreement import Agreement, activations_in
 from fluximport.parity.diagnose.context_hints import heads_around
-from fluximport.parity.diagnose.stretch import Stretch
+from fluximport.parity.diagnose.subgraph import Subgraph
 from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
 from fluximport.text import listing
 
@@ -38,7 +38,7 @@ class Evidence:
     own: int
     """A mask of the tensors that the call applies itself."""
     agreement: Agreement
-    stretch: Stretch
+    subgraph: Subgraph
     altered: Sequence[str]
 
     @property
@@ -53,13 +53,13 @@ class Evidence:
             if self.agreement.twin_of(array) is None:
                 return array
         changed = [array for array in arrays if self.agreement.twin_of(array) not in self.agreement.graph.outputs]
-        return changed[0] if changed and self.stretch.before else None
+        return changed[0] if changed and self.subgraph.before else None
 
 
 class Cause(NamedTuple):
     text: str
     culprits: Sequence[Node] = ()
-    """The operations at fault, where they are known more closely than by the stretch."""
+    """The operations at fault, where they are known more closely than by the subgraph."""
 
 
 def likely_cause(evidence: Evidence) -> Cause:
@@ -100,8 +100,8 @@ def _candidates(evidence: Evidence) -> list[int]:
     """The last values before the layer that may stand for the wrong array, the latest first."""
     graph, wrong = evidence.agreement.graph, evidence.wrong
     values = [
-        *map(graph.origin, evidence.stretch.entering),
-        *(node.results[0] for node in evidence.stretch.before[::-1]),
+        *map(graph.origin, evidence.subgraph.entering),
+        *(node.results[0] for node in evidence.subgraph.before[::-1]),
     ]
     fitting = [value for value in values if wrong is not None and math.prod(graph.shapes[value]) == wrong.size]
     return list(dict.fromkeys(fitting))[:_RECENT_VALUES]
@@ -109,13 +109,13 @@ def _candidates(evidence: Evidence) -> list[int]:
 
 def _values_to_look_at(evidence: Evidence, recent: Sequence[tuple[Array, int]]) -> list[int]:
     """The values of the JAX program that some diagnosis needs. One more run collects them all."""
-    stretch = evidence.stretch
-    angles = [node.operands[0] for node in (*stretch.before, *stretch.layer) if node.kind is Kind.COSINE]
-    last = [node.results[0] for node in stretch.layer[-1:]]
+    subgraph = evidence.subgraph
+    angles = [node.operands[0] for node in (*subgraph.before, *subgraph.layer) if node.kind is Kind.COSINE]
+    last = [node.results[0] for node in subgraph.layer[-1:]]
     return [
         *angles,
         *last,
-        *stretch.entering,
+        *subgraph.entering,
         *_candidates(evidence),
         *(twin for _, twin in recent),
         *_layer_inputs(evidence),
@@ -126,14 +126,14 @@ def _layer_inputs(evidence: Evidence) -> list[int]:
     """The value that enters the layer. A norm's weight comes last, so what enters that is not the norm's input."""
     inputs = activations_in(evidence.call.inputs)
     twin = evidence.agreement.twin_of(inputs[0]) if inputs else None
-    starts_with_product = any(node.is_product for node in evidence.stretch.following[:1])
-    return evidence.stretch.entering[:1] if starts_with_product or twin is None else [twin]
+    starts_with_product = any(node.is_product for node in evidence.subgraph.following[:1])
+    return evidence.subgraph.entering[:1] if starts_with_product or twin is None else [twin]
 
 
 def _about_rotation(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
     """A cause if the JAX program's rotary angles have a base that none of PyTorch's have."""
     theirs = evidence.recording.run.rotary_bases if evidence.recording.run else []
-    for node in (*evidence.stretch.before, *evidence.stretch.layer):
+    for node in (*evidence.subgraph.before, *evidence.subgraph.layer):
         angles = node.operands[0] if node.kind is Kind.COSINE else None
         ours = rotary.base_of_angles(arrays[angles]) if angles in arrays else None
         if ours and theirs and not any(math.isclose(ours, base, rel_tol=0.02) for base in theirs):
@@ -147,7 +147,7 @@ def _about_activation(
     evidence: Evidence, recent: Sequence[tuple[Array, int]], arrays: dict[int, Array]
 ) -> Cause | None:
     """A cause if the two sides apply different activation functions to an array that they share."""
-    if evidence.wrong is None or (evidence.input_agreed and evidence.stretch.layer):
+    if evidence.wrong is None or (evidence.input_agreed and evidence.subgraph.layer):
         return None
     theirs = activations.function_between([array for array, _ in recent], evidence.wrong)
     if theirs is None:
@@ -161,8 +161,8 @@ def _about_activation(
 
 def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
     """The diagnoses of one layer, from the values that enter and leave its operations."""
-    stretch, graph = evidence.stretch, evidence.agreement.graph
-    nodes = [*stretch.before, *stretch.layer] if evidence.input_agreed else stretch.layer
+    subgraph, graph = evidence.subgraph, evidence.agreement.graph
+    nodes = [*subgraph.before, *subgraph.layer] if evidence.input_agreed else subgraph.layer
     epsilons = {node: epsilon for node in nodes if (epsilon := graph.epsilon_before(node)) is not None}
     pair = _as_pair(evidence, arrays, epsilon=next(iter(epsilons.values()), None))
     if pair is None:
@@ -174,24 +174,24 @@ def _about_layer(evidence: Evidence, arrays: dict[int, Array]) -> Cause | None:
         if not layer_hints.epsilons_differ(pair):
             return Cause(hint)
         additions = [graph.makers[graph.origin(node.operands[0])] for node in epsilons]
-        return Cause(hint, [*additions, *stretch.following])
+        return Cause(hint, [*additions, *subgraph.following])
     return _about_input(evidence, pair)
 
 
 def _as_pair(evidence: Evidence, arrays: dict[int, Array], epsilon: float | None) -> OutputPair | None:
     """Pair the PyTorch call with the JAX operations that stand for it, as if those were a call of a module."""
-    call, stretch = evidence.call, evidence.stretch
+    call, subgraph = evidence.call, evidence.subgraph
     outputs = activations_in(call.outputs.values())
-    if not stretch.layer or not outputs or stretch.layer[-1].results[0] not in arrays:
+    if not subgraph.layer or not outputs or subgraph.layer[-1].results[0] not in arrays:
         return None
-    result = arrays[stretch.layer[-1].results[0]]
+    result = arrays[subgraph.layer[-1].results[0]]
     inputs = [arrays[value] for value in _layer_inputs(evidence) if value in arrays]
     return OutputPair(
         link=ModuleLink(call.module, ""),
         a_call=call,
         b_call=ModuleCall("", "", {"": result}, inputs),
         a_module=evidence.module,
-        b_module=RecordedModule("layer", epsilon=epsilon, window=window_settings(stretch.following[0])),
+        b_module=RecordedModule("layer", epsilon=epsilon, window=window_settings(subgraph.following[0])),
         a_key="",
         b_key="",
         a=outputs[0],
@@ -203,7 +203,7 @@ def _as_pair(evidence: Evidence, arrays: dict[int, Array], epsilon: float | None
 
 def _about_input(evidence: Evidence, pair: OutputPair) -> Cause | None:
     """The diagnoses of a layer's input: a wrong order, a scale, or the module that made it."""
-    if not is_reordered(pair.input) and (evidence.input_agreed or _has_attention(evidence.stretch.before)):
+    if not is_reordered(pair.input) and (evidence.input_agreed or _has_attention(evidence.subgraph.before)):
         return None
     hint = layer_hints.about_factor(pair.input) if pair.input else None
     hint = hint or layer_hints.about_input(pair, evidence.recording)
@@ -222,7 +222,7 @@ def _has_attention(nodes: Sequence[Node]) -> bool:
 def _about_scale(evidence: Evidence, arrays: dict[int, Array]) -> str | None:
     """A hint if the JAX program has a multiple of the wrong array, between two layers."""
     candidates = _candidates(evidence)
-    if evidence.stretch.layer or evidence.wrong is None or not candidates or candidates[0] not in arrays:
+    if evidence.subgraph.layer or evidence.wrong is None or not candidates or candidates[0] not in arrays:
         return None
     match = line_up(evidence.wrong, arrays[candidates[0]])
     return layer_hints.about_factor(match) if match else None
@@ -230,12 +230,12 @@ def _about_scale(evidence: Evidence, arrays: dict[int, Array]) -> str | None:
 
 def _about_code(evidence: Evidence, arrays: dict[int, Array]) -> Cause:
     """What to compare where no single layer's values tell."""
-    call, stretch, wrong = evidence.call, evidence.stretch, evidence.wrong
-    if evidence.own and not stretch.layer and call.module != ROOT:
+    call, subgraph, wrong = evidence.call, evidence.subgraph, evidence.wrong
+    if evidence.own and not subgraph.layer and call.module != ROOT:
         return Cause("The JAX model does not apply this layer's weights here. It may lack the layer, or never call it.")
     if hint := _about_scale(evidence, arrays):
         return Cause(hint)
-    if _has_attention([*stretch.before, *stretch.layer]):
+    if _has_attention([*subgraph.before, *subgraph.layer]):
         heads = heads_around(evidence.recording, call.module)
         hint = layer_hints.about_attention(heads, is_inside=evidence.input_agreed)
         return Cause(f"{hint} Check that no two projections are swapped.")
@@ -243,7 +243,7 @@ def _about_code(evidence: Evidence, arrays: dict[int, Array]) -> Cause:
         return Cause("Compare the order of the outputs and of their axes, and any that are integers.")
     if not evidence.agreed and not evidence.input_agreed:
         return Cause("Nothing agrees before it. Check that the blueprint has the input that PyTorch was given.")
-    if evidence.input_agreed and stretch.layer:
+    if evidence.input_agreed and subgraph.layer:
         return Cause(
             "Check which tensors the rules give its leaves, and their layout. Then compare the layer's own code."
         )

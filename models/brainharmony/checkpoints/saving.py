@@ -60,7 +60,7 @@ def save_checkpoint(
 
 
 def write_checkpoint(model: Saveable, variables: Variables, file: Output, facts: Mapping[str, Any]) -> None:
-    """`facts` about the model are stored beside the weights, as JSON."""
+    """Write a model in the authors' layout. The `facts` about it are stored beside the weights, as JSON."""
     params, model_rules = {"params": variables["params"]}, _rules_for(model)
     template = _template(model, params, model_rules)
     export = partial(fx.export_torch_ckpt, params, rules=model_rules)

@@ -17,7 +17,7 @@ _COUNT = re.compile(r"[^0-9]*([0-9]{1,15}(?:[.,][0-9]+)?(?:e[+-][0-9]{2})?)[ a-z
 
 
 def refuse_text_order(names: Names) -> None:
-    """Some atlases do number parcels out of order, so only the very order of a text sort is refused."""
+    """Refuse regions that were sorted as text: 1, 10, 2. Any other order passes, as some atlases have their own."""
     groups = defaultdict(list)
     for name in names:
         if match := re.fullmatch(r"(.*?[^0-9]|)([0-9]{1,9})([^0-9]*)", name):
@@ -66,7 +66,7 @@ def refuse_gaps(labels: Names) -> None:
 
 
 def refuse_time_as_region(table: Table) -> None:
-    """`table` has a row for each region. One may be a time column that was too uneven to leave out."""
+    """Refuse a table with a row for each region if one row is a time column that was too uneven to leave out."""
     values, names = table.values, table.row_names
     rising = (np.diff(values) > 0).all(axis=1)
     if values.shape[1] < 3 or rising.sum() > max(1, len(values) // 4):

@@ -39,7 +39,7 @@ class ScanPath:
 
     @property
     def subject(self) -> str:
-        """Such as `sub-01`, or empty."""
+        """The scan's subject, such as `sub-01`. It is empty if the path names none."""
         return _entity("sub", [*self.stem.split("_"), *self.relative.parts[:-1]])
 
     @property
@@ -56,7 +56,7 @@ class ScanPath:
 
     @property
     def entities(self) -> dict[str, str]:
-        """Such as `{"sub": "01", "task": "rest"}`. Pipelines call the atlas `atlas` or `seg`; here it is `atlas`."""
+        """The BIDS entities, such as `{"sub": "01", "task": "rest"}`. The atlas is `atlas`, even if written `seg`."""
         return _entities(self.label)
 
     def outliers(self) -> Path | None:
@@ -71,7 +71,9 @@ class ScanPath:
     def atlas_table(self) -> Path | None:
         """The dataset's `dseg.tsv` for the atlas in this file's name, if there is one."""
         ours = self.entities
-        for folder in _ATLAS_FOLDERS if "atlas" in ours else ():
+        if "atlas" not in ours:
+            return None
+        for folder in _ATLAS_FOLDERS:
             for file in sorted(self.root.glob(f"{folder}*dseg.tsv")):
                 theirs = _entities(file.stem)
                 # An atlas has the same regions in every space.

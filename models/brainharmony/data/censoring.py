@@ -51,7 +51,7 @@ def evenly_spaced(table: Table, place: ScanPath, *, interpolate: bool) -> NDArra
 
 
 def _interpolated(values: NDArray[np.float32], known: NDArray[np.intp]) -> NDArray[np.float32]:
-    """Straight lines between the known volumes. There is nothing to draw them to before the first or after the last."""
+    """Fill the gaps between known volumes with straight lines. The result has no volume outside of those."""
     times = np.arange(known[0], known[-1] + 1)
     return np.array([np.interp(times, known, region[known]) for region in values], np.float32)
 
@@ -87,7 +87,9 @@ def _read_censored(outliers: Source) -> NDArray[np.bool_]:
 
 
 def _refuse_unplaced_gaps(place: ScanPath) -> None:
-    for sidecar in place.sidecars() if place.subject else ():
+    if not place.subject:
+        return
+    for sidecar in place.sidecars():
         if sidecar.stem.endswith("timeseries") and (dropped := read_sidecar(sidecar).get(_DROPPED_FIELD)):
             raise ContentError(
                 f"{sidecar.name} says that {dropped} censored volumes were dropped, but not which; "

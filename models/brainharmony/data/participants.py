@@ -17,7 +17,7 @@ _FARTHEST_IN_RANGES = 3
 
 
 def subject_key(name: str) -> str:
-    """`01` and `sub-01` are one subject."""
+    """A subject's name without its prefix, since `01` and `sub-01` are one subject."""
     return name.removeprefix("sub-")
 
 
@@ -40,7 +40,7 @@ def read_labels(path: Source, column: str) -> dict[str, str]:
 
 
 def as_numbers(labels: Mapping[str, str], path: Source) -> dict[str, float]:
-    """Labels such as ages, with decimal points or decimal commas."""
+    """Parse labels such as ages, with decimal points or decimal commas."""
     texts = {subject: label.replace("\N{MINUS SIGN}", "-") for subject, label in labels.items()}
     with naming(path):
         mark = decimal_mark(list(texts.values()))
@@ -56,7 +56,7 @@ def as_numbers(labels: Mapping[str, str], path: Source) -> dict[str, float]:
 
 
 def _refuse_missing_codes(numbers: Mapping[str, float]) -> None:
-    """Nines are a real value among values like them, such as an age of 99, and a code far from all the others."""
+    """Refuse nines that lie far from all other labels, as a code for no value does. An age of 99 passes."""
     nines = {subject: number for subject, number in numbers.items() if _MISSING_CODE.fullmatch(str(float(number)))}
     others = {number for subject, number in numbers.items() if subject not in nines}
     if len(others) < 2:
@@ -71,7 +71,7 @@ def _refuse_missing_codes(numbers: Mapping[str, float]) -> None:
 
 
 def _spelt_alike(labels: dict[str, str]) -> dict[str, str]:
-    """`1` and `1.0` are one value. Words that differ only in case may or may not be."""
+    """Give each value one spelling, as for `1` and `1.0`. Words that differ only in case are refused."""
     spellings: dict[str, str] = {}
     for label in sorted(set(labels.values())):
         first = spellings.setdefault(_plain(label), label)

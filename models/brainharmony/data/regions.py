@@ -201,7 +201,7 @@ def _in_index_order(records: NamedColumns) -> NamedColumns:
 
 def _has_distinct_words(column: Names) -> bool:
     words = list(filter(is_word, column))
-    return len(set(words)) == len(words) > 0
+    return bool(words) and len(set(words)) == len(words)
 
 
 def _atlas_picks(columns: dict[str, Names], names: Names, count: int) -> Picks:

@@ -30,7 +30,7 @@ def stated_tr(scan: ScanPath, given: float | None) -> float | None:
 
 
 def header_tr(in_header: float | None, stated: float | None) -> float:
-    """Settle on the time of a scan, whose CIFTI header may hold one too."""
+    """A scan's repetition time, from its CIFTI header or as stated. The two must agree if both are given."""
     if in_header is None:
         if stated is None:
             raise InputError("no JSON sidecar gives its RepetitionTime; pass tr= (--tr)")

@@ -35,7 +35,7 @@ class CohortScaling:
 
     @classmethod
     def fit(cls, means: Sequence[NDArray[np.float64]], deviations: Sequence[NDArray[np.float64]]) -> Self:
-        """From each scan's regional means and standard deviations over time, which are NaN for a missing region."""
+        """Fit to each scan's regional means and standard deviations over time, which are NaN for a missing region."""
         if len(means) < _FEWEST_SCANS:
             raise InputError(
                 f"the cohort's scaling needs at least {_FEWEST_SCANS} scans, and there are {len(means)}; "

@@ -57,17 +57,23 @@ def order_by_names(names: Names) -> Picks | None:
         # A pipeline may drop some parcels. With 300 or fewer, these could be the names of a coarser atlas.
         if len(places) > 300 and places.keys() <= set(published):
             return [places.get(parcel) for parcel in published]
+    _require_400_in_17_networks(places, names)
+    return _order_of_unpublished_names(places, names)
+
+
+def _require_400_in_17_networks(places: dict[_Parcel, int], names: Names) -> None:
     if len(places) != PARCELS:
         raise ContentError(f"it names {len(places)} parcels of a Schaefer atlas, but the model needs the one of 400")
     networks = {parcel.network for parcel in places}
     if not networks <= set(_NETWORKS):
         order = "7-network" if "vis" in networks else "Kong2022 or another"
-        raise ContentError(f"its regions, from {names[min(found)]!r}, are in the {order} order, {_ADVICE}")
-    return _order_of_unpublished_names(places, names)
+        raise ContentError(f"its regions, from {names[min(places.values())]!r}, are in the {order} order, {_ADVICE}")
+    if any("7networks" in names[at].lower().replace("17networks", "") for at in places.values()):
+        raise ContentError(f"its regions are in the 7-network order, {_ADVICE}")
 
 
 def refuse_other_order(place: ScanPath) -> None:
-    """For a table that does not name its regions, only the names of the file and of its folders can tell."""
+    """Refuse a table without names of regions if its file's or its folders' names speak of another order or atlas."""
     names = {place.stem.replace(place.subject, ""): "its name"}
     for folder in (place.root.name, *place.relative.parent.parts):
         # Any other folder may be named after a person or a place, such as Hong Kong.
@@ -84,9 +90,10 @@ def refuse_other_order(place: ScanPath) -> None:
 
 
 def _order_of_unpublished_names(places: dict[_Parcel, int], names: Names) -> Picks:
-    """Such names give the order of the networks and the order within a part, but not that of a network's parts."""
-    if any("7networks" in names[at].lower().replace("17networks", "") for at in places.values()):
-        raise ContentError(f"its regions are in the 7-network order, {_ADVICE}")
+    """Order 400 parcels whose names have the 17 networks, but are not one of the published namings.
+
+    Such names give the order of the networks and the order within a part, but not that of a network's parts.
+    """
 
     def network(parcel: _Parcel) -> tuple[str, int]:
         return parcel.hemisphere, _NETWORKS.index(parcel.network)

@@ -11,7 +11,7 @@ from brainharmony.errors import InputError
 
 
 def known_values(array: ArrayLike) -> NDArray[np.generic]:
-    """Those values that can be checked: under `jit`, or across processes, there are none."""
+    """The array's values, for a check. The result is empty under `jit`, or for an array across processes."""
     leaves = jax.tree.leaves(array)
     if any(isinstance(a, jax.core.Tracer) or not getattr(a, "is_fully_addressable", True) for a in leaves):
         return np.empty(0, np.int32)
@@ -28,7 +28,7 @@ def as_mask(valid: ArrayLike, batch: int, tokens: int | None = None) -> Array:
 
 
 def as_indices(name: str, indices: ArrayLike, batch: int, tokens: int | None) -> Array:
-    """`tokens` is the number that the indices choose among, if it is known."""
+    """Check indices of shape `[batch, count]`. `tokens` is the number that they choose among, if it is known."""
     array = jnp.asarray(indices)
     if array.ndim != 2 or len(array) != batch or not jnp.issubdtype(array.dtype, jnp.integer):
         raise InputError(
@@ -42,7 +42,7 @@ def as_indices(name: str, indices: ArrayLike, batch: int, tokens: int | None) ->
 
 
 def without_nan_padding(x: Array, valid: Array | None) -> Array:
-    """No output depends on an invalid token, but a NaN in one would still reach the gradients."""
+    """Set what is not finite in invalid tokens to zero. No output depends on it, but it would reach the gradients."""
     return x if valid is None else jnp.where(valid[..., None] | jnp.isfinite(x), x, 0)
 
 

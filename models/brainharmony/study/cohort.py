@@ -61,7 +61,8 @@ class Cohort:
         self.subjects = _by_subject(folder, self.metadata)
         self.modalities = [modality for modality in _MODALITIES if modality in self.settings]
         self._orders = {name: region_names(stored, name) for name, stored in self.metadata.items()}
-        for name, problem in out_of_order(self._orders).items():
+        if problems := out_of_order(self._orders):
+            name, problem = next(iter(problems.items()))
             raise InputError(f"{folder / name}: {problem}")
         if not assume_alike:
             self._require_one_kind()

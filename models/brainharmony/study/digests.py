@@ -21,7 +21,7 @@ def file_id(path: Path) -> str:
 
 
 def arrays_id(tree: Any) -> str:
-    """Of the values, so that neither a checkpoint's name nor its layout matters."""
+    """A digest of the arrays' values, so that neither a checkpoint's name nor its layout matters."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         digest.update(np.ascontiguousarray(leaf).data)

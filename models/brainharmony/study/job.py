@@ -75,16 +75,8 @@ class Job:
         fmri.scale = scaling
 
     def run(self, fmri: FmriEmbedder | None, t1: T1Embedder | None, bar: Progress) -> dict[Path, Output]:
-        pending = {}
-        for scan in self.scans:
-            with self._attempt(scan.path):
-                if (embedder := t1 if scan.is_volume else fmri) is None:
-                    raise InputError("it is a NIfTI volume; for a T1 volume, pass t1_checkpoint= (--t1-checkpoint)")
-                if scan not in self._names:
-                    raise InputError(f"other files in {self._folder} have every name that its embedding could take")
-                recipe = embedder.recipe(scan) | {"content_id": scan.identity["content_id"]}
-                if not recipe.items() <= self._earlier.get(self._names[scan], {}).items():
-                    pending[scan] = embedder, recipe
+        """Embed the scans that changed, and return the output of every scan. Failures are raised at the end."""
+        pending = self._changed_scans(fmri, t1)
         if skipped := len(self.scans) - len(pending):
             note(f"skipped {skipped} unchanged scans, whose embeddings are in {self._folder}")
         if fmri:
@@ -99,6 +91,23 @@ class Job:
             note(f"{listing(self._excluded)}: these earlier embeddings are no longer used; {EXCLUDED} says why")
         self._raise_problems(f"{len(self.scans)} are written to {self._folder}")
         return {path: self._folder / self._names[self._files[ScanPath.of(path)]] for path in self._selection.scans}
+
+    def _changed_scans(
+        self, fmri: FmriEmbedder | None, t1: T1Embedder | None
+    ) -> dict[ScanFile, tuple[FmriEmbedder | T1Embedder, dict[str, str]]]:
+        """The scans whose embedding is missing or was made otherwise, each with its embedder and that one's recipe."""
+        pending = {}
+        for scan in self.scans:
+            with self._attempt(scan.path):
+                embedder = t1 if scan.is_volume else fmri
+                if embedder is None:
+                    raise InputError("it is a NIfTI volume; for a T1 volume, pass t1_checkpoint= (--t1-checkpoint)")
+                if scan not in self._names:
+                    raise InputError(f"other files in {self._folder} have every name that its embedding could take")
+                recipe = embedder.recipe(scan) | {"content_id": scan.identity["content_id"]}
+                if not recipe.items() <= self._earlier.get(self._names[scan], {}).items():
+                    pending[scan] = embedder, recipe
+        return pending
 
     def _fit_scaling(self, fmri: FmriEmbedder, bar: Progress) -> CohortScaling:
         series = [scan for scan in self.scans if not scan.is_volume]
@@ -133,6 +142,7 @@ class Job:
             note(f"{listing(paths, 3)}: {text}")
 
     def _update_exclusions(self) -> None:
+        """List in `excluded.json` the earlier embeddings whose scans failed, are gone or were not selected."""
         current = {self._names.get(scan) for scan in self.scans}
         leftovers = {name: old for name, old in self._earlier.items() if name not in current}
         reasons = {name: reason for name, reason in self._excluded.items() if name in leftovers}
@@ -165,6 +175,7 @@ class Job:
 
     @contextmanager
     def _attempt(self, path: Path) -> Iterator[None]:
+        """Record an error in the block as this scan's problem, and go on."""
         try:
             yield
         except (fx.FluxImportError, OSError) as error:

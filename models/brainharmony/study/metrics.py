@@ -9,8 +9,9 @@ Scores = dict[str, Any]
 
 
 def score(truth: NDArray[np.integer], probabilities: NDArray[np.floating]) -> Scores:
-    """F1 is the authors': that of class 1 where there are two classes, and otherwise the mean weighted by class size.
+    """The accuracy, F1 and AUC of predicted classes.
 
+    F1 is the authors': that of class 1 where there are two classes, and otherwise the mean weighted by class size.
     AUC is the mean over the classes, each against the rest. With one true class there is none.
     """
     guess = probabilities.argmax(axis=1)

@@ -113,8 +113,8 @@ def _require_alike(cohort: Cohort, training: _TrainingRecord) -> None:
                 "with the same options and --orientation, and give --scale the training cohort's scaling.npz, if any"
             )
     learnt = tuple(training.list_of("region_names"))
-    for problem in out_of_order({training.file: learnt, cohort.folder: cohort.region_order()}).values():
-        raise InputError(f"{cohort.folder}: {problem}")
+    if problems := out_of_order({training.file: learnt, cohort.folder: cohort.region_order()}):
+        raise InputError(f"{cohort.folder}: {next(iter(problems.values()))}")
 
 
 def _require_same_conditions(cohort: Cohort, training: _TrainingRecord) -> None:

@@ -17,7 +17,10 @@ Metadata = Mapping[str, str]
 
 
 class ScanFile:
-    """`identity` goes into the embedding's metadata. Folders are in it only as digests, since they may name people."""
+    """One file to embed.
+
+    Its `identity` goes into the embedding's metadata. Folders are in that only as digests, since they may name people.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.place = path, ScanPath.of(path)

@@ -23,7 +23,7 @@ class SubjectSplit(NamedTuple):
 
 
 def given_split(sets: Mapping[str, str], groups: Mapping[str, str] | None) -> SubjectSplit:
-    """From each subject's `train`, `validation` or `test`."""
+    """The split that the user gave, as each subject's `train`, `validation` or `test`."""
     members: dict[str, list[str]] = {name: [] for name in SubjectSplit._fields}
     set_of_group: dict[str, str] = {}
     for subject, word in sets.items():

@@ -15,7 +15,7 @@ _RECORD = OutputKind("the record of a study", lambda old: b'"brainharmony-study"
 
 
 class StudyFolder:
-    """Opening one checks that each of its files can be written, before any training."""
+    """The files of one study. Opening the folder checks that each can be written, before any training."""
 
     def __init__(self, folder: Output) -> None:
         self._folder, self._record_file = folder, folder / "study.json"
@@ -31,7 +31,7 @@ class StudyFolder:
 
     @property
     def is_of_an_earlier_release(self) -> bool:
-        """Those releases had no validation set and no regression."""
+        """Whether the study was begun by a release that had no validation set and no regression."""
         return self._earlier is not None and "validation" not in self._earlier
 
     def begin(self, record: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ def known_target(classes: tuple[str, ...], labels: Mapping[str, str], participan
 
 
 def _likely_task(labels: Mapping[str, str], column: str) -> Task:
-    """Numbers are a quantity, unless there are only two of them, or they are digits from 0 or 1 as codes are."""
+    """Guess the task. Numbers are a quantity, unless there are only two, or they are small digits as codes are."""
     values = set(labels.values())
     numeric = [value for value in values if is_number(value) or _QUANTITY.fullmatch(value)]
     if len(values) <= 2 or 2 * len(numeric) <= len(values):

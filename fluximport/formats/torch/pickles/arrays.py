@@ -29,9 +29,9 @@ def rebuild_array(call: PickledCall, file: str, reading: Reading) -> Any:
         case "_reconstruct", _, (*_, _, _, _, list(objects)):
             return objects
         case "_reconstruct", _, (*_, shape, dtype, is_fortran, data):
-            axes = range(len(checked_shape(shape)))[:: -1 if is_fortran == 1 else 1]
+            axes = _stored_axes(shape, is_column_major=is_fortran == 1)
         case "_frombuffer", (data, dtype, shape, "C" | "F" as order, *_), _:
-            axes = range(len(checked_shape(shape)))[:: -1 if order == "F" else 1]
+            axes = _stored_axes(shape, is_column_major=order == "F")
         case "_frombuffer", (data, dtype, shape, "K", order), _:
             axes = checked_sizes(order, "an array's axis order")
             if sorted(axes) != list(range(len(checked_shape(shape)))):
@@ -50,6 +50,12 @@ def rebuild_array(call: PickledCall, file: str, reading: Reading) -> Any:
         return _strings(storage, element, big_endian, reading)
     stored = row_major_strides(tuple(shape[axes.index(n)] for n in range(len(shape))), element.itemsize)
     return dtypes.stored_view(storage, 0, shape, [stored[axis] for axis in axes], element, big_endian)
+
+
+def _stored_axes(shape: Any, *, is_column_major: bool) -> range:
+    """For each of an array's axes, its place in the order in which they are stored."""
+    axes = range(len(checked_shape(shape)))
+    return axes[::-1] if is_column_major else axes
 
 
 def _data(node: Any, size: int, file: str) -> Storage:

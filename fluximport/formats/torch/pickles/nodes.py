@@ -77,13 +77,14 @@ class TorchStorage:
 
 
 def decode(data: bytes) -> str:
-    """Python 2 wrote text and bytes alike, so keep whatever is not UTF-8 recoverable."""
+    """Bytes as text, from which they can be recovered even if they are not UTF-8. Python 2 wrote both alike."""
     return data.decode("utf-8", "surrogateescape")
 
 
 def attribute(state: Any, name: str) -> Any:
     """An entry of an object's state, which is a dict, or a dict and its slots."""
-    for part in state[:2] if type(state) is tuple else (state,):
+    parts = state[:2] if type(state) is tuple else (state,)
+    for part in parts:
         if isinstance(part, Pairs) and name in part.named():
             return part.named()[name]
     return None

@@ -163,7 +163,7 @@ class Rebuilder:
         return self._reading.note(tensor, f"sparse ({layout.upper()}), read as dense")
 
     def _device_copy(self, tensor: LazyTensor, dtype: Global) -> LazyTensor:
-        """Devices without storages save a copy, bfloat16 as float32."""
+        """A tensor from a device without storages, which saves a copy, and bfloat16 as float32."""
         target = dtypes.from_torch(dtype.name)
         if target == tensor.dtype:
             return tensor
@@ -227,7 +227,7 @@ def _rank_shard(local: LazyTensor, mesh: Any, placements: tuple[PickledCall, ...
 
 
 def _is_final(placement: Any) -> bool:
-    """False for a partial sum, which has the whole shape but not the whole values."""
+    """Whether a DTensor's placement holds final values. A partial sum has the whole shape, but not the values."""
     match placement:
         case PickledCall(Global(_, "Replicate" | "Shard")):
             return True
@@ -235,7 +235,7 @@ def _is_final(placement: Any) -> bool:
 
 
 def _flagged(tensor: LazyTensor, rest: list[Any]) -> LazyTensor:
-    """PyTorch saves a conjugated or negated view as the original bytes and a flag."""
+    """Apply a tensor's flags. PyTorch saves a conjugated or negated view as the original bytes and a flag."""
     if not rest or rest[0] is None:
         return tensor
     if not isinstance(rest[0], Pairs) or len(rest[0].flat) > 64:

@@ -15,7 +15,7 @@ LAYOUTS = ("coo", "csr", "csc", "bsr", "bsc")
 
 
 def densify(layout: str, parts: Sequence[LazyTensor], shape: tuple[int, ...], where: str) -> LazyTensor:
-    """`parts` are the layout's index tensors, then its values."""
+    """A sparse tensor as a dense one. `parts` are the layout's index tensors, then its values."""
     if any(part.dtype.kind != "i" for part in parts[:-1]):
         raise Refusal("a sparse tensor's indices are not integers")
 

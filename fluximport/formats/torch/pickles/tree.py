@@ -20,7 +20,7 @@ _SMALL_OBJECT = 256
 
 
 class TreeBuilder:
-    """Unfolds shared containers and cuts cycles, within the limits."""
+    """Builds the tree of a pickle's graph. It unfolds shared containers and cuts cycles, within the limits."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class TreeBuilder:
 
     def contents(self, root: Any) -> FileContents:
         tree = self.build(root)
-        return FileContents(tree, unread=["a whole module"] * self._has_modules)
+        return FileContents(tree, unread=["a whole module"] if self._has_modules else [])
 
     def _where(self) -> str:
         return ".".join(self._path) or "tensor"
@@ -69,9 +69,12 @@ class TreeBuilder:
             self._spend_text(node.bit_length() >> 3 if type(node) is int else 0)
             return node
         if isinstance(node, _TEXT):
-            text = node.load() if isinstance(node, Blob) else str(node) if isinstance(node, Global) else node
-            self._spend_text(len(text))
-            return text
+            if isinstance(node, Blob):
+                node = node.load()
+            elif isinstance(node, Global):
+                node = str(node)
+            self._spend_text(len(node))
+            return node
         if id(node) in self._open:
             return "<cycle>"
         if len(self._open) >= limits.DEPTH:

@@ -34,8 +34,9 @@ class Table:
 
     def __post_init__(self) -> None:
         for axis, labels in (("rows", self.row_labels), ("columns", self.column_labels)):
-            for names in filter(_misnumbered, labels):
-                raise ContentError(f"its {axis} are numbered but out of order, from {list(names[:4])}; sort them")
+            for names in labels:
+                if _misnumbered(names):
+                    raise ContentError(f"its {axis} are numbered but out of order, from {list(names[:4])}; sort them")
 
     def transposed(self) -> Self:
         values = np.ascontiguousarray(self.values.T)

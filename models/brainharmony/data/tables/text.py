@@ -162,7 +162,7 @@ def _best_labels(labels: list[Names]) -> tuple[Names, ...]:
 
 
 def _refuse_codes(numbers: NDArray[np.float32]) -> None:
-    """Whole numbers at the edge of fractional data may be ids, which would pass for one more sample."""
+    """Refuse whole numbers at the edge of fractional data. They may be ids, which would pass for one more sample."""
     is_whole = numbers == np.round(numbers)
     for line, table, whole in (("row", numbers, is_whole), ("column", numbers.T, is_whole.T)):
         for edge, at in (("first", 0), ("last", -1)):
@@ -214,7 +214,7 @@ def _as_grid(body: list[_TextLine]) -> NDArray[np.object_]:
 
 
 def _refuse_split_decimals(grid: NDArray[np.object_]) -> None:
-    """Unquoted `0,05,1,25` would pass as twice as many whole numbers, but for the zeros that lead some."""
+    """Refuse unquoted decimal commas. Only their leading zeros tell `0,05,1,25` from four whole numbers."""
     cells = grid[:, 1:].ravel().tolist()
     if not any("." in cell for cell in cells) and any(re.fullmatch("0[0-9]+|-0", cell) for cell in cells):
         raise ContentError("commas mark both its columns and its decimals; save it with decimal points")
@@ -237,7 +237,7 @@ def _find_numbers(grid: NDArray[np.object_], values: NDArray[np.float64], header
 
 def _end_of_data(grid: NDArray[np.object_], values: NDArray[np.float64], header: list[str]) -> int:
     """The column after the last one of data. Names, empty columns and a column of times may follow the data."""
-    end = grid.shape[1]
+    end: int = grid.shape[1]
     while end > 0 and _is_names(grid[:, end - 1]):
         if any(header[end - 1 : end]) and not any(grid[:, end - 1]):
             raise ContentError(f"column {end}, {header[end - 1][:40]!r}, is empty; write n/a in a missing region")

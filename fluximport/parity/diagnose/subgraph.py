@@ -21,7 +21,7 @@ _MOVES = (Kind.REARRANGEMENT, Kind.SLICE)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Subgraph:
     """Operations that lead to no value of PyTorch's, in the order in which they ran."""
 
     layer: list[Node]
@@ -34,7 +34,7 @@ class Stretch:
     """The activations that enter `following`, or else the model's outputs."""
 
 
-def find_stretch(agreement: Agreement, leaf_reads: Sequence[int], own: int, upstream: int) -> Stretch:
+def find_subgraph(agreement: Agreement, leaf_reads: Sequence[int], own: int, upstream: int) -> Subgraph:
     """Find the operations around a PyTorch layer's weights that no agreeing value depends on.
 
     Args:
@@ -60,7 +60,7 @@ def find_stretch(agreement: Agreement, leaf_reads: Sequence[int], own: int, upst
     earlier = set(before)
     behind_uses = graph.ancestors([use.results[0] for use in uses], is_confirmed)
     layer = [node for node in behind_uses if node not in earlier]
-    return Stretch(_computing(layer), _computing(before), following, entering)
+    return Subgraph(_computing(layer), _computing(before), following, entering)
 
 
 class _TensorReads:
