@@ -25,6 +25,8 @@ _MOVES = {"slice", "dynamic_slice", "gather", "split", "unstack", "squeeze", "re
 _MOVES |= {"name", "stop_gradient", "sharding_constraint", "reshard", "pvary"}
 # Up to this size it is quicker to compile a model whole than to compile each of its operations.
 _TOY_BYTES = 4 << 20
+# A toy runs once, so the time that the CPU's compiler spends on faster code is never earned back.
+_QUICKEST_COMPILE = {"xla_backend_optimization_level": 0}
 # By default the CPU's compiler starts each operation as early as it can, and so would widen every layer at once.
 _LEAST_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -36,7 +38,9 @@ def evaluate(program: Program, leaves: Sequence[Any]) -> list[Any]:
     """The results of a program from `widen`."""
     if sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) > _TOY_BYTES:
         return Evaluation(program, leaves).run()
-    results: list[Any] = jax.jit(lambda leaves: jaxpr_as_fun(program)(*map(_widened, leaves)))(leaves)
+    options = _QUICKEST_COMPILE if jax.default_backend() == "cpu" else None
+    run = jax.jit(lambda leaves: jaxpr_as_fun(program)(*map(_widened, leaves)), compiler_options=options)
+    results: list[Any] = run(leaves)
     return results
 
 
