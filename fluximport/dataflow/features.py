@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fluximport.dataflow.factors import NO_AXIS, Factor, Factors, Labels, follow, labelled
 from fluximport.dataflow.graph import Graph, Node
 from fluximport.dataflow.links import Link, links_of, looked_up_indices
@@ -135,10 +137,29 @@ def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[lis
         shape = graph.shapes[value]
         yield from (found[value].run(axis) for axis, size in enumerate(shape) if size > 1)
         yield from _looked_up_runs(graph, value, found[value])
+        yield from _masked_runs(graph, value, found[value])
         for link in (*_forwards(graph, value), *_backwards(graph, value)):
             if link.target not in found and link.target not in graph.views and 0 not in link.target_shape:
                 found[link.target] = found[value].after(link)
                 waiting.append(link.target)
+
+
+def _masked_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list[int]]:
+    """The two halves of the features that a constant tells apart, where a value was multiplied or selected by it.
+
+    A model may rotate pairs with no slice that shows them: it rolls the features, and multiplies by [-1, 1, -1, 1].
+    """
+    maker, shape = graph.makers.get(value), graph.shapes[value]
+    if maker is None or maker.kind not in (Kind.MULTIPLY, Kind.SELECT):
+        return
+    for operand in filter(graph.constants.__contains__, maker.operands):
+        mask = np.broadcast_to(graph.constants[operand], shape)
+        for axis in range(len(shape)):
+            line = mask[tuple(slice(None) if other == axis else 0 for other in range(len(shape)))]
+            entries, counts = np.unique(line, return_counts=True)
+            if len(entries) == 2 and counts[0] == counts[1] > 1:
+                for entry in entries:
+                    yield np.compress(line == entry, numbered.run(axis)).tolist()
 
 
 def _looked_up_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list[int]]:

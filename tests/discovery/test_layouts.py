@@ -73,6 +73,26 @@ def stored_function():
     return port(module, lambda w, x: x @ w["a"] * w["r"], a=(6, 4), r=(4,))
 
 
+def pairs_by_rolling():
+    """PyTorch rotates the halves of each head, and JAX its neighbours, with no slice that shows them."""
+    angles = np.float32(np.arange(12)[:, None] / (1 + np.arange(4)))
+
+    def theirs(m, x):
+        cos, sin = (torch.tensor(np.tile(function(angles), 2)) for function in (np.cos, np.sin))
+        q, k = (y * cos + torch.cat([-y[:, 4:], y[:, :4]], 1) * sin for y in (m.q(x), m.k(x)))
+        return (q @ k.T).softmax(1) @ x
+
+    def ours(w, x):
+        cos, sin = (np.repeat(function(angles), 2, 1) for function in (np.cos, np.sin))
+
+        def rotate(y):
+            return y * cos + jnp.where(np.arange(8) % 2, jnp.roll(y, 1, 1), -jnp.roll(y, -1, 1)) * sin
+
+        return jax.nn.softmax(rotate(x @ w["a"]) @ rotate(x @ w["b"]).T) @ x
+
+    return port(Net(theirs, q=tn.Linear(6, 8, False), k=tn.Linear(6, 8, False)), ours, a=(6, 8), b=(6, 8))
+
+
 def weight_norm_in_parts():
     module = tn.Sequential(tn.utils.parametrizations.weight_norm(tn.Linear(6, 4, False)))
     return port(module, lambda w, x: x @ (w["v"] * w["g"] / jnp.linalg.norm(w["v"], axis=0)), v=(6, 4), g=(4,))
@@ -134,6 +154,7 @@ PORTS = {
 } | {
     "pairs at the start of a head": lambda: attention(rotary=slice(0, 6)),
     "pairs at the end of a head": lambda: attention(rotary=slice(6, 10), is_flat=True),
+    "pairs by rolling": pairs_by_rolling,
     "repeated key heads": lambda: attention(key_heads=2),
     "padded heads": lambda: attention(padding=2),
 }
