@@ -56,7 +56,7 @@ class _ShownBy(Enum):
     """Several of those, or a map that the model itself has had channels first."""
 
 
-class _Stretch(NamedTuple):
+class _Flattened(NamedTuple):
     """Several axes that were flattened into one axis of an array, or into a part of that axis."""
 
     axis: int
@@ -69,8 +69,8 @@ class _MapLabels(NamedTuple):
 
     labels: Labels
     shown_by: _ShownBy
-    parts: tuple[_Stretch, ...] = ()
-    """The stretches that share their axis with other features, after a concatenation."""
+    parts: tuple[_Flattened, ...] = ()
+    """The flattened axes that share one axis with other features, after a concatenation."""
 
     @classmethod
     def of(cls, shape: Shape, axes: MapAxes, shown_by: _ShownBy) -> "_MapLabels":
@@ -79,8 +79,8 @@ class _MapLabels(NamedTuple):
         return cls(labelled(shape, names), shown_by if is_channels_last else _ShownBy.UNCLEAR)
 
     @property
-    def stretches(self) -> list[_Stretch]:
-        whole_axes = [_Stretch(axis, 0, label) for axis, label in enumerate(self.labels) if len(label) > 1]
+    def flattened(self) -> list[_Flattened]:
+        whole_axes = [_Flattened(axis, 0, label) for axis, label in enumerate(self.labels) if len(label) > 1]
         return [*whole_axes, *self.parts]
 
     @property
@@ -91,13 +91,13 @@ class _MapLabels(NamedTuple):
     @property
     def is_flat(self) -> bool:
         """Whether it has both along one axis."""
-        return any(_has_map(stretch.factors) for stretch in self.stretches)
+        return any(_has_map(run.factors) for run in self.flattened)
 
     def after(self, link: Link) -> "_MapLabels":
         labels = list(follow_loosely(self.labels, link))
         parts = []
-        for stretch in self.stretches:
-            moved = _moved_stretch(stretch, link)
+        for run in self.flattened:
+            moved = _moved(run, link)
             if moved is None:
                 continue
             if size_of(moved.factors) == link.target_shape[moved.axis]:
@@ -112,15 +112,15 @@ def _has_map(factors: Factors) -> bool:
     return _CHANNELS in axes and len(axes) > 1
 
 
-def _moved_stretch(stretch: _Stretch, link: Link) -> _Stretch | None:
-    """Where a stretch lies in the link's target, if all of it is there."""
+def _moved(run: _Flattened, link: Link) -> _Flattened | None:
+    """Where flattened axes lie in the link's target, if all of them are there."""
     if link.axes is None:
-        keeps_last_axis = link.source_shape[stretch.axis :] == link.target_shape[-1:]
-        return stretch._replace(axis=len(link.target_shape) - 1) if keeps_last_axis else None
-    start = stretch.start + link.shifts.get(stretch.axis, 0)
-    if stretch.axis not in link.axes or not 0 <= start <= link.size_after(stretch.axis) - size_of(stretch.factors):
+        keeps_last_axis = link.source_shape[run.axis :] == link.target_shape[-1:]
+        return run._replace(axis=len(link.target_shape) - 1) if keeps_last_axis else None
+    start = run.start + link.shifts.get(run.axis, 0)
+    if run.axis not in link.axes or not 0 <= start <= link.size_after(run.axis) - size_of(run.factors):
         return None
-    return _Stretch(link.axes[stretch.axis], start, stretch.factors)
+    return _Flattened(link.axes[run.axis], start, run.factors)
 
 
 class FeatureMapFinder:
@@ -250,9 +250,9 @@ def _merged(options: Sequence[_MapLabels]) -> _MapLabels:
 
 def _maps_along(known: _MapLabels, axes: Sequence[int]) -> Iterator[FoundMap]:
     """The maps that are flattened along one of these axes, and the map that has several of them as its own."""
-    for stretch in known.stretches:
-        if stretch.axis in axes and _is_channels_last(known, [stretch.axis], stretch.factors):
-            yield from _maps_in(stretch, known.shown_by)
+    for run in known.flattened:
+        if run.axis in axes and _is_channels_last(known, [run.axis], run.factors):
+            yield from _maps_in(run, known.shown_by)
     own = tuple(axis for axis in sorted(axes) if sole_axis(known.labels[axis]) is not None)
     factors = flat(known.labels[axis] for axis in own)
     if _is_channels_last(known, own, factors):
@@ -273,12 +273,12 @@ def _is_channels_last(known: _MapLabels, axes: Sequence[int], factors: Factors) 
     return known.shown_by is not _ShownBy.DENSE or len(positions) > 1
 
 
-def _maps_in(stretch: _Stretch, shown_by: _ShownBy) -> Iterator[FoundMap]:
-    shape = tuple(factor.size for factor in stretch.factors)
-    if stretch.factors[0].axis != NO_AXIS or shown_by is _ShownBy.POOLING_OR_NORM:
-        yield FoundMap((stretch.axis,), shape, stretch.start)
+def _maps_in(run: _Flattened, shown_by: _ShownBy) -> Iterator[FoundMap]:
+    shape = tuple(factor.size for factor in run.factors)
+    if run.factors[0].axis != NO_AXIS or shown_by is _ShownBy.POOLING_OR_NORM:
+        yield FoundMap((run.axis,), shape, run.start)
         return
     # The maps of several frames or views lie one after another.
-    size = size_of(stretch.factors[1:])
+    size = size_of(run.factors[1:])
     for frame in range(shape[0]):
-        yield FoundMap((stretch.axis,), shape[1:], stretch.start + frame * size)
+        yield FoundMap((run.axis,), shape[1:], run.start + frame * size)

@@ -9,7 +9,7 @@ Where those two are added, the scale is the ratio of their numbers, here 4. Name
 """
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from fluximport.dataflow.graph import Graph, Node
@@ -34,6 +34,11 @@ class _Term(NamedTuple):
     """The activations that it was multiplied by. With none, it is still a weight."""
     order: tuple[int, ...] = ()
     """For a weight, a number for each axis. They rise from its inputs to its outputs, however it was transposed."""
+
+    @property
+    def is_layer_output(self) -> bool:
+        """Whether the input has met both the kernel and its update, so that there is no more to follow."""
+        return self.leaves == _SUM and bool(self.inputs)
 
 
 def low_rank_updates(graph: Graph, slots: Sequence[Slot], spare: Set[Slot]) -> dict[Slot, KernelUpdate]:
@@ -115,21 +120,23 @@ def _update_scale(graph: Graph, kernel: int, a: int, b: int) -> float | None:
                 terms[node.results[0]] = base._replace(leaves=_SUM)
             continue
         result = _result_of(graph, node, terms)
-        if result is None and any(not term.inputs for term in followed):
-            return None  # A weight has another use, which a merged kernel would change.
-        if result is not None and not (result.leaves == _SUM and result.inputs):
+        if result is None:
+            if not all(term.inputs for term in followed):
+                return None  # A weight has another use, which a merged kernel would change.
+        elif not result.is_layer_output:
             terms.update(dict.fromkeys(node.results, result))
-    return _common_scale(sums, [term for term in terms.values() if term.leaves == _KERNEL and term.inputs])
+    return _common_scale(sums, terms.values())
 
 
-def _common_scale(sums: Sequence[tuple[_Term, _Term]], kernel_uses: Sequence[_Term]) -> float | None:
+def _common_scale(sums: Sequence[tuple[_Term, _Term]], terms: Iterable[_Term]) -> float | None:
     """The one ratio of update to kernel in all their sums, if every input of the kernel gets the update too."""
     for base, update in sums:
         if base.inputs != update.inputs or _ranking(base.order) != _ranking(update.order):
             return None
     updated_inputs = {base.inputs[:1] for base, _ in sums}
-    if any(use.inputs[:1] not in updated_inputs for use in kernel_uses):
-        return None
+    for term in terms:
+        if term.leaves == _KERNEL and term.inputs and term.inputs[:1] not in updated_inputs:
+            return None
     scales = {update.number / base.number for base, update in sums}
     return scales.pop() if len(scales) == 1 else None
 

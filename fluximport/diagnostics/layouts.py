@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fluximport.errors import LayoutCause, Problem
+from fluximport.rules.calls import Call
 from fluximport.text import format_shape, listing
 
 _BLUEPRINT = "Pass like=fx.blueprint(model, example_input), with an example that runs this layer, to check it."
@@ -102,8 +103,8 @@ _WORDING: Mapping[LayoutCause, tuple[str, str, str]] = {
 
 
 def with_reason(problem: Problem) -> Problem:
-    """The problem of the kind `layout`, with its words as the fact `reason`."""
-    facts = problem.facts
+    """The problem of the kind `layout`, with its words as the fact `reason`, and its rules as text."""
+    facts = {name: _as_text(name, value) for name, value in problem.facts.items()}
     finding, before_fix, condition = _WORDING[facts["cause"]]
     sentences = [finding.format_map({**facts, **_phrases(problem), "target": problem.target})]
     if "fix" in facts:
@@ -115,6 +116,13 @@ def with_reason(problem: Problem) -> Problem:
     if "otherwise" in facts:
         sentences.append(f"If {condition}, add {facts['otherwise']}.")
     return replace(problem, facts={**facts, "reason": " ".join(sentences)})
+
+
+def _as_text(name: str, fact: Any) -> Any:
+    """A rule that is offered is written to be pasted, and any other as a plan shows it."""
+    if not isinstance(fact, Call):
+        return fact
+    return fact.advice() if name in ("fix", "otherwise") else repr(fact)
 
 
 def _phrases(problem: Problem) -> dict[str, str]:

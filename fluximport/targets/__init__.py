@@ -1,4 +1,7 @@
-"""What a JAX model expects, how it uses each leaf, and how to rebuild its tree."""
+"""What a JAX model expects, how it uses each leaf, and how to rebuild its tree.
+
+`target_of` takes any form of `like=` apart, with one module for each kind of model, into a `Target` (`target.py`).
+"""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """What is particular to Equinox. It is never imported here: a model can only be one of its if the user did that."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -50,10 +50,17 @@ def describe_modules(parts: Parts) -> None:
     parts.layers = {path[start:]: layer for path, module in modules.items() if (layer := describe(module))}
     if is_pair:
         parts.places.update({path: path[start:] for path in _paths(tree[0], ("0",))})
+    _describe_state(parts, modules, start)
+
+
+def _describe_state(parts: Parts, modules: Mapping[Path, Any], start: int) -> None:
+    """State is optional, apart from a batch norm's statistics, which rules find below that norm."""
+    equinox = sys.modules["equinox"]
     in_states: dict[Any, list[Path]] = {}
-    for path, state in _nodes(tree, equinox.nn.State):
+    for path, state in _nodes(parts.tree, equinox.nn.State):
         values, markers = state.tree_flatten()
-        in_states |= {marker: _paths(values[at], (*path, str(at))) for at, marker in enumerate(markers)}
+        for number, marker in enumerate(markers):
+            in_states[marker] = _paths(values[number], (*path, str(number)))
     for path, index in modules.items():
         if not isinstance(index, equinox.nn.StateIndex):
             continue
@@ -63,4 +70,5 @@ def describe_modules(parts: Parts) -> None:
         if path and isinstance(modules.get(path[:-1]), equinox.nn.BatchNorm):
             for leaf, name in zip(leaves, _BATCH_NORM_STATE[path[-1]], strict=False):
                 parts.places[leaf] = (*path[start:-1], name)
-                parts.optional -= {leaf} if name != "progress" else set()
+                if name != "progress":
+                    parts.optional.discard(leaf)

@@ -28,13 +28,13 @@ _NEEDS_VALUES = (
 )
 
 
-class _Untraceable(Exception):
-    pass
+class _NeedsRealArrays(Exception):
+    """The model cannot be built under a trace."""
 
 
 def _untraceable_errors() -> tuple[type[Exception], ...]:
     # Flax's error is that of a constructor which draws from an outside `Rngs`.
-    return (_Untraceable, *_NEEDS_VALUES, *loaded_classes("flax.errors", "TraceContextError"))
+    return (_NeedsRealArrays, *_NEEDS_VALUES, *loaded_classes("flax.errors", "TraceContextError"))
 
 
 def is_factory(like: Any) -> bool:
@@ -100,7 +100,7 @@ def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
         model = _checked(factory())
         if is_keras(model, "Layer"):
             # The result is the model itself, so it must have real variables.
-            raise _Untraceable
+            raise _NeedsRealArrays
         if is_nnx(model, "Pytree"):
             from fluximport.targets import nnx_models
 
@@ -122,7 +122,7 @@ def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
             built.append(parts := build())
             leaves = jax.tree.leaves(parts.tree)
             if reaches([parts.static, [leaf for leaf in leaves if not is_array(leaf)]], _is_traced):
-                raise _Untraceable
+                raise _NeedsRealArrays
             return list(filter(_is_traced, leaves))
 
         with context(eager_sharding):

@@ -20,11 +20,14 @@ def mesh_of(sharding: Any) -> Mesh | None:
 
 
 class Shardings:
+    """The `sharding=` argument, which may be a sharding, a tree of them, a function, a mesh or None."""
+
     def __init__(self, sharding: Any) -> None:
         self._given = sharding
         self._mesh = mesh_of(sharding)
         self._are_chosen = sharding is not None or self._mesh is not None
         """False if every leaf goes to the default device, unless the model says otherwise."""
+        self._is_function = callable(sharding) and not isinstance(sharding, Mesh)
         self._by_path: dict[str, Any] | None = None
         sharding = as_tree(sharding)
         if not (sharding is None or isinstance(sharding, Mesh) or callable(sharding)):
@@ -48,29 +51,41 @@ class Shardings:
         """
         if like is None and not self._are_chosen:
             return None
-        if like is not None and (is_random_key(like.leaf) or (like.box is not None and is_nnx(like.box, "RngState"))):
+        if like is not None and _is_random_state(like):
             return None if self._mesh is None else NamedSharding(self._mesh, PartitionSpec())
+        sharding = self._asked_for(path, shape, dtype, like, is_stacked)
+        if isinstance(codes, NamedSharding) and isinstance(sharding, NamedSharding | None):
+            sharding = _for_scales(self._own_or_that_of_codes(sharding, codes), shape)
+        if sharding is not None:
+            _check_fit(sharding, shape)
+        return sharding
+
+    def _asked_for(
+        self, path: str, shape: tuple[int, ...], dtype: Any, like: Entry | None, is_stacked: bool
+    ) -> Sharding | None:
+        """The sharding that the argument gives a leaf, or else the model does."""
         if self._by_path is not None:
             chosen = self._from_tree(path)
-        elif callable(self._given) and not isinstance(self._given, Mesh):
+        elif self._is_function:
             chosen = self._given(path, jax.ShapeDtypeStruct(shape, dtype))
         else:
-            chosen = self._from_model(like, len(shape), is_stacked)
+            chosen = self._from_model(like, len(shape), is_stacked) if like else self._without_model()
         if isinstance(chosen, PartitionSpec):
-            chosen = self._on_mesh(chosen)
-        if chosen is not None and not isinstance(chosen, Sharding):
-            raise RuleError(
-                f"sharding= gave a {type(chosen).__name__} for {path}. It is a Sharding, a matching pytree of them, "
-                "a function (path, ShapeDtypeStruct) -> Sharding, or a Mesh."
-            )
-        if isinstance(codes, NamedSharding) and isinstance(chosen, NamedSharding | None):
-            is_asked = self._by_path is not None or (callable(self._given) and not isinstance(self._given, Mesh))
-            chosen = _for_scales(chosen if chosen is not None and (is_asked or any(chosen.spec)) else codes, shape)
-        if chosen is None:
-            return None
-        sharding: Sharding = chosen
-        _check_fit(sharding, shape)
-        return sharding
+            return self._on_mesh(chosen)
+        if chosen is None or isinstance(chosen, Sharding):
+            return chosen
+        raise RuleError(
+            f"sharding= gave a {type(chosen).__name__} for {path}. It is a Sharding, a matching pytree of them, "
+            "a function (path, ShapeDtypeStruct) -> Sharding, or a Mesh."
+        )
+
+    def _own_or_that_of_codes(self, own: NamedSharding | None, codes: NamedSharding) -> NamedSharding:
+        """Scales follow their codes, unless the argument names their sharding, or the model cuts them itself."""
+        is_named = self._by_path is not None or self._is_function
+        return own if own is not None and (is_named or any(own.spec)) else codes
+
+    def _without_model(self) -> PartitionSpec | None:
+        return None if self._mesh is None else PartitionSpec()
 
     def _from_tree(self, path: str) -> Any:
         assert self._by_path is not None
@@ -80,13 +95,12 @@ class Shardings:
             path = path.rpartition("/")[0]
         return self._by_path[path]
 
-    def _from_model(self, like: Entry | None, rank: int, is_stacked: bool) -> Sharding | PartitionSpec | None:
-        own = getattr(like.leaf, "sharding", None) if like else None
-        is_abstract = isinstance(own, NamedSharding) and not isinstance(own.mesh, Mesh)
-        is_placed = like and own is not None and not is_abstract and getattr(like.leaf, "committed", True)
+    def _from_model(self, like: Entry, rank: int, is_stacked: bool) -> Sharding | PartitionSpec | None:
+        own = getattr(like.leaf, "sharding", None)
         if self._mesh is None:
-            return own if is_placed else None
-        spec = _annotation(like.box, self._mesh) if like else None
+            is_abstract = isinstance(own, NamedSharding) and not isinstance(own.mesh, Mesh)
+            return own if not is_abstract and getattr(like.leaf, "committed", True) else None
+        spec = _annotation(like.box, self._mesh)
         if spec is None:
             return own.spec if isinstance(own, NamedSharding) else PartitionSpec()
         if any(spec) and len(spec) < rank and (is_stacked or len(spec) == rank - 1 > 1):
@@ -105,6 +119,10 @@ class Shardings:
                 "For logical names, call this under flax.linen.logical_axis_rules."
             )
         return NamedSharding(self._mesh, spec)
+
+
+def _is_random_state(entry: Entry) -> bool:
+    return is_random_key(entry.leaf) or (entry.box is not None and is_nnx(entry.box, "RngState"))
 
 
 def _axis_names(entries: Any) -> list[str]:

@@ -4,29 +4,28 @@ PyTorch flattens a map of 4 channels and 3 x 3 positions as (c h w), and a Flax 
 that follows has 36 inputs either way, so no shape is wrong, but each input would meet another's weights.
 
 There is one policy, for every kind of model and of rule: a doubt is an error, until a rule states the order.
-`Origin` says what counts as stating it. The checks are in four files:
+`Origin` (in `origin.py`) says what counts as stating it. The checks are in three files:
 
-- `feature_maps`: flattens and pixel shuffles, as the model's data flow shows them.
-- `widths`: the same where there is no data flow, judged by the widths of the layers.
-- `weight_axes`: square matrices, and convolutions with axes of equal length.
-- `stacks`: stacks along an axis that is as long as another.
+- `feature_maps.py`: flattens and pixel shuffles, as the model's data flow shows them.
+- `widths.py`: the same where there is no data flow, judged by the widths of the layers.
+- `equal_axes.py`: square matrices, convolutions and stacks that also fit with two axes swapped.
 
-Each check yields `Doubt`s, which are data. `diagnostics/layouts.py` has their words.
+A check gives only data: a cause, its facts, and the rule for either answer. `diagnostics/layouts.py` has the words.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from fluximport.errors import Problem
 from fluximport.patterns import Pattern, for_every_block
-from fluximport.rules.engine.layouts.feature_maps import reordered_maps, wrong_channel_counts
-from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is
-from fluximport.rules.engine.layouts.stacks import misplaced_stacks
-from fluximport.rules.engine.layouts.weight_axes import (
+from fluximport.rules.engine.layouts.equal_axes import (
     dilated_convolutions,
+    misplaced_stacks,
     misplaced_windows,
     turned_matrices,
     unchecked_weights,
 )
+from fluximport.rules.engine.layouts.feature_maps import reordered_maps, wrong_channel_counts
+from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is
 from fluximport.rules.engine.layouts.widths import possible_maps
 from fluximport.rules.engine.matching import Leaf, Request
 
@@ -38,16 +37,12 @@ def layout_problems(request: Request, leaves: Sequence[Leaf]) -> list[Problem]:
 
     # On the wrong axis, a stack makes every other axis look wrong too, so its leaves get no other check.
     stacks = misplaced_stacks(origins)
-    placed = origins
-    if stacks:
-        placed = [origin for origin in origins if not any(each.rule in stacks for each in origin.leaf.positions)]
+    placed = [origin for origin in origins if not stacks or stacks.keys().isdisjoint(origin.stack_rules)]
     doubts = _doubts(request, placed)
 
-    flow = request.model.flow if request.model else None
-    if flow is not None and flow.failure:
-        unchecked = [origin for origin in origins if origin.needed_flow]
-        if unchecked:
-            return [_untraceable(unchecked, flow.failure)]
+    failure = request.model.flow.failure if request.model and request.model.flow else ""
+    if failure and any(origin.needed_flow for origin in origins):
+        return [_untraceable(origins, failure)]
     return [*stacks.values(), *_problems(doubts, origins)]
 
 
@@ -75,11 +70,12 @@ def _doubts(request: Request, origins: Sequence[Origin]) -> list[Doubt]:
     ]
 
 
-def _untraceable(unchecked: Sequence[Origin], failure: str) -> Problem:
+def _untraceable(origins: Sequence[Origin], failure: str) -> Problem:
+    unchecked = [origin for origin in origins if origin.needed_flow]
     tensors = tuple(dict.fromkeys(tensor for origin in unchecked for tensor in origin.tensors))
     modules = tuple(dict.fromkeys(module for origin in unchecked for module in origin.modules))
     facts = {"cause": "untraceable", "failure": failure, "modules": modules, "tensors": tensors}
-    return Problem("layout", facts=facts | {"otherwise": as_it_is(tensors).named("**").advice()})
+    return Problem("layout", facts=facts | {"otherwise": as_it_is(tensors).named("**")})
 
 
 def _problems(doubts: Iterable[Doubt], origins: Sequence[Origin]) -> Iterator[Problem]:

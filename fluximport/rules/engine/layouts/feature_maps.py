@@ -222,14 +222,14 @@ def wrong_channel_counts(origins: Sequence[Origin]) -> Iterator[Doubt]:
     """Layouts that put a flattened map's channels last, with sizes that belong to another model."""
     for origin in origins:
         layout, counts = _channels_moved_last(origin)
-        if not counts or (use := origin.use) is None:
+        if layout is None or not counts or (use := origin.use) is None:
             continue
         for feature_map in use.maps:
             if len(feature_map.axes) != 1 or math.prod(feature_map.shape) != origin.shape[feature_map.axes[0]]:
                 continue
             count = counts.get(feature_map.axes[0])
             if count not in (None, feature_map.shape[-1]):
-                facts = {"layout": repr(layout), "channels": count, "map": feature_map.shape}
+                facts = {"layout": layout.call, "channels": count, "map": feature_map.shape}
                 yield Doubt(origin, "channel_count", [origin.tensor], None, as_it_is([origin.tensor]), facts)
 
 

@@ -13,6 +13,7 @@ from fluximport.rules.layers.custom import CustomConversion
 from fluximport.rules.layers.layer_rule import Conversion
 from fluximport.rules.layers.linear import LinearConversion
 from fluximport.rules.model import LayerTraits, Model
+from fluximport.rules.moves import Move
 from fluximport.rules.steps.arithmetic import Stack
 from fluximport.rules.steps.step import Step
 from fluximport.rules.uses import Use
@@ -49,6 +50,11 @@ class Origin:
         return self.leaf.value.shape
 
     @property
+    def stack_rules(self) -> list[Move]:
+        """The rule behind each of `stacked`."""
+        return [position.rule for position in reversed(self.leaf.positions)][: len(self.stacked)]
+
+    @property
     def use(self) -> Use | None:
         """How the model uses the leaf, or None if that is unknown or needs no check. Asking may trace the model."""
         if self._model is None or self._model.flow is None or self.leaf.slot is None or self.is_confirmed:
@@ -70,6 +76,15 @@ class Origin:
     def is_custom(self) -> bool:
         """Whether `fx.layer` or `fx.param` claimed the entry."""
         return isinstance(self.conversion, CustomConversion)
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether an `fx.linear` with a `layout=` claimed the entry."""
+        return isinstance(self.conversion, LinearConversion) and self.conversion.layout is not None
+
+    def may_be(self, kind: type[Conversion]) -> bool:
+        """Whether the entry may be of this kind of layer, since no rule says that it is of another."""
+        return self.leaf.inferred or self.is_custom or isinstance(self.conversion, kind)
 
     @property
     def is_declared_in_out(self) -> bool:
@@ -103,8 +118,7 @@ class Origin:
     @cached_property
     def _written_steps(self) -> list[Step]:
         """The steps that the user wrote for the entry, a `layout=` included."""
-        has_layout = isinstance(self.conversion, LinearConversion) and self.conversion.layout is not None
-        if not (self.is_custom or has_layout):
+        if not (self.is_custom or self.has_layout):
             return self.edit_steps
         return self.edit_steps + [operation for operation in self.operations if isinstance(operation, Step)]
 
@@ -194,7 +208,7 @@ class Doubt:
         """The problem for these modules, whose rules name them by `pattern`."""
         facts = {"cause": self.cause, "modules": tuple(modules), "tensors": tuple(self.tensors), **self.facts}
         if self.fix is not None:
-            facts["fix"] = self.fix.named(pattern).advice()
-        facts["otherwise"] = self.otherwise.named(pattern).advice()
+            facts["fix"] = self.fix.named(pattern)
+        facts["otherwise"] = self.otherwise.named(pattern)
         facts["is_edited"] = bool(self.origin.edits)
         return Problem("layout", modules[0], self.origin.leaf.path, facts)

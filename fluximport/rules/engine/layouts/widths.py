@@ -6,6 +6,9 @@ A linear layer is in the clear if something other than a flatten explains its wi
     ViT      conv 3 -> 768, linear 768 -> 3072 -> 768        768 is a transformer's width, and 3072 comes from it
     LeNet    conv 1 -> 6 -> 16, linear 400 -> 120 -> 10      nothing makes 400, and it is 16 x 25: a doubt
 
+With no convolution, a norm whose width no linear layer has stands for the channels. Pooling has no weights, so a
+flatten after pooling alone looks like any first layer, and only the data flow finds it.
+
 Widths cannot show the order of a flatten, so each doubt asks for a blueprint.
 """
 
@@ -27,7 +30,7 @@ _SHUFFLE_FACTORS = (2, 3, 4, 8)
 _CHANNELS = Expression("CHANNELS")
 
 
-class _Link(NamedTuple):
+class _LayerWidths(NamedTuple):
     """A layer, as the widths of its input and its output."""
 
     origin: Origin
@@ -52,33 +55,33 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
         return
     widths = _Widths(origins, convolutions)
     flattens = widths.flattens()
-    for link in flattens:
-        yield _flatten_doubt(link.origin, _divisors(link.inputs, widths.channels))
-    for link in widths.unflattens(flattens):
-        if link not in flattens:
-            yield _output_doubt(link.origin)
-    for link in widths.shuffles():
+    for layer in flattens:
+        yield _flatten_doubt(layer.origin, _divisors(layer.inputs, widths.channels))
+    for layer in widths.unflattens(flattens):
+        if layer not in flattens:
+            yield _output_doubt(layer.origin)
+    for layer in widths.shuffles():
         tensors = ["weight", "bias"]
-        yield Doubt(link.origin, "possible_shuffle", tensors, None, as_it_is(tensors))
+        yield Doubt(layer.origin, "possible_shuffle", tensors, None, as_it_is(tensors))
 
 
 def is_text_model(origins: Sequence[Origin]) -> bool:
     """Whether the input of each linear layer follows from the width of an embedding, so that none can be a flatten."""
     linears, tables = _matrices(origins)
-    explained = _reachable(tables, {(link.inputs, part) for link in linears for part in _parts(link.outputs)})
-    return bool(tables) and all(link.inputs in explained for link in linears)
+    explained = _reachable(tables, {(layer.inputs, part) for layer in linears for part in _parts(layer.outputs)})
+    return bool(tables) and all(layer.inputs in explained for layer in linears)
 
 
 def _flattens_after_a_norm(origins: Sequence[Origin]) -> Iterator[Doubt]:
     """In a model with no convolution, a norm whose width no linear layer has may be that of an image's channels."""
     linears, _ = _matrices(origins)
-    made = {width for link in linears for width in _outputs(link)}
+    made = {width for layer in linears for width in _outputs(layer)}
     channels = {origin.entry.shape[0] for origin in origins if _is_channels_last_norm(origin)}
-    channels -= made | {link.inputs for link in linears}
-    for link in linears:
-        divisors = _divisors(link.inputs, channels)
-        if link.inputs not in made and divisors and link.is_open:
-            yield _flatten_doubt(link.origin, divisors)
+    channels -= made | {layer.inputs for layer in linears}
+    for layer in linears:
+        divisors = _divisors(layer.inputs, channels)
+        if layer.inputs not in made and divisors and layer.is_open:
+            yield _flatten_doubt(layer.origin, divisors)
 
 
 def _is_channels_last_norm(origin: Origin) -> bool:
@@ -90,7 +93,7 @@ def _is_channels_last_norm(origin: Origin) -> bool:
     return isinstance(origin.layer, Norm | BatchNorm) and origin.layer.is_channels_last
 
 
-def _matrices(origins: Sequence[Origin]) -> tuple[list[_Link], set[int]]:
+def _matrices(origins: Sequence[Origin]) -> tuple[list[_LayerWidths], set[int]]:
     """The linear layers and recurrent cells, and the widths of the embedding tables."""
     linears, tables, seen = [], set(), set()
     for origin in origins:
@@ -103,7 +106,7 @@ def _matrices(origins: Sequence[Origin]) -> tuple[list[_Link], set[int]]:
             tables.add(shape[1])
         else:
             inputs, outputs = shape if origin.is_declared_in_out else shape[::-1]
-            linears.append(_Link(origin, inputs, outputs))
+            linears.append(_LayerWidths(origin, inputs, outputs))
     return linears, tables
 
 
@@ -111,36 +114,36 @@ def _is_transposed(origin: Origin) -> bool:
     return isinstance(origin.layer, ConvTranspose) or isinstance(origin.conversion, ConvTransposeConversion)
 
 
-def _convolutions(origins: Sequence[Origin]) -> list[_Link]:
+def _convolutions(origins: Sequence[Origin]) -> list[_LayerWidths]:
     """The convolutions that are channels last in the result, as Flax's are and Equinox's are not."""
-    links = []
+    layers = []
     for origin in origins:
-        shape, layer = origin.entry.shape, origin.layer
+        shape, kind = origin.entry.shape, origin.layer
         if len(shape) < 3 or origin.tensor != "weight" or 0 in shape:
             continue
-        if isinstance(layer, Conv | ConvTranspose):
-            is_channels_last = layer.is_channels_last
+        if isinstance(kind, Conv | ConvTranspose):
+            is_channels_last = kind.is_channels_last
         else:
             # A kernel with its window first is in Flax's order.
             is_channels_last = origin.places is not None and origin.places[2] == origin.axes[0]
         if not is_channels_last:
             continue
-        groups = layer.groups if isinstance(layer, Conv | ConvTranspose) else 1
+        groups = kind.groups if isinstance(kind, Conv | ConvTranspose) else 1
         outputs, inputs = shape[0], shape[1] * groups
         if _is_transposed(origin):
             inputs, outputs = outputs, inputs
-        links.append(_Link(origin, inputs, outputs))
-    makers = Counter(link.outputs for link in links)
-    return [_with_guessed_groups(link, makers) for link in links]
+        layers.append(_LayerWidths(origin, inputs, outputs))
+    makers = Counter(layer.outputs for layer in layers)
+    return [_with_guessed_groups(layer, makers) for layer in layers]
 
 
-def _with_guessed_groups(link: _Link, makers: Counter[int]) -> _Link:
+def _with_guessed_groups(layer: _LayerWidths, makers: Counter[int]) -> _LayerWidths:
     """Without the model's layer, a grouped convolution seems to take a width that nothing makes."""
-    if link.origin.layer is not None or link.outputs % link.inputs:
-        return link
-    if not makers[link.inputs] and makers[link.outputs] > 1:
-        return link._replace(inputs=link.outputs)
-    return link
+    if layer.origin.layer is not None or layer.outputs % layer.inputs:
+        return layer
+    if not makers[layer.inputs] and makers[layer.outputs] > 1:
+        return layer._replace(inputs=layer.outputs)
+    return layer
 
 
 def _reachable(widths: Iterable[int], pairs: Set[tuple[int, int]]) -> set[int]:
@@ -169,24 +172,26 @@ def _parts(width: int) -> set[int]:
 class _Widths:
     """The widths of a model's layers, and which of them something other than a flattened map explains."""
 
-    def __init__(self, origins: Sequence[Origin], convolutions: Sequence[_Link]) -> None:
+    def __init__(self, origins: Sequence[Origin], convolutions: Sequence[_LayerWidths]) -> None:
         self._convolutions = convolutions
         self._linears, tables = _matrices(origins)
-        self._cyclic = _in_cycles({(link.inputs, link.outputs) for link in self._linears})
-        self.channels = {link.outputs for link in convolutions}
-        pairs = {(link.inputs, link.outputs) for link in convolutions}
+        self._cyclic = _in_cycles({(layer.inputs, layer.outputs) for layer in self._linears})
+        self.channels = {layer.outputs for layer in convolutions}
+        pairs = {(layer.inputs, layer.outputs) for layer in convolutions}
         after = {width: _reachable([width], pairs) for pair in pairs for width in pair}
-        # Widths that lead to each other count as one, as those in a ResNet's last stage do.
+        # These are the widths at which the convolutions end, and those at which they start. Widths that lead to
+        # each other count as one, as those in a ResNet's last stage do.
         self._last = {width for width in self.channels if all(width in after[later] for later in after[width])}
         self._first = {
             width for width in after if all(other in after[width] for other in after if width in after[other])
         }
         self._streams = (self.channels | tables) & self._transformer_widths(origins)
+        """The widths of the tokens that a transformer passes from block to block."""
 
     @cached_property
     def _pooled(self) -> set[int]:
         """The widths that global pooling may leave: the channels that cannot also be the size of a last map."""
-        makers = Counter(link.outputs for link in self._convolutions)
+        makers = Counter(layer.outputs for layer in self._convolutions)
         # The wide side of a bottleneck stage is a multiple of its narrow side, but several convolutions make it.
         stages = {width for width in self._last if makers[width] > 1}
         return stages | {width for width in self.channels if not _divisors(width, self._last)}
@@ -200,103 +205,111 @@ class _Widths:
             if len(origin.entry.shape) == 1 and origin.tensor in ("weight", "gamma")
             if origin.module not in batch_norms
         }
-        squares = Counter(link.inputs for link in self._linears if link.inputs == link.outputs)
-        fused = {link.inputs for link in self._linears if link.outputs == 3 * link.inputs}
+        squares = Counter(layer.inputs for layer in self._linears if layer.inputs == layer.outputs)
+        fused = {layer.inputs for layer in self._linears if layer.outputs == 3 * layer.inputs}
         return found | {width for width, count in squares.items() if width in fused or count >= 4}
 
-    def _explained(self, settled: Iterable[_Link]) -> set[int]:
+    def _explained(self, settled: Iterable[_LayerWidths]) -> set[int]:
         """The widths that need no flatten, given that the outputs of the `settled` layers need none."""
         plain, fused = set(), set()
-        for link in self._linears:
-            fused |= {(link.inputs, part) for part in _parts(link.outputs)}
-            plain |= {(link.inputs, width) for width in _outputs(link)}
+        for layer in self._linears:
+            fused |= {(layer.inputs, part) for part in _parts(layer.outputs)}
+            plain |= {(layer.inputs, width) for width in _outputs(layer)}
         # In an autoencoder, 16 -> 256 and 256 -> 16 may lead to a map and from one, so neither explains the other.
         forward = {
             (inputs, outputs) for inputs, outputs in plain if inputs > outputs or (inputs, outputs) not in self._cyclic
         }
-        starts = self._pooled | {width for link in settled for width in _outputs(link)}
+        starts = self._pooled | {width for layer in settled for width in _outputs(layer)}
         return _reachable(starts, forward) | _reachable(self._streams, plain | fused)
 
-    def flattens(self) -> list[_Link]:
+    def flattens(self) -> list[_LayerWidths]:
         """The linear layers and cells that may take a flattened map."""
         always_explained = self._explained([])
-        unexplained = [link for link in self._linears if link.inputs not in always_explained]
+        unexplained = [layer for layer in self._linears if layer.inputs not in always_explained]
         if not unexplained:
             return []
-        open_links = [link for link in unexplained if link.is_open]
-        settled = [link for link in unexplained if not link.is_open]
-        made = {width for link in self._linears for width in _outputs(link) if width != link.inputs}
-        narrowest = min((width for width in self._last if width > 1), default=0)
-
+        settled = [layer for layer in unexplained if not layer.is_open]
         # First come the layers whose input no other makes. What follows from those is no second doubt.
-        explained, found = self._explained(settled), []
-        for link in open_links:
-            may_hold_map = _divisors(link.inputs, self.channels) or 0 < narrowest * _FEWEST_POSITIONS <= link.inputs
-            if link.inputs not in explained and link.inputs not in made and may_hold_map:
-                found.append(link)
-        explained = self._explained([*settled, *found])
-        for link in open_links:
-            if link.inputs not in explained and link.inputs in made and _divisors(link.inputs, self.channels):
-                found.append(link)
-        return found
+        first = [layer for layer in self._still_open(settled) if self._starts_from_a_map(layer)]
+        later = [layer for layer in self._still_open([*settled, *first]) if layer.inputs in self._made_by_linears]
+        return first + [layer for layer in later if _divisors(layer.inputs, self.channels)]
 
-    def unflattens(self, flattens: Sequence[_Link]) -> Iterator[_Link]:
+    @cached_property
+    def _made_by_linears(self) -> set[int]:
+        return {width for layer in self._linears for width in _outputs(layer) if width != layer.inputs}
+
+    def _still_open(self, settled: Iterable[_LayerWidths]) -> list[_LayerWidths]:
+        """The linear layers whose input is not explained even by the outputs of the `settled` ones."""
+        explained = self._explained(settled)
+        return [layer for layer in self._linears if layer.inputs not in explained and layer.is_open]
+
+    def _starts_from_a_map(self, layer: _LayerWidths) -> bool:
+        """Whether no linear layer makes this one's input, which is wide enough to hold a map."""
+        if layer.inputs in self._made_by_linears:
+            return False
+        narrowest = min((width for width in self._last if width > 1), default=0)
+        return bool(_divisors(layer.inputs, self.channels)) or 0 < narrowest * _FEWEST_POSITIONS <= layer.inputs
+
+    def unflattens(self, flattens: Sequence[_LayerWidths]) -> Iterator[_LayerWidths]:
         """The linear layers whose output may be reshaped into a map, as in a decoder."""
-        pairs = {(link.inputs, link.outputs) for link in self._linears}
-        later_channels = {link.inputs for link in self._convolutions} - self._first
+        first_layers = [layer for layer in self._convolutions if layer.inputs in self._first]
+        # A network that takes an image widens it first, and a decoder narrows or upsamples its map.
+        decoders = [layer for layer in first_layers if layer.outputs < layer.inputs or _is_transposed(layer.origin)]
+        explained = self._explained(flattens)
+        for layer in self._with_loose_outputs():
+            # What comes after the convolutions is a head, unless a decoder could follow it.
+            takers = decoders if layer.inputs in explained else first_layers
+            if _divisors(layer.outputs, {taker.inputs for taker in takers}) and layer.is_open:
+                yield layer
+
+    def _with_loose_outputs(self) -> Iterator[_LayerWidths]:
+        """The linear layers whose output no other layer seems to take as it is."""
+        pairs = {(layer.inputs, layer.outputs) for layer in self._linears}
+        later_channels = {layer.inputs for layer in self._convolutions} - self._first
         taken = later_channels | {inputs for inputs, outputs in pairs if inputs != outputs}
         # A width that only comes round to itself again may just as well be the last one.
         passed_on = later_channels | {inputs for inputs, _ in pairs - self._cyclic}
-
-        first_layers = [link for link in self._convolutions if link.inputs in self._first]
-        # A network that takes an image widens it first, and a decoder narrows or upsamples its map.
-        decoders = [link for link in first_layers if link.outputs < link.inputs or _is_transposed(link.origin)]
-        explained = self._explained(flattens)
         from_tokens = _reachable(self._streams, pairs)
-        for link in self._linears:
-            if link.inputs in from_tokens:
-                is_used = link.outputs in self._streams or not taken.isdisjoint(_parts(link.outputs))
+        for layer in self._linears:
+            if layer.inputs in from_tokens:
+                is_used = layer.outputs in self._streams or not taken.isdisjoint(_parts(layer.outputs))
             else:
-                is_used = link.outputs in passed_on
-            if is_used or link.is_recurrent:
-                continue
-            # What comes after the convolutions is a head, unless a decoder could follow it.
-            takers = decoders if link.inputs in explained else first_layers
-            if _divisors(link.outputs, {taker.inputs for taker in takers}) and link.is_open:
-                yield link
+                is_used = layer.outputs in passed_on
+            if not is_used and not layer.is_recurrent:
+                yield layer
 
-    def shuffles(self) -> Iterator[_Link]:
+    def shuffles(self) -> Iterator[_LayerWidths]:
         """The convolutions with a width that no other layer meets, unless it is shuffled into or out of space."""
-        taken = {link.inputs for link in [*self._convolutions, *self._linears]}
-        made = {link.outputs for link in [*self._convolutions, *self._linears]}
-        flattened = {
-            count for width in {link.inputs for link in self._linears} for count in _divisors(width, self.channels)
-        }
-        takers = Counter(link.inputs for link in self._convolutions)
-        loose = self.channels - taken
-        for link in self._convolutions:
-            spatial_axes = len(link.origin.entry.shape) - 2
-            areas = [factor**spatial_axes for factor in _SHUFFLE_FACTORS if spatial_axes > 1]
-            # The narrower width must be the input of another convolution than this one.
-            is_shuffled = link.outputs in loose - flattened and any(
-                width > 1 and takers[width] > (width == link.inputs) for width in _quotients(link.outputs, areas)
-            )
-            is_unshuffled = link.inputs not in made and any(
-                width > 1 and width in loose - {link.outputs} for width in _quotients(link.inputs, areas)
-            )
-            if (is_shuffled or is_unshuffled) and link.is_open:
-                yield link
+        layers = [*self._convolutions, *self._linears]
+        made = {layer.outputs for layer in layers}
+        loose = self.channels - {layer.inputs for layer in layers}
+        flattened = {count for layer in self._linears for count in _divisors(layer.inputs, self.channels)}
+        takers = Counter(layer.inputs for layer in self._convolutions)
+        for layer in self._convolutions:
+            taken_by_others = set(takers - Counter([layer.inputs]))
+            is_shuffled = layer.outputs in loose - flattened and _shuffled(layer, layer.outputs) & taken_by_others
+            is_unshuffled = layer.inputs not in made and _shuffled(layer, layer.inputs) & (loose - {layer.outputs})
+            if (is_shuffled or is_unshuffled) and layer.is_open:
+                yield layer
+
+
+def _shuffled(convolution: _LayerWidths, width: int) -> set[int]:
+    """The numbers of channels that a pixel shuffle may leave of a width."""
+    spatial_axes = len(convolution.origin.entry.shape) - 2
+    if spatial_axes < 2:
+        return set()
+    return set(_quotients(width, [factor**spatial_axes for factor in _SHUFFLE_FACTORS])) - {1}
 
 
 def _quotients(width: int, divisors: Iterable[int]) -> list[int]:
     return [width // divisor for divisor in divisors if width % divisor == 0]
 
 
-def _outputs(link: _Link) -> set[int]:
+def _outputs(layer: _LayerWidths) -> set[int]:
     """The widths that a layer may give. A recurrent one has 1, 3 or 4 gates, and one or two directions."""
-    if not link.is_recurrent:
-        return {link.outputs}
-    hidden = _quotients(link.outputs, (1, 3, 4))
+    if not layer.is_recurrent:
+        return {layer.outputs}
+    hidden = _quotients(layer.outputs, (1, 3, 4))
     return {size * directions for size in hidden for directions in (1, 2)}
 
 
