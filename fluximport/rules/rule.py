@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from fluximport.errors import RuleError
@@ -73,6 +74,11 @@ class Rule(ABC):
         return False
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        # Advice plans again for each fix that it tries, and every plan names the rules that matched nothing.
         return repr(self.call)
 
 
