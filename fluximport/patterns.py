@@ -24,6 +24,7 @@ Captures = Mapping[str, str]
 
 
 def join(parent: str, child: str) -> str:
+    """Join two dotted names, of which either may be empty."""
     return f"{parent}.{child}" if parent and child else parent or child
 
 
@@ -41,6 +42,7 @@ def shared_start(sequences: Iterable[Sequence[str]]) -> list[str]:
 
 
 def is_index(segment: str) -> bool:
+    """Whether a segment is a number, as the members of a PyTorch list have."""
     return segment.isdigit() and segment.isascii() and len(segment) < 20
 
 

@@ -131,6 +131,7 @@ def _alike(group: Sequence[Problem]) -> str:
 
 
 def rule_error(heading: str, sections: Mapping[str, Sequence[str]], problems: Iterable[Problem] = ()) -> RuleError:
+    """An error with a list under each title. A section with no items is left out."""
     text = [heading]
     for title, items in sections.items():
         if items:
@@ -208,6 +209,7 @@ def _advised_sections(
 
 
 def unmatched_lines(matching: Matching) -> list[str]:
+    """A line for each of the first rules that matched nothing, with the name that it nearly matches."""
     from fluximport.diagnostics.near_names import NearNames
 
     rules, near = matching.unmatched_rules, NearNames(matching)
@@ -233,6 +235,7 @@ def check_agreement(pairs: Iterable[tuple[Value, Value]]) -> None:
 
 
 def report_warnings(matching: Matching, source: str, *, warn_of_unused: bool) -> None:
+    """Warn of the tensors of `source` that are unused, if the caller asked for that."""
     if warn_of_unused and matching.unused:
         names = listing([folded_name(group) for group in fold(matching.unused, str)], 20)
         warn(printable(f"{source} has {len(matching.unused)} unused tensors: {names}"))

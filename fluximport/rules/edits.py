@@ -67,11 +67,15 @@ class StateDict:
 
 
 class SizeInModel(Protocol):
+    """How an edit asks what the later stages will make of an entry."""
+
     def __call__(self, entry: str, axis: str = "", /) -> int | None:
         """The size of the leaf that an entry is bound for, or of an axis that its rule's layout names, if known."""
 
 
 class EditResult(NamedTuple):
+    """Whether an edit matched anything, and what went wrong."""
+
     matched: bool
     problems: Sequence[Problem] = ()
 

@@ -87,9 +87,9 @@ def expect(
         fluximport.errors.RuleError: ...the checkpoint has 2 of these...
     """
     if shape is not None and not isinstance(shape, list | tuple):
-        raise RuleError(f"expect({name!r}): shape= is a tuple of lengths, with None for any length")
+        raise RuleError(f"{Call.of('expect', name)}: shape= is a tuple of lengths, with None for any length")
     if shape is None and count is None and inferred:
-        raise RuleError(f"expect({name!r}) checks nothing. Pass shape=, count= or inferred=False.")
+        raise RuleError(f"{Call.of('expect', name)} checks nothing. Pass shape=, count= or inferred=False.")
     return Expect(Pattern(name), None if shape is None else tuple(shape), count, inferred)
 
 

@@ -125,6 +125,7 @@ def _ungrouped(value: Value, axis: int) -> Value:
 
 
 def cut(value: Value, sizes: Sequence[int], axis: int = 0) -> Iterator[Value]:
+    """Consecutive parts of a value, of these lengths along an axis."""
     start = 0
     for size in sizes:
         yield value.then(take(slice(start, start + size), axis))

@@ -119,6 +119,8 @@ class MoveToPlaces(Move):
 
 
 class Moved(NamedTuple):
+    """Where the moves take a path."""
+
     path: str
     positions: Positions = ()
     applied: tuple[int, ...] = ()
@@ -218,7 +220,7 @@ def rename(pattern: str, to: str | list[str]) -> Rule:
         return Move.of(pattern, to)
     parsed = Pattern(pattern)
     if len(parsed.captures) != 1 or not to or not all(isinstance(target, str) for target in to):
-        raise RuleError(f"rename({pattern!r}) with a list of paths needs a pattern that captures one number")
+        raise RuleError(f"{Call.of('rename', pattern)} with a list of paths needs a pattern that captures one number")
     return MoveToPlaces(parsed, Template("", parsed), targets=tuple(map(dotted, to)))
 
 
@@ -247,6 +249,8 @@ def stack(pattern: str, to: str, *, axis: int = 0) -> Rule:
 
 @dataclass(frozen=True, repr=False)
 class Fresh(Rule):
+    """The rule `fresh`. Its pattern is for the paths of the model."""
+
     if_unused: bool = False
 
     @property

@@ -95,6 +95,7 @@ def checked_rules(rules: object) -> list[Rule]:
 
 
 def is_in_out(stored: Stored) -> bool:
+    """Whether a `stored=` option says [in, out]. It refuses any value but the two."""
     if stored not in ("out_in", "in_out"):
         raise RuleError(f"stored= is 'out_in' (torch.nn.Linear) or 'in_out' (GPT-2's Conv1D), not {stored!r}")
     return stored == "in_out"

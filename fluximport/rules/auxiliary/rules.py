@@ -25,6 +25,8 @@ class AuxiliaryRule(Rule):
 
 @dataclass(frozen=True, repr=False)
 class QuantizedRule(AuxiliaryRule):
+    """The rule `quantized`."""
+
     scale: str
 
     def __post_init__(self) -> None:
@@ -41,6 +43,8 @@ class QuantizedRule(AuxiliaryRule):
 
 @dataclass(frozen=True, repr=False)
 class LoraRule(AuxiliaryRule):
+    """The rule `lora`."""
+
     a: str
     b: str
     scale: float | None

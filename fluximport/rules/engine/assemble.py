@@ -39,6 +39,7 @@ class Assembled:
 
 
 def assemble(request: Request, state: StateDict, claimed: Claimed) -> Assembled:
+    """The leaves that the claims fill, followed by those that a layer works out from others."""
     result = Assembled(set(claimed.used), set(claimed.matched), list(claimed.problems))
     sorter = _LeafSorter(request, state, result)
     for failure in claimed.failures:

@@ -26,6 +26,7 @@ from fluximport.tensors import constant
 
 
 def add_auxiliary_leaves(request: Request, codes: KeptCodes | None, assembled: Assembled) -> Assembled:
+    """The same leaves, with those for scales and LoRA factors after the weights that they belong to."""
     rules = [rule for rule in request.rules if isinstance(rule, LoraRule)]
     # Without an adapter, a lora rule has nothing to do, so that one list serves the base and the export too.
     matched = {rule for rule in rules if rule_for([rule], list(request.factors or request.tensors))}

@@ -37,6 +37,8 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Claimed:
+    """What the layer rules, or inference, made of the tensors."""
+
     items: list[Item] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     used: set[str] = field(default_factory=set)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Edited(NamedTuple):
+    """The state dict after the edits, with the rules that matched and what went wrong."""
+
     state: StateDict
     matched: set[Rule]
     problems: list[Problem]

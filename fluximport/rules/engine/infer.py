@@ -14,6 +14,7 @@ from fluximport.rules.values import Value
 
 
 def infer(request: Request, unclaimed: Iterable[Item]) -> Claimed:
+    """Claim each of these tensors by the model's layer at its path, or else for the leaf of its own name."""
     inferred = Claimed()
     # The entries of a stack have one path, so each is inferred as a block of its own.
     blocks: dict[Positions, dict[str, Value]] = {}

@@ -138,6 +138,7 @@ def _qwix_places(leaf: Leaf) -> list[Path]:
 
 
 def slot_at(request: Request, place: Path) -> Slot | None:
+    """The model's leaf at a path, if there is exactly one."""
     slots = request.model.slots_at(".".join(place)) if request.model else []
     return slots[0][0] if len(slots) == 1 else None
 

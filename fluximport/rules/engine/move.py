@@ -8,12 +8,15 @@ from fluximport.rules.engine.matching import Request
 
 
 class MovedClaims(NamedTuple):
+    """The claims and the other tensors, at their paths after the moves."""
+
     claimed: Claimed
     unclaimed: list[Item]
     """What is left for inference, if that is to run."""
 
 
 def move(request: Request, state: StateDict, claimed: Claimed) -> MovedClaims:
+    """Run every move on each claim, and on each tensor that inference is to see."""
     left = state.entries.items() if request.infer else ()
     unclaimed = [Item(name, value, "params", None) for name, value in left if name not in claimed.used]
     if not request.moves:

@@ -21,7 +21,7 @@ from fluximport.rules.engine.matching import Request
 from fluximport.rules.expectations import Expect
 from fluximport.rules.layers.layer_rule import LayerRule
 from fluximport.rules.model import Flow, Model, spellings
-from fluximport.rules.moves import Fresh, Moves, MoveToPlaces, fresh, places_in_order
+from fluximport.rules.moves import Fresh, Move, Moves, MoveToPlaces, fresh, places_in_order
 from fluximport.rules.rule import Rule
 from fluximport.rules.sizes import ModelSize
 from fluximport.rules.values import Mismatch
@@ -109,6 +109,9 @@ def _fresh_where_unused(rule: Fresh, model: Model | None) -> Iterator[Rule]:
 
 
 def _with_sizes(rule: Rule, request: Request) -> Sequence[Rule]:
+    # A list may have thousands of moves, and none of them takes a size.
+    if isinstance(rule, Move):
+        return [rule]
     call = rule.call
     return [build(call, partial(_number, rule=rule, request=request))] if holds_size(call) else [rule]
 

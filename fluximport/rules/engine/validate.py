@@ -15,6 +15,7 @@ from fluximport.rules.values import Value
 
 
 def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching:
+    """The finished matching, with the problems of every stage."""
     state, leaves, unplaced = edited.state, assembled.leaves, assembled.unplaced
     unused, spare_ties = _unused(state, assembled.used - unplaced.keys())
     slots = request.model.slots if request.model else ()

@@ -37,6 +37,7 @@ _OTHER_CLASSES = ("Linear", "Conv", "Norm", "Embedding", "LSTM", "GRU", "RNN")
 
 
 def tensor_of(module: TorchModule, layer: str, kind: str) -> str | None:
+    """The name of a projection's weight or bias: `q_proj.weight`, or `in_proj_weight` in PyTorch's own layer."""
     return next((name for name in (f"{layer}.{kind}", f"{layer}_{kind}") if module.peek(name) is not None), None)
 
 
@@ -49,6 +50,8 @@ def projection_names(module: TorchModule) -> tuple[tuple[str, ...], str] | None:
 
 @dataclass(frozen=True)
 class AttentionConversion(Conversion):
+    """What `attention` does. `qkv` has the name of a fused projection, or the names of three."""
+
     qkv: tuple[str, ...]
     out: str
     heads: int | None = None

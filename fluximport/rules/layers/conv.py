@@ -25,6 +25,8 @@ from fluximport.rules.values import Mismatch
 
 @dataclass(frozen=True)
 class ConvConversion(Conversion):
+    """What `conv` does, and with `as_dense` what `patch_embed` does."""
+
     as_dense: bool = False
     needs_weight = True
 
@@ -94,6 +96,8 @@ def patch_embed(name: str, *, to: str | None = None) -> Rule:
 
 @dataclass(frozen=True)
 class ConvTransposeConversion(Conversion):
+    """What `conv_transpose` does."""
+
     transpose_kernel: bool | None = None
     needs_weight = True
 

@@ -23,6 +23,8 @@ class TensorRoute(NamedTuple):
 
 @dataclass(frozen=True)
 class CustomConversion(Conversion):
+    """What `layer` does: each tensor goes through the steps that the user wrote."""
+
     routes: tuple[TensorRoute, ...]
     is_inferred = False
 

@@ -22,6 +22,8 @@ LeafNames = str | Sequence[str] | None
 
 
 class Claim(NamedTuple):
+    """A value, and the dotted path of the leaf that it is bound for."""
+
     path: str
     value: Value
     collection: str = "params"
@@ -245,6 +247,7 @@ def leaf_option(weight: str, bias: str, default: str) -> LeafNames:
 
 
 def require_rank(value: Value, fits: bool, wanted: str) -> None:
+    """Refuse a tensor that does not fit its rule, and name the rule that its rank suggests."""
     if fits:
         return
     rank = len(value.shape)
@@ -256,6 +259,7 @@ def require_rank(value: Value, fits: bool, wanted: str) -> None:
 
 
 def require_bias_fits(weight: Value, bias: Value | None, axis: int, advice: str) -> None:
+    """Refuse a bias that is not as long as the weight's output axis."""
     if bias is not None and bias.shape != (weight.shape[axis],):
         raise Mismatch(
             f"the bias {format_shape(bias.shape)} does not fit the weight {format_shape(weight.shape)}. {advice}"

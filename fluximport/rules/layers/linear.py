@@ -38,6 +38,8 @@ _TRANSPOSE = transpose()
 
 @dataclass(frozen=True)
 class LinearConversion(Conversion):
+    """What `linear` does. `kernel` and `bias` are the names of the two leaves."""
+
     in_out: bool
     layout: Rearrange | None
     kernel: str = "kernel"

@@ -46,6 +46,8 @@ class _TorchCell(NamedTuple):
 
 
 class CellWeights(NamedTuple):
+    """The four tensors of one of PyTorch's cells, each with all its gates stacked along the first axis."""
+
     input: Value
     hidden: Value
     input_bias: Value | None
@@ -211,6 +213,7 @@ def _gates(value: Value, count: int) -> list[Value]:
 
 
 def summed_bias(weights: CellWeights, name: str) -> Value:
+    """The sum of a cell's two biases, or zeros if the module `name` has none."""
     if weights.input_bias is None or weights.hidden_bias is None:
         return weights.hidden.then(AbsentBias(name))
     return Value.of(BiasSum(), [weights.input_bias, weights.hidden_bias])

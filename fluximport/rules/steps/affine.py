@@ -88,6 +88,8 @@ class _Multiply(_Affine):
 
 
 class Offset(_Affine):
+    """The step `offset`."""
+
     name, operation, inverse = "offset", np.add, np.subtract
 
 

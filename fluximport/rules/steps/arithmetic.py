@@ -16,6 +16,8 @@ from fluximport.text import format_shape
 
 @dataclass(frozen=True)
 class Concat(Operation):
+    """Joins tensors along an axis that they have."""
+
     axis: int
 
     def __repr__(self) -> str:
@@ -34,6 +36,8 @@ class Concat(Operation):
 
 @dataclass(frozen=True)
 class Stack(Operation):
+    """Joins tensors of one shape along a new axis."""
+
     axis: int
 
     def __repr__(self) -> str:
@@ -175,6 +179,7 @@ def _by_rows(
 
 
 def lengths_along(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[np.float64]:
+    """The Euclidean norms over these axes, which stay with size 1."""
     return np.asarray(np.sqrt(np.square(np.abs(widened(values))).sum(axes, keepdims=True)))
 
 

@@ -61,6 +61,8 @@ def _axis_groups(side: str) -> Sequence[str]:
 
 @dataclass(frozen=True, repr=False)
 class Rearrange(Step):
+    """The step `rearrange`, and the `layout=` of `linear`."""
+
     pattern: str
     sizes: tuple[tuple[str, int], ...]
     """The sizes that are given, in the order of their names."""

@@ -175,6 +175,8 @@ def take(indices: slice | Sequence[int] | NDArray[np.integer] | None, axis: int 
 
 @dataclass(frozen=True, repr=False)
 class Pad(_Resize):
+    """The step `pad`, with its size known."""
+
     size: int
     value: float
 

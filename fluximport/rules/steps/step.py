@@ -93,6 +93,7 @@ class Step(Operation):
 
 
 def checked_steps(steps: Sequence[Step] | Step) -> tuple[Step, ...]:
+    """The steps as a tuple. One step may stand for a list of it."""
     listed = tuple(steps) if isinstance(steps, list | tuple) else (steps,)
     for step in listed:
         if not isinstance(step, Step):
