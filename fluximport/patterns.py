@@ -58,7 +58,9 @@ def last_word(name: str) -> str:
 
 def is_plain(name: str) -> bool:
     """Whether a name from a file can stand in a rule as itself."""
-    return not name or (all(name.split(".")) and not any(char in name for char in "*{}"))
+    if "*" in name or "{" in name or "}" in name:
+        return False
+    return not name or all(name.split("."))
 
 
 def as_pattern(name: str) -> str:

@@ -24,12 +24,3 @@ def build(value: Any, number_for: Callable[[ModelSize], float] | None = None) ->
     if isinstance(value, list | tuple):
         return type(value)(build(item, number_for) for item in value)
     return value
-
-
-def holds_size(value: Any) -> bool:
-    """Whether a call, or one of its arguments, has an `fx.size` in it."""
-    if isinstance(value, Call):
-        return value.function == "size" or holds_size(value.arguments) or holds_size(value.options)
-    if isinstance(value, Mapping):
-        return any(map(holds_size, value.values()))
-    return isinstance(value, list | tuple) and any(map(holds_size, value))

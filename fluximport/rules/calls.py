@@ -71,7 +71,11 @@ class Call:
     @property
     def holds_function(self) -> bool:
         """Whether an argument is a function, of which the text can show only the name."""
-        return any(callable(value) for value in _plain_values(self))
+        return any(callable(value) for value in _everything_in(self))
+
+    def uses(self, function: str) -> bool:
+        """Whether this is a call of `fx.<function>`, or holds one among its arguments."""
+        return any(isinstance(value, Call) and value.function == function for value in _everything_in(self))
 
     def _written(self, spelling: _Spelling) -> str:
         return f"{spelling.prefix}{self.function}({', '.join(self._parts(spelling))})"
@@ -91,17 +95,18 @@ def _as_data(value: Any) -> Any:
     return call if isinstance(call, Call) else value
 
 
-def _plain_values(value: Any) -> Iterator[Any]:
-    """Everything that a value holds, outside containers and calls."""
-    if isinstance(value, Call):
-        yield from _plain_values([value.arguments, value.options])
-    elif isinstance(value, Mapping):
-        yield from _plain_values(list(value.values()))
-    elif type(value) in (list, tuple):
-        for item in value:
-            yield from _plain_values(item)
-    else:
+def _everything_in(call: Call) -> Iterator[Any]:
+    """The call, and each value that it holds at any depth."""
+    waiting: list[Any] = [call]
+    while waiting:
+        value = waiting.pop()
         yield value
+        if isinstance(value, Call):
+            waiting += [*value.arguments, *value.options.values()]
+        elif isinstance(value, list | tuple):
+            waiting += value
+        elif isinstance(value, dict):
+            waiting += value.values()
 
 
 def _written(value: Any, spelling: _Spelling) -> str:

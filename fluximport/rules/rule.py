@@ -73,6 +73,11 @@ class Rule(ABC):
         """Whether the rule shows that the file stores some linear weights as [in, out]."""
         return False
 
+    @cached_property
+    def holds_size(self) -> bool:
+        """Whether an `fx.size` stands for one of the rule's numbers."""
+        return self.call.uses("size")
+
     def __repr__(self) -> str:
         return self._text
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from fluximport.errors import Problem
 from fluximport.patterns import FROM_END, is_index, is_plain
-from fluximport.rules.building import build, holds_size
+from fluximport.rules.building import build
 from fluximport.rules.edits import Edit
 from fluximport.rules.engine.matching import Request
 from fluximport.rules.expectations import Expect
@@ -46,7 +46,7 @@ def with_default_sizes(rules: Sequence[Rule]) -> list[Rule]:
     plain = []
     for rule in rules:
         try:
-            plain.append(build(rule.call, _default_number) if holds_size(rule.call) else rule)
+            plain.append(build(rule.call, _default_number) if rule.holds_size else rule)
         except Mismatch:
             continue
     return plain
@@ -110,10 +110,9 @@ def _fresh_where_unused(rule: Fresh, model: Model | None) -> Iterator[Rule]:
 
 def _with_sizes(rule: Rule, request: Request) -> Sequence[Rule]:
     # A list may have thousands of moves, and none of them takes a size.
-    if isinstance(rule, Move):
+    if isinstance(rule, Move) or not rule.holds_size:
         return [rule]
-    call = rule.call
-    return [build(call, partial(_number, rule=rule, request=request))] if holds_size(call) else [rule]
+    return [build(rule.call, partial(_number, rule=rule, request=request))]
 
 
 def _number(size: ModelSize, rule: Rule, request: Request) -> float:
