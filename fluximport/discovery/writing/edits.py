@@ -237,7 +237,7 @@ class Editor:
 def _labels(layer: str, cut: Cut) -> list[str]:
     count = len(cut.sizes)
     for word, labels in _LABELS_BY_WORD.items():
-        if word in layer.rpartition(".")[2] and count == len(labels):
+        if word in layer.rpartition(".")[2].replace("qkv", "") and count == len(labels):
             return labels
     are_experts = set(cut.sizes) == {1} and cut.groups == 1
     if are_experts or count > len(string.ascii_lowercase):

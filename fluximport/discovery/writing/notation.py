@@ -194,11 +194,16 @@ class Notation:
     @cached_property
     def _head_factors(self) -> list[Factor]:
         """The factors that make up one head. PyTorch keeps those innermost."""
-        outputs = self._roles.outputs
-        for start in reversed(range(len(outputs))):
-            if size_of(outputs[start:]) == self.head:
-                return outputs[start:]
+        factors = self._roles.outputs if self.head else self._roles.inputs
+        for start in reversed(range(len(factors))):
+            if size_of(factors[start:]) == self._head_on_either_side:
+                return factors[start:]
         return []
+
+    @property
+    def _head_on_either_side(self) -> int:
+        """The size of the heads that the weight makes, or that it takes as attention's output projection does."""
+        return self.head or self.size_names.head_taken_by(self.weight)
 
     @cached_property
     def _channel_factor(self) -> Factor | None:
@@ -266,7 +271,9 @@ class Notation:
         if factor == self._channel_factor:
             return self.size_names.channels(factor.size)
         varying = [each for each in self._head_factors if each not in self._counts]
-        return self.size_names.in_heads(factor.size, self.head) if varying == [factor] else factor.size
+        if varying == [factor]:
+            return self.size_names.in_heads(factor.size, self._head_on_either_side)
+        return factor.size
 
     # The parts of the text.
 

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from fluximport.dataflow.graph import Graph, Shape
+from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.parts import FeatureParts
+from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Recipe, names_in
 from fluximport.discovery.weights import ModelWeight
@@ -26,7 +27,13 @@ class SizeNames:
     """Hands out expressions for sizes. `variables` collects those that the rule file must define."""
 
     def __init__(
-        self, recipes: Mapping[ModelWeight, Recipe], inventory: Inventory, model: Model, graph: Graph, *, is_on: bool
+        self,
+        recipes: Mapping[ModelWeight, Recipe],
+        inventory: Inventory,
+        model: Model,
+        graph: UnrolledGraph,
+        *,
+        is_on: bool,
     ) -> None:
         """Unless `is_on`, every size stays a number."""
         self.variables: dict[str, ModelSize] = {}
@@ -44,6 +51,14 @@ class SizeNames:
         """Whether `HEAD` can stand for this number, as it can where all the model's heads have that one size."""
         flow = self._model.flow
         return self._is_on and number > 0 and flow is not None and flow.head_sizes == {number}
+
+    def head_taken_by(self, weight: ModelWeight) -> int:
+        """The size of a head, if the weight is applied to attention's result and `HEAD` stands for it. Otherwise 0."""
+        maker = self._graph.makers.get(self._graph.origin(weight.product.operand)) if weight.product else None
+        if maker is None or not maker.is_product or not self._graph.views.keys().isdisjoint(maker.operands):
+            return 0
+        head = max(other.head for other in self._recipes)
+        return head if self.is_head_size(head) else 0
 
     def in_heads(self, number: int, head: int) -> Size:
         """The number as a multiple or a fraction of `HEAD` if it can be one, and otherwise as it is."""
