@@ -92,7 +92,7 @@ def discover_rules(
     # A wrong candidate may overflow or take the root of a negative number. It then fails to match, as it should.
     with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint, np.errstate(all="ignore"):
         require_weights(checkpoint)
-        target = target_of(like)
+        target = target_of(like, only_to_run=True)
         given = apply_given_rules(checkpoint, checked_rules(rules), target)
         inventory = Inventory(checkpoint, recording, given)
         activations = RecordedActivations(recording)

@@ -18,8 +18,13 @@ from fluximport.targets.target import Target
 __all__ = ["Blueprint", "Target", "blueprint", "target_of"]
 
 
-def target_of(like: Any, mesh: Mesh | None = None) -> Target:
-    """Understand any form of `like`. `mesh` is the one to build an annotated model under."""
+def target_of(like: Any, mesh: Mesh | None = None, *, only_to_run: bool = False) -> Target:
+    """Understand any form of `like`.
+
+    Args:
+        mesh: The mesh to build an annotated model under.
+        only_to_run: Whether the model is only to be run on its example, and is never handed to the user.
+    """
     if isinstance(like, Target):
         return like
     if is_linen(like, "Module"):
@@ -41,5 +46,5 @@ def target_of(like: Any, mesh: Mesh | None = None) -> Target:
 
         return module_target(model, example, mesh)
     if is_factory(model):
-        return factory_target(model, example, mesh)
+        return factory_target(model, example, mesh, only_to_run)
     return pytree_target(model, example, mesh)

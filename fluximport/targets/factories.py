@@ -56,14 +56,16 @@ def _binding_error(factory: Any) -> TypeError | None:
     return None
 
 
-def factory_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
+def factory_target(
+    factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None, only_to_run: bool
+) -> Target:
     if error := _binding_error(factory):
         raise RuleError(
             f"like= is called with no arguments ({error}). Pass lambda: Model(nnx.Rngs(0)), or for a forward "
             "function, fx.blueprint(params, x, call=forward)."
         )
     try:
-        return _traced_target(factory, example, mesh)
+        return _traced_target(factory, example, mesh, only_to_run)
     except _untraceable_errors():
         with under(mesh):
             model = _checked(factory())
@@ -95,7 +97,24 @@ def _is_traced(item: Any) -> bool:
     return isinstance(item, jax.core.Tracer)
 
 
-def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None) -> Target:
+def _keeps_tracers(parts: Parts) -> bool:
+    """Whether a traced model holds an array outside its leaves, as in a closure."""
+    others = [leaf for leaf in jax.tree.leaves(parts.tree) if not is_array(leaf)]
+    return reaches([parts.static, others], _is_traced)
+
+
+def _can_run(target: Target) -> bool:
+    """Whether the forward pass does without the tracers that the model keeps."""
+    try:
+        program, _ = target.trace()
+    except Exception:  # If the fault is the model's own, the one that is built for real will show it.
+        return False
+    return not any(map(_is_traced, program.consts))
+
+
+def _traced_target(
+    factory: Callable[[], Any], example: Blueprint | None, mesh: Mesh | None, only_to_run: bool
+) -> Target:
     def build() -> Parts:
         model = _checked(factory())
         if is_keras(model, "Layer"):
@@ -120,10 +139,7 @@ def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
 
         def trace() -> list[Any]:
             built.append(parts := build())
-            leaves = jax.tree.leaves(parts.tree)
-            if reaches([parts.static, [leaf for leaf in leaves if not is_array(leaf)]], _is_traced):
-                raise _NeedsRealArrays
-            return list(filter(_is_traced, leaves))
+            return list(filter(_is_traced, jax.tree.leaves(parts.tree)))
 
         with context(eager_sharding):
             shapes = iter(jax.eval_shape(trace))
@@ -136,6 +152,10 @@ def _traced_target(factory: Callable[[], Any], example: Blueprint | None, mesh: 
     except ValueError:
         # Flax refuses to build an annotated variable unless its axes fit a mesh. Planning says that better.
         parts = abstract_parts(eager_sharding := False)
-    return Target(
+    target = Target(
         parts, example, initialise=lambda: jax.tree.leaves(build().tree), context=lambda: context(eager_sharding)
     )
+    # An NNX layer keeps its initializers, whose closures may hold tracers that no forward pass reads.
+    if _keeps_tracers(parts) and not (only_to_run and is_nnx(parts.tree, "State") and _can_run(target)):
+        raise _NeedsRealArrays
+    return target

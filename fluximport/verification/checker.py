@@ -92,7 +92,7 @@ def verify_rules(
     check_arguments(like, outputs)
     with open_checkpoint(source, **checked_reading_options(reading_options)) as checkpoint:
         require_weights(checkpoint)
-        target = target_of(like, mesh_of(sharding))
+        target = target_of(like, mesh_of(sharding), only_to_run=True)
         return check(checkpoint, rules, recording, target, outputs=outputs, sharding=sharding)
 
 

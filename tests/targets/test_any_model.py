@@ -239,3 +239,23 @@ def test_a_plan_is_saved_and_exported_without_a_model_in_memory(tmp_path):
     fx.plan_import(TORCH.state_dict(), like=Equinox).save(saved := tmp_path / "m.safetensors")
     fx.export_torch_ckpt(saved, tmp_path / "m.pt", template=TORCH.state_dict(), like=Equinox)
     torch.testing.assert_close(torch.load(tmp_path / "m.pt"), TORCH.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("uses_closure", [False, True])
+def test_the_checker_builds_a_model_for_real_only_if_its_forward_pass_reads_a_closure(uses_closure):
+    was_traced = []
+
+    class Model(nnx.Module):
+        def __init__(self):
+            one = jnp.exp(0.0)
+            self.fc = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+            self.scaled = lambda y: y * one
+            was_traced.append(isinstance(one, jax.core.Tracer))
+
+        def __call__(self, x):
+            return self.scaled(self.fc(x)) if uses_closure else self.fc(x)
+
+    weights, like, rules = TORCH.fc.state_dict(), fx.blueprint(Model, X), [fx.linear("", to="fc")]
+    assert fx.verify_rules(weights, rules, fx.record_torch(TORCH.fc.eval(), torch.tensor(X)), like=like).ok
+    assert all(was_traced) != uses_closure
+    np.testing.assert_array_equal(fx.import_torch_ckpt(weights, rules, like=like).scaled(X), X)
