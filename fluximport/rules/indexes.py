@@ -1,4 +1,9 @@
-"""Finding names by pattern and patterns by name, so that many rules on many tensors cost their sum."""
+"""Finding names by pattern and patterns by name, so that many rules on many tensors cost their sum.
+
+The name `blocks.3.fc` has the keys `.blocks`, `.blocks.3`, `.blocks.3.fc`, `blocks`, `3` and `fc`. The pattern
+`blocks.{i}.fc` has `.blocks`, `blocks` and `fc`. A name has every key of a pattern that matches it, so only the names
+under the pattern's rarest key need to be tried.
+"""
 
 import itertools
 from collections import Counter
@@ -11,7 +16,7 @@ _FEW_PATTERNS = 8
 
 
 def _keys(segments: Sequence[str]) -> list[str]:
-    """Each literal segment, and each run of them from the start. A name has every key of a pattern that matches it."""
+    """Each literal segment, and each run of them from the start."""
     leading = itertools.takewhile(lambda segment: segment and is_plain(segment), segments)
     runs = itertools.accumulate(f".{segment}" for segment in leading)
     return [*runs, *(segment for segment in segments if segment and is_plain(segment))]
@@ -58,7 +63,11 @@ class PatternIndex:
         keys = [_keys(pattern.text.split(".")) if len(patterns) > _FEW_PATTERNS else [] for pattern in patterns]
         counts = Counter(key for own in keys for key in own)
         for at, own in enumerate(keys):
-            (self._by_key.setdefault(min(own, key=counts.__getitem__), []) if own else self._always).append(at)
+            if own:
+                rarest = min(own, key=counts.__getitem__)
+                self._by_key.setdefault(rarest, []).append(at)
+            else:
+                self._always.append(at)
 
     def candidates(self, name: str) -> Sequence[int]:
         """The positions, in order, of some patterns, among them all that match `name` or its start."""

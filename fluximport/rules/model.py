@@ -1,4 +1,10 @@
-"""What a model expects, described without JAX: its leaves, its layers, its data flow, and how names find them."""
+"""What a model expects, described without JAX: its leaves, its layers, its data flow, and how names find them.
+
+The model's paths are kept as a tree. Libraries spell the members of a list in different ways, so the dotted name
+`blocks.0.fc` finds any of these:
+
+    blocks_0/fc    blocks/0/fc    blocks/layers_0/fc    blocks/layers/0/fc
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
@@ -172,14 +178,13 @@ class Model:
 
     def _search(self, name: str) -> Iterator[ModelNode]:
         parent, _, key = name.rpartition(".")
-        while is_index(key.partition("_")[0]) and is_index(name.rpartition(".")[2]):
+        if not is_index(key):
+            yield from (node.children[key] for node in self.find(parent) if key in node.children)
+            return
+        # linen joins indices to the name before them, so `a.0.1` may be `a/0/1`, `a/0_1` or `a_0_1`.
+        while is_index(key.partition("_")[0]):
             for node in self.find(parent):
-                if key in node.children:
-                    yield node.children[key]
-                if f"layers_{key}" in node.children:
-                    yield node.children[f"layers_{key}"]
-                if "layers" in node.children and key in node.children["layers"].children:
-                    yield node.children["layers"].children[key]
+                yield from _members(node, key)
             if not parent:
                 return
             parent, _, previous = parent.rpartition(".")
@@ -196,6 +201,16 @@ class Model:
                     node.children[segment] = ModelNode((*node.path, segment))
                 node = node.children[segment]
         return node
+
+
+def _members(node: ModelNode, index: str) -> Iterator[ModelNode]:
+    """The children that may be this member of a list, or of a `Sequential`."""
+    for key in (index, f"layers_{index}"):
+        if key in node.children:
+            yield node.children[key]
+    layers = node.children.get("layers")
+    if layers is not None and index in layers.children:
+        yield layers.children[index]
 
 
 def linen_path(name: str) -> Path:

@@ -1,4 +1,12 @@
-"""How each leaf is made from the checkpoint's tensors: a graph that runs forwards and backwards."""
+"""How each leaf is made from the checkpoint's tensors: a graph that runs forwards and backwards.
+
+qkv = Value(tensor, "qkv.weight")
+kernel = qkv.then(take(slice(0, 4)), transpose())
+
+kernel.tensor                   the leaf, as a lazy view of the file        import
+kernel.evaluate(source)         the same from other tensors                 optimizer state
+kernel.put(trained, state)      rows 0 to 3 of state["qkv.weight"] change   export
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -18,7 +26,8 @@ class Operation(ABC):
         return repr(self)
 
     @abstractmethod
-    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor: ...
+    def forward(self, inputs: Sequence[LazyTensor]) -> LazyTensor:
+        """The result, which reads nothing yet."""
 
     @abstractmethod
     def backward(self, result: LazyTensor, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
@@ -59,6 +68,7 @@ class Value:
         return self.tensor.shape
 
     def then(self, *operations: Operation) -> "Value":
+        """This value after each of the operations in turn."""
         value = self
         for operation in operations:
             value = Value(operation.forward((value.tensor,)), None, operation, (value,))

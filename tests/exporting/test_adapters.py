@@ -175,6 +175,29 @@ def test_a_layer_that_was_cut_and_joined_again_keeps_its_rank(tmp_path):
     assert config_of(tmp_path / "adapter", "adapter_config.json")["r"] == 2
 
 
+def random_rules(random):
+    """Rules that cut `fc` in two, reorder each part on both sides, and join the parts along either axis."""
+    axis = int(random.integers(2))
+    rules = [fx.split("fc.weight", ["x.weight", "y.weight"], axis=axis, groups=int(random.choice([1, 2])))]
+    for part in "xy":
+        steps = [fx.take(random.permutation(4), axis), fx.flip(int(random.integers(2)))]
+        rules.append(fx.edit(part, {"weight": steps}))
+    joined = fx.concat(["y.weight", "x.weight"], "z.weight", axis=int(random.choice([axis, 1 - axis])))
+    return [*rules, joined, fx.linear("z")]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_adapter_gives_the_trained_kernel_again_under_any_rearrangement(tmp_path, seed):
+    base, rules = {"fc.weight": normal(8, 8)}, random_rules(np.random.default_rng(seed))
+    kernel = fx.import_torch_ckpt(base, rules)["params"]["z"]["kernel"]
+    a, b = normal(kernel.shape[0], 2, seed=1), normal(2, kernel.shape[1], seed=2)
+    params = {"z": {"kernel": kernel, "lora_a": a, "lora_b": b}}
+    fx.export_adapter(params, tmp_path, [*rules, fx.lora("fc")], template=base)
+    down, up = fx.read_state_dict(tmp_path).values()
+    again = fx.import_torch_ckpt({"fc.weight": base["fc.weight"] + up @ down}, rules)
+    np.testing.assert_allclose(again["params"]["z"]["kernel"], kernel + a @ b, atol=1e-5)
+
+
 def test_factors_follow_padding_and_an_offset_both_ways(tmp_path):
     base = randomized(nn.ModuleDict({"fc": nn.Linear(4, 3, bias=False)}))
     rules = [fx.layer("fc", {"weight": ("kernel", [fx.offset(1), fx.pad(5), fx.transpose()])})]

@@ -1,4 +1,12 @@
-"""How a layer rule takes a module's tensors, and says where they and the module's outputs go."""
+"""How a layer rule takes a module's tensors, and says where they and the module's outputs go.
+
+`linear("h.{i}.fc", to="blocks.{i}.dense")` is a `LayerRule` with a `LinearConversion`. The engine hands the conversion
+each `TorchModule` that the pattern matches, such as `h.0.fc`. The conversion takes `weight` and `bias` from it, and
+gives a `Claim` for `blocks.0.dense.kernel` and one for `blocks.0.dense.bias`.
+
+Comparing traces has no tensors to go by. There the conversion names the `Twin` of each recorded PyTorch layer, which
+is the JAX module that gives the same outputs.
+"""
 
 import math
 from abc import ABC, abstractmethod
