@@ -8,7 +8,7 @@ vector that is reshaped into a map. Here a factor's `axis` is the number of an a
     y = concatenate([z, y], 1)    [8, 41]         -, -                           the same, from index 5 on
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ class _ShownBy(Enum):
     POOLING_OR_NORM = auto()
     """Anything else that PyTorch does channels first. It may not show the first axis of positions."""
     DENSE = auto()
-    """A dense layer at each position, whose twin in PyTorch is channels last unless it is a 1x1 convolution."""
+    """A dense layer at each position, whose twin in PyTorch is channels last too."""
     UNCLEAR = auto()
     """Several of those, or a map that the model itself has had channels first."""
 
@@ -124,17 +124,18 @@ def _moved(run: _Flattened, link: Link) -> _Flattened | None:
 
 
 class FeatureMapFinder:
-    """The feature maps in each value of a graph."""
+    """The feature maps in each value of a graph. `kernels` are the matrices that are convolutions in PyTorch."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kernels: Set[int]) -> None:
         self._graph = graph
-        self._shown = maps_without_convolution(graph)
+        self._shown = maps_without_convolution(graph, kernels)
         self._as_made: dict[int, _MapLabels] = {}
         self._as_used: dict[int, _MapLabels] = {}
         has_convolution = any(node.kind is Kind.CONVOLUTION for node in graph.nodes)
         self._shuffled = shuffled_channels(graph) if has_convolution else {}
         if not has_convolution and not self._shown:
             return
+        self._links = {node: links_of(graph, node) for node in graph.nodes}
         for node in graph.nodes:
             self._forward(node)
         for node in reversed(graph.nodes):
@@ -161,7 +162,7 @@ class FeatureMapFinder:
             self._as_made[result] = _MapLabels.of(self._graph.shapes[result], axes, _ShownBy.CONVOLUTION)
             return
         arriving: dict[int, list[_MapLabels]] = {}
-        for link in links_of(self._graph, node):
+        for link in self._links[node]:
             if known := _best_known(link.source, self._as_made, self._as_used):
                 arriving.setdefault(link.target, []).append(_through(node, link, known))
         for value, options in arriving.items():
@@ -185,7 +186,7 @@ class FeatureMapFinder:
         later = self._as_used.get(result)
         if result in self._shown and not (later and later.is_whole):
             self._as_used[result] = self._as_shown(result)
-        for link in links_of(self._graph, node):
+        for link in self._links[node]:
             if known := _best_known(link.target, self._as_used, self._as_made):
                 self._note_use(link.source, _through(node, link.reversed(), known))
 

@@ -8,7 +8,7 @@ the slice shows that axis 0 of `w` is stepped through, the product sums over its
 feature map lies along that axis 2. Here a factor's `axis` is an axis of the leaf.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,9 +41,13 @@ def as_input(array: Any) -> Any:
 def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:
     """The use of each leaf that the program reads. It has one input for each slot."""
     graph = outline(program)
-    follower = _LeafFollower(graph, slots)
-    attention = Attention(graph, follower.weights)
-    return Traced(follower.uses, set(attention.head_sizes.values()), partial(low_rank_updates, graph, slots))
+    follower = _LeafFollower(graph, slots, frozenset())
+    return Traced(
+        follower.uses,
+        head_sizes=set(Attention(graph, follower.weights).head_sizes.values()),
+        low_rank_updates=partial(low_rank_updates, graph, slots),
+        uses_with_kernels=lambda kernels: _LeafFollower(graph, slots, kernels).uses,
+    )
 
 
 class _LeafInArray(NamedTuple):
@@ -77,13 +81,14 @@ class _LeafInArray(NamedTuple):
 class _LeafFollower:
     """Goes through a graph once, and notes in `uses` what happens to each leaf."""
 
-    def __init__(self, graph: Graph, slots: Sequence[Slot]) -> None:
+    def __init__(self, graph: Graph, slots: Sequence[Slot], kernels: Set[Slot]) -> None:
         self.uses: dict[Slot, Use] = {}
         self._graph = graph
-        self._maps = FeatureMapFinder(graph)
+        inputs = dict(zip(slots, graph.inputs, strict=True))
+        self._maps = FeatureMapFinder(graph, {inputs[slot] for slot in kernels})
         self._activations: set[int] = set()
         self._leaves: dict[int, dict[Slot, _LeafInArray]] = {}
-        for value, slot in zip(graph.inputs, slots, strict=True):
+        for slot, value in inputs.items():
             if slot.places:
                 shape = graph.shapes[value]
                 labels = labelled(shape, {axis: axis for axis in range(len(shape))})

@@ -60,6 +60,7 @@ class Traced(NamedTuple):
     uses: Mapping[Slot, Use]
     head_sizes: Set[int]
     low_rank_updates: Callable[[Set[Slot]], Mapping[Slot, KernelUpdate]]
+    uses_with_kernels: Callable[[Set[Slot]], Mapping[Slot, Use]]
 
 
 class Untraceable(Exception):
@@ -91,6 +92,10 @@ class Flow:
         use = self.uses.get(slot)
         return {each.shape[-1] for each in use.maps if len(each.axes) == 1} if use else set()
 
+    def uses_with_kernels(self, kernels: Set[Slot]) -> Mapping[Slot, Use]:
+        """`uses`, given that these matrices are convolutions in PyTorch, and so make feature maps."""
+        return self._traced.uses_with_kernels(kernels) if kernels else self.uses
+
     def low_rank_updates(self, spare: Set[Slot]) -> Mapping[Slot, KernelUpdate]:
         """The update of each kernel that has one whose factors are among the `spare` leaves."""
         return self._traced.low_rank_updates(spare)
@@ -101,7 +106,7 @@ class Flow:
             return self._read()
         except Untraceable as error:
             self.failure = str(error)
-            return Traced({}, set(), lambda spare: {})
+            return Traced({}, set(), lambda spare: {}, lambda kernels: {})
 
 
 class ModelNode:

@@ -165,6 +165,17 @@ def test_a_flatten_with_no_convolution_needs_its_rule(ours, theirs, width):
     assert_close(output_of(model, x.mT), theirs(x))
 
 
+@pytest.mark.parametrize("is_norm", [False, True], ids=["pooling", "batch norm"])
+def test_a_flatten_that_moves_the_channels_last_needs_its_rule(is_norm):
+    first = {"data_format": "channels_first"}
+    ours = layers.BatchNormalization(axis=1, epsilon=1e-5) if is_norm else layers.MaxPooling2D(**first)
+    theirs = [nn.BatchNorm2d(3), nn.Linear(48, 5)] if is_norm else [nn.MaxPool2d(2), nn.Linear(12, 5)]
+    theirs, x = randomized(nn.Sequential(theirs[0], nn.Flatten(), theirs[1])), torch.randn(2, 3, 4, 4)
+    model = keras.Sequential([keras.Input((3, 4, 4)), ours, layers.Flatten(**first), layers.Dense(5)])
+    fx.import_torch_ckpt(theirs.state_dict(), refusal(theirs.state_dict(), like=model), like=model)
+    assert_close(output_of(model, x), theirs(x))
+
+
 class DepthwiseNet(keras.Model):
     def __init__(self):
         super().__init__()

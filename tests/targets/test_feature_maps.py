@@ -238,6 +238,9 @@ WITHOUT_CONVOLUTION = {
     "less its mean colour": lambda: after(lambda x: x - MEAN, lambda m, x: x - torch.tensor(MEAN)[:, None, None]),
     "batch norm": lambda: normed(partial(linen.BatchNorm, True), nn.BatchNorm2d(3)),
     "layer norm": lambda: after(norm, lambda m, x: m.ln(x.movedim(1, -1)).movedim(-1, 1), ln=nn.LayerNorm(3)),
+    "RMS norm": lambda: after(
+        lambda x: x / jnp.sqrt((x * x).mean(-1, keepdims=True)), lambda m, x: x / (x * x).mean(1, keepdim=True).sqrt()
+    ),
     "instance norm": lambda: normed(
         partial(linen.InstanceNorm, epsilon=1e-5, use_bias=False, use_scale=False), nn.InstanceNorm2d(3)
     ),
@@ -254,6 +257,13 @@ WITHOUT_CONVOLUTION = {
         n=nn.BatchNorm1d(4),
         mix=nn.Linear(3, 4),
     ),
+    "a dense layer for a convolution of size 1": lambda: after(
+        lambda x: dense(x[:, 0], "mix", 4),
+        lambda m, x: m.mix(x[:, :, 0]),
+        16,
+        rules=[fx.patch_embed("mix")],
+        mix=nn.Conv1d(3, 4, 1),
+    ),
     "decoder": lambda: Pair(
         lambda s, x: linen.BatchNorm(True, name="n")(dense(x.mean((1, 2))).reshape(-1, 2, 8, 4)),
         lambda m, x: m.n(m.fc(x.mean((2, 3))).view(-1, 4, 2, 8)),
@@ -267,7 +277,7 @@ WITHOUT_CONVOLUTION = {
 @pytest.mark.parametrize("name", WITHOUT_CONVOLUTION)
 def test_a_map_is_found_with_no_convolution(name):
     pair = WITHOUT_CONVOLUTION[name]()
-    pair.check(refusal(pair.source, like=pair.like, match="channels-last feature map"))
+    pair.check(refusal(pair.source, pair.rules, like=pair.like, match="channels-last feature map"))
 
 
 def merged_patches(x):

@@ -15,7 +15,7 @@ from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit
 from fluximport.rules.engine.layouts.widths import is_text_model
 from fluximport.rules.layers.conv import Conv
 from fluximport.rules.layers.linear import Linear
-from fluximport.rules.model import Flow
+from fluximport.rules.model import Flow, Slot
 from fluximport.rules.steps.layout import Rearrange
 from fluximport.rules.uses import FeatureMap
 from fluximport.rules.values import Value
@@ -46,10 +46,11 @@ def reordered_maps(origins: Sequence[Origin], turned: Sequence[Doubt], flow: Flo
     if flow is None or not _may_have_maps(origins, flow):
         return
     by_module: dict[str, list[_Meeting]] = {}
-    for origin in origins:
-        if origin.states_order or (use := origin.use) is None:
-            continue
-        for feature_map in use.maps:
+    checked = [origin for origin in origins if not origin.states_order and origin.use is not None]
+    uses = flow.uses_with_kernels(_kernels_as_matrices(origins)) if checked else {}
+    for origin in checked:
+        assert origin.leaf.slot is not None
+        for feature_map in uses[origin.leaf.slot].maps:
             for meeting in _meetings(origin, feature_map):
                 by_module.setdefault(split_name(meeting.entry)[0], []).append(meeting)
     turned_origins = {doubt.origin for doubt in turned}
@@ -66,6 +67,16 @@ def _may_have_maps(origins: Sequence[Origin], flow: Flow) -> bool:
         return False  # Tracing takes time.
     # A model of plain vectors may need a mesh to be traced, and nothing suggests that it has a map.
     return flow.may_take_map or bool(flow.uses)
+
+
+def _kernels_as_matrices(origins: Sequence[Origin]) -> set[Slot]:
+    """The matrices that are filled from a convolution's weight, such as one of size 1 or a patch embedding."""
+    found = set()
+    for origin in origins:
+        is_kernel = origin.tensor == "weight" and len(origin.entry.shape) > 2
+        if is_kernel and len(origin.member.shape) == 2 and origin.leaf.slot is not None:
+            found.add(origin.leaf.slot)
+    return found
 
 
 def _meetings(origin: Origin, feature_map: FeatureMap) -> Iterator[_Meeting]:
