@@ -26,7 +26,7 @@ from fluximport.discovery.layouts import Assumptions
 from fluximport.discovery.levels import Level, Levels
 from fluximport.discovery.options import Option
 from fluximport.discovery.problem import Goal, SearchProblem
-from fluximport.discovery.recipes import Piece, Recipe, Source
+from fluximport.discovery.recipes import Piece, Recipe, Source, names_in
 from fluximport.discovery.rows import RowMatch
 from fluximport.discovery.solution import GoalMatch, NoSolution, Solution, WeightChoice
 from fluximport.discovery.sources import Situation
@@ -107,8 +107,8 @@ class _Backtracking:
         self._taken: dict[str, list[tuple[Piece, ModelWeight]]] = {}
         for weight, recipe in self._trial.recipes.items():
             self._take(weight, recipe)
-        problem.options.restrict(self._taken)
-        self._layers = problem.options.matrix_owners()
+        self._options = problem.options.without_used(self._taken)
+        self._layers = self._options.matrix_owners()
         self._settled_operands: dict[ModelWeight, dict[str, RowMatch]] = {}
 
         self._work_limit: float = _MOST_WORK_OF_FIRST_ROUND
@@ -160,7 +160,7 @@ class _Backtracking:
 
         matches = self._match_operand(level.weight)
         situation = Situation(self._taken, self._trial.recipes, path.reached, matches, path.allowance)
-        options = self._problem.options.of(level.weight, situation)
+        options = self._options.of(level.weight, situation)
         self._trial.work += len(options)
         if level.is_goal and (solution := self._solution_at_operand(level.weight, options, matches, path)):
             return solution
@@ -205,7 +205,7 @@ class _Backtracking:
             choice = WeightChoice(weight, recipe, options, level.place, repeats_earlier_block)
             return _Path(
                 allowance=path.allowance - cost,
-                reached=path.reached,
+                reached=self._reached_with(choice, path.reached),
                 choices=(*path.choices, choice),
                 assumptions=path.assumptions | assumptions,
                 has_passed_a_goal=path.has_passed_a_goal or level.is_goal,
@@ -225,6 +225,13 @@ class _Backtracking:
                     self._needs_more_allowance = True
                 elif (recipe := Recipe(option.source, layout, option.follows)) != first:
                     yield longer(recipe, cost, assumptions, repeats_earlier_block=False)
+
+    def _reached_with(self, choice: WeightChoice, reached: frozenset[str]) -> frozenset[str]:
+        """A path that takes one vector of a norm has paid for that norm, though no value may equal its input."""
+        if not choice.weight.is_vector:
+            return reached
+        owners = {self._problem.inventory.tensors[name].owner for name in names_in(choice.recipe.source)}
+        return reached if owners <= reached else reached | owners
 
     def _take(self, weight: ModelWeight, recipe: Recipe) -> None:
         if recipe.source is not None:

@@ -9,6 +9,7 @@ Say that the weight is a [16, 48] matrix, whose operand equals what PyTorch gave
 The likeliest option is free, and any other costs at least 1. Names only break ties in that order, and values decide.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -68,10 +69,12 @@ class OptionFinder:
         self._available: list[Tensor] = []
         self._matrices: list[Tensor] = []
 
-    def restrict(self, taken: Taken) -> None:
-        """Leave out the tensors that are used up for good."""
-        self._available = [tensor for tensor in self._inventory.usable if not self._is_used_up(tensor, taken)]
-        self._matrices = [tensor for tensor in self._available if tensor.data.ndim > 1]
+    def without_used(self, taken: Taken) -> "OptionFinder":
+        """A finder for one attempt, which leaves out the tensors that are used up. It shares this one's caches."""
+        finder = copy.copy(self)
+        finder._available = [tensor for tensor in self._inventory.usable if not self._is_used_up(tensor, taken)]
+        finder._matrices = [tensor for tensor in finder._available if tensor.data.ndim > 1]
+        return finder
 
     def _is_used_up(self, tensor: Tensor, taken: Taken) -> bool:
         if any(name in taken for name in self._inventory.other_forms(tensor.name)):

@@ -38,7 +38,7 @@ def ways_to_go_on(
         if value is None:
             continue
         skipped = state.open_weights(problem, behind=[value])
-        for array in itertools.islice(_recorded_values(problem, state, value), _MOST_RECORDED_VALUES):
+        for array in itertools.islice(_recorded_values(problem, state, value, goal), _MOST_RECORDED_VALUES):
             resumed = replace(
                 state,
                 reached=state.reached | problem.activations.modules_given(array, state.tolerance),
@@ -97,20 +97,26 @@ def _is_bottleneck(problem: SearchProblem, state: SearchState, value: int) -> bo
     return users <= before and others.isdisjoint(problem.outputs.values)
 
 
-def _recorded_values(problem: SearchProblem, state: SearchState, value: int) -> Iterator[Array]:
-    """The inputs of this value's size that PyTorch's modules got after the last confirmed layer, in order."""
+def _recorded_values(problem: SearchProblem, state: SearchState, value: int, goal: ModelWeight) -> Iterator[Array]:
+    """The recorded inputs that could take this value's place, the likeliest first."""
+    modules = _modules_to_come(problem, state)
+    (operand,) = problem.values_of(goal)
+    if problem.graph.origin(operand) == problem.graph.origin(value):
+        # The value is the goal's own operand, so it is most likely the input of a layer with a matrix of that size.
+        fitting = {tensor.owner for tensor in problem.inventory.usable if tensor.size == goal.size}
+        modules.sort(key=lambda module: module not in fitting)
+    distinct = {id(array): array for module in modules for array in problem.activations.inputs[module]}
+    for array in distinct.values():
+        yield from _in_shape(array, problem.graph.shapes[value])
+
+
+def _modules_to_come(problem: SearchProblem, state: SearchState) -> list[str]:
+    """The modules that PyTorch ran after the last confirmed layer and that the search has not reached, in order."""
     calls = problem.activations.recording.calls
     used = [problem.inventory.tensors[name] for recipe in state.recipes.values() for name in names_in(recipe.source)]
     confirmed_layers = {tensor.owner for tensor in used if tensor.is_layer}
     last_confirmed = max((at for at, call in enumerate(calls) if call.module in confirmed_layers), default=0)
-
-    offered: set[int] = set()
-    for call in calls[last_confirmed:]:
-        if call.module not in state.reached:
-            for array in problem.activations.inputs[call.module]:
-                if id(array) not in offered:
-                    offered.add(id(array))
-                    yield from _in_shape(array, problem.graph.shapes[value])
+    return list(dict.fromkeys(call.module for call in calls[last_confirmed:] if call.module not in state.reached))
 
 
 def _in_shape(array: Array, shape: Shape) -> Iterator[Array]:
