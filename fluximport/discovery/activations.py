@@ -15,7 +15,7 @@ import numpy as np
 from fluximport.dataflow.execution import as_working
 from fluximport.dataflow.factors import Factors
 from fluximport.discovery.rows import RowMatch, Rows, match_rows, may_match, row_error
-from fluximport.discovery.weights import Product
+from fluximport.discovery.weights import MatrixUse
 from fluximport.parity.recording import ROOT, Array, Recording
 from fluximport.tensors import is_floating
 
@@ -63,7 +63,7 @@ class RecordedActivations:
         return {module for at in np.flatnonzero(is_close.all(axis=1)) for module in inputs.modules[at]}
 
     def match_operand(
-        self, operand: Array, product: Product, modules: Sequence[str], tolerance: float
+        self, operand: Array, product: MatrixUse, modules: Sequence[str], tolerance: float
     ) -> dict[str, RowMatch]:
         """Those of the modules whose input is the operand of this product, if need be without its padding."""
         rows = product.rows(operand)
@@ -76,7 +76,7 @@ class RecordedActivations:
                 found.setdefault(module, replace(match, columns=columns))
         return found
 
-    def distance(self, operand: Array, product: Product, modules: Sequence[str]) -> float:
+    def distance(self, operand: Array, product: MatrixUse, modules: Sequence[str]) -> float:
         """The least error of an operand against the inputs of these modules, with tokens and features in place."""
         as_stored = product.rows(operand)
         as_computed = operand.reshape(as_stored.shape)
@@ -107,7 +107,7 @@ class RecordedActivations:
                         yield np.moveaxis(array, 1, -1)
 
     def _match_rows(
-        self, ours: Rows, product: Product, modules: Sequence[str], tolerance: float
+        self, ours: Rows, product: MatrixUse, modules: Sequence[str], tolerance: float
     ) -> dict[str, RowMatch]:
         if not ours.is_usable:
             return {}

@@ -19,7 +19,6 @@ from fluximport.discovery.biases import bias_for
 from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.joins import Join
-from fluximport.discovery.options import Option
 from fluximport.discovery.recipes import Combined, Recipe, Source, names_in
 from fluximport.discovery.solution import Solution, WeightChoice
 from fluximport.discovery.weights import ModelWeight
@@ -78,7 +77,7 @@ def alternatives_to(solution: Solution) -> Iterator[Alternative]:
     choices = [choice for choice in solution.choices if choice.recipe.source and not choice.recipe.follows]
     for choice in choices:
         yield from _noise_in(choice)
-        for other in _other_recipes(choice, recipes, inventory):
+        for other in (*_other_layouts(choice), *_other_sources(choice, recipes, inventory)):
             yield _with_biases(other, recipes, inventory)
     for position, choice in enumerate(choices):
         for later in choices[position + 1 : position + 1 + _MOST_SWAPS]:
@@ -107,40 +106,44 @@ def _holds_experts(weight: ModelWeight, source: Source) -> bool:
     return is_applied and len(source.shape) == 3 and min(source.shape) > 1
 
 
-def _other_recipes(
+def _other_layouts(choice: WeightChoice) -> Iterator[OtherRecipes]:
+    """The source's layouts that differ from the chosen one in their order or in their arithmetic, but not in both."""
+    if choice.repeats_earlier_block and choice.weight.size > _LARGE_WEIGHT:
+        return
+    ours = choice.recipe.layout
+    options = [option for option in choice.options if option.source == choice.recipe.source]
+    for option in options:
+        for _, layout in option.variants:
+            changes_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
+            changes_order = replace(layout, scale=ours.scale, offset=ours.offset) != ours
+            if changes_arithmetic != changes_order:
+                yield OtherRecipes(
+                    {choice.weight: replace(choice.recipe, layout=layout)},
+                    may_be_equivalent=changes_arithmetic,
+                    may_soften_a_fault=changes_arithmetic and not choice.weight.head,
+                )
+
+
+def _other_sources(
     choice: WeightChoice, recipes: Mapping[ModelWeight, Recipe], inventory: Inventory
 ) -> Iterator[OtherRecipes]:
-    """The weight from its own source in other layouts, and from other likely sources in its own layout."""
-    weight, ours = choice.weight, choice.recipe.source
-    for option in choice.options:
-        other = option.source
-        if other == ours:
-            if not (choice.repeats_earlier_block and weight.size > _LARGE_WEIGHT):
-                yield from _other_layouts(choice, option)
-        elif other is not None and option.cost <= 1 and _are_interchangeable(ours, other, inventory):
+    """The weight in its own layout, from each likely source that is free or that has its parts in another order."""
+    ours = choice.recipe.source
+    for other in _likely_sources(choice):
+        if _are_interchangeable(ours, other, inventory):
             is_reordered = isinstance(other, Combined) and set(names_in(other)) == set(names_in(ours))
             if is_reordered or not _is_in_use(other, recipes, inventory):
-                yield OtherRecipes({weight: replace(choice.recipe, source=other)}, may_be_equivalent=is_reordered)
+                recipe = replace(choice.recipe, source=other)
+                yield OtherRecipes({choice.weight: recipe}, may_be_equivalent=is_reordered)
+
+
+def _likely_sources(choice: WeightChoice) -> list[Source]:
+    ours = choice.recipe.source
+    sources = [option.source for option in choice.options if option.source and option.cost <= 1]
     if isinstance(ours, Combined) and ours.how == "concat":
         # The options have only the orders that the search could pay for.
-        listed = {option.source for option in choice.options if option.cost <= 1}
-        for swaps, other in Join(ours).reordered(most_swaps=1):
-            if swaps == 1 and other not in listed and _are_interchangeable(ours, other, inventory):
-                yield OtherRecipes({weight: replace(choice.recipe, source=other)}, may_be_equivalent=True)
-
-
-def _other_layouts(choice: WeightChoice, option: Option) -> Iterator[OtherRecipes]:
-    """The option's layouts that differ from the chosen one in their order or in their arithmetic, but not in both."""
-    ours = choice.recipe.layout
-    for _, layout in option.variants:
-        changes_arithmetic = (layout.scale, layout.offset) != (ours.scale, ours.offset)
-        changes_order = replace(layout, scale=ours.scale, offset=ours.offset) != ours
-        if changes_arithmetic != changes_order:
-            yield OtherRecipes(
-                {choice.weight: replace(choice.recipe, layout=layout)},
-                may_be_equivalent=changes_arithmetic,
-                may_soften_a_fault=changes_arithmetic and not choice.weight.head,
-            )
+        sources += [other for _, other in Join(ours).reordered(most_swaps=1)]
+    return list(dict.fromkeys(sources))
 
 
 def _swapped(first: WeightChoice, second: WeightChoice) -> OtherRecipes:
@@ -174,6 +177,6 @@ def _with_biases(other: OtherRecipes, recipes: Mapping[ModelWeight, Recipe], inv
     """The alternative, with the bias of each matrix that it changes taken from that matrix's new source."""
     changed = dict(other.recipes)
     for weight, recipe in recipes.items():
-        if recipe.follows and weight.leader in other.recipes:
-            changed[weight] = bias_for(weight, other.recipes[weight.leader], inventory) or recipe
+        if recipe.follows and weight.bias_of in other.recipes:
+            changed[weight] = bias_for(weight, other.recipes[weight.bias_of], inventory) or recipe
     return replace(other, recipes=changed)

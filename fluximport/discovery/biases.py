@@ -10,15 +10,15 @@ from fluximport.discovery.weights import ModelWeight
 
 
 def bias_for(weight: ModelWeight, matrix: Recipe, inventory: Inventory) -> Recipe | None:
-    """The recipe for `weight`, if `matrix` is that of its leader and PyTorch's layers have biases."""
-    assert weight.leader is not None and weight.leader.product is not None
+    """The recipe for a bias that goes with this recipe for its matrix, if PyTorch's layers have biases."""
+    assert weight.bias_of is not None and weight.bias_of.product is not None
     if matrix.source is None:
         return None
     output_axis = int(matrix.layout.in_out)
     source = _bias_source(matrix.source, output_axis, inventory)
     if source is None:
         return None
-    axes = {factor.axis for factor in weight.leader.product.outputs}
+    axes = {factor.axis for factor in weight.bias_of.product.outputs}
     outputs = tuple(factor for factor in matrix.layout.order if factor.axis in axes)
     order = _order_in(weight, outputs)
     if order is None or math.prod(source.shape) != size_of(outputs):

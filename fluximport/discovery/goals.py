@@ -10,7 +10,7 @@ from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.problem import Goal, SearchProblem
 from fluximport.discovery.rows import RowMatch, row_error
 from fluximport.discovery.solution import GoalMatch, WeightChoice
-from fluximport.discovery.weights import Product, WeightMask
+from fluximport.discovery.weights import MatrixUse, WeightMask
 from fluximport.parity.recording import Array
 
 # Outputs are measured as the checker measures them, by their worst row, column or element, and operands on average.
@@ -20,7 +20,7 @@ _MOST_NODES_AFTER_LOOKUP = 400
 _MOST_COMPARED_LAYERS = 8
 
 
-def match_at_operand(product: Product, rows: RowMatch) -> GoalMatch:
+def match_at_operand(product: MatrixUse, rows: RowMatch) -> GoalMatch:
     """The goal's operand, paired row by row with the input of one of PyTorch's layers."""
 
     def error_of(trial: Trial) -> float:

@@ -14,7 +14,7 @@ from fluximport.dataflow.factors import Factor, Factors, flat, in_leaf_order, re
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
 from fluximport.discovery.recipes import Layout, Scale
-from fluximport.discovery.weights import ModelWeight, Product
+from fluximport.discovery.weights import MatrixUse, ModelWeight
 
 Assumptions = frozenset[Hashable]
 Variant = tuple[Assumptions, Layout]
@@ -104,7 +104,7 @@ def _with_units(order: list[Factor], factors: Factors) -> Factors:
 
 
 def _of_product(
-    product: Product, shape: Shape, features: Shape, inputs: Factors | None, head: int
+    product: MatrixUse, shape: Shape, features: Shape, inputs: Factors | None, head: int
 ) -> Iterator[Variant]:
     ends = {1, *itertools.accumulate(shape, operator.mul)}
     window = product.window
@@ -146,7 +146,7 @@ def _of_product(
                 yield tags | out_tags | in_tags, layout
 
 
-def _input_orders(product: Product, shape: Shape) -> list[tuple[Assumptions, Factors]]:
+def _input_orders(product: MatrixUse, shape: Shape) -> list[tuple[Assumptions, Factors]]:
     orders = _reorderings(product.inputs, tuple(factor.size for factor in product.inputs))
     # A dense layer on patches usually has channels last, where the convolution that it stands for has them first.
     is_patch = not product.window and len(shape) > 2 and 1 < shape[1] < size_of(product.inputs)

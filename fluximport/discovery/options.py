@@ -213,9 +213,9 @@ class OptionFinder:
 
     def _biases_of_its_matrix(self, weight: ModelWeight, situation: Situation) -> list[Option]:
         """The bias of the layer that the weight's matrix came from. Values cannot place a key's bias, but this does."""
-        if weight.leader is None or weight.leader not in situation.recipes:
+        if weight.bias_of is None or weight.bias_of not in situation.recipes:
             return []
-        recipe = bias_for(weight, situation.recipes[weight.leader], self._inventory)
+        recipe = bias_for(weight, situation.recipes[weight.bias_of], self._inventory)
         if recipe is None or recipe.source is None:
             return []
         sums = self._sources.sums_with(recipe.source)
@@ -235,9 +235,9 @@ class OptionFinder:
 
     def _lacks_bias(self, weight: ModelWeight, situation: Situation) -> bool:
         """Whether the weight is the bias of a matrix that has none in PyTorch."""
-        if weight.leader is None or weight.leader not in situation.recipes:
+        if weight.bias_of is None or weight.bias_of not in situation.recipes:
             return False
-        source = situation.recipes[weight.leader].source
+        source = situation.recipes[weight.bias_of].source
         return source is not None and not any(self._inventory.bias_of(piece.name) for piece in source.pieces())
 
 

@@ -82,14 +82,18 @@ def _axis_order(weight: ModelWeight, shape: Shape, confirmed: Mapping[ModelWeigh
     orders = [o for o in itertools.permutations(weight.factors) if _sizes(tuple(f.size for f in o)) == _sizes(shape)]
     if len({tuple(factor for factor in order if factor.size > 1) for order in orders}) == 1:
         return orders[0]
+    usual = _usual_axes(weight, confirmed)
+    return next((order for order in orders if _stored_axes(order) == usual), None)
+
+
+def _usual_axes(weight: ModelWeight, confirmed: Mapping[ModelWeight, Recipe]) -> tuple[int, ...] | None:
+    """How the tensors store the confirmed leaves of this name and rank, if they all do so in one way."""
     leaf = weight.slot.path.rpartition("/")[2]
-    confirmed_orders = {
-        _stored_axes(recipe.layout.order)
-        for other, recipe in confirmed.items()
-        if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(weight.shape)
-    }
-    usual = [order for order in orders if confirmed_orders == {_stored_axes(order)}]
-    return usual[0] if usual else None
+    ways = set()
+    for other, recipe in confirmed.items():
+        if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(weight.shape):
+            ways.add(_stored_axes(recipe.layout.order))
+    return ways.pop() if len(ways) == 1 else None
 
 
 def _stored_axes(order: Factors) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ WeightMask = int
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixUse:
     """A use of a weight as a matrix or as a convolution's kernel."""
 
     operand: int
@@ -73,9 +73,9 @@ class ModelWeight:
     bit: WeightMask = 0
     uses: list[tuple[Node, int]] = field(default_factory=list)
     """Each operation that takes it, and the view that it takes."""
-    product: Product | None = None
+    product: MatrixUse | None = None
     """Set if its first use is as a matrix or a kernel."""
-    leader: "ModelWeight | None" = None
+    bias_of: "ModelWeight | None" = None
     """The matrix that it is the bias of."""
     siblings: list["ModelWeight"] = field(default_factory=list)
     """The weights that are applied to the same value, itself included."""
@@ -180,7 +180,7 @@ class ModelWeights:
         before_a_matrix = self.behind(weight.product.operand for weight in self.all if weight.product)
         by_operand: dict[Hashable, list[ModelWeight]] = {}
         for weight in self.all:
-            weight.leader = self._matrix_of_bias(weight)
+            weight.bias_of = self._matrix_of_bias(weight)
             weight.siblings = by_operand.setdefault(self._applied_to(weight), [])
             weight.siblings.append(weight)
             weight.alike = count_by_size[weight.size]
@@ -233,7 +233,7 @@ def _weights_of_views(
     return of_view
 
 
-def _product_of(weight: ModelWeight, graph: UnrolledGraph) -> Product | None:
+def _product_of(weight: ModelWeight, graph: UnrolledGraph) -> MatrixUse | None:
     """The weight's first use, if that applies all of its inputs to some value."""
     node, value = weight.uses[0]
     axes = product_axes(graph, node, value)
@@ -255,7 +255,7 @@ def _product_of(weight: ModelWeight, graph: UnrolledGraph) -> Product | None:
 
     outputs = _other_factors(weight, view, inputs + window)
     parts = _joined_parts(graph, axes.operand, lengths[0]) if len(inputs) == len(summed) == 1 else ()
-    return Product(axes.operand, summed, in_leaf_order(inputs), outputs, window, axes.groups, parts)
+    return MatrixUse(axes.operand, summed, in_leaf_order(inputs), outputs, window, axes.groups, parts)
 
 
 def _own_factors(weight: ModelWeight, view: LeafView, axes: Iterable[int]) -> Factors | None:

@@ -11,7 +11,7 @@ import fluximport as fx
 from tests.discovery import language_models as language
 from tests.discovery import other_models as other
 from tests.discovery.other_models import Net
-from tests.discovery.pair import TOY, Pair, compact, tokens
+from tests.discovery.pair import TOY, Pair, channels_last, compact, tokens
 from tests.support import normal
 
 
@@ -55,6 +55,20 @@ def test_another_padding_is_named():
     report, _ = report_of(other.strided(padding="SAME"))
     assert "that differs is 0 (Conv2d)" in report
     assert "padding=(1, 1)" in report
+
+
+@pytest.mark.slow
+def test_another_padding_before_a_batch_norm_is_named_and_the_layers_behind_it_get_rules():
+    def model(_, x):
+        x = nn.BatchNorm(use_running_average=True)(nn.Conv(4, (3, 3), padding=((2, 0), (2, 0)), use_bias=False)(x))
+        return nn.Conv(2, (1, 1))(jnp.tanh(x))
+
+    module = tn.Sequential(tn.Conv2d(3, 4, 3, padding=1, bias=False), tn.BatchNorm2d(4), tn.Tanh(), tn.Conv2d(4, 2, 1))
+    x = normal(2, 3, 5, 5)
+    report, rules = report_of(Pair(module, (x,), compact(model), (channels_last(x),)))
+    assert "that differs is 0 (Conv2d)" in report
+    assert "does not show that the models differ" in report
+    assert repr(rules) == "[conv('3', to='Conv_1')]"
 
 
 def test_an_unrelated_model_gets_no_rules():

@@ -115,7 +115,7 @@ class Notation:
     @cached_property
     def head(self) -> int:
         """The size of a head, if the weight makes attention's queries, keys or values. Otherwise it is 0."""
-        matrix = self.weight.leader or self.weight
+        matrix = self.weight.bias_of or self.weight
         if not matrix.is_attention:
             return 0
         return matrix.head or max(sibling.head for sibling in matrix.siblings)
@@ -232,7 +232,7 @@ class Notation:
             return others[0]
         if not self.weight.uses:
             return None
-        parts = self.size_names.parts_of(self.weight.leader or self.weight)
+        parts = self.size_names.parts_of(self.weight.bias_of or self.weight)
         # Rotary embeddings slice queries and keys in halves too.
         for count in (3,) if self.head else (2, 3):
             matching = [factor for factor in others if factor.size == count]

@@ -39,9 +39,9 @@ def build(name: str, configure: Configure, inputs: Mapping[str, Any], size: Size
     return Pair(torch_class(config), {keyword: torch.as_tensor(array) for keyword, array in inputs.items()}, like)
 
 
-def twin(name: str, configure: Configure, inputs: Mapping[str, Any], difference: str = "") -> Port:
+def twin(name: str, configure: Configure, inputs: Mapping[str, Any]) -> Port:
     """The row of the PyTorch class with this name, and of the Flax class that is named after it."""
-    return Port(name, partial(build, name, configure, inputs), difference)
+    return Port(name, partial(build, name, configure, inputs))
 
 
 PORTS = [
@@ -85,6 +85,16 @@ PORTS = [
     twin("WhisperForConditionalGeneration", configs.whisper, SPECTROGRAM | DECODER_TEXT),
     twin("XGLMForCausalLM", configs.xglm, TEXT),
     twin("XLMRobertaForMaskedLM", configs.bert, TEXT),
+    Port(
+        "LlamaForCausalLM with the rotary base of Llama 3",
+        partial(build, "LlamaForCausalLM", configs.llama_3, TEXT),
+        difference="Flax ignores `rope_theta`, and always takes 10,000",
+    ),
+    Port(
+        "MistralForCausalLM past its window",
+        partial(build, "MistralForCausalLM", configs.mistral_with_a_short_window, TEXT),
+        difference="Flax's sliding window is one token longer",
+    ),
 ]
 
 

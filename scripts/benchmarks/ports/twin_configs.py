@@ -77,6 +77,14 @@ def llama(size: Dimensions) -> Settings:
     return bert(size) | {"num_key_value_heads": size.key_heads, "head_dim": size.width // size.heads}
 
 
+def llama_3(size: Dimensions) -> Settings:
+    return llama(size) | {"rope_theta": 500_000.0}
+
+
+def mistral_with_a_short_window(size: Dimensions) -> Settings:
+    return llama(size) | {"sliding_window": 6}
+
+
 def opt(size: Dimensions) -> Settings:
     return bert(size) | {"ffn_dim": size.hidden, "word_embed_proj_dim": size.width}
 
