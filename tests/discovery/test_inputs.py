@@ -26,7 +26,7 @@ def verified(pair, source=None, trace=None, like=None, **options):
     found = fx.discover_rules(
         source or pair.module.state_dict(), trace or pair.trace(), like=like or pair.like, **options
     )
-    assert found.ok, found
+    assert found.ok, str(found)
     return found.rules
 
 
