@@ -93,7 +93,9 @@ class SourceFinder:
             if tensor.size > weight.size:
                 found += self._parts_of(weight, tensor, situation)
         if not weight.is_vector:
-            found += map(SourceCandidate, self._stacks(weight, near, pool, situation))
+            stacks = list(self._stacks(weight, near, pool, situation))
+            found += map(SourceCandidate, stacks)
+            near = self._without_experts(near, stacks)
         elif weight.node.kind is not Kind.MULTIPLY:
             found = [*self._sums(weight, found), *found]
         for group in self._groups_to_join(weight, near, pool, situation):
@@ -188,6 +190,11 @@ class SourceFinder:
         # An expert's own input is only some of the tokens, so it counts once the module around the experts is reached.
         inside = [t for t in pool if t.size < weight.size and not situation.reached.isdisjoint(_parents(t.owner))]
         return joins.stacks(list(dict.fromkeys([*near, *inside])), weight, self._inventory)
+
+    def _without_experts(self, tensors: Sequence[Tensor], stacks: Sequence[Combined]) -> list[Tensor]:
+        """Experts that only the file keeps apart are stacked in order. Their other joins are too many to try."""
+        stacked = {piece.name for stack in stacks if stack.how == "stack" for piece in stack.pieces()}
+        return [tensor for tensor in tensors if tensor.name not in stacked or self._inventory.uses.knows(tensor.name)]
 
     def _groups_to_join(
         self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor], situation: Situation
