@@ -67,7 +67,7 @@ def write_latent(
     length of the dtype's name. That name follows in UTF-8, and then the data, row-major and little-endian.
 
     Args:
-        path: A local path or an fsspec URL. A file there that is not a latent file is never replaced.
+        path: A local path or an fsspec URL. Any other file there, unless it is empty, is an error.
         array: A NumPy, JAX or PyTorch array, or a checkpoint's tensor. Its dtype is one of `float16`, `bfloat16`,
             `float32`, `float64`, `uint8`, `int8`, `int16`, `int32`, `int64`, `bool`, `complex64` and `complex128`.
         storage_options: For a URL, the options of its fsspec file system.
