@@ -38,7 +38,7 @@ def _subset(indices: Array, width: int) -> FeatureSubset | None:
     return None if np.array_equal(indices, np.arange(width)) else FeatureSubset(indices, width)
 
 
-class Features:
+class FeatureNumbering:
     """Gives every output feature of the layers a number of its own."""
 
     def __init__(self, widths: Mapping[str, int]) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fluximport.parity.align.features import Features, FeatureSubset
+from fluximport.parity.align.features import FeatureNumbering, FeatureSubset
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.patterns import prefixes
 from fluximport.rules.layers.kind import all_kinds
@@ -183,7 +183,7 @@ class Linker:
 
     def _layer_links(self, layers: Mapping[str, str]) -> Iterator[ModuleLink]:
         """Link the layers with weights. `layers` maps the name that the rules know each by to its name in the trace."""
-        features = Features({file_name: self._a.width(name) for file_name, name in layers.items()})
+        features = FeatureNumbering({file_name: self._a.width(name) for file_name, name in layers.items()})
         for edited, numbers in features.edited(self._rules).items():
             kind = self._a.recording.module(layers.get(edited, "")).kind
             for path, part, is_sure in self._twins(TracedLayer(edited, kind, numbers)):
