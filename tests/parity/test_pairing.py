@@ -291,7 +291,7 @@ def test_names_lead_to_flax_or_to_the_file(renamed, names):
 
 
 def test_a_name_that_is_not_in_the_trace_is_reported(renamed):
-    with pytest.warns(UserWarning, match="names= has 'nwe'"):
+    with pytest.raises(fx.RuleError, match="names= has 'nwe'"):
         fx.compare_traces(*renamed, names={"nwe": "old"})
 
 

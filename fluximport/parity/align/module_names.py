@@ -11,7 +11,7 @@ A trace has the live model's names, and the rules have the file's. These differ 
 from collections.abc import Mapping, Sequence
 
 from fluximport.checkpoint.names import unwrapped
-from fluximport.errors import warn
+from fluximport.errors import RuleError
 from fluximport.parity.align.links import Linker, ModuleLink, TracedModel
 from fluximport.parity.recording import ROOT
 from fluximport.patterns import is_plain, join, prefixes
@@ -57,7 +57,7 @@ class _RenamingLinker:
         self._renames = [Move.of(old, names[old]) for old in longest_first]
         # A module that is registered under several names may go by any of them.
         self._spellings = {name: [name, *a.recording.module(name).aliases] for name in a.names}
-        self._warn_of_unused_renames()
+        self._refuse_unused_renames()
 
     def links(self, *, drop: str = "", add: str = "") -> list[ModuleLink]:
         """Link each module by its first name, and those that are left by their second, and so on."""
@@ -81,12 +81,15 @@ class _RenamingLinker:
         plain = unwrapped(f"{name}.").removeprefix(f"{drop}.").removesuffix(".")
         return join(add, plain)
 
-    def _warn_of_unused_renames(self) -> None:
+    def _refuse_unused_renames(self) -> None:
         every_name = [spelling for spellings in self._spellings.values() for spelling in spellings]
         for rename in self._renames:
             if not any(rename.move(name) for name in every_name):
                 modules = listing(list(self._spellings))
-                warn(f"names= has {rename.pattern.text!r}, which is not in the first trace. That has {modules}.")
+                raise RuleError(
+                    f"names= has {rename.pattern.text!r}, which is not in the first trace. That has {modules}. "
+                    "Correct the entry, or remove it."
+                )
 
 
 def _linked_layers(links: Sequence[ModuleLink]) -> int:
