@@ -15,10 +15,10 @@ from fluximport.parity.align.false_pairs import UNRELATED, is_mispaired
 from fluximport.parity.align.links import ModuleLink, TracedModel
 from fluximport.parity.align.module_names import link_modules
 from fluximport.parity.align.pairs import NEARBY, OutputPair, pair_up
-from fluximport.parity.closeness import check_tolerances
+from fluximport.parity.closeness import check_tolerances, default_rtol
 from fluximport.parity.diagnose import layer_hints
 from fluximport.parity.diagnose.context_hints import Context, about_surroundings
-from fluximport.parity.diagnose.tolerances import Judge
+from fluximport.parity.diagnose.tolerances import Tolerances
 from fluximport.parity.recording import ROOT, Recording
 from fluximport.parity.report import Report
 from fluximport.parity.row import Row
@@ -27,6 +27,7 @@ from fluximport.parity.trace import recording_of
 from fluximport.patterns import prefixes
 from fluximport.rules.engine.resolve import with_default_sizes
 from fluximport.rules.rule import Rule, checked_rules
+from fluximport.tensors import is_floating
 from fluximport.text import listing
 
 _FRAMEWORKS = {"torch": "PyTorch", "flax": "Flax"}
@@ -69,7 +70,8 @@ def compare_traces(
         A report with a row for each compared output, the first that diverges, and often the cause.
 
     Raises:
-        FluxImportError: No output of one trace pairs with any of the other.
+        FluxImportError: No output of one trace pairs with any of the other. Or a recorded model computed in 16 bits,
+            no tolerance was given and nothing differs, which at that precision shows too little.
 
     Examples:
         >>> report = fx.compare_traces({"fc": [1.0, 2.0], "out": [3.0]}, {"fc": [1.0, 2.0], "out": [3.5]})
@@ -83,9 +85,9 @@ def compare_traces(
     links, prefix_note = link_modules(ours, theirs, rule_list, dict(names or {}))
     pairs, reasons = pair_up(first, second, links)
 
-    judge = Judge(rtol, atol)
-    rows = {pair: judge.row(pair) for pair in pairs}
-    pairs, false_pairs = _without_false_pairs(pairs, rows, judge)
+    tolerances = Tolerances(rtol, atol)
+    rows = {pair: tolerances.row(pair) for pair in pairs}
+    pairs, false_pairs = _without_false_pairs(pairs, rows, tolerances)
     reasons |= dict.fromkeys(false_pairs, "a twin that computes something else")
     layers_differ = _has_unpaired_layers(ours, theirs, pairs)
     if layers_differ and _rules_change_a_layer(ours, pairs, links, rule_list):
@@ -99,8 +101,10 @@ def compare_traces(
 
     context = Context(first, second, _layers_without_twin(ours, pairs))
     with np.errstate(all="ignore"):
-        report = _diagnose(pairs, [rows[pair] for pair in pairs], judge, context)
-        tolerance_note = _tolerance_note(pairs, report, judge)
+        report = _diagnose(pairs, [rows[pair] for pair in pairs], tolerances, context)
+        tolerance_note = _tolerance_note(pairs, report, tolerances)
+    if report.ok and tolerances.has_defaults:
+        _refuse_16_bit_runs(pairs)
     notes = [prefix_note] if prefix_note else []
     if tolerance_note and report.ok:
         notes.append(tolerance_note)
@@ -117,14 +121,14 @@ def _pytorch_first(a: Recording, b: Recording) -> tuple[Recording, Recording]:
 
 
 def _without_false_pairs(
-    pairs: Sequence[OutputPair], rows: Mapping[OutputPair, Row], judge: Judge
+    pairs: Sequence[OutputPair], rows: Mapping[OutputPair, Row], tolerances: Tolerances
 ) -> tuple[list[OutputPair], list[str]]:
     """The true pairs, and the PyTorch modules that failed only because they share a name with another module."""
     kept: list[OutputPair] = []
     false_pairs = []
     # A pair is judged by the true pairs that follow it, so the last comes first.
     for pair in reversed(pairs):
-        if not rows[pair].ok and is_mispaired(pair, kept[::-1], judge.passes):
+        if not rows[pair].ok and is_mispaired(pair, kept[::-1], tolerances.passes):
             false_pairs.append(pair.link.a)
         else:
             kept.append(pair)
@@ -154,13 +158,25 @@ def _rules_change_a_layer(
     return is_resized or bool(skipped_names([f"{name}.weight" for name in lone], rules))
 
 
-def _diagnose(pairs: Sequence[OutputPair], rows: list[Row], judge: Judge, context: Context) -> Report:
+def _refuse_16_bit_runs(pairs: Sequence[OutputPair]) -> None:
+    """The rounding of 16 bits needs a tolerance that also lets a wrong activation or a wrong scale pass."""
+    for pair in pairs:
+        for module, array in ((pair.a_module, pair.a), (pair.b_module, pair.b)):
+            if module.kind and is_floating(array.dtype) and array.dtype.itemsize == 2:
+                raise FluxImportError(
+                    f"{pair.link.a} was recorded in {array.dtype}, whose rounding can hide a fault. Record it again, "
+                    "with the Flax model built in float32 if jax.jit cannot trace it. To compare at this precision, "
+                    f"pass rtol={default_rtol(array.dtype)}."
+                )
+
+
+def _diagnose(pairs: Sequence[OutputPair], rows: list[Row], tolerances: Tolerances, context: Context) -> Report:
     """Report the first row that fails, with its likely cause.
 
     Under the default tolerances, a row that passed fails after all if its activation or epsilon is provably wrong.
     """
     for at, (pair, row) in enumerate(zip(pairs, rows, strict=True)):
-        if row.ok and (not judge.has_defaults or _begins_elsewhere(pair)):
+        if row.ok and (not tolerances.has_defaults or _begins_elsewhere(pair)):
             continue
         if found := layer_hints.wrong_function(pair, _before(pairs, at)):
             hint, is_before_the_layer = found
@@ -171,9 +187,9 @@ def _diagnose(pairs: Sequence[OutputPair], rows: list[Row], judge: Judge, contex
             rows[at] = replace(row, problem=row.problem or "wrong epsilon")
         elif row.ok:
             continue
-        elif pair in judge.widened:
+        elif pair in tolerances.widened:
             return Report(rows, None, layer_hints.ROUNDING)
-        input_agreed = _input_agreed(pair, judge)
+        input_agreed = _input_agreed(pair, tolerances)
         return Report(rows, input_agreed, _likely_cause(pairs, at, input_agreed, context))
     return Report(rows)
 
@@ -196,12 +212,12 @@ def _begins_elsewhere(pair: OutputPair) -> bool:
     return pair.input is not None and pair.input.error.rank > UNRELATED
 
 
-def _tolerance_note(pairs: Sequence[OutputPair], report: Report, judge: Judge) -> str | None:
+def _tolerance_note(pairs: Sequence[OutputPair], report: Report, tolerances: Tolerances) -> str | None:
     """A note on what passed only through a tolerance that grew, or through one of the user's own."""
-    if judge.has_defaults:
-        if not report.ok or not judge.widened:
+    if tolerances.has_defaults:
+        if not report.ok or not tolerances.widened:
             return None
-        return f"From {judge.widened[0].link.a} on, the tolerance follows an error that grew as rounding does."
+        return f"From {tolerances.widened[0].link.a} on, the tolerance follows an error that grew as rounding does."
     for at, (pair, row) in enumerate(zip(pairs, report.rows, strict=True)):
         if not row.ok:
             break
@@ -214,13 +230,13 @@ def _tolerance_note(pairs: Sequence[OutputPair], report: Report, judge: Judge) -
     return None
 
 
-def _input_agreed(pair: OutputPair, judge: Judge) -> bool | None:
+def _input_agreed(pair: OutputPair, tolerances: Tolerances) -> bool | None:
     """Whether a layer whose output fails still had the right input. It is None if the traces do not tell."""
     if pair.input is None:
         # Inputs of different sizes explain outputs of different sizes.
         both_have_inputs = pair.a_call.inputs and pair.b_call.inputs
         return False if pair.output is None and both_have_inputs else None
-    if not judge.passes(pair, pair.input):
+    if not tolerances.passes(pair, pair.input):
         return False
     # An input that only just passes may be the whole cause of an output that only just fails.
     return pair.output is None or 3 * pair.input.error.rank <= pair.output.error.rank
@@ -266,6 +282,11 @@ def _notes_on_traces(pairs: Sequence[OutputPair], report: Report, a: Recording, 
         yield f"The two sides set another epsilon in {listing(names)}."
     if ROOT not in report.compared and _has_model_output(a) and _has_model_output(b):
         yield "The models' own outputs were not compared, as one model has layers that the other lacks."
+    if not report.ok and b.still_rounded:
+        yield (
+            f"The Flax model holds {listing(b.still_rounded, 3)} in 16 bits. Where PyTorch has more digits, that alone "
+            "can give errors near 1e-2. Build the model in float32, or use verify_rules."
+        )
     if not report.ok and not a.is_ordered and not b.is_ordered:
         yield "Neither file records an order of execution, so the order is that of the first file's names."
 

@@ -1,7 +1,7 @@
 """A recording as JSON, for the metadata of a trace's file. Arrays go by their names in that file.
 
-Version 2 added `run`, `constants`, `weight_uses` and the masks at the end of each call. A file of version 1 opens
-without them.
+Version 2 added `run`, `constants`, `weight_uses`, `still_rounded` and the masks at the end of each call. A file of
+version 1 opens without them.
 """
 
 import json
@@ -107,6 +107,7 @@ def decode(text: str, arrays: Mapping[str, Array]) -> Recording:
         samples={name: _decode_sample(entry) for name, entry in _a(dict, data.get("samples", {})).items()},
         constants=_all(float, data.get("constants", [])),
         weight_uses=_decode_weight_uses(data["weight_uses"]) if "weight_uses" in data else WeightUses(),
+        still_rounded=_all(str, data.get("still_rounded", [])),
         run=run,
     )
 

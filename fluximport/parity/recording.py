@@ -120,6 +120,8 @@ class Recording:
     constants: list[float] = field(default_factory=list)
     """The single numbers that PyTorch computed with, such as a scale or an epsilon."""
     weight_uses: WeightUses = field(default_factory=WeightUses)
+    still_rounded: list[str] = field(default_factory=list)
+    """What a Flax model held in 16 bits when it ran in float32, in a few words each."""
     run: TorchRun | None = None
     """Only a trace from `record_torch` has this, from version 2 on."""
 

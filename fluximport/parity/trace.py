@@ -26,14 +26,24 @@ _KIND = checkpoint_kind("a saved trace", lambda contents: TRACE_VERSION_KEY in c
 class Trace(Mapping[str, Array]):
     """Named NumPy arrays of any dtype, in the order recorded. Names can be added, but not replaced.
 
-    `record_torch` and `record_flax` name each output after its module: `fc`, then `fc#2` for a second call,
-    `lstm:0` or `head:logits` for part of a tuple or dict, and `<model>` for the model itself.
+    `record_torch` and `record_flax` name each output after its module:
 
-    >>> trace = fx.Trace({"image": np.zeros((2, 2), np.uint8)})
-    >>> trace["depth"] = np.ones((2, 2), np.float32)
-    >>> trace.save("traces/scene.safetensors")
-    >>> list(fx.Trace.load("traces/scene.safetensors"))
-    ['image', 'depth']
+    | Name | Stands for |
+    |---|---|
+    | `fc` | The output of the module `fc` |
+    | `fc#2` | That of its second call |
+    | `lstm:0`, `head:logits` | One entry of a tuple or a dict that it returned |
+    | `<model>` | The output of the model itself |
+
+    Args:
+        arrays: NumPy, JAX or PyTorch arrays to start with, by name. They are copied.
+
+    Examples:
+        >>> trace = fx.Trace({"image": np.zeros((2, 2), np.uint8)})
+        >>> trace["depth"] = np.ones((2, 2), np.float32)
+        >>> trace.save("traces/scene.safetensors")
+        >>> list(fx.Trace.load("traces/scene.safetensors"))
+        ['image', 'depth']
     """
 
     def __init__(self, arrays: Mapping[str, Any] | None = None, /) -> None:
@@ -70,7 +80,12 @@ class Trace(Mapping[str, Array]):
         return list(self._recording.unreached)
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write a plain safetensors file, which also holds the layers' inputs. Missing folders are created."""
+        """Write a plain safetensors file, which also holds the layers' inputs. Missing folders are created.
+
+        Args:
+            path: A local path or an fsspec URL. A file that is there is replaced only if it is a trace too.
+            storage_options: For a URL, the options of its fsspec file system.
+        """
         recording, inputs = encode(self._recording)
         tensors = {name: from_array(array) for name, array in (inputs | self._arrays).items()}
         metadata = {TRACE_VERSION_KEY: _VERSION, "order": json.dumps(list(self)), "recording": recording}
@@ -78,7 +93,17 @@ class Trace(Mapping[str, Array]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> "Trace":
-        """Read a saved trace, or any other safetensors file, whose arrays then come in the file's order."""
+        """Read a saved trace, or any other safetensors file, whose arrays then come in the file's order.
+
+        A trace that version 0.2 saved still serves `compare_traces`. A verdict needs one that was recorded since.
+
+        Args:
+            path: A local path or an fsspec URL.
+            storage_options: For a URL, the options of its fsspec file system.
+
+        Returns:
+            The trace, with all of its arrays in memory.
+        """
         with open_checkpoint(path, raw=True, storage_options=storage_options) as file:
             version = file.metadata.get(TRACE_VERSION_KEY)
             if version not in (None, *_READABLE_VERSIONS):

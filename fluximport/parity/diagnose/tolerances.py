@@ -14,7 +14,9 @@ _MOST_GROWTH = 10
 _WIDEST_TO_GROW = 1e-4
 
 
-class Judge:
+class Tolerances:
+    """The user's tolerances or else the defaults, which depend on the outputs that were compared before."""
+
     def __init__(self, rtol: float | None, atol: float | None) -> None:
         self.has_defaults = rtol is None and atol is None
         self.widened: list[OutputPair] = []

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from flax import linen, nnx
 
+from fluximport.dataflow.widening import is_narrow
 from fluximport.parity.record.callbacks import Send, wait_for
+from fluximport.parity.record.flax_widening import run_in_float32
 from fluximport.parity.record.recorder import Recorder, arrays_in, epsilon_of, heads_of, inputs_in
 from fluximport.parity.recording import RecordedModule
 from fluximport.patterns import join, prefixes
@@ -33,15 +35,33 @@ class _Running:
 
 
 class FlaxWatcher:
-    """`send` carries traced arrays to the host: `in_program_order` or `in_data_order`."""
+    """Records one run of a Flax model.
 
-    def __init__(self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], send: Send) -> None:
+    Args:
+        only: Patterns for the subtrees to keep.
+        weights: The path of each weight.
+        send: Carries traced arrays to the host: `in_program_order` or `in_data_order`.
+        is_widened: Whether the model runs with float32 for every 16-bit value.
+    """
+
+    def __init__(
+        self, only: str | Sequence[str] | None, weights: Iterable[Sequence[Any]], send: Send, is_widened: bool
+    ) -> None:
+        self.is_widened = is_widened
+        self.still_rounded: list[str] = []
         self.recorder = Recorder("flax", only)
         self._owners = list(dict.fromkeys(dotted_path(path[:-1]) for path in weights))
         self._weighted = {name for owner in self._owners for name in (owner, *prefixes(owner))}
         self._send = send
         self._cells: set[str] = set()
         self._running: list[_Running] = []
+
+    def run(self, call: Callable[[Any], Any], state: Any) -> None:
+        """Run the model, which `call` makes from its `state`."""
+        if self.is_widened:
+            self.still_rounded = run_in_float32(call, state)
+        else:
+            wait_for(call(state))
 
     def layers(self) -> list[str]:
         """The modules that own weights, and should be seen called."""
@@ -93,7 +113,8 @@ class FlaxWatcher:
 
         if tracer is not None:
             # The traced argument makes the callback wait for the real run, even if all the others are constants.
-            return self._send(keep, (inputs, list(outputs.values()), tracer), output)
+            arguments = (inputs, list(outputs.values()), tracer)
+            return self._send(keep, jax.tree.map(_in_float32, arguments) if self.is_widened else arguments, output)
         wait_for(output)
         keep(inputs, list(outputs.values()))
         return output
@@ -101,6 +122,11 @@ class FlaxWatcher:
 
 def dotted_path(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
+
+
+def _in_float32(array: Any) -> Any:
+    """A callback gets its arguments as the model traced them, even where the rest of the program is widened."""
+    return array.astype(np.float32) if is_narrow(array.dtype) else array
 
 
 def _is_numeric(array: Any) -> bool:

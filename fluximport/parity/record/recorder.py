@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from fluximport.rules.model import spellings
 from fluximport.rules.moves import dotted
 from fluximport.text import listing
 
+GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
 # Enough for a query, a key, a value and a mask, and too few for a cache.
 _MOST_INPUTS = 4
 
@@ -64,6 +66,11 @@ class Recorder:
         self._patterns = [Pattern(dotted(text)) for text in self._only or ()]
         self._counts: Counter[str] = Counter()
         self._copies: dict[tuple[Any, ...], Array] = {}
+
+    def arrays(self) -> Iterator[Array]:
+        """Each input and output so far."""
+        for call in self._recording.calls:
+            yield from (*call.inputs, *call.outputs.values())
 
     def wants(self, path: str) -> bool:
         names = spellings([path or ROOT])

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fluximport.parity.diagnose.rotary import base_of_angles, base_of_frequencies
+from fluximport.parity.record.recorder import GELU_CONSTANTS
 from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, TorchOperation, is_plain, tensors_in
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
-_GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
 _MOST_CONSTANTS = 1000
 
 
@@ -109,7 +109,7 @@ class Constants:
         numbers += [tensor.item() for tensor in tensors if tensor.numel() == 1 and tensor.dtype == torch.float32]
         # These operations have constants inside them that JAX spells out.
         if operation.name == "gelu":
-            numbers += _GELU_CONSTANTS
+            numbers += GELU_CONSTANTS
         elif "attention" in operation.name or operation.name == "bmm":
             numbers.append(math.sqrt(operation.args[0].shape[-1]))
         if len(self.numbers) < _MOST_CONSTANTS:

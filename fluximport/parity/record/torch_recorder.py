@@ -14,21 +14,31 @@ from fluximport.text import listing
 
 
 def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | None = None, **kwargs: Any) -> Trace:
-    """Call a PyTorch module once, and record the output of each of its submodules. JAX is not needed.
+    """Call a PyTorch module once, and record what `verify_rules`, `discover_rules` and `compare_traces` need.
 
-    It computes in float32 at full precision, whatever its dtypes and its device, and no copy of it is made.
-    The module and its inputs are left as they were, batch statistics included.
-    A warning says if it is in training mode.
+    The trace holds the input and the output of each submodule, which tensors each output was computed from, and how
+    the model cut, joined and combined its weights. Of the weights themselves it holds only a few values each. JAX is
+    not needed, so a trace can be recorded on one machine, saved, and used on another.
+
+    The module computes in float32 at full precision, whatever its dtypes and its device, and no copy of it is made.
+    It and its inputs are left as they were, batch statistics included. A warning says if it is in training mode.
 
     Args:
-        module: A `torch.nn.Module`. It is called with `args` and `kwargs`, without gradients.
-        record_only: Patterns, as in rules, for the subtrees to keep. This bounds memory.
-            What `verify_rules` needs for a verdict is always kept.
+        module: A `torch.nn.Module`, and no TorchScript. It is called without gradients.
+        *args: The module's positional arguments.
+        record_only: Patterns, as in rules, for the subtrees to keep. This bounds memory. What `verify_rules` needs
+            for a verdict is always kept, but `discover_rules` needs the whole model.
+        **kwargs: The module's keyword arguments.
 
-    >>> import torch
-    >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()).eval()
-    >>> list(fx.record_torch(model, torch.ones(1, 3)))
-    ['0', '1', '<model>']
+    Returns:
+        A trace with each output under the name of its module.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()).eval()
+        >>> trace = fx.record_torch(model, torch.ones(1, 3))
+        >>> list(trace), trace["0"].shape
+        (['0', '1', '<model>'], (1, 2))
     """
     if not is_torch_module(module):
         raise FluxImportError(f"record_torch takes a torch.nn.Module, not a {type(module).__name__}")
