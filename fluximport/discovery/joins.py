@@ -114,6 +114,14 @@ def stacks(tensors: Sequence[Tensor], weight: ModelWeight, inventory: Inventory)
                     yield Combined("concat", tuple(tensor.piece for tensor in family))
 
 
+def plain_stacks(tensors: Sequence[Tensor], weight: ModelWeight, inventory: Inventory) -> Iterator[Combined]:
+    """Each family of tensors that has as many members as one of the weight's axes has entries, whatever their size."""
+    for families in _families_for(tensors, weight, inventory):
+        for family in families:
+            if any(factor.size == len(family) for factor in weight.factors):
+                yield Combined("stack", tuple(tensor.piece for tensor in family))
+
+
 def _families_for(tensors: Sequence[Tensor], weight: ModelWeight, inventory: Inventory) -> list[list[list[Tensor]]]:
     """For each list of modules, the innermost first, a family of tensors for each tensor of its first module."""
     found: dict[tuple[str, int], dict[str, list[Tensor]]] = {}

@@ -29,6 +29,7 @@ def layouts(
     is_padded = weight.product is not None and inputs is not None and size_of(inputs) < size_of(weight.product.inputs)
     if math.prod(shape) != weight.size or is_padded:
         found = list(_resized_matrix(weight, shape, inputs) if weight.product else _resized_table(weight, shape))
+        found = found or list(_padded_experts(weight, shape))
     elif weight.product:
         found = list(_of_product(weight.product, shape, features, inputs, weight.head))
         found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(weight, shape)))
@@ -197,6 +198,16 @@ def _resized_matrix(weight: ModelWeight, shape: Shape, inputs: Factors | None) -
     for outputs in choices:
         features = tuple(factor.size for factor in outputs)
         yield from _of_product(replace(product, outputs=outputs), shape, features, inputs, 0)
+
+
+def _padded_experts(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
+    """A matrix for each expert, of which the weight has one axis longer than the source has it."""
+    if len(shape) != 3 or len(weight.factors) != 3:
+        return
+    for order in itertools.permutations(weight.factors):
+        padded = [(size, factor.size) for size, factor in zip(shape, order, strict=True) if size != factor.size]
+        if order[0].size == shape[0] and len(padded) == 1 and padded[0][0] < padded[0][1] <= 4 * padded[0][0]:
+            yield _PLAIN, Layout(tuple(factor._replace(size=size) for size, factor in zip(shape, order, strict=True)))
 
 
 def _resized_table(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:

@@ -129,23 +129,24 @@ class OptionFinder:
         has_exact_fit = any(option.match and not option.cost for option, _ in found)
 
         near = [tensor for tensor in pool if situation.has_reached(tensor)]
-        for piece in self._sources.with_repeated_heads(weight, near, situation):
-            candidate = SourceCandidate(piece)
-            for option in self._options_for(weight, candidate, situation):
-                found.append((_reindexed(option, piece, "repeated heads"), candidate))
+        found += self._with_repeated_heads(weight, near, situation)
         for option, candidate in list(found):
             found += [(paired, replace(candidate, join=None)) for paired in self._with_other_pairs(weight, option)]
         if not has_exact_fit and not weight.is_vector:
-            found += self._of_other_sizes(weight, near, situation)
+            found += self._of_other_sizes(weight, pool, situation)
         return found
 
-    def _of_other_sizes(self, weight: ModelWeight, near: list[Tensor], situation: Situation) -> Iterator[_Judged]:
-        """The tensors that fit once they are padded or cut short."""
-        for tensor in near:
-            if tensor.size != weight.size and tensor.derived is None and self._sources.is_free(tensor.piece, situation):
-                candidate = SourceCandidate(tensor.piece)
-                for option in self._options_for(weight, candidate, situation):
-                    yield option, candidate
+    def _with_repeated_heads(self, weight: ModelWeight, near: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+        for source in self._sources.with_repeated_heads(weight, near, situation):
+            candidate = SourceCandidate(source)
+            for option in self._options_for(weight, candidate, situation):
+                assert option.source is not None
+                yield _reindexed(option, option.source, "repeated heads"), candidate
+
+    def _of_other_sizes(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+        for candidate in self._sources.of_other_sizes(weight, pool, situation):
+            for option in self._options_for(weight, candidate, situation):
+                yield option, candidate
 
     def _of_unreached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Judged]:
         """Whole tensors of the modules that PyTorch ran next, though no JAX value equals their input."""
@@ -164,10 +165,10 @@ class OptionFinder:
         """The option of one source, if any layout fits, and those in which its queries are scaled."""
         source = candidate.source
         match = self._match_of(source, situation)
-        is_fused = heads.may_be_fused(weight, source)
-        variants = self._variants(weight, source, match, may_scale=weight.head > 0 and not is_fused)
+        projections = self._as_projections(weight, source)
+        variants = self._variants(weight, source, match, may_scale=weight.head > 0 and projections is None)
         is_resized_matrix = weight.product is not None and math.prod(source.shape) != weight.size
-        if not variants or (is_resized_matrix and match is None):
+        if not variants or (is_resized_matrix and match is None and not _is_stack(source)):
             return []
         if weight.head and not is_query:
             variants = [(tags | {"scaled keys"} if layout.scale else tags, layout) for tags, layout in variants]
@@ -179,10 +180,13 @@ class OptionFinder:
         # Only a vocabulary is commonly padded, and a matrix over the vocabulary comes last.
         if is_resized_matrix and not weight.is_last:
             option = option.assuming("padding")
-        if not (is_fused and option.match):
+        if projections is None or option.match is None:
             return [option]
-        scaled = heads.with_scaled_queries(source, weight.head)
+        scaled = heads.with_scaled_queries(projections, weight.head)
         return [option, *(replace(option, source=other, cost=option.cost + 1) for other in scaled)]
+
+    def _as_projections(self, weight: ModelWeight, source: Source) -> Combined | None:
+        return heads.as_projections(weight, source, self._inventory.uses.splits(self._first_tensor(source).name))
 
     def _match_of(self, source: Source, situation: Situation) -> RowMatch | None:
         owners = (self._inventory.tensors[piece.name].owner for piece in source.pieces())
@@ -208,7 +212,8 @@ class OptionFinder:
         if weight.head and option.source and not option.cost:
             features = size_of(weight.product.outputs) if weight.product else weight.size
             for pairs in self._rotary_pairs(weight):
-                for source in heads.with_other_pairs(option.source, features, pairs):
+                whole = self._as_projections(weight, option.source) or option.source
+                for source in heads.with_other_pairs(whole, features, pairs):
                     yield _reindexed(option, source, ("rotary pairs", pairs.number, pairs.are_adjacent))
 
     def _biases_of_its_matrix(self, weight: ModelWeight, situation: Situation) -> list[Option]:
@@ -268,10 +273,13 @@ def _reindexed(option: Option, source: Source, assumption: Hashable) -> Option:
     return replace(option, source=source, variants=variants).assuming(assumption)
 
 
+def _is_stack(source: Source) -> bool:
+    return isinstance(source, Combined) and source.how == "stack"
+
+
 def _cost_of_mismatch(weight: ModelWeight, source: Source, tensor: Tensor, match: RowMatch | None) -> int:
     """What it costs that a matrix is used otherwise in JAX than the source's first tensor is in PyTorch."""
-    is_stack = isinstance(source, Combined) and source.how == "stack"
-    if weight.product is None or is_stack or not tensor.is_layer:
+    if weight.product is None or _is_stack(source) or not tensor.is_layer:
         return 0
     if match is None:
         # A plain layer applies its weight to its input. Only a convolution on patches may become a dense layer.

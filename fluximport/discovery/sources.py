@@ -7,6 +7,7 @@ those. What PyTorch's operations show comes first, and `options.py` adds the lay
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -74,6 +75,7 @@ class SourceFinder:
         self._is_scaled = functools.cache(functools.partial(usage.is_followed_by_a_scale, graph))
         self._wanted_part = functools.cache(self._find_wanted_part)
         self._parts = functools.cache(self._find_parts)
+        self._joined_parts = functools.cache(self._find_joined_parts)
         self._joins = functools.cache(self._find_joins)
 
     def is_free(self, source: Source, situation: Situation) -> bool:
@@ -92,8 +94,9 @@ class SourceFinder:
         for tensor in near:
             if tensor.size > weight.size:
                 found += self._parts_of(weight, tensor, situation)
+                found += self._joined_parts(weight, tensor)
         if not weight.is_vector:
-            stacks = list(self._stacks(weight, near, pool, situation))
+            stacks = list(joins.stacks(_with_experts(weight, near, pool, situation), weight, self._inventory))
             found += map(SourceCandidate, stacks)
             near = self._without_experts(near, stacks)
         elif weight.node.kind is not Kind.MULTIPLY:
@@ -107,18 +110,39 @@ class SourceFinder:
                 unique.setdefault(candidate.source, candidate)
         return [*unique.values(), *(other for each in unique.values() for other in self._in_other_orders(weight, each))]
 
-    def with_repeated_heads(self, weight: ModelWeight, near: Sequence[Tensor], situation: Situation) -> Iterator[Piece]:
-        """The smaller tensors, and the parts that PyTorch took of fused ones, that fit once each head is repeated."""
+    def with_repeated_heads(self, weight: ModelWeight, near: Sequence[Tensor], situation: Situation) -> list[Source]:
+        """The matrices on the weight's operand, and their parts and joins, that fit once each key head is repeated."""
         head = max(sibling.head for sibling in weight.siblings)
         if not (weight.product and weight.is_attention and head):
-            return
-        for tensor in (tensor for tensor in near if tensor.owner in situation.matches):
-            pieces = [tensor.piece]
-            for split in self._inventory.uses.splits(tensor.name):
-                pieces += joins.in_parts(tensor.piece, split).pieces()
-            for piece in pieces:
-                if self.is_free(piece, situation):
-                    yield from heads.repeated_heads(piece, weight.size, size_of(weight.product.inputs), head)
+            return []
+        tensors = [tensor for tensor in near if tensor.owner in situation.matches]
+        groups = [[tensor.piece for tensor in tensors], *(parts for t in tensors for parts in self._recorded_parts(t))]
+        found: list[Source] = []
+        for group in groups:
+            for piece in group:
+                found += heads.repeated_heads(piece, weight.product, head)
+            if len(group) == 3:
+                found += heads.with_repeated_keys(group, weight.product, head)
+        return [source for source in found if self.is_free(source, situation)]
+
+    def of_other_sizes(
+        self, weight: ModelWeight, pool: Sequence[Tensor], situation: Situation
+    ) -> list[SourceCandidate]:
+        """The free tensors, parts and stacks of experts that may fit once they are padded or cut short."""
+        near = [tensor for tensor in pool if situation.has_reached(tensor) and tensor.derived is None]
+        found: list[Source] = [tensor.piece for tensor in near]
+        for tensor in near:
+            found += itertools.chain.from_iterable(self._recorded_parts(tensor))
+        if len(weight.factors) == 3:
+            found += joins.plain_stacks(_with_experts(weight, near, pool, situation), weight, self._inventory)
+        others = [source for source in found if math.prod(source.shape) != weight.size]
+        return [SourceCandidate(source) for source in others if self.is_free(source, situation)]
+
+    def _recorded_parts(self, tensor: Tensor) -> list[list[Piece]]:
+        """The parts of each split that PyTorch made of a tensor."""
+        return [
+            list(joins.in_parts(tensor.piece, split).pieces()) for split in self._inventory.uses.splits(tensor.name)
+        ]
 
     def _whole(self, weight: ModelWeight, tensor: Tensor) -> SourceCandidate:
         return self._judged(weight, SourceCandidate(tensor.piece), tensor)
@@ -162,6 +186,15 @@ class SourceFinder:
             return list(cuts.recorded_parts(tensor.piece, splits, wanted))
         return cuts.parts(tensor.piece, splits, wanted, most_swaps)
 
+    def _find_joined_parts(self, weight: ModelWeight, tensor: Tensor) -> list[SourceCandidate]:
+        """Some parts of a tensor as one, where they take turns in it and so no single cut gives them."""
+        found = []
+        for split in self._inventory.uses.splits(tensor.name) if weight.product else ():
+            if split.groups > 1:
+                parts = list(joins.in_parts(tensor.piece, split).pieces())
+                found += joins.concatenations([parts], joins.WantedJoin(weight.size))
+        return [SourceCandidate(join.source, join=join) for join in found if tensor.derived is None]
+
     def _find_wanted_part(self, weight: ModelWeight) -> cuts.WantedPart:
         if weight.product is None:
             return cuts.WantedPart(weight.size, weight.alike)
@@ -183,13 +216,6 @@ class SourceFinder:
             for rank, source in enumerate(self.sums_with(term.source)):
                 is_likely = is_alone and rank == 0
                 yield SourceCandidate(source, term.cost + (not is_likely), preference=int(is_likely))
-
-    def _stacks(
-        self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor], situation: Situation
-    ) -> Iterator[Combined]:
-        # An expert's own input is only some of the tokens, so it counts once the module around the experts is reached.
-        inside = [t for t in pool if t.size < weight.size and not situation.reached.isdisjoint(_parents(t.owner))]
-        return joins.stacks(list(dict.fromkeys([*near, *inside])), weight, self._inventory)
 
     def _without_experts(self, tensors: Sequence[Tensor], stacks: Sequence[Combined]) -> list[Tensor]:
         """Experts that only the file keeps apart are stacked in order. Their other joins are too many to try."""
@@ -236,7 +262,7 @@ class SourceFinder:
         inventory = self._inventory
         by_call = sorted(group, key=lambda tensor: inventory.position[tensor.name])
         by_definition = sorted(group, key=lambda tensor: inventory.place_in_state_dict(tensor.name))
-        orders = [[tensor.piece for tensor in order] for order in (group, by_call, by_definition)]
+        orders = [[tensor.piece for tensor in order] for order in (group, by_call, by_definition, group[::-1])]
         counts = _head_counts(self.feature_shape(weight)) if weight.product else []
         found = joins.concatenations(orders, joins.WantedJoin(weight.size, self._spans(weight), tuple(counts)))
         return [self._judged(weight, SourceCandidate(join.source, join=join), group[0]) for join in found]
@@ -257,6 +283,14 @@ class SourceFinder:
             is_layout = split.groups == 1 or len(set(split.sizes)) == 1
             other = next(each for each in likely if each != stored or not is_layout)
             yield replace(candidate, source=other, join=joins.Join(other), preference=-2, assumption="reordered parts")
+
+
+def _with_experts(
+    weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor], situation: Situation
+) -> list[Tensor]:
+    """An expert's own input is only some of the tokens, so it counts as near once the module around it is reached."""
+    inside = [t for t in pool if t.size < weight.size and not situation.reached.isdisjoint(_parents(t.owner))]
+    return list(dict.fromkeys([*near, *inside]))
 
 
 def _index_of_part(piece: Piece) -> list[int]:

@@ -38,8 +38,8 @@ _OPERATORS = {
     "power": _Function("{} ** {}", np.power),
     "matmul": _Function("{} @ {}", np.matmul),
 }
-_OF_ONE = ("abs", "arctanh", "cos", "exp", "expm1", "log", "log1p", "sign", "sin", "sqrt", "tanh")
-_OF_TWO = ("cumsum", "expand_dims", "flip", "logaddexp", "maximum", "minimum", "squeeze", "transpose")
+_OF_ONE = ("abs", "arctanh", "cos", "exp", "expm1", "log", "log1p", "sign", "sin", "sqrt", "tanh", "zeros_like")
+_OF_TWO = ("append", "cumsum", "expand_dims", "flip", "logaddexp", "maximum", "minimum", "squeeze", "transpose")
 _FUNCTIONS = {
     **_OPERATORS,
     **{name: _Function(f"np.{name}({{}})", getattr(np, name)) for name in _OF_ONE},

@@ -47,7 +47,7 @@ def test_a_right_port_agrees_to_float32_and_an_error_of_one_percent_shows(librar
 def test_weights_that_only_the_port_has_rounded_are_named():
     report = compare("nnx", jax.nn.gelu, torch.float32)
     assert not report.ok
-    assert "holds its weights in 16 bits" in " ".join(str(report).split())
+    assert "The Flax model holds its weights" in str(report)
 
 
 def test_a_model_that_cannot_run_in_float32_gets_no_ok_by_default():

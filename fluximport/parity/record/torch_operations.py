@@ -133,6 +133,12 @@ class Operations(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self.is_paused:
             return function(*args, **kwargs)
+        if torch.is_inference_mode_enabled():
+            # In this mode PyTorch hands over `linear` and `conv2d` whole, and observers know only their parts.
+            with self:
+                result = function.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         name = function.overloadpacket.__name__
         with self.paused():
             if function.is_view or torch.Tag.inplace_view in function.tags:

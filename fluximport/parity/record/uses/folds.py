@@ -8,10 +8,10 @@ batch norm that is written out by hand, and for a layer scale.
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fluximport.parity.formulas import Formula
+from fluximport.parity.formulas import TENSOR, Formula
 from fluximport.parity.record.torch_operations import COPIES, ByStorage, TorchOperation, tensors_in
 from fluximport.parity.record.uses.products import FeatureAxis, WeightProduct
-from fluximport.parity.record.uses.weight_values import WeightValues, WeightView
+from fluximport.parity.record.uses.weight_values import WeightValues
 from fluximport.parity.weight_uses import Fold
 
 _ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
@@ -27,25 +27,27 @@ class _AffineLayer:
     bias: Formula | None
     other_axes: tuple[int, ...]
     """The weight's axes but that of its outputs."""
-    is_scaled: bool = False
+    is_fold: bool = False
+    """Whether it is more than the weight as it is, with a sum of vectors for a bias."""
 
     def then(self, operation: str, vector: Formula) -> "_AffineLayer":
         """The layer after its result is combined with a vector, which has an entry for each feature."""
         if operation == "add":
             # The last shift comes first, so that it is the tensor that an export solves for.
-            return replace(self, bias=vector if self.bias is None else _of("add", vector, self.bias))
+            bias = vector if self.bias is None else _of("add", vector, self.bias)
+            return replace(self, bias=bias, is_fold=self.is_fold or vector.operation not in (TENSOR, "squeeze"))
         if operation == "subtract":
-            return replace(
-                self, bias=_of("negative", vector) if self.bias is None else _of(operation, self.bias, vector)
-            )
+            bias = _of("negative", vector) if self.bias is None else _of("subtract", self.bias, vector)
+            return replace(self, bias=bias, is_fold=True)
         weight = _of(operation, self.weight, _of("expand_dims", vector, self.other_axes))
-        return replace(self, weight=weight, bias=self.bias and _of(operation, self.bias, vector), is_scaled=True)
+        return replace(self, weight=weight, bias=self.bias and _of(operation, self.bias, vector), is_fold=True)
 
 
 class Folds:
-    """
+    """Follows the result of each layer through the scales and shifts after it.
+
     Attributes:
-        found: The fold of each layer whose result was scaled, by the name of its weight.
+        found: The fold of each layer whose result was scaled or shifted, by the name of its weight.
         norm_formulas: The scale and the shift of each batch norm.
     """
 
@@ -59,7 +61,7 @@ class Folds:
         name = operation.name.removesuffix("_")
         if product:
             self._observe_product(product)
-        elif "batch_norm" in name:
+        elif "batch_norm" in name and len(operation.args) > 5:
             self._observe_batch_norm(operation)
         elif name in COPIES and (found := self._layer_of(operation.args[0])):
             self._note(operation.result, *found)
@@ -68,7 +70,7 @@ class Folds:
                 self._layers.set(tensor, None)
 
     def _observe_product(self, product: WeightProduct) -> None:
-        bias = None if product.bias is None else self._vector(product.bias)
+        bias = self._vector(product.bias)
         if product.output_axis is None or not product.weight.is_whole or (bias is None and product.bias is not None):
             return
         other_axes = tuple(axis for axis in range(len(product.weight.shape)) if axis != product.output_axis)
@@ -76,10 +78,8 @@ class Folds:
         self._note(product.result, product.result_axis, layer)
 
     def _observe_batch_norm(self, operation: TorchOperation) -> None:
-        image, *tensors = operation.args[:5]
-        gain, bias, mean, variance = (
-            self._vector(tensor) if tensors_in(tensor) else None for tensor in [*tensors, None][:4]
-        )
+        image, *vectors = operation.args[:5]
+        gain, bias, mean, variance = map(self._vector, vectors)
         if mean is None or variance is None or any(argument is True for argument in operation.args):
             return  # It normalises by the statistics of the batch.
         epsilon = [argument for argument in operation.args if isinstance(argument, float)][-1]
@@ -108,7 +108,7 @@ class Folds:
 
     def _note(self, result: Any, axis: int, layer: _AffineLayer) -> None:
         self._layers.set(result, (FeatureAxis.of(result, axis), layer))
-        if layer.is_scaled:
+        if layer.is_fold:
             self.found[layer.name] = Fold(layer.weight, layer.bias)
 
     def _layer_of(self, tensor: Any) -> tuple[int, _AffineLayer] | None:
@@ -118,5 +118,6 @@ class Folds:
         return (found[0], layer) if found and len(found[1]) == features.size else None
 
     def _vector(self, tensor: Any) -> Formula | None:
-        view: WeightView | None = self._values.view_of(tensor)
+        """The formula of an argument, if that is a whole vector of weights."""
+        view = self._values.view_of(tensor) if tensors_in(tensor) else None
         return view.without_unit_axes() if view and view.is_whole and view.vector_axis() is not None else None

@@ -44,12 +44,29 @@ class WeightFunctions:
             self._values.forget(tensor)
         results = tensors_in(operation.result)
         known = [view for view in views if view is not None]
+        if operation.name == "cat" and known:
+            self._follow_concatenation(operation, views)
         if not known or len(known) < len(views) or not results or not results[0].is_floating_point():
             return
         if operation.name in COPIES and known[0].is_whole:
             self._values.note_copy(results[0], known[0])
         elif not (operation.written and known[0].name):
             self._follow(operation, known, results[0])
+
+    def _follow_concatenation(self, operation: TorchOperation, views: Sequence[WeightView | None]) -> None:
+        """Follow vectors that are joined with zeros, as where only queries and values have a bias."""
+        parts = [view.as_viewed() if view else None for view in views]
+        by_shape = {tensor.shape: part for tensor, part in zip(operation.tensors, parts, strict=True) if part}
+        if None not in parts or operation.result.ndim != 1:
+            return  # Whole weights that are joined are no function, and `Joins` has them.
+        formula = None
+        for tensor, part in zip(operation.tensors, parts, strict=True):
+            if part is None and (tensor.shape not in by_shape or tensor.any()):
+                return
+            part = part or _of("zeros_like", by_shape[tensor.shape])
+            formula = part if formula is None else _of("append", formula, part)
+        if formula is not None and formula.length <= _LONGEST:
+            self.formulas[formula] = None
 
     def _follow(self, operation: TorchOperation, views: Sequence[WeightView], result: Any) -> None:
         name, tensors = operation.name.removesuffix("_"), operation.tensors
