@@ -19,7 +19,6 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fluximport.dataflow.primitives import Kind
 from fluximport.discovery import goals
 from fluximport.discovery.evaluation import Trial
 from fluximport.discovery.layouts import Assumptions
@@ -109,6 +108,7 @@ class _Backtracking:
             self._take(weight, recipe)
         self._options = problem.options.without_used(self._taken)
         self._layers = self._options.matrix_owners()
+        self._next_layers = [layer for layer in self._layers if layer not in state.reached]
         self._settled_operands: dict[ModelWeight, dict[str, RowMatch]] = {}
 
         self._work_limit: float = _MOST_WORK_OF_FIRST_ROUND
@@ -128,7 +128,7 @@ class _Backtracking:
             if allowance == 0:
                 first_round = self._trial.work
                 self._work_limit = first_round + effort * max(_LEAST_WORK, _MOST_FIRST_ROUNDS * first_round)
-        return NoSolution(self._is_out_of_work, self._closest or (), self._unfilled)
+        return NoSolution(self._is_out_of_work, self._closest or (), self._next_layers, self._unfilled)
 
     @property
     def _is_out_of_work(self) -> bool:
@@ -172,12 +172,8 @@ class _Backtracking:
         """Run the level's nodes, and add to the path the modules that were given one of their results."""
         self._trial.run(level.nodes)
         self._trial.work += 10 + len(level.nodes)
-        reached = path.reached
-        for node in level.nodes:
-            if node.kind is not Kind.REARRANGEMENT:
-                for result in node.results:
-                    reached |= self._problem.activations.modules_given(self._trial.value(result), self._state.tolerance)
-        return replace(path, reached=reached)
+        reached = goals.modules_reached_by(self._problem, self._trial, level.nodes, self._state.tolerance)
+        return replace(path, reached=path.reached | reached) if reached else path
 
     def _enter_each(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
         """Yield each longer path while its last choice is in place in the trial."""
@@ -304,8 +300,7 @@ class _Backtracking:
         """Keep the first path that comes to the goal or, as a last resort, the one that comes closest to meeting it."""
         distance = math.inf
         if self._is_last_resort and not any(map(_may_soften_a_fault, path.choices)):
-            next_layers = [layer for layer in self._layers if layer not in self._state.reached]
-            distance = goals.distance_to_goal(self._problem, self._trial, goal, next_layers)
+            distance = goals.distance_to_goal(self._problem, self._trial, goal, self._next_layers)
         if self._closest is None or distance < _CLEARLY_CLOSER * self._least_distance:
             self._closest, self._least_distance = path.choices, distance
 

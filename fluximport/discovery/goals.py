@@ -1,6 +1,7 @@
 """Whether the values of a trial meet a goal, and how far off they are if they do not."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from fluximport.dataflow.graph import Node
@@ -47,11 +48,9 @@ def match_at_last_layers(
         nodes: The nodes that the trial has run.
         unconfirmed: The weights that the match must depend on.
     """
-    masks = problem.weights.masks
     expected: dict[int, Array] = {}
     for output in problem.outputs.values:
-        after_last_weight = [node.results[0] for node in nodes if masks[node.results[0]] == masks[output]]
-        for value in after_last_weight[:_MOST_NODES_AFTER_LAST_WEIGHT]:
+        for value in _results_of_last_weight(problem, nodes, output):
             recorded = problem.activations.equal_output(trial.value(value), tolerance)
             if recorded is not None:
                 expected[value] = recorded
@@ -62,6 +61,15 @@ def match_at_last_layers(
         return max(row_error(trial.value(value).reshape(rows.shape), rows) for value, rows in expected.items())
 
     return GoalMatch(list(expected), error_of)
+
+
+def _results_of_last_weight(problem: SearchProblem, nodes: Sequence[Node], output: int) -> list[int]:
+    """The first few values that depend on all the weights that this output does."""
+    masks, shapes = problem.weights.masks, problem.graph.shapes
+    values = [node.results[0] for node in nodes if masks[node.results[0]] == masks[output]]
+    # A slice of the weight's result would confirm only a part of the weight.
+    whole = [value for value in values if math.prod(shapes[value]) == math.prod(shapes[values[0]])]
+    return whole[:_MOST_NODES_AFTER_LAST_WEIGHT]
 
 
 def scales_are_confirmed(
@@ -92,6 +100,16 @@ def _keeps_scale(node: Node, graph: UnrolledGraph) -> bool:
     if node.kind in (Kind.MULTIPLY, Kind.DIVIDE):
         return any(operand in graph.constants for operand in node.operands)
     return node.kind in (Kind.REARRANGEMENT, Kind.ADD, Kind.SELECT, Kind.CONCATENATE)
+
+
+def modules_reached_by(problem: SearchProblem, trial: Trial, nodes: Iterable[Node], tolerance: float) -> set[str]:
+    """The PyTorch modules that seem to have been given a result of one of these nodes."""
+    reached = set()
+    for node in nodes:
+        if node.kind is not Kind.REARRANGEMENT:
+            for result in node.results:
+                reached |= problem.activations.modules_given(trial.value(result), tolerance)
+    return reached
 
 
 def distance_to_goal(problem: SearchProblem, trial: Trial, goal: Goal, next_layers: Sequence[str]) -> float:

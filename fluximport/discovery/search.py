@@ -13,7 +13,8 @@ next. It makes a quick `attempt` at its goal, and only if that fails does it try
 1. a longer attempt;
 2. undoing the latest solutions, in case one of them was a wrong choice that looked right;
 3. a looser tolerance, in case the model has a small fault;
-4. leaving the weights unmatched, and going on behind them from a value that PyTorch recorded.
+4. improving the closest choices one swap at a time;
+5. leaving the weights unmatched, and going on behind them from a value that PyTorch recorded.
 
 The search has no say in the verdict. Its tolerances only decide which rules the checker gets to see.
 """
@@ -23,6 +24,7 @@ from dataclasses import dataclass, replace
 
 from fluximport.discovery.alternatives import Alternative
 from fluximport.discovery.attempt import attempt
+from fluximport.discovery.descent import descend
 from fluximport.discovery.problem import Goal, SearchProblem
 from fluximport.discovery.recipes import Recipe
 from fluximport.discovery.solution import NoSolution, Solution
@@ -133,10 +135,12 @@ def _loosen_tolerance(problem: SearchProblem, state: SearchState, goal: Goal) ->
 
 
 def _last_resort(problem: SearchProblem, state: SearchState, goal: Goal, effort: float) -> SearchState:
-    """Meet the goal with any recorded value. Failing that, leave its weights unmatched and go on behind them."""
+    """Meet the goal with any recorded value, or by descent. Failing that, go on behind its unmatched weights."""
     failure = attempt(problem, state, goal, effort, is_last_resort=True)
     if isinstance(failure, Solution):
         return _accept(problem, state, failure)
+    if solution := descend(problem, state, goal, failure):
+        return _accept(problem, state, solution)
 
     # A recorded value is the right one to go on from if the goal after it can be met.
     for skipped, resumed in ways_to_go_on(problem, state, failure):

@@ -1,7 +1,7 @@
 """What an attempt returns: the choices that meet its goal, or else the ones that came closest."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fluximport.dataflow.graph import Node
 from fluximport.discovery.evaluation import Trial
@@ -55,6 +55,13 @@ class Solution:
     def recipes(self) -> dict[ModelWeight, Recipe]:
         return {choice.weight: choice.recipe for choice in self.choices}
 
+    def with_recipes(self, recipes: Mapping[ModelWeight, Recipe]) -> "Solution":
+        """The solution with other recipes for some of its weights, and with the values that those give."""
+        trial = self.trial.with_recipes(recipes)
+        trial.run(self.nodes)
+        choices = [replace(choice, recipe=trial.recipes[choice.weight]) for choice in self.choices]
+        return replace(self, choices=choices, trial=trial)
+
 
 @dataclass(frozen=True)
 class NoSolution:
@@ -64,5 +71,7 @@ class NoSolution:
     """Whether some choices were left untried for lack of time."""
     closest: Sequence[WeightChoice]
     """The choices that came closest. There are none if some weight had no option at all."""
+    next_layers: Sequence[str]
+    """The PyTorch layers whose inputs those choices were measured against."""
     unfilled: ModelWeight | None
-    """In that case, the furthest weight that had none."""
+    """The furthest weight that had no option, if no choices came to the goal."""

@@ -8,7 +8,6 @@ remain are reported as ambiguous.
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -28,13 +27,13 @@ _MOST_AMBIGUOUS_TIES = 8
 
 def best_solution(solution: Solution) -> tuple[Solution, list[Alternative]]:
     """The solution after moving to any alternative that does clearly better, and the ties with it."""
-    errors = _errors_of_alternatives(solution)
+    errors = errors_of_alternatives(solution)
     for _ in range(_MOST_IMPROVEMENTS):
-        better = _clearly_better(solution, errors)
-        if better is None:
+        recipes, error = best_recipes(errors)
+        if _is_as_good(solution.error, error):
             break
-        solution = _with_recipes(solution, better.recipes)
-        errors = _errors_of_alternatives(solution)
+        solution = solution.with_recipes(recipes)
+        errors = errors_of_alternatives(solution)
     least = solution.error
     ties = [alternative for alternative, error in errors if _is_as_good(error, least)]
     return solution, [tie for tie in ties if not _is_equivalent(tie, solution)]
@@ -93,7 +92,8 @@ def _is_as_good(error: float, least: float) -> bool:
     return error <= 1.25 * least + 3e-7
 
 
-def _errors_of_alternatives(solution: Solution) -> list[tuple[Alternative, float]]:
+def errors_of_alternatives(solution: Solution) -> list[tuple[Alternative, float]]:
+    """Each alternative to the solution, with the error of the matched values under it."""
     errors = []
     for alternative in alternatives_to(solution):
         trial = _run_again(solution, alternative.arrays(solution.trial))
@@ -109,20 +109,14 @@ def _run_again(solution: Solution, arrays: Mapping[ModelWeight, Array]) -> Trial
     return trial
 
 
-def _clearly_better(solution: Solution, errors: Sequence[tuple[Alternative, float]]) -> OtherRecipes | None:
-    """The recipes with the least error, unless the solution's own are as good."""
-    best, least = None, math.inf
+def best_recipes(errors: Sequence[tuple[Alternative, float]]) -> tuple[Mapping[ModelWeight, Recipe], float]:
+    """The other recipes with the least error, and that error. It is infinite if there are none."""
+    best: Mapping[ModelWeight, Recipe] = {}
+    least = math.inf
     for alternative, error in errors:
         if isinstance(alternative, OtherRecipes) and not alternative.may_soften_a_fault and error < least:
-            best, least = alternative, error
-    return None if _is_as_good(solution.error, least) else best
-
-
-def _with_recipes(solution: Solution, recipes: Mapping[ModelWeight, Recipe]) -> Solution:
-    trial = solution.trial.with_recipes(recipes)
-    trial.run(solution.nodes)
-    choices = [replace(choice, recipe=trial.recipes[choice.weight]) for choice in solution.choices]
-    return replace(solution, choices=choices, trial=trial)
+            best, least = alternative.recipes, error
+    return best, least
 
 
 def _is_equivalent(tie: Alternative, solution: Solution) -> bool:

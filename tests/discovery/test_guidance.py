@@ -139,6 +139,32 @@ def test_two_layers_that_could_trade_places_up_to_a_transpose_get_their_own_weig
     pair.check(found.rules)
 
 
+def weighted_sum(factors):
+    """Seven layers on one input, whose results are added up with the factors 1 to 7. JAX has them in one matrix."""
+    layers = {f"part_{letter}": tn.Linear(6, 3, False) for letter in "abcdefg"}
+    module = Net(lambda m, x: sum(n * getattr(m, name)(x).tanh() for n, name in enumerate(layers, 1)), **layers)
+
+    def forward(w, x):
+        return sum(n * jnp.tanh(part) for n, part in zip(factors, jnp.split(x @ w["all"], 7, -1), strict=True))
+
+    return Pair(module, (X,), shapes_of(all=(6, 21)), call=forward)
+
+
+@pytest.mark.slow
+def test_seven_parts_are_put_in_an_order_that_only_the_output_shows():
+    pair = weighted_sum([2, 3, 4, 5, 6, 7, 1])
+    found = discover(pair)
+    assert found.ok, str(found)
+    pair.check(found.rules)
+
+
+@pytest.mark.slow
+def test_one_part_that_matches_is_no_evidence_that_the_rest_of_the_model_differs():
+    found = discover(weighted_sum([1, 2, 3, 4, 5, 6, 20]))
+    assert not found.ok
+    assert "Found no layout for all." in str(found)
+
+
 def with_spare_leaves(**shapes):
     module = mlp()
     module.mask_token, module.box_token = (tn.Parameter(torch.ones(1, 6)) for _ in range(2))
