@@ -6,6 +6,7 @@ There are two ways to compare, a quick one for every value and a thorough one fo
     match_operand(operand)     compares token by token, finds the order of the features, and can meet a goal
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +61,8 @@ class RecordedActivations:
             return set()
         inputs = self._by_size[value.size]
         is_close = np.abs(inputs.summaries - _summary(value)) <= inputs.summaries * tolerance * _SUMMARY_MARGINS
-        return {module for at in np.flatnonzero(is_close.all(axis=1)) for module in inputs.modules[at]}
+        close = itertools.compress(inputs.modules, is_close.all(axis=1))
+        return {module for modules in close for module in modules}
 
     def match_operand(
         self, operand: Array, product: MatrixUse, modules: Sequence[str], tolerance: float

@@ -177,6 +177,6 @@ def _with_biases(other: OtherRecipes, recipes: Mapping[ModelWeight, Recipe], inv
     """The alternative, with the bias of each matrix that it changes taken from that matrix's new source."""
     changed = dict(other.recipes)
     for weight, recipe in recipes.items():
-        if recipe.follows and weight.bias_of in other.recipes:
+        if recipe.follows and weight.bias_of and weight.bias_of in other.recipes:
             changed[weight] = bias_for(weight, other.recipes[weight.bias_of], inventory) or recipe
     return replace(other, recipes=changed)
