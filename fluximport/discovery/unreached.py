@@ -1,11 +1,14 @@
 """Placing the leaves that the run does not reach, such as a mask token or a second head.
 
-No value can confirm these, so names and shapes place them, and the report lists them as unconfirmed.
+No value can confirm these, so names and shapes place them, and the report lists them as unconfirmed. The leaf
+`embeddings/mask_token` [1, 768] gets the spare tensor `mask_token` [1, 768]. If `box_token` is spare too and has that
+shape, the names decide, and if they do not, the leaf stays undecided.
 """
 
 import itertools
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fluximport.dataflow.factors import Factors
@@ -13,6 +16,7 @@ from fluximport.dataflow.graph import Shape
 from fluximport.discovery.inventory import Tensor
 from fluximport.discovery.recipes import Layout, Recipe
 from fluximport.discovery.weights import ModelWeight
+from fluximport.patterns import shared_start
 from fluximport.rules.model import Slot
 
 # What JAX libraries call the tensor that PyTorch calls a weight.
@@ -21,6 +25,8 @@ _SYNONYMS = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 
 @dataclass
 class Placement:
+    """What became of the unreached leaves."""
+
     recipes: dict[ModelWeight, Recipe] = field(default_factory=dict)
     undecided: dict[Slot, list[str]] = field(default_factory=dict)
     """The leaves that several tensors or layouts would fit, with those tensors."""
@@ -37,63 +43,74 @@ def place_unreached(
         slot, tensor = pair
         waiting.remove(slot)
         free.remove(tensor)
-        weight = ModelWeight(slot, tuple(map(range, slot.shape)), ())
+        weight = _whole_leaf(slot)
         order = _axis_order(weight, tensor.piece.shape, confirmed)
         if order is None:
             placement.undecided[slot] = [tensor.name]
         else:
             placement.recipes[weight] = Recipe(tensor.piece, Layout(order))
     for slot in waiting:
-        size = ModelWeight(slot, tuple(map(range, slot.shape)), ()).size
-        if candidates := [tensor.name for tensor in free if tensor.size == size]:
+        if candidates := [tensor.name for tensor in free if tensor.size == math.prod(slot.shape)]:
             placement.undecided[slot] = candidates
         else:
             placement.without_tensor.append(slot)
     return placement
 
 
+def _whole_leaf(slot: Slot) -> ModelWeight:
+    return ModelWeight(slot, tuple(map(range, slot.shape)), ())
+
+
 def _surest_pair(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> tuple[Slot, Tensor] | None:
-    fitting = [
-        (slot, t) for slot in slots for t in tensors if sorted(_sizes(slot.shape)) == sorted(_sizes(t.piece.shape))
-    ]
-    likeness = {(slot, tensor): _likeness(slot.path, tensor.name) for slot, tensor in fitting}
-    for slot, tensor in sorted(likeness, key=likeness.__getitem__, reverse=True):
-        alternatives = [score for (s, t), score in likeness.items() if (s is slot) != (t is tensor)]
-        if likeness[slot, tensor] > max(alternatives, default=-1):
-            return slot, tensor
+    """A leaf and a tensor of the same lengths, whose names are more alike than those of any other pair with either."""
+    likeness = {}
+    for slot, tensor in itertools.product(slots, tensors):
+        if sorted(_lengths(slot.shape)) == sorted(_lengths(tensor.piece.shape)):
+            likeness[slot, tensor] = _likeness(slot.path, tensor.name)
+    for pair in sorted(likeness, key=likeness.__getitem__, reverse=True):
+        competing = [score for other, score in likeness.items() if len(set(other) & set(pair)) == 1]
+        if likeness[pair] > max(competing, default=-1):
+            return pair
     return None
 
 
-def _sizes(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
+def _lengths(shape: Iterable[int]) -> list[int]:
+    """The shape without its axes of length 1."""
+    return [length for length in shape if length != 1]
 
 
 def _likeness(path: str, name: str) -> int:
     """How many words two names have in common, counted from their ends."""
-    ours, theirs = ([_SYNONYMS.get(word, word) for word in re.findall(r"[a-z]+|\d+", n.lower())] for n in (path, name))
-    pairs = zip(reversed(ours), reversed(theirs), strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return len(shared_start([_words(path)[::-1], _words(name)[::-1]]))
+
+
+def _words(name: str) -> list[str]:
+    return [_SYNONYMS.get(word, word) for word in re.findall(r"[a-z]+|\d+", name.lower())]
 
 
 def _axis_order(weight: ModelWeight, shape: Shape, confirmed: Mapping[ModelWeight, Recipe]) -> Factors | None:
     """The weight's axes as the tensor stores them. Where sizes are equal, the model's confirmed leaves must show it."""
-    if len(_sizes(shape)) < 2:
+    if len(_lengths(shape)) < 2:
         return weight.factors
-    orders = [o for o in itertools.permutations(weight.factors) if _sizes(tuple(f.size for f in o)) == _sizes(shape)]
-    if len({tuple(factor for factor in order if factor.size > 1) for order in orders}) == 1:
-        return orders[0]
-    usual = _usual_axes(weight, confirmed)
-    return next((order for order in orders if _stored_axes(order) == usual), None)
+    # Orders that differ only in an axis of length 1 are the same.
+    orders: dict[Factors, Factors] = {}
+    for order in itertools.permutations(weight.factors):
+        if _lengths(factor.size for factor in order) == _lengths(shape):
+            orders.setdefault(tuple(factor for factor in order if factor.size > 1), order)
+    if len(orders) == 1:
+        return next(iter(orders.values()))
+    usual = _confirmed_orders(weight, confirmed)
+    return next((order for order in orders.values() if usual == {_stored_axes(order)}), None)
 
 
-def _usual_axes(weight: ModelWeight, confirmed: Mapping[ModelWeight, Recipe]) -> tuple[int, ...] | None:
-    """How the tensors store the confirmed leaves of this name and rank, if they all do so in one way."""
+def _confirmed_orders(weight: ModelWeight, confirmed: Mapping[ModelWeight, Recipe]) -> set[tuple[int, ...]]:
+    """How the tensors are stored for the confirmed leaves that have this leaf's name and rank."""
     leaf = weight.slot.path.rpartition("/")[2]
-    ways = set()
+    orders = set()
     for other, recipe in confirmed.items():
         if recipe.source and other.slot.path.rpartition("/")[2] == leaf and len(other.shape) == len(weight.shape):
-            ways.add(_stored_axes(recipe.layout.order))
-    return ways.pop() if len(ways) == 1 else None
+            orders.add(_stored_axes(recipe.layout.order))
+    return orders
 
 
 def _stored_axes(order: Factors) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 from fluximport.discovery.writing.captures import NumberedName, formula_text
-from fluximport.discovery.writing.entries import Entry, StackWriter
+from fluximport.discovery.writing.entries import LeafEntry, StackWriter
 from fluximport.discovery.writing.lines import Line, NameAt
 from fluximport.patterns import Pattern, Template, join, prefixes, shared_start
 from fluximport.rules.building import build
@@ -26,17 +26,17 @@ _COUNTERS = "nkmpq"
 
 
 @dataclass
-class _Block:
+class _ListMember:
     """One member of a PyTorch list."""
 
     number: int
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LeafEntry] = field(default_factory=list)
     tensors: list[str] = field(default_factory=list)
     """For each entry, its tensor's name within the block."""
     place: str = ""
     """The module of the model that it fills."""
 
-    def inner_path(self, entry: Entry) -> list[str]:
+    def inner_path(self, entry: LeafEntry) -> list[str]:
         return entry.path[len(self.place.split(".")) :]
 
 
@@ -49,7 +49,7 @@ class BlockWriter:
         places: The model's modules that the rules deal blocks out to.
     """
 
-    def __init__(self, entries: Sequence[Entry], stacks: StackWriter, model: Model) -> None:
+    def __init__(self, entries: Sequence[LeafEntry], stacks: StackWriter, model: Model) -> None:
         self.lines: list[Line] = []
         self.offsets: dict[tuple[str, str], int] = {}
         self.places: list[str] = []
@@ -60,7 +60,7 @@ class BlockWriter:
             if len(blocks) > 1 and _have_one_inner_layout(blocks):
                 self._write(name, blocks)
 
-    def _write(self, list_name: str, blocks: Sequence[_Block]) -> None:
+    def _write(self, list_name: str, blocks: Sequence[_ListMember]) -> None:
         runs = [list(run) for _, run in itertools.groupby(blocks, lambda block: NumberedName.of(block.place).texts)]
         templates = [self._template([block.place for block in run]) for run in runs]
         if len(runs) == 1 and templates[0].count("{") < 2:
@@ -96,7 +96,7 @@ class BlockWriter:
                 fields[at] = f"{{{next(counters, 'z')}}}"
         return first.with_fields(fields)
 
-    def _are_in_a_row(self, runs: Sequence[Sequence[_Block]], templates: Sequence[str]) -> bool:
+    def _are_in_a_row(self, runs: Sequence[Sequence[_ListMember]], templates: Sequence[str]) -> bool:
         """Whether the blocks fill one template after another, and the toy shows that they do not take turns."""
         loops = [_outer_entry(run[0].place, self._stacks.numbered) for run in runs]
         # Outside a scan, "local, full" may be the first turn of a cycle. If the kinds of block have different tensors,
@@ -130,21 +130,21 @@ class BlockWriter:
         return text if all(template.fill({"i": str(turn)}) == place for turn, place in enumerate(turns)) else ""
 
 
-def _lists(entries: Iterable[Entry]) -> dict[str, list[_Block]]:
+def _lists(entries: Iterable[LeafEntry]) -> dict[str, list[_ListMember]]:
     """PyTorch's outermost lists by name, each with its blocks in order."""
-    lists: dict[str, dict[int, _Block]] = {}
+    lists: dict[str, dict[int, _ListMember]] = {}
     for entry in entries:
         segments = entry.first_tensor.split(".")
         at = next((at for at, segment in enumerate(segments) if segment.isascii() and segment.isdigit()), None)
         if at is not None:
             number = int(segments[at])
-            block = lists.setdefault(".".join(segments[:at]), {}).setdefault(number, _Block(number))
+            block = lists.setdefault(".".join(segments[:at]), {}).setdefault(number, _ListMember(number))
             block.entries.append(entry)
             block.tensors.append(".".join(segments[at + 1 :]))
     return {name: [blocks[number] for number in sorted(blocks)] for name, blocks in lists.items()}
 
 
-def _placed(members: Sequence[_Block]) -> list[_Block]:
+def _placed(members: Sequence[_ListMember]) -> list[_ListMember]:
     """The members that are blocks, with their places set. A head or an embedding in the same list is left out."""
     with_layers = [block for block in members if any("." in tensor for tensor in block.tensors)]
     blocks = []
@@ -157,15 +157,20 @@ def _placed(members: Sequence[_Block]) -> list[_Block]:
     if len(set(shortened)) == len(blocks):
         for block, place in zip(blocks, shortened, strict=True):
             block.place = place
-    is_plain_layers = not with_layers and len({NumberedName.of(block.place).texts for block in blocks}) > 1
-    return [] if is_plain_layers and all(not entry.indices for block in blocks for entry in block.entries) else blocks
+    return blocks if with_layers or _are_one_kind_or_stacked(blocks) else []
+
+
+def _are_one_kind_or_stacked(layers: Sequence[_ListMember]) -> bool:
+    """Whether plain layers are repeated blocks, and not a `Sequential` of a convolution, a norm and so on."""
+    kinds = {NumberedName.of(layer.place).texts for layer in layers}
+    return len(kinds) < 2 or any(layer.entries[0].indices for layer in layers)
 
 
 def _through_last_number(place: str) -> str:
     return next(path for path in (place, *prefixes(place)) if NumberedName.of(path.rpartition(".")[2]).numbers)
 
 
-def _have_one_inner_layout(blocks: Iterable[_Block]) -> bool:
+def _have_one_inner_layout(blocks: Iterable[_ListMember]) -> bool:
     """Whether a tensor goes to the same leaves in every block that has it, so that one rule serves them all."""
     seen: dict[str, set[tuple[str, ...]]] = {}
     for block in blocks:

@@ -89,7 +89,7 @@ class _Fit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Table:
+class _LineTable:
     """Lines that differ only in their numbers, and the columns that have been fitted."""
 
     lines: Sequence[Line]
@@ -112,6 +112,10 @@ class _Table:
     @property
     def varying(self) -> list[_Column]:
         return [column for column, numbers in self.columns.items() if len(set(numbers)) > 1]
+
+    @property
+    def varying_in_pattern(self) -> list[_Column]:
+        return [column for column in self.varying if column.name == 0]
 
     @property
     def captures(self) -> list[_Column]:
@@ -138,8 +142,14 @@ class _Table:
             return {name for name, captures in others.items() if all(part.fill(captures) in names for part in parts)}
         return set(others)
 
-    def apart(self) -> list["_Table"]:
-        return [_Table([line], {}) for line in self.lines]
+    def divided_by(self, column: _Column) -> list["_LineTable"]:
+        parts: dict[int, list[Line]] = {}
+        for line, number in zip(self.lines, self.columns[column], strict=True):
+            parts.setdefault(number, []).append(line)
+        return [_LineTable(part, {}) for part in parts.values()]
+
+    def apart(self) -> list["_LineTable"]:
+        return [_LineTable([line], {}) for line in self.lines]
 
 
 class Merger:
@@ -203,12 +213,12 @@ class Merger:
 
     # Learning from the claims.
 
-    def _learn_offsets(self, table: _Table) -> None:
+    def _learn_offsets(self, table: _LineTable) -> None:
         for column, fit in table.fits.items():
             if column.name and fit.times == 1 and table.fits[fit.capture].times == 1:
                 self._offsets[table.names[0].list_at(fit.capture.at), table.names[1].list_at(column.at)] = fit.plus
 
-    def _learn_lists(self, table: _Table) -> None:
+    def _learn_lists(self, table: _LineTable) -> None:
         for column, fit in table.fits.items():
             name, highest = table.names[column.name], max(table.columns[column])
             lists = self._model_lists if column.name else self._file_lists
@@ -219,7 +229,7 @@ class Merger:
                 lasts = self._last_in_model if column.name else self._last_in_file
                 lasts[name.before(column.at)] = max(highest, lasts.get(name.before(column.at), 0))
 
-    def _with_known_lists(self, table: _Table) -> _Table:
+    def _with_known_lists(self, table: _LineTable) -> _LineTable:
         """Also capture the number of a block that is the only one of its kind, in a list that has others."""
         source, target = table.names
         fits = dict(table.fits)
@@ -229,12 +239,12 @@ class Merger:
             is_free = capture not in fits and column not in fits
             if is_free and offset == target.numbers[to] - source.numbers[at] and "." in source.texts[at + 1]:
                 fits |= {capture: _Fit(capture), column: _Fit(capture, 1, offset)}
-        return _Table(table.lines, fits)
+        return _LineTable(table.lines, fits)
 
-    def _with_exceptions(self, tables: Sequence[_Table], names: Set[str]) -> tuple[list[_Table], set[Line]]:
+    def _with_exceptions(self, tables: Sequence[_LineTable], names: Set[str]) -> tuple[list[_LineTable], set[Line]]:
         """The tables, and the lines that another's pattern catches. Of two that clash, the longer or later stays."""
-        kept: list[_Table] = []
-        caught: dict[str, _Table] = {}
+        kept: list[_LineTable] = []
+        caught: dict[str, _LineTable] = {}
         for table in sorted(tables, key=lambda table: len(table.lines))[::-1]:
             if any(_catcher(line, caught) for line in table.lines):
                 kept += table.apart()
@@ -248,7 +258,7 @@ class Merger:
                 self._note_if_only_layout_differs(line, catcher)
         return kept, exceptions
 
-    def _note_if_only_layout_differs(self, line: Line, catcher: _Table) -> None:
+    def _note_if_only_layout_differs(self, line: Line, catcher: _LineTable) -> None:
         """An import notices a block that goes to the wrong place, but not one that gets the wrong layout."""
         pattern = Pattern(catcher.text(0))
         found = pattern.match_start(line.names[0])
@@ -259,7 +269,7 @@ class Merger:
 
     # The other kinds of line.
 
-    def _exact_tables(self, lines: Sequence[Line], names: Set[str], lists: Set[str]) -> list[_Table]:
+    def _exact_tables(self, lines: Sequence[Line], names: Set[str], lists: Set[str]) -> list[_LineTable]:
         tables = []
         for table in _tables(lines, are_claims=False):
             table = _safest([_with_lone_blocks(table, lists), table], names)
@@ -267,7 +277,7 @@ class Merger:
         position = {line: at for at, line in enumerate(lines)}
         return sorted(tables, key=lambda table: position[table.lines[0]])
 
-    def _note_fixed_blocks(self, table: _Table) -> None:
+    def _note_fixed_blocks(self, table: _LineTable) -> None:
         """An edit for one block of several would be missing from the blocks that a deeper model adds."""
         name = table.names[0]
         for at in _fixed_numbers(table, self._file_lists):
@@ -276,7 +286,7 @@ class Merger:
 
     # Writing.
 
-    def _written(self, table: _Table, names_in_file: int) -> Line:
+    def _written(self, table: _LineTable, names_in_file: int) -> Line:
         """The table as one line. Its first `names_in_file` names are the checkpoint's."""
         texts = []
         for position, name in enumerate(table.names):
@@ -286,14 +296,14 @@ class Merger:
             texts.append(name.with_fields(fields))
         return replace(table.lines[0], names=tuple(texts))
 
-    def _written_claim(self, table: _Table) -> Line:
+    def _written_claim(self, table: _LineTable) -> Line:
         line = self._written(table, 1)
         target, fields = table.names[1], table.fields(1)
         fields |= _from_end(target, fields, self._last_in_model, self._in_model, whole_segments=False)
         comment = f"{line.comment} {_HOLDS_A_DEPTH}".strip() if self._holds_a_depth(table) else line.comment
         return replace(line, names=(line.names[0], target.with_fields(fields)), comment=comment)
 
-    def _holds_a_depth(self, table: _Table) -> bool:
+    def _holds_a_depth(self, table: _LineTable) -> bool:
         """Whether a number of the target also counts blocks that the pattern does not capture."""
         source, target = table.names
         for column, fit in table.fits.items():
@@ -306,40 +316,43 @@ class Merger:
         return False
 
 
-def _tables(lines: Iterable[Line], *, are_claims: bool) -> list[_Table]:
+def _tables(lines: Iterable[Line], *, are_claims: bool) -> list[_LineTable]:
     groups: dict[object, list[Line]] = {}
     for line in lines:
         groups.setdefault((line.form, *(NumberedName.of(name).texts for name in line.names)), []).append(line)
-    return [table for group in groups.values() for table in _fitted(_Table(group, {}), are_claims)]
+    return [table for group in groups.values() for table in _fitted(_LineTable(group, {}), are_claims)]
 
 
-def _fitted(table: _Table, are_claims: bool) -> Iterator[_Table]:
+def _fitted(table: _LineTable, are_claims: bool) -> Iterator[_LineTable]:
     """The table with every varying column fitted, or else the parts of it that can be."""
-    sources = [column for column in table.varying if column.name == 0]
-    captures = [column for column in sources if _may_count_blocks(table, column.at)]
+    captures = [column for column in table.varying_in_pattern if _may_count_blocks(table, column.at)]
     fits = _target_fits(table, captures, same_numbers=not are_claims)
     # A claim's capture must reach its target, or two blocks would fill one leaf.
-    useful = {fit.capture for fit in fits.values()} if are_claims else set(captures)
-    loose = [column for column in sources if column not in useful]
-    unfitted = [column for column in table.varying if column.name and column not in fits]
-    if not loose and not unfitted:
-        yield _Table(table.lines, fits | {column: _Fit(column) for column in captures})
-    elif are_claims and sources == captures and (cycle := _every_nth(table)):
-        yield cycle
-    elif not sources:
+    useful = {fit.capture for fit in fits.values()} if are_claims else captures
+    fits |= {column: _Fit(column) for column in useful}
+    unfitted = [column for column in table.varying if column not in fits]
+    counts_blocks = captures == table.varying_in_pattern
+    if not unfitted:
+        yield _LineTable(table.lines, fits)
+    elif not table.varying_in_pattern:
         yield from table.apart()
+    elif are_claims and counts_blocks and (cycle := _every_nth(table)):
+        yield cycle
     else:
-        # Blocks whose targets agree stay together, as all but a ResNet's first do.
-        has_one_block_number = len(sources) == len(captures) == 1
-        divider = unfitted if unfitted and (has_one_block_number or not loose) else loose
-        parts: dict[int, list[Line]] = {}
-        for line, number in zip(table.lines, table.columns[divider[-1]], strict=True):
-            parts.setdefault(number, []).append(line)
-        for part in parts.values():
-            yield from _fitted(_Table(part, {}), are_claims)
+        for part in table.divided_by(_divider(unfitted, has_one_list=counts_blocks and len(captures) == 1)):
+            yield from _fitted(part, are_claims)
 
 
-def _may_count_blocks(table: _Table, at: int) -> bool:
+def _divider(unfitted: Sequence[_Column], *, has_one_list: bool) -> _Column:
+    """The column to divide a table by. Within one list, blocks whose targets agree stay together.
+
+    So do all of a ResNet's blocks but the first, whose shortcut shifts the automatic numbers of its other layers.
+    """
+    in_pattern = [column for column in unfitted if column.name == 0]
+    return in_pattern[-1] if in_pattern and not has_one_list else unfitted[-1]
+
+
+def _may_count_blocks(table: _LineTable, at: int) -> bool:
     """Whether this number of the pattern may count blocks. That of `fc2` tells a layer from its neighbours instead."""
     name = table.names[0]
     later_segments = "".join(name.texts[at + 1 :]).count(".")
@@ -347,7 +360,7 @@ def _may_count_blocks(table: _Table, at: int) -> bool:
     return name.is_segment(at) or later_segments > names_a_tensor
 
 
-def _target_fits(table: _Table, captures: Sequence[_Column], *, same_numbers: bool) -> dict[_Column, _Fit]:
+def _target_fits(table: _LineTable, captures: Sequence[_Column], *, same_numbers: bool) -> dict[_Column, _Fit]:
     """Each varying column of the targets that follows from one of the captures."""
     fits = {}
     for column in (column for column in table.varying if column.name):
@@ -368,12 +381,11 @@ def _straight_line(xs: Sequence[int], ys: Sequence[int]) -> tuple[int, int] | No
     return (times, plus) if fits else None
 
 
-def _every_nth(table: _Table) -> _Table | None:
+def _every_nth(table: _LineTable) -> _LineTable | None:
     """The table with a pattern such as `h.{2*i+1}`, if its one varying number in the pattern goes in equal steps."""
-    sources = [column for column in table.varying if column.name == 0]
-    if len(sources) != 1:
+    if len(table.varying_in_pattern) != 1:
         return None
-    (capture,) = sources
+    (capture,) = table.varying_in_pattern
     turn_of = {number: turn for turn, number in enumerate(sorted(set(table.columns[capture])))}
     turns = [turn_of[number] for number in table.columns[capture]]
     fits = {}
@@ -384,33 +396,33 @@ def _every_nth(table: _Table) -> _Table | None:
     # Any two layers of a `Sequential` are some steps apart. That is a cycle only if they fill a list of their own.
     is_layer = not table.names[0].texts[capture.at + 1]
     is_chance = is_layer and len(turn_of) < 3 and any(fit.times > 1 for column, fit in fits.items() if column.name)
-    return _Table(table.lines, fits) if fits[capture].times > 1 and not is_chance else None
+    return _LineTable(table.lines, fits) if fits[capture].times > 1 and not is_chance else None
 
 
-def _safest(tables: Sequence[_Table], names: Set[str]) -> _Table:
+def _safest(tables: Sequence[_LineTable], names: Set[str]) -> _LineTable:
     """The first of the tables whose pattern catches nothing else. Failing that the last, narrowed if that helps."""
     narrowed = _every_nth(tables[-1]) if tables[-1].fits else None
     candidates = [*tables, narrowed] if narrowed else tables
     return next((table for table in candidates if not table.others_among(names)), tables[-1])
 
 
-def _with_lone_blocks(table: _Table, lists: Set[str]) -> _Table:
+def _with_lone_blocks(table: _LineTable, lists: Set[str]) -> _LineTable:
     """Also capture each fixed number that belongs to one of these lists of blocks."""
     fits, pattern = dict(table.fits), table.names[0]
     for at in _fixed_numbers(table, lists):
         for position, name in enumerate(table.names):
             if len(name.numbers) > at and name.through(at) == pattern.through(at):
                 fits[_Column(position, at)] = _Fit(_Column(0, at))
-    return _Table(table.lines, fits)
+    return _LineTable(table.lines, fits)
 
 
-def _fixed_numbers(table: _Table, lists: Set[str]) -> list[int]:
+def _fixed_numbers(table: _LineTable, lists: Set[str]) -> list[int]:
     """The numbers of the pattern that pick one block from one of these lists."""
     name = table.names[0]
     return [at for at in range(len(name.numbers)) if _Column(0, at) not in table.fits and name.list_at(at) in lists]
 
 
-def _catcher(line: Line, caught: Mapping[str, _Table]) -> _Table | None:
+def _catcher(line: Line, caught: Mapping[str, _LineTable]) -> _LineTable | None:
     """The table whose pattern also reaches this line's module or tensor."""
     name = line.names[0]
     relatives = [name, name.rpartition(".")[0]] if line.function == "param" else [name, f"{name}.weight"]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from fluximport.dataflow.factors import size_of
 from fluximport.discovery.recipes import Piece
 from fluximport.discovery.writing.edits import layer_and_kind
-from fluximport.discovery.writing.entries import Entry
+from fluximport.discovery.writing.entries import LeafEntry
 from fluximport.discovery.writing.lines import Line, NameAt
 from fluximport.discovery.writing.notation import Notation
 from fluximport.patterns import join, shared_start
@@ -45,7 +45,7 @@ class ClaimLine(NamedTuple):
     """A rule, with the entries that it stands for."""
 
     line: Line
-    entries: Sequence[Entry]
+    entries: Sequence[LeafEntry]
 
 
 def _line(function: str, name: str, to: str, /, *arguments: Any, comment: str = "", **options: Any) -> Line:
@@ -56,10 +56,10 @@ def _line(function: str, name: str, to: str, /, *arguments: Any, comment: str = 
 # Rules that fill several of the model's layers at once.
 
 
-def whole_layers(entries: Sequence[Entry]) -> Iterator[ClaimLine]:
+def whole_layers(entries: Sequence[LeafEntry]) -> Iterator[ClaimLine]:
     """The attention and recurrent layers. Their rules cut fused tensors by themselves, so they need no edits."""
-    attentions: dict[str, list[Entry]] = {}
-    recurrents: dict[str, list[Entry]] = {}
+    attentions: dict[str, list[LeafEntry]] = {}
+    recurrents: dict[str, list[LeafEntry]] = {}
     for entry in entries:
         if found := _RECURRENT.fullmatch(entry.first_tensor):
             recurrents.setdefault(found[1] or "", []).append(entry)
@@ -73,7 +73,7 @@ def whole_layers(entries: Sequence[Entry]) -> Iterator[ClaimLine]:
             yield ClaimLine(line, members)
 
 
-def _attention(to: str, entries: Sequence[Entry]) -> Line | None:
+def _attention(to: str, entries: Sequence[LeafEntry]) -> Line | None:
     kernels = _kernels_by_head(entries)
     if not kernels:
         return None
@@ -94,7 +94,7 @@ def _attention(to: str, entries: Sequence[Entry]) -> Line | None:
     return _line("attention", module, to, **stated)
 
 
-def _kernels_by_head(entries: Sequence[Entry]) -> list[Entry]:
+def _kernels_by_head(entries: Sequence[LeafEntry]) -> list[LeafEntry]:
     """The kernels of the four projections in order, if the entries do no more than give the heads an axis."""
     by_name = {entry.path[-2]: entry for entry in entries if entry.path[-1] == "kernel"}
     if len(by_name) != len(PROJECTIONS) or not all(map(_is_only_cut_and_rearranged, entries)):
@@ -107,7 +107,7 @@ def _kernels_by_head(entries: Sequence[Entry]) -> list[Entry]:
     return kernels if [kernel.notation.pattern() for kernel in kernels] == patterns else []
 
 
-def _is_only_cut_and_rearranged(entry: Entry) -> bool:
+def _is_only_cut_and_rearranged(entry: LeafEntry) -> bool:
     source = entry.source
     return isinstance(source, Piece) and not source.reindex and entry.notation.only_rearranges
 
@@ -121,7 +121,7 @@ def _are_thirds(pieces: Sequence[Piece], axis: int) -> bool:
     return True
 
 
-def _are_layers_with_their_biases(layers: Sequence[str], entries: Sequence[Entry]) -> bool:
+def _are_layers_with_their_biases(layers: Sequence[str], entries: Sequence[LeafEntry]) -> bool:
     """Whether each kernel comes from a layer's `weight`, and each bias from the same layer as its kernel."""
     for entry in entries:
         layer, kind = layer_and_kind(entry.first_tensor)
@@ -131,7 +131,7 @@ def _are_layers_with_their_biases(layers: Sequence[str], entries: Sequence[Entry
     return True
 
 
-def _recurrent(module: str, entries: Sequence[Entry]) -> Line | None:
+def _recurrent(module: str, entries: Sequence[LeafEntry]) -> Line | None:
     cells: dict[tuple[str, str], str] = {}
     for entry in entries:
         found = _RECURRENT.fullmatch(entry.first_tensor)
@@ -145,7 +145,7 @@ def _recurrent(module: str, entries: Sequence[Entry]) -> Line | None:
     return None if function is None or to is None else _line(function, module, to)
 
 
-def _gate_count(entries: Sequence[Entry]) -> int:
+def _gate_count(entries: Sequence[LeafEntry]) -> int:
     """PyTorch's `weight_hh` is a square matrix for each gate."""
     for entry in entries:
         for piece in entry.source.pieces():
@@ -170,9 +170,9 @@ def _template_of_cells(cells: Mapping[tuple[str, str], str]) -> str | None:
 # Rules for one module.
 
 
-def claim_lines(entries: Sequence[Entry], model: Model, *, is_idiomatic: bool) -> Iterator[ClaimLine]:
+def claim_lines(entries: Sequence[LeafEntry], model: Model, *, is_idiomatic: bool) -> Iterator[ClaimLine]:
     """The rules for entries that have their edited names. Unless `is_idiomatic`, they spell out every step."""
-    modules: dict[tuple[str, str], dict[str, Entry]] = {}
+    modules: dict[tuple[str, str], dict[str, LeafEntry]] = {}
     for entry in entries:
         module, _, tensor = entry.name.rpartition(".")
         modules.setdefault((module, entry.parent), {})[tensor] = entry
@@ -187,13 +187,13 @@ def claim_lines(entries: Sequence[Entry], model: Model, *, is_idiomatic: bool) -
             yield from (ClaimLine(_param_rule(entry), [entry]) for entry in tensors.values())
 
 
-def _param_rule(entry: Entry) -> Line:
+def _param_rule(entry: LeafEntry) -> Line:
     steps = entry.notation.steps()
     arguments = [steps] if steps else []
     return _line("param", entry.name, join(entry.parent, entry.path[-1]), *arguments, comment=entry.notation.comment())
 
 
-def _rule_with_steps(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | None:
+def _rule_with_steps(module: str, to: str, tensors: Mapping[str, LeafEntry]) -> Line | None:
     """One `fx.layer` for a module with several of the usual tensors."""
     if len(tensors) < 2 or not set(tensors) <= {"weight", "bias", *STATISTICS}:
         return None
@@ -205,7 +205,7 @@ def _rule_with_steps(module: str, to: str, tensors: Mapping[str, Entry]) -> Line
     return _line("layer", module, to, leaves, comment=comment)
 
 
-def _equinox_rule(module: str, to: str, tensors: Mapping[str, Entry], model: Model) -> Line | None:
+def _equinox_rule(module: str, to: str, tensors: Mapping[str, LeafEntry], model: Model) -> Line | None:
     """A layer's rule fills Equinox's layer in that layer's own layout, which is mostly PyTorch's."""
     function = _RULE_BY_EQUINOX_LAYER.get(type(model.layer_at(to)))
     has_same_names = all(entry.path[-1] == tensor for tensor, entry in tensors.items())
@@ -220,7 +220,7 @@ def _equinox_rule(module: str, to: str, tensors: Mapping[str, Entry], model: Mod
     return _line(function, module, to) if fits else None
 
 
-def _flax_rule(module: str, to: str, tensors: Mapping[str, Entry]) -> Line | None:
+def _flax_rule(module: str, to: str, tensors: Mapping[str, LeafEntry]) -> Line | None:
     leaves = {tensor: entry.path[-1] for tensor, entry in tensors.items()}
     are_copies = all(entry.notation.is_copy for entry in tensors.values())
     if are_copies and leaves in (STATISTICS, STATISTICS | {"weight": "scale", "bias": "bias"}):
@@ -267,7 +267,7 @@ def _is_dense_on_patches(kernel: Notation) -> bool:
 
 
 def _linear_rule(
-    module: str, to: str, kernel: Notation, bias: Entry | None, leaf: str | tuple[str, str] | None
+    module: str, to: str, kernel: Notation, bias: LeafEntry | None, leaf: str | tuple[str, str] | None
 ) -> Line | None:
     is_matrix = kernel.weight.product is not None or kernel.permutation == (1, 0)
     if not is_matrix or not kernel.only_rearranges or (bias is not None and not _follows_outputs(bias, kernel)):
@@ -278,7 +278,7 @@ def _linear_rule(
     return _line("linear", module, to, comment=kernel.comment(), stored=_stored(in_out), leaf=leaf, **layout)
 
 
-def _follows_outputs(bias: Entry, kernel: Notation) -> bool:
+def _follows_outputs(bias: LeafEntry, kernel: Notation) -> bool:
     """Whether the bias has the shape and the order of the kernel's outputs, which is what `fx.linear` gives it."""
     outputs = set(kernel.before[1 if kernel.layout.in_out else 0])
     shape = tuple(size_of(outputs & set(group)) for group in kernel.after if not outputs.isdisjoint(group))

@@ -16,7 +16,7 @@ from typing import Any
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Combined, Cut, Piece, Reindex, Source
 from fluximport.discovery.segments import segments_of
-from fluximport.discovery.writing.entries import Entry
+from fluximport.discovery.writing.entries import LeafEntry
 from fluximport.discovery.writing.lines import Line, NameAt, step
 from fluximport.discovery.writing.notation import listed_indices
 from fluximport.discovery.writing.sizes import SizeNames
@@ -47,7 +47,7 @@ class _SplitOrConcat:
     after: list[str]
     cut: Cut
     rank: int
-    entries: dict[int, Entry] = field(default_factory=dict)
+    entries: dict[int, LeafEntry] = field(default_factory=dict)
     """What each of the results goes on to fill."""
     group_axis: str = ""
     """The name, in the layout of one of the results, of an axis that counts the groups."""
@@ -57,7 +57,7 @@ class _SplitOrConcat:
         return layer_and_kind(self.before[0])[1]
 
     @property
-    def first_entry(self) -> Entry:
+    def first_entry(self) -> LeafEntry:
         return next(iter(self.entries.values()))
 
     @property
@@ -78,9 +78,11 @@ class Editor:
         holds_head_size: Whether an edit holds a number that follows from the size of a head.
     """
 
-    def __init__(self, entries: Sequence[Entry], names: Set[str], size_names: SizeNames, *, every_size: bool) -> None:
+    def __init__(
+        self, entries: Sequence[LeafEntry], names: Set[str], size_names: SizeNames, *, every_size: bool
+    ) -> None:
         """`names` are all the tensors of the file. `every_size` leaves no size for the model to give."""
-        self.fixed: list[Entry] = []
+        self.fixed: list[LeafEntry] = []
         self.holds_head_size = False
         self._names, self._size_names, self._every_size = names, size_names, every_size
         self._owners = dict.fromkeys({*names, *(prefix for name in names for prefix in prefixes(name))}, "")
@@ -103,12 +105,12 @@ class Editor:
 
     # Naming.
 
-    def _edited_name(self, source: Source, entry: Entry) -> str:
+    def _edited_name(self, source: Source, entry: LeafEntry) -> str:
         name = self._name_of_piece(source, entry) if isinstance(source, Piece) else self._name_of_whole(source, entry)
         self._used.add(name)
         return name
 
-    def _name_of_piece(self, piece: Piece, entry: Entry) -> str:
+    def _name_of_piece(self, piece: Piece, entry: LeafEntry) -> str:
         name = piece.name
         for cut, index in piece.cuts:
             self._used.add(name)
@@ -122,7 +124,7 @@ class Editor:
             self._other_edits[name] = Line("edit", (module,), (NameAt(0), {tensor: steps}))
         return name
 
-    def _name_of_whole(self, source: Combined, entry: Entry) -> str:
+    def _name_of_whole(self, source: Combined, entry: LeafEntry) -> str:
         members = [self._edited_name(member, entry) for member in source.members]
         layer, kind = layer_and_kind(members[0])
         if source.how == "sum":

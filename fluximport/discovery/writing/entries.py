@@ -28,7 +28,7 @@ class StackIndex(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
+class LeafEntry:
     """One tensor, and the leaf or the entry of a stacked leaf that it fills."""
 
     notation: Notation
@@ -61,14 +61,14 @@ def path_of(slot: Slot) -> str:
     return dotted(".".join(slot.places[0]))
 
 
-def entries_for(recipes: Mapping[ModelWeight, Recipe], size_names: SizeNames, *, every_size: bool) -> list[Entry]:
+def entries_for(recipes: Mapping[ModelWeight, Recipe], size_names: SizeNames, *, every_size: bool) -> list[LeafEntry]:
     entries = []
     for weight, recipe in recipes.items():
         for source, indices in _members(weight, recipe):
             stacked = {index.axis for index in indices}
             axes = tuple(axis for axis in range(len(weight.shape)) if axis not in stacked)
             notation = Notation(weight, recipe.layout, source, axes, size_names, gives_every_size=every_size)
-            entries.append(Entry(notation, recipe.follows, path_of(weight.slot).split("."), indices))
+            entries.append(LeafEntry(notation, recipe.follows, path_of(weight.slot).split("."), indices))
     return entries
 
 
@@ -100,7 +100,7 @@ class StackWriter:
         numbered: Each path that ends in the number of an entry of a stack, such as `blocks.0`.
     """
 
-    def __init__(self, entries: Sequence[Entry], paths: Iterable[str], graph: UnrolledGraph) -> None:
+    def __init__(self, entries: Sequence[LeafEntry], paths: Iterable[str], graph: UnrolledGraph) -> None:
         self.lines: list[Line] = []
         self.numbered: set[str] = set()
         self._graph = graph
@@ -109,12 +109,12 @@ class StackWriter:
             stacks = self._stacks([entry for entry in entries if len(entry.indices) > level], level)
             self.lines[:0] = [line for members in stacks.values() for line in self._stack(members, level)]
 
-    def _stacks(self, entries: Sequence[Entry], level: int) -> dict[_StackKey, list[Entry]]:
-        leaves: dict[tuple[str, ...], list[Entry]] = {}
+    def _stacks(self, entries: Sequence[LeafEntry], level: int) -> dict[_StackKey, list[LeafEntry]]:
+        leaves: dict[tuple[str, ...], list[LeafEntry]] = {}
         for entry in entries:
             leaves.setdefault(tuple(entry.path), []).append(entry)
         loops = self._loops(list(leaves.values()), level)
-        stacks: dict[_StackKey, list[Entry]] = {}
+        stacks: dict[_StackKey, list[LeafEntry]] = {}
         for members in leaves.values():
             first = members[0]
             loop = loops.get(first, 0)
@@ -123,12 +123,12 @@ class StackWriter:
             stacks.setdefault(key, []).extend(members)
         return stacks
 
-    def _loops(self, leaves: Sequence[list[Entry]], level: int) -> dict[Entry, int]:
+    def _loops(self, leaves: Sequence[list[LeafEntry]], level: int) -> dict[LeafEntry, int]:
         """A number for the loop that runs through each leaf, by the leaf's first entry.
 
         Two stacks in a row may have one length in a toy, and not in the real model, so each needs its own rule.
         """
-        loops: dict[Entry, int] = {}
+        loops: dict[LeafEntry, int] = {}
         looped = [members for members in leaves if members[0].indices[level].axis in members[0].weight.stacked]
         loop, last_use, last_scan = 0, -1, None
         for members in sorted(looped, key=lambda members: min(map(_first_use, members))):
@@ -141,7 +141,7 @@ class StackWriter:
             loops[first], last_use, last_scan = loop, max(last_use, *uses), scan
         return loops
 
-    def _stack(self, members: Sequence[Entry], level: int) -> list[Line]:
+    def _stack(self, members: Sequence[LeafEntry], level: int) -> list[Line]:
         """The rule for one stack, after a rule for each leaf that is stacked along another axis than most."""
         segments = shared_start(entry.path[:-1] for entry in members)
         root = ".".join(segments)
@@ -166,13 +166,13 @@ def _stack_line(pattern: str, to: str, axis: int) -> Line:
     return Line("stack", (pattern, to), (NameAt(0), NameAt(1)), {"axis": axis} if axis else {})
 
 
-def _axis_within(entry: Entry, level: int) -> int:
+def _axis_within(entry: LeafEntry, level: int) -> int:
     """The stacked axis of this level, counted without those of the outer stacks, which are added later."""
     axis = entry.indices[level].axis
     return axis - sum(outer.axis < axis for outer in entry.indices[:level])
 
 
-def _first_use(entry: Entry) -> int:
+def _first_use(entry: LeafEntry) -> int:
     """When the model first uses the entry's weight. A graph numbers its values in the order that they are made."""
     return entry.weight.node.results[0]
 

@@ -16,7 +16,7 @@ from fluximport.discovery.recipes import Combined, Piece
 from fluximport.discovery.writing.captures import NumberedName
 from fluximport.discovery.writing.claims import ClaimLine
 from fluximport.discovery.writing.edits import Editor
-from fluximport.discovery.writing.entries import Entry
+from fluximport.discovery.writing.entries import LeafEntry
 from fluximport.discovery.writing.lines import Line
 from fluximport.discovery.writing.sizes import Size, SizeNames, stored_shapes
 from fluximport.patterns import Pattern, prefixes
@@ -38,21 +38,9 @@ def shape_guards(
     entries = [entry for claim in claims for entry in claim.entries]
     in_flax_attention = {entry for claim in claims if claim.line.function == "attention" for entry in claim.entries}
     for projections in _attention_layers(entries):
-        is_known = inventory.is_stock_attention(projections[0].source) or (
-            in_flax_attention.issuperset(projections) and not any(map(_is_cut, projections))
-        )
-        if not is_known and _hides_order_of_heads(projections, size_names):
-            guards.fix_heads(projections, _TOO_FEW_HEADS)
-        elif any(entry.notation.fixed_axes for entry in projections):
-            # Queries of one length may fall into other groups, unless the keys keep their length too.
-            guards.fix_heads(projections, _HOLDS_A_SIZE)
+        guards.guard_attention(projections, is_flax_layer=in_flax_attention.issuperset(projections))
     for entry in entries:
-        if entry in editor.fixed:
-            guards.fix_fused_axes(entry, _HOLDS_A_SIZE)
-        elif not entry.notation.head and _hides_order_of_parts(entry, size_names):
-            guards.fix_fused_axes(entry, _ONE_PART)
-        if not (entry.notation.head and entry.weight.product) and not entry.follows:
-            guards.fix(entry, entry.notation.fixed_axes, _HOLDS_A_SIZE)
+        guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
     return guards.lines()
 
 
@@ -64,7 +52,26 @@ class _ShapeGuards:
         self._shapes: dict[str, list[Size | None]] = {}
         self._comments: dict[str, str] = {}
 
-    def fix(self, entry: Entry, axes: Iterable[int], comment: str, head: int = 0) -> None:
+    def guard_attention(self, projections: Sequence[LeafEntry], *, is_flax_layer: bool) -> None:
+        # The stock layers of PyTorch and Flax keep any number of heads in a known order.
+        is_known = self._inventory.is_stock_attention(projections[0].source)
+        is_known |= is_flax_layer and not any(map(_is_cut, projections))
+        if not is_known and _hides_order_of_heads(projections, self._size_names):
+            self._fix_heads(projections, _TOO_FEW_HEADS)
+        elif any(entry.notation.fixed_axes for entry in projections):
+            # Queries of one length may fall into other groups, unless the keys keep their length too.
+            self._fix_heads(projections, _HOLDS_A_SIZE)
+
+    def guard_entry(self, entry: LeafEntry, *, edit_holds_size: bool) -> None:
+        if edit_holds_size:
+            self._fix_fused_axes(entry, _HOLDS_A_SIZE)
+        if entry.follows or (entry.notation.head and entry.weight.product):
+            return  # The guard of its matrix, or of its attention layer, covers it.
+        if _hides_order_of_parts(entry, self._size_names):
+            self._fix_fused_axes(entry, _ONE_PART)
+        self._fix(entry, entry.notation.fixed_axes, _HOLDS_A_SIZE)
+
+    def _fix(self, entry: LeafEntry, axes: Iterable[int], comment: str, head: int = 0) -> None:
         """Fix these axes of the entry's tensors. With `head`, it is their number of heads that is fixed."""
         for axis in axes:
             for piece in entry.source.pieces():
@@ -76,14 +83,14 @@ class _ShapeGuards:
                     else:
                         lengths[axis] = self._size_names.in_heads(shape[axis], head)
 
-    def fix_heads(self, projections: Iterable[Entry], comment: str) -> None:
+    def _fix_heads(self, projections: Iterable[LeafEntry], comment: str) -> None:
         for entry in projections:
-            self.fix(entry, _output_axes(entry), comment, entry.notation.head)
+            self._fix(entry, _output_axes(entry), comment, entry.notation.head)
 
-    def fix_fused_axes(self, entry: Entry, comment: str) -> None:
+    def _fix_fused_axes(self, entry: LeafEntry, comment: str) -> None:
         cut_axes = {cut.axis for piece in entry.source.pieces() for cut, _ in piece.cuts}
         joined_axes = {entry.source.axis} if isinstance(entry.source, Combined) else set()
-        self.fix(entry, cut_axes | joined_axes or _output_axes(entry), comment)
+        self._fix(entry, cut_axes | joined_axes or _output_axes(entry), comment)
 
     def lines(self) -> list[Line]:
         return [
@@ -92,26 +99,26 @@ class _ShapeGuards:
         ]
 
 
-def _output_axes(entry: Entry) -> Sequence[int]:
+def _output_axes(entry: LeafEntry) -> Sequence[int]:
     """The axes of the entry's tensor that may hold its outputs."""
     notation = entry.notation
     return [int(notation.layout.in_out)] if notation.rank == 2 else range(notation.rank)
 
 
-def _is_cut(entry: Entry) -> bool:
+def _is_cut(entry: LeafEntry) -> bool:
     return any(piece.cuts for piece in entry.source.pieces())
 
 
-def _attention_layers(entries: Iterable[Entry]) -> list[list[Entry]]:
+def _attention_layers(entries: Iterable[LeafEntry]) -> list[list[LeafEntry]]:
     """The matrices that make queries, keys or values, in groups that take the same input."""
-    layers: dict[object, list[Entry]] = {}
+    layers: dict[object, list[LeafEntry]] = {}
     for entry in entries:
         if entry.weight.product and entry.notation.head:
             layers.setdefault(entry.weight.siblings[0], []).append(entry)
     return list(layers.values())
 
 
-def _hides_order_of_heads(projections: Sequence[Entry], size_names: SizeNames) -> bool:
+def _hides_order_of_heads(projections: Sequence[LeafEntry], size_names: SizeNames) -> bool:
     """Whether a count of 1 among the heads leaves open how PyTorch's heads map to the model's in a larger model."""
     head = max(entry.notation.head for entry in projections)
     counts = [_head_count(piece, entry, head) for entry in projections for piece in entry.source.pieces()]
@@ -130,22 +137,22 @@ def _hides_order_of_heads(projections: Sequence[Entry], size_names: SizeNames) -
     return not has_runs or any(map(_has_heads_fused, projections))
 
 
-def _head_count(piece: Piece, entry: Entry, head: int) -> int:
+def _head_count(piece: Piece, entry: LeafEntry, head: int) -> int:
     return piece.shape[_output_axes(entry)[0]] // head
 
 
-def _has_heads_fused(entry: Entry) -> bool:
+def _has_heads_fused(entry: LeafEntry) -> bool:
     """Whether one axis, of the tensor or of the leaf, holds the heads of several projections."""
     return _is_cut(entry) or (isinstance(entry.source, Combined) and entry.notation.is_flat)
 
 
-def _has_unit_axis(entry: Entry) -> bool:
+def _has_unit_axis(entry: LeafEntry) -> bool:
     """Whether the leaf divides its outputs among several axes, of which one has length 1."""
     outputs = entry.weight.product.outputs if entry.weight.product else ()
     return len(outputs) > 1 and any(factor.size == 1 for factor in outputs)
 
 
-def _hides_order_of_parts(entry: Entry, size_names: SizeNames) -> bool:
+def _hides_order_of_parts(entry: LeafEntry, size_names: SizeNames) -> bool:
     """Whether fused layers have a single head or group, as those of a state-space model or linear attention may."""
     if entry.weight.product is None:
         return False
@@ -155,7 +162,7 @@ def _hides_order_of_parts(entry: Entry, size_names: SizeNames) -> bool:
     return is_fused and has_single
 
 
-def head_size_guards(entries: Sequence[Entry], editor: Editor, model: Model) -> list[Line]:
+def head_size_guards(entries: Sequence[LeafEntry], editor: Editor, model: Model) -> list[Line]:
     """The rules for numbers that follow from the size of a head and cannot be written with `HEAD`."""
     heads = {entry.weight.head for entry in entries}
     # A head of 2 is one rotary pair, which both ways of pairing put in the same order.
@@ -172,7 +179,7 @@ def depth_guards(irregular: Iterable[str], tensors: Iterable[str]) -> Iterator[L
         yield Line("expect", (blocks,), options={"count": len(Pattern(blocks).select(modules))}, comment=_IRREGULAR)
 
 
-def inference_guards(entries: Iterable[Entry], moves: Moves, model: Model) -> list[Line]:
+def inference_guards(entries: Iterable[LeafEntry], moves: Moves, model: Model) -> list[Line]:
     """A rule for each list of blocks that has PyTorch's name in the model, where an import would guess a layout."""
     lists: dict[str, None] = {}
     for name in dict.fromkeys(NumberedName.of(entry.first_tensor) for entry in entries):

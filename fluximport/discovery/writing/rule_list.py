@@ -25,7 +25,7 @@ from fluximport.discovery.writing.captures import Merger, NumberedName
 from fluximport.discovery.writing.claims import ClaimLine, claim_lines, whole_layers
 from fluximport.discovery.writing.derivations import derive_lines
 from fluximport.discovery.writing.edits import Editor, skip_lines, tie_lines
-from fluximport.discovery.writing.entries import Entry, StackWriter, entries_for, path_of
+from fluximport.discovery.writing.entries import LeafEntry, StackWriter, entries_for, path_of
 from fluximport.discovery.writing.lines import Line, NameAt
 from fluximport.discovery.writing.sizes import SizeNames
 from fluximport.errors import Problem
@@ -126,7 +126,7 @@ def write_lines(
 
 
 def _claims(
-    entries: Sequence[Entry], inventory: Inventory, model: Model, size_names: SizeNames, *, is_idiomatic: bool
+    entries: Sequence[LeafEntry], inventory: Inventory, model: Model, size_names: SizeNames, *, is_idiomatic: bool
 ) -> tuple[list[ClaimLine], Editor]:
     """The claims in the order of the entries, and the editor that named their tensors."""
     whole = list(whole_layers(entries)) if is_idiomatic else []
