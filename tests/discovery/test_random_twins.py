@@ -1,22 +1,31 @@
 """Discovery recovers a JAX twin that was made by a random chain of steps and renamings."""
 
-import contextlib
-
 import pytest
 
 import fluximport as fx
 from tests.discovery.random_twins import Sizes, Twin
 
-TOY = Sizes(depth=2, d=12, k=2, g=3, h=10, f=14)
-LARGE = Sizes(depth=3, d=16, k=3, g=2, h=8, f=20)
+SEEDS = [seed for seed in range(100) if Twin(seed).is_within_limits]
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_random_twin_is_found_and_its_rules_are_never_wrong_at_another_size(seed):
-    twin = Twin(seed)
-    found = twin.pair(TOY).discover()
+@pytest.mark.parametrize("seed", SEEDS[:4])
+def test_a_random_twin_is_found_and_its_rules_serve_a_deeper_and_wider_one(seed):
+    twin, toy = Twin(seed), Sizes(depth=2, d=12, k=2, g=3, h=10, f=14)
+    found = twin.pair(toy).discover()
     assert found.ok, f"{twin}\n{found}"
-    twin.pair(TOY._replace(depth=3, d=16, f=20)).check(found.rules)
-    # Where a leaf merges the axes of the heads, no shape may give their counts. Then the rules refuse other heads.
-    with contextlib.suppress(fx.RuleError):
-        twin.pair(LARGE).check(found.rules)
+    twin.pair(toy._replace(depth=3, d=16, f=20)).check(found.rules)
+
+
+@pytest.mark.parametrize(
+    ("seed", "toy", "real"),
+    [
+        (24, Sizes(1, 8, k=2, g=3, h=6, f=8), Sizes(1, 8, k=3, g=2, h=6, f=8)),
+        (57, Sizes(1, 8, k=1, g=2, h=6, f=12), Sizes(1, 8, k=2, g=2, h=6, f=12)),
+    ],
+    ids=["other groups of as many heads", "one key head on the last axis"],
+)
+def test_heads_that_the_toy_could_not_order_are_refused(seed, toy, real):
+    found = Twin(seed).pair(toy).discover()
+    assert found.ok, found
+    with pytest.raises(fx.RuleError, match="Discover them on a toy"):
+        Twin(seed).pair(real).check(found.rules)

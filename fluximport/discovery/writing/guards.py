@@ -11,8 +11,9 @@ that a rule holds, for a list whose blocks differ, and for blocks that the toy d
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from fluximport.dataflow.parts import FeatureParts
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.recipes import Combined, Piece
+from fluximport.discovery.recipes import Combined
 from fluximport.discovery.writing.captures import NumberedName
 from fluximport.discovery.writing.claims import ClaimLine
 from fluximport.discovery.writing.edits import Editor
@@ -37,8 +38,10 @@ def shape_guards(
     guards = _ShapeGuards(inventory, size_names)
     entries = [entry for claim in claims for entry in claim.entries]
     in_flax_attention = {entry for claim in claims if claim.line.function == "attention" for entry in claim.entries}
+    # One block's output projections stand for the others.
+    outputs = {each.weight.place: each for each in entries if size_names.head_taken_by(each.weight)}.values()
     for projections in _attention_layers(entries):
-        guards.guard_attention(projections, is_flax_layer=in_flax_attention.issuperset(projections))
+        guards.guard_attention(projections, list(outputs), is_flax_layer=in_flax_attention.issuperset(projections))
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
     return guards.lines()
@@ -52,14 +55,17 @@ class _ShapeGuards:
         self._shapes: dict[str, list[Size | None]] = {}
         self._comments: dict[str, str] = {}
 
-    def guard_attention(self, projections: Sequence[LeafEntry], *, is_flax_layer: bool) -> None:
+    def guard_attention(
+        self, projections: Sequence[LeafEntry], outputs: Sequence[LeafEntry], *, is_flax_layer: bool
+    ) -> None:
+        """`projections` make one layer's queries, keys and values, and `outputs` take attention's results."""
         # The stock layers of PyTorch and Flax keep any number of heads in a known order.
         is_known = self._inventory.is_stock_attention(projections[0].source)
         is_known |= is_flax_layer and not any(map(_is_cut, projections))
-        if not is_known and _hides_order_of_heads(projections, self._size_names):
+        if not is_known and _hides_order_of_heads(projections, outputs, self._size_names):
             self._fix_heads(projections, _TOO_FEW_HEADS)
-        elif any(entry.notation.fixed_axes for entry in projections):
-            # Queries of one length may fall into other groups, unless the keys keep their length too.
+        elif any(entry.notation.fixed_axes for entry in (*projections, *outputs)):
+            # Query heads of one total length may fall into other groups, unless the keys keep their length too.
             self._fix_heads(projections, _HOLDS_A_SIZE)
 
     def guard_entry(self, entry: LeafEntry, *, edit_holds_size: bool) -> None:
@@ -118,27 +124,44 @@ def _attention_layers(entries: Iterable[LeafEntry]) -> list[list[LeafEntry]]:
     return list(layers.values())
 
 
-def _hides_order_of_heads(projections: Sequence[LeafEntry], size_names: SizeNames) -> bool:
+def _hides_order_of_heads(
+    projections: Sequence[LeafEntry], outputs: Sequence[LeafEntry], size_names: SizeNames
+) -> bool:
     """Whether a count of 1 among the heads leaves open how PyTorch's heads map to the model's in a larger model."""
     head = max(entry.notation.head for entry in projections)
-    counts = [_head_count(piece, entry, head) for entry in projections for piece in entry.source.pieces()]
-    key_heads = max(min(counts), 1)
-    group = max(counts) // key_heads
-    parts = [size_names.parts_of(entry.weight) for entry in projections]
+    key_heads, group = _key_heads_and_group(projections, head)
+    counts = (key_heads, group)
+    if 1 in counts and any(_may_be_out_of_order(entry, counts, size_names) for entry in (*projections, *outputs)):
+        return True
 
+    parts = [size_names.parts_of(entry.weight) for entry in projections]
     has_single = key_heads == 1 or any(map(_has_unit_axis, projections))
     has_single |= any(head in each.single_parts for each in parts)
-    # With one query head for each key head, only the code shows that it would take the key heads in turns.
-    takes_turns = group == 1 and any(each.is_tiled or each.has_head_axes(1, key_heads, head) for each in parts)
-    if not has_single and not takes_turns:
+    if not has_single and not (group == 1 and _takes_key_heads_in_turns(parts, key_heads, head)):
         return False
     # PyTorch gives each key head a run of query heads. If the model does too, separate projections need no reordering.
     has_runs = key_heads != group and any(each.has_head_axes(key_heads, group, head) for each in parts)
     return not has_runs or any(map(_has_heads_fused, projections))
 
 
-def _head_count(piece: Piece, entry: LeafEntry, head: int) -> int:
-    return piece.shape[_output_axes(entry)[0]] // head
+def _key_heads_and_group(projections: Sequence[LeafEntry], head: int) -> tuple[int, int]:
+    """The number of key heads, and that of the query heads which share each."""
+    counts = []
+    for entry in projections:
+        counts += [piece.shape[_output_axes(entry)[0]] // head for piece in entry.source.pieces()]
+    key_heads = max(min(counts), 1)
+    return key_heads, max(counts) // key_heads
+
+
+def _may_be_out_of_order(entry: LeafEntry, torch_order: tuple[int, int], size_names: SizeNames) -> bool:
+    """Whether the layout has an axis of length 1 that it cannot place, or has placed where PyTorch does not."""
+    counts = entry.notation.head_counts
+    return size_names.is_given_unit_axis(entry.weight) or (len(counts) > 1 and counts != torch_order)
+
+
+def _takes_key_heads_in_turns(parts: Sequence[FeatureParts], key_heads: int, head: int) -> bool:
+    """With one query head for each key head, only the model's code shows how it would share them among more."""
+    return any(each.is_tiled or each.has_head_axes(1, key_heads, head) for each in parts)
 
 
 def _has_heads_fused(entry: LeafEntry) -> bool:

@@ -120,6 +120,12 @@ class Notation:
             return 0
         return matrix.head or max(sibling.head for sibling in matrix.siblings)
 
+    @property
+    def head_counts(self) -> tuple[int, ...]:
+        """The sizes of the factors that count heads, in the tensor's order."""
+        factors = self._roles.outputs if self.head else self._roles.inputs
+        return tuple(factor.size for factor in factors if factor not in (*self._head_factors, *self._counts))
+
     # How a rule says it.
 
     def pattern(self) -> str:

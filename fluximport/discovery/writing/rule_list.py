@@ -67,6 +67,16 @@ class RuleLines(NamedTuple):
     """The sizes that the lines refer to by name."""
 
 
+class _TensorUses(NamedTuple):
+    """The names of the inventory's tensors, by what becomes of them."""
+
+    used: set[str]
+    parts: set[str]
+    """Those that a used tensor is merged or derived from."""
+    skipped: list[str]
+    kept: set[str]
+
+
 @dataclass
 class _Sections:
     """The lines of a rule list by kind, in the order that they stand in."""
@@ -97,16 +107,12 @@ def write_lines(
     blocks = BlockWriter(entries if is_idiomatic else [], stacks, model)
     claims, editor = _claims(entries, inventory, model, size_names, is_idiomatic=is_idiomatic)
 
-    used = {name for recipe in findings.recipes.values() for name in names_in(recipe.source)}
-    skipped = _without_counters(findings.skipped, claims)
-    kept = inventory.tensors.keys() - skipped - {inventory.tensors[name].whole for name in skipped}
-    kept -= {name for name, tensor in inventory.tensors.items() if tensor.derived and name not in used}
-    parts = {part for name in used for part in inventory.tensors[name].parts}
+    tensors = _tensor_uses(findings, claims, inventory)
     sections = _Sections(
-        merges=[Line("weight_norm", (module,)) for name, module in inventory.weight_norms.items() if name in used],
-        skips=skip_lines(skipped, kept),
-        ties=list(tie_lines(inventory, used | parts | inventory.given.claimed)),
-        edits=[*derive_lines(inventory, used), *editor.lines(set(skipped))],
+        merges=_weight_norms(inventory, tensors.used),
+        skips=skip_lines(tensors.skipped, tensors.kept),
+        ties=list(tie_lines(inventory, tensors.used | tensors.parts | inventory.given.claimed)),
+        edits=[*derive_lines(inventory, tensors.used), *editor.lines(set(tensors.skipped))],
         consents=_consents(findings.questioned),
         claims=[claim.line for claim in claims],
         renames=blocks.lines,
@@ -118,7 +124,7 @@ def write_lines(
     if style is not Style.LITERAL:
         merger = Merger(inventory.tensors.keys(), paths, blocks.offsets, [*stacks.numbered, *blocks.places])
         claimed = {entry.name or entry.first_tensor for entry in entries}
-        _merge(sections, merger, claimed, kept, paths)
+        _merge(sections, merger, claimed, tensors.kept, paths)
         sections.guards += guards.depth_guards(merger.irregular, inventory.tensors)
     moves = Moves([*inventory.given.rules, *(build(line.call) for line in sections.stacks)])
     sections.guards += guards.head_size_guards(entries, editor, model) + guards.inference_guards(entries, moves, model)
@@ -162,10 +168,25 @@ def _with_prefixes(names: Set[str]) -> set[str]:
     return {*names, *(prefix for name in names for prefix in prefixes(name))}
 
 
-def _without_counters(skipped: Iterable[str], claims: Iterable[ClaimLine]) -> list[str]:
-    """`fx.batch_norm` accounts for PyTorch's count of batches, so that needs no `skip`."""
+def _tensor_uses(findings: Findings, claims: Iterable[ClaimLine], inventory: Inventory) -> _TensorUses:
+    tensors = inventory.tensors
+    used = {name for recipe in findings.recipes.values() for name in names_in(recipe.source)}
+    parts = {part for name in used for part in tensors[name].parts}
+    # `fx.batch_norm` accounts for PyTorch's count of batches, so that needs no `skip`.
     counters = {join(claim.line.names[0], COUNTER) for claim in claims if claim.line.function == "batch_norm"}
-    return [name for name in skipped if name not in counters]
+    skipped = [name for name in findings.skipped if name not in counters]
+    return _TensorUses(used, parts, skipped, _kept(inventory, skipped, used))
+
+
+def _kept(inventory: Inventory, skipped: Sequence[str], used: Set[str]) -> set[str]:
+    """All the tensors but those that are skipped, and those that no rule will make from others."""
+    never_merged = {inventory.tensors[name].whole for name in skipped}
+    never_derived = {name for name, tensor in inventory.tensors.items() if tensor.derived and name not in used}
+    return inventory.tensors.keys() - skipped - never_merged - never_derived
+
+
+def _weight_norms(inventory: Inventory, used: Set[str]) -> list[Line]:
+    return [Line("weight_norm", (module,)) for name, module in inventory.weight_norms.items() if name in used]
 
 
 def _fresh_lines(slots: Sequence[Slot], model: Model) -> list[Line]:

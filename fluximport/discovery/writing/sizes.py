@@ -53,12 +53,15 @@ class SizeNames:
         return self._is_on and number > 0 and flow is not None and flow.head_sizes == {number}
 
     def head_taken_by(self, weight: ModelWeight) -> int:
-        """The size of a head, if the weight is applied to attention's result and `HEAD` stands for it. Otherwise 0."""
+        """The size of the heads, if the weight takes a product of activations, as attention's last does. Else 0."""
         maker = self._graph.makers.get(self._graph.origin(weight.product.operand)) if weight.product else None
         if maker is None or not maker.is_product or not self._graph.views.keys().isdisjoint(maker.operands):
             return 0
-        head = max(other.head for other in self._recipes)
-        return head if self.is_head_size(head) else 0
+        return self._largest_head
+
+    def is_given_unit_axis(self, weight: ModelWeight) -> bool:
+        """Whether the model reshapes the leaf to have an axis of length 1, which the leaf itself does not show."""
+        return any(() in self._graph.views[view].axes for _, view in weight.uses)
 
     def in_heads(self, number: int, head: int) -> Size:
         """The number as a multiple or a fraction of `HEAD` if it can be one, and otherwise as it is."""
@@ -108,6 +111,10 @@ class SizeNames:
                 for stored, shape in stored_shapes(name, self._inventory).items():
                     firsts.setdefault(re.sub(r"\d+", "", stored), (stored, shape))
         return tuple(firsts.values())
+
+    @cached_property
+    def _largest_head(self) -> int:
+        return max(weight.head for weight in self._recipes)
 
     @cached_property
     def _has_convolutions(self) -> bool:
