@@ -33,6 +33,7 @@ CARRY_OVER = {
     "a numbered cycle and a rest": (toys.cycle, (2, ["l_0", "l_1"], 1), (2, ["l_0", "l_1", "l_2"], 2), 3),
     "a cycle with no scan": (toys.unscanned_cycle, (2,), (3,), 3),
     "a norm and a head after the blocks": (toys.with_head, (2,), (4,), 4),
+    "one scanned block and a head": (toys.with_head, (1,), (3,), 4),
     "a head like the other layers": (toys.plain_layers_with_head, (2,), (4,), 2),
     "a layout in every other block": (partial(toys.turned_blocks, is_turned=lambda at: at % 2), (4,), (6,), 2),
     "leaves that later blocks do not use": (toys.shared_gates, (3, 2), (5, 3), 3),

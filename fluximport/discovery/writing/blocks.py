@@ -45,7 +45,7 @@ class BlockWriter:
 
     Attributes:
         lines: The rules, which go before the stacks.
-        offsets: For PyTorch's list and the name that stands for it, what to add to the numbers of the first.
+        offsets: For a list of PyTorch's and the list that its entries go to, what to add to the numbers of the first.
         places: The model's modules that the rules deal blocks out to.
     """
 
@@ -59,6 +59,13 @@ class BlockWriter:
             blocks = _placed(members)
             if len(blocks) > 1 and _have_one_inner_layout(blocks):
                 self._write(name, blocks)
+            elif len(blocks) == 1 and (step := _outer_entry(blocks[0].place, stacks.numbered)):
+                # A scan says that more blocks would be alike, even where it has only one.
+                self._note_offset(name, blocks[0].number, step)
+
+    def _note_offset(self, list_name: str, first_number: int, first_place: str) -> None:
+        first_block, place = NumberedName.of(join(list_name, str(first_number))), NumberedName.of(first_place)
+        self.offsets[first_block.last_list, place.last_list] = -first_number
 
     def _write(self, list_name: str, blocks: Sequence[_ListMember]) -> None:
         runs = [list(run) for _, run in itertools.groupby(blocks, lambda block: NumberedName.of(block.place).texts)]
@@ -74,7 +81,7 @@ class BlockWriter:
             return
         self.lines += lines
         self._taken.add(stem)
-        self.offsets[join(list_name, "#")[:-1], f"{stem}."] = -blocks[0].number
+        self._note_offset(list_name, blocks[0].number, f"{stem}.0")
         for position, block in enumerate(blocks):
             self.places.append(block.place)
             for entry in block.entries:

@@ -9,7 +9,7 @@ fitted as a multiple of a column of the pattern, plus a constant. Where nothing 
 
 A pattern is a claim about blocks that the toy does not have, so it needs evidence:
 
-- A list with a single block keeps its number, and a deeper model is an error.
+- A single block keeps its number unless the model scans over it, and a deeper model is then an error.
 - Where blocks differ in a way that no pattern gives, `irregular` names the list, and a guard fixes its length.
 """
 
@@ -57,6 +57,10 @@ class NumberedName(NamedTuple):
     def list_at(self, at: int) -> str:
         """What this number's list has in common with its counterpart in another block, such as `h.#.experts.`."""
         return "#".join(self.texts[: at + 1])
+
+    @property
+    def last_list(self) -> str:
+        return self.list_at(len(self.numbers) - 1)
 
     def ends_segment(self, at: int) -> bool:
         after = self.texts[at + 1]
@@ -174,7 +178,7 @@ class Merger:
         self._in_file, self._in_model = _siblings(tensors), _siblings(paths)
         self._file_lists: set[str] = set()
         """The lists of blocks that claims capture, by `list_at`."""
-        self._model_lists = {name.list_at(len(name.numbers) - 1) for name in map(NumberedName.of, model_blocks)}
+        self._model_lists = {NumberedName.of(path).last_list for path in model_blocks}
         self._last_in_file: dict[str, int] = {}
         """The highest number that a claim captures, by the text before it."""
         self._last_in_model: dict[str, int] = {}
