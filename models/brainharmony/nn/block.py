@@ -122,7 +122,7 @@ class Block(Layers, kw_only=True):
     Examples:
         >>> import jax
         >>> tokens = np.ones((1, 5, 16), np.float32)
-        >>> bh.Block(heads=2).init_with_output(jax.random.key(0), tokens)[0].shape
+        >>> jax.eval_shape(bh.Block(heads=2).init_with_output, jax.random.key(0), tokens)[0].shape
         (1, 5, 16)
     """
 
