@@ -89,9 +89,16 @@ def is_only_leaf_in_its_sum(graph: UnrolledGraph, weight: ModelWeight) -> bool:
         node = graph.users[node.results[0]][0]
     if node.kind is not Kind.ADD:
         return False
-    while len(users := graph.users.get(node.results[0], ())) == 1 and users[0].kind is Kind.ADD:
+    while users := _users_within_a_sum(graph, node.results[0]):
         node = users[0]
     return _count_leaves_among_terms(graph, node) <= 1
+
+
+def _users_within_a_sum(graph: UnrolledGraph, value: int) -> list[Node]:
+    """A value's users, if it is only added to something or moved, or only cut into parts such as gates."""
+    users = graph.users.get(value, [])
+    is_passed_on = len(users) == 1 and users[0].kind in (Kind.ADD, Kind.REARRANGEMENT)
+    return users if is_passed_on or all(user.kind is Kind.SLICE for user in users) else []
 
 
 def _count_leaves_among_terms(graph: UnrolledGraph, node: Node) -> int:
@@ -100,7 +107,7 @@ def _count_leaves_among_terms(graph: UnrolledGraph, node: Node) -> int:
         maker = graph.makers.get(term)
         if term in graph.views:
             count += 1
-        elif maker and maker.kind in (Kind.ADD, Kind.REARRANGEMENT) and len(graph.users[term]) == 1:
+        elif maker and maker.kind in (Kind.ADD, Kind.REARRANGEMENT, Kind.SLICE) and _users_within_a_sum(graph, term):
             count += _count_leaves_among_terms(graph, maker)
     return count
 
