@@ -26,6 +26,7 @@ from fluximport.discovery.rows import RowMatch
 from fluximport.discovery.sums import sums_with
 from fluximport.discovery.weights import ModelWeight
 from fluximport.parity.recording import ROOT
+from fluximport.parity.weight_uses import RecordedSplit
 from fluximport.patterns import prefixes
 
 
@@ -108,7 +109,10 @@ class SourceFinder:
         for candidate in found:
             if self.is_free(candidate.source, situation):
                 unique.setdefault(candidate.source, candidate)
-        return [*unique.values(), *(other for each in unique.values() for other in self._in_other_orders(weight, each))]
+        found = list(unique.values())
+        for candidate in unique.values():
+            found += self._in_other_orders(weight, candidate, situation)
+        return found
 
     def with_repeated_heads(self, weight: ModelWeight, near: Sequence[Tensor], situation: Situation) -> list[Source]:
         """The matrices on the weight's operand, and their parts and joins, that fit once each key head is repeated."""
@@ -267,22 +271,42 @@ class SourceFinder:
         found = joins.concatenations(orders, joins.WantedJoin(weight.size, self._spans(weight), tuple(counts)))
         return [self._judged(weight, SourceCandidate(join.source, join=join), group[0]) for join in found]
 
-    def _in_other_orders(self, weight: ModelWeight, candidate: SourceCandidate) -> Iterator[SourceCandidate]:
+    def _in_other_orders(
+        self, weight: ModelWeight, candidate: SourceCandidate, situation: Situation
+    ) -> Iterator[SourceCandidate]:
         """The candidate with the parts that PyTorch took of it in another order, as Keras has the gates of a GRU."""
-        source = candidate.source
+        for split in self._splits_of(candidate.source):
+            stored = joins.in_parts(candidate.source, split)
+            if order := _latest_order_of_parts(len(split.sizes), situation):
+                # A model that keeps the gates of one matrix in another order keeps them so in the next.
+                source = replace(stored, members=tuple(stored.members[index] for index in order))
+                yield replace(candidate, source=source, join=joins.Join(source), preference=candidate.preference + 1)
+                continue
+            source = joins.in_order_of_use(stored, split, self._spans(weight))
+            # Equal parts that take turns come apart by a layout alone.
+            if source == stored and (split.groups == 1 or len(set(split.sizes)) == 1):
+                first, second, *rest = stored.members
+                source = replace(stored, members=(second, first, *rest))
+            yield replace(
+                candidate, source=source, join=joins.Join(source), preference=-2, assumption="reordered parts"
+            )
+
+    def _splits_of(self, source: Source) -> list[RecordedSplit]:
+        """The recorded splits of a source's first tensor that run through all of the source's tensors."""
         pieces = list(source.pieces())
         if any(piece.cuts for piece in pieces) or (isinstance(source, Combined) and source.how == "stack"):
-            return
-        for split in self._inventory.uses.splits(pieces[0].name):
-            if any(piece.whole[split.axis] != source.shape[split.axis] for piece in pieces):
-                continue
-            stored = joins.in_parts(source, split)
-            likely = [joins.in_order_of_use(stored, split, self._spans(weight))]
-            likely += [other for _, other in joins.Join(stored).reordered(0)]
-            # Equal parts that take turns come apart by a layout alone.
-            is_layout = split.groups == 1 or len(set(split.sizes)) == 1
-            other = next(each for each in likely if each != stored or not is_layout)
-            yield replace(candidate, source=other, join=joins.Join(other), preference=-2, assumption="reordered parts")
+            return []
+        splits = self._inventory.uses.splits(pieces[0].name)
+        return [split for split in splits if all(p.whole[split.axis] == source.shape[split.axis] for p in pieces)]
+
+
+def _latest_order_of_parts(count: int, situation: Situation) -> list[int] | None:
+    """The order in which the latest weight that joins this many parts of one tensor has them, unless it is theirs."""
+    for uses in reversed(list(situation.taken.values())):
+        if len(uses) == count and all(piece.cuts and weight is uses[0][1] for piece, weight in uses):
+            order = [piece.cuts[0][1] for piece, _ in uses]
+            return order if order != sorted(order) == list(range(count)) else None
+    return None
 
 
 def _with_experts(

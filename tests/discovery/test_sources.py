@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import linen
 from torch import nn as tn
 
+import fluximport as fx
 from tests.discovery.other_models import Net
+from tests.discovery.pair import Pair, channels_last, compact
 from tests.discovery.test_layouts import assert_found_and_exported, port, vector
 from tests.support import normal
 
@@ -164,3 +167,42 @@ PORTS = {
 @pytest.mark.parametrize("name", PORTS)
 def test_a_right_port_is_found_and_exports_again(name, tmp_path):
     assert_found_and_exported(PORTS[name](), tmp_path)
+
+
+def folded_residual_blocks(depth, width):
+    def block():
+        layers = {"conv": tn.Conv2d(width, width, 3, padding=1, bias=False), "norm": tn.BatchNorm2d(width)}
+        return Net(lambda m, x: x + m.norm(m.conv(x)).tanh(), **layers)
+
+    def ours(_, x):
+        for _ in range(depth):
+            x = x + jnp.tanh(linen.Conv(width, (3, 3))(x))
+        return x
+
+    x = normal(2, width, 5, 5)
+    module = Net(lambda m, x: m.blocks(x), blocks=tn.Sequential(*(block() for _ in range(depth))))
+    return Pair(module, (x,), compact(ours), (channels_last(x),), as_jax=channels_last)
+
+
+def test_rules_for_folded_batch_norms_serve_a_larger_model():
+    found = folded_residual_blocks(2, 3).discover()
+    assert (found.ok, len(found.rules)) == (True, 4), str(found)
+    folded_residual_blocks(3, 4).check(found.rules)
+
+
+def test_a_number_that_may_follow_from_the_width_refuses_another_width():
+    def pair(width):
+        module = Net(lambda m, x: x @ (m.w * width**-0.5), w=vector(6, width))
+        return port(module, lambda w, x: x @ w["k"], k=(6, width))
+
+    found = pair(5).discover()
+    assert found.ok, str(found)
+    with pytest.raises(fx.RuleError, match="numbers in its function"):
+        pair(7).check(found.rules)
+
+
+def test_a_port_that_lacks_one_term_of_a_sum_is_refused():
+    module = Net(lambda m, x: (m.fc(x) + m.shift).tanh() + m.late, fc=tn.Linear(6, 4), shift=vector(4), late=vector(4))
+    found = port(module, lambda w, x: jnp.tanh(x @ w["k"] + w["c"]), k=(6, 4), c=(4,)).discover()
+    assert not found.ok
+    assert "late" in str(found)
