@@ -126,7 +126,7 @@ def open_pairing(
 
 
 def _given_leaves(params: Any, like: Any) -> tuple[Target, dict[Slot, Any]]:
-    target = target_of(params if like is None else like)
+    target = target_of(params if like is None else like, only_to_run=True)
     entries = target.slots_of(as_tree(params))
     return target, {slot: entry.leaf for slot, entry in entries.items() if _has_values(slot, entry.leaf)}
 
