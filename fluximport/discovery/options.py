@@ -121,7 +121,10 @@ class OptionFinder:
     def _of_reached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> list[_Judged]:
         candidates = self._sources.candidates(weight, pool, situation)
         # Scaling the keys gives the same scores as scaling the queries, and ports do the latter.
-        queries = [each for each in candidates if role_of(each.source) == "q"] or candidates[:1]
+        queries = [each for each in candidates if role_of(each.source) == "q"]
+        if not queries:
+            # With fewer key heads than query heads, the queries are no candidate for the keys' weight.
+            queries = [each for each in candidates[:1] if not role_of(each.source)]
         found: list[_Judged] = []
         for candidate in candidates:
             options = self._options_for(weight, candidate, situation, is_query=candidate in queries)

@@ -193,3 +193,16 @@ def test_a_mesh_with_explicit_axes():
     with jax.set_mesh(mesh):
         found = port(mlp(), forward, a=leaf((6, 10), None, "d"), b=leaf((10, 3), "d", None)).discover()
     assert found.ok, str(found)
+
+
+def test_the_scale_of_attention_goes_into_the_queries_where_key_heads_are_shared():
+    def theirs(m, x):
+        q, k = m.q(x).unflatten(1, (2, 4)).transpose(0, 1), m.k(x)
+        return (q @ k.T / 2).softmax(-1) @ x
+
+    def ours(w, x):
+        return jax.nn.softmax(jnp.einsum("tnh,sh->nts", (x @ w["a"]).reshape(-1, 2, 4), x @ w["b"])) @ x
+
+    pair = port(Net(theirs, q=tn.Linear(6, 8, False), k=tn.Linear(6, 4, False)), ours, a=(6, 8), b=(6, 4))
+    params = pair.check(pair.discover().rules)
+    np.testing.assert_array_equal(params["b"], pair.module.k.weight.detach().T)
