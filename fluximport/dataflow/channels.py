@@ -15,7 +15,7 @@ nothing, and needs nothing: both frameworks then take the same array.
 A dense layer at each position shows nothing either, unless the checkpoint has a convolution for it.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from fluximport.dataflow.graph import Graph, Node, Shape
@@ -154,12 +154,16 @@ def _normalized(graph: Graph, result: int, deviation: int, statistic: Shape, ima
     if not varying or not shared:
         return None
     if shared[0] > varying[-1]:
-        # With the channels first, one axis of positions would look just like the features of a layer norm.
-        return MapAxes(tuple(shared), (varying[-1],)) if len(shared) > 1 and varying[-1] > 0 else None
+        return _with_channels_first(varying[-1], shared)
     if shape == image and shared == [1] and len(shape) == _IMAGE_RANK:
         return None  # Each pixel is normalized by itself, with the channels first.
     positions = tuple(axis for axis in shared if axis < varying[-1])
     return MapAxes(positions, tuple(range(positions[-1] + 1, len(shape))))
+
+
+def _with_channels_first(channels: int, positions: Sequence[int]) -> MapAxes | None:
+    # One axis of positions would look just like the features of a layer norm, and axis 0 is the batch.
+    return MapAxes(tuple(positions), (channels,)) if len(positions) > 1 and channels > 0 else None
 
 
 def _with_channels_last(shape: Shape) -> MapAxes:

@@ -25,7 +25,7 @@ _SUM = _KERNEL | _UPDATE
 _MOST_SUMS = 3
 
 
-class _Term(NamedTuple):
+class _LoraTerm(NamedTuple):
     """A number, times some of the three leaves, times some activations."""
 
     number: float
@@ -106,10 +106,10 @@ def _passed_on(graph: Graph, node: Node) -> int | None:
 def _update_scale(graph: Graph, kernel: int, a: int, b: int) -> float | None:
     """The number by which the program multiplies `a @ b` wherever it uses `kernel`. None if it does not show."""
     terms = {
-        value: _Term(1, leaves, order=tuple(range(len(graph.shapes[value]))))
+        value: _LoraTerm(1, leaves, order=tuple(range(len(graph.shapes[value]))))
         for leaves, value in ((_KERNEL, kernel), (_A, a), (_B, b))
     }
-    sums: list[tuple[_Term, _Term]] = []
+    sums: list[tuple[_LoraTerm, _LoraTerm]] = []
     for node in _nodes_after(graph, terms):
         followed = [terms[value] for value in node.operands if value in terms]
         by_leaves = {term.leaves: term for term in followed}
@@ -128,7 +128,7 @@ def _update_scale(graph: Graph, kernel: int, a: int, b: int) -> float | None:
     return _common_scale(sums, terms.values())
 
 
-def _common_scale(sums: Sequence[tuple[_Term, _Term]], terms: Iterable[_Term]) -> float | None:
+def _common_scale(sums: Sequence[tuple[_LoraTerm, _LoraTerm]], terms: Iterable[_LoraTerm]) -> float | None:
     """The one ratio of update to kernel in all their sums, if every input of the kernel gets the update too."""
     for base, update in sums:
         if base.inputs != update.inputs or _ranking(base.order) != _ranking(update.order):
@@ -141,7 +141,7 @@ def _common_scale(sums: Sequence[tuple[_Term, _Term]], terms: Iterable[_Term]) -
     return scales.pop() if len(scales) == 1 else None
 
 
-def _nodes_after(graph: Graph, terms: Mapping[int, _Term]) -> Iterator[Node]:
+def _nodes_after(graph: Graph, terms: Mapping[int, _LoraTerm]) -> Iterator[Node]:
     """The nodes that take a followed value, in the order in which they run. The caller adds to `terms` meanwhile."""
     waiting = [node.results[0] for value in terms for node in graph.users.get(value, ())]
     heapq.heapify(waiting)
@@ -162,7 +162,7 @@ def _ranking(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _result_of(graph: Graph, node: Node, terms: Mapping[int, _Term]) -> _Term | None:
+def _result_of(graph: Graph, node: Node, terms: Mapping[int, _LoraTerm]) -> _LoraTerm | None:
     """The node's result as a term, or None if it is none."""
     if node.kind in (Kind.REARRANGEMENT, Kind.SLICE):
         term = terms.get(node.operands[0])
@@ -178,13 +178,13 @@ def _result_of(graph: Graph, node: Node, terms: Mapping[int, _Term]) -> _Term | 
     return None
 
 
-def _with_bias(addends: Sequence[_Term]) -> _Term | None:
+def _with_bias(addends: Sequence[_LoraTerm]) -> _LoraTerm | None:
     """The one followed term of a sum, if it is a layer's output, to which a bias or a residual may be added."""
     term = addends[0]
     return term if len(addends) == 1 and term.inputs and term.leaves in (_KERNEL, _UPDATE) else None
 
 
-def _rearranged(graph: Graph, node: Node, weight: _Term) -> _Term | None:
+def _rearranged(graph: Graph, node: Node, weight: _LoraTerm) -> _LoraTerm | None:
     link = links_of(graph, node)[0]
     rank = len(link.target_shape)
     if link.axes is not None and len(link.axes) == rank:
@@ -195,7 +195,7 @@ def _rearranged(graph: Graph, node: Node, weight: _Term) -> _Term | None:
     return weight._replace(order=tuple(range(rank))) if is_in_order else None
 
 
-def _multiplied(left: _Term, right: _Term, left_axes: OperandAxes, right_axes: OperandAxes) -> _Term | None:
+def _multiplied(left: _LoraTerm, right: _LoraTerm, left_axes: OperandAxes, right_axes: OperandAxes) -> _LoraTerm | None:
     """A matrix product, if it is a step of `x @ kernel` or of `x @ a @ b`. A square matrix would also fit turned."""
     if not left.leaves.isdisjoint(right.leaves):
         return None
@@ -211,10 +211,10 @@ def _multiplied(left: _Term, right: _Term, left_axes: OperandAxes, right_axes: O
             return None
         order += free
     inputs = left.inputs + right.inputs
-    return _Term(left.number * right.number, left.leaves | right.leaves, inputs, () if inputs else tuple(order))
+    return _LoraTerm(left.number * right.number, left.leaves | right.leaves, inputs, () if inputs else tuple(order))
 
 
-def _free_order(weight: _Term, other: _Term, axes: OperandAxes, other_axes: OperandAxes) -> list[int] | None:
+def _free_order(weight: _LoraTerm, other: _LoraTerm, axes: OperandAxes, other_axes: OperandAxes) -> list[int] | None:
     """The order of a weight's axes that a product leaves, or None if the weight is not used as a LoRA layer's is."""
     if weight.leaves == _B:
         is_expected = other.leaves == _A
@@ -232,12 +232,12 @@ def _free_order(weight: _Term, other: _Term, axes: OperandAxes, other_axes: Oper
     return [number + offset for number in free]
 
 
-def _input(graph: Graph, value: int) -> _Term:
+def _input(graph: Graph, value: int) -> _LoraTerm:
     """An activation, with the numbers that it was just multiplied by set apart."""
     total, value = 1.0, graph.origin(value)
     while (node := graph.makers.get(value)) and (scaling := _scaling(graph, node)):
         total, value = total * scaling[1], graph.origin(scaling[0])
-    return _Term(total, frozenset(), (value,))
+    return _LoraTerm(total, frozenset(), (value,))
 
 
 def _scaling(graph: Graph, node: Node) -> tuple[int, float] | None:

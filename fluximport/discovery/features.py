@@ -1,7 +1,7 @@
 """How the model divides a weight's output features, which suggests the orders that a source may keep them in."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -64,13 +64,24 @@ def rotary_pairs(graph: UnrolledGraph, weight: ModelWeight) -> list[RotaryPairs]
     for run in sorted(runs):
         start, count = run[0], len(run)
         stop = start + 2 * count
-        is_evens = run == tuple(range(start, stop, 2)) and tuple(range(start - 1, stop - 1, 2)) not in runs
-        has_second_half = tuple(range(start + count, stop)) in runs or (start, start + count) in runs
-        is_first_half = run == tuple(range(start, start + count)) and has_second_half
+        is_evens = _is_every_other(run, runs)
         head = next((size for size in heads if stop <= size), 0)
-        if (is_evens or is_first_half) and start >= 0 and 2 * count < head:
+        if (is_evens or _is_first_half(run, runs)) and start >= 0 and 2 * count < head:
             found.append(RotaryPairs(head, start, count, are_adjacent=is_evens))
     return found
+
+
+def _is_every_other(run: tuple[int, ...], runs: Set[tuple[int, ...]]) -> bool:
+    """Whether a run has the first feature of each pair of neighbours. The second ones are another run."""
+    start, stop = run[0], run[0] + 2 * len(run)
+    return run == tuple(range(start, stop, 2)) and tuple(range(start - 1, stop - 1, 2)) not in runs
+
+
+def _is_first_half(run: tuple[int, ...], runs: Set[tuple[int, ...]]) -> bool:
+    """Whether a run is a stretch of features, and the model also takes the stretch that follows it."""
+    start, middle, stop = run[0], run[0] + len(run), run[0] + 2 * len(run)
+    has_second_half = tuple(range(middle, stop)) in runs or (start, middle) in runs
+    return run == tuple(range(start, middle)) and has_second_half
 
 
 def _runs(graph: UnrolledGraph, weight: ModelWeight) -> Iterator[list[int]]:
