@@ -25,6 +25,7 @@ CARRY_OVER = {
     "projections fused by head": (attention(stored="by head"), TOY, LARGE, 5),
     "one key head, shared as in PyTorch": (attention(), ONE_KEY, LARGE, 4),
     "one key head on both sides": (attention(stored="fused"), ONE_KEY, Heads(2, 1, 10), 6),
+    "latent attention": (toys.latent_attention, (2, 5, 5), (3, 9, 4), 3),
     "two stacks": (toys.two_stacks, (1, 2), (3, 2), 5),
     "two stacks of one length and kind": (partial(toys.two_stacks, have_gates=False), (2, 2), (1, 3), 4),
     "two stacks of one block": (toys.two_stacks, (1, 1), (2, 3), 5),

@@ -66,6 +66,27 @@ def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None
     return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(**leaves, d=(n * h, WIDTH)), call=ours)
 
 
+def latent_attention(heads, latent, size):
+    """DeepSeek's attention: keys and values come from a short vector, and all heads share the end of their key."""
+    shared = 2
+
+    def attend(library, softmax, x, queries, down, up):
+        q = queries(x).reshape(TOKENS, heads, size + shared)
+        short = down(x)
+        both = up(library.tanh(short[:, :latent])).reshape(TOKENS, heads, 2 * size)
+        ends = library.broadcast_to(short[:, None, latent:], (TOKENS, heads, shared))
+        scores = library.einsum("tnh,snh->nts", q, library.concatenate([both[..., :size], ends], -1)) / size
+        return library.einsum("nts,snh->tnh", softmax(scores, -1), both[..., size:])
+
+    def ours(w, x):
+        return attend(jnp, jax.nn.softmax, x, lambda y: y @ w["a"], lambda y: y @ w["b"], lambda y: y @ w["c"])
+
+    shapes = {"a": (WIDTH, heads * (size + shared)), "b": (WIDTH, latent + shared), "c": (latent, heads * 2 * size)}
+    layers = {name: tn.Linear(*shape, False) for name, shape in shapes.items()}
+    module = Net(lambda m, x: attend(torch, torch.softmax, x, m.a, m.b, m.c), **layers)
+    return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(**shapes), call=ours)
+
+
 def gated_groups(groups, size=5):
     """A fused layer with no attention, which PyTorch stores group by group, and JAX as two flat kernels."""
 

@@ -90,7 +90,7 @@ def _attention(to: str, entries: Sequence[LeafEntry]) -> Line | None:
     if "" in (query, key, value, out):
         return None
     options = {"qkv": query if is_fused else [query, key, value], "out": out, "stored": _stored(in_out)}
-    stated = {name: text for name, text in options.items() if (name, text) not in _ATTENTION_DEFAULTS}
+    stated: dict[str, Any] = {name: text for name, text in options.items() if (name, text) not in _ATTENTION_DEFAULTS}
     return _line("attention", module, to, **stated)
 
 

@@ -270,7 +270,7 @@ def tie_lines(inventory: Inventory, used: Set[str]) -> Iterator[Line]:
 def skip_lines(unused: Sequence[str], kept: Set[str]) -> list[Line]:
     """One rule for each largest subtree that holds nothing that is kept."""
     holders = {prefix for name in kept for prefix in prefixes(name)} | {""}
-    subtrees = {}
+    subtrees: dict[str, None] = {}
     for name in unused:
         free = [prefix for prefix in prefixes(name) if prefix not in holders]
         subtrees[free[-1] if free else name] = None

@@ -135,7 +135,7 @@ def _hides_order_of_heads(
         return True
 
     parts = [size_names.parts_of(entry.weight) for entry in projections]
-    has_single = key_heads == 1 or any(map(_has_unit_axis, projections))
+    has_single = (key_heads == 1 and _makes_values(projections)) or any(map(_has_unit_axis, projections))
     has_single |= any(head in each.single_parts for each in parts)
     if not has_single and not (group == 1 and _takes_key_heads_in_turns(parts, key_heads, head)):
         return False
@@ -153,10 +153,15 @@ def _key_heads_and_group(projections: Sequence[LeafEntry], head: int) -> tuple[i
     return key_heads, max(counts) // key_heads
 
 
+def _makes_values(projections: Sequence[LeafEntry]) -> bool:
+    """False for the first projections of latent attention, whose one rotary key serves all heads in every model."""
+    return any(entry.weight.is_value or isinstance(entry.source, Combined) for entry in projections)
+
+
 def _may_be_out_of_order(entry: LeafEntry, torch_order: tuple[int, int], size_names: SizeNames) -> bool:
     """Whether the layout has an axis of length 1 that it cannot place, or has placed where PyTorch does not."""
     counts = entry.notation.head_counts
-    return size_names.is_given_unit_axis(entry.weight) or (len(counts) > 1 and counts != torch_order)
+    return size_names.is_given_unit_axis(entry.weight) or (len(counts) > 1 and 1 in counts and counts != torch_order)
 
 
 def _takes_key_heads_in_turns(parts: Sequence[FeatureParts], key_heads: int, head: int) -> bool:
