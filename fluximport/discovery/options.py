@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fluximport.dataflow.factors import size_of
+from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery import heads
 from fluximport.discovery.biases import bias_for
@@ -239,7 +240,8 @@ class OptionFinder:
         """Add the choice of keeping the model's initial values, which comes first for state and for tables."""
         if not weight.slot.required or not weight.is_float or self._lacks_bias(weight, situation):
             return [Option(None, _AS_IT_IS), *(replace(option, cost=option.cost + 1) for option in options)]
-        return options if weight.product else [*options, Option(None, _AS_IT_IS, _OWN_VALUES)]
+        is_matrix = weight.product is not None or weight.node.kind is Kind.GROUPED_MATMUL
+        return options if is_matrix else [*options, Option(None, _AS_IT_IS, _OWN_VALUES)]
 
     def _lacks_bias(self, weight: ModelWeight, situation: Situation) -> bool:
         """Whether the weight is the bias of a matrix that has none in PyTorch."""

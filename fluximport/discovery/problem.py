@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -66,7 +65,7 @@ def build_problem(
     graph.keep_only(outputs.values)
 
     weights = ModelWeights(graph, slots)
-    evaluator = Evaluator(graph, weights, inventory, partial(_own_values, target, given, model_state))
+    evaluator = Evaluator(graph, weights, inventory, _OwnValues(target, given, model_state, weights))
     return SearchProblem(graph, weights, inventory, OptionFinder(graph, inventory), activations, outputs, evaluator)
 
 
@@ -85,11 +84,21 @@ def _type_of(slot: Slot, target: Target) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(slot.shape, dtype, sharding=sharding if is_on_mesh else None)
 
 
-def _own_values(target: Target, given: Given, model_state: Mapping[Slot, Any], slot: Slot) -> Any:
-    """What the user's rules put in a leaf, or else its initial values."""
-    if slot in given.values:
-        tensor = given.values[slot].tensor
-        return tensor.read(np.dtype(np.float32)) if is_floating(tensor.dtype) else tensor.read()
-    if slot in model_state:
-        return model_state[slot]
-    return target.initial_values({slot: None})[slot]
+class _OwnValues:
+    """Gives what the user's rules put in a leaf, or else its initial values."""
+
+    def __init__(self, target: Target, given: Given, model_state: Mapping[Slot, Any], weights: ModelWeights) -> None:
+        self._target = target
+        self._given = given
+        self._known = dict(model_state)
+        self._vectors = [weight.slot for weight in weights.all if weight.is_vector and weight.slot.has_initial]
+
+    def __call__(self, slot: Slot) -> Any:
+        if slot in self._given.values:
+            tensor = self._given.values[slot].tensor
+            return tensor.read(np.dtype(np.float32)) if is_floating(tensor.dtype) else tensor.read()
+        if slot not in self._known:
+            # Each call may trace and compile the model's whole constructor, so all vectors are made in one.
+            slots = self._vectors if slot in self._vectors else [slot]
+            self._known |= self._target.initial_values(dict.fromkeys(slots))
+        return self._known[slot]
