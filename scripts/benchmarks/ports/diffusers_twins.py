@@ -38,7 +38,7 @@ def autoencoder(size: Size) -> Pair:
     dimensions = DIMENSIONS[size]
     settings = {
         "block_out_channels": (dimensions.width // 2, dimensions.width),
-        "layers_per_block": dimensions.layers - 1,
+        "layers_per_block": dimensions.layers,
         "down_block_types": ("DownEncoderBlock2D",) * 2,
         "up_block_types": ("UpDecoderBlock2D",) * 2,
         "norm_num_groups": 4,
@@ -47,11 +47,12 @@ def autoencoder(size: Size) -> Pair:
 
 
 def downward_half(size: Size) -> Settings:
-    """The settings that the U-Net and the ControlNet share. Flax's norms always have 32 groups."""
+    """The settings that the U-Net and the ControlNet share. Their larger models are wider, and no deeper."""
     dimensions = DIMENSIONS[size]
     return {
+        # Flax's norms always have 32 groups.
         "block_out_channels": (dimensions.width + 32, dimensions.width + 64),
-        "layers_per_block": dimensions.layers - 1,
+        "layers_per_block": 1,
         "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
         "cross_attention_dim": dimensions.hidden,
         "attention_head_dim": 4,
