@@ -78,7 +78,12 @@ def controlnet(size: Size) -> Pair:
     return build("ControlNetModel", settings, inputs)
 
 
-PORTS = [Port("AutoencoderKL", autoencoder), Port("ControlNetModel", controlnet), Port("UNet2DConditionModel", unet)]
+IN_ATTENTION_BLOCKS = "Below the limit here: Flax has the tanh GELU, and an epsilon of 1e-5 for PyTorch's 1e-6"
+PORTS = [
+    Port("AutoencoderKL", autoencoder),
+    Port("ControlNetModel", controlnet, slight_difference=IN_ATTENTION_BLOCKS),
+    Port("UNet2DConditionModel", unet, slight_difference=IN_ATTENTION_BLOCKS),
+]
 
 if __name__ == "__main__":
     diffusers.logging.set_verbosity_error()
