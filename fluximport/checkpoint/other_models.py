@@ -1,5 +1,6 @@
 """Refusing a folder that holds more than the model which would be read from it."""
 
+from collections.abc import Mapping
 from contextlib import closing
 
 import numpy as np
@@ -40,7 +41,7 @@ def refuse_other_model(opened: Opened) -> None:
                 raise
             continue
         with closing(other.reading):
-            if name := _first_difference(_weights(opened), _weights(other)):
+            if name := first_differing_tensor(_weights(opened), _weights(other)):
                 raise Refusal(
                     f"the folder holds two models: {chosen} and {member} differ in {name}. One is probably left from "
                     f"an earlier save. Delete that, or name the one to read, as in {opened.folder.name}/{chosen}"
@@ -53,12 +54,16 @@ def _weights(opened: Opened) -> dict[str, LazyTensor]:
     except Refusal:
         # It has several dicts of weights, of which key= will choose one.
         _, entries, _ = opened.choose(None, True)
-    return {entry.name: entry.tensor for entry in entries if entry.tensor.size and not entry.tensor.problem}
+    return {entry.name: entry.tensor for entry in entries}
 
 
-def _first_difference(first: dict[str, LazyTensor], second: dict[str, LazyTensor]) -> str | None:
+def _has_values(tensor: LazyTensor) -> bool:
+    return tensor.size > 0 and tensor.problem is None
+
+
+def first_differing_tensor(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor]) -> str | None:
     """The name of a tensor that both have, and of which a sample differs."""
-    shared = [name for name in first if name in second]
+    shared = [name for name in first if name in second and _has_values(first[name]) and _has_values(second[name])]
     for name in shared:
         if first[name].shape != second[name].shape:
             return name

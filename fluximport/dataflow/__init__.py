@@ -17,4 +17,5 @@ moves labels along those links. Each of these modules follows its own labels:
 - `features.py`: how a layer's outputs are divided into heads and rotary pairs.
 
 `products.py`, `attention.py` and `low_rank.py` recognise matrix products, attention with its head size, and LoRA.
+`stated_settings.py` finds epsilons and the form of GELU.
 """

@@ -110,14 +110,24 @@ def _update_scale(graph: Graph, kernel: int, a: int, b: int) -> float | None:
         for leaves, value in ((_KERNEL, kernel), (_A, a), (_B, b))
     }
     sums: list[tuple[_LoraTerm, _LoraTerm]] = []
+    sum_behind: dict[int, int] = {}
     for node in _nodes_after(graph, terms):
         followed = [terms[value] for value in node.operands if value in terms]
         by_leaves = {term.leaves: term for term in followed}
         if node.kind is Kind.ADD and by_leaves.keys() == {_KERNEL, _UPDATE}:
             base = by_leaves[_KERNEL]
+            sum_behind[node.results[0]] = len(sums)
             sums.append((base, by_leaves[_UPDATE]))
             if not base.inputs:  # The sum is still a weight.
                 terms[node.results[0]] = base._replace(leaves=_SUM)
+            continue
+        earlier = [sum_behind[value] for value in node.operands if value in sum_behind]
+        if node.kind is Kind.ADD and earlier and by_leaves.keys() == {_UPDATE}:
+            # The caller of a LoRA layer adds its update once more, to scale it.
+            base, update = sums[earlier[0]]
+            again = by_leaves[_UPDATE]
+            sums[earlier[0]] = base, again._replace(number=update.number + again.number)
+            sum_behind[node.results[0]] = earlier[0]
             continue
         result = _result_of(graph, node, terms)
         if result is None:

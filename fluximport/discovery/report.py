@@ -4,7 +4,6 @@ They tell "found no layout" from "the models differ". Only the checker's differe
 confirmed, is evidence for the second.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 from fluximport.discovery.ambiguities import Ambiguity
@@ -44,20 +43,6 @@ def notes(search: SearchResult, verdict: Verdict, draft: Draft, placement: Place
         yield f"No tensor fits {folded(without_tensor)}, so the rules keep the initial values there."
     if any(line.comment and "inferred" not in line.options for line in draft.lines):
         yield "Some rules hold a size of this model, and refuse a model that has another. Their comments say which."
-    if verdict.ok:
-        yield from _about_epsilons(search)
-
-
-def _about_epsilons(search: SearchResult) -> Iterator[str]:
-    ours = list(search.problem.evaluator.graph.epsilons.values())
-    for name, module in search.problem.activations.recording.modules.items():
-        epsilon = module.epsilon
-        if ours and epsilon is not None and not any(math.isclose(epsilon, each, rel_tol=1e-2) for each in ours):
-            yield (
-                f"The epsilon of {name} is {epsilon:g} in PyTorch, and the JAX model has {min(ours):g}. "
-                "That is too small to show on this input, but make them equal."
-            )
-            return
 
 
 def about_unmatched(search: SearchResult, on_guesses: Verdict | None) -> Iterator[str]:

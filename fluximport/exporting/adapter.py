@@ -11,7 +11,7 @@ from fluximport.checkpoint import Source, choices_of
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
 from fluximport.errors import RuleError
 from fluximport.exporting import lora
-from fluximport.exporting.model_folder import ADAPTER, config_bytes
+from fluximport.exporting.model_folder import ADAPTER, check_adapter_is_beside_its_base, config_bytes
 from fluximport.exporting.pairing import Pairing, with_pairing
 from fluximport.exporting.peft_layout import AdaptedLayer, peft_files
 from fluximport.exporting.replacing import files_behind
@@ -47,7 +47,8 @@ def export_adapter(
     Args:
         params: A module, a pytree of arrays, or the path of what `save_params` wrote. With `like`, it may leave
             out the frozen base.
-        folder: A local folder or an fsspec URL. An earlier adapter there is replaced, and other files stay.
+        folder: A local folder or an fsspec URL. An earlier adapter there is replaced, and other files stay. If
+            it holds a whole model, that must be the base.
         rules: The rules that import the base.
         template: The base model's checkpoint. A folder or a Hub repository is named in the adapter's config.
         like: The `like` of the import, where that inferred rules and `params` is not a module itself.
@@ -77,13 +78,18 @@ def export_adapter(
             raise RuleError(f"{pairing.heading} It has an adapter merged in, and the template must be the base alone.")
         layers = _layers(pairing)
         tensors, config = peft_files(pairing.template, layers, _trained(pairing))
+
+        def small_files() -> dict[str, bytes]:
+            check_adapter_is_beside_its_base(output, pairing.template)
+            return {ADAPTER_CONFIG: config_bytes(config)}
+
         write_safetensors_shards(
             output.protecting([*pairing.params_files, *files_behind(pairing.template)]),
             tensors,
             # PEFT reads no index of shards.
             max_shard_bytes=sys.maxsize,
             stem=ADAPTER,
-            small_files=lambda: {ADAPTER_CONFIG: config_bytes(config)},
+            small_files=small_files,
             metadata={"format": "pt"},
         )
 

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Collection, Mapping
 
-from fluximport.checkpoint import Checkpoint, choices_of, opened_of
+from fluximport.checkpoint import Checkpoint, choices_of, open_checkpoint, opened_of
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG, PEFT_ROOT
+from fluximport.checkpoint.other_models import first_differing_tensor
 from fluximport.checkpoint.quantized.config import QUANTIZATION_KEYS
 from fluximport.errors import warn
 from fluximport.exporting import foreign_files
@@ -17,7 +18,7 @@ from fluximport.formats.larger_model import dropped_prefix, sizes_of
 from fluximport.formats.reading import Refusal, parse_json
 from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
-from fluximport.text import listing
+from fluximport.text import listing, printable
 
 ADAPTER = "adapter_model"
 _TRANSFORMERS = "model"
@@ -164,6 +165,19 @@ def check_file_among_weights(file: Output) -> None:
             _check_no_adapter(file, members)
             if name + INDEX_SUFFIX in members:
                 raise file.error("its folder has shards under this name. Name the folder to replace them.")
+
+
+def check_adapter_is_beside_its_base(folder: Output, base: Checkpoint) -> None:
+    """transformers applies an adapter to the weights in its folder. On a merged model it would count twice."""
+    if not _has_weights(folder.files(), _TRANSFORMERS):
+        return
+    with open_checkpoint(folder.location, adapter=False, storage_options=folder.storage_options) as beside:
+        differing = first_differing_tensor(beside, base)
+    if differing is not None:
+        raise folder.error(
+            f"it holds a model that differs from the adapter's base in {printable(differing)}, and the adapter would "
+            "be applied on top of that. Choose another folder."
+        )
 
 
 def _parsed_config(files: Mapping[str, bytes], name: str) -> Config | None:

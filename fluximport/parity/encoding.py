@@ -151,6 +151,7 @@ def _decode_run(entry: Mapping[str, Any], arrays: Mapping[str, Array]) -> TorchR
         rows={name: (_a(int, read), _a(int, total)) for name, (read, total) in _a(dict, entry["rows"]).items()},
         rounded=_all(str, entry["rounded"]),
         rotary_bases=_all(float, entry["rotary_bases"]),
+        gelu_forms=_all(str, entry["gelu_forms"]),
     )
 
 

@@ -9,6 +9,8 @@ from fluximport.parity.weight_uses import WeightUses
 
 Array = NDArray[Any]
 
+TANH_GELU_COEFFICIENT = 0.044715
+"""The factor of `x ** 3` in the tanh form of GELU. No other function has it."""
 ROOT = "<model>"
 """The name of the model itself, which both frameworks leave empty."""
 
@@ -20,7 +22,7 @@ class RecordedModule:
     kind: str = ""
     """The name of its class."""
     has_weights: bool = True
-    """Whether it, or anything in it, has."""
+    """Whether the module, or any module inside it, has weights."""
     epsilon: float | None = None
     window: dict[str, str] = field(default_factory=dict)
     """The stride, padding and dilation of a convolution or a pooling layer."""
@@ -90,7 +92,7 @@ class TorchRun:
     inputs: dict[str, Array]
     """The model's arguments, by position or keyword."""
     output: Any
-    """What the model returned, in plain containers, with an `RecordedOutput` for each array and number."""
+    """What the model returned, in plain containers, with a `RecordedOutput` for each array and number."""
     backbones: dict[str, Any]
     """The same for each block that starts from the model's input and is followed by a head. Outer ones come first."""
     tensors: list[str]
@@ -101,6 +103,8 @@ class TorchRun:
     """The constants that the model held in 16 bits, outside of its state dict."""
     rotary_bases: list[float]
     """The base of each table of rotary angles that the model computed."""
+    gelu_forms: list[str]
+    """The forms of GELU that ran: "exact", "tanh", both or neither."""
 
     def names(self, mask: int) -> list[str]:
         """The tensors that a mask stands for."""

@@ -5,7 +5,8 @@ A port is verified only if all of these hold:
 1. The rules import (`port.py`).
 2. Run on PyTorch's input (`inputs.py`), the JAX model gives outputs that each stand for one of PyTorch's (`outputs.py`,
    `backbones.py` for a port without the head, or `picked.py` for the user's own choice).
-3. With both models in float32, each agrees within a fixed limit (`limits.py`).
+3. With both models in float32, each agrees within a fixed limit (`limits.py`). It is lower if the two programs state
+   different epsilons or forms of GELU (`settings.py`).
 4. The JAX outputs depend on each tensor that PyTorch read on the way there, unless the user's own rule skips it
    (`tensors.py`, with `twins.py` to find those tensors in the checkpoint).
 
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from fluximport.checkpoint import Checkpoint, open_checkpoint
+from fluximport.dataflow.outline import outline
 from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.loading.importer import match
@@ -33,10 +35,17 @@ from fluximport.targets.shardings import mesh_of
 from fluximport.text import listing
 from fluximport.verification.backbones import pair_with_backbone, reads_of
 from fluximport.verification.inputs import examples_to_try
-from fluximport.verification.limits import LIMIT, LIMIT_WITH_ROUNDED_CONSTANTS, is_inexact, relative_error
+from fluximport.verification.limits import (
+    LIMIT,
+    LIMIT_WITH_OTHER_SETTINGS,
+    LIMIT_WITH_ROUNDED_CONSTANTS,
+    is_inexact,
+    relative_error,
+)
 from fluximport.verification.outputs import ADVICE, Pair, Unpaired, pair_outputs
 from fluximport.verification.picked import Paired, Picker, pick
 from fluximport.verification.port import Port, import_leaves
+from fluximport.verification.settings import contradictions
 from fluximport.verification.tensors import TensorAccount
 from fluximport.verification.twins import Twins
 from fluximport.verification.verdict import Comparison, Verdict, sentence
@@ -59,6 +68,7 @@ def verify_rules(
     The port is verified if each of its outputs is within a relative error of 1e-4 of PyTorch's, and if it uses every
     tensor that PyTorch read on the way there. Only your own `skip` excuses a tensor, or a constant of the JAX model
     that has its values. Where a model holds constants that were rounded to 16 bits, the limit rises to at most 3e-3.
+    Where the two programs state different epsilons or forms of GELU, it falls to 2e-5.
 
     Args:
         source: Anything that `open_checkpoint` takes.
@@ -180,7 +190,8 @@ class _Checker:
             problem = sentence(str(reason) if self.picker else f"{reason} {ADVICE}")
             return Verdict([problem], inputs=inputs), reads_of(self.run.output)
 
-        compared, limit = self._compare(port, paired)
+        other_settings = list(contradictions(outline(port.widening.program), self.recording, self.run))
+        compared, limit = self._compare(port, paired, has_other_settings=bool(other_settings))
         reads = reads_of(paired.their_outputs)
         live = port.slots_behind(paired.our_places)
         tensors = self.account.findings(reads, live, port.constants_behind(paired.our_places))
@@ -193,15 +204,17 @@ class _Checker:
             dropped=tensors.dropped,
             unreached_tensors=tensors.unreached,
             unreached_leaves=[slot.path for slot in port.slots if slot not in live],
-            notes=[*tensors.notes, *_notes_on_rounding(self._still_rounded(port), compared)],
+            notes=[*other_settings, *tensors.notes, *_notes_on_rounding(self._still_rounded(port), compared)],
         )
         return verdict, reads
 
     def with_difference(self, verdict: Verdict, port: Port, reads: int, altered: Sequence[str]) -> Verdict:
         """The verdict with the first layer that differs, among those whose tensors are in the mask `reads`."""
         program, masks = port.widening.program, self.account.masks_of(port.slots)
+        # Single values are noisier than whole outputs, so the search for a layer never uses the lower limit.
+        tolerance = max(verdict.limit, LIMIT)
         with port.target.context():
-            difference = first_difference(self.recording, reads, program, port.arrays, masks, verdict.limit, altered)
+            difference = first_difference(self.recording, reads, program, port.arrays, masks, tolerance, altered)
         # If the outputs do not pair and every layer agrees, the models need not differ at all.
         if difference is None or (difference.module == ROOT and not verdict.compared):
             return verdict
@@ -226,8 +239,10 @@ class _Checker:
             backbone, pairs = found
         return Paired(pairs, [pair.place for pair in pairs], [pair.output for pair in pairs], backbone)
 
-    def _compare(self, port: Port, paired: Paired) -> tuple[list[Comparison], float]:
+    def _compare(self, port: Port, paired: Paired, *, has_other_settings: bool) -> tuple[list[Comparison], float]:
         """A comparison for each pair, and the limit that they were held to."""
+        if has_other_settings:
+            return [_comparison(pair, LIMIT_WITH_OTHER_SETTINGS) for pair in paired.pairs], LIMIT_WITH_OTHER_SETTINGS
         compared = [_comparison(pair, LIMIT) for pair in paired.pairs]
         error = max(comparison.error for comparison in compared)
         if not self._still_rounded(port) or not LIMIT < error <= LIMIT_WITH_ROUNDED_CONSTANTS:

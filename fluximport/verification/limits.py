@@ -16,6 +16,9 @@ LIMIT_WITH_ROUNDED_CONSTANTS = 3e-3
 For the JAX model's constants, an error above `LIMIT` must also be no more than their rounding can cause.
 """
 
+LIMIT_WITH_OTHER_SETTINGS = 2e-5
+"""The same where the programs state different settings, so that anything above rounding is their effect."""
+
 # A row or a column is judged alone if it has this many elements, against at least this share of the whole's size.
 _SHORTEST_LINE = 16
 _SMALLEST_SHARE = 0.1

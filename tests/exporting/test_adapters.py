@@ -416,6 +416,7 @@ SCALED_LAYERS = {
     "on the output": lambda x, w: x @ w["kernel"] + w["bias"] + x @ w["a"] @ w["b"] * 4,
     "on the input": lambda x, w: 4 * x @ w["a"] @ w["b"] + w["bias"] + x @ w["kernel"],
     "as alpha and rank": lambda x, w: x @ (w["kernel"] + 8 * (w["a"] @ w["b"]) / 2) + w["bias"],
+    "in two parts": lambda x, w: x @ w["kernel"] + w["bias"] + x @ w["a"] @ w["b"] + 3 * (x @ w["a"] @ w["b"]),
     "out of sight": lambda x, w: x @ w["kernel"] + w["bias"] + x @ w["a"] @ w["b"] * jax.numpy.full(2, 4.0).max(),
 }
 
@@ -504,3 +505,16 @@ def test_a_subclass_of_flaxs_layer_may_have_a_scale():
         fx.export_state_dict(layer, [], template=template)
     merged = fx.export_state_dict(layer, [], template=template, like=fx.blueprint(layer, x))
     np.testing.assert_allclose(x @ merged["weight"].T, layer(x), atol=1e-4)
+
+
+def test_an_adapter_goes_beside_a_copy_of_its_base_and_not_beside_the_merged_model(tmp_path):
+    base = randomized(nn.Sequential(nn.Linear(3, 2)))
+    rules, options = [fx.linear("0", to="fc")], {"template": base.state_dict()}
+    fx.export_torch_ckpt(fx.import_torch_ckpt(base.state_dict(), rules), tmp_path / "copy", rules, **options)
+    model = imported(base, rules, nnx.Dict(fc=lora_linear(3, 2)))
+    fx.export_torch_ckpt(model, tmp_path / "merged", rules, **options)
+    fx.export_adapter(model, tmp_path / "copy", rules, **options)
+    assert (tmp_path / "copy" / "adapter_config.json").exists()
+    with pytest.raises(fx.CheckpointError, match=r"differs from the adapter's base in 0\.weight"):
+        fx.export_adapter(model, tmp_path / "merged", rules, **options)
+    assert [file.name for file in (tmp_path / "merged").iterdir()] == ["model.safetensors"]

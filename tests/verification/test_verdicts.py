@@ -405,3 +405,23 @@ def test_a_constant_does_not_excuse_a_leaf_that_is_ignored_or_a_tensor_of_zeros(
     zeros = np.zeros_like(SINES)
     verdict = verify(with_table(zeros), lambda w, x: fc(w["a"], x + jnp.asarray(zeros)[:6]), without=["table"])
     assert verdict.dropped == ["table.weight"]
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "approximate", "message"),
+    [(1e-5, True, "Use gelu(x, approximate=False)"), (1e-3, False, "The epsilon of norm is 1e-05")],
+)
+def test_another_setting_is_refused_though_a_large_score_hides_it(epsilon, approximate, message):
+    def forward(w, x, epsilon, approximate, shift):
+        normed = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(jnp.var(x, -1, keepdims=True) + epsilon)
+        return jax.nn.gelu(normed * w["norm"]["weight"] + w["norm"]["bias"], approximate).sum(-1) + shift
+
+    def verdict(epsilon, approximate, shift):
+        model = model_of(lambda m, x: nn.functional.gelu(m.norm(x)).sum(-1) + shift, norm=nn.LayerNorm(8))
+        return verify(model, lambda w, x: forward(w, x, epsilon, approximate, shift))
+
+    shifts = (10.0**exponent for exponent in np.arange(0, 4, 0.5))
+    shift, wrong = next((shift, v) for shift in shifts if (v := verdict(epsilon, approximate, shift)).error < 1e-4)
+    assert not wrong.ok and message in str(wrong)
+    right = verdict(1e-5, False, shift)
+    assert right.ok and right.limit == 1e-4

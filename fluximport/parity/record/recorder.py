@@ -12,14 +12,14 @@ import numpy as np
 
 from fluximport.errors import FluxImportError, warn
 from fluximport.formats.live import lazy_tensor
-from fluximport.parity.recording import ROOT, Array, ModuleCall, RecordedModule, Recording
+from fluximport.parity.recording import ROOT, TANH_GELU_COEFFICIENT, Array, ModuleCall, RecordedModule, Recording
 from fluximport.parity.trace import Trace, trace_of
 from fluximport.patterns import Pattern, join, prefixes
 from fluximport.rules.model import spellings
 from fluximport.rules.moves import dotted
 from fluximport.text import listing
 
-GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), 0.044715)
+GELU_CONSTANTS = (math.sqrt(2), math.sqrt(2 / math.pi), TANH_GELU_COEFFICIENT)
 # Enough for a query, a key, a value and a mask, and too few for a cache.
 _MOST_INPUTS = 4
 

@@ -9,6 +9,7 @@ import torch
 from fluximport.parity.diagnose.rotary import base_of_angles, base_of_frequencies
 from fluximport.parity.record.recorder import GELU_CONSTANTS
 from fluximport.parity.record.torch_operations import NARROW_DTYPES, ByStorage, TorchOperation, is_plain, tensors_in
+from fluximport.parity.recording import TANH_GELU_COEFFICIENT
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _MOST_CONSTANTS = 1000
@@ -16,6 +17,15 @@ _MOST_CONSTANTS = 1000
 
 def _is_product(operation: TorchOperation) -> bool:
     return operation.name in _PRODUCTS or "attention" in operation.name
+
+
+def _gelu_form(operation: TorchOperation, numbers: Collection[float]) -> str | None:
+    """The form of GELU that an operation computes, or of which it is a step. `numbers` are its arguments."""
+    if operation.name == "gelu":
+        return "tanh" if operation.kwargs.get("approximate") == "tanh" else "exact"
+    if operation.name in ("erf", "erfc"):
+        return "exact"
+    return "tanh" if TANH_GELU_COEFFICIENT in numbers else None
 
 
 class ChannelAxes:
@@ -77,6 +87,7 @@ class Constants:
         numbers: Each single number, in order. A JAX model in 16 bits holds rounded copies of these.
         rounded: The tables that the model itself had rounded to 16 bits before it ran.
         rotary_bases: The base of each table of rotary angles.
+        gelu_forms: The forms of GELU that ran, whether as PyTorch's own operation or spelt out.
     """
 
     def __init__(self, buffers: Mapping[str, Any], is_weight: Callable[[Any], bool], exact: list[Any]) -> None:
@@ -84,6 +95,7 @@ class Constants:
         self.numbers: dict[float, None] = {}
         self.rounded: dict[str, None] = {}
         self.rotary_bases: dict[float, None] = {}
+        self.gelu_forms: set[str] = set()
         self._is_weight = is_weight
         self._names = ByStorage()
         for name, buffer in buffers.items():
@@ -107,6 +119,8 @@ class Constants:
 
         numbers = [value for value in arguments if isinstance(value, float)]
         numbers += [tensor.item() for tensor in tensors if tensor.numel() == 1 and tensor.dtype == torch.float32]
+        if form := _gelu_form(operation, numbers):
+            self.gelu_forms.add(form)
         # These operations have constants inside them that JAX spells out.
         if operation.name == "gelu":
             numbers += GELU_CONSTANTS

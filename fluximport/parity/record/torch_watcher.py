@@ -78,6 +78,7 @@ class TorchWatcher:
             rows=self._reads.rows(),
             rounded=list(self.constants.rounded),
             rotary_bases=list(self.constants.rotary_bases),
+            gelu_forms=sorted(self.constants.gelu_forms),
         )
 
     def _enter(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_wanted: bool, is_block: bool) -> _Entered:
