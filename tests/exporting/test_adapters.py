@@ -507,6 +507,20 @@ def test_a_subclass_of_flaxs_layer_may_have_a_scale():
     np.testing.assert_allclose(x @ merged["weight"].T, layer(x), atol=1e-4)
 
 
+def test_the_advice_for_a_scaled_wrapper_leads_out_of_the_wrapped_layer():
+    class Scaled(nnx.LoRA):
+        def __call__(self, x):
+            return self.base_module(x) + 4 * x @ self.lora_a[...] @ self.lora_b[...]
+
+    inner = nnx.Linear(3, 2, use_bias=False, rngs=nnx.Rngs(0))
+    layer = Scaled(3, 2, 2, base_module=inner, b_initializer=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
+    model, template, x = nnx.Dict(fc=layer), {"fc.weight": normal(2, 3)}, normal(4, 3)
+    with pytest.raises(fx.RuleError, match=r"a='\.\./lora_a', b='\.\./lora_b', scale="):
+        fx.export_state_dict(model, template=template)
+    merged = fx.export_state_dict(model, [fx.lora("fc", a="../lora_a", b="../lora_b", scale=4)], template=template)
+    np.testing.assert_allclose(x @ merged["fc.weight"].T, layer(x), atol=1e-4)
+
+
 def test_an_adapter_goes_beside_a_copy_of_its_base_and_not_beside_the_merged_model(tmp_path):
     base = randomized(nn.Sequential(nn.Linear(3, 2)))
     rules, options = [fx.linear("0", to="fc")], {"template": base.state_dict()}

@@ -4,6 +4,7 @@ Imports and exports both ask here, so that they cannot disagree.
 """
 
 import math
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -100,7 +101,7 @@ class FactorFinder:
             "unknown_lora_scale",
             lora_rule=None if rule is None else repr(rule),
             module=leaf.value.sources()[0].rpartition(".")[0],
-            factors=tuple("/".join(place[len(leaf.keys) - 1 :]) for place in places),
+            factors=tuple(posixpath.relpath("/".join(place), "/".join(leaf.keys[:-1]) or ".") for place in places),
             has_blueprint=self._flow is not None,
             failure="" if self._flow is None else self._flow.failure,
         )
