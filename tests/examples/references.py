@@ -97,10 +97,6 @@ def gpt2():
     return _language_model("openai-community/gpt2")
 
 
-def smollm2():
-    return _language_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-
 def pyannote_path(shared):
     return shared / "checkpoints/public/pyannote/pytorch_model.bin"
 

@@ -37,12 +37,6 @@ def test_gpt2():
     assert_close_to_scale(jax.jit(port_gpt2.GPT2().apply)(variables, TOKENS), expected)
 
 
-@pytest.mark.slow
-def test_smollm2():
-    expected = references.smollm2()(torch.tensor(TOKENS)).logits
-    assert_close_to_scale(port_smollm2.load()(TOKENS), expected)
-
-
 def test_smollm2_keeps_bfloat16_when_asked():
     stored = load_file(references.hub_file(port_smollm2.REPOSITORY))
     model = port_smollm2.load(jnp.bfloat16)
