@@ -4,6 +4,7 @@
 """
 
 import doctest
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -23,6 +24,8 @@ TUTORIAL = DOCS / "tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 OPTIONAL_PACKAGES = {"keras.md": "keras", "adapters.md": "qwix"}
 PUBLIC = [(package, name) for package in (fx, brainharmony, brainharmony.training) for name in package.__all__]
+# The rule lists of brainharmony are plain lists, which carry no docstring at run time.
+DOCUMENTED = {name: getattr(package, name) for package, name in PUBLIC if not name.endswith("_RULES")}
 
 
 def blocks(page, language):
@@ -87,10 +90,23 @@ def test_the_command_line_reference_shows_every_command_and_option():
         assert set(re.findall(r"--[\w-]+", arguments)) <= set(shown), command
 
 
-@pytest.mark.parametrize(("package", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
-def test_the_examples_in_a_public_docstring_run(package, name):
-    value = getattr(package, name)
-    if callable(value):
-        runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-        for test in doctest.DocTestFinder().find(value, name, globs={"fx": fx, "np": np, "bh": brainharmony}):
-            assert not runner.run(test).failed
+@pytest.mark.parametrize("value", DOCUMENTED.values(), ids=DOCUMENTED)
+def test_a_public_docstring_describes_each_argument(value):
+    if inspect.isfunction(value):
+        arguments = set(inspect.signature(value).parameters)
+    elif value is fx.Rule:
+        arguments = set()  # Only functions make rules, so the fields are not public.
+    else:
+        # A class describes the fields that it declares. Linen adds `name` and `parent` to every module.
+        fields = set(inspect.get_annotations(value)) - {"name", "parent"}
+        arguments = {field for field in fields if not field.startswith("_")}
+    assert arguments <= set(re.findall(r"^    \**(\w+):", inspect.getdoc(value), re.MULTILINE))
+
+
+@pytest.mark.parametrize("value", DOCUMENTED.values(), ids=DOCUMENTED)
+def test_a_public_docstring_has_an_example_that_runs(value):
+    assert re.search(r"^Examples:\n.*>>> ", inspect.getdoc(value), re.DOTALL | re.MULTILINE)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for test in doctest.DocTestFinder().find(value, globs={"fx": fx, "np": np, "bh": brainharmony}):
+        runner.run(test)
+    assert runner.tries and not runner.failures
