@@ -20,8 +20,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fluximport.discovery import goals
+from fluximport.discovery.axis_orders import Assumptions
 from fluximport.discovery.evaluation import Trial
-from fluximport.discovery.layouts import Assumptions
 from fluximport.discovery.levels import Level, Levels
 from fluximport.discovery.options import Option
 from fluximport.discovery.problem import Goal, SearchProblem

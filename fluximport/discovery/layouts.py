@@ -1,183 +1,200 @@
 """The ways in which a source of some shape could be laid out in a weight.
 
-Each comes with the assumptions from the plainest way that it needs. A search pays for each assumption once, however
-many weights use it, since a model that interleaves its queries interleaves its keys too.
+For a [16, 4, 8] kernel of queries and a [32, 16] source, the layouts include
+
+    outputs, then inputs                      no assumption
+    the same with rotary pairs interleaved    assumes that two parts of a head swap
+    either, times 8 ** -0.5                   assumes a scale
+
+A search pays for each assumption once, however many weights use it.
 """
 
 import itertools
 import math
-import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from fluximport.dataflow.factors import Factor, Factors, flat, in_leaf_order, regroup, size_of
+from fluximport.dataflow.factors import Factors, flat, regroup, size_of
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
+from fluximport.discovery.axis_orders import (
+    NO_ASSUMPTIONS,
+    Assumptions,
+    feature_orders,
+    leading_sizes,
+    longer_than_one,
+    orders_for_shape,
+)
 from fluximport.discovery.recipes import Layout, Scale
 from fluximport.discovery.weights import MatrixUse, ModelWeight
 
-Assumptions = frozenset[Hashable]
 Variant = tuple[Assumptions, Layout]
-_PLAIN: Assumptions = frozenset()
-_MOST_SWAPS = 3
+"""A layout, with what it takes for granted."""
+
+_IN_OUT: Assumptions = frozenset({"in_out"})
+# Padding rounds a size up, so a source that is off by more than this factor belongs elsewhere.
+_MOST_RESIZING = 4
 
 
 def layouts(
-    weight: ModelWeight, shape: Shape, features: Shape, inputs: Factors | None, is_query: bool
+    weight: ModelWeight, shape: Shape, features: Shape, inputs: Factors | None, may_scale: bool
 ) -> list[Variant]:
-    """`features` divides the weight's outputs. `inputs` is the order of its inputs, where the operand shows it."""
-    is_padded = weight.product is not None and inputs is not None and size_of(inputs) < size_of(weight.product.inputs)
-    if math.prod(shape) != weight.size or is_padded:
-        found = list(_resized_matrix(weight, shape, inputs) if weight.product else _resized_table(weight, shape))
-        found = found or list(_padded_experts(weight, shape))
-    elif weight.product:
-        found = list(_of_product(weight.product, shape, features, inputs, weight.head))
-        found = found or ([] if inputs and len(shape) < 3 else list(_by_shape(weight, shape)))
-    elif sum(factor.size > 1 for factor in weight.factors) < 2:
-        found = [
-            (tags, Layout(order)) for tags, order in _reorderings(weight.factors, features) if regroup(order, shape)
-        ]
-        found = found or [(_PLAIN, Layout(weight.factors))]
-    else:
-        found = list(_by_shape(weight, shape))
+    """The layouts for a source of this shape, those with the fewest assumptions first.
+
+    Args:
+        features: How the model divides the weight's outputs.
+        inputs: The order in which PyTorch has the weight's inputs, where the operand shows it.
+        may_scale: Whether the scale of attention's scores may be folded into the weight.
+    """
+    found = _rearrangements(weight, shape, features, inputs)
     if not found:
         return []
-    common = frozenset.intersection(*(tags for tags, _ in found))
-    varied = [
-        (tags - common | more, replace(layout, scale=scale, offset=offset))
-        for more, scale, offset in _arithmetic(weight, is_query)
-        for tags, layout in found
-    ]
-    return sorted(varied, key=lambda variant: len(variant[0]))
+    # What every layout needs follows from the shapes, and is no assumption.
+    certain = frozenset.intersection(*(assumptions for assumptions, _ in found))
+    variants = []
+    for more, scale, offset in _arithmetic(weight, may_scale):
+        for assumptions, layout in found:
+            variants.append((assumptions - certain | more, replace(layout, scale=scale, offset=offset)))
+    return sorted(variants, key=lambda variant: len(variant[0]))
 
 
-def _arithmetic(weight: ModelWeight, is_query: bool) -> Iterator[tuple[Assumptions, Scale | None, int]]:
-    yield _PLAIN, None, 0
-    sizes = []
+def _rearrangements(weight: ModelWeight, shape: Shape, features: Shape, inputs: Factors | None) -> list[Variant]:
+    """The layouts that only move, pad or leave out elements."""
+    product = weight.product
+    has_padded_inputs = product is not None and inputs is not None and size_of(inputs) < size_of(product.inputs)
+    if math.prod(shape) != weight.size or has_padded_inputs:
+        resized = _resized_matrix(weight, shape, inputs) if product else _resized_table(weight, shape)
+        return list(resized) or list(_padded_experts(weight, shape))
+    if product:
+        found = list(_of_product(product, shape, features, inputs, weight.head))
+        # Once the operand has matched, a plain matrix that does not fit its inputs is the wrong one.
+        is_settled = bool(inputs) and len(shape) < 3
+        return found if found or is_settled else _by_shape(weight, shape)
+    return _of_vector(weight, shape, features) if _is_vector(weight) else _by_shape(weight, shape)
+
+
+def _is_vector(weight: ModelWeight) -> bool:
+    return len(longer_than_one(weight.factors)) < 2
+
+
+def _of_vector(weight: ModelWeight, shape: Shape, features: Shape) -> list[Variant]:
+    orders = feature_orders(weight.factors, features)
+    found = [(assumptions, Layout(order)) for assumptions, order in orders if regroup(order, shape)]
+    return found or [(NO_ASSUMPTIONS, Layout(weight.factors))]
+
+
+def _by_shape(weight: ModelWeight, shape: Shape) -> list[Variant]:
+    # Kernels that are joined for one product are most likely [in, out].
+    orders = orders_for_shape(weight.factors, shape, is_transposed=weight.node.kind is Kind.CONCATENATE)
+    return [(assumptions, Layout(order)) for assumptions, order in orders]
+
+
+def _arithmetic(weight: ModelWeight, may_scale: bool) -> Iterator[tuple[Assumptions, Scale | None, int]]:
+    """Each scale and offset that a port may fold into the weight, starting with none."""
+    yield NO_ASSUMPTIONS, None, 0
     if not weight.is_float:
         return
+    kind, size = weight.node.kind, 0
     if weight.product:
-        sizes = [weight.head] if is_query else []
-    elif weight.node.kind is Kind.LOOKUP and len(weight.factors) == 2:
-        sizes = [weight.factors[-1].size]
-    elif sum(factor.size > 1 for factor in weight.factors) < 2 or weight.node.kind in (Kind.MULTIPLY, Kind.ADD):
-        yield from ((frozenset({("offset", amount)}), None, amount) for amount in (1, -1))
+        size = weight.head if may_scale else 0
+    elif kind is Kind.LOOKUP and len(weight.factors) == 2:
+        size = weight.factors[-1].size
+    elif _is_vector(weight) or kind in (Kind.MULTIPLY, Kind.ADD):
+        for amount in (1, -1):
+            yield frozenset({("offset", amount)}), None, amount
         # Where queries are normalised, the scale can only be folded into that norm.
-        sizes = [weight.head] if weight.node.kind is Kind.MULTIPLY and is_query else []
-    for size, power in itertools.product(sizes, (-0.5, 0.5)):
-        if size > 1:
+        size = weight.head if kind is Kind.MULTIPLY and may_scale else 0
+    if size > 1:
+        for power in (-0.5, 0.5):
             yield frozenset({("scale", weight, size, power)}), Scale(size, power), 0
-
-
-def _reorderings(factors: Factors, shape: Shape, head: int = 0) -> list[tuple[Assumptions, Factors]]:
-    """The orders that a source may keep these features in. An assumption is a pair of factors that swap."""
-    parts = [factor for factor in flat(regroup(factors, shape) or [factors]) if factor.size > 1]
-    spans = (range(start, stop) for start, stop in itertools.combinations(range(len(parts) + 1), 2))
-    heads = [
-        set(span)
-        for span in spans
-        if size_of(parts[span.start : span.stop]) == head
-        and parts[span[-1]].stride == 1
-        and parts[span[0]].axis == parts[span[-1]].axis
-    ]
-    found: list[tuple[Assumptions, Factors]] = []
-    for order in itertools.permutations(range(len(parts))) if len(parts) < 6 else [range(len(parts))]:
-        # Factors that stay side by side move as one.
-        runs = [list(run) for _, run in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0])]
-        blocks = [(run[0][1], size_of(parts[at] for _, at in run)) for run in runs]
-        swaps = [(b[1], a[1]) for a, b in itertools.combinations(blocks, 2) if a > b]
-        if len(swaps) <= _MOST_SWAPS:
-            # PyTorch keeps the features of a head together and innermost, however it pairs them for rotation.
-            is_odd = bool(heads) and not any(set(order[-len(span) :]) == span for span in heads)
-            found.append(
-                (frozenset([*swaps, *[tuple(order)] * is_odd]), _with_units([parts[at] for at in order], factors))
-            )
-    return found
-
-
-def _with_units(order: list[Factor], factors: Factors) -> Factors:
-    """Put back the axes of size one. No values can place them, so a single head goes before its features."""
-    for unit in (factor for factor in factors if factor.size == 1):
-        later = [factor.axis for factor in order if factor.axis > unit.axis and factor.size > 1]
-        axis = min(later) if later else max((factor.axis for factor in order if factor.size > 1), default=None)
-        order.insert(next((at for at, factor in enumerate(order) if factor.axis == axis), len(order)), unit)
-    return tuple(order)
 
 
 def _of_product(
     product: MatrixUse, shape: Shape, features: Shape, inputs: Factors | None, head: int
 ) -> Iterator[Variant]:
-    ends = {1, *itertools.accumulate(shape, operator.mul)}
-    window = product.window
-    for (out_tags, outs), (in_tags, ins) in itertools.product(
-        _reorderings(product.outputs, features, head), [(_PLAIN, inputs)] if inputs else _input_orders(product, shape)
-    ):
-        ways: list[Variant] = []
-        if window and len(shape) == len(window) + 2:
-            if shape[2:] != tuple(factor.size for factor in window):
-                return
-            if shape[0] == size_of(outs):
-                ways.append((_PLAIN, Layout(outs + ins + window)))
-            if shape[0] == size_of(ins) * product.groups and (by_group := regroup(outs, (product.groups, shape[1]))):
-                order = outs + ins if size_of(ins) == shape[1] == 1 else by_group[0] + ins + by_group[1]
-                if product.groups == 1:
-                    order = ins + outs
-                ways.append((frozenset({"in_out"}), Layout(order + window, in_out=True)))
-            if size_of(window) > 1:
-                axes = tuple(factor.axis for factor in window)
-                ways += [(tags | {"flip"}, replace(layout, flipped=axes)) for tags, layout in ways]
-            if len(ways) == 4 and ways[0][1].order == ways[1][1].order:
-                ways = [ways[0], (frozenset({"flip"}), ways[3][1])]
-        else:
-            if size_of(outs) in ends:
-                ways.append((_PLAIN, Layout(outs + ins + window)))
-                if size_of(window) > 1:
-                    ways.append((frozenset({"channels last"}), Layout(outs + window + ins)))
-            if size_of(ins + window) in ends and (len(shape) == 2 or not inputs or shape[0] == size_of(ins)):
-                ways.append((frozenset({"in_out"}), Layout(ins + window + outs, in_out=True)))
-            if len(shape) == 3 and shape[1] == size_of(ins) and (split := regroup(outs, (shape[0], shape[2]))):
-                ways.append((frozenset({"in_out"}), Layout(split[0] + ins + split[1], in_out=True)))
-            if len(shape) == 3 and len(ins) > 1 and shape == (ins[0].size, size_of(outs), size_of(ins[1:])):
-                ways.append((_PLAIN, Layout(ins[:1] + outs + ins[1:])))
-        seen = set()
-        for tags, layout in ways:
-            key = (tuple(factor for factor in layout.order if factor.size > 1), layout.flipped)
-            if regroup(layout.order, shape) and key not in seen:
-                seen.add(key)
-                yield tags | out_tags | in_tags, layout
+    """The layouts of a matrix or a kernel: each order of its outputs, with each order of its inputs."""
+    input_orders = [(NO_ASSUMPTIONS, inputs)] if inputs else _input_orders(product, shape)
+    is_convolution = bool(product.window) and len(shape) == len(product.window) + 2
+    for of_outputs, outputs in feature_orders(product.outputs, features, head):
+        for of_inputs, ordered_inputs in input_orders:
+            ordered = replace(product, outputs=outputs, inputs=ordered_inputs)
+            ways = _as_kernel(ordered, shape) if is_convolution else _as_matrix(ordered, shape, bool(inputs))
+            for assumptions, layout in _distinct(ways, shape):
+                yield assumptions | of_outputs | of_inputs, layout
+
+
+def _as_kernel(product: MatrixUse, shape: Shape) -> list[Variant]:
+    """The source as the weight of a convolution, [out, in, *window], or of a transposed one, [in, out, *window]."""
+    if shape[2:] != tuple(factor.size for factor in product.window):
+        return []
+    ways: list[Variant] = []
+    if shape[0] == size_of(product.outputs):
+        ways.append((NO_ASSUMPTIONS, Layout(product.outputs + product.inputs + product.window)))
+    if (channels := _channels_of_transposed(product, shape)) is not None:
+        ways.append((_IN_OUT, Layout(channels + product.window, in_out=True)))
+    if size_of(product.window) == 1:
+        return ways
+
+    axes = tuple(factor.axis for factor in product.window)
+    flipped = [(assumptions | {"flip"}, replace(layout, flipped=axes)) for assumptions, layout in ways]
+    if len(ways) == 2 and ways[0][1].order == ways[1][1].order:
+        # A depthwise kernel has one order either way, and only the flip tells that it is transposed.
+        return [ways[0], (frozenset({"flip"}), flipped[1][1])]
+    return ways + flipped
+
+
+def _channels_of_transposed(product: MatrixUse, shape: Shape) -> Factors | None:
+    """A kernel's channels in the order of a transposed convolution's weight, if the shape is that of one."""
+    outputs, inputs = product.outputs, product.inputs
+    by_group = regroup(outputs, (product.groups, shape[1]))
+    if shape[0] != size_of(inputs) * product.groups or not by_group:
+        return None
+    if product.groups == 1:
+        return inputs + outputs
+    is_depthwise = size_of(inputs) == shape[1] == 1
+    return outputs + inputs if is_depthwise else by_group[0] + inputs + by_group[1]
+
+
+def _as_matrix(product: MatrixUse, shape: Shape, has_matched: bool) -> list[Variant]:
+    """The source as a matrix, or as a matrix for each head or expert. `has_matched` says that the inputs are known."""
+    outputs, inputs, window = product.outputs, product.inputs, product.window
+    ways: list[Variant] = []
+    if size_of(outputs) in leading_sizes(shape):
+        ways.append((NO_ASSUMPTIONS, Layout(outputs + inputs + window)))
+        if size_of(window) > 1:
+            ways.append((frozenset({"channels last"}), Layout(outputs + window + inputs)))
+    may_start_with_inputs = len(shape) == 2 or not has_matched or shape[:1] == (size_of(inputs),)
+    if size_of(inputs + window) in leading_sizes(shape) and may_start_with_inputs:
+        ways.append((_IN_OUT, Layout(inputs + window + outputs, in_out=True)))
+    return ways + _as_experts(product, shape) if len(shape) == 3 else ways
+
+
+def _as_experts(product: MatrixUse, shape: Shape) -> list[Variant]:
+    """The source as [experts, in, out], or as [experts, out, in] where the product also sums over the experts."""
+    outputs, inputs = product.outputs, product.inputs
+    ways: list[Variant] = []
+    if shape[1] == size_of(inputs) and (by_expert := regroup(outputs, (shape[0], shape[2]))):
+        ways.append((_IN_OUT, Layout(by_expert[0] + inputs + by_expert[1], in_out=True)))
+    if len(inputs) > 1 and shape == (inputs[0].size, size_of(outputs), size_of(inputs[1:])):
+        ways.append((NO_ASSUMPTIONS, Layout(inputs[:1] + outputs + inputs[1:])))
+    return ways
+
+
+def _distinct(variants: list[Variant], shape: Shape) -> list[Variant]:
+    """The variants that fit the shape, without those that differ from an earlier one only in axes of size one."""
+    found: dict[object, Variant] = {}
+    for assumptions, layout in variants:
+        if regroup(layout.order, shape):
+            found.setdefault((tuple(longer_than_one(layout.order)), layout.flipped), (assumptions, layout))
+    return list(found.values())
 
 
 def _input_orders(product: MatrixUse, shape: Shape) -> list[tuple[Assumptions, Factors]]:
-    orders = _reorderings(product.inputs, tuple(factor.size for factor in product.inputs))
     # A dense layer on patches usually has channels last, where the convolution that it stands for has them first.
     is_patch = not product.window and len(shape) > 2 and 1 < shape[1] < size_of(product.inputs)
     if is_patch and (groups := regroup(product.inputs, (*shape[2:], shape[1]))):
-        return [(_PLAIN, groups[-1] + flat(groups[:-1])), (frozenset({"channels first"}), product.inputs)]
-    return orders
-
-
-def _by_shape(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
-    """The orders of the weight's axes that give the source's shape, or else that merge or split into it."""
-    factors = [factor for factor in weight.factors if factor.size > 1]
-    if weight.node.kind is Kind.CONCATENATE and len(factors) == 2:
-        factors.reverse()  # Kernels that are joined for one product are most likely [in, out].
-    sizes = [size for size in shape if size > 1]
-    orders = list(itertools.permutations(factors)) if len(factors) < 6 else [tuple(factors)]
-    exact = [order for order in orders if [factor.size for factor in order] == sizes]
-    ends = set(itertools.accumulate(sizes, operator.mul))
-    merged = (o for o in orders if ends <= set(itertools.accumulate((factor.size for factor in o), operator.mul)))
-    for number, order in enumerate(exact or list(merged) or [o for o in orders[:1] if regroup(o, shape)]):
-        assumption = ("axes", *(factors.index(factor) for factor in order))
-        yield frozenset({assumption} if number else ()), Layout(_with_units_in_place(order, weight.factors, shape))
-
-
-def _with_units_in_place(order: Sequence[Factor], factors: Factors, shape: Shape) -> Factors:
-    if tuple(order) == in_leaf_order(order):
-        return factors
-    units, rest = [factor for factor in factors if factor.size == 1], list(order)
-    if len(shape) != len(factors) or shape.count(1) != len(units):
-        return _with_units(rest, factors)
-    return tuple((units if size == 1 else rest).pop(0) for size in shape)
+        return [(NO_ASSUMPTIONS, groups[-1] + flat(groups[:-1])), (frozenset({"channels first"}), product.inputs)]
+    return list(feature_orders(product.inputs, tuple(factor.size for factor in product.inputs)))
 
 
 def _resized_matrix(weight: ModelWeight, shape: Shape, inputs: Factors | None) -> Iterator[Variant]:
@@ -192,8 +209,7 @@ def _resized_matrix(weight: ModelWeight, shape: Shape, inputs: Factors | None) -
     for at, factor in enumerate(product.outputs):
         size, remainder = divmod(count * factor.size, size_of(product.outputs))
         is_whole_axis = factor.size == weight.shape[factor.axis] > 1
-        # Padding rounds a size up, so a source of quite another size belongs elsewhere.
-        if not remainder and is_whole_axis and factor.size <= 4 * size <= 16 * factor.size:
+        if not remainder and is_whole_axis and max(size, factor.size) <= _MOST_RESIZING * min(size, factor.size):
             choices[(*product.outputs[:at], factor._replace(size=size), *product.outputs[at + 1 :])] = None
     for outputs in choices:
         features = tuple(factor.size for factor in outputs)
@@ -205,20 +221,22 @@ def _padded_experts(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
     if len(shape) != 3 or len(weight.factors) != 3:
         return
     for order in itertools.permutations(weight.factors):
-        padded = [(size, factor.size) for size, factor in zip(shape, order, strict=True) if size != factor.size]
-        if order[0].size == shape[0] and len(padded) == 1 and padded[0][0] < padded[0][1] <= 4 * padded[0][0]:
-            yield _PLAIN, Layout(tuple(factor._replace(size=size) for size, factor in zip(shape, order, strict=True)))
+        stored = tuple(factor._replace(size=size) for size, factor in zip(shape, order, strict=True))
+        resized = [factor for factor in stored if factor not in order]
+        is_padded = size_of(stored) < weight.size <= _MOST_RESIZING * size_of(stored)
+        if stored[0] == order[0] and len(resized) == 1 and is_padded:
+            yield NO_ASSUMPTIONS, Layout(stored)
 
 
 def _resized_table(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
     """A table with more or fewer rows than the weight, as with a padded vocabulary."""
-    factors = [factor for factor in weight.factors if factor.size > 1]
+    factors = longer_than_one(weight.factors)
     sizes = [size for size in shape if size > 1] if len(shape) > 2 else shape
     if len(sizes) != 2 or len(factors) != 2 or sizes[1] != factors[1].size:
         return
     units = tuple(factor for factor in weight.factors if factor.size == 1)
     layout = Layout((*units, factors[0]._replace(size=sizes[0]), factors[1]))
-    yield _PLAIN, layout
+    yield NO_ASSUMPTIONS, layout
     # OPT and BART keep unused rows before their first position.
     if sizes[0] > factors[0].size:
         yield frozenset({"skipped rows"}), replace(layout, skipped=sizes[0] - factors[0].size)

@@ -54,11 +54,14 @@ class Option:
     """Set on a bias that comes from the same layer as its matrix."""
 
     def assuming(self, assumption: Hashable) -> "Option":
+        """The option with one more assumption in each of its layouts. None stands for no assumption."""
+        if assumption is None:
+            return self
         return replace(self, variants=[(assumptions | {assumption}, layout) for assumptions, layout in self.variants])
 
 
-_Judged = tuple[Option, SourceCandidate]
-"""An option, and the candidate that it was made from."""
+_Unpriced = tuple[Option, SourceCandidate]
+"""An option before its rank is added to its cost, and the candidate that it was made from."""
 
 
 class OptionFinder:
@@ -91,12 +94,12 @@ class OptionFinder:
         if weight.slot in self._inventory.given.slots:
             return [Option(None, _AS_IT_IS, match=next(iter(situation.matches.values()), None))]
         pool = self._pool(weight)
-        judged = self._of_reached_modules(weight, pool, situation)
-        judged += self._of_unreached_modules(weight, pool, situation)
-        judged.sort(key=lambda pair: self._rank(weight, *pair, situation))
+        found = self._of_reached_modules(weight, pool, situation)
+        found += self._of_unreached_modules(weight, pool, situation)
+        found.sort(key=lambda unpriced: self._rank(weight, unpriced, situation))
 
         biases = self._biases_of_its_matrix(weight, situation)
-        options = biases + _priced(judged, _NOT_THE_LAYERS_BIAS if biases else 0, situation.allowance)
+        options = biases + _priced(found, _NOT_THE_LAYERS_BIAS if biases else 0, situation.allowance)
         return self._with_own_values(weight, options, situation) if weight.slot.has_initial else options
 
     def _pool(self, weight: ModelWeight) -> list[Tensor]:
@@ -106,10 +109,9 @@ class OptionFinder:
         # A weight's length and direction are never applied as they are.
         return [tensor for tensor in pool if not tensor.whole] if weight.product else pool
 
-    def _rank(
-        self, weight: ModelWeight, option: Option, candidate: SourceCandidate, situation: Situation
-    ) -> tuple[int, ...]:
+    def _rank(self, weight: ModelWeight, unpriced: _Unpriced, situation: Situation) -> tuple[int, ...]:
         """A key that puts the likelier of two options first."""
+        option, candidate = unpriced
         assert option.source is not None
         by_names = unlikeness(weight, option.source, situation.taken)
         # A module with many matrices, such as one of experts, says less about each than a plain layer does.
@@ -119,14 +121,13 @@ class OptionFinder:
     def _first_tensor(self, source: Source) -> Tensor:
         return self._inventory.tensors[next(source.pieces()).name]
 
-    def _of_reached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> list[_Judged]:
+    def _of_reached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> list[_Unpriced]:
         candidates = self._sources.candidates(weight, pool, situation)
-        # Scaling the keys gives the same scores as scaling the queries, and ports do the latter.
         queries = [each for each in candidates if role_of(each.source) == "q"]
         if not queries:
             # With fewer key heads than query heads, the queries are no candidate for the keys' weight.
             queries = [each for each in candidates[:1] if not role_of(each.source)]
-        found: list[_Judged] = []
+        found: list[_Unpriced] = []
         for candidate in candidates:
             options = self._options_for(weight, candidate, situation, is_query=candidate in queries)
             found += [(option, candidate) for option in options]
@@ -140,19 +141,23 @@ class OptionFinder:
             found += self._of_other_sizes(weight, pool, situation)
         return found
 
-    def _with_repeated_heads(self, weight: ModelWeight, near: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+    def _with_repeated_heads(
+        self, weight: ModelWeight, near: list[Tensor], situation: Situation
+    ) -> Iterator[_Unpriced]:
         for source in self._sources.with_repeated_heads(weight, near, situation):
             candidate = SourceCandidate(source)
             for option in self._options_for(weight, candidate, situation):
                 assert option.source is not None
                 yield _reindexed(option, option.source, "repeated heads"), candidate
 
-    def _of_other_sizes(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+    def _of_other_sizes(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Unpriced]:
         for candidate in self._sources.of_other_sizes(weight, pool, situation):
             for option in self._options_for(weight, candidate, situation):
                 yield option, candidate
 
-    def _of_unreached_modules(self, weight: ModelWeight, pool: list[Tensor], situation: Situation) -> Iterator[_Judged]:
+    def _of_unreached_modules(
+        self, weight: ModelWeight, pool: list[Tensor], situation: Situation
+    ) -> Iterator[_Unpriced]:
         """Whole tensors of the modules that PyTorch ran next, though no JAX value equals their input."""
         fitting = [tensor for tensor in pool if tensor.size == weight.size and not situation.has_reached(tensor)]
         free = [tensor for tensor in fitting if self._sources.is_free(tensor.piece, situation)]
@@ -170,17 +175,18 @@ class OptionFinder:
         source = candidate.source
         match = self._match_of(source, situation)
         projections = self._as_projections(weight, source)
-        variants = self._variants(weight, source, match, may_scale=weight.head > 0 and projections is None)
-        is_resized_matrix = weight.product is not None and math.prod(source.shape) != weight.size
-        if not variants or (is_resized_matrix and match is None and not _is_stack(source)):
+        variants = self._variants(weight, source, match, may_scale=projections is None)
+        is_resized_matrix = _is_resized_matrix(weight, source)
+        # Nearly any tensor fits once it is resized, so there must be other evidence for it.
+        has_evidence = match is not None or _is_stack(source)
+        if not variants or (is_resized_matrix and not has_evidence):
             return []
         if weight.head and not is_query:
-            variants = [(tags | {"scaled keys"} if layout.scale else tags, layout) for tags, layout in variants]
+            variants = _with_unlikely_scales(variants)
 
         mismatch = _cost_of_mismatch(weight, source, self._first_tensor(source), match)
         option = Option(source, variants, candidate.cost + mismatch, None if mismatch else match)
-        if candidate.assumption:
-            option = option.assuming(candidate.assumption)
+        option = option.assuming(candidate.assumption)
         # Only a vocabulary is commonly padded, and a matrix over the vocabulary comes last.
         if is_resized_matrix and not weight.is_last:
             option = option.assuming("padding")
@@ -201,14 +207,14 @@ class OptionFinder:
         variants = self._layouts(weight, source.shape, features, match.inputs if match else None, may_scale)
         if match and match.segments:
             # Such an order could also make up for a wrong choice in the layers before, so it counts twice.
-            axis, assumptions = match.inputs[0].axis, {"listed inputs", ("listed inputs", weight)}
+            axis, listed = match.inputs[0].axis, {"listed inputs", ("listed inputs", weight)}
             variants = [
-                (tags | assumptions, replace(layout, segments=match.segments, input_axis=axis))
-                for tags, layout in variants
+                (assumptions | listed, replace(layout, segments=match.segments, input_axis=axis))
+                for assumptions, layout in variants
             ]
         groups = [cut.groups for piece in source.pieces() for cut, _ in piece.cuts if cut.groups > 1]
         if groups and not weight.is_attention:
-            variants = [(tags | {("groups", groups[0])}, layout) for tags, layout in variants]
+            variants = [(assumptions | {("groups", groups[0])}, layout) for assumptions, layout in variants]
         return variants
 
     def _with_other_pairs(self, weight: ModelWeight, option: Option) -> Iterator[Option]:
@@ -251,7 +257,7 @@ class OptionFinder:
         return source is not None and not any(self._inventory.bias_of(piece.name) for piece in source.pieces())
 
 
-def _priced(ranked: Sequence[_Judged], surcharge: int, allowance: int) -> list[Option]:
+def _priced(ranked: Sequence[_Unpriced], surcharge: int, allowance: int) -> list[Option]:
     """The options with their final costs, and then the other orders of the joins that the allowance covers."""
     options: list[Option] = []
     reordered: dict[Source, Option] = {}
@@ -274,8 +280,19 @@ def _priced(ranked: Sequence[_Judged], surcharge: int, allowance: int) -> list[O
 def _reindexed(option: Option, source: Source, assumption: Hashable) -> Option:
     """The option with a reindexed source, in the layouts that take the reindexed axis for the outputs."""
     axis = next(piece.reindex.axis for piece in source.pieces() if piece.reindex)
-    variants = [(tags, layout) for tags, layout in option.variants if layout.in_out == axis]
+    variants = [(assumptions, layout) for assumptions, layout in option.variants if layout.in_out == axis]
     return replace(option, source=source, variants=variants).assuming(assumption)
+
+
+def _with_unlikely_scales(variants: Sequence[Variant]) -> list[Variant]:
+    """Scaling the keys gives the same scores as scaling the queries, and ports do the latter."""
+    return [
+        (assumptions | {"scaled keys"} if layout.scale else assumptions, layout) for assumptions, layout in variants
+    ]
+
+
+def _is_resized_matrix(weight: ModelWeight, source: Source) -> bool:
+    return weight.product is not None and math.prod(source.shape) != weight.size
 
 
 def _is_stack(source: Source) -> bool:

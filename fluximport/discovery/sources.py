@@ -166,23 +166,26 @@ class SourceFinder:
         return replace(candidate, cost=int(origin is not DerivedFrom.FUNCTION), preference=-1, assumption=origin)
 
     def _parts_of(self, weight: ModelWeight, tensor: Tensor, situation: Situation) -> list[SourceCandidate]:
-        taken = [piece for piece, _ in situation.taken.get(tensor.name, ()) if piece.cuts]
-        found = [part for part in self._parts(weight, tensor, situation.allowance) if not (taken and part.swaps)]
-        if taken:
-            # The cut is settled, and paid for.
-            cut = taken[0].cuts[0][0]
-            siblings = [tensor.piece.part(cut, index) for index in range(len(cut.sizes))]
-            found += [cuts.TensorPart(piece) for piece in siblings if piece.stored_size == weight.size]
-
-        free = [part for part in found if self.is_free(part.piece, situation)]
+        free = self._free_parts(weight, tensor, situation)
         next_in_storage = min((part.piece for part in free if part.is_recorded), key=_index_of_part, default=None)
         candidates = []
         for piece, is_recorded, swaps in free:
-            is_odd = weight.product is None and not is_recorded and (weight.is_vector or tensor.is_layer)
-            cost = max(swaps - 1, 0) + is_odd
+            # It is common to cut a matrix where PyTorch does not, and rare to cut anything else.
+            is_rare = weight.product is None and not is_recorded and (weight.is_vector or tensor.is_layer)
+            cost = max(swaps - 1, 0) + is_rare
             candidate = SourceCandidate(piece, cost, is_next_in_storage=piece == next_in_storage != free[0].piece)
             candidates.append(self._judged(weight, candidate, tensor))
         return candidates
+
+    def _free_parts(self, weight: ModelWeight, tensor: Tensor, situation: Situation) -> list[cuts.TensorPart]:
+        found = self._parts(weight, tensor, situation.allowance)
+        settled = [piece.cuts[0][0] for piece, _ in situation.taken.get(tensor.name, ()) if piece.cuts]
+        if settled:
+            # Another weight has chosen the cut, and has paid for its swaps.
+            pieces = [tensor.piece.part(settled[0], index) for index in range(len(settled[0].sizes))]
+            found = [part for part in found if not part.swaps]
+            found += [cuts.TensorPart(piece) for piece in pieces if piece.stored_size == weight.size]
+        return [part for part in found if self.is_free(part.piece, situation)]
 
     def _find_parts(self, weight: ModelWeight, tensor: Tensor, most_swaps: int) -> list[cuts.TensorPart]:
         splits, wanted = self._inventory.uses.splits(tensor.name), self._wanted_part(weight)
@@ -239,16 +242,18 @@ class SourceFinder:
         groups = [[available[name] for name in group if name in available] for group in recorded]
         if weight.product is None:
             return [*groups, self._vectors_to_join(weight, near, pool)]
+        return [*groups, *self._groups_by_values(smaller, situation)]
 
-        # Equal values show more than operations do: inputs that were computed twice, and tensors in another form.
+    def _groups_by_values(self, tensors: Sequence[Tensor], situation: Situation) -> list[list[Tensor]]:
+        """The groups that no operation shows: layers on equal inputs, and tensors that were loaded in another form."""
         others: dict[Hashable, list[Tensor]] = {}
-        for tensor in smaller:
-            is_unknown = not inventory.uses.knows(tensor.name) and tensor.derived is None
+        for tensor in tensors:
+            is_unknown = not self._inventory.uses.knows(tensor.name) and tensor.derived is None
             if tensor.owner in situation.matches and (tensor.is_layer or is_unknown):
                 others.setdefault(tensor.derived and tensor.derived.origin, []).append(tensor)
             elif is_unknown and not tensor.is_layer:
                 others.setdefault(tensor.owner, []).append(tensor)
-        return [*groups, *others.values()]
+        return list(others.values())
 
     def _vectors_to_join(self, weight: ModelWeight, near: Sequence[Tensor], pool: Sequence[Tensor]) -> list[Tensor]:
         """The next vectors that PyTorch read, if the model takes the weight apart into vectors of their sizes."""

@@ -22,7 +22,7 @@ from fluximport.parity.recording import (
     Sample,
     TorchRun,
 )
-from fluximport.parity.weight_uses import Fold, RecordedSplit, Term, WeightUses
+from fluximport.parity.weight_uses import Fold, RecordedSplit, SumTerm, WeightUses
 
 T = TypeVar("T")
 
@@ -178,9 +178,9 @@ def _decode_split(entry: Any) -> RecordedSplit:
     return split
 
 
-def _decode_term(entry: Any) -> Term:
+def _decode_term(entry: Any) -> SumTerm:
     name, start, stop = entry
-    return Term(_a(str, name), _a(int, start), _a(int, stop))
+    return SumTerm(_a(str, name), _a(int, start), _a(int, stop))
 
 
 def _decode_output(entry: Any, arrays: Mapping[str, Array], tensor_count: int) -> Any:

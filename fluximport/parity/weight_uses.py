@@ -26,7 +26,7 @@ class RecordedSplit(NamedTuple):
     """The numbers of the parts, in the order in which the model first computed with them."""
 
 
-class Term(NamedTuple):
+class SumTerm(NamedTuple):
     """A term of a sum: a run of a vector's entries, or of the output features of a matrix."""
 
     name: str
@@ -46,7 +46,7 @@ class WeightUses:
     splits: dict[str, list[RecordedSplit]] = field(default_factory=dict)
     joins: list[list[str]] = field(default_factory=list)
     """The weights that were applied to one input or concatenated, in the order in which their results were used."""
-    sums: list[list[Term]] = field(default_factory=list)
+    sums: list[list[SumTerm]] = field(default_factory=list)
     """In each sum, a matrix is followed by the vectors that were added to its product first."""
     formulas: list[Formula] = field(default_factory=list)
     """What was computed from weights alone."""

@@ -24,22 +24,21 @@ def compare_checkpoints(
             f"the checkpoints share no name. The first has {listing(list(a), 4) or 'no tensors'}; "
             f"the second has {listing(list(b), 4) or 'no tensors'}."
         )
-    rows = []
-    for name in dict.fromkeys([*a, *b]):
-        error = Error(math.inf, 1)
-        if name not in a or name not in b:
-            problem = f"only in the {'first' if name in a else 'second'}"
-        elif a[name].shape != b[name].shape:
-            problem = f"shape {format_shape(a[name].shape)} against {format_shape(b[name].shape)}"
-        else:
-            error = _error(a[name], b[name])
-            problem = error.problem(rtol or 0, atol or 0)
-            if rtol is None and atol is None and a[name].dtype != b[name].dtype:
-                problem = f"{a[name].dtype} against {b[name].dtype}"
-        rows.append(
-            Row(name, name, name, error.absolute, error.relative, error.tolerance(rtol or 0, atol or 0), problem)
-        )
-    return rows
+    return [_row(name, a.get(name), b.get(name), rtol, atol) for name in dict.fromkeys([*a, *b])]
+
+
+def _row(name: str, a: LazyTensor | None, b: LazyTensor | None, rtol: float | None, atol: float | None) -> Row:
+    error, tolerances = Error(math.inf, 1), (rtol or 0, atol or 0)
+    if a is None or b is None:
+        problem = f"only in the {'second' if a is None else 'first'}"
+    elif a.shape != b.shape:
+        problem = f"shape {format_shape(a.shape)} against {format_shape(b.shape)}"
+    else:
+        error = _error(a, b)
+        problem = error.problem(*tolerances)
+        if rtol is None and atol is None and a.dtype != b.dtype:
+            problem = f"{a.dtype} against {b.dtype}"
+    return Row(name, name, name, error.absolute, error.relative, error.tolerance(*tolerances), problem)
 
 
 def _error(a: LazyTensor, b: LazyTensor) -> Error:

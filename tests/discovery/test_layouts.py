@@ -27,28 +27,17 @@ def vector(*shape):
     return tn.Parameter(torch.ones(shape))
 
 
-def unequal_parts():
-    sizes = [7, 5, 5, 3, 2, 1]
+def padded_experts():
+    def theirs(m, x):
+        chosen = m.router(x).argmax(-1)
+        return torch.stack([m.experts[expert](token) for token, expert in zip(x, chosen, strict=True)])
 
-    def mix(parts, functions):
-        return sum(functions.tanh(part * (n + 1)).sum(-1)[:, None] * parts[0] for n, part in enumerate(parts))
+    def ours(w, x):
+        chosen = (x @ w["r"]).argmax(-1)
+        return jnp.einsum("tf,tfo->to", jnp.tanh(jnp.einsum("td,tdf->tf", x, w["a"][chosen])), w["b"][chosen])
 
-    module = Net(
-        lambda m, x: m.b(mix(m.a(x).split(sizes, -1), torch)), a=tn.Linear(6, 23, False), b=tn.Linear(7, 3, False)
-    )
-    leaves = {name: (6, size) for name, size in zip("pqrstu", sizes, strict=True)}
-    return port(module, lambda w, x: mix([x @ w[name] for name in "pqrstu"], jnp) @ w["o"], o=(7, 3), **leaves)
-
-
-def many_joined_layers():
-    layers = {name: tn.Linear(6, 4, False) for name in "abcdefg"}
-    module = Net(lambda m, x: sum(getattr(m, name)(x).tanh() * (n + 1) for n, name in enumerate(layers)), **layers)
-    return port(module, lambda w, x: jnp.arange(1.0, 8) @ jnp.tanh(x @ w["all"]).reshape(-1, 7, 4), all=(6, 28))
-
-
-def two_biases():
-    module = Net(lambda m, x: (x @ m.w + m.early + m.late).tanh(), w=vector(6, 4), early=vector(4), late=vector(4))
-    return port(module, lambda w, x: jnp.tanh(x @ w["k"] + w["c"]), k=(6, 4), c=(4,))
+    module = Net(theirs, router=tn.Linear(6, 2, False), experts=tn.ModuleList([mlp(), mlp()]))
+    return port(module, ours, r=(6, 2), a=(2, 6, 16), b=(2, 16, 3))
 
 
 def shuffled_inputs():
@@ -148,7 +137,7 @@ def own_key_type():
 PORTS = {
     make.__name__: make
     for make in (
-        *(unequal_parts, many_joined_layers, two_biases, shuffled_inputs, late_positions, padded_width),
+        *(padded_experts, shuffled_inputs, late_positions, padded_width),
         *(stored_function, weight_norm_in_parts, scale_before_a_norm, tensor_parallel, fully_sharded, own_key_type),
     )
 } | {
@@ -156,6 +145,8 @@ PORTS = {
     "pairs at the end of a head": lambda: attention(rotary=slice(6, 10), is_flat=True),
     "pairs by rolling": pairs_by_rolling,
     "repeated key heads": lambda: attention(key_heads=2),
+    "pairs in repeated key heads": lambda: attention(rotary=slice(2, 8), key_heads=1),
+    "padding in repeated key heads": lambda: attention(key_heads=2, padding=6),
     "padded heads": lambda: attention(padding=2),
 }
 

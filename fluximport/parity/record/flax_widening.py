@@ -24,7 +24,7 @@ def run_in_float32(call: Callable[[Any], Any], state: Any) -> list[str]:
 
     def with_weights(*weights: Any) -> list[Any]:
         traced = dict(zip(positions, weights, strict=True))
-        output = call(structure.unflatten(traced.get(at, leaf) for at, leaf in enumerate(leaves)))
+        output = call(jax.tree.unflatten(structure, [traced.get(at, leaf) for at, leaf in enumerate(leaves)]))
         return [array for _, array in arrays_in(output) if isinstance(array, jax.Array)]
 
     weights = [leaves[at] for at in positions]

@@ -1,7 +1,7 @@
 """What PyTorch's operations show besides the weights that they read: feature maps and constants."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,7 +107,6 @@ class Constants:
     def __call__(self, operation: TorchOperation) -> None:
         if operation.is_view:
             return
-        arguments = [*operation.args, *operation.kwargs.values()]
         tensors = [tensor for tensor in operation.tensors if is_plain(tensor) and not tensor.is_meta]
         for tensor in tensors:
             if tensor.dtype in NARROW_DTYPES and not self._is_weight(tensor):
@@ -116,7 +115,10 @@ class Constants:
             base = base_of_angles(tensors[-1].detach().float().cpu().numpy())
             if base is not None:
                 self.rotary_bases[base] = None
+        self._note_numbers(operation, tensors)
 
+    def _note_numbers(self, operation: TorchOperation, tensors: Sequence[Any]) -> None:
+        arguments = [*operation.args, *operation.kwargs.values()]
         numbers = [value for value in arguments if isinstance(value, float)]
         numbers += [tensor.item() for tensor in tensors if tensor.numel() == 1 and tensor.dtype == torch.float32]
         if form := _gelu_form(operation, numbers):

@@ -49,13 +49,7 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
     if isinstance(module, torch.jit.ScriptModule):
         raise FluxImportError("TorchScript runs no hooks, so it cannot be recorded. Pass the module it was made from.")
     recorder = Recorder("torch", record_only)
-    paths: dict[Any, list[str]] = {}
-    for path, child in module.named_modules(remove_duplicate=False):
-        # A parametrization computes a weight, not an activation.
-        if "parametrizations" not in path.split("."):
-            paths.setdefault(child, []).append(path)
-    holders = {prefix for name in module.state_dict() for prefix in prefixes(name)}
-    tables = {id(child.weight): names[0] for child, names in paths.items() if isinstance(child, torch.nn.Embedding)}
+    paths = _paths_of_modules(module)
     state, same_as = _state(torch, module)
     arguments = dict(arrays_in({**dict(enumerate(args)), **kwargs}))
     watcher = TorchWatcher(module, {name: state[name] for name in state if name not in same_as}, recorder, arguments)
@@ -65,23 +59,46 @@ def record_torch(module: Any, /, *args: Any, record_only: str | Sequence[str] | 
         # A compiled model would trace the hooks. PyTorch before 2.6 has no way to stop that.
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for child, names in paths.items():
-            if not isinstance(child, torch.jit.ScriptModule):
-                tied_to = tables.get(id(child.weight), "") if type(child) is torch.nn.Linear else ""
-                watcher.watch(child, names[0], _describe(child, names, holders, tied_to), stack)
+        for child, description in _descriptions(torch, module, paths).items():
+            watcher.watch(child, paths[child][0], description, stack)
         with watcher.operations.running():
             output = module(*args, **kwargs)
         run = watcher.finish(output)
-    # Attention applies its output projection without calling it.
-    inlined = {child.out_proj for child in paths if isinstance(child, torch.nn.MultiheadAttention)}
-    weighted = [names[0] for child, names in paths.items() if child not in inlined and _is_layer(torch, child)]
-    trace = recorder.finish(weighted, "Call model.eval() first.")
+    trace = recorder.finish(_layers_to_call(torch, paths), "Call model.eval() first.")
     recording = recording_of(trace)
     recording.samples = _samples(torch, state, same_as)
     recording.constants = list(watcher.constants.numbers)
     recording.weight_uses = watcher.weight_uses.found()
     recording.run = run
     return trace
+
+
+def _paths_of_modules(model: Any) -> dict[Any, list[str]]:
+    """Each submodule, with every path that leads to it."""
+    paths: dict[Any, list[str]] = {}
+    for path, child in model.named_modules(remove_duplicate=False):
+        # A parametrization computes a weight, not an activation.
+        if "parametrizations" not in path.split("."):
+            paths.setdefault(child, []).append(path)
+    return paths
+
+
+def _descriptions(torch: Any, model: Any, paths: Mapping[Any, list[str]]) -> dict[Any, RecordedModule]:
+    """What the trace says of each submodule that can have hooks."""
+    holders = {prefix for name in model.state_dict() for prefix in prefixes(name)}
+    tables = {id(child.weight): names[0] for child, names in paths.items() if isinstance(child, torch.nn.Embedding)}
+    descriptions = {}
+    for child, names in paths.items():
+        if not isinstance(child, torch.jit.ScriptModule):
+            tied_to = tables.get(id(child.weight), "") if type(child) is torch.nn.Linear else ""
+            descriptions[child] = _describe(child, names, holders, tied_to)
+    return descriptions
+
+
+def _layers_to_call(torch: Any, paths: Mapping[Any, list[str]]) -> list[str]:
+    """The layers with weights. Attention applies its output projection without calling it, so that does not count."""
+    inlined = {child.out_proj for child in paths if isinstance(child, torch.nn.MultiheadAttention)}
+    return [names[0] for child, names in paths.items() if child not in inlined and _is_layer(torch, child)]
 
 
 def _state(torch: Any, module: Any) -> tuple[dict[str, Any], dict[str, str]]:

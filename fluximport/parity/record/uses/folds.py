@@ -113,8 +113,10 @@ class Folds:
 
     def _layer_of(self, tensor: Any) -> tuple[int, _AffineLayer] | None:
         """The axis of a view that has all the features of a layer's result, and that layer."""
-        features, layer = self._layers.get(tensor) or (None, None)
-        found = features and features.run_in(tensor)
+        if (entry := self._layers.get(tensor)) is None:
+            return None
+        features, layer = entry
+        found = features.run_in(tensor)
         return (found[0], layer) if found and len(found[1]) == features.size else None
 
     def _vector(self, tensor: Any) -> Formula | None:

@@ -117,6 +117,11 @@ def _elementwise(name: str, arguments: Sequence[Any], options: Any) -> Formula |
     arguments = [float(argument) if isinstance(argument, int) else argument for argument in arguments]
     if name in _NUMPY_NAMES and len(arguments) <= 2:
         return _of(_NUMPY_NAMES[name], *arguments)
+    return _composed(name, arguments)
+
+
+def _composed(name: str, arguments: Sequence[Any]) -> Formula | None:
+    """The formula of an elementwise operation that NumPy has no function for."""
     match name, arguments:
         case "rsub", [x, first]:
             return _of("subtract", first, x)

@@ -11,7 +11,7 @@ from fluximport.parity.record.uses.products import product_of
 from fluximport.parity.record.uses.splits import Splits
 from fluximport.parity.record.uses.sums import Sums
 from fluximport.parity.record.uses.weight_values import WeightValues, WeightView
-from fluximport.parity.weight_uses import Term, WeightUses
+from fluximport.parity.weight_uses import SumTerm, WeightUses
 
 
 class WeightUseObserver:
@@ -71,7 +71,7 @@ class WeightUseObserver:
         if kind == "gru":
             # The reset gate multiplies the state's share of the last third, so only the first two thirds are sums.
             half = len(names) // 2
-            self._sums.note([Term(name, 0, size) for name in names[:half]])
-            self._sums.note([Term(name, 0, size) for name in names[half:]])
+            self._sums.note([SumTerm(name, 0, size) for name in names[:half]])
+            self._sums.note([SumTerm(name, 0, size) for name in names[half:]])
             size = size // 3 * 2
-        self._sums.note([Term(name, 0, size) for name in names])
+        self._sums.note([SumTerm(name, 0, size) for name in names])

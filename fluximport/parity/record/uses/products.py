@@ -39,7 +39,7 @@ class FeatureAxis(NamedTuple):
         for axis in self.axes_in(view):
             steps = np.arange(view.shape[axis]) * (view.stride(axis) // self.stride)
             features = np.add.outer(features, steps).ravel()
-        return features % self.size
+        return np.asarray(features % self.size)
 
     def run_in(self, view: Any) -> tuple[int, range] | None:
         """The axis of a view, and the features along it, if those are consecutive."""

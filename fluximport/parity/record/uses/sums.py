@@ -11,7 +11,7 @@ from typing import Any
 from fluximport.parity.record.torch_operations import COPIES, ByStorage, TorchOperation, is_plain
 from fluximport.parity.record.uses.products import FeatureAxis, WeightProduct
 from fluximport.parity.record.uses.weight_values import WeightValues, WeightView
-from fluximport.parity.weight_uses import Term
+from fluximport.parity.weight_uses import SumTerm
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Summand:
 
     axis: int
     """The axis of its features, counted from its end."""
-    terms: tuple[Term, ...]
+    terms: tuple[SumTerm, ...]
     has_product: bool
 
 
@@ -29,7 +29,7 @@ class _Total:
     """An activation that is a sum of terms."""
 
     axis: FeatureAxis
-    terms: tuple[Term, ...]
+    terms: tuple[SumTerm, ...]
     has_product: bool
     read: set[range] = field(default_factory=set)
     """The runs of features that something other than a sum has read."""
@@ -38,14 +38,14 @@ class _Total:
 class Sums:
     def __init__(self, values: WeightValues) -> None:
         self._values = values
-        self._sums: dict[tuple[Term, ...], None] = {}
-        self._extended: set[tuple[Term, ...]] = set()
+        self._sums: dict[tuple[SumTerm, ...], None] = {}
+        self._extended: set[tuple[SumTerm, ...]] = set()
         self._totals = ByStorage()
 
-    def found(self) -> list[list[Term]]:
+    def found(self) -> list[list[SumTerm]]:
         return [list(terms) for terms in self._sums if len(terms) > 1 and terms not in self._extended]
 
-    def note(self, terms: Sequence[Term]) -> None:
+    def note(self, terms: Sequence[SumTerm]) -> None:
         self._sums[tuple(terms)] = None
 
     def observe(self, operation: TorchOperation, product: WeightProduct | None) -> None:
@@ -61,7 +61,7 @@ class Sums:
 
     def _observe_product(self, product: WeightProduct) -> None:
         outputs = product.outputs
-        summands = [_Summand(product.result_axis, (Term(product.name, outputs.start, outputs.stop),), True)]
+        summands = [_Summand(product.result_axis, (SumTerm(product.name, outputs.start, outputs.stop),), True)]
         if product.bias is not None and (bias := self._summand(product.bias)):
             # A convolution's bias is given as a plain vector, wherever the channels are.
             summands.append(_Summand(product.result_axis, bias.terms, bias.has_product))
@@ -89,7 +89,7 @@ class Sums:
         axis, run = found
         if any(run.start < other.stop and other.start < run.stop for other in total.read):
             return None
-        terms = tuple(Term(name, start + run.start, start + run.stop) for name, start, _ in total.terms)
+        terms = tuple(SumTerm(name, start + run.start, start + run.stop) for name, start, _ in total.terms)
         return _Summand(axis, terms, total.has_product)
 
     def _note_read(self, tensor: Any) -> None:
@@ -102,4 +102,4 @@ def _vector(view: WeightView | None) -> _Summand | None:
     if view is None or view.name is None or (axis := view.vector_axis()) is None:
         return None
     span = max(view.box, key=len)
-    return _Summand(axis, (Term(view.name, span.start, span.stop),), False)
+    return _Summand(axis, (SumTerm(view.name, span.start, span.stop),), False)
