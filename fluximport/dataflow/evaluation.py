@@ -17,12 +17,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from fluximport.dataflow.graph import Graph, Program, Shape
 from fluximport.dataflow.outline import outline
+from fluximport.dataflow.primitives import KINDS, Kind
 from fluximport.dataflow.walking import Walker
 from fluximport.dataflow.widening import is_narrow
 
-# Each of these gives elements of its first operand as they are.
-_MOVES = {"slice", "dynamic_slice", "gather", "split", "unstack", "squeeze", "reshape", "transpose", "rev", "copy"}
-_MOVES |= {"name", "stop_gradient", "sharding_constraint", "reshard", "pvary"}
 # Up to this size it is quicker to compile a model whole than to compile each of its operations.
 _TOY_BYTES = 4 << 20
 # A toy runs once, so the time that the CPU's compiler spends on faster code is never earned back.
@@ -98,7 +96,7 @@ class Evaluation(Walker[_Computed]):
         is_widening = name == "convert_element_type" and equation.params["new_dtype"] == jnp.float32
         if is_widening and _is_narrow_array(arrays[0]):
             return operands  # A model may cast all of its leaves before it starts.
-        if name not in _MOVES:
+        if not _only_moves(name):
             # Where even the widened program has a 16-bit operand, as for a kernel, that is what the operation needs.
             wanted = [_is_narrow_array(atom.aval) for atom in equation.invars]
             arrays = [array if as_is else _widened(array) for array, as_is in zip(arrays, wanted, strict=True)]
@@ -179,6 +177,12 @@ def _run_mapped(body: Callable[..., Any], equation: JaxprEqn, arrays: Sequence[A
     options = _LEAST_MEMORY if is_outermost and jax.default_backend() == "cpu" else None
     with equation.ctx.manager:
         return jax.jit(mapped, compiler_options=options)(*arrays)
+
+
+def _only_moves(primitive: str) -> bool:
+    """Whether a primitive gives elements of its first operand as they are, so that 16-bit ones need no widening yet."""
+    is_cast = primitive == "convert_element_type"
+    return not is_cast and KINDS.get(primitive) in (Kind.REARRANGEMENT, Kind.SLICE, Kind.LOOKUP)
 
 
 def _is_narrow_array(array: Any) -> bool:
