@@ -56,6 +56,20 @@ def _slice(x: Array, *, start_indices: Any, limit_indices: Any, strides: Any) ->
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+def _pad(x: Array, filler: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
+    """Each axis has a padding before, after and between its entries. The first two crop it if they are negative."""
+    shape, places, kept = [], [], []
+    for size, (before, after, between) in zip(x.shape, padding_config, strict=True):
+        start = max(before, 0)
+        stop = start + size + max(size - 1, 0) * between
+        shape.append(stop + max(after, 0))
+        places.append(slice(start, stop, between + 1))
+        kept.append(slice(start - before, stop + after))
+    padded = np.full(shape, filler, x.dtype)
+    padded[tuple(places)] = x
+    return padded[tuple(kept)]
+
+
 def _reshape(x: Array, *, new_sizes: Any, dimensions: Any, **_: Any) -> Array:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
@@ -99,6 +113,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
+    "pad": _pad,
     "reshape": _reshape,
     "transpose": lambda x, *, permutation: x.transpose(permutation),
     "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
