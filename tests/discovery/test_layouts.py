@@ -197,3 +197,20 @@ def test_the_scale_of_attention_goes_into_the_queries_where_key_heads_are_shared
     pair = port(Net(theirs, q=tn.Linear(6, 8, False), k=tn.Linear(6, 4, False)), ours, a=(6, 8), b=(6, 4))
     params = pair.check(pair.discover().rules)
     np.testing.assert_array_equal(params["b"], pair.module.k.weight.detach().T)
+
+
+def test_rules_carry_over_where_the_model_repeats_its_keys_before_attention():
+    def pair(heads, key_heads):
+        def theirs(m, x):
+            q, k, v = (layer(x).unflatten(1, (-1, 6)).transpose(0, 1) for layer in (m.q, m.k, m.v))
+            return tn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(0, 1)
+
+        def ours(w, x):
+            q, k, v = (jnp.tensordot(x[None], w[name], 1) for name in "abc")
+            return jax.nn.dot_product_attention(q, *(jnp.repeat(y, heads // key_heads, 2) for y in (k, v)))[0]
+
+        keys = {name: tn.Linear(6, 6 * key_heads, False) for name in "kv"}
+        module = Net(theirs, q=tn.Linear(6, 6 * heads, False), **keys)
+        return port(module, ours, a=(6, heads, 6), b=(6, key_heads, 6), c=(6, key_heads, 6))
+
+    pair(9, 3).check(pair(4, 2).discover().rules)

@@ -11,6 +11,7 @@ that a rule holds, for a list whose blocks differ, and for blocks that the toy d
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from fluximport.dataflow.factors import size_of
 from fluximport.dataflow.parts import FeatureParts
 from fluximport.discovery.inventory import Inventory
 from fluximport.discovery.recipes import Combined
@@ -136,7 +137,10 @@ def _hides_order_of_heads(
 
     parts = [size_names.parts_of(entry.weight) for entry in projections]
     has_single = (key_heads == 1 and _makes_values(projections)) or any(map(_has_unit_axis, projections))
-    has_single |= any(head in each.single_parts for each in parts)
+    # Separate projections show their counts, whatever the model does after it has repeated the keys for each query.
+    shows_counts = len(projections) >= 3 and not any(map(_has_heads_fused, projections))
+    if 1 in counts or not shows_counts:
+        has_single |= any(head in each.single_parts for each in parts)
     if not has_single and not (group == 1 and _takes_key_heads_in_turns(parts, key_heads, head)):
         return False
     # PyTorch gives each key head a run of query heads. If the model does too, separate projections need no reordering.
@@ -186,7 +190,9 @@ def _hides_order_of_parts(entry: LeafEntry, size_names: SizeNames) -> bool:
         return False
     parts = size_names.parts_of(entry.weight)
     is_fused = _is_cut(entry) or isinstance(entry.source, Combined) or parts.is_sliced
-    has_single = bool(parts.single_parts) or (_is_cut(entry) and entry.notation.rank == 2 and _has_unit_axis(entry))
+    # A part that is longer than all the features is one of tokens, such as the only chunk of a short sequence.
+    has_single = any(length <= size_of(entry.weight.product.outputs) for length in parts.single_parts)
+    has_single |= _is_cut(entry) and entry.notation.rank == 2 and _has_unit_axis(entry)
     return is_fused and has_single
 
 
