@@ -177,18 +177,16 @@ class _Backtracking:
 
     def _enter_each(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
         """Yield each longer path while its last choice is in place in the trial."""
-        # If no option is free at a goal, PyTorch did record the layer's input, and it differs from the operand.
-        is_mismatch = level.is_goal and all(option.cost for option in options)
         for longer in self._longer_paths(level, options, path):
-            is_past_a_mismatch = is_mismatch and path.allowance - longer.allowance >= _UNLIKELY
-            if is_past_a_mismatch and self._work_past_a_mismatch > _MOST_WORK_PAST_A_MISMATCH:
-                break
             choice, work_before = longer.choices[-1], self._trial.work
+            ignores_a_mismatch = _ignores_a_mismatch(level, options, cost=path.allowance - longer.allowance)
+            if ignores_a_mismatch and self._work_past_a_mismatch > _MOST_WORK_PAST_A_MISMATCH:
+                break
             self._trial.fill(choice.weight, choice.recipe)
             self._take(choice.weight, choice.recipe)
             yield longer
             self._release(choice.recipe)
-            if is_past_a_mismatch:
+            if ignores_a_mismatch:
                 self._work_past_a_mismatch += self._trial.work - work_before
 
     def _longer_paths(self, level: Level, options: Sequence[Option], path: _Path) -> Iterator[_Path]:
@@ -223,7 +221,11 @@ class _Backtracking:
                     yield longer(recipe, cost, assumptions, repeats_earlier_block=False)
 
     def _reached_with(self, choice: WeightChoice, reached: frozenset[str]) -> frozenset[str]:
-        """A path that takes one vector of a norm has paid for that norm, though no value may equal its input."""
+        """The reached modules, and the module of the chosen tensor if that is a vector.
+
+        A tensor of an unreached module has a cost. Were each of a batch norm's four vectors to pay it, no allowance
+        would cover the norm. So only the first does, and its module then counts as reached.
+        """
         if not choice.weight.is_vector:
             return reached
         owners = {self._problem.inventory.tensors[name].owner for name in names_in(choice.recipe.source)}
@@ -264,7 +266,8 @@ class _Backtracking:
         if not candidates or not self._scales_are_confirmed(path):
             return None
         best = min(candidates, key=lambda match: match.error)
-        # Features in another order may only mean that two parallel branches were swapped, so plainer choices go first.
+        # `concat(a, b)` with the weights of `a` and `b` swapped also matches, once its features are put in another
+        # order. So a match that needs a listed order of features counts as unlikely, and waits for a later round.
         if best.segments and path.allowance < _UNLIKELY:
             self._needs_more_allowance = True
             return None
@@ -303,6 +306,16 @@ class _Backtracking:
             distance = goals.distance_to_goal(self._problem, self._trial, goal, self._next_layers)
         if self._closest is None or distance < _CLEARLY_CLOSER * self._least_distance:
             self._closest, self._least_distance = path.choices, distance
+
+
+def _ignores_a_mismatch(level: Level, options: Sequence[Option], cost: int) -> bool:
+    """Whether a choice of this cost goes on below a goal although PyTorch recorded another operand for it.
+
+    An option costs nothing if its layer's input equals the operand, or was not recorded. So if every option has a
+    cost, the operand differs from the recorded inputs, and a choice above is most likely wrong. Going on from there
+    seldom helps, and gets only a small share of the work.
+    """
+    return level.is_goal and cost >= _UNLIKELY and all(option.cost for option in options)
 
 
 def _may_soften_a_fault(choice: WeightChoice) -> bool:

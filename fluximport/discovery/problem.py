@@ -25,7 +25,11 @@ from fluximport.verification.picked import Picker
 from fluximport.verification.port import trace_model
 
 Goal = ModelWeight | None
-"""A matrix whose operand is to equal a value that PyTorch recorded, or None for the model's outputs."""
+"""A place where the search compares JAX with PyTorch, named by the matrix that comes next.
+
+In `h @ w`, the goal `w` is met when `h` equals a value that PyTorch recorded. The last goal is the model's outputs,
+which no matrix follows, so it is None. `SearchProblem.values_of` gives the values that a goal compares.
+"""
 
 
 @dataclass(frozen=True)

@@ -94,21 +94,24 @@ def _accept(problem: SearchProblem, state: SearchState, solution: Solution) -> S
 
 
 def _search_harder(problem: SearchProblem, state: SearchState, goal: Goal, quick: NoSolution) -> SearchState | None:
-    """Make a longer attempt, and then undo earlier solutions, unless the model itself seems to be at fault.
-
-    A wrong choice is far off, except in attention, whose scores may hardly matter. So outside attention, choices that
-    nearly meet the goal point to a fault in the model, which no longer search would mend.
-    """
+    """The state after meeting the goal within the tolerance, or None if the remedies that suit the case do not."""
     near = attempt(problem, replace(state, tolerance=_TOLERANCES[-1]), goal, _LEAST_EFFORT)
-    is_near = isinstance(near, Solution)
-    makes_scores = isinstance(near, Solution) and any(weight.head for weight in near.recipes)
-    if is_near and not makes_scores:
+    if isinstance(near, NoSolution):
+        # Nothing comes near, so either the right choice was not tried, or an earlier one was wrong.
+        return _search_longer(problem, state, goal, quick) or _undo_and_retry(problem, state, goal)
+    if any(weight.head for weight in near.recipes):
+        # Attention's scores may hardly matter, so wrong queries or keys can come near.
+        return _search_longer(problem, state, goal, quick)
+    # Any other wrong choice is far off. So these are right, and the model has a small fault that no search can mend.
+    return None
+
+
+def _search_longer(problem: SearchProblem, state: SearchState, goal: Goal, quick: NoSolution) -> SearchState | None:
+    """Attempt the goal with full effort, unless the quick attempt has tried every choice already."""
+    if not quick.ran_out_of_work:
         return None
-    if quick.ran_out_of_work:
-        outcome = attempt(problem, state, goal, _FULL_EFFORT)
-        if isinstance(outcome, Solution):
-            return _accept(problem, state, outcome)
-    return None if is_near else _undo_and_retry(problem, state, goal)
+    outcome = attempt(problem, state, goal, _FULL_EFFORT)
+    return _accept(problem, state, outcome) if isinstance(outcome, Solution) else None
 
 
 def _undo_and_retry(problem: SearchProblem, state: SearchState, goal: Goal) -> SearchState | None:

@@ -20,6 +20,10 @@ from fluximport.discovery.weights import ModelWeight, mask_of
 from fluximport.parity.recording import Array
 from fluximport.verification.limits import LIMIT
 
+# Two right choices round differently. So an error counts as worse than another only if it is a quarter larger, and
+# then still larger by a few steps of float32, which are 1.2e-7 each.
+_ROUNDING_FACTOR = 1.25
+_ROUNDING_FLOOR = 3e-7
 _MOST_IMPROVEMENTS = 8
 # Each tie costs a run of the whole model, and a report lists no more than these.
 _MOST_AMBIGUOUS_TIES = 8
@@ -55,7 +59,9 @@ def recheck_at_outputs(
         if any(_says_no_more(tie, earlier) for earlier in remaining):
             continue
         ties_error = _error_at_outputs(problem, trial, tie.arrays(trial))
-        if isinstance(tie, OtherRecipes) and not tie.may_soften_a_fault and ties_error <= LIMIT < error:
+        # The tie takes over if the checker would refuse the recipes so far, and accept the tie's.
+        mends_the_outputs = error > LIMIT and ties_error <= LIMIT
+        if mends_the_outputs and isinstance(tie, OtherRecipes) and not tie.may_soften_a_fault:
             trial, error = trial.with_recipes(tie.recipes), ties_error
         elif _is_as_good(ties_error, error):
             remaining.append(tie)
@@ -89,7 +95,7 @@ def ambiguous_ties(ties: Sequence[Alternative], recipes: Mapping[ModelWeight, Re
 
 def _is_as_good(error: float, least: float) -> bool:
     """Whether rounding could account for the difference between two errors."""
-    return error <= 1.25 * least + 3e-7
+    return error <= _ROUNDING_FACTOR * least + _ROUNDING_FLOOR
 
 
 def errors_of_alternatives(solution: Solution) -> list[tuple[Alternative, float]]:

@@ -1,4 +1,4 @@
-"""`rules=` and `outputs=`, going on behind a gap, and the leaves and tensors that the run does not reach."""
+"""`rules=` and `outputs=`, going on behind unmatched weights, and the leaves that the run does not reach."""
 
 import runpy
 
