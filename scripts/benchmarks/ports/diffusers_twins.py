@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from diffusers.models.activations import GEGLU
 from driver import Pair, Port, Size, main
 from hidden_names import hidden_blueprint
 from twin_configs import DIMENSIONS, Settings
@@ -78,11 +80,23 @@ def controlnet(size: Size) -> Pair:
     return build("ControlNetModel", settings, inputs)
 
 
-IN_ATTENTION_BLOCKS = "Below the limit here: Flax has the tanh GELU, and an epsilon of 1e-5 for PyTorch's 1e-6"
+def unet_as_flax_has_it(size: Size) -> Pair:
+    """The U-Net, with PyTorch's attention blocks changed to compute what Flax's do."""
+    pair = unet(size)
+    for module in pair.torch_model.modules():
+        if isinstance(module, GEGLU):
+            module.gelu = partial(torch.nn.functional.gelu, approximate="tanh")
+        if isinstance(module, diffusers.Transformer2DModel):
+            module.norm.eps = 1e-5
+    return pair
+
+
+IN_ATTENTION_BLOCKS = "Flax has the tanh GELU for the exact one, and an epsilon of 1e-5 for 1e-6"
 PORTS = [
     Port("AutoencoderKL", autoencoder),
-    Port("ControlNetModel", controlnet, slight_difference=IN_ATTENTION_BLOCKS),
-    Port("UNet2DConditionModel", unet, slight_difference=IN_ATTENTION_BLOCKS),
+    Port("ControlNetModel", controlnet, difference=IN_ATTENTION_BLOCKS),
+    Port("UNet2DConditionModel", unet, difference=IN_ATTENTION_BLOCKS),
+    Port("UNet2DConditionModel with Flax's GELU and epsilon", unet_as_flax_has_it),
 ]
 
 if __name__ == "__main__":

@@ -77,13 +77,11 @@ class Port:
         name: The row's name.
         build: Makes the two models at a size.
         difference: How the port truly differs from the PyTorch model, if it does. Discovery must then refuse it.
-        slight_difference: The same for a difference that moves these models' outputs by less than the checker's limit.
     """
 
     name: str
     build: Callable[[Size], Pair]
     difference: str = ""
-    slight_difference: str = ""
 
 
 @dataclass
@@ -187,7 +185,7 @@ def main(ports: Sequence[Port]) -> None:
     for port in ports:
         if options.only and port.name not in options.only:
             continue
-        row = Row(port.name, difference=port.difference or port.slight_difference)
+        row = Row(port.name, difference=port.difference)
         with tempfile.TemporaryDirectory() as folder:
             try:
                 came_out_right = measure(port, row, Path(folder), options)
