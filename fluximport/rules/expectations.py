@@ -1,10 +1,11 @@
 """The rules that change nothing, and keep a rule list from a model that it does not suit."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fluximport.errors import Problem, RuleError
-from fluximport.patterns import Pattern, prefixes
+from fluximport.patterns import Pattern, Template, prefixes
 from fluximport.rules.calls import Call
 from fluximport.rules.model import Model
 from fluximport.rules.rule import Rule
@@ -21,13 +22,16 @@ _FOR_ANOTHER_MODEL = (
 @dataclass(frozen=True, repr=False)
 class Expect(Rule):
     shape: tuple[int | None, ...] | None
+    same_shape_as: Template | None
     count: int | None
     inferred: bool
 
     @property
     def call(self) -> Call:
         inferred = None if self.inferred else False
-        return Call.of("expect", self.pattern.text, shape=self.shape, count=self.count, inferred=inferred)
+        other = self.same_shape_as.text if self.same_shape_as else None
+        options = {"shape": self.shape, "same_shape_as": other, "count": self.count, "inferred": inferred}
+        return Call.of("expect", self.pattern.text, **options)
 
     def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[Problem]:
         """How the checkpoint differs from what the rule expects. The first tensor that differs stands for the rest."""
@@ -35,13 +39,20 @@ class Expect(Rule):
             count = len(self.pattern.select({module for name in tensors for module in (name, *prefixes(name))}))
             if count != self.count:
                 yield self.problem(self.pattern.text, f"the checkpoint has {count} of these.")
-        if self.shape is not None:
-            shapes = {name: tensors[name].shape for name, _ in self.pattern.select(tensors)}
-            differing = [name for name, shape in shapes.items() if not _fits(shape, self.shape)]
-            if differing:
-                yield self.problem(differing[0], f"it is {format_shape(shapes[differing[0]])}.")
-            elif not shapes:
-                yield self.problem(self.pattern.text, "the checkpoint has no such tensor.")
+        if self.shape is not None or self.same_shape_as is not None:
+            yield from itertools.islice(self._shape_problems(tensors), 1)
+
+    def _shape_problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[Problem]:
+        matches = self.pattern.select(tensors)
+        if not matches:
+            yield self.problem(self.pattern.text, "the checkpoint has no such tensor.")
+        for name, captures in matches:
+            shape = tensors[name].shape
+            if self.shape is not None and not _fits(shape, self.shape):
+                yield self.problem(name, f"it is {format_shape(shape)}.")
+            other = self.same_shape_as.fill(captures) if self.same_shape_as else name
+            if other not in tensors or tensors[other].shape != shape:
+                yield self.problem(name, f"it is {format_shape(shape)}, and {other} is not.")
 
     def problem(self, source: str, finding: str) -> Problem:
         return Problem("unsuited_rule", source, facts={"rule": repr(self), "reason": f"{finding} {_FOR_ANOTHER_MODEL}"})
@@ -62,7 +73,12 @@ def forbidden_inference(rules: Iterable[Rule], inferred: Sequence[Value]) -> Ite
 
 
 def expect(
-    name: str, *, shape: Sequence[int | None] | None = None, count: int | None = None, inferred: bool = True
+    name: str,
+    *,
+    shape: Sequence[int | None] | None = None,
+    same_shape_as: str | None = None,
+    count: int | None = None,
+    inferred: bool = True,
 ) -> Rule:
     """Refuse a checkpoint that the other rules were not made for.
 
@@ -71,6 +87,7 @@ def expect(
     Args:
         name: A pattern for tensors or modules, by their names in the checkpoint.
         shape: The shape that each matching tensor must have, with None for any length. At least one must match.
+        same_shape_as: Another tensor, whose shape each matching one must have. It may use the pattern's captures.
         count: How many tensors or modules must match, as the blocks of a list do for `"layers.*"`.
         inferred: False if every tensor at or below `name` needs a rule, so that no layout is inferred there.
 
@@ -88,9 +105,13 @@ def expect(
     """
     if shape is not None and not isinstance(shape, list | tuple):
         raise RuleError(f"{Call.of('expect', name)}: shape= is a tuple of lengths, with None for any length")
-    if shape is None and count is None and inferred:
-        raise RuleError(f"{Call.of('expect', name)} checks nothing. Pass shape=, count= or inferred=False.")
-    return Expect(Pattern(name), None if shape is None else tuple(shape), count, inferred)
+    if shape is None and same_shape_as is None and count is None and inferred:
+        raise RuleError(
+            f"{Call.of('expect', name)} checks nothing. Pass shape=, same_shape_as=, count= or inferred=False."
+        )
+    pattern = Pattern(name)
+    other = None if same_shape_as is None else Template(same_shape_as, pattern)
+    return Expect(pattern, None if shape is None else tuple(shape), other, count, inferred)
 
 
 @dataclass(frozen=True, repr=False)

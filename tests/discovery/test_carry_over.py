@@ -25,6 +25,7 @@ CARRY_OVER = {
     "projections fused by head": (attention(stored="by head"), TOY, LARGE, 5),
     "one key head, shared as in PyTorch": (attention(), ONE_KEY, LARGE, 4),
     "one key head on both sides": (attention(stored="fused"), ONE_KEY, Heads(2, 1, 10), 6),
+    "a key head for each, fused by head": (attention(stored="by head", is_flat=False), Heads(2, 2, 6), LARGE, 5),
     "latent attention": (toys.latent_attention, (2, 5, 5), (3, 9, 4), 3),
     "two stacks": (toys.two_stacks, (1, 2), (3, 2), 5),
     "two stacks of one length and kind": (partial(toys.two_stacks, have_gates=False), (2, 2), (1, 3), 4),
@@ -44,10 +45,16 @@ CARRY_OVER = {
 # The same, with what the error says.
 REFUSED = {
     "one head, fused by head": (attention(stored="by head"), ONE_HEAD, Heads(2, 2, 6), r"it is \[36, 6\]"),
-    "one head, fused on both sides": (attention(stored="by head", is_fused=True), ONE_HEAD, Heads(2, 2, 6), "toy"),
+    "one head, fused on both sides": (
+        attention(stored="by head", fused="one after another"),
+        ONE_HEAD,
+        Heads(2, 2, 6),
+        "toy",
+    ),
     "one key head, fused": (attention(stored="by head", is_flat=False), ONE_KEY, TOY, "toy"),
     "one key head, taken in turns": (attention(sharing="turns"), ONE_KEY, TOY, "toy"),
     "a key head for each, taken in turns": (attention(sharing="turns"), Heads(2, 2, 6), TOY, "toy"),
+    "a key head for each, joined by head": (attention(fused="by head"), Heads(2, 2, 6), Heads(8, 2, 6), "v.weight is"),
     "a head of one pair": (attention(pairs="jax"), Heads(4, 2, 2), TOY, "heads of size 2"),
     "a head of two pairs": (attention(pairs="torch"), Heads(4, 2, 4), Heads(4, 2, 8), "heads of size 4"),
     "one group of a fused layer": (toys.gated_groups, (1,), (3,), "toy"),

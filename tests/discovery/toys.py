@@ -23,7 +23,7 @@ class Heads(NamedTuple):
     size: int
 
 
-def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None, is_fused=False, is_scaled=False):
+def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None, fused=None, is_scaled=False):
     """One attention layer.
 
     Args:
@@ -31,7 +31,7 @@ def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None
         sharing: Whether JAX gives each key head "runs" of query heads, as PyTorch does, or takes them in "turns".
         is_flat: Whether JAX's kernels have no axis for the heads.
         pairs: Which side, "torch" or "jax", pairs neighbouring features for rotation. The other pairs halves.
-        is_fused: Whether JAX has one flat kernel for the three projections.
+        fused: Whether JAX has one flat kernel, with the projections "one after another" or "by head".
         is_scaled: Whether JAX has the scale of attention folded into the queries.
     """
     n, k, h = heads
@@ -49,9 +49,11 @@ def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None
         return m.o(y.transpose(0, 1).flatten(1))
 
     def ours(w, x):
-        parts = (
-            jnp.split(x @ w["a"], [n * h, (n + k) * h], -1) if is_fused else [jnp.tensordot(x, w[c], 1) for c in "abc"]
-        )
+        if fused:
+            turns = k if fused == "by head" else 1
+            parts = jnp.split((x @ w["a"]).reshape(TOKENS, turns, -1), [n * h // turns, (n + k) * h // turns], -1)
+        else:
+            parts = [jnp.tensordot(x, w[name], 1) for name in "abc"]
         q, key, v = (part.reshape(TOKENS, -1, h) for part in parts)
         q, key = (rotate(y, turned, jnp, pairs_neighbours=pairs == "jax") for y in (q, key))
         key, v = (jnp.repeat(y, group, 1) if sharing == "runs" else jnp.tile(y, (1, group, 1)) for y in (key, v))
@@ -60,7 +62,7 @@ def attention(heads, *, stored="apart", sharing="runs", is_flat=True, pairs=None
 
     counts = {"q": n, "k": k, "v": k} if stored == "apart" else {"qkv": n + 2 * k}
     layers = {name: tn.Linear(WIDTH, count * h, False) for name, count in counts.items()}
-    counts = {"a": n + 2 * k} if is_fused else {"a": n, "b": k, "c": k}
+    counts = {"a": n + 2 * k} if fused else {"a": n, "b": k, "c": k}
     leaves = {name: (WIDTH, count * h) if is_flat else (WIDTH, count, h) for name, count in counts.items()}
     module = Net(theirs, **layers, o=tn.Linear(n * h, WIDTH, False))
     return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(**leaves, d=(n * h, WIDTH)), call=ours)

@@ -249,7 +249,8 @@ def _labels(layer: str, cut: Cut) -> list[str]:
 
 def _name_groups(fusion: _SplitOrConcat) -> str:
     """The name, in the layout of one of the results, of an axis of its leaf that has an entry for each group."""
-    for index, entry in sorted(fusion.entries.items()):
+    # The groups go by the key heads, which come last. A toy may have as many query heads, and the real model more.
+    for index, entry in sorted(fusion.entries.items(), reverse=True):
         notation = entry.notation
         if notation.permutation is None and len(notation.before) > fusion.cut.axis:
             outer = notation.before[fusion.cut.axis][0]

@@ -19,7 +19,7 @@ from fluximport.discovery.writing.captures import NumberedName
 from fluximport.discovery.writing.claims import ClaimLine
 from fluximport.discovery.writing.edits import Editor
 from fluximport.discovery.writing.entries import LeafEntry
-from fluximport.discovery.writing.lines import Line
+from fluximport.discovery.writing.lines import Line, NameAt
 from fluximport.discovery.writing.sizes import Size, SizeNames, stored_shapes
 from fluximport.patterns import Pattern, prefixes
 from fluximport.rules.model import Model
@@ -27,6 +27,7 @@ from fluximport.rules.moves import Moves
 
 _TOO_FEW_HEADS = "The order of more heads did not show. Discover on a toy with 2 key heads and 4 query heads."
 _ONE_PART = "The order of more heads or groups did not show. Discover on a toy with at least two of each."
+_EQUAL_PARTS = "The order for fewer key heads did not show. Discover on a toy with 2 key heads and 4 query heads."
 _HOLDS_A_SIZE = "A rule below holds a size that the model cannot supply. Discover on a toy with the real size."
 _IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a toy with the real number of them."
 _NO_INFERENCE = "A layer that the toy did not have needs a rule too."
@@ -45,7 +46,19 @@ def shape_guards(
         guards.guard_attention(projections, list(outputs), is_flax_layer=in_flax_attention.issuperset(projections))
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
-    return guards.lines()
+    return [*guards.lines(), *_equal_part_guards(entries)]
+
+
+def _equal_part_guards(entries: Iterable[LeafEntry]) -> Iterator[Line]:
+    """A toy may have a key head for each query head, so that its projections take turns in equal parts."""
+    for entry in entries:
+        is_joined_attention = isinstance(entry.source, Combined) and entry.notation.head and not entry.follows
+        if is_joined_attention and entry.notation.needs_equal_parts:
+            first, *_, last = entry.source.pieces()
+            if first.name != last.name and first.whole == last.whole:
+                yield Line(
+                    "expect", (first.name, last.name), options={"same_shape_as": NameAt(1)}, comment=_EQUAL_PARTS
+                )
 
 
 class _ShapeGuards:

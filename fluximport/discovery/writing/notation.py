@@ -171,6 +171,11 @@ class Notation:
         return {axis for axis, group in enumerate(self.before) if not fixed.isdisjoint(group)}
 
     @property
+    def needs_equal_parts(self) -> bool:
+        """Whether the layout holds the number of fused layers, and so takes them all to have one length."""
+        return self._fused_factor() in self._given
+
+    @property
     def holds_head_size(self) -> bool:
         """Whether the rule has a number that follows from the size of a head, and the leaf would not refuse it."""
         scale = self.layout.scale
