@@ -149,16 +149,26 @@ def _hides_order_of_heads(
         return True
 
     parts = [size_names.parts_of(entry.weight) for entry in projections]
-    has_single = (key_heads == 1 and _makes_values(projections)) or any(map(_has_unit_axis, projections))
-    # Separate projections show their counts, whatever the model does after it has repeated the keys for each query.
-    shows_counts = len(projections) >= 3 and not any(map(_has_heads_fused, projections))
-    if 1 in counts or not shows_counts:
-        has_single |= any(head in each.single_parts for each in parts)
-    if not has_single and not (group == 1 and _takes_key_heads_in_turns(parts, key_heads, head)):
+    takes_turns = group == 1 and _takes_key_heads_in_turns(parts, key_heads, head)
+    if not takes_turns and not _has_single_head(projections, parts, counts, head):
         return False
     # PyTorch gives each key head a run of query heads. If the model does too, separate projections need no reordering.
     has_runs = key_heads != group and any(each.has_head_axes(key_heads, group, head) for each in parts)
     return not has_runs or any(map(_has_heads_fused, projections))
+
+
+def _has_single_head(
+    projections: Sequence[LeafEntry], parts: Sequence[FeatureParts], counts: tuple[int, int], head: int
+) -> bool:
+    """Whether the tensors, the leaves or the model's reshapes count 1 of some kind of head."""
+    key_heads, _ = counts
+    if (key_heads == 1 and _makes_values(projections)) or any(map(_has_unit_axis, projections)):
+        return True
+    # Separate projections show their counts, whatever the model does after it has repeated the keys for each query.
+    shows_counts = len(projections) >= 3 and not any(map(_has_heads_fused, projections))
+    if shows_counts and 1 not in counts:
+        return False
+    return any(length % head == 0 for each in parts for length in each.single_parts)
 
 
 def _key_heads_and_group(projections: Sequence[LeafEntry], head: int) -> tuple[int, int]:
