@@ -24,7 +24,7 @@ from fluximport.discovery.features import rotary_pairs
 from fluximport.discovery.hints import Taken, role_of, unlikeness
 from fluximport.discovery.inventory import Inventory, Tensor
 from fluximport.discovery.layouts import Variant, layouts
-from fluximport.discovery.recipes import Combined, Layout, Piece, Source
+from fluximport.discovery.recipes import Combined, Layout, Source
 from fluximport.discovery.rows import RowMatch
 from fluximport.discovery.sources import Situation, SourceCandidate, SourceFinder
 from fluximport.discovery.weights import ModelWeight
@@ -308,5 +308,5 @@ def _cost_of_mismatch(weight: ModelWeight, source: Source, tensor: Tensor, match
         is_same_sort = (len(source.shape) > 2) == bool(weight.product.window)
         return _OTHER_OPERAND if is_same_sort else 0
     # The other parts of a fused layer must have somewhere to go.
-    is_part = isinstance(source, Piece) and bool(source.cuts)
+    is_part = any(piece.cuts for piece in source.pieces())
     return int(is_part and sum(sibling.size for sibling in weight.siblings) < tensor.size)

@@ -136,7 +136,10 @@ class SourceFinder:
         near = [tensor for tensor in pool if situation.has_reached(tensor) and tensor.derived is None]
         found: list[Source] = [tensor.piece for tensor in near]
         for tensor in near:
-            found += itertools.chain.from_iterable(self._recorded_parts(tensor))
+            for parts in self._recorded_parts(tensor):
+                # Nearly any part fits once it is resized, so the others must have somewhere to go.
+                if weight.product is None or len(parts) <= len(weight.siblings):
+                    found += parts
         if len(weight.factors) == 3:
             found += joins.plain_stacks(_with_experts(weight, near, pool, situation), weight, self._inventory)
         others = [source for source in found if math.prod(source.shape) != weight.size]

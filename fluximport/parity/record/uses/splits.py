@@ -36,7 +36,7 @@ class _WeightAxis:
             self.first_uses[entries] = np.minimum(self.first_uses[entries], time)
 
     def splits(self, axis: int) -> list[RecordedSplit]:
-        """The split into the largest parts, and that into the smallest. Rotary halves are parts of queries, say."""
+        """The split into the largest parts, and that into the smallest, where a part was split again."""
         parts = sorted(self._parts.values(), key=len, reverse=True)
         is_covered = np.zeros(self.size, bool)
         largest = []
@@ -46,7 +46,12 @@ class _WeightAxis:
                 largest.append(part)
         if not is_covered.all():
             return []
-        return [split for split in dict.fromkeys([self._split(axis, largest), self._split(axis, parts)]) if split]
+        coarse, fine = self._split(axis, largest), self._split(axis, parts)
+        found = [coarse] if coarse else []
+        # Smaller parts that take turns are the rotary halves of each head, which no port keeps in leaves of their own.
+        if fine and fine != coarse and (fine.groups == 1 or coarse is None):
+            found.append(fine)
+        return found
 
     def _split(self, axis: int, parts: Sequence[Array]) -> RecordedSplit | None:
         """The split that gives each of the parts, if the same runs of entries repeat along the whole axis."""
