@@ -60,7 +60,11 @@ def gemma4(size: Size, their_options: dict[str, Any], our_options: dict[str, Any
     )
     tokens = random_tokens(sizes)
     like = fx.blueprint(lambda: tunix.Gemma4(our_config, rngs=nnx.Rngs(0)), tokens, call=run)
-    return Pair(transformers.Gemma4ForCausalLM(their_config), {"input_ids": torch.tensor(tokens)}, like)
+    torch_model = transformers.Gemma4ForCausalLM(their_config)
+    # Gemma 4 leaves the scale of attention to its norms. At 1 the softmax is so sharp that it magnifies rounding.
+    for layer in torch_model.model.layers:
+        torch.nn.init.constant_(layer.self_attn.q_norm.weight, sizes.head**-0.5)
+    return Pair(torch_model, {"input_ids": torch.tensor(tokens)}, like)
 
 
 def per_layer_inputs(size: Size) -> Pair:
