@@ -68,9 +68,9 @@ def pair_with(torch_model: Any, size: Size, model_name: str, **settings: Any) ->
         head_dim=sizes.head,
         **settings,
     )
-    lengths = {}
-    if size is Size.LARGER:
-        lengths = {"fsdp": 4, "tensor": 2}
+    # The CPU cannot run the collective of an `expert` axis. With a `data` axis beside these two, MaxText under a
+    # plain `jax.jit` mixes up the rows of a batch on JAX 0.12.1's CPU, and the checker refuses it.
+    lengths = {"fsdp": 4, "tensor": 2} if size is Size.LARGER else {}
     shape = [lengths.get(axis, 1) for axis in config.mesh_axes]
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), config.mesh_axes)
 
