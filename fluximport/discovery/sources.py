@@ -284,6 +284,8 @@ class SourceFinder:
     ) -> Iterator[SourceCandidate]:
         """The candidate with the parts that PyTorch took of it in another order, as Keras has the gates of a GRU."""
         for split in self._splits_of(candidate.source):
+            if weight.head and split.groups > 1 and len(split.sizes) == 2:
+                continue  # These are the rotary halves of each head, whose orders are layouts.
             stored = joins.in_parts(candidate.source, split)
             if order := _latest_order_of_parts(len(split.sizes), situation):
                 # A model that keeps the gates of one matrix in another order keeps them so in the next.

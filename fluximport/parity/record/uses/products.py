@@ -35,6 +35,8 @@ class FeatureAxis(NamedTuple):
 
     def features_in(self, view: Any) -> Array:
         """The features that a view has, in its own order."""
+        if any(stride < self.stride < stride * size for size, stride in zip(view.shape, view.stride(), strict=True)):
+            return np.arange(self.size)  # An axis is merged with the features, which may hide any of them.
         features = np.array([view.storage_offset() // self.stride])
         for axis in self.axes_in(view):
             steps = np.arange(view.shape[axis]) * (view.stride(axis) // self.stride)

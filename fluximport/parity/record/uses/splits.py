@@ -100,7 +100,8 @@ class Splits:
 
     def observe_view(self, operation: TorchOperation) -> None:
         if features := self._features.get(operation.args[0]):
-            for view in tensors_in(operation.result):
+            # An empty view starts wherever the one before it ends, which may look like the next feature.
+            for view in (view for view in tensors_in(operation.result) if view.numel()):
                 for weight_axis in features.weight_axes:
                     weight_axis.note_part(features.entries[features.axis.features_in(view)])
 
@@ -126,9 +127,9 @@ class Splits:
         """Follow features through an elementwise operation, unless it mixes different ones."""
         tensor, features = carriers[0]
         axes = features.axis.axes_in(tensor)
-        if len(axes) != 1 or result.ndim < tensor.ndim or result.shape[axes[0]] != tensor.shape[axes[0]]:
-            return
         entries = features.entries[features.axis.features_in(tensor)]
+        if len(axes) != 1 or result.ndim < tensor.ndim or result.shape[axes[0]] != len(entries):
+            return
         for other, others in carriers[1:]:
             if not np.array_equal(others.entries[others.axis.features_in(other)], entries):
                 return
