@@ -269,7 +269,7 @@ def _priced(ranked: Sequence[_Unpriced], surcharge: int, allowance: int) -> list
             cost += 1
         options.append(replace(option, cost=cost))
         if candidate.join and option.source == candidate.source:
-            # The first swap is what any option but the likeliest pays anyway.
+            # Another order costs 1 for each swap. That takes the place of the 1 for not being the likeliest option.
             base = option.cost + surcharge
             for swaps, source in candidate.join.reordered(allowance - base):
                 reordered.setdefault(source, replace(option, source=source, cost=base + swaps))
