@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["fluximport"]):
 
 from tests.formats.samples import DESCRIPTIONS, PARSERS, described_samples, read_described, read_everything, samples_for
 
-RELEASED_TRACE = Path(__file__).resolve().parents[1] / "tests/released/trace-2.safetensors"
+RELEASED_TRACE = Path(__file__).resolve().parents[1] / "tests/released/0.3/trace.safetensors"
 # These keep a run on its own parser. The pickle run takes any input, and so covers detection too.
 STARTS = {
     "latent": rb"\0{4}",

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from flax import linen
@@ -17,6 +18,7 @@ from jax.sharding import Mesh
 import brainharmony as bh
 import fluximport as fx
 from brainharmony.training import Run, finetune_classifier
+from tests.parity.twins import torch_module
 from tests.support import assert_same_trees, normal, randomized
 
 RELEASED = Path(__file__).with_name("released")
@@ -113,3 +115,37 @@ def test_an_export_under_a_key():
     path = RELEASED / "0.3" / "export-under-a-key.pt"
     assert_same_trees(fx.read_state_dict(path), {"fc.weight": WEIGHT, "fc.bias": WEIGHT[:, 1]})
     np.testing.assert_array_equal(torch.load(path, weights_only=True)["model"]["fc.weight"], WEIGHT)
+
+
+def gated_model():
+    """PyTorch cuts a fused layer, and computes a function of a weight. A trace of version 2 records both."""
+
+    def forward(m, x):
+        gate, up = m.fused(m.norm(x)).chunk(2, -1)
+        return torch.nn.functional.gelu(gate) * up * m.log_gain.exp()
+
+    parts = {"norm": torch.nn.LayerNorm(4), "fused": torch.nn.Linear(4, 6, bias=False)}
+    return torch_module(forward, log_gain=torch.nn.Parameter(torch.zeros(3)), **parts)
+
+
+def gated_blueprint():
+    def forward(w, x):
+        normed = jax.nn.standardize(x, epsilon=1e-5) * w["scale"] + w["shift"]
+        return jax.nn.gelu(normed @ w["gate"], approximate=False) * (normed @ w["up"]) * w["gain"]
+
+    shapes = {"scale": (4,), "shift": (4,), "gate": (4, 3), "up": (4, 3), "gain": (3,)}
+    leaves = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    return fx.blueprint(leaves, np.zeros((8, 4), np.float32), call=forward)
+
+
+def test_a_trace_of_version_2_and_the_rules_that_were_found_with_it(tmp_path):
+    folder, like = RELEASED / "0.3", gated_blueprint()
+    weights, trace = folder / "gated.safetensors", fx.Trace.load(folder / "trace.safetensors")
+    model = gated_model()
+    model.load_state_dict(safetensors.torch.load_file(weights))
+    np.testing.assert_allclose(trace["<model>"], model(torch.tensor(normal(8, 4))).detach(), atol=1e-5)
+    assert fx.verify_rules(weights, runpy.run_path(folder / "discovered_rules.py")["RULES"], trace, like=like).ok
+    found = fx.discover_rules(weights, trace, like=like)
+    assert found.ok, found
+    # The file's checksum shows that nobody edited it, so it may be replaced.
+    found.save(shutil.copy(folder / "discovered_rules.py", tmp_path))
