@@ -25,6 +25,7 @@ from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.products import joined_sizes, product_axes
 from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.dataflow.views import LeafView
+from fluximport.discovery.axis_orders import longer_than_one
 from fluximport.discovery.stacked_axes import mask_of_first_activation, spread_masks, stacked_axes
 from fluximport.parity.recording import Array
 from fluximport.rules.model import Slot
@@ -267,11 +268,19 @@ def _own_factors(weight: ModelWeight, view: LeafView, axes: Iterable[int]) -> Fa
 
 
 def _other_factors(weight: ModelWeight, view: LeafView, taken: Factors) -> Factors:
-    """What is left of the weight: its other axes, and the rest of any axis that the view divides."""
+    """What is left of the weight: its other axes, and the rest of any axis that the view divides.
+
+    They come in the leaf's order, unless the model rearranges the leaf before it applies it. The order that it then
+    makes is most likely PyTorch's.
+    """
     taken_axes = {factor.axis for factor in taken}
     other_axes = [factor for factor in weight.factors if factor.axis not in taken_axes]
     rest_of_taken_axes = [factor for factor in flat(view.axes) if factor.axis in taken_axes and factor not in taken]
-    return in_leaf_order(other_axes + rest_of_taken_axes)
+    in_leaf = in_leaf_order(other_axes + rest_of_taken_axes)
+    in_view = tuple(f for f in flat(view.axes) if f.axis not in (NO_AXIS, *weight.stacked) and f not in taken)
+    is_whole = size_of(in_view) == size_of(in_leaf)
+    is_rearranged = longer_than_one(in_view) != longer_than_one(in_leaf_order(in_view))
+    return in_view if is_whole and is_rearranged else in_leaf
 
 
 def _joined_parts(graph: UnrolledGraph, operand: int, features: int) -> tuple[int, ...]:

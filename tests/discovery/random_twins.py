@@ -80,14 +80,6 @@ class Twin:
         storages = {role: storage.groups for role, storage in self.storages.items()}
         return f"Twin({vars(self) | {'storages': storages}})"
 
-    @property
-    def is_within_limits(self):
-        """False for two layouts that discovery does not find, and asks the user to write a rule for."""
-        groups = [group for role, storage in self.storages.items() if role != "o" for group in storage.groups]
-        has_features_before_heads = any("h" in group[:-1] for group in groups)
-        keeps_key_heads_apart = "k" in self.storages and "k" in self.storages["k"].groups
-        return not has_features_before_heads and (self.torch_qkv != "by head" or keeps_key_heads_apart)
-
     def pair(self, sizes):
         lengths = sizes._asdict() | {"c": 2}
         shapes = {storage.name: storage.shape(lengths) for storage in self.storages.values()}

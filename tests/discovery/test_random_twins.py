@@ -1,19 +1,21 @@
 """Discovery recovers a JAX twin that was made by a random chain of steps and renamings."""
 
+from contextlib import nullcontext, suppress
+
 import pytest
 
 import fluximport as fx
 from tests.discovery.random_twins import Sizes, Twin
 
-SEEDS = [seed for seed in range(100) if Twin(seed).is_within_limits]
 
-
-@pytest.mark.parametrize("seed", SEEDS[:4])
-def test_a_random_twin_is_found_and_its_rules_serve_a_deeper_and_wider_one(seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_twin_is_found_and_its_rules_serve_a_larger_one_or_refuse_it(seed):
     twin, toy = Twin(seed), Sizes(depth=2, d=12, k=2, g=3, h=10, f=14)
     found = twin.pair(toy).discover()
     assert found.ok, f"{twin}\n{found}"
-    twin.pair(toy._replace(depth=3, d=16, f=20)).check(found.rules)
+    # The cut of a layer that is fused by head may hold the toy's number of heads, and then refuses another.
+    with suppress(fx.RuleError) if twin.torch_qkv == "by head" else nullcontext():
+        twin.pair(Sizes(depth=3, d=16, k=4, g=2, h=6, f=20)).check(found.rules)
 
 
 @pytest.mark.parametrize(
