@@ -91,24 +91,21 @@ def rank_file(parser: str, files: Path) -> Target:
 
 
 def trace_file(parser: str, files: Path) -> Target:
-    """An input replaces the metadata of a trace, which is then loaded and compared with itself."""
+    """An input replaces the JSON in the metadata of a trace, which is then loaded and compared with itself."""
     with atheris.instrument_imports(include=["fluximport"]):
         from fluximport import Trace, compare_traces
 
     path = files / "input.safetensors"
     with safetensors.safe_open(RELEASED_TRACE, "np") as sample:
         arrays, metadata = {name: sample.get_tensor(name) for name in sample.keys()}, sample.metadata()  # noqa: SIM118
-    keys = sorted(metadata)
 
     def attempt(data: bytes) -> None:
-        if data:
-            changed = {keys[data[0] % len(keys)]: data[1:].decode(errors="replace")}
-            safetensors.numpy.save_file(arrays, path, metadata | changed)
-            with suppress(FluxImportError):
-                trace = Trace.load(path)
-                str(compare_traces(trace, trace))
+        safetensors.numpy.save_file(arrays, path, metadata | {"recording": data.decode(errors="replace")})
+        with suppress(FluxImportError):
+            trace = Trace.load(path)
+            str(compare_traces(trace, trace))
 
-    return [bytes([number]) + metadata[key].encode() for number, key in enumerate(keys)], attempt
+    return [metadata["recording"].encode()], attempt
 
 
 def series_companion(parser: str, files: Path) -> Target:
