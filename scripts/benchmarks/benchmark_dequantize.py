@@ -3,7 +3,8 @@
 Each run is a fresh process, timed from the first touch of the file until every dense weight is in memory. Memory is
 the growth of the peak resident size beyond the result. Linux only. The other libraries are installed apart:
 
-    pip install --no-deps --target /tmp/owners compressed-tensors loguru auto-gptq
+    pip install --no-deps --only-binary :all: --python-version 3.11 --target /tmp/owners \\
+        compressed-tensors loguru auto-gptq
     PYTHONPATH=/tmp/owners python scripts/benchmarks/benchmark_dequantize.py
 """
 
