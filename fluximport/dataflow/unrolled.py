@@ -27,12 +27,14 @@ class UnrolledGraph(Graph):
     Attributes:
         views: The values that are only a rearranged part of a leaf.
         epsilons: The constants that are added just before a square root, by the sum's value. Some sums have no node.
+        backward_scans: The numbers of the scans that start at their last entry.
     """
 
     def __init__(self, program: Program, leaves: Sequence[Any]) -> None:
         super().__init__()
         self.views: dict[int, LeafView] = {}
         self.epsilons: dict[int, float] = {}
+        self.backward_scans: set[int] = set()
         self._addends: dict[int, float] = {}
         self._runners: dict[int, Callable[..., list[Any]]] = {}
         self.inputs = [self._add_leaf(leaf) for leaf in leaves]
@@ -50,6 +52,11 @@ class UnrolledGraph(Graph):
         if key not in self._runners:
             self._runners[key] = runner(node)
         return self._runners[key](*operands)
+
+    def runs_backwards(self, view: LeafView, axis: int) -> bool:
+        """Whether the scan that a view is an entry of takes this axis of the leaf from its end."""
+        is_backward_scan = dict(view.scans).get(axis) in self.backward_scans
+        return is_backward_scan != (axis in view.flipped)
 
     def keep_only(self, outputs: Sequence[int]) -> None:
         """Drop the nodes, views and constants that these values do not need."""
@@ -108,7 +115,7 @@ class UnrolledGraph(Graph):
 class _Unroller(Walker[PerDevice]):
     """Each variable has one value for each device. Outside a `shard_map` that is a single value."""
 
-    def __init__(self, graph: Graph, devices: Devices) -> None:
+    def __init__(self, graph: UnrolledGraph, devices: Devices) -> None:
         self._graph = graph
         self._devices = devices
         self._scans: list[int] = []
@@ -137,6 +144,8 @@ class _Unroller(Walker[PerDevice]):
 
     def scan(self, equation: JaxprEqn, operands: Sequence[PerDevice]) -> Sequence[PerDevice] | None:
         self._scans.append(self._graph.add_value(()))
+        if equation.params["reverse"]:
+            self._graph.backward_scans.add(self._scans[-1])
         results = super().scan(equation, operands)
         self._scans.pop()
         return results

@@ -180,6 +180,44 @@ def reversed_list(depth):
     return sequence([torch_block() for _ in range(depth)], leaves, lambda w, x: in_turn(x, w["blocks"][::-1]))
 
 
+def backward_scan(x, w):
+    return jax.lax.scan(lambda x, w: (block(x, w), None), x, w, reverse=True)[0]
+
+
+def flipped_scan(x, w):
+    return scan(x, jax.tree.map(lambda leaf: leaf[::-1], w))
+
+
+def stack_then(run, first, second):
+    """One list in PyTorch. JAX has a plain stack, and then one that `run` takes from its end."""
+    leaves = {"down": block_leaves(first), "up": block_leaves(second)}
+    blocks = [torch_block() for _ in range(first + second)]
+    return sequence(blocks, leaves, lambda w, x: run(scan(x, w["down"]), w["up"]))
+
+
+def list_run_backwards(depth, run=scan):
+    """PyTorch runs its list from the end."""
+
+    def theirs(m, x):
+        for each in reversed(m.up):
+            x = each(x)
+        return x
+
+    module = Net(theirs, up=tn.ModuleList(torch_block() for _ in range(depth)))
+    return Pair(
+        module, (normal(TOKENS, WIDTH),), {"blocks": block_leaves(depth)}, call=lambda w, x: run(x, w["blocks"])
+    )
+
+
+def nested_scans(outer, inner):
+    """The leaves have the axis of the inner scan first."""
+
+    def forward(w, x):
+        return scan(x, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), w["blocks"]), scan)
+
+    return sequence([torch_block() for _ in range(outer * inner)], {"blocks": block_leaves(inner, outer)}, forward)
+
+
 def with_head(depth):
     """Blocks, a norm and a head in one `Sequential`."""
     blocks = [*(torch_block() for _ in range(depth)), tn.RMSNorm(WIDTH, 1e-6), tn.Linear(WIDTH, WIDTH, False)]

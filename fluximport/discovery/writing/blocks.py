@@ -8,12 +8,16 @@ model both stacks are longer, so no formula gives a block's place. Each layer's 
 
 A scan over a cycle of numbered layers is `["scan.{n}.layers_{k}"]` in the same way. A cycle of named layers has a
 rule for each, such as `fx.rename("block.{2*i+1}", "scan.{i}.full")`.
+
+A scan of one turn cannot show in which order it would take more blocks. Its rules serve a longer scan only if both
+programs show that they run forwards.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
+from fluximport.dataflow.unrolled import UnrolledGraph
 from fluximport.discovery.writing.captures import NumberedName, formula_text
 from fluximport.discovery.writing.entries import LeafEntry, StackWriter
 from fluximport.discovery.writing.lines import Line, NameAt
@@ -47,17 +51,21 @@ class BlockWriter:
         lines: The rules, which go before the stacks.
         offsets: For a list of PyTorch's and the list that its entries go to, what to add to the numbers of the first.
         places: The model's modules that the rules deal blocks out to.
+        unordered: A pattern for the blocks of each list whose order in a deeper model the toy does not show.
     """
 
-    def __init__(self, entries: Sequence[LeafEntry], stacks: StackWriter, model: Model) -> None:
+    def __init__(self, entries: Sequence[LeafEntry], stacks: StackWriter, model: Model, graph: UnrolledGraph) -> None:
         self.lines: list[Line] = []
         self.offsets: dict[tuple[str, str], int] = {}
         self.places: list[str] = []
+        self.unordered: list[str] = []
         self._stacks, self._model = stacks, model
         self._taken = {entry.path[0] for entry in entries}
         for name, members in _lists(entries).items():
             blocks = _placed(members)
-            if len(blocks) > 1 and _have_one_inner_layout(blocks):
+            if _hides_order_of_blocks(members, graph):
+                self.unordered.append(join(name, "*"))
+            elif len(blocks) > 1 and _have_one_inner_layout(blocks):
                 self._write(name, blocks)
             elif len(blocks) == 1 and (step := _outer_entry(blocks[0].place, stacks.numbered)):
                 # A scan says that more blocks would be alike, even where it has only one.
@@ -149,6 +157,24 @@ def _lists(entries: Iterable[LeafEntry]) -> dict[str, list[_ListMember]]:
             block.entries.append(entry)
             block.tensors.append(".".join(segments[at + 1 :]))
     return {name: [blocks[number] for number in sorted(blocks)] for name, blocks in lists.items()}
+
+
+def _hides_order_of_blocks(members: Sequence[_ListMember], graph: UnrolledGraph) -> bool:
+    """Whether a list fills a scan of one turn, which may take the blocks of a longer list in another order."""
+    for weight in (entry.weight for member in members for entry in member.entries):
+        single_turns = [axis for axis in weight.stacked if weight.slot.shape[axis] == 1]
+        if not single_turns:
+            continue
+        # PyTorch may run a list from its end, as some decoders do. With one member, nothing shows whether it does.
+        if len(members) == 1:
+            return True
+        # Nor does an axis of length 1 show whether it counts faster or slower than another stacked axis.
+        if len(weight.stacked) > 1:
+            return True
+        _, view = weight.uses[0]
+        if graph.runs_backwards(graph.views[view], single_turns[0]):
+            return True
+    return False
 
 
 def _placed(members: Sequence[_ListMember]) -> list[_ListMember]:

@@ -9,7 +9,7 @@ fitted as a multiple of a column of the pattern, plus a constant. Where nothing 
 
 A pattern is a claim about blocks that the toy does not have, so it needs evidence:
 
-- A single block keeps its number unless the model scans over it, and a deeper model is then an error.
+- A single block keeps its number unless `blocks.py` knows where more would go, and a deeper model is then an error.
 - Where blocks differ in a way that no pattern gives, `irregular` names the list, and a guard fixes its length.
 """
 

@@ -30,6 +30,7 @@ _ONE_PART = "The order of more heads or groups did not show. Discover on a toy w
 _EQUAL_PARTS = "The order for fewer key heads did not show. Discover on a toy with 2 key heads and 4 query heads."
 _HOLDS_A_SIZE = "A rule below holds a size that the model cannot supply. Discover on a toy with the real size."
 _IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a toy with the real number of them."
+_ONE_TURN = "The order of more blocks did not show. Discover on a toy with two turns of each scan."
 _NO_INFERENCE = "A layer that the toy did not have needs a rule too."
 
 
@@ -229,11 +230,12 @@ def head_size_guards(entries: Sequence[LeafEntry], editor: Editor, model: Model)
     return [Line("expect_head_size", (), (size,)) for size in sorted(heads & model.flow.head_sizes)]
 
 
-def depth_guards(irregular: Iterable[str], tensors: Iterable[str]) -> Iterator[Line]:
+def depth_guards(irregular: Iterable[str], unordered: Iterable[str], tensors: Iterable[str]) -> Iterator[Line]:
     """A rule for each of these patterns of blocks, with the number of blocks that the checkpoint has."""
     modules = {module for name in tensors for module in (name, *prefixes(name))}
-    for blocks in irregular:
-        yield Line("expect", (blocks,), options={"count": len(Pattern(blocks).select(modules))}, comment=_IRREGULAR)
+    comments = dict.fromkeys(irregular, _IRREGULAR) | dict.fromkeys(unordered, _ONE_TURN)
+    for blocks, comment in comments.items():
+        yield Line("expect", (blocks,), options={"count": len(Pattern(blocks).select(modules))}, comment=comment)
 
 
 def inference_guards(entries: Iterable[LeafEntry], moves: Moves, model: Model) -> list[Line]:

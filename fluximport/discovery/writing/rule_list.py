@@ -104,7 +104,7 @@ def write_lines(
     size_names = SizeNames(findings.recipes, inventory, model, graph, is_on=is_idiomatic)
     entries = entries_for(findings.recipes, size_names, every_size=not is_idiomatic)
     stacks = StackWriter(entries, paths, graph)
-    blocks = BlockWriter(entries if is_idiomatic else [], stacks, model)
+    blocks = BlockWriter(entries if is_idiomatic else [], stacks, model, graph)
     claims, editor = _claims(entries, inventory, model, size_names, is_idiomatic=is_idiomatic)
 
     tensors = _tensor_uses(findings, claims, inventory)
@@ -125,7 +125,7 @@ def write_lines(
         merger = Merger(inventory.tensors.keys(), paths, blocks.offsets, [*stacks.numbered, *blocks.places])
         claimed = {entry.name or entry.first_tensor for entry in entries}
         _merge(sections, merger, claimed, tensors.kept, paths)
-        sections.guards += guards.depth_guards(merger.irregular, inventory.tensors)
+        sections.guards += guards.depth_guards(merger.irregular, blocks.unordered, inventory.tensors)
     moves = Moves([*inventory.given.rules, *(build(line.call) for line in sections.stacks)])
     sections.guards += guards.head_size_guards(entries, editor, model) + guards.inference_guards(entries, moves, model)
     return RuleLines(sections.lines(), size_names.variables)
