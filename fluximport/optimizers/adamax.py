@@ -16,24 +16,32 @@ from fluximport.targets.trees import Keys
 _SCALING = (Kind.MULTIPLY, Kind.REARRANGEMENT, Kind.SLICE)
 
 
+def example_update(transformation: Any, gradients: Any, state: Any, params: Any) -> Any:
+    """One update, with the extra arguments that optax's own transformations take."""
+    extras = {"value": jnp.zeros(()), "grad": gradients, "value_fn": lambda params: jnp.zeros(())}
+    return optax.with_extra_args_support(transformation).update(gradients, state, params, **extras)
+
+
+def update_error(error: Exception, purpose: str) -> RuleError:
+    return RuleError(
+        f"one update of optimizer= could not be traced ({type(error).__name__}: {error}), and only that {purpose}. "
+        "If it needs more arguments, give examples of them for this call: "
+        "optimizer=optax.GradientTransformation(tx.init, functools.partial(tx.update, name=example))."
+    )
+
+
 def adamax_parameters(transformation: Any, params: Any) -> set[Keys]:
     """The parameters whose `nu` is a running maximum of gradients, and not a running mean of their squares."""
     params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
 
     def update(state: Any, params: Any) -> Any:
-        # These are the extra arguments that optax's own transformations take.
-        extras = {"value": jnp.zeros(()), "grad": params, "value_fn": lambda params: jnp.zeros(())}
-        return optax.with_extra_args_support(transformation).update(params, state, params, **extras)
+        return example_update(transformation, params, state, params)
 
     try:
         state = jax.eval_shape(transformation.init, params)
         program = jax.make_jaxpr(update)(state, params)
     except Exception as error:  # The transformation's code may raise anything.
-        raise RuleError(
-            f"one update of optimizer= could not be traced ({type(error).__name__}: {error}), and only that tells "
-            "Adam from Adamax. If it needs more arguments, give examples of them for this call: "
-            "optimizer=optax.GradientTransformation(tx.init, functools.partial(tx.update, name=example))."
-        ) from error
+        raise update_error(error, "tells Adam from Adamax") from error
     graph = outline(program)
     # The program's first inputs are the leaves of the state.
     return {

@@ -13,6 +13,7 @@ from fluximport.errors import RuleError, warn
 from fluximport.loading.arguments import checked_reading_options
 from fluximport.loading.placement import Job, place
 from fluximport.optimizers.adamax import adamax_parameters
+from fluximport.optimizers.direction import reversed_parameters
 from fluximport.optimizers.moments import LeafState, Names, leaf_states, warn_of_zero_moments
 from fluximport.optimizers.optax_state import Field, fields_of
 from fluximport.optimizers.torch_state import OptimizerKind, TorchOptimizer, find_optimizer
@@ -82,7 +83,7 @@ def import_optimizer_state(
                 f"{whole.source}: none of its optimizer's state reaches params. Check optimizer_key=, select=, names= "
                 "and the rules, or start from optimizer.init(params)."
             )
-        leaves = _initial_leaves(optimizer, params, found.kind, states, whole.source)
+        leaves = _initial_leaves(optimizer, params, found, states, whole.source)
         trainable = {entry.keys: entry.leaf for slot, entry in given.items() if slot.collection == "params"}
         leaves.set_moments(trainable, states)
     leaves.set_counts(step, _recorded_steps(found, run.tree))
@@ -95,15 +96,19 @@ def import_optimizer_state(
 
 
 def _initial_leaves(
-    optimizer: Any, params: Any, kind: OptimizerKind, states: Mapping[Keys, LeafState], source: str
+    optimizer: Any, params: Any, found: TorchOptimizer, states: Mapping[Keys, LeafState], source: str
 ) -> "_OptaxLeaves":
     """The optimizer's state before the import. Nothing else holds a new one, so its zeros go as they are replaced."""
     is_nnx = isinstance(optimizer, nnx.Optimizer)
     if isinstance(params, nnx.Pytree):
         params = nnx.state(params, optimizer.wrt if is_nnx else nnx.Param)
-    if kind == "Adam":
-        _refuse_adamax(optimizer.tx if is_nnx else optimizer, params, states, source)
-    return _OptaxLeaves(optimizer.opt_state if is_nnx else optimizer.init(params), kind, source)
+    transformation = optimizer.tx if is_nnx else optimizer
+    if found.kind == "Adam":
+        _refuse_adamax(transformation, params, states, source)
+    # Adam's moments always come before the rate, since scaling its gradients would have no effect.
+    if states and (found.kind == "SGD" or found.maximizes):
+        _refuse_reversed_momentum(transformation, params, found, states, source)
+    return _OptaxLeaves(optimizer.opt_state if is_nnx else optimizer.init(params), found.kind, source)
 
 
 def _recorded_steps(optimizer: TorchOptimizer, file: Any) -> int | None:
@@ -120,6 +125,19 @@ def _refuse_adamax(transformation: Any, params: Any, states: Mapping[Keys, LeafS
         raise RuleError(
             f"{source}: its optimizer is Adam, and optimizer= is Adamax for {listing(found, 3)}. Adamax keeps the "
             f"largest gradient where Adam keeps the mean square. Use {_EQUIVALENTS['Adam']}."
+        )
+
+
+def _refuse_reversed_momentum(
+    transformation: Any, params: Any, found: TorchOptimizer, states: Mapping[Keys, LeafState], source: str
+) -> None:
+    reversed_keys = reversed_parameters(transformation, params, found.kind, maximizes=found.maximizes)
+    if paths := sorted(map(path_of, reversed_keys & states.keys())):
+        objective = ", and minimise the negated objective" if found.maximizes else ""
+        raise RuleError(
+            f"{source}: PyTorch steps against its momentum, and optimizer= would step along it for "
+            f"{listing(paths, 3)}. It applies its rate before the momentum, or has the rate's sign reversed. "
+            f"Use {_EQUIVALENTS[found.kind]} and a positive rate{objective}, or start from optimizer.init(params)."
         )
 
 

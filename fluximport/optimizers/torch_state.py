@@ -57,6 +57,7 @@ class TorchOptimizer:
     key: str
     kind: OptimizerKind
     parameters: list[Parameter]
+    maximizes: bool
 
 
 def holds_optimizer(tree: Any) -> bool:
@@ -115,7 +116,8 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
     if len(state) != len(optimizer["state"]):
         raise ValueError("two entries of its state have one key")
     kind = _kind(groups, state, source)
-    if any(group.get("maximize") for group in groups):
+    maximizes = any(group.get("maximize") for group in groups)
+    if maximizes:
         warn(
             f"{source}: its optimizer has maximize=True, so its moments are those of the negated gradient. "
             "In optax, minimise the negated objective; do not negate the rate."
@@ -127,7 +129,7 @@ def _parse(key: str, optimizer: Any, source: str) -> TorchOptimizer:
             moments = _moments_in(own, kind, identifier)
             parameters.append(Parameter(number, name, moments, _step_in(own, group) if moments else None))
     _refuse_unlisted_state(groups, state, source)
-    return TorchOptimizer(key, kind, parameters)
+    return TorchOptimizer(key, kind, parameters, maximizes)
 
 
 def _names_in(group: Mapping[str, Any]) -> list[str | None]:

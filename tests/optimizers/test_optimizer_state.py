@@ -179,6 +179,39 @@ def test_sgd_with_momentum(nesterov):
         fx.import_optimizer_state(checkpoint, RULES, optimizer=tx, params=fx.import_torch_ckpt(checkpoint, RULES))
 
 
+def with_momentum(model):
+    return torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(optax.scale(-0.01), optax.trace(0.9)),
+        optax.chain(optax.sgd(0.01, 0.9), optax.trace(0.5)),
+        optax.lars(optax.linear_schedule(0, 0.01, 10)),
+        optax.rmsprop(0.01, momentum=0.9),
+    ],
+)
+def test_momentum_is_not_put_into_a_trace_that_sums_steps(tx):
+    with pytest.raises(fx.RuleError, match="would step along it"):
+        assert_continues(*trained(with_momentum), tx, step=3)
+
+
+def test_a_trace_that_sums_gradients_is_filled_wherever_the_rate_is():
+    checkpoint, model = trained(with_momentum)
+    assert_continues(checkpoint, model, optax.chain(optax.clip_by_global_norm(1e9), optax.sgd(0.01, 0.9)))
+    params = fx.import_torch_ckpt(checkpoint, RULES)
+    state = fx.import_optimizer_state(checkpoint, RULES, optimizer=optax.trace(0.9), params=params)
+    expected = checkpoint["optimizer"]["state"][1]["momentum_buffer"]
+    np.testing.assert_array_equal(state.trace["params"]["a"]["bias"], expected)
+
+
+def test_a_maximizing_run_is_not_continued_with_a_negative_rate():
+    run = trained(lambda model: torch.optim.Adam(model.parameters(), 0.01, maximize=True))
+    with pytest.warns(UserWarning, match="maximize"), pytest.raises(fx.RuleError, match="would step along it"):
+        assert_continues(*run, optax.adam(-0.01))
+
+
 def test_an_nnx_optimizer():
     def build():
         return nnx.Dict({name: nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for name in "ab"})
