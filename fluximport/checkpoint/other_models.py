@@ -7,7 +7,7 @@ import numpy as np
 
 from fluximport.checkpoint.source import Opened, member_name, open_member
 from fluximport.errors import CheckpointError
-from fluximport.formats.folders import ADAPTER_WEIGHTS, passed_over
+from fluximport.formats.folders import ADAPTER_WEIGHTS, is_usual_name, passed_over
 from fluximport.formats.reading import Refusal
 from fluximport.storage.folder import Folder
 from fluximport.tensors import LazyTensor, is_floating, read_all
@@ -41,11 +41,17 @@ def refuse_other_model(opened: Opened) -> None:
                 raise
             continue
         with closing(other.reading):
-            if name := first_differing_tensor(_weights(opened), _weights(other)):
-                raise Refusal(
-                    f"the folder holds two models: {chosen} and {member} differ in {name}. One is probably left from "
-                    f"an earlier save. Delete that, or name the one to read, as in {opened.folder.name}/{chosen}"
-                )
+            ours, theirs = _weights(opened), _weights(other)
+            difference = first_differing_tensor(ours, theirs)
+        # With no name in common there is nothing to compare. A file such as `statistics.pt` need not be a model.
+        is_model = is_usual_name(member) and any(tensor.ndim > 1 for tensor in theirs.values())
+        if is_model and ours.keys().isdisjoint(theirs):
+            difference = "all their names"
+        if difference:
+            raise Refusal(
+                f"the folder holds two models: {chosen} and {member} differ in {difference}. One is probably left "
+                f"from an earlier save. Delete that, or name the one to read, as in {opened.folder.name}/{chosen}"
+            )
 
 
 def _weights(opened: Opened) -> dict[str, LazyTensor]:

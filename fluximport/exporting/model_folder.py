@@ -14,8 +14,10 @@ from fluximport.exporting.companions import CONFIG, output_companions, template_
 from fluximport.exporting.config import Config, ExportedWeights, agreeing_config, are_dense, differing_keys
 from fluximport.exporting.replacing import check_in_place, files_behind
 from fluximport.formats.earlier_weights import INDEX_SUFFIX, earlier_weights, weight_files
+from fluximport.formats.folders import is_usual_name
 from fluximport.formats.larger_model import dropped_prefix, sizes_of
 from fluximport.formats.reading import Refusal, parse_json
+from fluximport.formats.shards import SHARD_NUMBER
 from fluximport.storage.folder import Folder
 from fluximport.storage.output import Output
 from fluximport.text import listing, printable
@@ -159,12 +161,20 @@ class ModelFolder:
 def check_file_among_weights(file: Output) -> None:
     """A file that has the name of a model's weights is loaded with its folder, so that must not override it."""
     name = file.location.rpartition("/")[2]
+    shard = SHARD_NUMBER.search(name)
+    if shard and int(shard["count"]) > 1 and name in file.parent.files():
+        raise file.error("it is one shard of a model, whose other shards would stay as they are. Name the folder.")
     for stem in (_TRANSFORMERS, _DIFFUSERS):
         if _has_weights([name], stem):
             members = file.parent.files()
             _check_no_adapter(file, members)
             if name + INDEX_SUFFIX in members:
                 raise file.error("its folder has shards under this name. Name the folder to replace them.")
+            if is_usual_name(name) and file.suffix == ".bin" and (preferred := weight_files(file.parent, stem)):
+                raise file.error(
+                    f"its folder has {preferred[0]}, which from_pretrained would load in place of the new weights. "
+                    "Name the folder to replace that, or choose another path."
+                )
 
 
 def check_adapter_is_beside_its_base(folder: Output, base: Checkpoint) -> None:

@@ -28,6 +28,7 @@ _INDEX = ".index.json"
 _SAFETENSORS_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.safetensors")
 _TORCH_NAMES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 _USUAL_NAMES = tuple(name + ending for name in (*_SAFETENSORS_NAMES, *_TORCH_NAMES) for ending in ("", _INDEX))
+_USUAL_STEMS = {name.partition(".")[0] for name in _USUAL_NAMES}
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pkl")
 _NOT_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|(rng|random)_states?(_\d+)?)\.\w+")
@@ -107,12 +108,30 @@ def passed_over(folder: Folder, chosen: str) -> list[str]:
         order = ADAPTER_WEIGHTS if chosen in ADAPTER_WEIGHTS else _USUAL_NAMES
         later = order[order.index(chosen) + 1 :]
         names = [name for name in later if name != chosen + _INDEX]
-        return [name for name, is_there in zip(names, folder.map(folder.holds, names), strict=True) if is_there]
+        usual = [name for name, is_there in zip(names, folder.map(folder.holds, names), strict=True) if is_there]
+        return usual if chosen in ADAPTER_WEIGHTS else usual + _other_saves(folder)
     if ".safetensors" not in chosen:
         return []
     names = [name for name in _candidates(sorted(folder.members())) if not SHARD_NUMBER.search(name)]
     names = [name for name in names if name not in ADAPTER_WEIGHTS]
     return [name for name in names if name.removesuffix(_INDEX).endswith(_TORCH_SUFFIXES)]
+
+
+def _other_saves(folder: Folder) -> list[str]:
+    """The files that have a model's usual stem and no usual name: `model.pt`, or shards that lack their index."""
+    members = sorted(folder.visible_members())
+    singles = [name for name in members if name.partition(".")[0] in _USUAL_STEMS and name not in _USUAL_NAMES]
+    found = [name for name in singles if "." + name.partition(".")[2] in _TORCH_SUFFIXES]
+    for shards in whole_sets(members):
+        whole = SHARD_NUMBER.sub("", shards[0])
+        if whole in _USUAL_NAMES and whole + _INDEX not in members:
+            found += shards
+    return found
+
+
+def is_usual_name(member: str) -> bool:
+    """Whether transformers or diffusers would load a file of this name as the folder's model."""
+    return member in _USUAL_NAMES
 
 
 def _only_weights(members: list[str]) -> str | None:

@@ -11,7 +11,7 @@ Every writer of weights calls `check_not_larger`, whatever its format. With a bo
 The body is the same part if its names have lost a prefix, as they do under `select=`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from fluximport.storage.output import Output
 from fluximport.tensors import LazyTensor, is_floating
@@ -68,12 +68,13 @@ def _check_by_names(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -
     old_size = sum(sizes_of(old).values())
     is_much_smaller = sum(new.values()) < (1 - _MOST_LOST) * old_size
     is_part = all(name in old for name in new)
+    widths = {size for name, tensor in old.items() if name in new for size in tensor.shape}
 
     def is_too_much(lost: Iterable[LazyTensor]) -> bool:
         tensors = list(lost)
         if is_much_smaller and sum(tensor.size for tensor in tensors) > _MOST_LOST * old_size:
             return True
-        return is_part and any(map(_is_weight_matrix, tensors))
+        return is_part and any(_is_weight_matrix(tensor) or _is_layer_vector(tensor, widths) for tensor in tensors)
 
     lacking = {name: tensor for name, tensor in old.items() if name not in new}
     if not is_too_much(lacking.values()):
@@ -89,6 +90,11 @@ def _check_by_names(output: Output, old: Mapping[str, LazyTensor], new: Sizes) -
 
 
 def _is_weight_matrix(tensor: LazyTensor) -> bool:
-    """Whether a tensor is surely a weight. Buffers are vectors, integers, or masks such as [1, 1, n, n]."""
+    """Whether a tensor is surely a weight. Buffers may be vectors, integers, or masks such as [1, 1, n, n]."""
     is_matrix = tensor.ndim == 2 or (tensor.ndim > 2 and tensor.shape[0] > 1)
     return is_matrix and is_floating(tensor.dtype)
+
+
+def _is_layer_vector(tensor: LazyTensor, widths: Set[int]) -> bool:
+    """Whether a tensor has a value for each feature of a layer, as a bias and a norm's running statistics do."""
+    return tensor.ndim == 1 and tensor.size > 1 and tensor.size in widths and is_floating(tensor.dtype)

@@ -35,6 +35,10 @@ class Folder(ABC):
     def members(self) -> list[str]:
         """The names of the files directly inside, as far as they can be listed."""
 
+    def visible_members(self) -> list[str]:
+        """The same, or none where the reader may open files and not list them."""
+        return self.members()
+
     def subfolder(self, member: str) -> "Folder":
         """A folder directly inside, which need not exist."""
         raise FileNotFoundError(errno.ENOENT, "No such folder", f"{self.name}/{member}")

@@ -84,6 +84,9 @@ class HttpFolder(Folder):
             return [".metadata"]
         return []
 
+    def visible_members(self) -> list[str]:
+        return []
+
 
 class _Resource:
     """One URL. Each answer is checked by its headers, before its body is taken."""

@@ -55,6 +55,13 @@ class StoreFolder(Folder):
         # Some tools mark a folder with an empty object whose name ends in a slash.
         return [name for name in names if name]
 
+    def visible_members(self) -> list[str]:
+        try:
+            with forbidden_as_absent():
+                return self.members()
+        except FileNotFoundError:
+            return []
+
     def subfolder(self, member: str) -> Folder:
         return StoreFolder(self._system, posixpath.join(self._path, member), f"{self.name}/{member}")
 

@@ -270,3 +270,22 @@ def test_the_usual_names_count_in_the_order_of_the_manual(tmp_path):
     for name in order:
         assert list(fx.read_state_dict(tmp_path)) == [name]
         (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize("other", ["model.pt", "model.ckpt", "model-00001-of-00001.safetensors", "pytorch_model.bin"])
+def test_another_save_beside_the_usual_file_must_agree_with_it(tmp_path, other):
+    save = safetensors.torch.save_file if other.endswith(".safetensors") else torch.save
+    state = {"fc.weight": torch.randn(2, 3)}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    save(state, tmp_path / other)
+    assert_same(fx.read_state_dict(tmp_path), state)
+    save({"fc.weight": state["fc.weight"] + 1}, tmp_path / other)
+    with pytest.raises(fx.CheckpointError, match="two models"):
+        fx.read_state_dict(tmp_path)
+
+
+def test_two_usual_files_with_no_name_in_common_are_two_models(tmp_path):
+    safetensors.torch.save_file({"fc.weight": torch.randn(2, 3)}, tmp_path / "model.safetensors")
+    torch.save({"bert.fc.weight": torch.randn(2, 3)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(fx.CheckpointError, match=r"two models.*all their names"):
+        fx.read_state_dict(tmp_path)

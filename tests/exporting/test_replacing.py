@@ -191,3 +191,29 @@ def test_a_file_that_reads_as_a_state_dict_and_holds_more_is_not_replaced(tmp_pa
     with pytest.raises(fx.CheckpointError, match="holds more than" if is_template else "nothing else in it"):
         fx.export_torch_ckpt(params, path, rules, template=path if is_template else module.state_dict())
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("model-00001-of-00002.safetensors", "model-00001-of-00002.safetensors", "one shard of a model"),
+        ("model.safetensors", "pytorch_model.bin", "would load in place of the new weights"),
+    ],
+)
+def test_a_file_is_not_written_where_its_folder_would_load_old_weights(tmp_path, old, new, message):
+    template = {"w": np.zeros(2, np.float32)}
+    safetensors.numpy.save_file(template, tmp_path / old)
+    before = contents(tmp_path)
+    with pytest.raises(fx.CheckpointError, match=message):
+        fx.export_torch_ckpt(PARAMS, tmp_path / new, RULES, template=template)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["saved.safetensors", "saved"])
+def test_parameters_alone_do_not_replace_a_save_with_running_statistics(tmp_path, name):
+    params = {"params": {"fc": {"kernel": normal(30, 8)}, "norm": {"scale": normal(8)}}}
+    statistics = {"norm": {"mean": normal(8, seed=1)}}
+    fx.save_params(params | {"batch_stats": statistics}, tmp_path / name)
+    with pytest.raises(fx.CheckpointError, match="batch_stats/norm/mean"):
+        fx.save_params(params, tmp_path / name)
+    np.testing.assert_array_equal(fx.load_params(tmp_path / name)["batch_stats"]["norm"]["mean"], normal(8, seed=1))
