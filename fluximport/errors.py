@@ -37,6 +37,7 @@ LayoutCause = Literal[
     "channel_count",
     "possible_flatten",
     "possible_shuffle",
+    "possible_map",
     "turned_matrix",
     "mixed_file",
     "square_experts",

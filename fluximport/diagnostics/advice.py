@@ -1,7 +1,7 @@
 """Advice about a single problem. A rule is offered only once it has been tried on the tensors in question."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from fluximport.diagnostics.near_names import NearNames
@@ -19,6 +19,10 @@ from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape, listing
 
 _MOST_TIES = 3
+
+
+def _one_of(rules: Sequence[Rule]) -> str:
+    return " or ".join(dict.fromkeys(rule.call.advice() for rule in rules))
 
 
 class Advice:
@@ -40,16 +44,17 @@ class Advice:
             bound = f": it is bound for {problem.target}, which the model lacks" if problem.target else ""
             advice = self._unused(problem.source)
             return f"{bound}. {advice}" if advice else bound
-        if problem.kind == "missing" and (rule := self._ties.get(problem.target or "")):
-            return f". If it is tied to the embedding, add {rule.call.advice()}."
+        if problem.kind == "missing" and (rules := self._ties.get(problem.target or "")):
+            doubt = f" {DISCOVERY_HINT}" if len(rules) > 1 else ""
+            return f". If it is tied to the embedding, add {_one_of(rules)}.{doubt}"
         return ""
 
     def kept_heads(self) -> list[Problem]:
         """The missing leaves that may be tied to a table, and so must not keep their initial values unasked."""
         modules = {slot.path: ".".join(slot.places[0][:-1]) for slot in self._matching.missing}
         problems = []
-        for path, rule in self._ties.items():
-            offers = {"fix": rule.call.advice(), "otherwise": fresh(modules[path]).call.advice()}
+        for path, rules in self._ties.items():
+            offers = {"fix": _one_of(rules), "otherwise": fresh(modules[path]).call.advice()}
             problems.append(Problem("kept_head", target=path, facts=offers))
         return problems
 
@@ -62,10 +67,10 @@ class Advice:
         return tables
 
     @cached_property
-    def _ties(self) -> dict[str, Rule]:
-        """For each missing head that an embedding would fill: the rule that ties the two."""
+    def _ties(self) -> dict[str, list[Rule]]:
+        """For each missing head that an embedding would fill: a rule for each embedding that it may be tied to."""
         request = self._matching.request
-        found: dict[str, Rule] = {}
+        found: dict[str, list[Rule]] = {}
         if self._is_export or not self._tables:
             return found
         counts = Counter(slot.shape for slot in self._matching.missing)
@@ -76,11 +81,12 @@ class Advice:
             is_in_block = any(map(str.isdigit, module)) and counts[slot.shape] > 1
             if not tables or is_in_block or len(found) == _MOST_TIES:
                 continue
-            source = tables[-1].value.entries()[0]
-            if is_plain(module) and is_plain(source):
-                rule = tie(join(module, "weight"), source)
-                if fills(self._matching, tables[-1]._replace(slot=slot), [*request.rules, rule]):
-                    found[slot.path] = rule
+            for table in tables[-_MOST_TIES:]:
+                source = table.value.entries()[0]
+                if is_plain(module) and is_plain(source):
+                    rule = tie(join(module, "weight"), source)
+                    if fills(self._matching, table._replace(slot=slot), [*request.rules, rule]):
+                        found.setdefault(slot.path, []).append(rule)
         return found
 
     def _unused(self, name: str) -> str | None:

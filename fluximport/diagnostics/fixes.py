@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fluximport.diagnostics.near_names import NearNames
 from fluximport.diagnostics.projections import separate_projections
+from fluximport.diagnostics.shapes import DISCOVERY_HINT
 from fluximport.patterns import for_every_block, is_index, is_plain, join, last_word
 from fluximport.rules.engine.matching import Matching, Request
 from fluximport.rules.engine.pipeline import match
@@ -105,7 +106,8 @@ def _stripped_prefixes(request: Request, prefixes: Sequence[str]) -> Iterator[_F
     for prefix in prefixes:
         stripped = {name.removeprefix(f"{prefix}."): tensor for name, tensor in request.tensors.items()}
         if len(stripped) == len(request.tensors):
-            yield _Fix(f"Passing strip_prefix={prefix + '.'!r}", replace(request, tensors=stripped, ties={}))
+            text = f"Passing strip_prefix={prefix + '.'!r}"
+            yield _Fix(text, replace(request, tensors=stripped, ties={}), _caveat_of_twins(request, prefix))
 
 
 def _selections(request: Request, prefixes: Sequence[str]) -> Iterator[_Fix]:
@@ -113,8 +115,29 @@ def _selections(request: Request, prefixes: Sequence[str]) -> Iterator[_Fix]:
         start = f"{prefix}."
         kept = {name.removeprefix(start): tensor for name, tensor in request.tensors.items() if name.startswith(start)}
         if left_out := [name for name in request.tensors if not name.startswith(start)]:
-            caveat = f" It leaves out {listing(left_out, 3)}."
+            caveat = f" It leaves out {listing(left_out, 3)}.{_caveat_of_twins(request, prefix)}"
             yield _Fix(f"Passing select={prefix!r}", replace(request, tensors=kept, ties={}), caveat)
+
+
+def _caveat_of_twins(request: Request, prefix: str) -> str:
+    """A file may hold a model twice, as a student and its teacher or as an average. A fix picks one blindly."""
+    below = {
+        name.removeprefix(f"{prefix}."): tensor.shape
+        for name, tensor in request.tensors.items()
+        if name.startswith(f"{prefix}.")
+    }
+    if not below:
+        return ""
+    ending = f".{next(iter(below))}"
+    others = [name.removesuffix(ending) for name in request.tensors if name.endswith(ending)]
+
+    def is_twin(other: str) -> bool:
+        tensors = ((request.tensors.get(f"{other}.{name}"), shape) for name, shape in below.items())
+        return other != prefix and all(tensor is not None and tensor.shape == shape for tensor, shape in tensors)
+
+    if twins := [repr(other) for other in others if is_twin(other)]:
+        return f" But {listing(twins, 3)} would fit just as well in place of {prefix!r}. {DISCOVERY_HINT}"
+    return ""
 
 
 def _renames(matching: Matching, bound: Sequence[str], wanted: Sequence[str]) -> Iterator[_Fix]:
@@ -124,7 +147,8 @@ def _renames(matching: Matching, bound: Sequence[str], wanted: Sequence[str]) ->
         # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
         is_plausible = _are_alike(old, new) or _is_bulk(old, bound, len(matching.tensors))
         if is_plausible and not near.are_separate_parts(old, new):
-            yield _with_last_rule(matching.request, rename(old, new), _caveat_of_rename(old, new))
+            caveat = _caveat_of_rename(old, new) or _caveat_of_twins(matching.request, old)
+            yield _with_last_rule(matching.request, rename(old, new), caveat)
 
 
 def _stacks(request: Request, bound: Sequence[str], wanted: Sequence[str]) -> Iterator[_Fix]:

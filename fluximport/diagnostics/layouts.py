@@ -37,6 +37,12 @@ _WORDING: Mapping[LayoutCause, tuple[str, str, str]] = {
         "",
         "it does not, or the orders agree",
     ),
+    "possible_map": (
+        "by its shape, {target} may meet a feature map, which is channels last in Flax and channels first in "
+        f"PyTorch. {_BLUEPRINT}",
+        "",
+        "it does not, or the orders agree",
+    ),
     "turned_matrix": (
         "its weight is square, and the model uses {target} the other way round: it sums over the axis that holds "
         "the outputs.",

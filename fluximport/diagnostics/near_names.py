@@ -14,6 +14,7 @@ from fluximport.rules.model import Slot, spellings
 from fluximport.rules.rule import Rule
 
 _NUMBER = re.compile(r"(?<![^._])\d+(?![^._])")
+_DIGITS = re.compile(r"\d+")
 _MOST_CANDIDATES = 500
 _MOST_SUSPECTS = 50
 _LEAST_LIKENESS = 0.6
@@ -113,6 +114,9 @@ class NearNames:
             return 2
         numbers = _NUMBER.findall(wanted)
         if numbers and _NUMBER.findall(other) not in ([], numbers):
+            return 0
+        # If one side counts from 1, `fc2` is left over beside `fc0`, and belongs where `fc1` has gone.
+        if _DIGITS.sub("#", wanted) == _DIGITS.sub("#", other):
             return 0
         # A layer that has a namesake on the other side belongs to that one, however alike another name is.
         ours, theirs = _layer_word(wanted), _layer_word(other)

@@ -137,10 +137,18 @@ class ShapeAdvice:
     def _about_resizing(self, leaf: Leaf, axis: int, size: int, new_size: int) -> str:
         # A multiple of the size suggests a wider model, or a fused layer, sooner than padding.
         is_multiple = new_size > size and new_size % max(size, 1) == 0
-        if not self._inputs_differ and not is_multiple:
-            step = take(slice(0, new_size), axis) if new_size < size else pad(new_size, axis)
-            if rule := self._with_step(leaf, step):
-                return f"{_NEW_LAYER} To resize this one, add {rule} first."
+        if self._inputs_differ or is_multiple:
+            return f"{_CHECK_SIZES} {_NEW_LAYER}"
+        if new_size < size and (rule := self._with_step(leaf, take(slice(0, new_size), axis))):
+            return (
+                f"{_CHECK_SIZES} {_NEW_LAYER} If the spare outputs come last, add {rule} first. If they come first, "
+                f"as a background class may, take slice({size - new_size}, None) in that rule. {DISCOVERY_HINT}"
+            )
+        if new_size > size and (rule := self._with_step(leaf, pad(new_size, axis))):
+            return (
+                f"{_CHECK_SIZES} {_NEW_LAYER} If the model only adds entries at the end, as for new tokens, add {rule} "
+                f"first. That is wrong for padded heads, or for positions with an offset. {DISCOVERY_HINT}"
+            )
         return f"{_CHECK_SIZES} {_NEW_LAYER}"
 
     def _is_input_axis(self, leaf: Leaf, block: Shape, axis: int) -> bool:

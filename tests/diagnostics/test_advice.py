@@ -222,3 +222,27 @@ def test_a_head_that_the_model_ties_is_advised_to_be_compared_and_not_dropped():
         fx.import_torch_ckpt(source, rules, like=like)
     model = fx.import_torch_ckpt(source | {"head.weight": normal(5, 3)}, rules, like=like)
     np.testing.assert_array_equal(model.table.embedding[...], normal(5, 3))
+
+
+def test_a_layer_is_not_offered_the_leaf_that_differs_only_in_its_number():
+    source = {f"fc{number}.weight": normal(3, 3) for number in (1, 2)}
+    assert "Did you mean" not in message(source, like=nnx.Dict(fc0=linear(3, 3), fc1=linear(3, 3)))
+
+
+def test_a_head_with_a_spare_class_is_offered_both_ends():
+    source, like = {"head.weight": normal(11, 3)}, nnx.Dict(head=linear(3, 10))
+    text = message(source, like=like)
+    assert "slice(0, 10)" in text
+    assert "slice(1, None)" in text
+
+
+def test_a_head_is_offered_each_embedding_that_fits():
+    like = nnx.Dict({name: nnx.Embed(5, 3, rngs=nnx.Rngs(0)) for name in ("source", "target")}, head=linear(3, 5))
+    text = message({"target.weight": normal(5, 3), "source.weight": normal(5, 3, seed=1)}, like=like)
+    assert all(f"fx.tie('head.weight', '{name}.weight')" in text for name in ("source", "target"))
+
+
+def test_a_file_with_a_model_twice_is_offered_both_copies():
+    assert "'teacher' would fit just as well" in message(
+        weights("student.blocks") | weights("teacher.blocks"), like=blocks
+    )

@@ -1,6 +1,7 @@
 """With no example input, what may be a flatten is refused, and ordinary models still import with no rule."""
 
 import pytest
+import torch
 import transformers
 from flax import nnx
 from torch import nn
@@ -70,6 +71,8 @@ DOUBTED = {
     "a decoder with a square layer": ([nn.Linear(5, 64), nn.Linear(64, 64), conv(4, 3)], ["0", "1"]),
     "an autoencoder": ([conv(3, 16), nn.Linear(256, 16), nn.Linear(16, 256), nn.ConvTranspose2d(16, 3, 2)], ["1"]),
     "a norm with no convolution": ([nn.BatchNorm2d(3), nn.Linear(48, 16), nn.Linear(16, 5)], ["1"]),
+    "a pixel shuffle by five": ([conv(3, 8), conv(8, 75)], ["1"]),
+    "an image that is unshuffled first": ([conv(12, 8), conv(8, 3)], ["0"]),
     "a pixel shuffle": ([conv(3, 8), conv(8, 32), conv(8, 3)], ["1"]),
 }
 
@@ -90,3 +93,20 @@ def test_rules_alone_are_held_to_the_same_policy():
     stated = fx.plan_import(source, [fx.linear("2", layout="o (c s) -> (s c) o", c=16), *rules])
     for like in (None, stated.abstract):
         assert len(refusal(source, rules, like=like, match="flattened feature map", key="otherwise")) == 1
+
+
+def test_a_concatenation_is_not_taken_for_an_unshuffled_image():
+    assert not plan(nn.Sequential(conv(3, 16), conv(16, 32), conv(48, 16), conv(16, 2))).problems
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_doubted"),
+    [((1, 4, 4, 4), True), ((64, 5), True), ((5, 64), True), ((1, 16, 4), False), ((16, 4), False), ((9, 2), False)],
+)
+def test_a_bare_parameter_that_may_meet_a_map_asks_for_a_blueprint(shape, is_doubted):
+    original = nn.Sequential(conv(3, 4))
+    original.table = nn.Parameter(torch.zeros(shape))
+    rules = []
+    if is_doubted:
+        rules = refusal(original.state_dict(), like=lambda: mirrored(original), match="blueprint", key="otherwise")
+    assert not plan(original, rules).problems

@@ -22,10 +22,14 @@ from fluximport.rules.engine.layouts.origin import Doubt, Origin, as_it_is, edit
 from fluximport.rules.layers.conv import Conv, ConvTranspose, ConvTransposeConversion
 from fluximport.rules.layers.linear import Linear
 from fluximport.rules.layers.norm import BatchNorm, Norm
+from fluximport.tensors import is_floating
+from fluximport.tensors.shapes import Shape
 
 # A map that is joined to other features is no multiple of its channels. It has at least this many positions.
 _FEWEST_POSITIONS = 4
-_SHUFFLE_FACTORS = (2, 3, 4, 8)
+_SHUFFLE_FACTORS = (2, 3, 4, 5, 6, 8)
+# The channels of an RGB image that is unshuffled by 2, 3 or 4 before its first convolution.
+_UNSHUFFLED_IMAGE = (12, 27, 48)
 # Only the user knows the number, and a guess would be pasted unchecked.
 _CHANNELS = Expression("CHANNELS")
 
@@ -43,8 +47,7 @@ class _LayerWidths(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        """Whether neither a rule nor the data flow settles the layer's order."""
-        return not self.origin.states_order and self.origin.use is None
+        return _is_open(self.origin)
 
 
 def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
@@ -63,6 +66,20 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
     for layer in widths.shuffles():
         tensors = ["weight", "bias"]
         yield Doubt(layer.origin, "possible_shuffle", tensors, None, as_it_is(tensors))
+    for origin in origins:
+        if _is_bare(origin) and widths.may_hold_map(origin.entry.shape) and _is_open(origin):
+            yield Doubt(origin, "possible_map", [origin.tensor], None, as_it_is([origin.tensor]))
+
+
+def _is_bare(origin: Origin) -> bool:
+    """Whether the leaf is a parameter of no layer, such as a class token, that keeps the order of its tensor."""
+    is_of_layer = origin.layer is not None or origin.tensor.startswith("weight") or origin.tensor.endswith("weight")
+    return not is_of_layer and not origin.states_axes and is_floating(origin.entry.tensor.dtype)
+
+
+def _is_open(origin: Origin) -> bool:
+    """Whether neither a rule nor the data flow settles the order of the leaf's elements."""
+    return not origin.states_order and origin.use is None
 
 
 def is_text_model(origins: Sequence[Origin]) -> bool:
@@ -185,6 +202,9 @@ class _Widths:
         self._first = {
             width for width in after if all(other in after[width] for other in after if width in after[other])
         }
+        self._layer_widths = tables | {
+            width for layer in (*convolutions, *self._linears) for width in (layer.inputs, *_parts(layer.outputs))
+        }
         self._streams = (self.channels | tables) & self._transformer_widths(origins)
         """The widths of the tokens that a transformer passes from block to block."""
 
@@ -278,6 +298,15 @@ class _Widths:
             if not is_used and not layer.is_recurrent:
                 yield layer
 
+    def may_hold_map(self, shape: Shape) -> bool:
+        """Whether a parameter of this shape may be a map that fits in either order, or a matrix for a flattened one."""
+        sides = [size for size in shape if size > 1]
+        if len(sides) == 3:
+            return len(set(sides)) == 1 and sides[0] in self._layer_widths
+        if len(shape) != 2 or not self._layer_widths.isdisjoint(sides):
+            return False
+        return any(size >= _FEWEST_POSITIONS * count for size in sides for count in _divisors(size, self._last))
+
     def shuffles(self) -> Iterator[_LayerWidths]:
         """The convolutions with a width that no other layer meets, unless it is shuffled into or out of space."""
         layers = [*self._convolutions, *self._linears]
@@ -285,11 +314,15 @@ class _Widths:
         loose = self.channels - {layer.inputs for layer in layers}
         flattened = {count for layer in self._linears for count in _divisors(layer.inputs, self.channels)}
         takers = Counter(layer.inputs for layer in self._convolutions)
+        # Wider inputs that no layer makes are concatenations, as in a U-Net.
+        image = min(takers.keys() - made, default=0)
         for layer in self._convolutions:
             taken_by_others = set(takers - Counter([layer.inputs]))
             is_shuffled = layer.outputs in loose - flattened and _shuffled(layer, layer.outputs) & taken_by_others
             is_unshuffled = layer.inputs not in made and _shuffled(layer, layer.inputs) & (loose - {layer.outputs})
-            if (is_shuffled or is_unshuffled) and layer.is_open:
+            is_planar = len(layer.origin.entry.shape) == 4
+            takes_unshuffled_image = is_planar and layer.inputs == image and image in _UNSHUFFLED_IMAGE
+            if (is_shuffled or is_unshuffled or takes_unshuffled_image) and layer.is_open:
                 yield layer
 
 
