@@ -19,6 +19,7 @@ from fluximport.tensors.shapes import Shape
 from fluximport.text import format_shape, listing
 
 _MOST_TIES = 3
+_GUESS_FROM_NAMES = "That is a guess from the names, which fx.discover_rules can check."
 
 
 def _one_of(rules: Sequence[Rule]) -> str:
@@ -105,7 +106,7 @@ class Advice:
             return "No rule claims it, and rules are inferred only where like= is an fx.blueprint or a module."
         slots = self._near.missing_leaves(name)
         if len(slots) == 1:
-            return f"Did you mean {slots[0].path} {format_shape(slots[0].shape)}?"
+            return f"Did you mean {slots[0].path} {format_shape(slots[0].shape)}? {_GUESS_FROM_NAMES}"
         if slots:
             return f"It fits each of {listing([slot.path for slot in slots], 4)}. {DISCOVERY_HINT}"
         return self._spare_head(name)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fluximport.diagnostics.near_names import NearNames
+from fluximport.diagnostics.near_names import NearNames, differ_only_in_numbers
 from fluximport.diagnostics.projections import separate_projections
 from fluximport.diagnostics.shapes import DISCOVERY_HINT
 from fluximport.patterns import for_every_block, is_index, is_plain, join, last_word
@@ -146,7 +146,7 @@ def _renames(matching: Matching, bound: Sequence[str], wanted: Sequence[str]) ->
     for old, new in _prefix_pairs(bound, wanted)[:3]:
         # One head of a file may fit another of the model, so an unlike name is offered only for most of what is there.
         is_plausible = _are_alike(old, new) or _is_bulk(old, bound, len(matching.tensors))
-        if is_plausible and not near.are_separate_parts(old, new):
+        if is_plausible and not differ_only_in_numbers(old, new) and not near.are_separate_parts(old, new):
             caveat = _caveat_of_rename(old, new) or _caveat_of_twins(matching.request, old)
             yield _with_last_rule(matching.request, rename(old, new), caveat)
 

@@ -39,7 +39,7 @@ _WORDING: Mapping[ProblemKind, str] = {
     "fresh_without_model": "{rule} keeps the initial values of like=, and none was given. Or use fx.skip.",
     "dropped_by_fresh": "{source} would be dropped, as the model shares {target} with a fresh layer. "
     "Narrow that fx.fresh to keep it, or add {fresh} to drop it.",
-    "unturned_weight": "{source} is renamed to kernel, which would copy it in PyTorch's layout. "
+    "unturned_weight": "{source} is renamed to 'kernel', which would copy it in PyTorch's layout. "
     "Drop that rename: a layer's rule, written or inferred, renames its weight as it rearranges it.",
     "lost_scale": "{source} is unused, and may hold the scale of the {dtype} tensor {codes}. Import it too, or pass "
     "dequantize=True if a config.json describes it. To drop it all the same, fx.skip it.",
@@ -90,7 +90,8 @@ def _with_reason(problem: Problem) -> Problem:
 
 def _idle_effect(problem: Problem) -> str:
     if "tensors" in problem.facts:
-        return f"matched no tensor called {listing(problem.facts['tensors'])}, so its steps would be left out"
+        names = listing([repr(name) for name in problem.facts["tensors"]])
+        return f"matched no tensor called {names}, so its steps would be left out"
     if problem.source is not None:
         return (
             f"matched nothing, and {problem.source} was inferred instead. A layer rule sees the names of the file "

@@ -38,6 +38,11 @@ def _likeness(first: str, second: str) -> float:
     return difflib.SequenceMatcher(None, ".".join(ours), ".".join(theirs)).ratio() if ours or theirs else 0
 
 
+def differ_only_in_numbers(first: str, second: str) -> bool:
+    """Such names are no match. If one side counts from 1, `fc2` and `fc0` are left over, and every layer is off."""
+    return _DIGITS.sub("#", first) == _DIGITS.sub("#", second)
+
+
 def _as_torch_name(path: str) -> str:
     parent, dot, leaf = path.rpartition(".")
     return parent + dot + _TORCH_NAMES.get(leaf, leaf)
@@ -115,8 +120,7 @@ class NearNames:
         numbers = _NUMBER.findall(wanted)
         if numbers and _NUMBER.findall(other) not in ([], numbers):
             return 0
-        # If one side counts from 1, `fc2` is left over beside `fc0`, and belongs where `fc1` has gone.
-        if _DIGITS.sub("#", wanted) == _DIGITS.sub("#", other):
+        if differ_only_in_numbers(wanted, other):
             return 0
         # A layer that has a namesake on the other side belongs to that one, however alike another name is.
         ours, theirs = _layer_word(wanted), _layer_word(other)

@@ -26,8 +26,8 @@ _WORDING: Mapping[UnsuitedCause, str] = {
     "unkept_factors": _FACTORS.format("{detail}"),
     "shared_adapter": _FACTORS.format("the weight is shared between layers"),
     "factor_shape": _FACTORS.format("the adapter gives {shape} for {factor}, which is {wanted} in the model"),
-    "no_auxiliary_leaf": "the model has no leaf {place} for its {content}. Name the right one in {maker}.",
-    "filled_auxiliary_leaf": "{place} is meant for its {content}, but is fresh, or is filled by another tensor.",
+    "no_auxiliary_leaf": "the model has no leaf '{place}' for its {content}. Name the right one in {maker}.",
+    "filled_auxiliary_leaf": "'{place}' is meant for its {content}, but is fresh, or is filled by another tensor.",
     "other_lora_scale": "{lora_rule} gives another scale than the model's program, which multiplies by {scale:g}.",
     "unknown_lora_scale": "the scale of its LoRA update is unknown. {why_unknown} {scale_advice}.",
     "unknown_lora_orientation": "it is square and is imported as it is stored, so its LoRA update fits both ways "

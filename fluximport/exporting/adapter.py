@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fluximport.checkpoint import Source, choices_of
+from fluximport.checkpoint import Checkpoint, Source, choices_of, open_checkpoint
 from fluximport.checkpoint.adapters.peft import ADAPTER_CONFIG
 from fluximport.errors import RuleError
 from fluximport.exporting import lora
@@ -64,7 +65,10 @@ def export_adapter(
         ['base_model.model.fc.lora_A.weight', 'base_model.model.fc.lora_B.weight']
     """
     check_choices(unused, "error")
-    output = resolve_output(folder, reading_options.get("storage_options"))
+    storage_options = reading_options.get("storage_options")
+    # The new adapter takes the place of the one that was imported.
+    earlier_adapter = reading_options.pop("adapter", None)
+    output = resolve_output(folder, storage_options)
     if output.suffix in (".safetensors", ".bin", ".pt") and not output.is_folder():
         raise output.error("an adapter is a folder of weights and a config. Give a folder's name.")
 
@@ -76,6 +80,13 @@ def export_adapter(
             )
         if choices_of(pairing.template).adapters:
             raise RuleError(f"{pairing.heading} It has an adapter merged in, and the template must be the base alone.")
+        if not earlier_adapter or all(leaf.slot in pairing.leaves for leaf in pairing.matching.leaves):
+            write_files(pairing)
+            return
+        with open_checkpoint(pairing.template, adapter=earlier_adapter, storage_options=storage_options) as adapted:
+            write_files(_with_adapted_leaves(pairing, adapted))
+
+    def write_files(pairing: Pairing) -> None:
         layers = _layers(pairing)
         tensors, config = peft_files(pairing.template, layers, _trained(pairing))
 
@@ -93,9 +104,15 @@ def export_adapter(
             metadata={"format": "pt"},
         )
 
-    # The new adapter takes the place of the one that was imported.
-    reading_options.pop("adapter", None)
     with_pairing(write, params, rules, template, like, unused, reading_options)
+
+
+def _with_adapted_leaves(pairing: Pairing, adapted: Checkpoint) -> Pairing:
+    """Add what the imported adapter changed outside the factors, such as a head, which the new one must keep."""
+    changed = {name for name, whole in pairing.names.items() if adapted[whole] is not pairing.template[whole]}
+    slots = {leaf.slot for leaf in pairing.matching.leaves if changed.intersection(leaf.value.sources())}
+    leaves = {slot: tensor for slot, tensor in pairing.left_out_leaves(adapted).items() if slot in slots}
+    return replace(pairing, leaves={**leaves, **pairing.leaves})
 
 
 def _layers(pairing: Pairing) -> dict[str, AdaptedLayer]:

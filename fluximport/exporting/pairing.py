@@ -29,7 +29,7 @@ from fluximport.saving.hosts import on_first_process
 from fluximport.saving.saved import open_params
 from fluximport.targets import Target, target_of
 from fluximport.targets.trees import as_tree
-from fluximport.tensors import LazyTensor, Storage
+from fluximport.tensors import LazyTensor, Storage, is_floating
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Pairing:
     factors: Mapping[Slot, KernelFactors]
     """The LoRA factors of each kernel that has some."""
     heading: str
+    import_from: Callable[[Checkpoint], Matching]
+    """Plans the import itself, `fresh` rules included, from a checkpoint with the template's names."""
     params_files: Sequence[Storage] = ()
     """The files that the parameters are read from."""
 
@@ -57,15 +59,22 @@ class Pairing:
         if dtype is not None and packed_weights_of(self.template):
             raise RuleError(f"{self.heading} The parameters stay quantized, so dtype= has no weights to cast.")
 
+    def left_out_leaves(self, adapted: Checkpoint) -> dict[Slot, LazyTensor]:
+        """The leaves that the parameters leave out, as the import made them from the template with its adapter.
+
+        A kernel has the adapter merged in, unless the model's factors took it. Factors alone do not show which.
+        """
+        left_out = {leaf.slot for leaf in self.matching.leaves if leaf.slot and leaf.slot not in self.leaves}
+        found: dict[Slot, LazyTensor] = {}
+        for leaf in self.import_from(adapted).leaves if left_out else ():
+            if leaf.slot in left_out and leaf.slot is not None:
+                found[leaf.slot] = _unrounded(leaf.value.tensor)
+        return found
+
     def merged_leaves(self) -> dict[Slot, LazyTensor]:
         """The leaves, with each pair of LoRA factors added to its kernel. A kernel that is absent is the template's."""
         names = self.names
-
-        def base(name: str) -> LazyTensor:
-            """The parameters' factors take the place of those that `adapter=` merged."""
-            imported = lora_factors_of(self.template).get(names[name])
-            return imported.base if imported else self.matching.tensors[name]
-
+        imported = self.left_out_leaves(self.template) if lora_factors_of(self.template) else {}
         packed = {name for stored in packed_weights_of(self.template).values() for name in stored}
         leaves, problems = dict(self.leaves), []
         for leaf in self.matching.leaves:
@@ -74,12 +83,17 @@ class Pairing:
             try:
                 if packed.intersection(names[name] for name in leaf.value.sources()):
                     raise Mismatch("LoRA factors cannot be merged into codes. Use fx.export_adapter, or a dense model")
-                kernel = leaves.get(leaf.slot) or leaf.value.evaluate(base)
+                kernel = leaves.get(leaf.slot) or imported.get(leaf.slot) or leaf.value.tensor
                 leaves[leaf.slot] = merged(leaf.value, kernel, self.factors[leaf.slot])
             except Mismatch as mismatch:
                 problems.append(unsuited(leaf.path, f"{mismatch}."))
         self.refuse(problems)
         return leaves
+
+
+def _unrounded(tensor: LazyTensor) -> LazyTensor:
+    """A weight with an adapter merged in is rounded to the dtype in which it is read, and 16 bits would lose much."""
+    return tensor.astype(np.float32) if tensor.dtype.itemsize == 2 and is_floating(tensor.dtype) else tensor
 
 
 def with_pairing(
@@ -173,7 +187,9 @@ def _pair(
 
     factors = scaled_factors(matching, leaves)
     heading = f"Cannot export to the layout of {whole.source}."
-    if matching.unused and not target.infers:
+    if matching.unused and matching.missing and not factors.slots and _look_like_factors(leaves):
+        heading += " params holds only LoRA factors, so pass the whole model as like=, to show their layers."
+    elif matching.unused and not target.infers:
         heading += " If the import inferred rules from like=, pass the same like= here."
     if len(rules) < len(listed):
         heading += " fx.fresh has no effect on an export: the template must have those layers, at their new sizes."
@@ -190,9 +206,18 @@ def _pair(
         "scale=), use a template that has them, or take them out of params",
     )
     report_warnings(matching, whole.source, warn_of_unused=unused == "warn")
-    pairing = Pairing(whole, matching, leaves, factors.by_kernel, heading)
+
+    def import_from(source: Checkpoint) -> Matching:
+        return match(open_checkpoint(source, strip_prefix=prefix), listed, target)
+
+    pairing = Pairing(whole, matching, leaves, factors.by_kernel, heading, import_from)
     pairing.refuse(factors.problems)
     return pairing
+
+
+def _look_like_factors(leaves: Iterable[Slot]) -> bool:
+    """This only chooses the words of an error, so names will do."""
+    return all("lora" in slot.path.lower() for slot in leaves)
 
 
 def _applies_to_export(rule: Rule) -> bool:

@@ -197,6 +197,8 @@ def _target(like: Any, sharding: Any) -> "Target | None":
 def _heading(checkpoint: Checkpoint, fits_nothing: bool) -> str:
     if checkpoint.metadata.get("format") == PARAMS_FORMAT:
         return f"Cannot import {checkpoint.source}. It holds Flax parameters already: read it with fx.load_params."
+    if fits_nothing and all("lora" in name.lower() for name in checkpoint):
+        return f"Cannot import {checkpoint.source}. It is only an adapter: import its base, and pass it as adapter=."
     return f"Cannot import {checkpoint.source}{': none of its tensors reaches the model' if fits_nothing else ''}."
 
 

@@ -186,7 +186,7 @@ def test_each_kind_of_problem_has_the_facts_that_the_manual_lists(kind, facts, s
 
 def test_one_mistyped_tensor_in_an_edit_is_refused_and_an_absent_bias_is_not():
     source = {"fc.weight": normal(3, 3), "fc.bias": normal(3)}
-    with pytest.raises(fx.RuleError, match="no tensor called bais"):
+    with pytest.raises(fx.RuleError, match="no tensor called 'bais'"):
         fx.plan_import(source, [fx.edit("fc", {"weight": [fx.flip(0)], "bais": [fx.flip()]}), fx.linear("fc")])
     rules = [fx.edit("fc", {"weight": [fx.flip(0)], "bias": [fx.flip()]}), fx.edit("other", {"weight": []})]
     assert len(fx.plan_import({"fc.weight": normal(3, 3)}, [*rules, fx.linear("fc")]).rows) == 1
@@ -227,6 +227,9 @@ def test_a_head_that_the_model_ties_is_advised_to_be_compared_and_not_dropped():
 def test_a_layer_is_not_offered_the_leaf_that_differs_only_in_its_number():
     source = {f"fc{number}.weight": normal(3, 3) for number in (1, 2)}
     assert "Did you mean" not in message(source, like=nnx.Dict(fc0=linear(3, 3), fc1=linear(3, 3)))
+    source = {f"stage{number}.fc.weight": normal(3, 3) for number in (1, 2)}
+    like = nnx.Dict({f"stage{number}": nnx.Dict(fc=linear(3, 3)) for number in (0, 1)})
+    assert "fx.rename" not in message(source, like=like)
 
 
 def test_a_head_with_a_spare_class_is_offered_both_ends():

@@ -128,7 +128,7 @@ def test_names_from_a_file_stay_text():
 
 def test_renaming_a_weight_to_kernel_never_copies_it_unturned():
     text = message(weights(), [fx.rename("{path**}.proj.weight", "{path}.proj.kernel")], like=blocks)
-    assert "blocks.0.proj.weight is renamed to kernel" in text
+    assert "blocks.0.proj.weight is renamed to 'kernel'" in text
 
 
 @pytest.mark.parametrize("pattern", ["blocks.{i}.proj", "model.body.{i}.proj", "body.{i}.porj", "**.porj"])

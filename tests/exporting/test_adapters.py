@@ -344,6 +344,41 @@ def test_an_adapter_from_peft_makes_a_round_trip(published, tmp_path):
     assert_same_logits(peft_model(load(published).float(), tmp_path / "theirs"), model)
 
 
+@pytest.mark.parametrize("fresh", [[], [fx.fresh("**.lora_*")]])
+def test_the_factors_alone_keep_what_the_imported_adapter_changed_outside_them(fresh, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base = randomized(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["0", "1"], modules_to_save=["2"], init_lora_weights=False)
+    original = get_peft_model(copy.deepcopy(base), config)
+    randomized(original.base_model.model[2].modules_to_save, seed=1)
+    original.save_pretrained(tmp_path / "adapter")
+
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(lora_linear(4, 4), nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs))
+
+    rules, x = [fx.linear("{i}", to="layers.{i}"), *fresh], normal(3, 4)
+    options = {"like": build, "adapter": tmp_path / "adapter"}
+    model = fx.import_torch_ckpt(base.state_dict(), rules, **options)
+    factors = nnx.state(model, nnx.LoRAParam)
+    fx.export_torch_ckpt(factors, tmp_path / "merged.pt", rules, template=base.state_dict(), **options)
+    fx.export_adapter(factors, tmp_path / "adapter", rules, template=base.state_dict(), **options)
+    (merged := copy.deepcopy(base)).load_state_dict(torch.load(tmp_path / "merged.pt"))
+    for exported in (merged, peft_model(base, tmp_path / "adapter")):
+        np.testing.assert_allclose(exported(torch.tensor(x)).detach(), model(x), rtol=1e-5, atol=1e-5)
+
+
+def test_half_of_an_adapted_model_gets_an_error_that_names_the_other_half(tmp_path):
+    model = nnx.Dict(fc=lora_linear(4, 4, use_bias=False))
+    template = {"fc.weight": np.asarray(model.fc.kernel[...]).T}
+    with pytest.raises(fx.RuleError, match="only LoRA factors, so pass the whole model as like="):
+        fx.export_torch_ckpt(nnx.state(model, nnx.LoRAParam), tmp_path / "m.pt", [fx.linear("fc")], template=template)
+    fx.export_adapter(model, tmp_path, template=template)
+    with pytest.raises(fx.RuleError, match="import its base, and pass it as adapter="):
+        fx.plan_import(tmp_path, like=model)
+
+
 def test_an_adapter_goes_to_a_bucket(published, adapted, bucket, tmp_path):
     fx.export_adapter(adapted, f"{bucket.url}/out", RULES, template=published, storage_options=bucket.options)
     fx.export_adapter(adapted, tmp_path, RULES, template=published)

@@ -189,7 +189,7 @@ def test_the_models_leaf_decides_the_shape_of_the_scales(name, shape):
         ("fp8_block", [fx.param("weight", [fx.scale(2.0)])], None, "does more than rearrange"),
         ("fp8_block", [fx.param("weight", [fx.pad(128, 0)])], None, "does more than rearrange"),
         ("fp8_block", [fx.param("weight", [fx.apply(np.abs)])], None, "does more than rearrange"),
-        ("fp8_block", [fx.linear("")], shapes(kernel=(96, 96)), "no leaf kernel_scale"),
+        ("fp8_block", [fx.linear("")], shapes(kernel=(96, 96)), "no leaf 'kernel_scale'"),
         ("fp8_block", [fx.linear("")], shapes(kernel=(96, 96), kernel_scale=(2, 2)), r"its scales are \[3, 3\]"),
     ],
 )

@@ -389,6 +389,12 @@ def test_a_rule_that_does_not_state_the_order_is_no_consent(rule):
     pair.check(refusal(pair.source, pair.rules, like=pair.like, match="channels first"))
 
 
+def test_picking_some_classes_of_a_head_is_no_consent():
+    source = {"conv.weight": np.ones((4, 3, 3, 3), np.float32), "fc.weight": np.ones((5, 64), np.float32)}
+    rules = [fx.edit("fc", {"weight": [fx.take([0, 2])]}), fx.conv("conv"), fx.linear("fc")]
+    assert refusal(source, rules, like=None, match="flattened feature map", key="otherwise")
+
+
 @pytest.mark.parametrize(("name", "rule"), [("decoder", fx.linear("fc")), ("norm of the map", fx.norm("ln"))])
 def test_either_offered_rule_settles_the_doubt(name, rule):
     pair = REFUSED[name]()

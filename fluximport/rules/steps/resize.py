@@ -1,5 +1,6 @@
 """The steps that shorten or lengthen an axis."""
 
+import itertools
 import operator
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -91,6 +92,13 @@ class _Take(_Resize):
     @property
     def moves_axes(self) -> bool:
         return not isinstance(self.indices, slice) or self.indices.step not in (None, 1)
+
+    @property
+    def moves_elements(self) -> bool:
+        """Picking some entries in their order, such as a few of a head's classes, reorders nothing."""
+        if isinstance(self.indices, slice):
+            return (self.indices.step or 1) < 0
+        return any(later < earlier for earlier, later in itertools.pairwise(self.indices))
 
     @property
     def call(self) -> Call:
