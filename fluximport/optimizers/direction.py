@@ -41,7 +41,8 @@ def _reversed(transformation: Any, zeros: Any, kind: OptimizerKind, maximizes: b
     def state_with_ones(is_chosen: Callable[[Field], bool]) -> Any:
         leaves, structure = jax.tree.flatten(initial)
         pairs = zip(fields, leaves, strict=True)
-        return structure.unflatten([np.ones_like(leaf) if is_chosen(field) else leaf for field, leaf in pairs])
+        changed = [np.ones_like(leaf) if is_chosen(field) else leaf for field, leaf in pairs]
+        return jax.tree.unflatten(structure, changed)
 
     # The counts start at 1, since a warm-up has no rate at step 0.
     moving = state_with_ones(lambda field: field.is_step_count() or field.is_moment(kind))

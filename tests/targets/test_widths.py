@@ -67,6 +67,10 @@ DOUBTED = {
     "a hidden layer as wide as the map": ([conv(3, 16), nn.Linear(256, 256), nn.Linear(256, 5)], ["1", "2"]),
     "an earlier convolution as wide as the map": ([conv(3, 64), conv(64, 16), nn.Linear(64, 5)], ["2"]),
     "a map beside other features": ([conv(3, 16), nn.Linear(259, 5)], ["1"]),
+    "a map as wide as a transformer's MLP": (
+        [conv(1, 8), nn.Linear(32, 8), nn.LayerNorm(8), nn.Linear(8, 32), nn.Linear(32, 8)],
+        ["1"],
+    ),
     "a decoder": ([nn.Linear(8, 36), conv(4, 2)], ["0"]),
     "a decoder with a square layer": ([nn.Linear(5, 64), nn.Linear(64, 64), conv(4, 3)], ["0", "1"]),
     "an autoencoder": ([conv(3, 16), nn.Linear(256, 16), nn.Linear(16, 256), nn.ConvTranspose2d(16, 3, 2)], ["1"]),

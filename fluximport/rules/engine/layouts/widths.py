@@ -58,7 +58,7 @@ def possible_maps(origins: Sequence[Origin]) -> Iterator[Doubt]:
         return
     widths = _Widths(origins, convolutions)
     flattens = widths.flattens()
-    for layer in flattens:
+    for layer in [*flattens, *widths.flattens_among_mlps()]:
         yield _flatten_doubt(layer.origin, _divisors(layer.inputs, widths.channels))
     for layer in widths.unflattens(flattens):
         if layer not in flattens:
@@ -253,6 +253,21 @@ class _Widths:
         first = [layer for layer in self._still_open(settled) if self._starts_from_a_map(layer)]
         later = [layer for layer in self._still_open([*settled, *first]) if layer.inputs in self._made_by_linears]
         return first + [layer for layer in later if _divisors(layer.inputs, self.channels)]
+
+    def flattens_among_mlps(self) -> Iterator[_LayerWidths]:
+        """The layers that narrow to a transformer's width, if there is one more of them than there are MLPs.
+
+        A speech model flattens its convolutions' output into such a layer. Widths cannot say which one it is.
+        """
+        for stream in self._streams:
+            widening = Counter(layer.outputs for layer in self._linears if layer.inputs == stream)
+            for width, count in widening.items():
+                takers = [layer for layer in self._linears if layer.inputs == width]
+                is_mlp_only = all(layer.outputs == stream for layer in takers) and width not in self.channels
+                # Once a rule has reordered one of them, the others are the MLPs. Confirming one shows no such thing.
+                is_found = any(layer.origin.states_order and not layer.origin.is_confirmed for layer in takers)
+                if is_mlp_only and not is_found and len(takers) == count + 1 and _divisors(width, self._last):
+                    yield from (layer for layer in takers if layer.is_open)
 
     @cached_property
     def _made_by_linears(self) -> set[int]:
