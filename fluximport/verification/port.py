@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -120,7 +120,7 @@ def trace_model(
     """
     structures = []
 
-    def run(*arrays: Any) -> list[Any]:
+    def run(prepare: Callable[[Any], Any], *arrays: Any) -> list[Any]:
         given = {**leaves, **dict(zip(types, arrays, strict=True))}
         state = [given.get(slot, entry.leaf) for slot, entry in target.entries.items() if not slot.required]
         untouched = {id(leaf) for leaf in state if is_array(leaf)}
@@ -133,16 +133,28 @@ def trace_model(
             results.append(value)
             return len(results) - 1
 
-        output = target.forward(given)
+        output = target.forward(given, prepare=prepare)
         structures.append(as_plain(output, number, lambda node: is_array(node) or is_scalar(node), _entries_in))
         return results
 
-    try:
+    def traced(prepare: Callable[[Any], Any]) -> tuple[Program, Any]:
         with target.context():
-            return jax.make_jaxpr(run)(*types.values()), structures[-1]
+            return jax.make_jaxpr(functools.partial(run, prepare))(*types.values()), structures[-1]
+
+    try:
+        try:
+            # Python code can read a NumPy input, so it stays one if it can.
+            return traced(lambda argument: argument)
+        except jax.errors.TracerArrayConversionError:
+            # NumPy cannot take a traced index, as in `tokens[order]`, though the model runs under `jax.jit`.
+            return traced(_as_jax_array)
     except Exception as error:  # The model's own code may raise anything.
         cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         raise FluxImportError(f"the JAX model must run under jax.jit, and there it raised {cause}") from error
+
+
+def _as_jax_array(argument: Any) -> Any:
+    return jnp.asarray(argument) if isinstance(argument, np.ndarray) else argument
 
 
 def _mesh_to_enter(target: Target, arrays: Sequence[jax.Array]) -> Any:

@@ -27,6 +27,12 @@ CARRY_OVER = {
     "one key head on both sides": (attention(stored="fused"), ONE_KEY, Heads(2, 1, 10), 6),
     "a key head for each, fused by head": (attention(stored="by head", is_flat=False), Heads(2, 2, 6), LARGE, 5),
     "latent attention": (toys.latent_attention, (2, 5, 5), (3, 9, 4), 3),
+    "fused parts with an axis of their own, on a mesh": (
+        partial(toys.gated_on_a_mesh, is_flat=False),
+        (2, 10),
+        (1, 14),
+        4,
+    ),
     "two stacks": (toys.two_stacks, (1, 2), (3, 2), 5),
     "two stacks of one length and kind": (partial(toys.two_stacks, have_gates=False), (2, 2), (1, 3), 4),
     "two stacks of one block": (toys.two_stacks, (1, 1), (2, 3), 5),
@@ -57,6 +63,25 @@ REFUSED = {
     "one key head, taken in turns": (attention(sharing="turns"), ONE_KEY, TOY, "toy"),
     "a key head for each, taken in turns": (attention(sharing="turns"), Heads(2, 2, 6), TOY, "toy"),
     "a key head for each, joined by head": (attention(fused="by head"), Heads(2, 2, 6), Heads(8, 2, 6), "v.weight is"),
+    "a key head for each, fused on both sides": (
+        attention(stored="fused", fused="by head"),
+        Heads(2, 2, 6),
+        Heads(8, 2, 6),
+        "toy",
+    ),
+    "other heads in a fused layer of the same size": (
+        attention(stored="fused", fused="one after another", is_scaled=True),
+        Heads(2, 2, 6),
+        Heads(4, 1, 6),
+        "o.weight",
+    ),
+    "several heads in each group of a fused layer": (toys.stored_by_shard, (4,), (8,), "toy"),
+    "padded heads, then also repeated": (toys.padded_heads, (1,), (2,), "k.weight"),
+    "padded heads, repeated more often": (toys.padded_heads, (2,), (1,), "k.weight"),
+    "a fused kernel on one device": (toys.gated_on_a_mesh, (1, 10), (2, 14), "toy"),
+    "a mirrored kernel of one tap": (toys.mirrored_kernel, (1,), (3,), "toy"),
+    "a transposed kernel of one tap": (toys.transposed_kernel, (1,), (3,), "toy"),
+    "a scale that follows from a rank": (toys.merged_adapter, (2,), (4,), "toy"),
     "a head of one pair": (attention(pairs="jax"), Heads(4, 2, 2), TOY, "heads of size 2"),
     "a head of two pairs": (attention(pairs="torch"), Heads(4, 2, 4), Heads(4, 2, 8), "heads of size 4"),
     "one group of a fused layer": (toys.gated_groups, (1,), (3,), "toy"),
@@ -102,6 +127,14 @@ def test_rules_refuse_a_model_whose_layout_the_toy_did_not_show(name):
     assert found.ok, found
     with pytest.raises(fx.RuleError, match=message):
         family(*sizes).check(found.rules)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_report_names_the_mesh_that_fused_parts_are_ordered_for(devices):
+    pair = toys.gated_on_a_mesh(devices, 10)
+    found = pair.discover()
+    pair.check(found.rules)
+    assert f"\nThe fused parts are ordered for a mesh axis of size {devices}." in str(found)
 
 
 def test_a_size_from_the_data_flow_needs_no_blueprint_for_the_model_it_was_found_on():

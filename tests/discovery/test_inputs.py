@@ -136,3 +136,11 @@ def test_a_recurrent_cell_that_runs_once_on_a_given_state(kind):
     model = compact(lambda _, x, h: getattr(nn, kind)(6)(state(h), x)[1])
     pair = Pair(module, (normal(5, 6), normal(5, 6, seed=1)), model)
     pair.check(verified(pair))
+
+
+def test_a_numpy_input_that_the_model_indexes_with_its_own_result():
+    """A mixture of experts sorts its tokens in this way."""
+    module = other.Net(lambda m, x: x[m.fc(x)[:, 0].argsort()] + m.fc(x), fc=tn.Linear(6, 6, False))
+    leaves = {"w": np.zeros((6, 6), np.float32)}
+    pair = Pair(module, (normal(9, 6),), leaves, call=lambda w, x: x[(x @ w["w"])[:, 0].argsort()] + x @ w["w"])
+    pair.check(verified(pair))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from flax import linen as nn
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from torch import nn as tn
 
 from tests.discovery.other_models import Net
@@ -116,6 +118,82 @@ def transposed_groups(groups, size=5):
         return jnp.tanh(x @ w["a"]).reshape(TOKENS, size, groups).sum(2)
 
     return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, inner)), call=ours)
+
+
+def padded_heads(copies):
+    """JAX pads each head with zeros, and stores each key head this many times."""
+    n, k, h, padded = 4, 2, 6, 8
+
+    def theirs(m, x):
+        q, key, v = (layer(x).unflatten(-1, (-1, h)).transpose(0, 1) for layer in (m.q, m.k, m.v))
+        return m.o(tn.functional.scaled_dot_product_attention(q, key, v, enable_gqa=True).transpose(0, 1).flatten(1))
+
+    def ours(w, x):
+        y = jax.nn.dot_product_attention(*(jnp.tensordot(x, w[name], 1) for name in "abc"), scale=h**-0.5)
+        return jnp.tensordot(y, w["d"], 2)
+
+    layers = {name: tn.Linear(WIDTH, count * h, False) for name, count in {"q": n, "k": k, "v": k}.items()}
+    keys = dict.fromkeys("bc", (WIDTH, k * copies, padded))
+    leaves = shapes_of(a=(WIDTH, n, padded), **keys, d=(n, padded, WIDTH))
+    return Pair(Net(theirs, **layers, o=tn.Linear(n * h, WIDTH, False)), (normal(TOKENS, WIDTH),), leaves, call=ours)
+
+
+def stored_by_shard(heads, size=6, shards=2):
+    """PyTorch's fused layer has queries, keys and values once for each shard that it was trained on, as CodeGen's."""
+
+    def theirs(m, x):
+        parts = m.qkv(x).unflatten(-1, (shards, 3, -1)).unbind(-2)
+        q, k, v = (part.reshape(TOKENS, heads, size).transpose(0, 1) for part in parts)
+        return m.o(tn.functional.scaled_dot_product_attention(q, k, v).transpose(0, 1).flatten(1))
+
+    def ours(w, x):
+        y = jax.nn.dot_product_attention(*((x @ w[name]).reshape(TOKENS, heads, size) for name in "abc"))
+        return y.reshape(TOKENS, -1) @ w["d"]
+
+    inner = heads * size
+    module = Net(theirs, qkv=tn.Linear(WIDTH, 3 * inner, False), o=tn.Linear(inner, WIDTH, False))
+    leaves = shapes_of(**dict.fromkeys("abc", (WIDTH, inner)), d=(inner, WIDTH))
+    return Pair(module, (normal(TOKENS, WIDTH),), leaves, call=ours)
+
+
+def gated_on_a_mesh(devices, hidden, *, is_flat=True):
+    """Each device takes its own share of a fused kernel apart."""
+
+    def on_one_device(both, down, x):
+        gate, up = jnp.split(jnp.tensordot(x, both, 1).reshape(TOKENS, -1), 2, -1)
+        return jax.lax.psum((jax.nn.silu(gate) * up) @ down, "m")
+
+    mesh = Mesh(np.array(jax.devices()[:devices]), ("m",))
+    shape, spec = ((WIDTH, 2 * hidden), P(None, "m")) if is_flat else ((WIDTH, 2, hidden), P(None, None, "m"))
+    mapped = jax.shard_map(on_one_device, mesh=mesh, in_specs=(spec, P("m"), P()), out_specs=P())
+    layers = {name: tn.Linear(WIDTH, hidden, False) for name in "gu"} | {"d": tn.Linear(hidden, WIDTH, False)}
+    module = Net(lambda m, x: m.d(tn.functional.silu(m.g(x)) * m.u(x)), **layers)
+    leaves = shapes_of(a=shape, b=(hidden, WIDTH))
+    return Pair(module, (normal(TOKENS, WIDTH),), leaves, call=lambda w, x: mapped(w["a"], w["b"], x))
+
+
+def mirrored_kernel(size):
+    """JAX stores a convolution's kernel back to front."""
+
+    def ours(w, x):
+        return jax.lax.conv(x, w["a"][..., ::-1], (1,), "VALID")
+
+    return Pair(tn.Conv1d(4, 5, size, bias=False), (normal(2, 4, 7),), shapes_of(a=(5, 4, size)), call=ours)
+
+
+def transposed_kernel(size):
+    def ours(w, x):
+        return jax.lax.conv_transpose(x, w["a"], (1,), "VALID", dimension_numbers=("NCH", "HIO", "NCH"))
+
+    return Pair(tn.ConvTranspose1d(4, 5, size, bias=False), (normal(2, 4, 7),), shapes_of(a=(size, 4, 5)), call=ours)
+
+
+def merged_adapter(rank):
+    """PyTorch scales a low-rank update by the inverse of its rank, and JAX stores the sum."""
+    shapes = {"w": (5, WIDTH), "up": (5, rank), "down": (rank, WIDTH)}
+    members = {name: tn.Parameter(torch.zeros(shape)) for name, shape in shapes.items()}
+    module = Net(lambda m, x: tn.functional.linear(x, m.w + m.up @ m.down * (8 / rank)), **members)
+    return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, 5)), call=lambda w, x: x @ w["a"])
 
 
 def torch_block(has_gate=False):

@@ -226,6 +226,8 @@ class Editor:
         sizes = [size // fusion.cut.groups for size in fusion.cut.sizes]
         head = max(entry.notation.head for entry in fusion.entries.values())
         are_heads = self._size_names.is_head_size(head) and all(size % head == 0 for size in sizes)
+        # Groups of several key heads are shards, and a larger model may have more of them or larger ones.
+        are_heads &= min(sizes) == head
         # With another ratio of queries to keys, a wrong cut may still add up.
         ratio_is_checked = len(set(sizes)) == 1 or fusion.function == "concat" or fusion.leaves_check_parts
         if are_heads and ratio_is_checked:

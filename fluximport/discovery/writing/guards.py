@@ -11,10 +11,11 @@ that a rule holds, for a list whose blocks differ, and for blocks that the toy d
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fluximport.dataflow.factors import size_of
+from fluximport.dataflow.factors import in_leaf_order, size_of
 from fluximport.dataflow.parts import FeatureParts
+from fluximport.discovery.axis_orders import longer_than_one
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.recipes import Combined
+from fluximport.discovery.recipes import Combined, names_in
 from fluximport.discovery.writing.captures import NumberedName
 from fluximport.discovery.writing.claims import ClaimLine
 from fluximport.discovery.writing.edits import Editor
@@ -31,6 +32,10 @@ _EQUAL_PARTS = "The order for fewer key heads did not show. Discover on a toy wi
 _HOLDS_A_SIZE = "A rule below holds a size that the model cannot supply. Discover on a toy with the real size."
 _IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a toy with the real number of them."
 _ONE_TURN = "The order of more blocks did not show. Discover on a toy with two turns of each scan."
+_FUSED_TWICE = "Nothing shows where the keys of a model with other heads begin. Discover on a toy with the real heads."
+_ONE_TAP = "The order of a larger kernel did not show. Discover on a toy with the real size of kernel."
+OTHER_MESH = "No rule checks that, so discover again for another size."
+_FUNCTION_HOLDS_A_SIZE = "The numbers in a function below may depend on this shape."
 _NO_INFERENCE = "A layer that the toy did not have needs a rule too."
 
 
@@ -43,10 +48,15 @@ def shape_guards(
     in_flax_attention = {entry for claim in claims if claim.line.function == "attention" for entry in claim.entries}
     # One block's output projections stand for the others.
     outputs = {each.weight.place: each for each in entries if size_names.head_taken_by(each.weight)}.values()
+    for entry in entries:
+        guards.guard_shards(entry)
     for projections in _attention_layers(entries):
         guards.guard_attention(projections, list(outputs), is_flax_layer=in_flax_attention.issuperset(projections))
+        guards.guard_fused_attention(projections, entries)
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
+        guards.guard_window(entry)
+        guards.guard_function(entry)
     return [*guards.lines(), *_equal_part_guards(entries)]
 
 
@@ -82,6 +92,63 @@ class _ShapeGuards:
         elif any(entry.notation.fixed_axes for entry in (*projections, *outputs)):
             # Query heads of one total length may fall into other groups, unless the keys keep their length too.
             self._fix_heads(projections, _HOLDS_A_SIZE)
+
+    def guard_fused_attention(self, projections: Sequence[LeafEntry], entries: Sequence[LeafEntry]) -> None:
+        """Where one tensor and one leaf each hold queries, keys and values, no shape checks where a rule cuts them.
+
+        Six heads may be 2 + 2 + 2 or 4 + 1 + 1. The inputs of the output projection tell which.
+        """
+        entry = projections[0]
+        if len(projections) > 1 or len(names_in(entry.source)) > 1 or self._inventory.is_stock_attention(entry.source):
+            return
+        if not _is_cut(entry) and not entry.notation.needs_equal_parts:
+            return
+        self._fix_heads(projections, _FUSED_TWICE)
+        later = [each for each in entries if each.weight.node.results[0] > entry.weight.node.results[0]]
+        outputs = [each for each in later if self._size_names.head_taken_by(each.weight)]
+        if output := min(outputs, key=lambda each: each.weight.node.results[0], default=None):
+            self._fix(output, _input_axes(output), _FUSED_TWICE, entry.notation.head)
+
+    def guard_shards(self, entry: LeafEntry) -> None:
+        """A device that takes its share of a fused matrix apart needs the parts to take turns, once for each device."""
+        if entry.weight.product is None or (fusion := self._fusion_in(entry)) is None:
+            return
+        axis, groups = fusion
+        before = entry.notation.before
+        factors = longer_than_one(before[axis]) if axis < len(before) else []
+        if not factors:
+            return
+        # The tensor's outermost factor runs through the parts. What the leaf has outside it repeats them.
+        parts, length = factors[0], entry.weight.shape[factors[0].axis]
+        turns = groups * length // (parts.stride * parts.size)
+        if length > turns == self._size_names.shards_along(entry.weight, parts.axis):
+            self._fix(entry, [axis], f"The fused parts are ordered for a mesh axis of size {turns}. {OTHER_MESH}")
+
+    def _fusion_in(self, entry: LeafEntry) -> tuple[int, int] | None:
+        """The axis along which the entry's source has several parts, and how often those take turns."""
+        source = entry.source
+        if isinstance(source, Combined):
+            return (source.axis, source.groups) if source.how == "concat" else None
+        splits = [] if source.cuts else self._inventory.uses.splits(source.name)
+        # A split into single entries is one of experts, which do not meet.
+        return next(((split.axis, 1) for split in splits if split.groups == 1 < max(split.sizes)), None)
+
+    def guard_window(self, entry: LeafEntry) -> None:
+        """A window of length 1 is its own mirror image, and does not show which of its axes is which."""
+        window = entry.weight.product.window if entry.weight.product else ()
+        is_plain = window == in_leaf_order(window) and not entry.notation.layout.in_out
+        if window and (not is_plain or self._size_names.is_flipped(entry.weight)):
+            single = [axis for axis, length in enumerate(entry.source.shape) if axis > 1 and length == 1]
+            self._fix(entry, single, _ONE_TAP)
+
+    def guard_function(self, entry: LeafEntry) -> None:
+        """A number in a function may follow from any of its tensors, as the scale of LoRA does from its rank."""
+        for name in names_in(entry.source):
+            tensor = self._inventory.tensors[name]
+            if tensor.derived and tensor.derived.formula.holds_setting and len(tensor.derived.formula.tensors) > 1:
+                for stored, shape in stored_shapes(name, self._inventory).items():
+                    self._shapes[stored] = list(shape)
+                    self._comments.setdefault(stored, _FUNCTION_HOLDS_A_SIZE)
 
     def guard_entry(self, entry: LeafEntry, *, edit_holds_size: bool) -> None:
         if edit_holds_size:
@@ -124,6 +191,11 @@ def _output_axes(entry: LeafEntry) -> Sequence[int]:
     """The axes of the entry's tensor that may hold its outputs."""
     notation = entry.notation
     return [int(notation.layout.in_out)] if notation.rank == 2 else range(notation.rank)
+
+
+def _input_axes(entry: LeafEntry) -> Sequence[int]:
+    notation = entry.notation
+    return [int(not notation.layout.in_out)] if notation.rank == 2 else range(notation.rank)
 
 
 def _is_cut(entry: LeafEntry) -> bool:

@@ -167,7 +167,7 @@ class Notation:
     def fixed_axes(self) -> set[int]:
         """The axes of the tensor whose layout has a number that may be wrong for a tensor of another length."""
         fixed = {factor for factor in self._given if isinstance(self._size_of(factor), int) and factor.size > 1}
-        fixed -= {*self._counts, *self._head_factors}
+        fixed -= {*self._counts, *self._head_factors, *self._padded_factors}
         return {axis for axis, group in enumerate(self.before) if not fixed.isdisjoint(group)}
 
     @property
@@ -189,6 +189,8 @@ class Notation:
             return "These indices are for this model's sizes."
         if self._unplaced_factors:
             return "This model is too small to show the order of these axes, so the sizes refuse a larger one."
+        if self._padded_factors:
+            return "This size is the one before the padding. Discover on a toy with the real size."
         return ""
 
     # The meaning of each factor.
@@ -262,11 +264,20 @@ class Notation:
         return [factor for factor in self._roles.outputs if factor.size == 1 and factor in sharing]
 
     @cached_property
+    def _padded_factors(self) -> list[Factor]:
+        """The factors that the leaf has longer, and that share an axis of the tensor, as a padded head's features do.
+
+        Their sizes must be stated. A leaf with each head twice would otherwise pass as one with heads of half the size.
+        """
+        padded = flat(group for group, length in zip(self.after, self.shape, strict=True) if size_of(group) < length)
+        return [factor for group in self.before if len(group) > 1 for factor in group if factor in padded]
+
+    @cached_property
     def _given(self) -> list[Factor]:
         """Enough factors to settle the sizes of the rest, preferring those that are right for any model."""
         if self.permutation is not None:
             return []
-        given = list(self._unplaced_factors)
+        given = [*self._unplaced_factors, *self._padded_factors]
         if self.gives_every_size:
             return list(dict.fromkeys([*given, *(factor for group in self.before for factor in group[1:])]))
         halves = [factor for factor in self._head_factors if factor in self._counts]
@@ -277,7 +288,7 @@ class Notation:
         return given
 
     def _size_of(self, factor: Factor) -> Size:
-        if factor in self._counts or factor in self._unplaced_factors:
+        if factor in (*self._counts, *self._unplaced_factors, *self._padded_factors):
             return factor.size
         if factor == self._channel_factor:
             return self.size_names.channels(factor.size)

@@ -63,6 +63,17 @@ class SizeNames:
         """Whether the model reshapes the leaf to have an axis of length 1, which the leaf itself does not show."""
         return any(() in self._graph.views[view].axes for _, view in weight.uses)
 
+    def is_flipped(self, weight: ModelWeight) -> bool:
+        """Whether the model reverses an axis of the leaf before it uses it."""
+        return any(self._graph.views[view].flipped for _, view in weight.uses)
+
+    def shards_along(self, weight: ModelWeight, axis: int) -> int:
+        """The number of devices that each compute with their own share of this axis of the leaf, or 0."""
+        view = self._graph.views[weight.uses[0][1]]
+        count = self._graph.shard_counts.get((view.leaf, axis), 0)
+        # A leaf that is gathered before its use is whole again.
+        return count if count * len(view.box[axis]) == weight.shape[axis] else 0
+
     def in_heads(self, number: int, head: int) -> Size:
         """The number as a multiple or a fraction of `HEAD` if it can be one, and otherwise as it is."""
         if not self.is_head_size(head):
