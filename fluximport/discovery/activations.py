@@ -76,6 +76,12 @@ class RecordedActivations:
             narrow = replace(product, inputs=inputs, parts=())
             for module, match in self._match_rows(Rows(rows[:, columns]), narrow, modules, tolerance).items():
                 found.setdefault(module, replace(match, columns=columns))
+        if not found and len(product.inputs) == 1 and (padded := self._padded_parts(rows)):
+            length, columns = padded
+            narrow = replace(product, inputs=(product.inputs[0]._replace(size=len(columns)),), parts=())
+            for module, match in self._match_rows(Rows(rows[:, columns]), narrow, modules, tolerance).items():
+                if match.inputs == narrow.inputs and not match.segments:
+                    found[module] = replace(match, inputs=product.inputs, columns=columns, padded_length=length)
         return found
 
     def distance(self, operand: Array, product: MatrixUse, modules: Sequence[str]) -> float:
@@ -154,6 +160,18 @@ class RecordedActivations:
                 kept = columns.take(range(size), axis).ravel()
                 if varies[kept].sum() == varies.sum():
                     yield (*inputs[:axis], factor._replace(size=size), *inputs[axis + 1 :]), kept
+
+    def _padded_parts(self, rows: Array) -> tuple[int, Array] | None:
+        """If equal parts each end in zeros, as padded heads do: their length, and the columns that are left."""
+        if len(rows) < 2 or rows[0, -1] or rows[-1, -1]:
+            return None
+        is_used = rows.any(axis=0)
+        starts = np.flatnonzero(is_used[1:] & ~is_used[:-1]) + 1
+        if not len(starts) or len(is_used) % starts[0]:
+            return None
+        length, columns = int(starts[0]), np.flatnonzero(is_used)
+        is_regular = is_used[0] and (is_used.reshape(-1, length) == is_used[:length]).all()
+        return (length, columns) if is_regular and len(columns) in self._widths else None
 
 
 def _inputs_by_module(recording: Recording) -> dict[str, list[Array]]:

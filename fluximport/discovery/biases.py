@@ -40,11 +40,12 @@ def _bias_piece(weight: Piece, output_axis: int, inventory: Inventory) -> Piece 
     tensor = inventory.bias_of(weight.name)
     if tensor is None or tensor.data.ndim != 1 or any(cut.axis != output_axis for cut, _ in weight.cuts):
         return None
-    if (weight.cuts or weight.reindex) and tensor.size != weight.whole[output_axis]:
+    if (weight.cuts or weight.reindex or weight.padding) and tensor.size != weight.whole[output_axis]:
         return None
     cuts = tuple((cut._replace(axis=0), index) for cut, index in weight.cuts)
     reindex = weight.reindex._replace(axis=0) if weight.reindex else None
-    return Piece(tensor.name, tensor.data.shape, cuts, weight.scale, reindex)
+    padding = weight.padding._replace(axis=0) if weight.padding and weight.padding.axis == output_axis else None
+    return Piece(tensor.name, tensor.data.shape, cuts, weight.scale, reindex, padding)
 
 
 def _order_in(weight: ModelWeight, outputs: Factors) -> Factors | None:

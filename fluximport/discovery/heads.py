@@ -60,7 +60,7 @@ def as_projections(weight: ModelWeight, source: Source, splits: Sequence[Recorde
         return None
     if isinstance(source, Combined):
         return source if len(source.members) == 3 else None
-    return None if source.reindex else _in_three(source, splits)
+    return None if source.reindex or source.padding else _in_three(source, splits)
 
 
 def _in_three(piece: Piece, splits: Sequence[RecordedSplit]) -> Combined | None:
@@ -95,7 +95,7 @@ def with_other_pairs(source: Source, features: int, pairs: RotaryPairs) -> Itera
 
 
 def _paired(source: Source, axis: int, pairs: RotaryPairs) -> Piece | None:
-    if not isinstance(source, Piece) or source.shape[axis] % pairs.head:
+    if not isinstance(source, Piece) or source.padding or source.shape[axis] % pairs.head:
         return None
     if source.reindex is None:
         return replace(source, reindex=Reindex(axis, pairs.head, pairs.order()))

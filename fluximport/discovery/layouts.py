@@ -33,7 +33,7 @@ Variant = tuple[Assumptions, Layout]
 
 _IN_OUT: Assumptions = frozenset({"in_out"})
 # Padding rounds a size up, so a source that is off by more than this factor belongs elsewhere.
-_MOST_RESIZING = 4
+MOST_RESIZING = 4
 
 
 def layouts(
@@ -209,7 +209,7 @@ def _resized_matrix(weight: ModelWeight, shape: Shape, inputs: Factors | None) -
     for at, factor in enumerate(product.outputs):
         size, remainder = divmod(count * factor.size, size_of(product.outputs))
         is_whole_axis = factor.size == weight.shape[factor.axis] > 1
-        if not remainder and is_whole_axis and max(size, factor.size) <= _MOST_RESIZING * min(size, factor.size):
+        if not remainder and is_whole_axis and max(size, factor.size) <= MOST_RESIZING * min(size, factor.size):
             choices[(*product.outputs[:at], factor._replace(size=size), *product.outputs[at + 1 :])] = None
     for outputs in choices:
         features = tuple(factor.size for factor in outputs)
@@ -223,7 +223,7 @@ def _padded_experts(weight: ModelWeight, shape: Shape) -> Iterator[Variant]:
     for order in itertools.permutations(weight.factors):
         stored = tuple(factor._replace(size=size) for size, factor in zip(shape, order, strict=True))
         resized = [factor for factor in stored if factor not in order]
-        is_padded = size_of(stored) < weight.size <= _MOST_RESIZING * size_of(stored)
+        is_padded = size_of(stored) < weight.size <= MOST_RESIZING * size_of(stored)
         if stored[0] == order[0] and len(resized) == 1 and is_padded:
             yield NO_ASSUMPTIONS, Layout(stored)
 

@@ -67,6 +67,19 @@ class Reindex(NamedTuple):
         return [by_head, take(self.indices, self.axis + 1), reshape(*before, -1, *after)]
 
 
+class Padding(NamedTuple):
+    """Zeros after each of some equal parts of an axis, such as heads, which bring each part to a length."""
+
+    axis: int
+    length: int
+    parts: int = 1
+
+    def steps(self, shape: Shape) -> list[Step]:
+        before, after = shape[: self.axis], shape[self.axis + 1 :]
+        by_part = reshape(*before, self.parts, -1, *after)
+        return [by_part, pad(self.length, self.axis + 1), reshape(*before, -1, *after)]
+
+
 @dataclass(frozen=True)
 class Piece:
     """A tensor of the checkpoint, or a part of one."""
@@ -77,6 +90,8 @@ class Piece:
     scale: Scale | None = None
     """Set only on the queries among the members of a concatenation."""
     reindex: Reindex | None = None
+    padding: Padding | None = None
+    """Set only where the zeros lie within an axis of the weight. Those at the end of one belong to the layout."""
 
     @cached_property
     def shape(self) -> Shape:
@@ -85,17 +100,19 @@ class Piece:
             shape[cut.axis] = cut.sizes[index]
         if self.reindex:
             shape[self.reindex.axis] = shape[self.reindex.axis] // self.reindex.head * len(self.reindex.indices)
+        if self.padding:
+            shape[self.padding.axis] = self.padding.parts * self.padding.length
         return tuple(shape)
 
     @cached_property
     def stored_size(self) -> int:
         """How many of the tensor's elements it takes."""
-        return math.prod(replace(self, reindex=None).shape)
+        return math.prod(replace(self, reindex=None, padding=None).shape)
 
     @property
     def treatment(self) -> Hashable:
         """All that is done to the tensor."""
-        return self.cuts, self.scale, self.reindex
+        return self.cuts, self.scale, self.reindex, self.padding
 
     def pieces(self) -> Iterator["Piece"]:
         yield self
@@ -116,6 +133,8 @@ class Piece:
             value = cut.part(value, index)
         if self.reindex:
             value = value.then(*self.reindex.steps(value.shape))
+        if self.padding:
+            value = value.then(*self.padding.steps(value.shape))
         return value.then(self.scale.step()) if self.scale else value
 
 

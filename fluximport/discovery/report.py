@@ -33,7 +33,9 @@ def about_verdict(verdict: Verdict, open_choices: Sequence[Ambiguity]) -> list[s
 
 def notes(search: SearchResult, verdict: Verdict, draft: Draft, placement: Placement) -> Iterator[str]:
     """What a user should know besides the verdict, once every weight has a rule."""
-    if verdict.difference and not search.is_exact:
+    if verdict.difference and not search.is_exact and verdict.dropped:
+        yield f"If the JAX model has {folded(verdict.dropped)} folded into another layer, pass that rule as rules=."
+    elif verdict.difference and not search.is_exact:
         yield (
             "The weights fit nearly but not exactly, so the models most likely differ there. "
             "If that layer has a layout that was not found, pass its rule as rules=."

@@ -43,6 +43,8 @@ class RowMatch:
     segments: tuple[Segment, ...] = ()
     columns: Array | None = None
     """The features that PyTorch has too, if JAX pads them. `inputs` then has PyTorch's sizes."""
+    padded_length: int = 0
+    """Set if JAX pads each part of one axis, such as each head, to this length. `inputs` then keeps JAX's size."""
 
     def error_of(self, array: Array) -> float:
         array = array[self.rows]

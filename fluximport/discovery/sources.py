@@ -16,7 +16,7 @@ from fluximport.dataflow.factors import size_of
 from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
 from fluximport.dataflow.unrolled import UnrolledGraph
-from fluximport.discovery import cuts, heads, joins, usage
+from fluximport.discovery import cuts, heads, joins, padding, usage
 from fluximport.discovery.derived import DerivedFrom
 from fluximport.discovery.features import feature_shape
 from fluximport.discovery.hints import Taken
@@ -119,10 +119,8 @@ class SourceFinder:
         head = max(sibling.head for sibling in weight.siblings)
         if not (weight.product and weight.is_attention and head):
             return []
-        tensors = [tensor for tensor in near if tensor.owner in situation.matches]
-        groups = [[tensor.piece for tensor in tensors], *(parts for t in tensors for parts in self._recorded_parts(t))]
         found: list[Source] = []
-        for group in groups:
+        for group in self._groups_on_operand(near, situation):
             for piece in group:
                 found += heads.repeated_heads(piece, weight.product, head)
             if len(group) == 3:
@@ -132,7 +130,7 @@ class SourceFinder:
     def of_other_sizes(
         self, weight: ModelWeight, pool: Sequence[Tensor], situation: Situation
     ) -> list[SourceCandidate]:
-        """The free tensors, parts and stacks of experts that may fit once they are padded or cut short."""
+        """The free tensors, parts, joins and stacks of experts that may fit once they are padded or cut short."""
         near = [tensor for tensor in pool if situation.has_reached(tensor) and tensor.derived is None]
         found: list[Source] = [tensor.piece for tensor in near]
         for tensor in near:
@@ -143,7 +141,36 @@ class SourceFinder:
         if len(weight.factors) == 3:
             found += joins.plain_stacks(_with_experts(weight, near, pool, situation), weight, self._inventory)
         others = [source for source in found if math.prod(source.shape) != weight.size]
-        return [SourceCandidate(source) for source in others if self.is_free(source, situation)]
+        candidates = [*map(SourceCandidate, others), *self._padded_within(weight, near, situation)]
+        return [candidate for candidate in candidates if self.is_free(candidate.source, situation)]
+
+    def _padded_within(
+        self, weight: ModelWeight, near: Sequence[Tensor], situation: Situation
+    ) -> Iterator[SourceCandidate]:
+        """The matrices on the weight's operand that fit once each head, or each fused layer, is padded."""
+        product = weight.product
+        matrices = [t for t in near if t.data.ndim == 2 and t.size < weight.size and t.owner in situation.matches]
+        if product is None or not matrices:
+            return
+        for tensor in matrices:
+            if length := situation.matches[tensor.owner].padded_length:
+                yield from map(SourceCandidate, padding.with_padded_inputs(tensor.piece, product, length))
+
+        head = max(sibling.head for sibling in weight.siblings) if weight.is_attention else 0
+        length = head or padding.length_of_equal_spans(self._spans(weight))
+        for group in self._groups_on_operand(matrices, situation) if length else ():
+            for piece in group:
+                for padded in padding.with_padded_outputs(piece, product, length):
+                    yield SourceCandidate(padded, assumption="padding")
+            if not head:
+                wanted = joins.WantedJoin(weight.size, self._spans(weight))
+                for join in padding.padded_joins(group, product, length, wanted):
+                    yield SourceCandidate(join.source, assumption="padding", join=join)
+
+    def _groups_on_operand(self, near: Sequence[Tensor], situation: Situation) -> list[list[Piece]]:
+        """The tensors that PyTorch applied to the weight's operand, and the parts of each split of one."""
+        tensors = [tensor for tensor in near if tensor.owner in situation.matches]
+        return [[tensor.piece for tensor in tensors], *(parts for t in tensors for parts in self._recorded_parts(t))]
 
     def _recorded_parts(self, tensor: Tensor) -> list[list[Piece]]:
         """The parts of each split that PyTorch made of a tensor."""

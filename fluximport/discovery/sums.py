@@ -29,7 +29,7 @@ def sums_with(source: Source, inventory: Inventory) -> list[Source]:
 def _total(piece: Piece, inventory: Inventory) -> Source:
     if sums := _terms_with(piece, inventory):
         return _sum(max(sums, key=len), inventory)
-    for split in [] if piece.cuts or piece.reindex else inventory.uses.splits(piece.name):
+    for split in [] if piece.cuts or piece.reindex or piece.padding else inventory.uses.splits(piece.name):
         whole = in_parts(piece, split)
         if (total := mapped(whole, lambda part: _total(part, inventory))) and total != whole:
             return total

@@ -92,6 +92,9 @@ class Formula:
         if self.operation == "add":
             numbers = [number for number in numbers if abs(number) > _LARGEST_EPSILON]
         is_setting = self.operation not in ("power", "maximum") and not set(numbers) <= {-1, 0, 1}
+        # Nobody writes a factor of 1. It is a ratio that happens to be 1, as that of LoRA's alpha and rank often is.
+        is_setting |= self.operation in ("multiply", "divide") and self.arguments[1] == 1
+        is_setting |= self.operation == "multiply" and self.arguments[0] == 1
         return is_setting or any(operand.holds_setting for operand in self.operands)
 
     def renamed(self, names: Mapping[str, str]) -> "Formula":

@@ -138,6 +138,40 @@ def padded_heads(copies):
     return Pair(Net(theirs, **layers, o=tn.Linear(n * h, WIDTH, False)), (normal(TOKENS, WIDTH),), leaves, call=ours)
 
 
+def flat_padded_heads(heads, padded):
+    """JAX's flat kernels, and their biases, have zeros after each head."""
+    n, k, h = heads
+
+    def theirs(m, x):
+        q, key, v = (layer(x).unflatten(-1, (-1, h)).transpose(0, 1) for layer in (m.q, m.k, m.v))
+        return m.o(tn.functional.scaled_dot_product_attention(q, key, v, enable_gqa=True).transpose(0, 1).flatten(1))
+
+    def ours(w, x):
+        parts = ((x @ w[name]["w"] + w[name]["b"]).reshape(TOKENS, -1, padded) for name in "abc")
+        return jax.nn.dot_product_attention(*parts, scale=h**-0.5).reshape(TOKENS, -1) @ w["d"]["w"] + w["d"]["b"]
+
+    layers = {name: tn.Linear(WIDTH, count * h) for name, count in {"q": n, "k": k, "v": k}.items()}
+    shapes = {"a": (WIDTH, n * padded), **dict.fromkeys("bc", (WIDTH, k * padded)), "d": (n * padded, WIDTH)}
+    leaves = {name: shapes_of(w=shape, b=shape[1:]) for name, shape in shapes.items()}
+    return Pair(Net(theirs, **layers, o=tn.Linear(n * h, WIDTH)), (normal(TOKENS, WIDTH),), leaves, call=ours)
+
+
+def padded_halves(hidden, padded, *, is_fused=False):
+    """JAX fuses a gate with its values, and pads each. PyTorch has the two apart, or fused too."""
+
+    def theirs(m, x):
+        return m.down(tn.functional.glu(m.both(x)) if is_fused else m.gate(x).sigmoid() * m.up(x))
+
+    def ours(w, x):
+        return jax.nn.glu(x @ w["a"] + w["b"]) @ w["c"]
+
+    sizes = {"both": 2 * hidden} if is_fused else {"gate": hidden, "up": hidden}
+    layers = {name: tn.Linear(WIDTH, size) for name, size in sizes.items()}
+    module = Net(theirs, **layers, down=tn.Linear(hidden, WIDTH, False))
+    leaves = shapes_of(a=(WIDTH, 2 * padded), b=(2 * padded,), c=(padded, WIDTH))
+    return Pair(module, (normal(TOKENS, WIDTH),), leaves, call=ours)
+
+
 def stored_by_shard(heads, size=6, shards=2):
     """PyTorch's fused layer has queries, keys and values once for each shard that it was trained on, as CodeGen's."""
 

@@ -109,7 +109,7 @@ def _kernels_by_head(entries: Sequence[LeafEntry]) -> list[LeafEntry]:
 
 def _is_only_cut_and_rearranged(entry: LeafEntry) -> bool:
     source = entry.source
-    return isinstance(source, Piece) and not source.reindex and entry.notation.only_rearranges
+    return isinstance(source, Piece) and not (source.reindex or source.padding) and entry.notation.only_rearranges
 
 
 def _are_thirds(pieces: Sequence[Piece], axis: int) -> bool:

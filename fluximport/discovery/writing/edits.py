@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fluximport.dataflow.graph import Shape
 from fluximport.discovery.inventory import Inventory
-from fluximport.discovery.recipes import Combined, Cut, Piece, Reindex, Source
+from fluximport.discovery.recipes import Combined, Cut, Padding, Piece, Reindex, Source
 from fluximport.discovery.segments import segments_of
 from fluximport.discovery.writing.entries import LeafEntry
 from fluximport.discovery.writing.lines import Line, NameAt, step
@@ -28,6 +29,7 @@ _LABELS_BY_COUNT = {2: ["first", "second"], 3: ["q", "k", "v"]}
 _LABELS_BY_WORD = {"gate_up": ["gate", "up"], "kv": ["k", "v"], "_ih": [*"rzn"], "_hh": [*"rzn"]}
 # Each kind of edit may take the results of those before it.
 _ORDER = ["split", "edit", "add", "concat"]
+_PADDED_LENGTH = "These lengths are this model's. Discover on a toy with the real length of each padded part."
 
 
 def layer_and_kind(name: str) -> tuple[str, str]:
@@ -121,7 +123,8 @@ class Editor:
             name = parts[index]
         if steps := self._steps_of(piece):
             module, _, tensor = name.rpartition(".")
-            self._other_edits[name] = Line("edit", (module,), (NameAt(0), {tensor: steps}))
+            comment = _PADDED_LENGTH if piece.padding else ""
+            self._other_edits[name] = Line("edit", (module,), (NameAt(0), {tensor: steps}), comment=comment)
         return name
 
     def _name_of_whole(self, source: Combined, entry: LeafEntry) -> str:
@@ -149,14 +152,29 @@ class Editor:
     # Edits of one tensor.
 
     def _steps_of(self, piece: Piece) -> list[Call]:
-        """The steps that reindex the tensor's heads, or scale it."""
+        """The steps that reindex the tensor's heads, pad it, or scale it."""
         steps = []
         if piece.reindex:
             steps += self._reindexing(piece.reindex)
+        if piece.padding:
+            steps += self._padding(replace(piece, padding=None).shape, piece.padding)
         if piece.scale:
             steps.append(step("scale", self._size_names.head_to_the(piece.scale.power, piece.scale.size)))
             self.holds_head_size |= not self._size_names.is_head_size(piece.scale.size)
         return steps
+
+    def _padding(self, shape: Shape, padding: Padding) -> list[Call]:
+        axis, length, parts = padding
+        if parts == 1:
+            return [step("pad", length, axis=axis)]
+        self.holds_head_size |= self._size_names.is_head_size(length)
+        before, after = ("i ", "") if axis else ("", " ...")
+        flat, by_part = f"{before}(n h){after}", f"{before}n h{after}"
+        return [
+            step("rearrange", f"{flat} -> {by_part}", h=shape[axis] // parts),
+            step("pad", length, axis=axis + 1),
+            step("rearrange", f"{by_part} -> {flat}"),
+        ]
 
     def _reindexing(self, reindex: Reindex) -> list[Call]:
         axis, head, indices = reindex

@@ -55,6 +55,7 @@ def shape_guards(
         guards.guard_fused_attention(projections, entries)
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
+        guards.guard_padding(entry)
         guards.guard_window(entry)
         guards.guard_function(entry)
     return [*guards.lines(), *_equal_part_guards(entries)]
@@ -132,6 +133,14 @@ class _ShapeGuards:
         splits = [] if source.cuts else self._inventory.uses.splits(source.name)
         # A split into single entries is one of experts, which do not meet.
         return next(((split.axis, 1) for split in splits if split.groups == 1 < max(split.sizes)), None)
+
+    def guard_padding(self, entry: LeafEntry) -> None:
+        """Parts of twice the length would be padded as twice as many. For heads, `expect_head_size` prevents that."""
+        head = entry.notation.head or self._size_names.head_taken_by(entry.weight)
+        for piece in entry.source.pieces():
+            are_heads = piece.padding and piece.padding.length == head and self._size_names.is_head_size(head)
+            if piece.padding and piece.padding.parts > 1 and not are_heads:
+                self._fix(entry, [piece.padding.axis], _HOLDS_A_SIZE)
 
     def guard_window(self, entry: LeafEntry) -> None:
         """A window of length 1 is its own mirror image, and does not show which of its axes is which."""
