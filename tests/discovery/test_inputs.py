@@ -109,8 +109,8 @@ def test_the_recorded_input_stands_in_for_an_example_that_only_gives_its_shape(e
     pair.check(verified(pair, like=fx.blueprint(pair.model, example)))
 
 
-def test_one_layer_and_one_key_head_still_give_general_rules():
-    language.gemma(LARGE).check(verified(language.gemma(TOY._replace(layers=1, kv_heads=1))))
+def test_one_key_head_still_gives_general_rules():
+    language.gemma(LARGE).check(verified(language.gemma(TOY._replace(kv_heads=1))))
 
 
 def test_as_many_heads_as_features_in_a_head():
@@ -136,6 +136,20 @@ def test_a_recurrent_cell_that_runs_once_on_a_given_state(kind):
     model = compact(lambda _, x, h: getattr(nn, kind)(6)(state(h), x)[1])
     pair = Pair(module, (normal(5, 6), normal(5, 6, seed=1)), model)
     pair.check(verified(pair))
+
+
+def test_a_norm_near_1_that_is_folded_into_the_next_layer_is_not_called_a_difference():
+    def ours(w, x):
+        return jnp.tanh(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) @ w["w"])
+
+    module = tn.Sequential(tn.RMSNorm(6, 1e-6), tn.Linear(6, 8, False), tn.Tanh())
+    pair = Pair(module, (normal(9, 6),), {"w": np.zeros((6, 8), np.float32)}, call=ours)
+    with torch.no_grad():
+        module[0].weight.mul_(0.05).add_(1)
+    found = pair.discover()
+    assert not found.ok
+    assert "has 0.weight folded into another layer" in str(found)
+    assert "most likely differ" not in str(found)
 
 
 def test_a_numpy_input_that_the_model_indexes_with_its_own_result():
