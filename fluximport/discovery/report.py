@@ -11,6 +11,7 @@ from fluximport.discovery.search import SearchResult
 from fluximport.discovery.state import UnmatchedWeights
 from fluximport.discovery.ties import vectors_without_effect
 from fluximport.discovery.unreached import Placement
+from fluximport.discovery.writing.guards import OTHER_MESH
 from fluximport.discovery.writing.rule_file import Draft
 from fluximport.text import format_shape, listing
 from fluximport.verification import Verdict
@@ -32,7 +33,9 @@ def about_verdict(verdict: Verdict, open_choices: Sequence[Ambiguity]) -> list[s
 
 def notes(search: SearchResult, verdict: Verdict, draft: Draft, placement: Placement) -> Iterator[str]:
     """What a user should know besides the verdict, once every weight has a rule."""
-    if verdict.difference and not search.is_exact:
+    if verdict.difference and not search.is_exact and verdict.dropped:
+        yield f"If the JAX model has {folded(verdict.dropped)} folded into another layer, pass that rule as rules=."
+    elif verdict.difference and not search.is_exact:
         yield (
             "The weights fit nearly but not exactly, so the models most likely differ there. "
             "If that layer has a layout that was not found, pass its rule as rules=."
@@ -43,6 +46,7 @@ def notes(search: SearchResult, verdict: Verdict, draft: Draft, placement: Place
         yield f"No tensor fits {folded(without_tensor)}, so the rules keep the initial values there."
     if any(line.comment and "inferred" not in line.options for line in draft.lines):
         yield "Some rules hold a size of this model, and refuse a model that has another. Their comments say which."
+    yield from dict.fromkeys(line.comment for line in draft.lines if line.comment.endswith(OTHER_MESH))
 
 
 def about_unmatched(search: SearchResult, on_guesses: Verdict | None) -> Iterator[str]:
