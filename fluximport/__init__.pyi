@@ -30,6 +30,7 @@ from .rules.edits import skip as skip
 from .rules.edits import tie as tie
 from .rules.expectations import expect as expect
 from .rules.expectations import expect_head_size as expect_head_size
+from .rules.expectations import expect_mesh as expect_mesh
 from .rules.fusion import add as add
 from .rules.fusion import concat as concat
 from .rules.fusion import split as split

@@ -49,6 +49,8 @@ LayoutCause = Literal[
     "untraceable",
     "head_size",
     "unchecked_head_size",
+    "mesh",
+    "unchecked_mesh",
 ]
 """Why a problem of the kind `layout` arose."""
 

@@ -187,8 +187,14 @@ class FeatureMapFinder:
         if result in self._shown and not (later and later.is_whole):
             self._as_used[result] = self._as_shown(result)
         for link in self._links[node]:
-            if known := _best_known(link.target, self._as_used, self._as_made):
+            if known := _best_known(link.target, self._as_used, self._as_made) or self._map_joined_by(link):
                 self._note_use(link.source, _through(node, link.reversed(), known))
+
+    def _map_joined_by(self, link: Link) -> _MapLabels | None:
+        """The map that an array is combined with, as in `conv(x) + y`, if nothing else shows that array's axes."""
+        made = self._as_made.get(link.target)
+        is_joined = link.source_shape == link.target_shape and link.source not in self._as_made
+        return made if made and made.is_whole and is_joined else None
 
     def _as_shown(self, value: int) -> _MapLabels:
         return _MapLabels.of(self._graph.shapes[value], self._shown[value], _ShownBy.POOLING_OR_NORM)
@@ -254,6 +260,8 @@ def _maps_along(known: _MapLabels, axes: Sequence[int]) -> Iterator[FoundMap]:
     for run in known.flattened:
         if run.axis in axes and _is_channels_last(known, [run.axis], run.factors):
             yield from _maps_in(run, known.shown_by)
+        elif run.axis in axes and _is_in_unusual_order(known, run):
+            yield FoundMap((run.axis,), tuple(factor.size for factor in run.factors), run.start, is_row_major=False)
     own = tuple(axis for axis in sorted(axes) if sole_axis(known.labels[axis]) is not None)
     factors = flat(known.labels[axis] for axis in own)
     if _is_channels_last(known, own, factors):
@@ -266,12 +274,25 @@ def _is_channels_last(known: _MapLabels, axes: Sequence[int], factors: Factors) 
     positions = sorted(set(names) - {_CHANNELS})
     if not positions or names != [*positions, _CHANNELS] or any(factor.axis == NO_AXIS for factor in factors[1:]):
         return False
-    # Part of an axis, as in patches and windows, is cut out by the same code in both frameworks.
-    elsewhere = axes_in(flat(label for axis, label in enumerate(known.labels) if axis not in axes))
-    if not set(names).isdisjoint(elsewhere):
+    if _has_part_of_an_axis(known, axes, factors):
         return False
     # A sequence of vectors from a dense layer is laid out alike in both.
     return known.shown_by is not _ShownBy.DENSE or len(positions) > 1
+
+
+def _is_in_unusual_order(known: _MapLabels, run: _Flattened) -> bool:
+    """Whether a map was transposed and flattened in neither framework's order, as by `x.transpose(0, 3, 2, 1)`."""
+    names = axes_in(run.factors)
+    positions = sorted(set(names) - {_CHANNELS})
+    is_map = _has_map(run.factors) and len(names) == len(positions) + 1
+    is_usual = names in ([_CHANNELS, *positions], [*positions, _CHANNELS])
+    return is_map and not is_usual and not _has_part_of_an_axis(known, [run.axis], run.factors)
+
+
+def _has_part_of_an_axis(known: _MapLabels, axes: Sequence[int], factors: Factors) -> bool:
+    """Such a part, as in patches and windows, is taken to be cut out by the same code in both frameworks."""
+    elsewhere = axes_in(flat(label for axis, label in enumerate(known.labels) if axis not in axes))
+    return not set(axes_in(factors)).isdisjoint(elsewhere)
 
 
 def _maps_in(run: _Flattened, shown_by: _ShownBy) -> Iterator[FoundMap]:

@@ -66,6 +66,8 @@ class Graph:
         self.constants: dict[int, Any] = {}
         self.makers: dict[int, Node] = {}
         """The node that gives each value. Inputs and constants have none."""
+        self.mesh_axes: set[tuple[str, int]] = set()
+        """In an outline, the name and the size of each axis of the mesh of any `shard_map`."""
 
     def add_value(self, shape: Sequence[int]) -> int:
         self.shapes.append(tuple(shape))

@@ -62,6 +62,7 @@ class _Outliner(Walker[int]):
 
     def shard_map(self, equation: JaxprEqn, operands: Sequence[int]) -> Sequence[int]:
         body = equation.params["jaxpr"]
+        self._graph.mesh_axes.update(equation.params["mesh"].shape.items())
         shares = self._resized(operands, jaxpr_of(body).invars)
         return self._resized(self.walk(body, shares), equation.outvars)
 

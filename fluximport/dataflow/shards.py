@@ -58,10 +58,11 @@ class ShardMap:
         self.inner = Devices((*outer.names, *names), (*outer.sizes, *sizes))
         self._per_outer_device = math.prod(sizes)
 
-    def counts(self, position: int) -> dict[int, int]:
-        """The number of shares along each axis of an operand that is mapped to the mesh. It may be 1."""
+    def dividing_axes(self, position: int) -> dict[int, dict[str, int]]:
+        """For each axis of an operand that is mapped to the mesh, the names and sizes of the axes that divide it."""
+        sizes = self._params["mesh"].shape
         spec = self._params["in_specs"][position]
-        return {axis: len(self.inner.group(0, _names(names))) for axis, names in enumerate(spec) if _names(names)}
+        return {axis: {name: sizes[name] for name in _names(names)} for axis, names in enumerate(spec) if _names(names)}
 
     def shares(self, operands: Sequence[PerDevice]) -> list[PerDevice]:
         return [self._cut(*pair) for pair in zip(operands, self._params["in_specs"], strict=True)]

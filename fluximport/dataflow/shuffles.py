@@ -6,6 +6,7 @@ depth-to-space, reads them as (2, 2, 5):
     x.reshape(n, h, w, 2, 2, 5).transpose(0, 1, 3, 2, 4, 5).reshape(n, 2 * h, 2 * w, 5)
 
 The convolution that makes those channels then needs its outputs in another order. An unshuffle is the same backwards.
+Along a sequence, the JAX code is a plain reshape from [t, 10] to [2t, 5].
 """
 
 import math
@@ -35,6 +36,8 @@ def shuffled_channels(graph: Graph) -> dict[int, Shuffle]:
     found: dict[int, Shuffle] = {}
     for node in graph.nodes:
         for chain in _chains_ending_in(graph, node):
+            if not _may_be_shuffle(graph, chain):
+                continue
             if shuffle := _shuffle(chain):
                 found |= dict.fromkeys(_back_to_convolutions(graph, chain[0].source), shuffle)
             elif shuffle := _shuffle([link.reversed() for link in reversed(chain)]):
@@ -43,25 +46,36 @@ def shuffled_channels(graph: Graph) -> dict[int, Shuffle]:
 
 
 def _chains_ending_in(graph: Graph, last: Node) -> Iterator[list[Link]]:
-    """Each run of reshapes and transposes that ends with this node, and has a transpose."""
+    """Each run of reshapes and transposes that ends with this node."""
     chain: list[Link] = []
     node: Node | None = last
     while node is not None and node.kind is Kind.REARRANGEMENT and len(chain) < _LONGEST_SHUFFLE:
         chain = [links_of(graph, node)[0], *chain]
-        if any(link.transposes for link in chain):
-            yield chain
+        yield chain
         node = graph.makers.get(node.operands[0])
+
+
+def _may_be_shuffle(graph: Graph, chain: Sequence[Link]) -> bool:
+    before, after = chain[0].source_shape, chain[-1].target_shape
+    changed = _enlargements(before, after) or _enlargements(after, before)
+    if len(changed) > 1:
+        return any(link.transposes for link in chain)
+    # Tokens, anchors and heads are regrouped by such a reshape too, but not between two convolutions.
+    is_along_sequence = len(before) - 2 in changed
+    return is_along_sequence and bool(
+        _back_to_convolutions(graph, chain[0].source) and _on_to_convolutions(graph, chain[-1].target)
+    )
 
 
 def _enlargements(coarse: Shape, fine: Shape) -> dict[int, int]:
     """By how much each axis of positions grows, if a shuffle can lead from one shape to the other."""
-    if len(coarse) != len(fine) or len(fine) < 3 or 0 in fine or fine[-1] == 1:
+    if len(coarse) != len(fine) or len(fine) < 2 or 0 in (*coarse, *fine) or fine[-1] == 1:
         return {}
     sides = list(zip(coarse[:-1], fine[:-1], strict=True))
     if any(large % small for small, large in sides):
         return {}
     factors = {axis: large // small for axis, (small, large) in enumerate(sides) if large != small}
-    return factors if len(factors) > 1 and coarse[-1] == math.prod(factors.values()) * fine[-1] else {}
+    return factors if coarse[-1] == math.prod(factors.values()) * fine[-1] else {}
 
 
 def _shuffle(chain: Sequence[Link]) -> Shuffle | None:

@@ -28,7 +28,7 @@ class UnrolledGraph(Graph):
         views: The values that are only a rearranged part of a leaf.
         epsilons: The constants that are added just before a square root, by the sum's value. Some sums have no node.
         backward_scans: The numbers of the scans that start at their last entry.
-        shard_counts: For each leaf and axis that a `shard_map` divides among devices, the number of those.
+        divided_by: For each leaf and axis that a `shard_map` divides, the axes of the mesh that do, with their sizes.
     """
 
     def __init__(self, program: Program, leaves: Sequence[Any]) -> None:
@@ -36,7 +36,7 @@ class UnrolledGraph(Graph):
         self.views: dict[int, LeafView] = {}
         self.epsilons: dict[int, float] = {}
         self.backward_scans: set[int] = set()
-        self.shard_counts: dict[tuple[int, int], int] = {}
+        self.divided_by: dict[tuple[int, int], dict[str, int]] = {}
         self._addends: dict[int, float] = {}
         self._runners: dict[int, Callable[..., list[Any]]] = {}
         self.inputs = [self._add_leaf(leaf) for leaf in leaves]
@@ -174,8 +174,8 @@ class _Unroller(Walker[PerDevice]):
         mapping = shards.ShardMap(self._graph, self._devices, equation)
         for position, operand in enumerate(operands):
             if view := self._graph.views.get(operand[0]):
-                for axis, count in mapping.counts(position).items():
-                    self._graph.shard_counts.update({(view.leaf, factor.axis): count for factor in view.axes[axis]})
+                for axis, mesh_axes in mapping.dividing_axes(position).items():
+                    self._graph.divided_by.update({(view.leaf, factor.axis): mesh_axes for factor in view.axes[axis]})
         results = _Unroller(self._graph, mapping.inner).walk(equation.params["jaxpr"], mapping.shares(operands))
         return mapping.wholes(results)
 

@@ -45,6 +45,7 @@ def uses_in(program: Program, slots: Sequence[Slot]) -> Traced:
     return Traced(
         follower.uses,
         head_sizes=set(Attention(graph, follower.weights).head_sizes.values()),
+        mesh_axes=graph.mesh_axes,
         low_rank_updates=partial(low_rank_updates, graph, slots),
         uses_with_kernels=lambda kernels: _LeafFollower(graph, slots, kernels).uses,
     )
@@ -114,6 +115,9 @@ class _LeafFollower:
                     self._pass_on(node, link, links, leaf)
                 elif node.kind is not Kind.CONVOLUTION or side == 1:
                     self._note_product(node, side, leaf)
+                else:
+                    # The leaf is the map itself, as a generator's learned input is.
+                    self._note_maps(leaf, "each", self._maps.along(link.source, leaf.spanned))
 
     def _makes_activation(self, node: Node) -> bool:
         if node.kind in _PRODUCTS and not all(operand in self._leaves for operand in node.operands[:2]):

@@ -105,6 +105,19 @@ _WORDING: Mapping[LayoutCause, tuple[str, str, str]] = {
         "",
         "",
     ),
+    "mesh": (
+        "the rules order fused layers for {size} devices along the mesh's axis {axis!r}, and the model has {sizes}. "
+        "Discover the rules on a mesh of that size, or change the numbers that follow from it, and then fx.{rule}.",
+        "",
+        "",
+    ),
+    "unchecked_mesh": (
+        "the rules order fused layers for {size} devices along the mesh's axis {axis!r}, which cannot be checked: that "
+        "takes like=fx.blueprint(model, example) with a shard_map over that axis. If the size is right, remove "
+        "fx.{rule}.",
+        "",
+        "",
+    ),
 }
 
 
@@ -148,7 +161,8 @@ def _phrases(problem: Problem) -> dict[str, str]:
 
 
 def _meeting(facts: Mapping[str, Any]) -> str:
-    feature_map = f"a channels-last feature map {format_shape(facts['map'])}"
+    kind = "channels-last" if facts["is_row_major"] else "transposed"
+    feature_map = f"a {kind} feature map {format_shape(facts['map'])}"
     if facts["side"] == "output":
         return f"the model reshapes this layer's output into {feature_map}"
     if facts["side"] == "each":

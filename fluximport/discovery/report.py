@@ -11,7 +11,6 @@ from fluximport.discovery.search import SearchResult
 from fluximport.discovery.state import UnmatchedWeights
 from fluximport.discovery.ties import vectors_without_effect
 from fluximport.discovery.unreached import Placement
-from fluximport.discovery.writing.guards import OTHER_MESH
 from fluximport.discovery.writing.rule_file import Draft
 from fluximport.text import format_shape, listing
 from fluximport.verification import Verdict
@@ -46,7 +45,6 @@ def notes(search: SearchResult, verdict: Verdict, draft: Draft, placement: Place
         yield f"No tensor fits {folded(without_tensor)}, so the rules keep the initial values there."
     if any(line.comment and "inferred" not in line.options for line in draft.lines):
         yield "Some rules hold a size of this model, and refuse a model that has another. Their comments say which."
-    yield from dict.fromkeys(line.comment for line in draft.lines if line.comment.endswith(OTHER_MESH))
 
 
 def about_unmatched(search: SearchResult, on_guesses: Verdict | None) -> Iterator[str]:

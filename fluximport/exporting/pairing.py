@@ -19,7 +19,7 @@ from fluximport.loading.importer import match
 from fluximport.rules import Rule
 from fluximport.rules.engine import pipeline
 from fluximport.rules.engine.matching import Matching
-from fluximport.rules.expectations import ExpectHeadSize
+from fluximport.rules.expectations import ExpectOfModel
 from fluximport.rules.model import Slot
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import checked_rules
@@ -222,7 +222,7 @@ def _look_like_factors(leaves: Iterable[Slot]) -> bool:
 
 def _applies_to_export(rule: Rule) -> bool:
     """A fresh leaf has been trained since, and must not be lost. One that the model never uses can stay behind."""
-    return rule.if_unused if isinstance(rule, Fresh) else not isinstance(rule, ExpectHeadSize)
+    return rule.if_unused if isinstance(rule, Fresh) else not isinstance(rule, ExpectOfModel)
 
 
 def _needs_dense(checkpoint: Checkpoint, matching: Matching, leaves: Mapping[Slot, LazyTensor]) -> bool:

@@ -30,7 +30,14 @@ from fluximport.tensors import LazyTensor, constant
 from fluximport.text import listing
 
 Names = Sequence[str | None]
-_NEEDS_BLUEPRINT = ("possible_flatten", "possible_shuffle", "possible_map", "unchecked_weight", "unchecked_head_size")
+_NEEDS_BLUEPRINT = (
+    "possible_flatten",
+    "possible_shuffle",
+    "possible_map",
+    "unchecked_weight",
+    "unchecked_head_size",
+    "unchecked_mesh",
+)
 
 
 class LeafState(NamedTuple):

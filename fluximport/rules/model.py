@@ -59,6 +59,7 @@ class KernelUpdate(NamedTuple):
 class Traced(NamedTuple):
     uses: Mapping[Slot, Use]
     head_sizes: Set[int]
+    mesh_axes: Set[tuple[str, int]]
     low_rank_updates: Callable[[Set[Slot]], Mapping[Slot, KernelUpdate]]
     uses_with_kernels: Callable[[Set[Slot]], Mapping[Slot, Use]]
 
@@ -87,6 +88,11 @@ class Flow:
     def head_sizes(self) -> Set[int]:
         return self._traced.head_sizes
 
+    @property
+    def mesh_axes(self) -> Set[tuple[str, int]]:
+        """The name and the size of each axis of the meshes that the model's `shard_map`s run on."""
+        return self._traced.mesh_axes
+
     def flattened_channels(self, slot: Slot) -> set[int]:
         """The number of channels of each feature map that lies flattened along one axis of the leaf."""
         use = self.uses.get(slot)
@@ -106,7 +112,7 @@ class Flow:
             return self._read()
         except Untraceable as error:
             self.failure = str(error)
-            return Traced({}, set(), lambda spare: {}, lambda kernels: {})
+            return Traced({}, set(), set(), lambda spare: {}, lambda kernels: {})
 
 
 class ModelNode:

@@ -34,7 +34,7 @@ class FeatureMap(NamedTuple):
     is_shuffle: bool = False
     """Whether the map is one block of pixels in a pixel shuffle, which lies along a convolution's channels."""
     is_row_major: bool = True
-    """False if the model takes the block's pixels in an unusual order."""
+    """False if the model takes a block's pixels, or flattens the map's axes, in an unusual order."""
 
 
 @dataclass

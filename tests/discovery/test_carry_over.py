@@ -33,6 +33,7 @@ CARRY_OVER = {
         (1, 14),
         4,
     ),
+    "more heads, fused on both sides": (attention(stored="fused", fused="by head"), Heads(2, 2, 6), Heads(5, 5, 10), 5),
     "padded heads in flat kernels": (toys.flat_padded_heads, (TOY, 8), (Heads(6, 3, 6), 8), 12),
     "fused layers that are each padded": (toys.padded_halves, (5, 8), (7, 8), 7),
     "two stacks": (toys.two_stacks, (1, 2), (3, 2), 5),
@@ -83,7 +84,8 @@ REFUSED = {
     "padded heads of twice the size": (toys.flat_padded_heads, (TOY, 8), (Heads(4, 2, 12), 16), "heads of size 8"),
     "padded halves of twice the size": (partial(toys.padded_halves, is_fused=True), (5, 8), (10, 16), "toy"),
     "a scale that happens to be 1": (toys.merged_adapter, (8,), (4,), "toy"),
-    "a fused kernel on one device": (toys.gated_on_a_mesh, (1, 10), (2, 14), "toy"),
+    "a fused kernel on one device": (toys.gated_on_a_mesh, (1, 10), (2, 14), "axis 'm', and the model has 2"),
+    "a fused kernel on more devices": (toys.gated_on_a_mesh, (2, 12), (4, 12), "axis 'm', and the model has 4"),
     "a mirrored kernel of one tap": (toys.mirrored_kernel, (1,), (3,), "toy"),
     "a transposed kernel of one tap": (toys.transposed_kernel, (1,), (3,), "toy"),
     "a scale that follows from a rank": (toys.merged_adapter, (2,), (4,), "toy"),
@@ -134,12 +136,12 @@ def test_rules_refuse_a_model_whose_layout_the_toy_did_not_show(name):
         family(*sizes).check(found.rules)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_the_report_names_the_mesh_that_fused_parts_are_ordered_for(devices):
-    pair = toys.gated_on_a_mesh(devices, 10)
-    found = pair.discover()
-    pair.check(found.rules)
-    assert f"\nThe fused parts are ordered for a mesh axis of size {devices}." in str(found)
+def test_rules_for_a_mesh_need_a_blueprint_that_shows_it():
+    pair = toys.gated_on_a_mesh(2, 10)
+    rules = pair.discover().rules
+    pair.check(rules)
+    with pytest.raises(fx.RuleError, match=r"for 2 devices.*cannot be checked"):
+        fx.import_torch_ckpt(pair.module.state_dict(), rules, like=pair.model)
 
 
 def test_a_size_from_the_data_flow_needs_no_blueprint_for_the_model_it_was_found_on():

@@ -53,6 +53,8 @@ RULES = [
     fx.rename("h.{i}", ["a.{n}", "b.{n}"]),
     fx.fresh("h.*.k", if_unused=True),
     fx.expect_head_size(64),
+    fx.expect_mesh({"model": 4}),
+    fx.expect("h.{i}.qkv.weight", as_large_as="h.{i}.o.weight", times=3),
 ]
 STEPS = [
     fx.transpose(),

@@ -177,6 +177,11 @@ REFUSED = {
         side=nn.Linear(W, 4),
         **DECODER,
     ),
+    "added to a map": lambda: Pair(
+        lambda s, x: conv(x) + dense(x.mean((1, 2))).reshape(-1, 4, 4, 4),
+        lambda m, x: m.conv(x) + m.fc(x.mean((2, 3))).view(-1, 4, 4, 4),
+        fc=nn.Linear(3, W),
+    ),
     "autoencoder": lambda: Pair(
         lambda s, x: linen.ConvTranspose(4, (1, 1), name="up")(head(s, x).reshape(-1, 4, 4, 4)),
         lambda m, x: m.up(plain(m, x).view(-1, 4, 4, 4)),
@@ -497,6 +502,25 @@ def test_a_table_that_is_only_added_to_a_map_is_a_doubt_too():
     pair.check(refusal(pair.source, like=pair.like))
 
 
+def test_a_learned_input_of_a_convolution_is_a_doubt_too():
+    def forward(self, x):
+        return conv(self.param("start", linen.initializers.zeros, (1, 4, 4, 4))) + x[..., :1]
+
+    start = normal(1, 4, 4, 4)
+    pair = Pair(forward, lambda m, x: m.conv(torch.tensor(start)) + x[:, :1], conv=DECODER["conv"], fc=None)
+    pair.source["start"] = start
+    pair.check(refusal(pair.source, like=pair.like))
+
+
+@pytest.mark.parametrize("order", [(3, 2, 1), (2, 3, 1), (2, 1, 3), (1, 3, 2)])
+def test_a_map_that_is_flattened_in_neither_order_is_refused_until_it_is_confirmed(order):
+    pair = Pair(
+        lambda s, x: dense(flat(conv(x).transpose(0, *order))),
+        lambda m, x: m.fc(m.conv(x).movedim(1, -1).permute(0, *order).flatten(1)),
+    )
+    pair.check(refusal(pair.source, like=pair.like, match="a transposed feature map", key="otherwise"))
+
+
 def test_a_recurrent_state_that_is_reshaped_into_a_map_is_refused():
     def forward(self, x):
         return conv(linen.GRUCell(W, name="rnn")(jnp.zeros((2, W)), x.mean((1, 2)))[1].reshape(-1, 2, 8, 4))
@@ -532,6 +556,13 @@ SHUFFLES = {
         lambda s, x: depth_to_space(linen.Conv(12, (3, 3), feature_group_count=12, name="each")(conv(x, features=12))),
         lambda m, x: F.pixel_shuffle(m.each(m.conv(x)), 2),
         **widened(each=nn.Conv2d(12, 12, 3, padding=1, groups=12)),
+    ),
+    "along a sequence": lambda: Pair(
+        lambda s, x: linen.Conv(2, (1,), name="out")(linen.Conv(8, (1,), name="conv")(x[:, 0]).reshape(2, 8, 4)),
+        lambda m, x: m.out(einops.rearrange(m.conv(x[:, :, 0]), "n (c r) t -> n c (t r)", r=2)).mT,
+        conv=nn.Conv1d(3, 8, 1),
+        out=nn.Conv1d(4, 2, 1),
+        fc=None,
     ),
     "an unshuffled image": lambda: Pair(
         lambda s, x: conv(space_to_depth(x)),

@@ -9,6 +9,7 @@ which lets the width and the size of the head change, but not the number of head
 that a rule holds, for a list whose blocks differ, and for blocks that the toy does not have.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from fluximport.dataflow.factors import in_leaf_order, size_of
@@ -34,7 +35,8 @@ _IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a 
 _ONE_TURN = "The order of more blocks did not show. Discover on a toy with two turns of each scan."
 _FUSED_TWICE = "Nothing shows where the keys of a model with other heads begin. Discover on a toy with the real heads."
 _ONE_TAP = "The order of a larger kernel did not show. Discover on a toy with the real size of kernel."
-OTHER_MESH = "No rule checks that, so discover again for another size."
+_ORDERED_BY_DEVICE = "Fused parts take turns once for each device. Discover on a mesh of the real size."
+_NO_GROUPS = "The order with fewer key heads than query heads did not show. Discover on a toy with the real heads."
 _FUNCTION_HOLDS_A_SIZE = "The numbers in a function below may depend on this shape."
 _NO_INFERENCE = "A layer that the toy did not have needs a rule too."
 
@@ -48,8 +50,6 @@ def shape_guards(
     in_flax_attention = {entry for claim in claims if claim.line.function == "attention" for entry in claim.entries}
     # One block's output projections stand for the others.
     outputs = {each.weight.place: each for each in entries if size_names.head_taken_by(each.weight)}.values()
-    for entry in entries:
-        guards.guard_shards(entry)
     for projections in _attention_layers(entries):
         guards.guard_attention(projections, list(outputs), is_flax_layer=in_flax_attention.issuperset(projections))
         guards.guard_fused_attention(projections, entries)
@@ -68,9 +68,7 @@ def _equal_part_guards(entries: Iterable[LeafEntry]) -> Iterator[Line]:
         if is_joined_attention and entry.notation.needs_equal_parts:
             first, *_, last = entry.source.pieces()
             if first.name != last.name and first.whole == last.whole:
-                yield Line(
-                    "expect", (first.name, last.name), options={"same_shape_as": NameAt(1)}, comment=_EQUAL_PARTS
-                )
+                yield Line("expect", (first.name, last.name), options={"as_large_as": NameAt(1)}, comment=_EQUAL_PARTS)
 
 
 class _ShapeGuards:
@@ -80,6 +78,7 @@ class _ShapeGuards:
         self._inventory, self._size_names = inventory, size_names
         self._shapes: dict[str, list[Size | None]] = {}
         self._comments: dict[str, str] = {}
+        self._ratios: list[Line] = []
 
     def guard_attention(
         self, projections: Sequence[LeafEntry], outputs: Sequence[LeafEntry], *, is_flax_layer: bool
@@ -104,35 +103,23 @@ class _ShapeGuards:
             return
         if not _is_cut(entry) and not entry.notation.needs_equal_parts:
             return
-        self._fix_heads(projections, _FUSED_TWICE)
         later = [each for each in entries if each.weight.node.results[0] > entry.weight.node.results[0]]
         outputs = [each for each in later if self._size_names.head_taken_by(each.weight)]
-        if output := min(outputs, key=lambda each: each.weight.node.results[0], default=None):
+        output = min(outputs, key=lambda each: each.weight.node.results[0], default=None)
+        if output and self._has_key_head_for_each(entry.first_tensor, output.first_tensor):
+            # The three parts are equal, and the rules serve any number of heads for as long as they stay so.
+            options = {"as_large_as": NameAt(1), "times": 3}
+            names = (entry.first_tensor, output.first_tensor)
+            self._ratios.append(Line("expect", names, options=options, comment=_NO_GROUPS))
+            return
+        self._fix_heads(projections, _FUSED_TWICE)
+        if output:
             self._fix(output, _input_axes(output), _FUSED_TWICE, entry.notation.head)
 
-    def guard_shards(self, entry: LeafEntry) -> None:
-        """A device that takes its share of a fused matrix apart needs the parts to take turns, once for each device."""
-        if entry.weight.product is None or (fusion := self._fusion_in(entry)) is None:
-            return
-        axis, groups = fusion
-        before = entry.notation.before
-        factors = longer_than_one(before[axis]) if axis < len(before) else []
-        if not factors:
-            return
-        # The tensor's outermost factor runs through the parts. What the leaf has outside it repeats them.
-        parts, length = factors[0], entry.weight.shape[factors[0].axis]
-        turns = groups * length // (parts.stride * parts.size)
-        if length > turns == self._size_names.shards_along(entry.weight, parts.axis):
-            self._fix(entry, [axis], f"The fused parts are ordered for a mesh axis of size {turns}. {OTHER_MESH}")
-
-    def _fusion_in(self, entry: LeafEntry) -> tuple[int, int] | None:
-        """The axis along which the entry's source has several parts, and how often those take turns."""
-        source = entry.source
-        if isinstance(source, Combined):
-            return (source.axis, source.groups) if source.how == "concat" else None
-        splits = [] if source.cuts else self._inventory.uses.splits(source.name)
-        # A split into single entries is one of experts, which do not meet.
-        return next(((split.axis, 1) for split in splits if split.groups == 1 < max(split.sizes)), None)
+    def _has_key_head_for_each(self, fused: str, output: str) -> bool:
+        """Whether the checkpoint itself has both tensors, with three times as many values in the fused one."""
+        shapes = stored_shapes(fused, self._inventory) | stored_shapes(output, self._inventory)
+        return shapes.keys() == {fused, output} and math.prod(shapes[fused]) == 3 * math.prod(shapes[output])
 
     def guard_padding(self, entry: LeafEntry) -> None:
         """Parts of twice the length would be padded as twice as many. For heads, `expect_head_size` prevents that."""
@@ -190,10 +177,11 @@ class _ShapeGuards:
         self._fix(entry, cut_axes | joined_axes or _output_axes(entry), comment)
 
     def lines(self) -> list[Line]:
-        return [
+        lines = [
             Line("expect", (name,), options={"shape": tuple(shape)}, comment=self._comments[name])
             for name, shape in self._shapes.items()
         ]
+        return [*lines, *self._ratios]
 
 
 def _output_axes(entry: LeafEntry) -> Sequence[int]:
@@ -309,6 +297,36 @@ def head_size_guards(entries: Sequence[LeafEntry], editor: Editor, model: Model)
     if not is_needed or model.flow is None:
         return []
     return [Line("expect_head_size", (), (size,)) for size in sorted(heads & model.flow.head_sizes)]
+
+
+def mesh_guards(entries: Iterable[LeafEntry], inventory: Inventory, size_names: SizeNames) -> list[Line]:
+    """A device that takes its share of a fused matrix apart needs the parts to take turns, once for each device."""
+    needed: dict[str, int] = {}
+    for entry in entries:
+        if entry.weight.product is None or (fusion := _fusion_in(entry, inventory)) is None:
+            continue
+        axis, groups = fusion
+        before = entry.notation.before
+        factors = longer_than_one(before[axis]) if axis < len(before) else []
+        if not factors:
+            continue
+        # The tensor's outermost factor runs through the parts. What the leaf has outside it repeats them.
+        parts, length = factors[0], entry.weight.shape[factors[0].axis]
+        turns = groups * length // (parts.stride * parts.size)
+        mesh_axes = size_names.mesh_axes_along(entry.weight, parts.axis)
+        if length > turns == math.prod(mesh_axes.values()):
+            needed |= mesh_axes
+    return [Line("expect_mesh", (), (needed,), comment=_ORDERED_BY_DEVICE)] if needed else []
+
+
+def _fusion_in(entry: LeafEntry, inventory: Inventory) -> tuple[int, int] | None:
+    """The axis along which the entry's source has several parts, and how often those take turns."""
+    source = entry.source
+    if isinstance(source, Combined):
+        return (source.axis, source.groups) if source.how == "concat" else None
+    splits = [] if source.cuts else inventory.uses.splits(source.name)
+    # A split into single entries is one of experts, which do not meet.
+    return next(((split.axis, 1) for split in splits if split.groups == 1 < max(split.sizes)), None)
 
 
 def depth_guards(irregular: Iterable[str], unordered: Iterable[str], tensors: Iterable[str]) -> Iterator[Line]:

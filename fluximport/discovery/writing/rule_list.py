@@ -128,6 +128,7 @@ def write_lines(
         sections.guards += guards.depth_guards(merger.irregular, blocks.unordered, inventory.tensors)
     moves = Moves([*inventory.given.rules, *(build(line.call) for line in sections.stacks)])
     sections.guards += guards.head_size_guards(entries, editor, model) + guards.inference_guards(entries, moves, model)
+    sections.guards += guards.mesh_guards(entries, inventory, size_names)
     return RuleLines(sections.lines(), size_names.variables)
 
 

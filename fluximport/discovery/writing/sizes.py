@@ -5,6 +5,7 @@ A flat kernel with rotary pairs needs half the size of a head. Its rule says `h=
     HEAD = fx.size("head", default=8, shapes={"layers.0.q.weight": (32, 32), "layers.0.k.weight": (16, 32)})
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -67,12 +68,12 @@ class SizeNames:
         """Whether the model reverses an axis of the leaf before it uses it."""
         return any(self._graph.views[view].flipped for _, view in weight.uses)
 
-    def shards_along(self, weight: ModelWeight, axis: int) -> int:
-        """The number of devices that each compute with their own share of this axis of the leaf, or 0."""
+    def mesh_axes_along(self, weight: ModelWeight, axis: int) -> dict[str, int]:
+        """The axes of the mesh, with their sizes, whose devices each compute with their own share of this axis."""
         view = self._graph.views[weight.uses[0][1]]
-        count = self._graph.shard_counts.get((view.leaf, axis), 0)
+        mesh_axes = self._graph.divided_by.get((view.leaf, axis), {})
         # A leaf that is gathered before its use is whole again.
-        return count if count * len(view.box[axis]) == weight.shape[axis] else 0
+        return mesh_axes if math.prod(mesh_axes.values()) * len(view.box[axis]) == weight.shape[axis] else {}
 
     def in_heads(self, number: int, head: int) -> Size:
         """The number as a multiple or a fraction of `HEAD` if it can be one, and otherwise as it is."""

@@ -8,7 +8,7 @@ from fluximport.rules.engine.assemble import Assembled
 from fluximport.rules.engine.dropped_parts import lost_scales, lost_statistics, packed_weights
 from fluximport.rules.engine.edit import Edited
 from fluximport.rules.engine.matching import Leaf, Matching, Request
-from fluximport.rules.expectations import Expect, ExpectHeadSize
+from fluximport.rules.expectations import Expect, ExpectOfModel
 from fluximport.rules.moves import Fresh
 from fluximport.rules.rule import Rule
 from fluximport.rules.values import Value
@@ -20,7 +20,7 @@ def validate(request: Request, edited: Edited, assembled: Assembled) -> Matching
     unused, spare_ties = _unused(state, assembled.used - unplaced.keys())
     slots = request.model.slots if request.model else ()
     missing = [slot for slot in slots if slot.required and slot not in assembled.settled]
-    expectations = [rule for rule in request.rules if isinstance(rule, ExpectHeadSize)]
+    expectations = [rule for rule in request.rules if isinstance(rule, ExpectOfModel)]
     matched = {*edited.matched, *assembled.matched, *expectations}
     unmatched = [rule for rule in request.rules if rule not in matched and not isinstance(rule, Expect)]
     problems = [

@@ -117,6 +117,7 @@ def _doubt(meetings: Sequence[_Meeting], *, is_turned: bool) -> Doubt:
     tensors = list(by_tensor)
     cause: LayoutCause = "pixel_shuffle" if first.map.is_shuffle else "feature_map"
     facts = {"map": first.map.shape, "side": first.map.side, "is_partial": first.is_partial, "is_turned": is_turned}
+    facts["is_row_major"] = first.map.is_row_major
     if not _can_be_reordered(meetings):
         return Doubt(first.origin, cause, tensors, None, as_it_is(tensors), facts)
 
@@ -132,7 +133,7 @@ def _doubt(meetings: Sequence[_Meeting], *, is_turned: bool) -> Doubt:
 
 
 def _can_be_reordered(meetings: Sequence[_Meeting]) -> bool:
-    """False for a recurrent cell's state, for channels that would move between groups, and for an odd shuffle."""
+    """False for a recurrent cell's state, for channels that would move between groups, and for an unusual order."""
     for meeting in meetings:
         if not meeting.map.is_row_major:
             return False
