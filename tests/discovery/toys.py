@@ -206,6 +206,21 @@ def gated_on_a_mesh(devices, hidden, *, is_flat=True):
     return Pair(module, (normal(TOKENS, WIDTH),), leaves, call=lambda w, x: mapped(w["a"], w["b"], x))
 
 
+def attention_on_a_mesh(heads, devices=2):
+    """Each device takes its share of a fused kernel apart into queries, keys and values."""
+    n, k, h = heads
+
+    def on_one_device(fused, out, x):
+        parts = jnp.split((x @ fused).reshape(TOKENS, -1, h), [n // devices, (n + k) // devices], 1)
+        return jax.lax.psum(jax.nn.dot_product_attention(*parts).reshape(TOKENS, -1) @ out, "m")
+
+    mesh = Mesh(np.array(jax.devices()[:devices]), ("m",))
+    specs = {"in_specs": (P(None, "m"), P("m"), P()), "out_specs": P()}
+    mapped = jax.shard_map(on_one_device, mesh=mesh, **specs, check_vma=False)
+    leaves = shapes_of(a=(WIDTH, (n + 2 * k) * h), b=(n * h, WIDTH))
+    return Pair(attention(heads).module, (normal(TOKENS, WIDTH),), leaves, call=lambda w, x: mapped(w["a"], w["b"], x))
+
+
 def mirrored_kernel(size):
     """JAX stores a convolution's kernel back to front."""
 

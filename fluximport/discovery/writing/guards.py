@@ -11,6 +11,7 @@ that a rule holds, for a list whose blocks differ, and for blocks that the toy d
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from fluximport.dataflow.factors import in_leaf_order, size_of
 from fluximport.dataflow.parts import FeatureParts
@@ -55,6 +56,7 @@ def shape_guards(
         guards.guard_fused_attention(projections, entries)
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
+        guards.guard_shares(entry)
         guards.guard_padding(entry)
         guards.guard_window(entry)
         guards.guard_function(entry)
@@ -120,6 +122,11 @@ class _ShapeGuards:
         """Whether the checkpoint itself has both tensors, with three times as many values in the fused one."""
         shapes = stored_shapes(fused, self._inventory) | stored_shapes(output, self._inventory)
         return shapes.keys() == {fused, output} and math.prod(shapes[fused]) == 3 * math.prod(shapes[output])
+
+    def guard_shares(self, entry: LeafEntry) -> None:
+        """With one key head on each device, parts that take turns by device also seem to take turns by head."""
+        if order := _order_by_device(entry, self._inventory, self._size_names):
+            self._fix(entry, [order.axis], _HOLDS_A_SIZE)
 
     def guard_padding(self, entry: LeafEntry) -> None:
         """Parts of twice the length would be padded as twice as many. For heads, `expect_head_size` prevents that."""
@@ -300,23 +307,35 @@ def head_size_guards(entries: Sequence[LeafEntry], editor: Editor, model: Model)
 
 
 def mesh_guards(entries: Iterable[LeafEntry], inventory: Inventory, size_names: SizeNames) -> list[Line]:
-    """A device that takes its share of a fused matrix apart needs the parts to take turns, once for each device."""
+    """A rule for the axes of the mesh that any fused matrix is ordered for."""
     needed: dict[str, int] = {}
     for entry in entries:
-        if entry.weight.product is None or (fusion := _fusion_in(entry, inventory)) is None:
-            continue
-        axis, groups = fusion
-        before = entry.notation.before
-        factors = longer_than_one(before[axis]) if axis < len(before) else []
-        if not factors:
-            continue
-        # The tensor's outermost factor runs through the parts. What the leaf has outside it repeats them.
-        parts, length = factors[0], entry.weight.shape[factors[0].axis]
-        turns = groups * length // (parts.stride * parts.size)
-        mesh_axes = size_names.mesh_axes_along(entry.weight, parts.axis)
-        if length > turns == math.prod(mesh_axes.values()):
-            needed |= mesh_axes
+        if order := _order_by_device(entry, inventory, size_names):
+            needed |= order.mesh_axes
     return [Line("expect_mesh", (), (needed,), comment=_ORDERED_BY_DEVICE)] if needed else []
+
+
+class _OrderByDevice(NamedTuple):
+    axis: int
+    """The axis of the source that holds the fused parts."""
+    mesh_axes: dict[str, int]
+
+
+def _order_by_device(entry: LeafEntry, inventory: Inventory, size_names: SizeNames) -> _OrderByDevice | None:
+    """A device that takes its share of a fused matrix apart needs the parts to take turns, once for each device."""
+    if entry.weight.product is None or (fusion := _fusion_in(entry, inventory)) is None:
+        return None
+    axis, groups = fusion
+    before = entry.notation.before
+    factors = longer_than_one(before[axis]) if axis < len(before) else []
+    if not factors:
+        return None
+    # The tensor's outermost factor runs through the parts. What the leaf has outside it repeats them.
+    parts, length = factors[0], entry.weight.shape[factors[0].axis]
+    turns = groups * length // (parts.stride * parts.size)
+    mesh_axes = size_names.mesh_axes_along(entry.weight, parts.axis)
+    is_by_device = mesh_axes and length > turns == math.prod(mesh_axes.values())
+    return _OrderByDevice(axis, mesh_axes) if is_by_device else None
 
 
 def _fusion_in(entry: LeafEntry, inventory: Inventory) -> tuple[int, int] | None:
