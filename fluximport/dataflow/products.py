@@ -78,7 +78,12 @@ def product_axes(graph: Graph, node: Node, weight: int) -> ProductAxes | None:
     own, other = sides[side], sides[1 - side]
     summed = list(zip(other.summed, own.summed, strict=True))
     outputs = {place: axis for axis, place in own.free.items()}
-    return ProductAxes(node.operands[1 - side], summed, outputs, own.window, group_count(node))
+    return ProductAxes(node.operands[1 - side], summed, outputs, window_in_map_order(own, other), group_count(node))
+
+
+def window_in_map_order(kernel: OperandAxes, feature_map: OperandAxes) -> tuple[int, ...]:
+    """A kernel's axes of its window, in the order of the map's axes that they meet. JAX lists them in any order."""
+    return tuple(axis for _, axis in sorted(zip(feature_map.window, kernel.window, strict=True)))
 
 
 def group_count(node: Node) -> int:

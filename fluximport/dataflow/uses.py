@@ -23,7 +23,7 @@ from fluximport.dataflow.links import Link, links_of
 from fluximport.dataflow.low_rank import low_rank_updates
 from fluximport.dataflow.outline import outline
 from fluximport.dataflow.primitives import INPUT_NAME, Kind
-from fluximport.dataflow.products import group_count, operand_axes
+from fluximport.dataflow.products import group_count, operand_axes, window_in_map_order
 from fluximport.rules.model import Slot, Traced
 from fluximport.rules.uses import Axes, FeatureMap, Product, Side, Use
 
@@ -165,7 +165,7 @@ class _LeafFollower:
         product = Product(leaf.axes(inputs.values()), leaf.axes(own.free), leaf.axes([*own.batch, *own.groups]))
         if node.kind is Kind.CONVOLUTION:
             product = product._replace(
-                window=leaf.axes(axis for _, axis in sorted(zip(other.window, own.window, strict=True))),
+                window=leaf.axes(window_in_map_order(own, other)),
                 input_dilation=tuple(node.params["lhs_dilation"]),
                 groups=group_count(node),
                 is_flipped=leaf.is_flipped,

@@ -230,6 +230,13 @@ def mirrored_kernel(size):
     return Pair(tn.Conv1d(4, 5, size, bias=False), (normal(2, 4, 7),), shapes_of(a=(5, 4, size)), call=ours)
 
 
+def width_first_kernel(size):
+    def ours(w, x):
+        return jax.lax.conv_general_dilated(x, w["a"], (1, 1), "VALID", dimension_numbers=("NCHW", "WHIO", "NCHW"))
+
+    return Pair(tn.Conv2d(4, 5, size, bias=False), (normal(2, 4, 6, 7),), shapes_of(a=(size, size, 4, 5)), call=ours)
+
+
 def transposed_kernel(size):
     def ours(w, x):
         return jax.lax.conv_transpose(x, w["a"], (1,), "VALID", dimension_numbers=("NCH", "HIO", "NCH"))
