@@ -22,7 +22,7 @@ from fluximport.dataflow.walking import Walker
 from fluximport.dataflow.widening import is_narrow
 
 # Up to this size it is quicker to compile a model whole than to compile each of its operations.
-_TOY_BYTES = 4 << 20
+_TOY_BYTES = 16 << 20
 # A toy runs once, so the time that the CPU's compiler spends on faster code is never earned back.
 _QUICKEST_COMPILE = {"xla_backend_optimization_level": 0}
 # By default the CPU's compiler starts each operation as early as it can, and so would widen every layer at once.
