@@ -128,6 +128,26 @@ def test_a_square_weight_among_layers_of_both_orientations_is_refused(tmp_path):
         fx.open_checkpoint(base, adapter=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "module"),
+    [
+        (transformers.LlamaForSequenceClassification, {"task_type": "SEQ_CLS"}, "score"),
+        (transformers.LlamaForCausalLM, {"modules_to_save": ["lm_head", "input_layernorm"]}, "input_layernorm"),
+    ],
+)
+def test_an_adapter_that_lost_a_saved_module_is_refused_as_peft_refuses_it(kind, options, module, tmp_path):
+    model = llama(kind)
+    base = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    wanted = trained(model, tmp_path, **options).merge_and_unload().state_dict()
+    assert_close(fx.read_state_dict(base, adapter=tmp_path), wanted)
+
+    edit_tensors(tmp_path / "adapter_model.safetensors", without(module))
+    with pytest.raises(KeyError, match=module):
+        peft.PeftModel.from_pretrained(llama(kind), tmp_path)
+    with pytest.raises(fx.CheckpointError, match=f"modules_to_save has {module}, but it holds no tensor"):
+        fx.open_checkpoint(base, adapter=tmp_path)
+
+
 def test_a_new_head_is_added_and_can_be_selected(tmp_path):
     model = llama(transformers.LlamaForSequenceClassification)
     model.model.save_pretrained(tmp_path / "base")

@@ -72,6 +72,8 @@ class Adapter:
     replacements: dict[str, Replacement] = field(default_factory=dict)
     extra_prefixes: Callable[[str], list[str]] = lambda name: []
     """Gives the prefixes of a key that the base's names may lack."""
+    saved_modules: tuple[str, ...] = ()
+    """The config's `modules_to_save`. Each is the end of the names of modules that were trained whole."""
     is_kohya: bool = False
     is_language_model: bool = False
     experts: FusedExperts | None = None

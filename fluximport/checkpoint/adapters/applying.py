@@ -81,6 +81,7 @@ def adapted(
     loaded = loaded_names(stored, model_config)
     names = base_names(adapter, stored, selected, [loaded, loaded_names(stored, model_config, outer_only=True)])
     _refuse_quantized_base(adapter, names, codes, loaded)
+    _refuse_lost_saved_module(adapter, stored, loaded)
 
     changes = _replaced_tensors(adapter, names, base, dtype, config)
     current = base | changes
@@ -121,6 +122,20 @@ def _refuse_quantized_base(
     for name in changed:
         if name in codes:
             raise Refusal(f"the base's {codes[name]} holds quantized codes. Pass dequantize=True too.")
+
+
+def _refuse_lost_saved_module(adapter: Adapter, stored: list[str], loaded: Mapping[str, LoadedName]) -> None:
+    """Refuse an adapter that lacks a module which it trained whole, since the base's untrained one would stay."""
+    in_base = [*stored, *(new.name for new in loaded.values())]
+    for module in adapter.saved_modules:
+        # PEFT lists every name that a head may have, so a name that the base does not use means nothing.
+        is_in_base = any(f".{module}." in f".{name}" for name in in_base)
+        is_in_adapter = any(f".{module}." in f".{key}" for key in adapter.labels())
+        if is_in_base and not is_in_adapter:
+            raise Refusal(
+                f"its modules_to_save has {module}, but it holds no tensor of that module. Save the adapter again; "
+                f"or, if the base's {module} is meant, remove it from modules_to_save."
+            )
 
 
 def _replaced_tensors(

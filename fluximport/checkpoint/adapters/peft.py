@@ -63,10 +63,10 @@ def read_peft(tensors: Mapping[str, LazyTensor], config: Mapping[str, Any], wher
     settings = JsonObject(config, where)
     _check_options(settings)
     is_language_model = settings.get("task_type") in ("CAUSAL_LM", "SEQ_2_SEQ_LM")
-    adapter = Adapter(extra_prefixes=_outer_prefixes, is_language_model=is_language_model)
+    saved = tuple(settings.names("modules_to_save"))
+    adapter = Adapter(extra_prefixes=_outer_prefixes, saved_modules=saved, is_language_model=is_language_model)
     modules: dict[str, dict[str, LazyTensor]] = {}
     copies: dict[str, Replacement] = {}
-    saved = tuple(settings.names("modules_to_save"))
     for label, tensor in tensors.items():
         name = label.removeprefix(PEFT_ROOT)
         if factor := _FACTOR.fullmatch(name):
