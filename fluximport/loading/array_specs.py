@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from fluximport.checkpoint.precision import without_torch
 from fluximport.errors import CheckpointError, Problem, RuleError, unsuited
 from fluximport.loading.placement import place
+from fluximport.meshes import mesh_of
 from fluximport.rules.engine.matching import Leaf
 from fluximport.rules.model import Slot
 from fluximport.rules.values import Mismatch
@@ -77,7 +78,7 @@ class SpecChooser:
         self._target = target
         self._jax_dtype = cache(_jax_dtype)
         self._shardings: Shardings | None = None
-        if target is not None or sharding is not None or not jax.sharding.get_mesh().empty:
+        if target is not None or sharding is not None or mesh_of(None) is not None:
             from fluximport.targets import shardings
 
             self._shardings = shardings.Shardings(sharding)

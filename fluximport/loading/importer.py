@@ -31,6 +31,7 @@ from fluximport.loading.arguments import (
 from fluximport.loading.array_specs import ArraySpec, DTypeChoice, SpecChooser, abstract_leaf_problems
 from fluximport.loading.placement import DEFAULT_HOST_BYTES
 from fluximport.loading.plan import Plan
+from fluximport.meshes import mesh_of
 from fluximport.rules import Rule
 from fluximport.rules.auxiliary.rules import QuantizedRule
 from fluximport.rules.engine import pipeline
@@ -189,7 +190,6 @@ def _target(like: Any, sharding: Any) -> "Target | None":
         return None
     # An import by rules alone does not pay for loading this package.
     from fluximport.targets import target_of
-    from fluximport.targets.shardings import mesh_of
 
     return target_of(like, mesh_of(sharding))
 

@@ -13,13 +13,13 @@ from fluximport.errors import Problem, warn
 from fluximport.loading.arguments import Missing, Unused, check_choices
 from fluximport.loading.array_specs import ArraySpec, DTypeChoice, SpecChooser, abstract_leaf_problems, kept_values
 from fluximport.loading.placement import place
+from fluximport.meshes import mesh_of
 from fluximport.rules.model import Slot
 from fluximport.saving import structure
 from fluximport.saving.saved import SavedParams, open_params
 from fluximport.storage.sources import StorageOptions
 from fluximport.targets import Target, target_of
 from fluximport.targets.arrays import as_lazy
-from fluximport.targets.shardings import mesh_of
 from fluximport.targets.trees import is_random_key
 from fluximport.tensors import LazyTensor
 from fluximport.text import listing

@@ -7,16 +7,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fluximport.errors import RuleError
+from fluximport.meshes import mesh_of
 from fluximport.rules.values import Mismatch
 from fluximport.targets.flax_types import is_linen, is_nnx
 from fluximport.targets.trees import Entry, as_tree, entries_of, is_random_key
 from fluximport.text import format_shape
-
-
-def mesh_of(sharding: Any) -> Mesh | None:
-    """The mesh that was passed, or else the current one."""
-    mesh = sharding if isinstance(sharding, Mesh) else jax.sharding.get_mesh()
-    return None if mesh.empty else mesh
 
 
 class Shardings:

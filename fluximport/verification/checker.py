@@ -25,13 +25,13 @@ from fluximport.dataflow.outline import outline
 from fluximport.errors import FluxImportError, RuleError
 from fluximport.loading.arguments import checked_reading_options, require_weights
 from fluximport.loading.importer import match
+from fluximport.meshes import mesh_of
 from fluximport.parity.containers import leaves_in
 from fluximport.parity.diagnose.first_difference import first_difference
 from fluximport.parity.recording import ROOT, RecordedOutput, Recording, TorchRun
 from fluximport.parity.trace import recording_of
 from fluximport.rules.rule import Rule, checked_rules
 from fluximport.targets import Blueprint, Target, target_of
-from fluximport.targets.shardings import mesh_of
 from fluximport.text import listing
 from fluximport.verification.backbones import pair_with_backbone, reads_of
 from fluximport.verification.inputs import examples_to_try

@@ -171,6 +171,19 @@ def test_a_function_in_jax_numpy_is_traced_and_one_in_numpy_is_named():
     np.testing.assert_array_equal(fx.export_state_dict({"w": jnp.ones(3)}, rules, template=state)["w"], np.zeros(3))
 
 
+def test_loading_real_weights_under_jit_says_to_load_them_outside(tmp_path):
+    state, rules = {"fc.weight": normal(2, 3)}, [fx.linear("fc")]
+    torch.save({"fc.weight": torch.tensor(state["fc.weight"])}, tmp_path / "model.pt")
+    fx.save_params(fx.import_torch_ckpt(state, rules), tmp_path / "params.safetensors")
+    for load in (
+        lambda: fx.import_torch_ckpt(state, rules),
+        lambda: fx.import_torch_ckpt(tmp_path / "model.pt", rules),
+        lambda: fx.load_params(tmp_path / "params.safetensors"),
+    ):
+        with pytest.raises(fx.FluxImportError, match=r"cannot run inside jax\.jit.*Load the weights outside"):
+            jax.jit(load)()
+
+
 def test_tied_leaves_that_drifted_apart_never_give_a_plausible_weight():
     template, rules = {"wte.weight": normal(3, 2)}, [fx.tie("head", "wte"), fx.embedding("wte"), fx.linear("head")]
     params = fx.import_torch_ckpt(template, rules)
