@@ -17,6 +17,7 @@ from fluximport.dataflow.primitives import Kind
 _MOST_NODES = 60
 # Batch, tokens, key heads, the query heads of each, and features.
 _RANK_OF_GROUPED_HEADS = 5
+_CHOOSES_ITS_WIDTH = (Kind.SLICE, Kind.CONCATENATE, Kind.LOOKUP, Kind.GROUPED_MATMUL)
 
 
 class FeatureParts:
@@ -39,6 +40,13 @@ class FeatureParts:
     @property
     def is_sliced(self) -> bool:
         return any(node.kind is Kind.SLICE for node in self._nodes)
+
+    @property
+    def needs_equal_parts(self) -> bool:
+        """Whether the program could not run with parts of unequal lengths, as `gate * up` could not."""
+        cuts = [node for node in self._nodes if self._cuts_features(node)]
+        parts = [part for node in cuts if node.operands[0] == cuts[0].operands[0] for part in node.results]
+        return len(parts) > 1 and self._values_as_wide_as(parts[0]).issuperset(parts)
 
     @cached_property
     def single_parts(self) -> set[int]:
@@ -64,6 +72,25 @@ class FeatureParts:
     @property
     def is_tiled(self) -> bool:
         return any(node.primitive == "tile" for node in self._nodes)
+
+    def _cuts_features(self, node: Node) -> bool:
+        """Whether the node takes some of the features, and not some of the tokens."""
+        before, after = self._shapes_of(node)
+        return node.kind is Kind.SLICE and before[-1:] != after[-1:]
+
+    def _values_as_wide_as(self, start: int) -> set[int]:
+        """The values that operations on single features join to this one, so that all have one number of features."""
+        graph, width = self._graph, self._graph.shapes[start][-1:]
+        found, waiting = {start}, [start]
+        while waiting:
+            value = waiting.pop()
+            for node in (graph.makers.get(value), *graph.users.get(value, ())):
+                if node is None or node.is_product or node.kind in _CHOOSES_ITS_WIDTH:
+                    continue
+                joined = {each for each in (*node.operands, *node.results) if graph.shapes[each][-1:] == width}
+                waiting += joined - found
+                found |= joined
+        return found
 
     def _shapes_of(self, node: Node) -> tuple[Shape, Shape]:
         return self._graph.shapes[node.operands[0]], self._graph.shapes[node.results[0]]

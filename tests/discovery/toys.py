@@ -1,5 +1,6 @@
 """Families of small models whose sizes can be chosen freely, so that a toy can hide what a larger one shows."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -118,6 +119,34 @@ def transposed_groups(groups, size=5):
         return jnp.tanh(x @ w["a"]).reshape(TOKENS, size, groups).sum(2)
 
     return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, inner)), call=ours)
+
+
+def reversed_parts(*sizes, are_multiplied=False):
+    """A fused layer whose parts JAX has in the opposite order, within one kernel."""
+
+    def combine(library, parts):
+        parts = [library.tanh(part + at) for at, part in enumerate(parts)]
+        return math.prod(parts) if are_multiplied else library.concatenate(parts, -1)
+
+    def ours(w, x):
+        return combine(jnp, jnp.split(x @ w["a"] + w["b"], np.cumsum(sizes[::-1])[:-1], -1)[::-1])
+
+    module = Net(lambda m, x: combine(torch, m.fc(x).split(sizes, -1)), fc=tn.Linear(WIDTH, sum(sizes)))
+    return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, sum(sizes)), b=(sum(sizes),)), call=ours)
+
+
+def gru_with_update_gate_first(size):
+    def ours(w, x):
+        def turn(h, inputs):
+            (xz, xr, xn), (hz, hr, hn) = jnp.split(inputs, 3), jnp.split(h @ w["u"] + w["c"][1], 3)
+            z, r = jax.nn.sigmoid(xz + hz), jax.nn.sigmoid(xr + hr)
+            return (z * h + (1 - z) * jnp.tanh(xn + r * hn),) * 2
+
+        return jax.lax.scan(turn, jnp.zeros(size), x @ w["k"] + w["c"][0])[1]
+
+    module = Net(lambda m, x: m.rnn(x)[0], rnn=tn.GRU(WIDTH, size))
+    leaves = shapes_of(k=(WIDTH, 3 * size), u=(size, 3 * size), c=(2, 3 * size))
+    return Pair(module, (normal(5, WIDTH),), leaves, call=ours)
 
 
 def padded_heads(copies):

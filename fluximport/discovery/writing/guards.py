@@ -35,6 +35,7 @@ _HOLDS_A_SIZE = "A rule below holds a size that the model cannot supply. Discove
 _IRREGULAR = "These blocks differ in a way that no pattern gives. Discover on a toy with the real number of them."
 _ONE_TURN = "The order of more blocks did not show. Discover on a toy with two turns of each scan."
 _FUSED_TWICE = "Nothing shows where the keys of a model with other heads begin. Discover on a toy with the real heads."
+_REORDERED_PARTS = "Nothing shows where the parts of a larger layer begin. Discover on a toy with the real size."
 _ONE_TAP = "The order of a larger kernel did not show. Discover on a toy with the real size of kernel."
 _ORDERED_BY_DEVICE = "Fused parts take turns once for each device. Discover on a mesh of the real size."
 _NO_GROUPS = "The order with fewer key heads than query heads did not show. Discover on a toy with the real heads."
@@ -56,6 +57,7 @@ def shape_guards(
         guards.guard_fused_attention(projections, entries)
     for entry in entries:
         guards.guard_entry(entry, edit_holds_size=entry in editor.fixed)
+        guards.guard_reordered_parts(entry)
         guards.guard_shares(entry)
         guards.guard_padding(entry)
         guards.guard_window(entry)
@@ -122,6 +124,21 @@ class _ShapeGuards:
         """Whether the checkpoint itself has both tensors, with three times as many values in the fused one."""
         shapes = stored_shapes(fused, self._inventory) | stored_shapes(output, self._inventory)
         return shapes.keys() == {fused, output} and math.prod(shapes[fused]) == 3 * math.prod(shapes[output])
+
+    def guard_reordered_parts(self, entry: LeafEntry) -> None:
+        """Where one leaf has a tensor's parts in another order, no shape checks where a rule cuts them.
+
+        A toy's 5 + 5 may be 7 + 11 in a larger model, unless the model combines the parts feature by feature.
+        """
+        if entry.follows or entry.notation.head or not entry.weight.uses:
+            return  # The guard of its matrix, or of its attention layer, covers it.
+        cut = [piece for piece in entry.source.pieces() if piece.cuts]
+        names = [piece.name for piece in cut]
+        # A rule for unequal parts states their sizes, and experts have an axis of their own.
+        cuts = [piece.cuts[-1][0] for piece in cut if names.count(piece.name) > 1]
+        axes = {each.axis for each in cuts if min(each.sizes) == max(each.sizes) > 1}
+        if axes and not self._size_names.parts_of(entry.weight).needs_equal_parts:
+            self._fix(entry, axes, _REORDERED_PARTS)
 
     def guard_shares(self, entry: LeafEntry) -> None:
         """With one key head on each device, parts that take turns by device also seem to take turns by head."""
