@@ -34,30 +34,33 @@ class _Numbered(NamedTuple):
     first: int = 0
     """The feature of its first element."""
 
-    def run(self, axis: int) -> list[int]:
+    def run(self, axis: int) -> Sequence[int]:
         """The features along an axis, at the start of every other axis."""
-        return [self.first + offset for offset in _offsets(self.labels[axis])]
+        return _features_along(self.labels[axis], self.first)
 
     def features(self) -> set[int]:
         """The features that the array has."""
         counting = tuple(factor for label in self.labels for factor in label if factor.axis != NO_AXIS)
-        return {self.first + offset for offset in _offsets(counting)}
+        return set(_features_along(counting, self.first))
 
     def after(self, link: Link) -> "_Numbered":
-        skipped = [_offsets(self.labels[axis])[-shift] for axis, shift in link.shifts.items() if shift < 0]
+        skipped = [_features_along(self.labels[axis], 0)[-shift] for axis, shift in link.shifts.items() if shift < 0]
         return _Numbered(follow(self.labels, link), self.first + sum(skipped))
 
 
-def _offsets(label: Factors) -> list[int]:
-    """For each entry of an axis, how many features it lies after the first."""
-    offsets = [0]
+def _features_along(label: Factors, first: int) -> Sequence[int]:
+    """The feature of each entry of an axis."""
+    if len(label) == 1 and label[0].axis != NO_AXIS and label[0].stride:
+        # Most axes are of this kind, and a range saves listing their thousands of features.
+        return range(first, first + label[0].stride * label[0].size, label[0].stride)
+    features = [first]
     for factor in label:
         stride = 0 if factor.axis == NO_AXIS else factor.stride
-        offsets = [offset + index * stride for offset in offsets for index in range(factor.size)]
-    return offsets
+        features = [feature + index * stride for feature in features for index in range(factor.size)]
+    return features
 
 
-def runs_after_product(graph: UnrolledGraph, node: Node, weight: int) -> Iterator[list[int]]:
+def runs_after_product(graph: UnrolledGraph, node: Node, weight: int) -> Iterator[Sequence[int]]:
     """The output features of a matrix or a kernel, as they lie along each axis of the arrays near its product."""
     if numbered := _numbered_outputs(graph, node, weight):
         yield from _runs(graph, node.results[0], numbered)
@@ -75,7 +78,9 @@ def _numbered_outputs(graph: UnrolledGraph, node: Node, weight: int) -> _Numbere
     return _Numbered(tuple(labels))
 
 
-def runs_after_elementwise(graph: UnrolledGraph, node: Node, weight: int, box: Sequence[range]) -> Iterator[list[int]]:
+def runs_after_elementwise(
+    graph: UnrolledGraph, node: Node, weight: int, box: Sequence[range]
+) -> Iterator[Sequence[int]]:
     """The same for a weight that meets an activation element by element. Its features are the elements of `box`."""
     view, result = graph.views[weight], node.results[0]
     shape = graph.shapes[result]
@@ -131,11 +136,14 @@ def _partial_uses(
             yield from _partial_uses(graph, links[0].target, numbered, count, steps - 1)
 
 
-def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[list[int]]:
+def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[Sequence[int]]:
     found, waiting = {start: numbered}, [start]
+    listed: set[_Numbered] = set()
     for value in itertools.islice(waiting, _MOST_VALUES):
-        shape = graph.shapes[value]
-        yield from (found[value].run(axis) for axis, size in enumerate(shape) if size > 1)
+        # Most values are elementwise results, with the same runs as their operands.
+        if found[value] not in listed:
+            listed.add(found[value])
+            yield from (found[value].run(axis) for axis, size in enumerate(graph.shapes[value]) if size > 1)
         yield from _looked_up_runs(graph, value, found[value])
         yield from _masked_runs(graph, value, found[value])
         for link in (*_forwards(graph, value), *_backwards(graph, value)):
@@ -144,7 +152,7 @@ def _runs(graph: UnrolledGraph, start: int, numbered: _Numbered) -> Iterator[lis
                 waiting.append(link.target)
 
 
-def _masked_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list[int]]:
+def _masked_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[Sequence[int]]:
     """The two halves of the features that a constant tells apart, where a value was multiplied or selected by it.
 
     A model may rotate pairs with no slice that shows them: it rolls the features, and multiplies by [-1, 1, -1, 1].
@@ -162,7 +170,7 @@ def _masked_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list
                     yield np.compress(line == entry, numbered.run(axis)).tolist()
 
 
-def _looked_up_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[list[int]]:
+def _looked_up_runs(graph: Graph, value: int, numbered: _Numbered) -> Iterator[Sequence[int]]:
     """The features that lists of indices pick from a value. No factor can describe those."""
     for node in graph.users.get(value, ()):
         lookup = looked_up_indices(graph, node)

@@ -9,11 +9,13 @@ A match shows that a choice is good, and not that it is the only one. Say that a
     a swap with a weight nearby        either order could be meant
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fluximport.dataflow.graph import Shape
 from fluximport.dataflow.primitives import Kind
 from fluximport.discovery.biases import bias_for
 from fluximport.discovery.evaluation import Trial
@@ -43,13 +45,20 @@ class Noise:
 
     def arrays(self, trial: Trial) -> dict[ModelWeight, Array]:
         """The weight as the trial has it, with noise about as large as its own values."""
-        array = np.array(trial.array(self.weight), order="C")
+        array = np.array(trial.array(self.weight))
         part = array if self.expert is None else np.moveaxis(array, self.expert_axis, 0)[self.expert, ...]
         sample = part.flat[:: part.size // _ELEMENTS_TO_MEASURE + 1]
         magnitude = float(np.abs(sample).mean()) or 1.0
-        noise = magnitude * np.random.default_rng(0).standard_normal(_NOISE_PERIOD, np.float32)
-        part += np.resize(noise, part.shape)
+        part += _noise(part.shape, magnitude)
         return {self.weight: array}
+
+
+def _noise(shape: Shape, magnitude: float) -> Array:
+    noise = magnitude * np.random.default_rng(0).standard_normal(_NOISE_PERIOD, np.float32)
+    if math.prod(shape) <= _LARGE_WEIGHT:
+        return np.resize(noise, shape)
+    # Element [i, j] is noise[i + j], which saves making another large array.
+    return np.lib.stride_tricks.as_strided(np.resize(noise, sum(shape)), shape, noise.strides * len(shape))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How the model divides a weight's output features, which suggests the orders that a source may keep them in."""
 
 import itertools
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +84,7 @@ def _is_first_half(run: tuple[int, ...], runs: Set[tuple[int, ...]]) -> bool:
     return run == tuple(range(start, middle)) and has_second_half
 
 
-def _runs(graph: UnrolledGraph, weight: ModelWeight) -> Iterator[list[int]]:
+def _runs(graph: UnrolledGraph, weight: ModelWeight) -> Iterator[Sequence[int]]:
     """The weight's features as they lie along each axis of the activations near its first uses."""
     for node, value in weight.uses[:_MOST_USES]:
         if weight.product is None:

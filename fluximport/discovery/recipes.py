@@ -236,7 +236,11 @@ class Recipe:
     def make(self, shape: Shape, read: Read) -> Array:
         """The values of a weight of this shape."""
         assert self.source is not None
-        return _as_array(self.source.value(read).then(*self.layout.steps(shape)).tensor)
+        value = self.source.value(read)
+        if isinstance(self.source, Combined):
+            # Joining first is a plain copy, and the layout then a view of it. Both at once would be a transposing copy.
+            value = Value(from_array(value.tensor.read()), names_in(self.source)[0])
+        return _as_array(value.then(*self.layout.steps(shape)).tensor)
 
 
 def _as_array(tensor: LazyTensor) -> Array:

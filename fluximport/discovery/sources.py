@@ -78,6 +78,7 @@ class SourceFinder:
         self._parts = functools.cache(self._find_parts)
         self._joined_parts = functools.cache(self._find_joined_parts)
         self._joins = functools.cache(self._find_joins)
+        self._stacks = functools.cache(lambda tensors, weight: list(joins.stacks(tensors, weight, inventory)))
 
     def is_free(self, source: Source, situation: Situation) -> bool:
         """Whether no weight has taken any of the source, in this form or another."""
@@ -97,7 +98,7 @@ class SourceFinder:
                 found += self._parts_of(weight, tensor, situation)
                 found += self._joined_parts(weight, tensor)
         if not weight.is_vector:
-            stacks = list(joins.stacks(_with_experts(weight, near, pool, situation), weight, self._inventory))
+            stacks = self._stacks(tuple(_with_experts(weight, near, pool, situation)), weight)
             found += map(SourceCandidate, stacks)
             near = self._without_experts(near, stacks)
         elif weight.node.kind is not Kind.MULTIPLY:
