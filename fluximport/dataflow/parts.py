@@ -42,7 +42,7 @@ class FeatureParts:
         return any(node.kind is Kind.SLICE for node in self._nodes)
 
     @property
-    def needs_equal_parts(self) -> bool:
+    def combines_parts_feature_by_feature(self) -> bool:
         """Whether the program could not run with parts of unequal lengths, as `gate * up` could not."""
         cuts = [node for node in self._nodes if self._cuts_features(node)]
         parts = [part for node in cuts if node.operands[0] == cuts[0].operands[0] for part in node.results]

@@ -16,6 +16,7 @@ from fluximport.dataflow.graph import Program
 from fluximport.dataflow.widening import Widening, is_narrow
 from fluximport.errors import FluxImportError
 from fluximport.loading.importer import match, plan_import
+from fluximport.meshes import mesh_of
 from fluximport.parity.containers import Key, as_plain, entries_in, leaves_in
 from fluximport.rules.engine.matching import Leaf, Matching
 from fluximport.rules.model import Slot
@@ -160,7 +161,7 @@ def _as_jax_array(argument: Any) -> Any:
 def _mesh_to_enter(target: Target, arrays: Sequence[jax.Array]) -> Any:
     """The mesh that the leaves are on, unless the model has one already. Its code may name the mesh's axes."""
     with target.context():
-        has_mesh = not jax.sharding.get_mesh().empty
+        has_mesh = mesh_of(None) is not None
     meshes = {array.sharding.mesh for array in arrays if isinstance(array.sharding, jax.sharding.NamedSharding)}
     # A linen model was inspected without a mesh, and under one Flax would apply its annotations differently.
     if has_mesh or len(meshes) != 1 or (target.example and is_linen(target.example.module, "Module")):

@@ -35,7 +35,7 @@ CARRY_OVER = {
     ),
     "more heads, fused on both sides": (attention(stored="fused", fused="by head"), Heads(2, 2, 6), Heads(5, 5, 10), 5),
     "gates in another order": (partial(toys.reversed_parts, are_multiplied=True), (5, 5), (9, 9), 3),
-    "a GRU's gates in another order": (toys.gru_with_update_gate_first, (4,), (7,), 14),
+    "a GRU's gates in another order": (toys.gru_with_other_gate_order, (4,), (7,), 14),
     "a kernel with its width first": (toys.width_first_kernel, (2,), (3,), 1),
     "padded heads in flat kernels": (toys.flat_padded_heads, (TOY, 8), (Heads(6, 3, 6), 8), 12),
     "fused layers that are each padded": (toys.padded_halves, (5, 8), (7, 8), 7),

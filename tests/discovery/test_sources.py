@@ -12,6 +12,7 @@ import fluximport as fx
 from tests.discovery.other_models import Net
 from tests.discovery.pair import Pair, channels_last, compact
 from tests.discovery.test_layouts import assert_found_and_exported, port, vector
+from tests.discovery.toys import gru_with_other_gate_order
 from tests.support import normal
 
 
@@ -114,20 +115,6 @@ def folded_layer_scale():
 def batch_norm_as_scale_and_shift():
     module = tn.Sequential(tn.Linear(6, 4, False), tn.BatchNorm1d(4), tn.Tanh())
     return port(module, lambda w, x: jnp.tanh(x @ w["k"] * w["p"] + w["q"]), k=(6, 4), p=(4,), q=(4,))
-
-
-def gru_with_other_gate_order():
-    """The update gate comes first, and both biases lie in one leaf, as in Keras."""
-
-    def ours(w, x):
-        def turn(h, inputs):
-            (xz, xr, xn), (hz, hr, hn) = jnp.split(inputs, 3), jnp.split(h @ w["u"] + w["c"][1], 3)
-            z, r = jax.nn.sigmoid(xz + hz), jax.nn.sigmoid(xr + hr)
-            return (z * h + (1 - z) * jnp.tanh(xn + r * hn),) * 2
-
-        return jax.lax.scan(turn, jnp.zeros(4), x @ w["k"] + w["c"][0])[1]
-
-    return port(Net(lambda m, x: m.rnn(x)[0], rnn=tn.GRU(6, 4)), ours, normal(5, 6), k=(6, 12), u=(4, 12), c=(2, 12))
 
 
 def lstm_with_one_matrix():

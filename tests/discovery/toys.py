@@ -135,7 +135,9 @@ def reversed_parts(*sizes, are_multiplied=False):
     return Pair(module, (normal(TOKENS, WIDTH),), shapes_of(a=(WIDTH, sum(sizes)), b=(sum(sizes),)), call=ours)
 
 
-def gru_with_update_gate_first(size):
+def gru_with_other_gate_order(size=4):
+    """The update gate comes first, and both biases lie in one leaf, as in Keras."""
+
     def ours(w, x):
         def turn(h, inputs):
             (xz, xr, xn), (hz, hr, hn) = jnp.split(inputs, 3), jnp.split(h @ w["u"] + w["c"][1], 3)

@@ -137,7 +137,7 @@ class _ShapeGuards:
         # A rule for unequal parts states their sizes, and experts have an axis of their own.
         cuts = [piece.cuts[-1][0] for piece in cut if names.count(piece.name) > 1]
         axes = {each.axis for each in cuts if min(each.sizes) == max(each.sizes) > 1}
-        if axes and not self._size_names.parts_of(entry.weight).needs_equal_parts:
+        if axes and not self._size_names.parts_of(entry.weight).combines_parts_feature_by_feature:
             self._fix(entry, axes, _REORDERED_PARTS)
 
     def guard_shares(self, entry: LeafEntry) -> None:
